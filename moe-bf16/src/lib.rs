@@ -1,0 +1,83 @@
+//! Mixture-of-Experts layers with BF16, F16 or F32 weights, which keep their width in memory.
+//!
+//! ```
+//! use moe_bf16::{Batch, Bf16, Config, Mlp, Tensor, Weights, Workspace, bf16};
+//!
+//! let (e, k, h, i) = (8, 2, 64, 32); // experts, experts a token, hidden size, expert width
+//! let gate_up = vec![bf16::from_f32(1.0 / 64.0); e * 2 * i * h];
+//! let down = vec![bf16::from_f32(1.0 / 32.0); e * h * i];
+//! let mlp = Mlp::halves(Tensor::new(&gate_up, &[e, 2 * i, h])?, Tensor::new(&down, &[e, h, i])?);
+//! let experts = Config::new(e, k, h, i).plan()?.check(&Bf16, &Weights::stacked(mlp))?.load()?;
+//!
+//! let (hidden, mut output) = (vec![1f32; h], vec![0f32; h]);
+//! experts.forward(&mut Workspace::new(), Batch::new(&hidden, &[3, 5], &[0.6, 0.4]), &mut output)?;
+//! assert!((output[0] - 0.731).abs() < 3e-3); // silu(1) * 1
+//! # Ok::<(), moe_bf16::Error>(())
+//! ```
+
+#[cfg(feature = "testing")]
+#[doc(hidden)]
+#[allow(missing_docs)]
+pub mod samples;
+
+moe_core::export_api!();
+
+use moe_core::internal::{Codec, Format, Grid, Simd, Source, View};
+use std::sync::LazyLock;
+
+/// The backend for float weights `[N, K]` or `[K, N]`, without scales.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Bf16;
+
+impl Backend for Bf16 {
+    fn read<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>> {
+        let codec = match view.weight.dtype() {
+            Dtype::BF16 => &BF16,
+            Dtype::F16 => &F16,
+            Dtype::F32 => &F32,
+            _ => return Err(view.weight.unexpected("BF16, F16 or F32 weights")),
+        };
+        if let Some(extra) = view.scales.or(view.zeros).or(view.group_index) {
+            return Err(view.refuse("float weights", "no scales, zero points or groups", extra.name()));
+        }
+        Ok(Source::new(codec, Grid::plain(view.weight, view.shape, view.transposed)?))
+    }
+}
+
+static BF16: LazyLock<Codec> = LazyLock::new(|| Codec::new::<Brain>("bf16"));
+static F16: LazyLock<Codec> = LazyLock::new(|| Codec::new::<Half>("f16"));
+static F32: LazyLock<Codec> = LazyLock::new(|| Codec::new::<Single>("f32"));
+
+struct Brain;
+
+impl Format for Brain {
+    const BITS: usize = 16;
+    const PLAIN_BF16: bool = true;
+
+    #[inline(always)]
+    fn float<S: Simd>(s: S, words: S::V, _: S::V, k: usize) -> S::V {
+        if k == 0 { s.shl(words, 16) } else { s.and(words, s.splat_bits(0xffff_0000)) }
+    }
+}
+
+struct Half;
+
+impl Format for Half {
+    const BITS: usize = 16;
+
+    #[inline(always)]
+    fn float<S: Simd>(s: S, words: S::V, _: S::V, k: usize) -> S::V {
+        s.widen_f16(&s.narrow_u16(if k == 0 { words } else { s.shr(words, 16) }))
+    }
+}
+
+struct Single;
+
+impl Format for Single {
+    const BITS: usize = 32;
+
+    #[inline(always)]
+    fn float<S: Simd>(_: S, words: S::V, _: S::V, _: usize) -> S::V {
+        words
+    }
+}

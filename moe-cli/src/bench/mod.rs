@@ -1,0 +1,151 @@
+//! `moe bench`. `docs/performance.md` gives the method.
+
+pub mod measure;
+mod stack;
+
+use crate::Compute;
+use anyhow::Result;
+use measure::{Ceilings, Work, median};
+use moe_kernels::internal::{Selection, Size, choose, within};
+use moe_kernels::testing::sample::Subject;
+use moe_kernels::testing::subjects;
+use stack::{Routing, Shape, Stack, Tokens};
+use std::io::Write;
+use std::time::Instant;
+
+const SHAPES: [(&str, Shape); 6] = [
+    ("qwen3-30b", Shape { experts: 128, top_k: 8, hidden: 2048, width: 768 }),
+    ("deepseek-v3", Shape { experts: 256, top_k: 8, hidden: 7168, width: 2048 }),
+    ("kimi-k2", Shape { experts: 384, top_k: 8, hidden: 7168, width: 2048 }),
+    ("granite-1b", Shape { experts: 32, top_k: 8, hidden: 1024, width: 512 }),
+    ("gpt-oss-20b", Shape { experts: 32, top_k: 4, hidden: 2880, width: 2880 }),
+    ("glm-4.5-air", Shape { experts: 128, top_k: 8, hidden: 4096, width: 1408 }),
+];
+/// Calls and ceilings are measured in turn this many times, so that both see the same machine.
+const ROUNDS: usize = 5;
+
+#[derive(clap::Args)]
+pub struct Bench {
+    /// qwen3-30b, deepseek-v3, kimi-k2, granite-1b, gpt-oss-20b or glm-4.5-air
+    #[arg(long, default_value = "qwen3-30b")]
+    shape: String,
+    /// bf16, fp8, awq, k2, mxfp4 or int8
+    #[arg(long, default_value = "bf16")]
+    format: String,
+    /// The batch sizes to time
+    #[arg(long, value_delimiter = ',', default_value = "1,8,64,512")]
+    tokens: Vec<usize>,
+    /// How tokens choose their experts
+    #[arg(long, value_enum, default_value = "uniform")]
+    routing: Routing,
+    /// Make three channels of the input 300 times the rest
+    #[arg(long)]
+    outliers: bool,
+    /// Seconds of calls for each batch size
+    #[arg(long, default_value_t = 1.0)]
+    seconds: f64,
+    /// Print one JSON object for each batch size, and nothing else, on stdout
+    #[arg(long)]
+    json: bool,
+    /// Instead, time both kernels on both sides of each switch
+    #[arg(long, conflicts_with_all = ["json", "tokens", "routing"])]
+    switches: bool,
+    #[command(flatten)]
+    compute: Compute,
+}
+
+impl Bench {
+    pub fn run(self, out: &mut impl Write) -> Result<()> {
+        let (shape, all) = (choose("shape", &self.shape, &SHAPES)?, subjects());
+        let subject =
+            choose("format", &self.format, &all.iter().map(|subject| (subject.name, subject)).collect::<Vec<_>>())?;
+        self.tokens.iter().try_for_each(|&tokens| within("tokens", tokens, 1 << 16).map(drop))?;
+        let (options, mut stack) = (self.compute.options()?, Stack::new(shape, subject.clone())?);
+        if stack.shape.experts < shape.experts {
+            eprintln!("using {} of the {} experts, to fit in memory", stack.shape.experts, shape.experts);
+        }
+        if self.switches {
+            return self.switches(out, subject, &mut stack);
+        }
+        stack.load(options)?;
+        let (isa, threads, precision) =
+            (stack.layers[0].isa(), stack.layers[0].threads().count(), self.compute.precision);
+        if !self.json {
+            writeln!(
+                out,
+                "{}, {}, {precision}, {isa}, {threads} threads, {} in rotation",
+                self.shape,
+                subject.name,
+                Size(stack.bytes() as u64)
+            )?;
+            writeln!(
+                out,
+                "tokens         ms    GB/s  GFLOP/s  of read  of peak  floor/time    error  read GB/s  peak GFLOP/s"
+            )?;
+        }
+        for &count in &self.tokens {
+            let (mut tokens, mut calls, mut ceilings) =
+                (stack.tokens(count, self.routing, self.outliers), Vec::new(), Vec::new());
+            stack.call(&mut tokens)?;
+            for _ in 0..ROUNDS {
+                ceilings.push(Ceilings::measure(&stack.layers.iter().collect::<Vec<_>>())?);
+                calls.extend(repeat(&mut stack, &mut tokens, self.seconds / ROUNDS as f64)?);
+            }
+            let (error, ceilings) = (stack.check(&tokens, precision)?.whole, Ceilings::typical(&ceilings));
+            let work =
+                Work { bytes: median(calls.iter().map(|(_, work)| work.bytes).collect()), flop: calls[0].1.flop };
+            let (seconds, floor) =
+                (median(calls.iter().map(|&(seconds, _)| seconds).collect()), ceilings.floor(work, precision));
+            let (ms, gbps, gflops) = (1e3 * seconds, work.bytes / seconds / 1e9, work.flop / seconds / 1e9);
+            let (read, peak) = (ceilings.read / 1e9, ceilings.tiles.unwrap_or(ceilings.float) / 1e9);
+            if self.json {
+                let row = serde_json::json!({
+                    "shape": self.shape, "format": subject.name, "precision": precision.to_string(), "isa": isa.to_string(),
+                    "threads": threads, "experts": stack.shape.experts, "tokens": count, "ms": ms, "gbps": gbps, "gflops": gflops,
+                    "read_gbps": read, "peak_gflops": peak, "floor_ms": 1e3 * floor, "share": floor / seconds, "error": error,
+                });
+                writeln!(out, "{row}")?;
+            } else {
+                let [of_read, of_peak, share] =
+                    [gbps / read, gflops / peak, floor / seconds].map(|share| 100.0 * share);
+                let rates = format!("{gbps:>7.1} {gflops:>8.1} {of_read:>7.0}% {of_peak:>7.0}%");
+                writeln!(out, "{count:>6} {ms:>10.3} {rates} {share:>10.0}% {error:>8.1e} {read:>10.1} {peak:>13.0}")?;
+            }
+        }
+        Ok(())
+    }
+
+    fn switches(&self, out: &mut impl Write, subject: &Subject, stack: &mut Stack) -> Result<()> {
+        let (isa, precision) = (self.compute.isa.resolve()?, self.compute.precision);
+        let switches = Selection::new(subject.codecs[0], isa, precision, None)?.switches();
+        if switches.len() == 1 {
+            writeln!(out, "{} on {isa} runs {} at every count", subject.name, switches[0].1)?;
+        }
+        for pair in switches.windows(2) {
+            let counts = pair[1].0.saturating_sub(3).max(1)..=pair[1].0 + 3;
+            writeln!(out, "{} takes over at {} tokens in an expert; ms at each count:", pair[1].1, pair[1].0)?;
+            writeln!(out, "{:<24}{}", "", counts.clone().map(|count| format!("{count:>8}")).collect::<String>())?;
+            for &(_, method, target) in pair {
+                stack.load(self.compute.options()?.force(method, target))?;
+                write!(out, "{:<24}", format!("{method} ({target})"))?;
+                for count in counts.clone() {
+                    let mut tokens = stack.tokens(count, Routing::Together, self.outliers);
+                    let calls = repeat(stack, &mut tokens, self.seconds / 4.0)?;
+                    stack.check(&tokens, precision)?;
+                    write!(out, "{:>8.3}", 1e3 * median(calls.into_iter().map(|(seconds, _)| seconds).collect()))?;
+                }
+                writeln!(out)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Calls for `seconds`, and at least once.
+fn repeat(stack: &mut Stack, tokens: &mut Tokens, seconds: f64) -> Result<Vec<(f64, Work)>> {
+    let (start, mut calls) = (Instant::now(), vec![stack.call(tokens)?]);
+    while start.elapsed().as_secs_f64() < seconds {
+        calls.push(stack.call(tokens)?);
+    }
+    Ok(calls)
+}

@@ -1,0 +1,100 @@
+//! `moe run`.
+
+use crate::{Compute, hub, progress_bar};
+use anyhow::{Context, Result};
+use moe_kernels::internal::{Shard, Size, reserve};
+use moe_kernels::{Layer, LayerBuilder, Quantize, Workspace};
+use safetensors::{Dtype, tensor::TensorView};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+#[derive(clap::Args)]
+pub struct Run {
+    /// A folder, or a Hugging Face model id
+    model: String,
+    /// The layer, counted from 0
+    #[arg(long, value_name = "L")]
+    layer: usize,
+    /// A safetensors file with `hidden_states` [T,H], and `input_ids` [T] for a hash layer
+    #[arg(long, value_name = "IN")]
+    input: PathBuf,
+    /// The safetensors file to write, with `output` as F32 [T,H]
+    #[arg(long, value_name = "OUT")]
+    output: PathBuf,
+    /// Quantize float or FP8 experts as they load: int8 or int4
+    #[arg(long, value_name = "FORMAT")]
+    quantize: Option<Quantize>,
+    /// Keep packed weights in this folder
+    #[arg(long, value_name = "DIR")]
+    cache: Option<PathBuf>,
+    #[command(flatten)]
+    compute: Compute,
+}
+
+impl Run {
+    pub fn run(self) -> Result<()> {
+        let options = self.cache.iter().fold(self.compute.options()?, |options, folder| options.cache(folder));
+        let (input, in_input) = (Shard::open(&self.input)?, || self.input.display().to_string());
+        let (model, states) = (hub::open(&self.model, Some(self.layer))?, input.tensor("hidden_states"));
+        let width = model.hidden_size();
+        let hidden = match states {
+            _ if input.shape("hidden_states") == Some(&[0, width]) => Vec::new(),
+            Ok(states) if states.shape().last() == Some(&width) => states.to_f32().with_context(in_input)?,
+            Ok(states) => {
+                return Err(states.unexpected(format_args!("shape [tokens, {width}]"))).with_context(in_input);
+            }
+            Err(error) => return Err(error.into()),
+        };
+        let layer = load(model.layer(self.layer).options(options).quantize(self.quantize))?;
+        let ids = if layer.needs_input_ids() && !hidden.is_empty() {
+            input.tensor("input_ids")?.to_i64().with_context(in_input)?
+        } else {
+            Vec::new()
+        };
+        let mut output = Vec::new();
+        reserve(&mut output, hidden.len())?;
+        output.resize(hidden.len(), 0f32);
+        layer.forward_with_ids(&mut Workspace::new(), &hidden, &ids, &mut output)?;
+        save(&self.output, &output, width).with_context(|| format!("cannot write {}", self.output.display()))
+    }
+}
+
+/// Loads a layer with a progress bar, and reports on stderr what that took.
+pub fn load(builder: LayerBuilder) -> Result<Layer> {
+    let (start, checked) = (Instant::now(), builder.check()?);
+    let (bar, read) =
+        (progress_bar("loading", checked.experts().weight_bytes() as u64), checked.experts().source_bytes());
+    let (formats, layer) =
+        (checked.experts().formats().join(" and "), checked.load_with(&|done| bar.set_position(done as u64)));
+    drop(bar);
+    let (layer, seconds) = (layer?, start.elapsed().as_secs_f64());
+    let (experts, speed) = (layer.experts(), read as f64 / seconds / 1e9);
+    experts.cache_notes().iter().for_each(|note| eprintln!("{note}"));
+    eprintln!(
+        "loaded {} of {formats} for {} in {seconds:.2} s ({speed:.2} GB/s)",
+        Size(experts.weight_bytes() as u64),
+        experts.isa()
+    );
+    if let Some(error) = experts.weight_error() {
+        eprintln!("quantizing caused a relative weight error of {error:.2e}");
+    }
+    Ok(layer)
+}
+
+/// Writes beside `path` and then renames, so the file appears whole or not at all.
+fn save(path: &Path, values: &[f32], width: usize) -> Result<()> {
+    let view = TensorView::new(Dtype::F32, vec![values.len() / width, width], bytemuck::cast_slice(values))?;
+    let bytes = safetensors::serialize([("output", view)], None)?;
+    let path = &path.canonicalize().unwrap_or_else(|_| path.into());
+    // Renaming would replace a device or a pipe.
+    if path.metadata().is_ok_and(|found| !found.is_file()) {
+        return Ok(std::fs::write(path, bytes)?);
+    }
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let mut file = tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))?;
+    file.write_all(&bytes)?;
+    file.as_file().sync_all()?;
+    file.persist(path).map_err(|failure| failure.error)?;
+    Ok(())
+}

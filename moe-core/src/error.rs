@@ -1,0 +1,98 @@
+//! The one error type of every crate in the workspace.
+
+use std::fmt::{self, Display};
+use std::path::Path;
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What kind of thing went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument, tensor or file holds something that it must not.
+    Invalid,
+    /// The input is well formed, but this build or this CPU cannot run it.
+    Unsupported,
+    /// A file could not be read or written.
+    Io,
+    /// The memory needed is not available.
+    OutOfMemory,
+    /// A worker panicked. The layer and its threads remain usable.
+    Internal,
+}
+
+/// A failure, with a one-line message that names its cause.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+impl Error {
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// Messages quote names from untrusted files, so all of them are escaped here.
+    #[doc(hidden)]
+    pub fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Self { kind, message: Escaped(&message.to_string()).to_string() }
+    }
+
+    #[doc(hidden)]
+    pub fn invalid(message: impl Display) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    #[doc(hidden)]
+    pub fn unsupported(message: impl Display) -> Self {
+        Self::new(ErrorKind::Unsupported, message)
+    }
+
+    #[doc(hidden)]
+    pub fn mismatch(what: impl Display, expected: impl Display, found: impl Display) -> Self {
+        Self::invalid(format_args!("{what}: expected {expected}, found {found}"))
+    }
+
+    #[doc(hidden)]
+    pub fn io(path: &Path, cause: impl Display) -> Self {
+        Self::new(ErrorKind::Io, format_args!("{}: {cause}", path.display()))
+    }
+
+    /// Puts the name of the file or tensor concerned before the message.
+    #[doc(hidden)]
+    pub fn about(self, subject: impl Display) -> Self {
+        Self::new(self.kind, format_args!("{subject}: {}", self.message))
+    }
+}
+
+/// Prints text with everything that could steer a terminal escaped.
+pub struct Escaped<'a>(pub &'a str);
+
+impl Display for Escaped<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|c| match c {
+            '\\' | '"' | '\'' => write!(f, "{c}"),
+            _ => write!(f, "{}", c.escape_debug()),
+        })
+    }
+}
+
+/// Finds `name`, in any letter case, among `choices`; the error lists them.
+pub fn choose<T: Copy>(what: &str, name: &str, choices: &[(&str, T)]) -> Result<T> {
+    choices.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|&(_, value)| value).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|(known, _)| *known).collect();
+        Error::invalid(format_args!("unknown {what} `{name}`; valid names: {}", names.join(", ")))
+    })
+}
+
+/// Refuses a count outside `1..=limit`.
+pub fn within(what: impl Display, count: usize, limit: usize) -> Result<usize> {
+    match (1..=limit).contains(&count) {
+        true => Ok(count),
+        false => Err(Error::mismatch(what, format_args!("1 to {limit}"), count)),
+    }
+}

@@ -1,0 +1,142 @@
+//! Large buffers, and their sharing between threads.
+#![allow(unsafe_code)]
+
+use crate::error::{Error, ErrorKind, Result};
+use bytemuck::Pod;
+use memmap2::MmapMut;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::atomic::AtomicU32;
+
+/// A multiple of the page size on every supported system.
+const PAGE: usize = 64 << 10;
+
+pub(crate) fn out_of_memory(bytes: usize, cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::OutOfMemory, format_args!("cannot allocate {bytes} bytes: {cause}"))
+}
+
+/// Makes room for `count` more values, with an error where `Vec` would abort.
+pub fn reserve<T>(values: &mut Vec<T>, count: usize) -> Result<()> {
+    values.try_reserve_exact(count).map_err(|cause| out_of_memory(count.saturating_mul(size_of::<T>()), cause))
+}
+
+/// Zeroed bytes that end at a guard page, so an overrun faults. The start is as aligned as the length.
+///
+/// They come straight from the system: dropping a layer gives its memory back.
+#[derive(Default)]
+pub struct Buffer {
+    map: Option<MmapMut>,
+    range: Range<usize>,
+}
+
+impl Buffer {
+    /// Maps `len` bytes. No page is touched.
+    pub fn new(len: usize) -> Result<Self> {
+        if len == 0 {
+            return Ok(Self::default());
+        }
+        let end = len.min(isize::MAX as usize).next_multiple_of(PAGE);
+        let map = MmapMut::map_anon(end + PAGE).map_err(|cause| out_of_memory(len, cause))?;
+        // Both are refinements, and the buffer works if the system refuses them.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise_range(memmap2::Advice::HugePage, 0, end);
+        #[cfg(unix)]
+        // SAFETY: the guard lies in this mapping, and outside the range that is handed out.
+        unsafe {
+            libc::mprotect(map.as_ptr().add(end).cast_mut().cast(), PAGE, libc::PROT_NONE)
+        };
+        Ok(Self { map: Some(map), range: end - len..end })
+    }
+
+    /// Grows to at least `len` bytes. The contents are not kept.
+    pub fn grow(&mut self, len: usize) -> Result<()> {
+        if self.len() < len {
+            *self = Self::default();
+            *self = Self::new(len)?;
+        }
+        Ok(())
+    }
+
+    /// Asks that untouched pages come from a NUMA node. A refusal, or a full node, leaves them to the usual policy.
+    pub(crate) fn prefer_node(&self, node: usize) {
+        #[cfg(target_os = "linux")]
+        if let Some(map) = &self.map {
+            const MPOL_PREFERRED: libc::c_long = 1;
+            let mut mask = vec![0u64; node / 64 + 2];
+            mask[node / 64] = 1 << (node % 64);
+            // SAFETY: this sets a policy on our own mapping, and reads no more bits than `mask` has.
+            unsafe {
+                libc::syscall(
+                    libc::SYS_mbind,
+                    map.as_ptr(),
+                    map.len(),
+                    MPOL_PREFERRED,
+                    mask.as_ptr(),
+                    64 * mask.len(),
+                    0usize,
+                )
+            };
+        }
+        let _ = node;
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        self.map.as_ref().map_or(&[], |map| &map[self.range.clone()])
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        self.map.as_mut().map_or(&mut [], |map| &mut map[self.range.clone()])
+    }
+}
+
+/// Bytes that several threads write, each in places of its own. Bounds and alignment are checked; overlap is not.
+#[derive(Clone, Copy)]
+pub(crate) struct Shared<'a> {
+    start: *mut u8,
+    len: usize,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+// SAFETY: every access goes through the unsafe methods below, whose callers rule out races.
+unsafe impl Sync for Shared<'_> {}
+
+impl<'a> Shared<'a> {
+    pub fn new(bytes: &'a mut [u8]) -> Self {
+        Self { start: bytes.as_mut_ptr(), len: bytes.len(), borrow: PhantomData }
+    }
+
+    #[inline]
+    fn locate<T>(self, offset: usize, count: usize) -> *mut T {
+        let start = self.start.wrapping_add(offset).cast::<T>();
+        assert!(offset <= self.len && count <= (self.len - offset) / size_of::<T>() && start.is_aligned());
+        start
+    }
+
+    /// # Safety
+    /// Nothing may write these bytes while the slice lives.
+    #[inline]
+    pub unsafe fn read<T: Pod>(self, offset: usize, count: usize) -> &'a [T] {
+        // SAFETY: `locate` checks the range, and the rest is the caller's duty.
+        unsafe { std::slice::from_raw_parts(self.locate(offset, count), count) }
+    }
+
+    /// # Safety
+    /// Nothing else may reach these bytes while the slice lives.
+    #[inline]
+    pub unsafe fn write<T: Pod>(self, offset: usize, count: usize) -> &'a mut [T] {
+        // SAFETY: likewise.
+        unsafe { std::slice::from_raw_parts_mut(self.locate(offset, count), count) }
+    }
+}
+
+/// Lets threads count on plain integers.
+pub(crate) fn atomics(values: &mut [u32]) -> &[AtomicU32] {
+    // SAFETY: the two types have one layout, and the borrow is exclusive.
+    unsafe { std::slice::from_raw_parts(values.as_mut_ptr().cast(), values.len()) }
+}

@@ -1,0 +1,9 @@
+//! From a checkpoint's layout to the packed one.
+
+pub(crate) mod cut;
+pub mod grid;
+pub(crate) mod layout;
+mod panels;
+pub mod quantize;
+pub mod source;
+pub(crate) mod survey;

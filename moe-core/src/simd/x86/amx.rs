@@ -1,0 +1,182 @@
+//! AMX tiles: permission, configuration and instructions. Stable Rust reaches them only through `asm!`.
+//!
+//! The compiler never allocates tile registers, so their contents survive between these blocks.
+
+use super::Amx;
+use std::arch::{asm, x86_64::__cpuid_count, x86_64::_xgetbv};
+use std::marker::PhantomData;
+
+/// Checks the CPU and the kernel, and asks for this process's permission to use tiles.
+pub(super) fn request() -> Result<(), &'static str> {
+    const BF16_TILE_INT8: u32 = 1 << 22 | 1 << 24 | 1 << 25;
+    const TILE_STATE: u64 = 1 << 17 | 1 << 18;
+    if !is_x86_feature_detected!("avx512f") || __cpuid_count(7, 0).edx & BF16_TILE_INT8 != BF16_TILE_INT8 {
+        return Err("this CPU lacks AMX");
+    }
+    // SAFETY: AVX-512 was detected, so the system has enabled XSAVE and with it this instruction.
+    if unsafe { _xgetbv(0) } & TILE_STATE != TILE_STATE {
+        return Err("the operating system has not enabled AMX tile state");
+    }
+    permission()
+}
+
+#[cfg(target_os = "linux")]
+fn permission() -> Result<(), &'static str> {
+    const ARCH_REQ_XCOMP_PERM: libc::c_long = 0x1023;
+    const XFEATURE_XTILEDATA: libc::c_long = 18;
+    // SAFETY: this request takes two integers and touches no memory.
+    if unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) } == 0 {
+        return Ok(());
+    }
+    Err(match std::io::Error::last_os_error().raw_os_error() {
+        Some(libc::ENOSPC) => "Linux refused permission to use AMX tiles: a thread's signal stack is too small",
+        _ => "Linux refused permission to use AMX tiles (it needs version 5.16, and arch_prctl allowed)",
+    })
+}
+
+#[cfg(not(target_os = "linux"))]
+fn permission() -> Result<(), &'static str> {
+    Err("AMX tiles are used only on Linux")
+}
+
+#[repr(C, align(64))]
+#[derive(Default)]
+struct Configuration {
+    palette: [u8; 16],
+    row_bytes: [u16; 16],
+    rows: [u8; 16],
+}
+
+/// This thread's tiles, set up for 2x2 blocking: sums in 0 to 3, activations in 4 and 5, weights in 6 and 7.
+///
+/// Any library may configure tiles, so each kernel call does so anew, and puts back what it found.
+pub struct Tiles {
+    found: Configuration,
+    one_thread: PhantomData<*const ()>,
+}
+
+impl Tiles {
+    /// One product takes `depth` bytes, 32 or 64, from each row of activations.
+    #[inline(always)]
+    pub fn configure(_proof: Amx, depth: u16) -> Self {
+        let (mut found, mut wanted) = (Configuration::default(), Configuration::default());
+        let weight_rows = (depth / 4) as u8;
+        wanted.palette[0] = 1;
+        wanted.row_bytes[..8].copy_from_slice(&[64, 64, 64, 64, depth, depth, 64, 64]);
+        wanted.rows[..8].copy_from_slice(&[16, 16, 16, 16, 16, 16, weight_rows, weight_rows]);
+        // SAFETY: the proof covers the instructions and the permission; both records are 64 bytes.
+        unsafe {
+            asm!("sttilecfg [{}]", "ldtilecfg [{}]", in(reg) &raw mut found, in(reg) &raw const wanted,
+                out("tmm0") _, out("tmm1") _, out("tmm2") _, out("tmm3") _,
+                out("tmm4") _, out("tmm5") _, out("tmm6") _, out("tmm7") _, options(nostack, preserves_flags));
+        }
+        Self { found, one_thread: PhantomData }
+    }
+
+    #[inline(always)]
+    pub fn zero_sums(&self) {
+        // SAFETY: the tiles are configured.
+        unsafe {
+            asm!(
+                "tilezero tmm0",
+                "tilezero tmm1",
+                "tilezero tmm2",
+                "tilezero tmm3",
+                options(nomem, nostack, preserves_flags)
+            )
+        }
+    }
+
+    /// # Safety
+    /// 32 rows of 128 bytes, `pitch` bytes apart from `address`, must be readable.
+    #[inline(always)]
+    pub unsafe fn load_sums(&self, address: *const u8, pitch: usize) {
+        // SAFETY: the caller's duty.
+        unsafe {
+            self.load::<0>(address, pitch);
+            self.load::<1>(address.add(64), pitch);
+            self.load::<2>(address.add(16 * pitch), pitch);
+            self.load::<3>(address.add(16 * pitch + 64), pitch);
+        }
+    }
+
+    /// # Safety
+    /// 32 rows of 128 bytes, `pitch` bytes apart from `address`, must be writable.
+    #[inline(always)]
+    pub unsafe fn store_sums(&self, address: *mut u8, pitch: usize) {
+        // SAFETY: the caller's duty.
+        unsafe {
+            self.store::<0>(address, pitch);
+            self.store::<1>(address.add(64), pitch);
+            self.store::<2>(address.add(16 * pitch), pitch);
+            self.store::<3>(address.add(16 * pitch + 64), pitch);
+        }
+    }
+
+    /// # Safety
+    /// Every row of the tile, `pitch` bytes apart from `address`, must be readable.
+    #[inline(always)]
+    pub unsafe fn load<const T: u8>(&self, address: *const u8, pitch: usize) {
+        // SAFETY: the tiles are configured, and the memory is the caller's duty.
+        unsafe {
+            asm!("tileloadd tmm{}, [{} + {}]", const T, in(reg) address, in(reg) pitch,
+                options(readonly, nostack, preserves_flags));
+        }
+    }
+
+    /// # Safety
+    /// Every row of the tile, `pitch` bytes apart from `address`, must be writable.
+    #[inline(always)]
+    unsafe fn store<const T: u8>(&self, address: *mut u8, pitch: usize) {
+        // SAFETY: the tiles are configured, and the memory is the caller's duty.
+        unsafe {
+            asm!("tilestored [{} + {}], tmm{}", in(reg) address, in(reg) pitch, const T, options(nostack, preserves_flags));
+        }
+    }
+
+    /// `SUM += X · W` on pairs of bf16.
+    #[inline(always)]
+    pub fn dot_bf16<const SUM: u8, const X: u8, const W: u8>(&self) {
+        // SAFETY: the tiles are configured, with shapes that agree.
+        unsafe {
+            asm!("tdpbf16ps tmm{}, tmm{}, tmm{}", const SUM, const X, const W, options(nomem, nostack, preserves_flags))
+        }
+    }
+
+    /// Keeps the tile unit busy on values like those of real layers, and returns the FLOP done.
+    #[cfg(any(test, feature = "testing"))]
+    pub fn busy(&self, rounds: usize) -> usize {
+        let mut rng = crate::testing::Rng(1);
+        let values = [(); 512].map(|()| half::bf16::from_f32(rng.normal()));
+        self.zero_sums();
+        // SAFETY: `values` is as large as a tile.
+        unsafe {
+            self.load::<4>(values.as_ptr().cast(), 64);
+            self.load::<6>(values.as_ptr().cast(), 64);
+        }
+        for _ in 0..rounds {
+            self.dot_bf16::<0, 4, 6>();
+            self.dot_bf16::<1, 4, 6>();
+            self.dot_bf16::<2, 4, 6>();
+            self.dot_bf16::<3, 4, 6>();
+        }
+        rounds * 4 * 2 * 16 * 16 * 32
+    }
+
+    /// `SUM += X · W` on signed bytes.
+    #[inline(always)]
+    pub fn dot_i8<const SUM: u8, const X: u8, const W: u8>(&self) {
+        // SAFETY: the tiles are configured, with shapes that agree.
+        unsafe {
+            asm!("tdpbssd tmm{}, tmm{}, tmm{}", const SUM, const X, const W, options(nomem, nostack, preserves_flags))
+        }
+    }
+}
+
+impl Drop for Tiles {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: the CPU wrote this record. If no tiles were in use its palette is 0, which releases them.
+        unsafe { asm!("ldtilecfg [{}]", in(reg) &raw const self.found, options(readonly, nostack, preserves_flags)) }
+    }
+}

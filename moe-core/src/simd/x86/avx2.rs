@@ -1,0 +1,131 @@
+//! Vectors as pairs of 256-bit registers.
+
+use super::{pinned, primitives};
+use crate::cpu::Target;
+use crate::simd::{LINE, Simd};
+use bytemuck::cast;
+use std::arch::x86_64::*;
+
+/// AVX2, with or without AVX-VNNI.
+#[derive(Clone, Copy)]
+pub struct Ymm<const VNNI: bool>(());
+
+type V = [__m256i; 2];
+
+pinned! {
+    ymm_reg __m256i;
+    dot_words "avx2": "vpmaddwd {t}, {a}, {b}", "vpaddd {sum}, {sum}, {t}", t;
+    dot_bytes "avx2": "vpmaddubsw {t}, {a}, {b}", "vpaddw {sum}, {sum}, {t}", t;
+    dot_words_vnni "avxvnni": "{{vex}} vpdpwssd {sum}, {a}, {b}";
+    dot_bytes_vnni "avxvnni": "{{vex}} vpdpbusd {sum}, {a}, {b}";
+}
+
+/// Applies an intrinsic to both registers of each vector, and to the other arguments as they are.
+macro_rules! both {
+    ($op:expr, $($v:expr),+ $(; $rest:expr)?) => {
+        [cast($op($(cast($v[0])),+ $(, $rest)?)), cast($op($(cast($v[1])),+ $(, $rest)?))]
+    };
+}
+
+impl<const VNNI: bool> Simd for Ymm<VNNI> {
+    type V = V;
+    const TARGET: Target = if VNNI { Target::AvxVnni } else { Target::Avx2 };
+    const REGISTERS: usize = 8;
+    const WIDE_DOT: bool = VNNI;
+
+    #[inline(always)]
+    unsafe fn assume() -> Self {
+        Self(())
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` proves that the CPU has the features.
+        unsafe { if VNNI { super::enter_avx_vnni(body) } else { super::enter_avx2(body) } }
+    }
+
+    primitives! {
+        fn splat_bits(bits: u32) -> V { [_mm256_set1_epi32(bits as i32); 2] }
+        fn load_bytes(bytes: &[u8; LINE]) -> V {
+            [_mm256_loadu_si256(bytes.as_ptr().cast()), _mm256_loadu_si256(bytes[32..].as_ptr().cast())]
+        }
+        fn to_bytes(v: V) -> [u8; LINE] { cast(v) }
+        fn widen_u8(bytes: &[u8; 16]) -> V {
+            let halves = [_mm_loadl_epi64(bytes.as_ptr().cast()), _mm_loadl_epi64(bytes[8..].as_ptr().cast())];
+            both!(_mm256_cvtepu8_epi32, halves)
+        }
+        fn widen_u16(bytes: &[u8; 32]) -> V { both!(_mm256_cvtepu16_epi32, cast::<_, [__m128i; 2]>(*bytes)) }
+        fn widen_f16(bytes: &[u8; 32]) -> V { both!(_mm256_cvtph_ps, cast::<_, [__m128i; 2]>(*bytes)) }
+        fn narrow_u8(v: V) -> [u8; 16] {
+            let low = _mm256_set1_epi32(0xff);
+            let words = _mm256_packus_epi32(_mm256_and_si256(v[0], low), _mm256_and_si256(v[1], low));
+            let bytes = _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words));
+            cast(_mm_shuffle_epi32::<0b11_01_10_00>(bytes))
+        }
+        fn narrow_u16(v: V) -> [u8; 32] {
+            let low = _mm256_set1_epi32(0xffff);
+            let words = _mm256_packus_epi32(_mm256_and_si256(v[0], low), _mm256_and_si256(v[1], low));
+            cast(_mm256_permute4x64_epi64::<0b11_01_10_00>(words))
+        }
+
+        fn add(a: V, b: V) -> V { both!(_mm256_add_ps, a, b) }
+        fn sub(a: V, b: V) -> V { both!(_mm256_sub_ps, a, b) }
+        fn mul(a: V, b: V) -> V { both!(_mm256_mul_ps, a, b) }
+        fn div(a: V, b: V) -> V { both!(_mm256_div_ps, a, b) }
+        fn sqrt(v: V) -> V { both!(_mm256_sqrt_ps, v) }
+        fn mul_add(a: V, b: V, c: V) -> V { both!(_mm256_fmadd_ps, a, b, c) }
+        fn max(a: V, b: V) -> V { both!(_mm256_max_ps, a, b) }
+        fn min(a: V, b: V) -> V { both!(_mm256_min_ps, a, b) }
+        fn float_from_i32(v: V) -> V { both!(_mm256_cvtepi32_ps, v) }
+        fn i32_from_float(v: V) -> V { both!(_mm256_cvtps_epi32, v) }
+
+        fn and(a: V, b: V) -> V { both!(_mm256_and_si256, a, b) }
+        fn or(a: V, b: V) -> V { both!(_mm256_or_si256, a, b) }
+        fn xor(a: V, b: V) -> V { both!(_mm256_xor_si256, a, b) }
+        fn shl(v: V, bits: u32) -> V { both!(_mm256_sll_epi32, v; _mm_cvtsi32_si128(bits as i32)) }
+        fn shr(v: V, bits: u32) -> V { both!(_mm256_srl_epi32, v; _mm_cvtsi32_si128(bits as i32)) }
+        fn shr_i32(v: V, bits: u32) -> V { both!(_mm256_sra_epi32, v; _mm_cvtsi32_si128(bits as i32)) }
+        fn shr_i16(v: V, bits: u32) -> V { both!(_mm256_sra_epi16, v; _mm_cvtsi32_si128(bits as i32)) }
+        fn add_i32(a: V, b: V) -> V { both!(_mm256_add_epi32, a, b) }
+        fn sub_i32(a: V, b: V) -> V { both!(_mm256_sub_epi32, a, b) }
+        fn max_i32(a: V, b: V) -> V { both!(_mm256_max_epi32, a, b) }
+        fn min_i32(a: V, b: V) -> V { both!(_mm256_min_epi32, a, b) }
+        fn sub_i8(a: V, b: V) -> V { both!(_mm256_sub_epi8, a, b) }
+        fn scale_i16(a: V, b: V) -> V { both!(_mm256_mulhrs_epi16, a, b) }
+        fn merge_halves(low: V, high: V) -> V { both!(_mm256_blend_epi16::<0xaa>, low, high) }
+        fn shuffle(table: V, index: V) -> V { both!(_mm256_shuffle_epi8, table, index) }
+        fn greater_i32(a: V, b: V) -> u32 {
+            let [low, high]: [__m256; 2] = both!(_mm256_cmpgt_epi32, a, b);
+            (_mm256_movemask_ps(low) | _mm256_movemask_ps(high) << 8) as u32
+        }
+        fn select_greater_i32(a: V, b: V, yes: V, no: V) -> V {
+            let greater: V = both!(_mm256_cmpgt_epi32, a, b);
+            both!(_mm256_blendv_epi8, no, yes, greater)
+        }
+        fn swap(v: V, distance: usize) -> V {
+            match distance {
+                1 => both!(_mm256_shuffle_epi32::<0b10_11_00_01>, v),
+                2 => both!(_mm256_shuffle_epi32::<0b01_00_11_10>, v),
+                4 => both!(_mm256_permute4x64_epi64::<0b01_00_11_10>, v),
+                _ => [v[1], v[0]],
+            }
+        }
+
+        fn dot_words(sum: V, a: V, b: V) -> V {
+            if VNNI { both!(dot_words_vnni, sum, a, b) } else { both!(dot_words, sum, a, b) }
+        }
+        fn dot_bytes(sum: V, a: V, b: V) -> V {
+            if VNNI { both!(dot_bytes_vnni, sum, a, b) } else { both!(dot_bytes, sum, a, b) }
+        }
+        fn first_dot_bytes(a: V, b: V) -> V {
+            if VNNI { both!(dot_bytes_vnni, [_mm256_setzero_si256(); 2], a, b) } else { both!(_mm256_maddubs_epi16, a, b) }
+        }
+        fn finish_dot_bytes(sum: V, shift: u32) -> V {
+            match VNNI {
+                true => both!(_mm256_sll_epi32, sum; _mm_cvtsi32_si128(shift as i32)),
+                false => both!(_mm256_madd_epi16, sum; _mm256_set1_epi16(1 << shift)),
+            }
+        }
+        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+}

@@ -1,0 +1,140 @@
+//! Vectors as 512-bit registers.
+
+use super::{pinned, primitives};
+use crate::cpu::Target;
+use crate::simd::{LINE, Simd};
+use bytemuck::cast;
+use std::arch::x86_64::*;
+
+/// AVX-512 with the extensions of the [`Target`] whose number is `T`.
+#[derive(Clone, Copy)]
+pub struct Zmm<const T: u8>(());
+
+type V = __m512i;
+
+pinned! {
+    zmm_reg V;
+    dot_words "avx512bw": "vpmaddwd {t}, {a}, {b}", "vpaddd {sum}, {sum}, {t}", t;
+    dot_bytes "avx512bw": "vpmaddubsw {t}, {a}, {b}", "vpaddw {sum}, {sum}, {t}", t;
+    dot_words_vnni "avx512vnni": "vpdpwssd {sum}, {a}, {b}";
+    dot_bytes_vnni "avx512vnni": "vpdpbusd {sum}, {a}, {b}";
+    dot_bf16 "avx512bf16": "vdpbf16ps {sum}, {a}, {b}";
+}
+
+/// Applies a float intrinsic to untyped vectors.
+macro_rules! float {
+    ($op:expr, $($v:expr),+) => {
+        cast($op($(cast($v)),+))
+    };
+}
+
+impl<const T: u8> Zmm<T> {
+    const VBMI: bool = matches!(Self::TARGET, Target::Avx512Vbmi | Target::Amx);
+    const VNNI: bool = Self::VBMI || matches!(Self::TARGET, Target::Avx512Vnni);
+    const BF16: bool = matches!(Self::TARGET, Target::Avx512Bf16 | Target::Amx);
+}
+
+impl<const T: u8> Simd for Zmm<T> {
+    type V = V;
+    const TARGET: Target = Target::NAMED[T as usize].1;
+    const REGISTERS: usize = 32;
+    const WIDE_DOT: bool = Self::VNNI;
+
+    #[inline(always)]
+    unsafe fn assume() -> Self {
+        Self(())
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` proves that the CPU has the features. Constant conditions keep the other copies unbuilt.
+        unsafe {
+            if const { Self::VBMI && Self::BF16 } {
+                super::enter_amx(body)
+            } else if Self::BF16 {
+                super::enter_avx512_bf16(body)
+            } else if Self::VBMI {
+                super::enter_avx512_vbmi(body)
+            } else if Self::VNNI {
+                super::enter_avx512_vnni(body)
+            } else {
+                super::enter_avx512(body)
+            }
+        }
+    }
+
+    primitives! {
+        fn splat_bits(bits: u32) -> V { _mm512_set1_epi32(bits as i32) }
+        fn load_bytes(bytes: &[u8; LINE]) -> V { _mm512_loadu_si512(bytes.as_ptr().cast()) }
+        fn to_bytes(v: V) -> [u8; LINE] { cast(v) }
+        fn widen_u8(bytes: &[u8; 16]) -> V { _mm512_cvtepu8_epi32(cast(*bytes)) }
+        fn widen_u16(bytes: &[u8; 32]) -> V { _mm512_cvtepu16_epi32(cast(*bytes)) }
+        fn widen_f16(bytes: &[u8; 32]) -> V { float!(_mm512_cvtph_ps, *bytes) }
+        fn narrow_u8(v: V) -> [u8; 16] { cast(_mm512_cvtepi32_epi8(v)) }
+        fn narrow_u16(v: V) -> [u8; 32] { cast(_mm512_cvtepi32_epi16(v)) }
+
+        fn add(a: V, b: V) -> V { float!(_mm512_add_ps, a, b) }
+        fn sub(a: V, b: V) -> V { float!(_mm512_sub_ps, a, b) }
+        fn mul(a: V, b: V) -> V { float!(_mm512_mul_ps, a, b) }
+        fn div(a: V, b: V) -> V { float!(_mm512_div_ps, a, b) }
+        fn sqrt(v: V) -> V { float!(_mm512_sqrt_ps, v) }
+        fn mul_add(a: V, b: V, c: V) -> V { float!(_mm512_fmadd_ps, a, b, c) }
+        fn max(a: V, b: V) -> V { float!(_mm512_max_ps, a, b) }
+        fn min(a: V, b: V) -> V { float!(_mm512_min_ps, a, b) }
+        fn float_from_i32(v: V) -> V { float!(_mm512_cvtepi32_ps, v) }
+        fn i32_from_float(v: V) -> V { float!(_mm512_cvtps_epi32, v) }
+
+        fn and(a: V, b: V) -> V { _mm512_and_si512(a, b) }
+        fn or(a: V, b: V) -> V { _mm512_or_si512(a, b) }
+        fn xor(a: V, b: V) -> V { _mm512_xor_si512(a, b) }
+        fn shl(v: V, bits: u32) -> V { _mm512_sll_epi32(v, _mm_cvtsi32_si128(bits as i32)) }
+        fn shr(v: V, bits: u32) -> V { _mm512_srl_epi32(v, _mm_cvtsi32_si128(bits as i32)) }
+        fn shr_i32(v: V, bits: u32) -> V { _mm512_sra_epi32(v, _mm_cvtsi32_si128(bits as i32)) }
+        fn shr_i16(v: V, bits: u32) -> V { _mm512_sra_epi16(v, _mm_cvtsi32_si128(bits as i32)) }
+        fn add_i32(a: V, b: V) -> V { _mm512_add_epi32(a, b) }
+        fn sub_i32(a: V, b: V) -> V { _mm512_sub_epi32(a, b) }
+        fn max_i32(a: V, b: V) -> V { _mm512_max_epi32(a, b) }
+        fn min_i32(a: V, b: V) -> V { _mm512_min_epi32(a, b) }
+        fn sub_i8(a: V, b: V) -> V { _mm512_sub_epi8(a, b) }
+        fn scale_i16(a: V, b: V) -> V { _mm512_mulhrs_epi16(a, b) }
+        fn merge_halves(low: V, high: V) -> V { _mm512_ternarylogic_epi32::<0xca>(_mm512_set1_epi32(0xffff), low, high) }
+        fn shuffle(table: V, index: V) -> V { _mm512_shuffle_epi8(table, index) }
+        fn lookup_nibbles(table: [i8; 16], index: V) -> V {
+            let table = cast([table; 4]);
+            // The byte permutation reads six bits, and the table repeats, so it needs no mask.
+            match Self::VBMI {
+                true => _mm512_permutexvar_epi8(index, table),
+                false => _mm512_shuffle_epi8(table, _mm512_and_si512(index, _mm512_set1_epi8(15))),
+            }
+        }
+        fn greater_i32(a: V, b: V) -> u32 { _mm512_cmpgt_epi32_mask(a, b).into() }
+        fn select_greater_i32(a: V, b: V, yes: V, no: V) -> V {
+            _mm512_mask_blend_epi32(_mm512_cmpgt_epi32_mask(a, b), no, yes)
+        }
+        fn swap(v: V, distance: usize) -> V {
+            match distance {
+                1 => _mm512_shuffle_epi32::<0b10_11_00_01>(v),
+                2 => _mm512_shuffle_epi32::<0b01_00_11_10>(v),
+                4 => _mm512_shuffle_i32x4::<0b10_11_00_01>(v, v),
+                _ => _mm512_shuffle_i32x4::<0b01_00_11_10>(v, v),
+            }
+        }
+
+        fn dot_words(sum: V, a: V, b: V) -> V { if Self::VNNI { dot_words_vnni(sum, a, b) } else { dot_words(sum, a, b) } }
+        fn dot_bytes(sum: V, a: V, b: V) -> V { if Self::VNNI { dot_bytes_vnni(sum, a, b) } else { dot_bytes(sum, a, b) } }
+        fn first_dot_bytes(a: V, b: V) -> V {
+            if Self::VNNI { dot_bytes_vnni(_mm512_setzero_si512(), a, b) } else { _mm512_maddubs_epi16(a, b) }
+        }
+        fn finish_dot_bytes(sum: V, shift: u32) -> V {
+            match Self::VNNI {
+                true => _mm512_sll_epi32(sum, _mm_cvtsi32_si128(shift as i32)),
+                false => _mm512_madd_epi16(sum, _mm512_set1_epi16(1 << shift)),
+            }
+        }
+        fn dot_bf16(sum: V, a: V, b: V) -> V {
+            assert!(Self::BF16, "the kernel tables use BF16 products only on targets that have them");
+            dot_bf16(sum, a, b)
+        }
+        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+}

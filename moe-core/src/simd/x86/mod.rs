@@ -1,0 +1,108 @@
+//! The x86-64 targets. Each has one feature list, which is both detected and enabled.
+
+pub mod amx;
+mod avx2;
+mod avx512;
+
+use super::{Portable, Routine, Simd, run};
+use crate::cpu::{Isa, Target};
+use std::sync::OnceLock;
+
+pub type Avx2 = avx2::Ymm<false>;
+pub type AvxVnni = avx2::Ymm<true>;
+pub type Avx512 = avx512::Zmm<{ Target::Avx512 as u8 }>;
+pub type Avx512Vnni = avx512::Zmm<{ Target::Avx512Vnni as u8 }>;
+pub type Avx512Vbmi = avx512::Zmm<{ Target::Avx512Vbmi as u8 }>;
+pub type Avx512Bf16 = avx512::Zmm<{ Target::Avx512Bf16 as u8 }>;
+pub type Amx = avx512::Zmm<{ Target::Amx as u8 }>;
+
+macro_rules! targets {
+    ($($target:ident $enter:ident: [$($feature:tt)*];)*) => {
+        $(
+            $(#[target_feature(enable = $feature)])*
+            fn $enter<R>(body: impl FnOnce() -> R) -> R {
+                // The compiler ignores `inline(never)` on a function with features; this has the same effect.
+                #[inline(never)]
+                $(#[target_feature(enable = $feature)])*
+                fn apart<R>(body: impl FnOnce() -> R) -> R {
+                    body()
+                }
+                apart(body)
+            }
+        )*
+
+        fn detect(target: Target) -> Result<(), &'static str> {
+            match target {
+                Target::Portable => {}
+                $(Target::$target => {$(
+                    if !is_x86_feature_detected!($feature) {
+                        return Err(concat!("this CPU lacks ", $feature));
+                    }
+                )*})*
+            }
+            Ok(())
+        }
+    };
+}
+
+targets! {
+    Avx2 enter_avx2: ["avx2" "fma" "f16c" "popcnt" "bmi1"];
+    AvxVnni enter_avx_vnni: ["avx2" "fma" "f16c" "popcnt" "bmi1" "avxvnni"];
+    Avx512 enter_avx512: ["avx512f" "avx512bw" "avx512vl" "popcnt" "bmi1"];
+    Avx512Vnni enter_avx512_vnni: ["avx512f" "avx512bw" "avx512vl" "popcnt" "bmi1" "avx512vnni"];
+    Avx512Vbmi enter_avx512_vbmi: ["avx512f" "avx512bw" "avx512vl" "popcnt" "bmi1" "avx512vnni" "avx512vbmi"];
+    Avx512Bf16 enter_avx512_bf16: ["avx512f" "avx512bw" "avx512vl" "popcnt" "bmi1" "avx512bf16"];
+    Amx enter_amx: ["avx512f" "avx512bw" "avx512vl" "popcnt" "bmi1" "avx512vnni" "avx512vbmi" "avx512bf16"];
+}
+
+pub fn check(target: Target) -> Result<(), &'static str> {
+    static TILES: OnceLock<Result<(), &'static str>> = OnceLock::new();
+    if target == Target::Amx {
+        (*TILES.get_or_init(amx::request))?;
+    }
+    detect(target)
+}
+
+pub fn dispatch<R: Routine>(isa: Isa, routine: R) -> R::Output {
+    match isa {
+        // SAFETY: the guard has just detected the features.
+        Isa::Avx512 | Isa::Amx if detect(Target::Avx512).is_ok() => run(unsafe { Avx512::assume() }, routine),
+        // SAFETY: likewise.
+        Isa::Avx2 | Isa::AvxVnni if detect(Target::Avx2).is_ok() => run(unsafe { Avx2::assume() }, routine),
+        _ => run(Portable, routine),
+    }
+}
+
+/// Defines methods of [`Simd`] whose bodies use intrinsics.
+macro_rules! primitives {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        #[allow(unused_unsafe)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` proves that the CPU has the features, and memory is reached only through references.
+            unsafe { $body }
+        }
+    )*};
+}
+use primitives;
+
+/// Defines multiply-adds as `asm!`. Left to itself the compiler regroups integer sums, which spills registers, and
+/// splits VNNI instructions in two.
+macro_rules! pinned {
+    ($register:ident $type:ty; $($name:ident $features:literal: $($line:literal),+ $(, $temporary:ident)?;)*) => {$(
+        #[inline]
+        #[target_feature(enable = $features)]
+        fn $name(mut sum: $type, a: $type, b: $type) -> $type {
+            // A discarded output has no type, and then gets a register of the wrong class.
+            $(let $temporary: $type;)?
+            // SAFETY: these instructions touch only the named registers.
+            unsafe {
+                std::arch::asm!($($line),+, sum = inout($register) sum, a = in($register) a, b = in($register) b,
+                    $($temporary = lateout($register) $temporary,)? options(pure, nomem, nostack, preserves_flags));
+            }
+            $(let _ = $temporary;)?
+            sum
+        }
+    )*};
+}
+use pinned;

@@ -1,0 +1,68 @@
+//! Generated weights in each form that this backend reads.
+
+use crate::Dtype;
+use moe_core::compressed_tensors;
+use moe_core::internal::Stated;
+use moe_core::testing::sample::{Draw, Owned, Sample, Subject, Variant};
+
+pub fn subject() -> Subject {
+    Subject { name: "fp8", backend: &crate::Fp8, codecs: vec![&crate::CODEC], variants: VARIANTS }
+}
+
+const VARIANTS: &[Variant] = &[
+    Variant {
+        name: "fp8-block",
+        config: r#"{"quant_method":"fp8","weight_block_size":[128,128]}"#,
+        make: |draw, shape| make(draw, shape, Some([128, 128]), "weight_scale_inv", Dtype::F32),
+    },
+    Variant {
+        name: "fp8-block-e8m0",
+        config: r#"{"quant_method":"fp8","weight_block_size":[32,64]}"#,
+        make: |draw, shape| make(draw, shape, Some([32, 64]), "scale", Dtype::F8E8M0),
+    },
+    Variant {
+        name: "fp8-block-odd",
+        config: compressed_tensors!("float-quantized", r#""num_bits":8,"type":"float","block_structure":[24,48]"#),
+        make: |draw, shape| make(draw, shape, Some([24, 48]), "weight_scale", Dtype::F16),
+    },
+    Variant {
+        name: "fp8-channel",
+        config: compressed_tensors!("float-quantized", r#""num_bits":8,"type":"float","strategy":"channel""#),
+        make: |draw, shape| make(draw, shape, None, "weight_scale_inv", Dtype::BF16),
+    },
+    Variant {
+        name: "fp8-tensor",
+        config: r#"{"quant_method":"fp8"}"#,
+        make: |draw, shape| make(draw, shape, None, "weight_scale", Dtype::F32),
+    },
+];
+
+fn value(code: u32) -> f32 {
+    let (exponent, fraction) = ((code >> 3 & 15) as i32, (code & 7) as f32 / 8.0);
+    let size = if exponent == 0 { fraction / 64.0 } else { (1.0 + fraction) * (1 << exponent) as f32 / 128.0 };
+    if code < 128 { size } else { -size }
+}
+
+/// Without a block, F32 scales are by tensor and others by channel.
+fn make(
+    draw: &mut Draw,
+    [rows, columns]: [usize; 2],
+    stated: Option<[usize; 2]>,
+    suffix: &'static str,
+    dtype: Dtype,
+) -> Sample {
+    let block = stated.unwrap_or([if dtype == Dtype::F32 { rows } else { 1 }, columns]);
+    let nearby =
+        |normal: f32| ((normal.abs() * 100.0).to_bits() >> 20).saturating_sub(120 * 8) | u32::from(normal < 0.0) << 7;
+    let codes: Vec<_> =
+        draw.codes(rows * columns, 8, nearby).iter().map(|&code| code - u32::from(code & 127 == 127)).collect();
+    let blocks = [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
+    let (stored, scales) = draw.scales(dtype, blocks, 100.0, columns);
+    let weight = Owned::packed(Dtype::F8E4M3, 8, [rows, columns], |row, column| codes[row * columns + column]);
+    Sample::new(
+        vec![("weight", weight), (suffix, stored)],
+        Stated { block: stated, ..Stated::default() },
+        [rows, columns],
+        |row, column| value(codes[row * columns + column]) * scales[row / block[0] * blocks[1] + column / block[1]],
+    )
+}

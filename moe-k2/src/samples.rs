@@ -1,0 +1,39 @@
+//! Generated weights in each form that this backend reads.
+
+use crate::Dtype;
+use moe_core::compressed_tensors;
+use moe_core::testing::sample::{Grouped, Subject, Variant};
+
+pub fn subject() -> Subject {
+    Subject { name: "k2", backend: &crate::K2, codecs: vec![&crate::CODEC], variants: VARIANTS }
+}
+
+const VARIANTS: &[Variant] = &[
+    Variant {
+        name: "k2",
+        config: compressed_tensors!("pack-quantized", r#""num_bits":4,"type":"int","symmetric":true,"group_size":32"#),
+        make: |draw, shape| form(Dtype::I32, Dtype::BF16, 32).make(draw, shape),
+    },
+    Variant {
+        name: "k2-bytes",
+        config: compressed_tensors!("pack-quantized", r#""num_bits":4,"group_size":128"#),
+        make: |draw, shape| form(Dtype::U8, Dtype::F32, 128).make(draw, shape),
+    },
+    Variant {
+        name: "k2-group-16",
+        config: compressed_tensors!("pack-quantized", r#""num_bits":4,"group_size":16"#),
+        make: |draw, shape| form(Dtype::I32, Dtype::F16, 16).make(draw, shape),
+    },
+];
+
+fn form(container: Dtype, scales: Dtype, group: usize) -> Grouped {
+    let tensors = [("weight_packed", container), ("weight_scale", scales)];
+    Grouped {
+        bits: 4,
+        tensors,
+        group,
+        spread: 3.0,
+        encode: |value| (value + 8.5).clamp(0.0, 15.0) as u32,
+        decode: |code| code as f32 - 8.0,
+    }
+}

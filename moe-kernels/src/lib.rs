@@ -1,0 +1,41 @@
+//! Whole Mixture-of-Experts layers (router, experts and shared expert) from checkpoints as they were released.
+//!
+//! ```
+//! use moe_kernels::{Model, Workspace};
+//!
+//! # let folder = tempfile::tempdir().unwrap();
+//! # moe_kernels::testing::Generated::small("qwen3_moe", "bf16").save(folder.path()).unwrap();
+//! # let path = folder.path();
+//! let model = Model::open(path)?;
+//! let layer = model.layer(1).load()?;
+//!
+//! let hidden = vec![0.5f32; 3 * model.hidden_size()]; // three tokens
+//! let mut output = vec![0f32; hidden.len()];
+//! layer.forward(&mut Workspace::new(), &hidden, &mut output)?;
+//! assert!(output.iter().any(|&value| value != 0.0));
+//! # Ok::<(), moe_kernels::Error>(())
+//! ```
+//!
+//! Each backend is a feature: `bf16`, `fp8`, `awq`, `k2`, `mxfp4` and `int8`. All are on by default. For weights in
+//! memory, use [`Config`] with [`AnyFormat`].
+
+mod backends;
+mod block;
+mod builder;
+mod family;
+mod layer;
+mod model;
+#[cfg(feature = "testing")]
+#[doc(hidden)]
+#[allow(missing_docs)]
+pub mod testing;
+
+pub use backends::{AnyFormat, Quantize};
+pub use builder::{CheckedLayer, LayerBuilder};
+pub use layer::Layer;
+pub use model::Model;
+#[doc(hidden)]
+pub use moe_core::internal;
+pub use moe_router::{Router, Rule, Scoring};
+
+moe_core::export_api!();

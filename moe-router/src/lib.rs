@@ -1,0 +1,163 @@
+//! Top-k and grouped top-k routing: from each token's logits to its experts and their weights.
+//!
+//! ```
+//! use moe_router::{Rule, Scoring};
+//!
+//! // DeepSeek-V3's rule, on 8 experts in 4 groups of which 2 are kept.
+//! let rule = Rule::new(8, 2).scoring(Scoring::Sigmoid).bias(&[0.0; 8]).groups(4, 2).renormalize(true).scale(2.5);
+//! let (mut ids, mut weights) = ([0; 2], [0.0; 2]);
+//! rule.build()?.route(&[3f32, -3.0, 1.0, 0.5, 0.0, 0.25, -1.0, 2.0], &mut ids, &mut weights)?;
+//! assert_eq!(ids, [7, 2]);
+//! assert!((weights[0] - 1.366123).abs() < 1e-5);
+//! # Ok::<(), moe_router::Error>(())
+//! ```
+
+mod select;
+mod token;
+
+pub use moe_core::{Error, ErrorKind, Float, Isa, Result, bf16, f16};
+
+use moe_core::internal::{Floats, LANES, limits, within};
+
+/// What turns a logit into a score.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Scoring {
+    /// The softmax over all experts. Renormalized, this is also the softmax over the chosen ones.
+    #[default]
+    Softmax,
+    /// The logistic function.
+    Sigmoid,
+    /// `sqrt(ln(1 + e^logit))`.
+    SqrtSoftplus,
+}
+
+/// How experts are chosen and weighted.
+#[derive(Clone, Debug)]
+pub struct Rule {
+    experts: usize,
+    top_k: usize,
+    scoring: Scoring,
+    bias: Option<Vec<f32>>,
+    groups: usize,
+    kept: usize,
+    renormalize: bool,
+    epsilon: f32,
+    scale: f32,
+    isa: Isa,
+}
+
+impl Rule {
+    /// Takes the `top_k` of `experts` with the highest softmax scores, which are also their weights.
+    pub fn new(experts: usize, top_k: usize) -> Self {
+        let (scoring, isa) = Default::default();
+        Self {
+            experts,
+            top_k,
+            scoring,
+            bias: None,
+            groups: 1,
+            kept: 1,
+            renormalize: false,
+            epsilon: 1e-20,
+            scale: 1.0,
+            isa,
+        }
+    }
+
+    /// Sets the scoring function.
+    pub fn scoring(self, scoring: Scoring) -> Self {
+        Self { scoring, ..self }
+    }
+
+    /// Adds a bias to each expert's score when choosing, but not when weighting.
+    pub fn bias(self, bias: &[f32]) -> Self {
+        Self { bias: Some(bias.to_vec()), ..self }
+    }
+
+    /// Cuts the experts into `groups` runs, and chooses only from the best `kept` of them.
+    ///
+    /// With a bias, a group scores the sum of its best two experts; without, or if it has only one, its best.
+    pub fn groups(self, groups: usize, kept: usize) -> Self {
+        Self { groups, kept, ..self }
+    }
+
+    /// Divides the weights by their sum plus the [epsilon](Self::epsilon). If that is zero, so are the weights.
+    pub fn renormalize(self, renormalize: bool) -> Self {
+        Self { renormalize, ..self }
+    }
+
+    /// Sets the epsilon of renormalizing, which is otherwise 1e-20.
+    pub fn epsilon(self, epsilon: f32) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// Multiplies the weights, last of all.
+    pub fn scale(self, scale: f32) -> Self {
+        Self { scale, ..self }
+    }
+
+    /// Forces an instruction set.
+    pub fn isa(self, isa: Isa) -> Self {
+        Self { isa, ..self }
+    }
+
+    /// Checks the rule.
+    pub fn build(mut self) -> Result<Router> {
+        let (experts, groups) = (within("number of experts", self.experts, limits::EXPERTS)?, self.groups);
+        if groups == 0 || !experts.is_multiple_of(groups) {
+            return Err(Error::mismatch("number of groups", format_args!("a divisor of {experts} experts"), groups));
+        }
+        let candidates = within("kept groups", self.kept, groups)? * (experts / groups);
+        within("experts per token", self.top_k, candidates.min(limits::TOP_K))?;
+        if let Some(bias) = &mut self.bias {
+            if bias.len() != experts {
+                return Err(Error::mismatch("selection bias", format_args!("{experts} values"), bias.len()));
+            }
+            bias.resize(experts.next_multiple_of(LANES), 0.0);
+        }
+        let numbers = self.bias.iter().flatten().map(|&bias| ("selection bias", bias));
+        if let Some((name, value)) =
+            numbers.chain([("scale", self.scale), ("epsilon", self.epsilon)]).find(|(_, value)| !value.is_finite())
+        {
+            return Err(Error::mismatch(name, "a finite value", value));
+        }
+        Ok(Router(Self { isa: self.isa.resolve()?, ..self }))
+    }
+}
+
+/// A checked [`Rule`]. It works in f32 whatever the logits' type.
+#[derive(Clone, Debug)]
+pub struct Router(Rule);
+
+impl Router {
+    /// Fills `ids` and `weights`, `[T, k]`, from `logits`, `[T, E]`.
+    ///
+    /// A token's ids are distinct and best first. Ties go to the lowest id, and NaN ranks below every number.
+    pub fn route<T: Float>(&self, logits: &[T], ids: &mut [i32], weights: &mut [f32]) -> Result<()> {
+        self.run(Floats::new(logits), token::Ids::Chosen(ids), weights)
+    }
+
+    /// Fills `weights` for ids that were chosen elsewhere, as in DeepSeek-V4's hash layers.
+    pub fn weigh<T: Float>(&self, logits: &[T], ids: &[i32], weights: &mut [f32]) -> Result<()> {
+        match ids.iter().find(|&&id| !(0..self.0.experts as i32).contains(&id)) {
+            Some(id) => Err(Error::mismatch("expert ids", format_args!("0 to {}", self.0.experts - 1), id)),
+            None => self.run(Floats::new(logits), token::Ids::Given(ids), weights),
+        }
+    }
+
+    fn run(&self, logits: Floats, ids: token::Ids, weights: &mut [f32]) -> Result<()> {
+        let (experts, count) = (self.0.experts, logits.count());
+        if !count.is_multiple_of(experts) {
+            return Err(Error::mismatch("logits", format_args!("a multiple of {experts} values"), count));
+        }
+        let pairs = count / experts * self.0.top_k;
+        if let Some((name, found)) =
+            [("ids", ids.all().len()), ("weights", weights.len())].into_iter().find(|(_, len)| *len != pairs)
+        {
+            return Err(Error::mismatch(name, format_args!("{pairs} values"), found));
+        }
+        token::route(&self.0, logits, ids, weights);
+        Ok(())
+    }
+}

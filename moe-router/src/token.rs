@@ -1,0 +1,151 @@
+//! One body for every rule, type of logits and instruction set, compiled for the expert counts of released models and
+//! once more for any other.
+
+use crate::select::{EXCLUDED, best_two, keys_of, largest, load, rank, value_of};
+use crate::{Rule, Scoring};
+use moe_core::internal::{Floats, LANES, Routine, Simd, dispatch, math, widen};
+use std::cell::RefCell;
+
+pub enum Ids<'a> {
+    Chosen(&'a mut [i32]),
+    Given(&'a [i32]),
+}
+
+impl Ids<'_> {
+    #[inline(always)]
+    pub fn all(&self) -> &[i32] {
+        match self {
+            Self::Chosen(ids) => ids,
+            Self::Given(ids) => ids,
+        }
+    }
+}
+
+/// Rows of scratch, each with a value for every expert: scores, keys, and two for shortlists.
+const ROWS: usize = 4;
+
+/// Routes checked arguments.
+pub fn route(rule: &Rule, logits: Floats, ids: Ids, weights: &mut [f32]) {
+    thread_local!(static SCRATCH: RefCell<Vec<i32>> = const { RefCell::new(Vec::new()) });
+    macro_rules! counts {
+        ($($count:literal)*) => {
+            match rule.experts {
+                $($count => dispatch(rule.isa, Tokens::<$count> { rule, logits, ids, weights, scratch: &mut [0; ROWS * $count] }),)*
+                _ => SCRATCH.with_borrow_mut(|scratch| {
+                    scratch.resize(ROWS * rule.experts.next_multiple_of(LANES), 0);
+                    dispatch(rule.isa, Tokens::<0> { rule, logits, ids, weights, scratch })
+                }),
+            }
+        };
+    }
+    counts!(32 64 128 160 256 384 512)
+}
+
+/// `EXPERTS` is 0 where the count is known only at run time.
+struct Tokens<'a, 'b, const EXPERTS: usize> {
+    rule: &'a Rule,
+    logits: Floats<'a>,
+    ids: Ids<'b>,
+    weights: &'a mut [f32],
+    scratch: &'a mut [i32],
+}
+
+impl<const EXPERTS: usize> Routine for Tokens<'_, '_, EXPERTS> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(mut self, s: S) {
+        let (rule, experts) = (self.rule, if EXPERTS == 0 { self.rule.experts } else { EXPERTS });
+        let padded = experts.next_multiple_of(LANES);
+        let (scores, rest) = self.scratch[..ROWS * padded].split_at_mut(padded);
+        let (scores, (keys, shortlist)) = (bytemuck::cast_slice_mut::<_, f32>(scores), rest.split_at_mut(padded));
+        for (token, weights) in self.weights.chunks_exact_mut(rule.top_k).enumerate() {
+            widen(s, self.logits.slice(token * experts..(token + 1) * experts), scores);
+            scores[experts..].fill(f32::NEG_INFINITY);
+            score(s, rule, scores.as_chunks_mut().0, keys.as_chunks_mut().0);
+            if let Ids::Chosen(ids) = &mut self.ids {
+                keys[experts..].fill(EXCLUDED);
+                if rule.kept < rule.groups {
+                    drop_groups(s, rule, &mut keys[..experts], shortlist);
+                }
+                largest(s, keys.as_chunks().0, shortlist, &mut ids[token * rule.top_k..][..rule.top_k]);
+            }
+            let mut sum = 0.0;
+            for (weight, &id) in weights.iter_mut().zip(&self.ids.all()[token * rule.top_k..]) {
+                *weight = scores[id as usize];
+                sum += *weight;
+            }
+            let divisor = if rule.renormalize && sum + rule.epsilon != 0.0 { sum + rule.epsilon } else { 1.0 };
+            for weight in weights {
+                *weight = *weight / divisor * rule.scale;
+            }
+        }
+    }
+}
+
+/// Turns logits into scores in place, and fills in the keys to choose by.
+///
+/// Without a bias those are the logits: they order as the scores do, but never saturate into ties.
+#[inline(always)]
+fn score<S: Simd>(s: S, rule: &Rule, values: &mut [[f32; LANES]], keys: &mut [[i32; LANES]]) {
+    let mut peak = s.splat_bits(EXCLUDED as u32);
+    if rule.bias.is_none() || rule.scoring == Scoring::Softmax {
+        for (logits, keys) in values.iter().zip(&mut *keys) {
+            *keys = s.to_i32s(keys_of(s, s.load(logits)));
+            peak = s.max_i32(peak, load(s, keys));
+        }
+    }
+    match rule.scoring {
+        Scoring::Softmax => {
+            let (peak, mut sum) = (s.splat(value_of(s.to_i32s(s.peak_i32(peak))[0])), s.zero());
+            for vector in &mut *values {
+                *vector = s.to_floats(math::exp(s, s.sub(s.load(vector), peak)));
+                sum = s.add(sum, s.load(vector));
+            }
+            let inverse = s.splat(1.0 / s.total(sum));
+            for vector in &mut *values {
+                *vector = s.to_floats(s.mul(s.load(vector), inverse));
+            }
+        }
+        Scoring::Sigmoid => {
+            for vector in &mut *values {
+                *vector = s.to_floats(math::sigmoid(s, s.load(vector)));
+            }
+        }
+        Scoring::SqrtSoftplus => {
+            for vector in &mut *values {
+                *vector = s.to_floats(s.sqrt(math::softplus(s, s.load(vector))));
+            }
+        }
+    }
+    if let Some(bias) = &rule.bias {
+        for ((scores, bias), keys) in values.iter().zip(bias.as_chunks().0).zip(keys) {
+            *keys = s.to_i32s(keys_of(s, s.add(s.load(scores), s.load(bias))));
+        }
+    }
+}
+
+/// Excludes the experts of all but the best groups.
+#[inline(always)]
+fn drop_groups<S: Simd>(s: S, rule: &Rule, keys: &mut [i32], scratch: &mut [i32]) {
+    let (size, groups) = (keys.len() / rule.groups, &mut scratch[..rule.groups.next_multiple_of(LANES)]);
+    for (keys, group) in keys.chunks_exact(size).zip(&mut *groups) {
+        let (first, second) = best_two(s, keys);
+        *group =
+            (value_of(first) + if rule.bias.is_some() && size > 1 { value_of(second) } else { 0.0 }).to_bits() as i32;
+    }
+    for vector in groups.as_chunks_mut().0 {
+        *vector = s.to_i32s(keys_of(s, load(s, vector)));
+    }
+    groups[rule.groups..].fill(EXCLUDED);
+    for (group, keys) in keys.chunks_exact_mut(size).enumerate() {
+        let ceiling = if rank(s, groups.as_chunks().0, group) < rule.kept { i32::MAX } else { EXCLUDED };
+        let (vectors, rest) = keys.as_chunks_mut();
+        for vector in vectors {
+            *vector = s.to_i32s(s.min_i32(load(s, vector), s.splat_bits(ceiling as u32)));
+        }
+        for key in rest {
+            *key = ceiling.min(*key);
+        }
+    }
+}
