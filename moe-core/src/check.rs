@@ -8,7 +8,6 @@ use crate::load::Checked;
 use crate::pack::cut::{Cut, Pick};
 use crate::pack::layout::STRIP;
 use crate::pack::{quantize::Quantizer, source::Source};
-use crate::projection::View;
 use crate::weights::First;
 use crate::{Mlp, Projection, Weights, limits};
 use std::collections::BTreeSet;
@@ -61,19 +60,7 @@ impl<'a> Builder<'_, 'a> {
         halves: bool,
         quantizing: bool,
     ) -> Result<Read<'a>> {
-        if let Some(declared) = &projection.declared_shape {
-            let found = declared.expect_shape(&[2])?.to_i64()?;
-            if found != shape.map(|len| len as i64) {
-                return Err(Error::mismatch(declared.name(), format_args!("{shape:?}"), format_args!("{found:?}")));
-            }
-        }
-        let tries = projection
-            .schemes
-            .iter()
-            .map(|&stated| self.backend.read(&View { halves, ..View::new(projection, stated, shape) }));
-        let source = tries
-            .reduce(|first, next| first.or_else(|error| next.or(Err(error))))
-            .expect("a projection has a scheme")?;
+        let source = projection.source(self.backend, shape, halves)?;
         if quantizing && source.codec.is_integer {
             return Err(source.codes.tensor.unexpected("BF16, F16, F32 or FP8 weights to quantize"));
         }

@@ -78,6 +78,7 @@ pub struct Config {
     pub(crate) hidden: usize,
     pub(crate) width: usize,
     pub(crate) activation: Activation,
+    pub(crate) clamp: f32,
     pub(crate) weight_on_input: bool,
     pub(crate) map: Option<Vec<Option<usize>>>,
     pub(crate) layer: usize,
@@ -88,12 +89,28 @@ impl Config {
     /// `experts` experts of which each token uses `top_k`, with hidden size H and width I. The activation is SiLU.
     pub fn new(experts: usize, top_k: usize, hidden: usize, width: usize) -> Self {
         let (activation, options) = Default::default();
-        Self { experts, top_k, hidden, width, activation, weight_on_input: false, map: None, layer: 0, options }
+        Self {
+            experts,
+            top_k,
+            hidden,
+            width,
+            activation,
+            clamp: f32::INFINITY,
+            weight_on_input: false,
+            map: None,
+            layer: 0,
+            options,
+        }
     }
 
     /// Sets the activation.
     pub fn activation(self, activation: Activation) -> Self {
         Self { activation, ..self }
+    }
+
+    /// Before the activation, caps gate values at `limit`, and up values at `±limit`.
+    pub fn clamp(self, limit: f32) -> Self {
+        Self { clamp: limit, ..self }
     }
 
     /// Applies each routing weight to the expert's input instead of its output, as Llama-4 does.
@@ -123,6 +140,9 @@ impl Config {
         within("hidden size", self.hidden, limits::WIDTH)?;
         within("expert width", self.width, limits::WIDTH)?;
         self.activation.check()?;
+        if self.clamp.is_nan() || self.clamp <= 0.0 {
+            return Err(Error::mismatch("clamp limit", "a positive number", self.clamp));
+        }
         let map = self.map.clone().unwrap_or_else(|| (0..self.experts).map(Some).collect());
         within("length of the expert map", map.len(), limits::EXPERTS)?;
         if let Some(expert) = map.iter().flatten().find(|&&expert| expert >= self.experts) {

@@ -138,6 +138,12 @@ impl<'a> Floats<'a> {
         Self { dtype: T::DTYPE, bytes: bytemuck::cast_slice(values) }
     }
 
+    /// Views aligned `bytes`, if `dtype` is that of a [`Float`].
+    pub fn from_bytes(dtype: Dtype, bytes: &'a [u8]) -> Option<Self> {
+        let aligned = bytes.as_ptr().addr().is_multiple_of(dtype.size()) && bytes.len().is_multiple_of(dtype.size());
+        (aligned && matches!(dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16)).then_some(Self { dtype, bytes })
+    }
+
     /// How many values there are.
     pub fn count(self) -> usize {
         self.bytes.len() / self.dtype.size()
@@ -160,6 +166,11 @@ impl<'a> FloatsMut<'a> {
     /// Erases the element type of `values`.
     pub fn new<T: Float>(values: &'a mut [T]) -> Self {
         Self { dtype: T::DTYPE, bytes: bytemuck::cast_slice_mut(values) }
+    }
+
+    /// See [`Floats::from_bytes`].
+    pub fn from_bytes(dtype: Dtype, bytes: &'a mut [u8]) -> Option<Self> {
+        Floats::from_bytes(dtype, bytes).is_some().then_some(Self { dtype, bytes })
     }
 
     /// How many values there are.

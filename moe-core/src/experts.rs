@@ -148,6 +148,18 @@ impl Experts {
         self.blueprint.plan.config.top_k
     }
 
+    /// Valid ids are below this.
+    #[doc(hidden)]
+    pub fn id_count(&self) -> usize {
+        self.blueprint.slots.len()
+    }
+
+    /// Whether an id runs an expert, rather than being mapped to nothing.
+    #[doc(hidden)]
+    pub fn is_loaded(&self, id: usize) -> bool {
+        self.blueprint.slots.get(id).is_some_and(Option::is_some)
+    }
+
     /// The instruction set that runs.
     pub fn isa(&self) -> Isa {
         self.blueprint.plan.isa

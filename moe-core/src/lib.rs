@@ -77,6 +77,7 @@ pub mod internal {
     pub use crate::linear::{FEW_TOKENS, Linear};
     pub use crate::machine::{Machine, Size};
     pub use crate::memory::{Buffer, reserve};
+    pub use crate::pack::dequantize::dequantize;
     pub use crate::pack::grid::{Along, Grid};
     pub use crate::pack::quantize::Quantizer;
     pub use crate::pack::source::{Source, Zeros};

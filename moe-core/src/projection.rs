@@ -1,7 +1,8 @@
 //! The tensors of one weight matrix, and what is stated about them.
 
 use crate::pack::grid::{Along, Grid};
-use crate::{Dtype, Error, Result, Tensor};
+use crate::pack::source::Source;
+use crate::{Backend, Dtype, Error, Result, Tensor};
 
 /// The order of a weight's last two dimensions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -131,6 +132,18 @@ impl<'a> Projection<'a> {
     pub fn stating(mut self, change: impl FnMut(&mut Stated)) -> Self {
         self.schemes.iter_mut().for_each(change);
         self
+    }
+
+    /// Has `backend` read this as a matrix of `shape`. If it fits none of the schemes, the error is the first one's.
+    pub(crate) fn source(&self, backend: &dyn Backend, shape: [usize; 2], halves: bool) -> Result<Source<'a>> {
+        if let Some(declared) = &self.declared_shape {
+            let found = declared.expect_shape(&[2])?.to_i64()?;
+            if found != shape.map(|len| len as i64) {
+                return Err(Error::mismatch(declared.name(), format_args!("{shape:?}"), format_args!("{found:?}")));
+            }
+        }
+        let tries = self.schemes.iter().map(|&stated| backend.read(&View { halves, ..View::new(self, stated, shape) }));
+        tries.reduce(|first, next| first.or_else(|error| next.or(Err(error)))).expect("a projection has a scheme")
     }
 
     /// The projection of one of `count` stacked experts.

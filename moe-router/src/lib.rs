@@ -135,7 +135,12 @@ impl Router {
     ///
     /// A token's ids are distinct and best first. Ties go to the lowest id, and NaN ranks below every number.
     pub fn route<T: Float>(&self, logits: &[T], ids: &mut [i32], weights: &mut [f32]) -> Result<()> {
-        self.run(Floats::new(logits), token::Ids::Chosen(ids), weights)
+        self.route_erased(Floats::new(logits), ids, weights)
+    }
+
+    #[doc(hidden)]
+    pub fn route_erased(&self, logits: Floats, ids: &mut [i32], weights: &mut [f32]) -> Result<()> {
+        self.run(logits, token::Ids::Chosen(ids), weights)
     }
 
     /// Fills `weights` for ids that were chosen elsewhere, as in DeepSeek-V4's hash layers.

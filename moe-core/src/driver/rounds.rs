@@ -12,7 +12,7 @@ use crate::memory::Shared;
 use crate::pack::layout::{STEP, STRIP};
 use crate::simd::dispatch;
 use crate::threads::Queue;
-use crate::{Dtype, Experts, Isa, Result};
+use crate::{Config, Dtype, Experts, Isa, Result};
 use std::ops::Range;
 
 /// Tokens that one task encodes.
@@ -155,7 +155,7 @@ impl<'a> Rounds<'a> {
 
         let (start, bytes) = (self.schedule.activations(job, task.part), slice.record_bytes());
         let (first, pitch) = (task.strips.start * STRIP, task.strips.len() * STRIP);
-        let activation = self.experts.blueprint.plan.config.activation;
+        let Config { activation, clamp: limit, .. } = self.experts.blueprint.plan.config;
         for (index, row) in self.schedule.rows(job).iter().enumerate() {
             let products = |which: usize, matrix: &'a Matrix| {
                 Products(
@@ -168,7 +168,7 @@ impl<'a> Rounds<'a> {
             let factor = if self.schedule.weighs_input(job) { row.weight } else { 1.0 };
             // SAFETY: this task alone has these columns of this job and part.
             let out = unsafe { self.activations.write(start + index * bytes + 4 * first, pitch) };
-            dispatch(self.isa, Activate { activation, gate, up, factor, out });
+            dispatch(self.isa, Activate { activation, gate, up, factor, limit, out });
         }
         if self.schedule.finish_up(task) {
             let (encoding, values) =

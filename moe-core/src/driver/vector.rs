@@ -123,6 +123,8 @@ pub(super) struct Activate<'a> {
     pub gate: Products<'a>,
     pub up: Products<'a>,
     pub factor: f32,
+    /// See [`Config::clamp`](crate::Config::clamp).
+    pub limit: f32,
     pub out: &'a mut [f32],
 }
 
@@ -133,7 +135,7 @@ impl Routine for Activate<'_> {
     fn run<S: Simd>(self, s: S) {
         for (index, out) in self.out.as_chunks_mut().0.iter_mut().enumerate() {
             let (a, u) = (self.gate.at(s, index, self.factor), self.up.at(s, index, self.factor));
-            *out = s.to_floats(activate(s, self.activation, a, u));
+            *out = s.to_floats(activate(s, self.activation, s.min(s.splat(self.limit), a), clamp(s, u, self.limit)));
         }
     }
 }
@@ -194,7 +196,14 @@ mod tests {
                     let (gate_products, up_products) = (Products(&gate, None), Products(&up, None));
                     dispatch(
                         isa,
-                        Activate { activation, gate: gate_products, up: up_products, factor: 1.0, out: &mut out },
+                        Activate {
+                            activation,
+                            gate: gate_products,
+                            up: up_products,
+                            factor: 1.0,
+                            limit: f32::INFINITY,
+                            out: &mut out,
+                        },
                     );
                     for ((&a, &u), &found) in gate.iter().zip(&up).zip(&out).filter(|((_, u), _)| u.is_finite()) {
                         let (found, expected) = (f64::from(found), reference::activate(activation, a.into(), u.into()));

@@ -1,6 +1,7 @@
 //! From a checkpoint's layout to the packed one.
 
 pub(crate) mod cut;
+pub mod dequantize;
 pub mod grid;
 pub(crate) mod layout;
 mod panels;

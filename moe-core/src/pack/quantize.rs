@@ -9,6 +9,9 @@ use crate::kernel::encode::WORD_RUN;
 use crate::kernel::{format::power_of_two, table::Codec};
 use crate::simd::{LANES, LINE, Routine, Simd, dispatch, math::ROUNDER};
 
+/// A group with no weight above this becomes zeros.
+const NEGLIGIBLE: f32 = power_of_two(-100);
+
 /// An integer format that float weights can be turned into.
 #[derive(Clone, Copy)]
 pub struct Quantizer {
@@ -79,7 +82,7 @@ impl Routine for Group<'_> {
     fn run<S: Simd>(self, s: S) -> Loss {
         let bits = self.quantizer.codec.bits;
         let (half, spacing) = ((1 << (bits - 1)) as f32, if bits == 4 { 0.16 } else { 0.5 });
-        let mut largest = s.splat(power_of_two(-100));
+        let mut largest = s.splat(NEGLIGIBLE);
         for column in self.columns {
             largest = s.select_greater_i32(s.abs(s.load(column)), s.abs(largest), s.load(column), largest);
         }
@@ -102,7 +105,8 @@ impl Routine for Group<'_> {
             least = s.min_i32(least, error);
         }
         let (scales, lines) = self.to.split_at_mut(2 * LANES);
-        scales.copy_from_slice(&s.narrow_u16(s.shr(best, 16)));
+        let stored = s.select_greater_i32(s.abs(largest), s.splat(NEGLIGIBLE), best, s.zero());
+        scales.copy_from_slice(&s.narrow_u16(s.shr(stored, 16)));
         let (inverse, unit, mut squares) = (s.div(s.splat(1.0), best), s.div(s.splat(1.0), largest), s.zero());
         for (columns, line) in self.columns.chunks(32 / bits).zip(lines.as_chunks_mut::<LINE>().0) {
             let mut words = s.zero();

@@ -1,5 +1,6 @@
 //! Generated checkpoints of every family, with their function in f64. None of it uses the loader's tables.
 
+pub mod fuzz;
 mod generated;
 mod oracle;
 

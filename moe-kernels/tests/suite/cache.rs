@@ -1,0 +1,126 @@
+//! The packed-weight cache.
+
+use crate::*;
+use std::{fs, path::Path};
+
+const FILE: &str = "_layer_1/_numa_0/experts.pack";
+
+fn cached(model: &Path, cache: &Path, options: Options) -> (Vec<f32>, String) {
+    let layer = Model::open(model).unwrap().layer(1).options(options.cache(cache)).load().unwrap();
+    (output(&layer), layer.experts().cache_notes().join("\n"))
+}
+
+fn one_part() -> Options {
+    Options::new().parts(1)
+}
+
+#[test]
+fn a_bad_file_is_repacked_with_the_reason() {
+    let (model, cache) = (saved(&Generated::small("deepseek_v3", "k2")), tempfile::tempdir().unwrap());
+    let (clean, path) = (cached(model.path(), cache.path(), one_part()).0, cache.path().join(FILE));
+    let good = fs::read(&path).unwrap();
+    let flipped = |at: usize| [&good[..at], &[!good[at]], &good[at + 1..]].concat();
+    for (bytes, why) in [
+        (good[..good.len() - 1].to_vec(), "truncated"),
+        (Vec::new(), "truncated"),
+        (flipped(0), "not a file of packed weights"),
+        (flipped(8), "version 254"),
+        (flipped(45), "checksum"),
+        (flipped(good.len() / 2), "checksum"),
+    ] {
+        fs::write(&path, bytes).unwrap();
+        // What a kill during a write leaves.
+        fs::write(path.with_extension("tmp"), &good[..500]).unwrap();
+        let (found, notes) = cached(model.path(), cache.path(), one_part());
+        assert!(found == clean && notes.contains(why), "{notes}");
+        assert!(fs::read(&path).unwrap() == good && !path.with_extension("tmp").exists());
+    }
+}
+
+#[test]
+fn another_model_or_a_changed_weight_is_never_served() {
+    let (mut generated, cache) = (Generated::small("qwen3_moe", "fp8"), tempfile::tempdir().unwrap());
+    cached(saved(&generated).path(), cache.path(), one_part());
+    generated.tensors.get_mut("model.layers.1.mlp.experts.4.down_proj.weight").unwrap().bytes[3001] ^= 0x80;
+    for (model, why) in
+        [(saved(&generated), "other weights"), (saved(&Generated::small("qwen3_moe", "int8")), "another shape")]
+    {
+        let (found, notes) = cached(model.path(), cache.path(), one_part());
+        assert!(
+            found == output(&Model::open(model.path()).unwrap().layer(1).options(one_part()).load().unwrap())
+                && notes.contains(why),
+            "{notes}"
+        );
+    }
+}
+
+#[test]
+fn every_instruction_set_packs_the_same_bytes() {
+    let model = saved(&Generated::small("qwen3_moe", "bf16"));
+    let pack = |isa, quantize: Option<Quantize>| {
+        let cache = tempfile::tempdir().unwrap();
+        Model::open(model.path())
+            .unwrap()
+            .layer(1)
+            .options(one_part().isa(isa).cache(cache.path()))
+            .quantize(quantize)
+            .load()
+            .unwrap();
+        fs::read(cache.path().join(FILE)).unwrap()
+    };
+    for quantize in [None, Some(Quantize::Int4)] {
+        isas().for_each(|isa| assert!(pack(isa, quantize) == pack(Isa::Portable, quantize), "{isa}"));
+    }
+}
+
+#[test]
+fn writers_of_different_models_can_race() {
+    let cache = tempfile::tempdir().unwrap();
+    std::thread::scope(|scope| {
+        for format in ["bf16", "k2", "k2", "awq"] {
+            scope.spawn(|| {
+                let (model, options) =
+                    (saved(&Generated::small("qwen3_moe", format)), one_part().threads(Threads::new(1).unwrap()));
+                let clean = cached(model.path(), cache.path(), options.clone()).0;
+                (0..20).for_each(|_| assert_eq!(cached(model.path(), cache.path(), options.clone()).0, clean));
+            });
+        }
+    });
+}
+
+#[test]
+fn a_disk_that_takes_no_file_is_reported_and_the_layer_still_runs() {
+    let (generated, cache) = (Generated::small("qwen3_moe", "bf16"), tempfile::tempdir().unwrap());
+    let (model, path) = (saved(&generated), cache.path().join(FILE));
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    std::os::unix::fs::symlink("/dev/full", path.with_extension("tmp")).unwrap();
+    for (cache, why) in [(cache.path(), "No space left"), (&model.path().join("config.json"), "Not a directory")] {
+        let (found, notes) = cached(model.path(), cache, one_part());
+        assert!(
+            notes.contains("cache not saved") && notes.contains(why) && found.iter().all(|value| value.is_finite()),
+            "{notes}"
+        );
+    }
+    assert!(!path.exists());
+}
+
+#[test]
+fn each_part_has_a_folder() {
+    let (model, cache) = (saved(&Generated::small("qwen3_moe", "k2")), tempfile::tempdir().unwrap());
+    let [first, second] = [(); 2].map(|()| cached(model.path(), cache.path(), Options::new().parts(2)));
+    assert!(
+        first.0 == second.0 && second.1.matches("cache hit").count() == 2 && second.1.contains("_layer_1/_numa_1/")
+    );
+}
+
+/// `data/cache-v1` holds a tiny model, and what format version 1 made of it.
+#[test]
+fn a_version_1_file_is_still_a_hit() {
+    let (data, cache) =
+        (Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/cache-v1"), tempfile::tempdir().unwrap());
+    fs::create_dir_all(cache.path().join(FILE).parent().unwrap()).unwrap();
+    fs::copy(data.join(FILE), cache.path().join(FILE)).unwrap();
+    let (found, notes) = cached(&data, cache.path(), one_part());
+    assert!(notes.starts_with("cache hit"), "{notes}");
+    assert_eq!(found, cached(&data, &cache.path().join("fresh"), one_part()).0);
+}

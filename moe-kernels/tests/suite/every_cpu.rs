@@ -1,0 +1,134 @@
+//! What each instruction set must pass. Shapes are small, for emulators.
+//!
+//! `MOE_REQUIRE` lists targets, such as `amx,avx512`, that may not be skipped.
+
+use crate::*;
+use moe_kernels::internal::{Selection, Target};
+use moe_kernels::testing::conformance::{self, Outcome};
+use moe_kernels::testing::subjects;
+use std::io::Write;
+
+#[test]
+fn every_entry_of_every_kernel_table() {
+    let (required, mut ran, mut skipped) = (std::env::var("MOE_REQUIRE").unwrap_or_default(), Vec::new(), Vec::new());
+    for subject in subjects() {
+        conformance::run(&subject, |codec, method, target, outcome| match outcome {
+            Outcome::Passed(_) => ran.push(target.to_string()),
+            Outcome::Skipped(why) => skipped.push(format!("{target} ({why})")),
+            Outcome::Failed(why) => panic!("{} {method} {target}: {why}", codec.name()),
+        });
+    }
+    for target in required.split(',').filter(|name| !name.is_empty()).chain(["portable"]) {
+        assert!(ran.iter().any(|name| name == target), "no {target} kernel ran");
+    }
+    let count = skipped.len();
+    skipped.sort();
+    skipped.dedup();
+    // The test harness would hide `eprintln!`.
+    writeln!(std::io::stderr(), "{} kernels passed; SKIPPED {count}: {}", ran.len(), skipped.join(", ")).unwrap();
+}
+
+#[test]
+fn a_set_runs_its_own_kernels_or_is_refused() {
+    for isa in Isa::all() {
+        let Ok(isa) = isa.resolve() else {
+            assert_refused(Config::new(1, 1, 1, 1).options(Options::new().isa(isa)).plan(), &[&isa.to_string()]);
+            continue;
+        };
+        for codec in subjects().into_iter().flat_map(|subject| subject.codecs) {
+            for precision in [Precision::Accurate, Precision::Fast] {
+                let (_, _, target) = *Selection::new(codec, isa, precision, None).unwrap().switches().last().unwrap();
+                assert_eq!(Isa::of(target), isa, "{} {precision}", codec.name());
+                assert_eq!(target == Target::Portable, isa == Isa::Portable);
+            }
+        }
+    }
+}
+
+#[test]
+fn whole_layers_from_a_thread_that_is_not_the_main_one() {
+    for (family, format) in [
+        ("deepseek_v3", "fp8"),
+        ("qwen2_moe", "awq"),
+        ("kimi_k25", "k2"),
+        ("gpt_oss", "mxfp4"),
+        ("llama4", "bf16"),
+        ("deepseek_v4", "int8"),
+    ] {
+        let generated = Generated::new(family, variant(format), [4, 2, 96, 64]);
+        let folder = saved(&generated);
+        for precision in [Precision::Accurate, Precision::Fast] {
+            let layer = Model::open(folder.path())
+                .unwrap()
+                .layer(1)
+                .options(Options::new().precision(precision))
+                .load()
+                .unwrap();
+            let errors = std::thread::scope(|scope| scope.spawn(|| errors(&generated, &layer)).join().unwrap());
+            errors.within(precision).unwrap_or_else(|why| panic!("{family} {format}: {why}"));
+        }
+    }
+}
+
+#[test]
+fn loud_channels_and_ragged_widths() {
+    for subject in subjects() {
+        let fixture = Fixture::new(subject.name, [2, 1, 168, 33]);
+        let mut hidden = Rng(1).normals(40 * 168);
+        hidden.chunks_mut(168).for_each(|token| [5, 70, 167].into_iter().for_each(|loud| token[loud] *= 300.0));
+        let ids: Vec<_> = (0..40).map(|token| i32::from(token < 2)).collect();
+        assert_accurate(fixture.run_on(&fixture.load(Options::new()), &hidden, &ids).1, subject.name);
+    }
+}
+
+#[test]
+fn the_router_on_this_cpu() {
+    crate::router::matches_sorting(Isa::Auto, 8);
+}
+
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+#[allow(unsafe_code)]
+mod tiles {
+    use super::*;
+    use std::arch::asm;
+
+    #[repr(align(64))]
+    struct Configuration([u8; 64]);
+
+    #[test]
+    fn another_librarys_configuration_is_survived_and_kept() {
+        if let Err(why) = Isa::Amx.resolve() {
+            return writeln!(std::io::stderr(), "SKIPPED the test of tile configuration: {why}").unwrap();
+        }
+        let fixture = Fixture::new("k2", [1, 1, 64, 64]);
+        let experts = fixture.load(Options::new().isa(Isa::Amx).threads(Threads::new(1).unwrap()));
+        let (clean, mut foreign, mut after) =
+            (fixture.run(&experts, &[0; 20]).0, Configuration([0; 64]), Configuration([0; 64]));
+        (foreign.0[0], foreign.0[16], foreign.0[48]) = (1, 8, 3);
+        // SAFETY: the CPU has tiles, and this is a valid configuration of one.
+        unsafe { asm!("ldtilecfg [{}]", in(reg) &raw const foreign) };
+        assert_eq!(fixture.run(&experts, &[0; 20]).0, clean);
+        // SAFETY: `after` has room for it.
+        unsafe { asm!("sttilecfg [{}]", "tilerelease", in(reg) &raw mut after) };
+        assert_eq!(after.0, foreign.0);
+    }
+
+    /// Linux refuses tiles to a process that has a signal stack too small for their state.
+    #[test]
+    fn a_refusal_falls_back_and_says_why() {
+        if std::env::var_os("MOE_SMALL_SIGNAL_STACK").is_some() {
+            let stack =
+                libc::stack_t { ss_sp: Vec::leak(vec![0u8; 4096]).as_mut_ptr().cast(), ss_flags: 0, ss_size: 4096 };
+            // SAFETY: the stack is leaked, so it outlives the thread.
+            assert_eq!(unsafe { libc::sigaltstack(&stack, std::ptr::null_mut()) }, 0);
+            assert_refused(Isa::Amx.resolve(), &["Linux refused", "signal stack"]);
+            return assert_eq!(Isa::Auto.resolve().unwrap(), Isa::Avx512);
+        }
+        if let Err(why) = Isa::Amx.resolve() {
+            return writeln!(std::io::stderr(), "SKIPPED the test of refused tiles: {why}").unwrap();
+        }
+        let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+        let done = child.arg("a_refusal_falls_back").env("MOE_SMALL_SIGNAL_STACK", "1").output().unwrap();
+        assert!(String::from_utf8_lossy(&done.stdout).contains("1 passed"), "{done:?}");
+    }
+}

@@ -1,0 +1,13 @@
+"""Fast Mixture-of-Experts layers of open LLMs on CPUs.
+
+Tensors are NumPy arrays, PyTorch tensors, or anything else with ``__dlpack__``. Results are PyTorch tensors for
+PyTorch inputs, and otherwise NumPy arrays. The submodules ``transformers``, ``distributed`` and ``kt`` need PyTorch.
+"""
+
+from ._experts import Experts, Projection
+from ._fused import fused_moe
+from ._layer import Layer
+from ._native import VERSION as __version__
+from ._topk import grouped_topk
+
+__all__ = ["Experts", "Layer", "Projection", "__version__", "fused_moe", "grouped_topk"]

@@ -1,0 +1,88 @@
+"""Tensors of any library, on their way to and from the native module. PyTorch is never imported here."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ._native import Array
+
+Tensor: TypeAlias = Any
+
+# Types that not every library can export. They travel as integers of the same size.
+_AS_INTEGERS = {
+    "bfloat16": ("int16", "BF16"),
+    "float8_e4m3fn": ("uint8", "F8_E4M3"),
+    "float8_e5m2": ("uint8", "F8_E5M2"),
+    "float8_e8m0fnu": ("uint8", "F8_E8M0"),
+    "float4_e2m1fn_x2": ("uint8", "U8"),
+    "bool": ("uint8", "U8"),
+}
+
+
+def is_torch(tensor: Tensor) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(tensor, torch.Tensor)
+
+
+def borrow(name: str, tensor: Tensor) -> Array:
+    """View `tensor` in place. `name` is the argument that errors name."""
+    if not hasattr(tensor, "__dlpack__"):
+        raise TypeError(f"{name}: expected a tensor that has __dlpack__, found {type(tensor).__name__}")
+    stated = None
+    try:
+        if is_torch(tensor):
+            torch, kind = sys.modules["torch"], str(tensor.dtype).removeprefix("torch.")
+            if tensor.device.type != "cpu":
+                raise ValueError(f"{name}: expected a CPU tensor, found one on {tensor.device}")
+            tensor = tensor.detach().resolve_neg()
+            if kind in _AS_INTEGERS and kind != "bfloat16":
+                tensor, stated = tensor.view(torch.uint8), _AS_INTEGERS[kind][1]
+            return Array(torch.utils.dlpack.to_dlpack(tensor), name, stated)
+        if isinstance(tensor, np.ndarray) and tensor.dtype.name in _AS_INTEGERS:
+            container, stated = _AS_INTEGERS[tensor.dtype.name]
+            tensor = tensor.view(container)
+        try:
+            capsule = tensor.__dlpack__(max_version=(1, 0))
+        except TypeError:  # A producer from before DLPack 1.0.
+            capsule = tensor.__dlpack__()
+    except (BufferError, RuntimeError) as error:
+        found = getattr(tensor, "dtype", type(tensor).__name__)
+        raise TypeError(f"{name}: expected a tensor that DLPack can export, found {found} ({error})") from error
+    return Array(capsule, name, stated)
+
+
+def optional(name: str, tensor: Tensor | None) -> Array | None:
+    return None if tensor is None else borrow(name, tensor)
+
+
+def dense(name: str, tensor: Tensor) -> Array:
+    """As `borrow`, but a tensor with gaps is copied first."""
+    if is_torch(tensor) and tensor.layout == sys.modules["torch"].strided:
+        tensor = tensor.contiguous()
+    elif isinstance(tensor, np.ndarray):
+        tensor = np.require(tensor, requirements="CA")
+    return borrow(name, tensor)
+
+
+def refuse_gradients(**tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if is_torch(tensor) and tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+            raise RuntimeError(f"{name} needs gradients, which moe_cpu cannot compute; call under torch.no_grad()")
+
+
+def empty(like: Tensor, shape: Sequence[int], dtype: str | None = None) -> Tensor:
+    """A new tensor of the library of `like`, and by default of its type. Unknown libraries get NumPy's float32."""
+    if is_torch(like):
+        torch = sys.modules["torch"]
+        return torch.empty(shape, dtype=getattr(torch, dtype) if dtype else like.dtype, device="cpu")
+    return np.empty(shape, dtype or (like.dtype if isinstance(like, np.ndarray) else "float32"))
+
+
+def integers(name: str, values: Tensor) -> list[int]:
+    """The values of a tensor or sequence of integers with one dimension."""
+    array = np.asarray(values.tolist() if hasattr(values, "tolist") else values)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(f"{name}: expected integers in one dimension, found {array.dtype} {list(array.shape)}")
+    return [int(value) for value in array]

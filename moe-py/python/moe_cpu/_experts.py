@@ -1,0 +1,136 @@
+"""Routed experts, packed once from tensors."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from enum import Enum
+from typing import Literal
+
+from . import _native
+from ._arrays import Tensor, borrow, dense, empty, optional, refuse_gradients
+from ._spec import Loaded, Matrix, PathLike, Spec, activation_name, count, options, slots
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """A weight with the tensors that go with it. Each has the experts along its first dimension.
+
+    The format follows from the types and shapes, which ``docs/formats.md`` lists.
+
+    Args:
+        packing: plain, compressed-tensors, awq-gemm, awq-gemv, gptq-v1 or gptq-v2.
+        group_size: Inputs that share a scale. Without it, the scales must divide each row evenly.
+        block: Outputs and inputs that share a scale of FP8 weights.
+    """
+
+    weight: Tensor
+    _: KW_ONLY
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+    group_index: Tensor | None = None
+    bias: Tensor | None = None
+    packing: str = "plain"
+    group_size: int | None = None
+    block: tuple[int, int] | None = None
+
+
+def _matrix(name: str, given: Projection | Tensor, inputs_first: bool) -> Matrix:
+    it = given if isinstance(given, Projection) else Projection(given)
+    extras = [optional(f"{name}.{key}", getattr(it, key)) for key in ("scales", "zeros", "group_index", "bias")]
+    group = None if it.group_size is None else count(f"{name}.group_size", it.group_size)
+    block = it.block and (count(f"{name}.block", it.block[0]), count(f"{name}.block", it.block[1]))
+    return Matrix(borrow(name, it.weight), extras, inputs_first, it.packing, group, block)
+
+
+def run(
+    experts: _native.Experts,
+    hidden_states: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    mask: Tensor | None = None,
+    output: Tensor | None = None,
+    lenient: bool = False,
+) -> Tensor:
+    refuse_gradients(hidden_states=hidden_states, topk_weights=topk_weights, output=output)
+    hidden = dense("hidden_states", hidden_states)
+    output = empty(hidden_states, hidden.shape) if output is None else output
+    routing = dense("topk_ids", topk_ids), dense("topk_weights", topk_weights), optional("mask", mask)
+    experts.forward(hidden, *routing, lenient, borrow("output", output))
+    return output
+
+
+class Experts(Loaded):
+    """The routed experts of one layer. The weights are copied; later changes to them are not seen.
+
+    Give `down`, and either `gate` and `up`, or `gate_up`, or `up` alone for relu2_no_mul. Each is a tensor of floats
+    or a `Projection`.
+
+    Args:
+        layout: "ENK" for [experts, outputs, inputs], or "EKN" for [experts, inputs, outputs]. The awq-gemm and gptq
+            packings have a layout of their own, and ignore it.
+        order: How `gate_up` holds the two: "halves" or "interleaved".
+        activation_parameters: Any of `limit`, `alpha`, `beta` and `linear_beta` that the activation has.
+        weight_on_input: Apply routing weights to the experts' inputs, as Llama-4 does.
+        expert_map: For each id, the expert that it runs, or -1. Only the experts named are packed.
+        layer: Names the folder in the cache.
+
+    The other options are those of `Layer.from_pretrained`.
+    """
+
+    def __init__(
+        self,
+        *,
+        down: Projection | Tensor,
+        gate: Projection | Tensor | None = None,
+        up: Projection | Tensor | None = None,
+        gate_up: Projection | Tensor | None = None,
+        layout: Literal["ENK", "EKN"],
+        order: Literal["halves", "interleaved"] = "halves",
+        hidden_size: int,
+        intermediate_size: int,
+        top_k: int,
+        activation: str | Enum = "silu",
+        activation_parameters: Mapping[str, float] | None = None,
+        weight_on_input: bool = False,
+        expert_map: Tensor | None = None,
+        threads: int | None = None,
+        precision: str = "accurate",
+        isa: str = "auto",
+        parts: int | None = None,
+        quantize: str | None = None,
+        cache: PathLike | None = None,
+        layer: int = 0,
+    ) -> None:
+        if layout not in ("ENK", "EKN"):
+            raise ValueError(f"layout: expected ENK or EKN, found {layout!r}")
+        if order not in ("halves", "interleaved"):
+            raise ValueError(f"order: expected halves or interleaved, found {order!r}")
+        given = {name: it for name, it in {"gate": gate, "up": up, "gate_up": gate_up}.items() if it is not None}
+        arrangement = {"gate up": "separate", "gate_up": order, "up": "ungated"}.get(" ".join(given))
+        if arrangement is None:
+            raise TypeError(f"expected gate and up, gate_up, or up alone, found {list(given)}")
+        matrices = [_matrix(name, it, layout == "EKN") for name, it in (*given.items(), ("down", down))]
+        spec = Spec(top_k, hidden_size, intermediate_size, activation_name(activation), layer=layer)
+        spec.parameters, spec.weight_on_input = dict(activation_parameters or {}), weight_on_input
+        spec.expert_map = None if expert_map is None else slots("expert_map", expert_map)
+        self._native = _native.pack(matrices, arrangement, spec, options(threads, precision, isa, parts, cache, quantize))
+        self._describe(self._native)
+
+    def __call__(
+        self,
+        hidden_states: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        *,
+        mask: Tensor | None = None,
+        output: Tensor | None = None,
+    ) -> Tensor:
+        """Return each token's weighted sum of its experts, [T, H], in the type of `hidden_states`.
+
+        Args:
+            hidden_states: [T, H] in float32, bfloat16 or float16.
+            topk_ids: [T, k] integers. An id of -1 adds nothing.
+            topk_weights: [T, k] floats.
+            mask: A boolean for each id; true skips it.
+            output: A contiguous tensor to fill and return, of any of the three types.
+        """
+        return run(self._native, hidden_states, topk_ids, topk_weights, mask, output)

@@ -1,0 +1,106 @@
+"""One call on unpacked weights, with the arguments of vLLM's `xpu_fused_moe`."""
+
+from enum import Enum
+
+from . import _native
+from ._arrays import Tensor, borrow, dense, integers, optional, refuse_gradients
+from ._experts import run
+from ._spec import Matrix, Spec, activation_name, count, options, slots
+
+# For each flag: the bits of a code, whether it is a float, and the types that hold it.
+_CODES = {
+    "is_fp8": (8, True, ("F8_E4M3", "F8_E5M2", "U8")),
+    "is_block_fp8": (8, True, ("F8_E4M3", "F8_E5M2", "U8")),
+    "is_int4": (4, False, ("U8", "I8")),
+    "is_mxfp4": (4, True, ("U8", "I8")),
+}
+
+
+def fused_moe(
+    hidden_states: Tensor,
+    w13: Tensor,
+    w13_scales: Tensor | None,
+    w13_bias: Tensor | None,
+    w2: Tensor,
+    w2_scales: Tensor | None,
+    w2_bias: Tensor | None,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    n_experts_per_token: int,
+    activation: str | Enum,
+    num_experts: int,
+    ep_rank: int = 0,
+    ep_size: int = 1,
+    expert_map: Tensor | None = None,
+    output: Tensor | None = None,
+    is_fp8: bool = False,
+    is_int4: bool = False,
+    is_mxfp4: bool = False,
+    is_mxfp8: bool = False,
+    is_block_fp8: bool = False,
+    gemm1_clamp_limit: float | None = None,
+    *,
+    activation_situ_beta: float | None = None,
+    activation_situ_linear_beta: float | None = None,
+) -> Tensor:
+    """Return this rank's share of the experts' weighted sum, [T, H].
+
+    The experts in use are packed afresh on every call, which takes far longer than running them. For repeated calls
+    use `Experts`. The weights are never changed or kept.
+
+    Float and FP8 weights are `w13` [E, H, 2I] and `w2` [E, I, H]; int4 and MXFP4 are [E, 2I, H/2] and [E, H, I/2].
+    Gate is the first half, except that swigluoai interleaves and relu2_no_mul has none. `num_experts` counts local
+    experts and ids are global: rank r has those from r * num_experts on, unless `expert_map` gives each one's local
+    index or -1. MXFP8 and e5m2 are refused.
+    """
+    if is_mxfp8:
+        raise ValueError("is_mxfp8: MXFP8 is not supported")
+    given = {"is_fp8": is_fp8 and not is_block_fp8, "is_block_fp8": is_block_fp8, "is_int4": is_int4, "is_mxfp4": is_mxfp4}
+    flags = [flag for flag, value in given.items() if value]
+    if len(flags) > 1:
+        raise ValueError(f"expected one format, found {' and '.join(flags)}")
+    bits, is_float, dtypes = _CODES[flags[0]] if flags else (16, True, ("BF16", "F16", "F32"))
+    refuse_gradients(w13=w13, w2=w2)
+
+    def matrix(name: str, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Matrix:
+        array = borrow(name, weight)
+        if array.dtype not in dtypes:
+            reason = f"with {flags[0]}" if flags else "without a format flag"
+            raise TypeError(f"{name}: expected {' or '.join(dtypes)} {reason}, found {array.dtype}")
+        extras = [optional(f"{name}_scales", scales), None, None, optional(f"{name}_bias", bias)]
+        return Matrix(array, extras, bits > 4, block=(128, 128) if is_block_fp8 else None, code=(bits, is_float))
+
+    first, down = matrix("w13", w13, w13_scales, w13_bias), matrix("w2", w2, w2_scales, w2_bias)
+    name, hidden = activation_name(activation).lower(), dense("hidden_states", hidden_states).shape
+    if len(hidden) != 2:
+        raise ValueError(f"hidden_states: expected shape [tokens, H], found {hidden}")
+    width = _width(first.weight.shape, down.weight.shape, count("num_experts", num_experts), hidden[1], name, bits == 4)
+
+    if expert_map is not None:
+        placed = slots("expert_map", expert_map)
+    elif count("ep_rank", ep_rank) >= count("ep_size", ep_size) or ep_size * num_experts > 2**16:
+        raise ValueError(f"ep_rank: expected a rank below ep_size {ep_size}, and at most 65536 experts, found {ep_rank}")
+    else:
+        placed = [id % num_experts if id // num_experts == ep_rank else None for id in range(ep_size * num_experts)]
+    dense("topk_ids", topk_ids)
+    used = set(integers("topk_ids", topk_ids.reshape(-1))) if hasattr(topk_ids, "reshape") else range(len(placed))
+    situ = {"beta": activation_situ_beta, "linear_beta": activation_situ_linear_beta}
+    spec = Spec(n_experts_per_token, hidden[1], width, name, {key: it for key, it in situ.items() if it is not None})
+    spec.clamp, spec.expert_map = gemm1_clamp_limit, [slot if id in used else None for id, slot in enumerate(placed)]
+    order = {"swigluoai": "interleaved", "relu2_no_mul": "ungated"}.get(name, "halves")
+    return run(_native.pack([first, down], order, spec, options()), hidden_states, topk_ids, topk_weights, output=output)
+
+
+def _width(w13: list[int], w2: list[int], experts: int, hidden: int, activation: str, packed: bool) -> int:
+    """The expert width I, if both weights are in the expected orientation."""
+    times, outputs = (1, "I") if activation == "relu2_no_mul" else (2, "2I")
+    width = w13[1 if packed else 2] // times if len(w13) == 3 else 0
+    if packed:
+        names = f"[E, {outputs}, H/2] and w2 [E, H, I/2]"
+        expected = [experts, times * width, hidden // 2], [experts, hidden, width // 2]
+    else:
+        names = f"[E, H, {outputs}] and w2 [E, I, H]"
+        expected = [experts, hidden, times * width], [experts, width, hidden]
+    if (w13, w2) != expected:
+        raise ValueError(f"expected w13 {names} with E = {experts} and H = {hidden}, found {w13} and {w2}")
+    return width

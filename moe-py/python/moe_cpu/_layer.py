@@ -1,0 +1,79 @@
+"""A whole layer from a checkpoint."""
+
+import os
+import re
+from pathlib import Path
+
+from . import _native
+from ._arrays import Tensor, borrow, dense, empty, optional, refuse_gradients
+from ._spec import Loaded, PathLike, count, options
+
+
+def folder_of(model: PathLike, layer: int | None) -> Path:
+    """The folder of a model. For a hub id it fetches the files that hold `layer`, or those of all layers."""
+    if os.path.exists(model) or not (isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)):
+        return Path(model)
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError as error:
+        raise FileNotFoundError(f"{model} is not a folder, and a hub id needs the package huggingface_hub") from error
+    folder = Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"]))
+    checkpoint = _native.Model(folder)
+    files = set(checkpoint.tensors().values()) if layer is None else checkpoint.files(layer)
+    snapshot_download(model, revision=folder.name, allow_patterns=[str(file) for file in files])
+    return folder
+
+
+class Layer(Loaded):
+    """A model's MoE block: the router, the routed experts and any shared expert."""
+
+    def __init__(self, native: _native.Layer) -> None:
+        """Use `from_pretrained`."""
+        self._native = native
+        self._describe(native)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: PathLike,
+        layer: int,
+        *,
+        threads: int | None = None,
+        precision: str = "accurate",
+        isa: str = "auto",
+        parts: int | None = None,
+        quantize: str | None = None,
+        cache: PathLike | None = None,
+    ) -> "Layer":
+        """Load one layer, counted from 0, of a checkpoint as it was released.
+
+        Args:
+            model: A folder, or a Hugging Face model id.
+            threads: The size of a pool of our own. By default, work runs on PyTorch's threads if that has been
+                imported, and otherwise on one thread for each core.
+            precision: "accurate", or "fast" for 8-bit activations with integer weights.
+            isa: auto, portable, avx2, avx-vnni, avx512 or amx.
+            parts: Cut each expert into this many parts. The default is one for each NUMA node.
+            quantize: "int8" or "int4", to shrink float or FP8 experts as they load.
+            cache: A folder in which to keep packed weights.
+        """
+        chosen, layer = options(threads, precision, isa, parts, cache, quantize), count("layer", layer)
+        return cls(_native.Model(folder_of(model, layer)).layer(layer, chosen, None, True))
+
+    def __call__(self, hidden_states: Tensor, input_ids: Tensor | None = None, *, output: Tensor | None = None) -> Tensor:
+        """Return the block's result, in the shape and type of `hidden_states`.
+
+        Args:
+            hidden_states: [T, H] or [batch, length, H], in float32, bfloat16 or float16.
+            input_ids: Each token's id in the vocabulary, for DeepSeek-V4's hash layers.
+            output: A contiguous tensor [T, H] to fill and return, of any of the three types.
+        """
+        refuse_gradients(hidden_states=hidden_states, output=output)
+        if getattr(hidden_states, "ndim", 2) == 3 and output is None:
+            batch, length, width = hidden_states.shape
+            ids = None if input_ids is None else input_ids.reshape(-1)
+            return self(hidden_states.reshape(batch * length, width), ids).reshape(batch, length, width)
+        hidden = dense("hidden_states", hidden_states)
+        output = empty(hidden_states, hidden.shape) if output is None else output
+        self._native.forward(hidden, optional("input_ids", input_ids), borrow("output", output))
+        return output

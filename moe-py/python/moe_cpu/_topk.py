@@ -1,0 +1,37 @@
+"""Grouped top-k with the arguments of IPEX."""
+
+from . import _native
+from ._arrays import Tensor, borrow, dense, empty, optional
+from ._spec import count
+
+
+def grouped_topk(
+    hidden_states: Tensor,
+    gating_output: Tensor,
+    topk: int,
+    renormalize: bool,
+    num_expert_group: int,
+    topk_group: int,
+    e_score_correction_bias: Tensor | None = None,
+    routed_scaling_factor: Tensor | float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Route by DeepSeek-V3's rule, and return **ids first**: int32 ids and float32 weights, both [T, topk].
+
+    Scores are the sigmoid of `gating_output`, [T, E] in float32, bfloat16 or float16, for any E. A group scores the
+    sum of its two best biased scores, or its best score if there is no bias. Ties go to the lowest id. Only the length
+    of `hidden_states` is looked at.
+    """
+    logits = dense("gating_output", gating_output)
+    if len(logits.shape) != 2 or logits.shape[0] != len(hidden_states):
+        raise ValueError(f"gating_output: expected shape [{len(hidden_states)}, experts], found {logits.shape}")
+    if not 1 <= count("topk", topk) <= logits.shape[1]:
+        raise ValueError(f"topk: expected 1 to {logits.shape[1]}, found {topk}")
+    try:
+        scale = float(routed_scaling_factor.item() if hasattr(routed_scaling_factor, "item") else routed_scaling_factor)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"routed_scaling_factor: expected one number, found {routed_scaling_factor!r}") from error
+    ids, weights = (empty(gating_output, (logits.shape[0], topk), dtype) for dtype in ("int32", "float32"))
+    groups = count("num_expert_group", num_expert_group), count("topk_group", topk_group)
+    bias = optional("e_score_correction_bias", e_score_correction_bias)
+    _native.grouped_topk(logits, bias, groups, bool(renormalize), scale, borrow("ids", ids), borrow("weights", weights))
+    return ids, weights

@@ -1,0 +1,83 @@
+"""A layer whose experts are spread over the ranks of a ``torch.distributed`` group."""
+
+import torch
+import torch.distributed as dist
+
+from . import _native
+from ._layer import Layer, folder_of
+from ._spec import PathLike, count, options
+
+__all__ = ["DistributedLayer"]
+
+
+class DistributedLayer:
+    """Each rank holds a run of the routed experts, and the first also holds the shared expert.
+
+    Every rank must make the same calls with the same hidden states, and every rank gets the whole result. If one
+    fails or dies, the others get an error.
+    """
+
+    experts: range
+    """The experts that this rank holds."""
+    local: Layer
+    """This rank's share of the layer."""
+
+    def __init__(self, local: Layer, experts: range, group: dist.ProcessGroup | None) -> None:
+        """Use `from_pretrained`."""
+        self.local, self.experts, self._group = local, experts, group
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: PathLike,
+        layer: int,
+        *,
+        group: dist.ProcessGroup | None = None,
+        threads: int | None = None,
+        precision: str = "accurate",
+        isa: str = "auto",
+        parts: int | None = None,
+        quantize: str | None = None,
+        cache: PathLike | None = None,
+    ) -> "DistributedLayer":
+        """Load this rank's share, with the options of `Layer.from_pretrained`. All ranks of `group` must call it."""
+        rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+        try:
+            checkpoint = _native.Model(folder_of(model, count("layer", layer)))
+            total = checkpoint.sizes[0]
+            own = range(total * rank // ranks, total * (rank + 1) // ranks)
+            folder = None if cache is None else f"{cache}/_rank_{rank}"
+            chosen = options(threads, precision, isa, parts, folder, quantize)
+            local = checkpoint.layer(layer, chosen, [at if at in own else None for at in range(total)], rank == 0)
+        except Exception:
+            _agree(None, group)
+            raise
+        _agree(total, group)
+        return cls(Layer(local), own, group)
+
+    def __call__(self, hidden_states: torch.Tensor, input_ids: torch.Tensor | None = None) -> torch.Tensor:
+        """Return the block's result for [..., H], in the shape and type of `hidden_states`."""
+        try:
+            flat = hidden_states.reshape(-1, hidden_states.shape[-1])
+            ids = None if input_ids is None else input_ids.reshape(-1)
+            share: torch.Tensor = self.local(flat, ids, output=torch.empty(flat.shape, dtype=torch.float32))
+        except Exception:
+            _agree(None, self._group)
+            raise
+        _agree(share.numel(), self._group)
+        dist.all_reduce(share, group=self._group)
+        return share.to(hidden_states.dtype).reshape(hidden_states.shape)
+
+
+def _agree(size: int | None, group: dist.ProcessGroup | None) -> None:
+    """Tell the others of a failure (None), or raise if one of them failed or has another size.
+
+    Without this, a failed rank would leave the others waiting, and Gloo would abort on unequal sizes.
+    """
+    state = torch.tensor([size is None, size or 0, -(size or 0)], dtype=torch.int64)
+    dist.all_reduce(state, dist.ReduceOp.MAX, group)
+    failed, most, least = state.tolist()
+    if size is not None and failed:
+        raise RuntimeError("moe_cpu.distributed: another rank failed")
+    if size is not None and most != -least:
+        raise ValueError(f"moe_cpu.distributed: expected one size on all ranks, found {-least} to {most}")

@@ -1,0 +1,267 @@
+"""`KTMoEWrapper`: kt-kernel's arguments and calls, on our experts."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from .. import _native
+from .._arrays import borrow, integers
+from .._experts import run
+from .._spec import Loaded, Matrix, PathLike, Spec, count, pool
+from . import _cuda
+from ._handoff import DTYPES, Channel, release_buffers
+
+# For each method: the packed formats that it stands for, and what is quantized at load.
+_METHODS: dict[str, tuple[set[str], str | None]] = {
+    "BF16": ({"bf16", "f16", "f32"}, None),
+    "FP8": ({"fp8"}, None),
+    "FP8_PERCHANNEL": ({"fp8"}, None),
+    "RAWINT4": ({"k2"}, None),
+    "GPTQ_INT4": ({"awq"}, None),
+    "AWQ": ({"awq"}, None),
+    "MXFP4": ({"mxfp4"}, None),
+    "AMXINT8": ({"int8"}, "int8"),
+    "AMXINT4": ({"k2"}, "int4"),
+}
+
+
+def _lacks(option: str, why: str) -> NoReturn:
+    raise NotImplementedError(f"{option}: moe_cpu.kt does not support {why}")
+
+
+class KTMoEWrapper(Loaded):
+    """The routed experts of one layer, for an engine that keeps the rest on a GPU.
+
+    The positional arguments are kt-kernel's. Ours are:
+
+    Args:
+        load_masked_experts: If false, experts that are masked when the weights load take no host memory. Unmasking one
+            is then an error.
+        host_callbacks: Signal with host callbacks even where the driver has stream memory operations.
+        precision, isa, cache: As in `Layer.from_pretrained`.
+    """
+
+    _capture_batch_sizes: list[int] = []
+
+    def __init__(
+        self,
+        layer_idx: int,
+        num_experts: int,
+        num_experts_per_tok: int,
+        hidden_size: int,
+        moe_intermediate_size: int,
+        gpu_experts_mask: torch.Tensor | None,
+        cpuinfer_threads: int,
+        threadpool_count: int,
+        weight_path: PathLike,
+        chunked_prefill_size: int,
+        cpu_save: bool = False,
+        max_deferred_experts_per_token: int | None = None,
+        method: str = "AMXINT4",
+        numa_nodes: Sequence[int] | None = None,
+        mode: str = "inference",
+        num_gpu_experts: int = 0,
+        lora_rank: int = 16,
+        lora_alpha: float = 32.0,
+        lora_dropout: float = 0.0,
+        max_cache_depth: int = 1,
+        group_size: int = 128,
+        zero_point: bool = True,
+        full_weight_grad: bool = False,
+        swiglu_limit: float = 0.0,
+        swiglu_alpha: float = 0.0,
+        *,
+        load_masked_experts: bool = True,
+        host_callbacks: bool = False,
+        precision: str = "accurate",
+        isa: str = "auto",
+        cache: PathLike | None = None,
+    ) -> None:
+        training = {
+            "mode": mode != "inference",
+            "num_gpu_experts": num_gpu_experts != 0,
+            "lora_rank": lora_rank != 16,
+            "lora_alpha": lora_alpha != 32.0,
+            "lora_dropout": lora_dropout != 0.0,
+            "max_cache_depth": max_cache_depth != 1,
+            "group_size": group_size != 128,
+            "zero_point": not zero_point,
+            "full_weight_grad": full_weight_grad,
+        }
+        if changed := [option for option, is_set in training.items() if is_set]:
+            _lacks(", ".join(changed), "training")
+        if cpu_save:
+            _lacks("cpu_save", "kt-kernel's converted files; pass cache= to keep packed weights")
+        if max_deferred_experts_per_token:
+            _lacks("max_deferred_experts_per_token", "deferred experts")
+        if method not in _METHODS:
+            _lacks(f"method={method!r}", f"it; the methods are {', '.join(_METHODS)}")
+        if numa_nodes is not None and len(numa_nodes) != threadpool_count:
+            raise ValueError(f"numa_nodes: expected threadpool_count = {threadpool_count} nodes, found {numa_nodes}")
+
+        self.layer_idx, self.num_experts, self.num_experts_per_tok = layer_idx, num_experts, num_experts_per_tok
+        self.hidden_size, self.moe_intermediate_size, self.method = hidden_size, moe_intermediate_size, method
+        self.weight_path, self.chunked_prefill_size = weight_path, chunked_prefill_size
+        with torch.inference_mode(False):
+            self._mask = torch.zeros(count("num_experts", num_experts), dtype=torch.bool, device="cpu")
+        if gpu_experts_mask is not None:
+            self.gpu_experts_mask = gpu_experts_mask
+        self._spec = Spec(num_experts_per_tok, hidden_size, moe_intermediate_size, layer=layer_idx)
+        if swiglu_alpha:
+            self._spec.activation = "swigluoai"
+            self._spec.parameters = {"alpha": swiglu_alpha, "limit": swiglu_limit or math.inf}
+        elif swiglu_limit:
+            self._spec.activation, self._spec.parameters = "clamped_swiglu", {"limit": swiglu_limit}
+        threads = pool(cpuinfer_threads, None if numa_nodes is None else tuple(dict.fromkeys(numa_nodes)))
+        parts = count("threadpool_count", threadpool_count)
+        self._options = _native.Options(threads, precision, isa, parts, cache, _METHODS[method][1])
+        self._load_masked, self._host_callbacks = load_masked_experts, host_callbacks
+        self._experts: _native.Experts | None = None
+        self._channels: dict[_cuda.Link, Channel] = {}
+        self._submitted: Channel | torch.Tensor | None = None
+
+    @property
+    def gpu_experts_mask(self) -> torch.Tensor:
+        """True for each expert that the CPU skips. It is read as each batch runs, so overwrite it in place."""
+        return self._mask
+
+    @gpu_experts_mask.setter
+    def gpu_experts_mask(self, mask: torch.Tensor) -> None:
+        if mask.shape != self._mask.shape:
+            raise ValueError(f"gpu_experts_mask: expected shape [{self.num_experts}], found {list(mask.shape)}")
+        self._mask.copy_(mask)
+
+    def load_weights(self, physical_to_logical_map_cpu: torch.Tensor | None = None) -> None:
+        """Load this layer from the checkpoint at `weight_path`. Id p runs the checkpoint's expert map[p]."""
+        self._place(physical_to_logical_map_cpu)
+        try:
+            experts = _native.Model(self.weight_path).experts(self._spec, self._options)
+        except (OSError, ValueError):
+            if _is_converted(Path(self.weight_path)):
+                _lacks("weight_path", "kt-kernel's converted files; give the original checkpoint")
+            raise
+        self._adopt(experts)
+
+    def load_weights_from_tensors(
+        self,
+        gate_proj: torch.Tensor,
+        up_proj: torch.Tensor,
+        down_proj: torch.Tensor,
+        physical_to_logical_map_cpu: torch.Tensor | None = None,
+    ) -> None:
+        """Load float weights [E, I, H], [E, I, H] and [E, H, I], for the methods BF16, AMXINT8 and AMXINT4."""
+        self._place(physical_to_logical_map_cpu)
+        given = {"gate_proj": gate_proj, "up_proj": up_proj, "down_proj": down_proj}
+        matrices = [Matrix(borrow(name, tensor), [None] * 4) for name, tensor in given.items()]
+        self._adopt(_native.pack(matrices, "separate", self._spec, self._options))
+
+    def _place(self, placement: torch.Tensor | None) -> None:
+        name = "physical_to_logical_map_cpu"
+        experts = range(self.num_experts) if placement is None else integers(name, placement)
+        if len(experts) != self.num_experts:
+            raise ValueError(f"{name}: expected {self.num_experts} entries, found {len(experts)}")
+        absent = [masked and not self._load_masked for masked in self._mask.tolist()]
+        self._spec.expert_map = [None if out else count(name, at) for at, out in zip(experts, absent, strict=True)]
+
+    def _adopt(self, experts: _native.Experts) -> None:
+        if not _METHODS[self.method][0].issuperset(experts.formats):
+            raise ValueError(f"method: {self.method} does not fit these weights, which are {experts.formats}")
+        self._experts = experts
+        self._absent = [at for at, slot in enumerate(self._spec.expert_map or []) if slot is None]
+        self._describe(experts)
+        for channel in self._channels.values():
+            channel.station.replace(experts)
+
+    def submit_forward(
+        self, hidden_states: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, cuda_stream: int | None
+    ) -> None:
+        """Start a batch. With CUDA tensors this only adds to the stream; with CPU tensors it does the work.
+
+        Ids that are negative, too large or masked add nothing. A failure in an earlier batch is raised here.
+        """
+        if self._experts is None or self._submitted is not None:
+            raise RuntimeError(f"call {'load_weights' if self._experts is None else 'sync_forward'} first")
+        self._check()
+        if hidden_states.shape[-1:] != (self.hidden_size,):
+            raise ValueError(f"hidden_states: expected shape [..., {self.hidden_size}], found {list(hidden_states.shape)}")
+        if hidden_states.dtype not in DTYPES or topk_ids.is_floating_point():
+            raise TypeError(f"expected float hidden_states and integer topk_ids, found {hidden_states.dtype} and {topk_ids.dtype}")
+        hidden = hidden_states.detach().reshape(-1, self.hidden_size)
+        shape = [len(hidden), self.num_experts_per_tok]
+        for name, tensor in {"topk_ids": topk_ids, "topk_weights": topk_weights}.items():
+            if list(tensor.shape) != shape or tensor.device != hidden.device:
+                raise ValueError(f"{name}: expected {shape} on {hidden.device}, found {list(tensor.shape)} on {tensor.device}")
+        link = self._link(hidden.device)
+        if len(hidden) == 0:
+            self._submitted = torch.empty_like(hidden)
+        elif link is None:
+            if unmasked := [at for at in self._absent if not self._mask[at]]:
+                raise ValueError(f"gpu_experts_mask: expert {unmasked[0]} is unmasked, but load_masked_experts=False left it out")
+            self._submitted = run(self._experts, hidden, topk_ids, topk_weights.detach(), self._mask, lenient=True)
+        else:
+            with link.on(cuda_stream):
+                if link not in self._channels:
+                    self._channels[link] = Channel(link, self._experts, self._mask, self.layer_idx, self._host_callbacks)
+                    weakref.finalize(self, self._channels[link].close).atexit = False
+                self._channels[link].submit(hidden, topk_ids, topk_weights.detach())
+            self._submitted = self._channels[link]
+
+    def sync_forward(self, hidden_states: torch.Tensor, cuda_stream: int | None) -> torch.Tensor:
+        """Return the submitted batch's result [M, H]. On a GPU it is reused from the layer after next on."""
+        submitted, self._submitted = self._submitted, None
+        if submitted is None:
+            raise RuntimeError("call submit_forward first")
+        if isinstance(submitted, Channel):
+            with submitted.link.on(cuda_stream):
+                submitted = submitted.sync()
+        self._check()
+        return submitted
+
+    def forward(
+        self, hidden_states: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, cuda_stream: int | None
+    ) -> torch.Tensor:
+        """Submit, then sync."""
+        self.submit_forward(hidden_states, topk_ids, topk_weights, cuda_stream)
+        return self.sync_forward(hidden_states, cuda_stream)
+
+    def _link(self, device: torch.device) -> _cuda.Link | None:
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"hidden_states: expected a CPU or CUDA tensor, found one on {device}")
+        return _cuda.link_to(device) if device.type == "cuda" else None
+
+    def _check(self) -> None:
+        for channel in self._channels.values():
+            channel.station.check()
+
+    def submit_write_weight_scale_to_buffer(self, *arguments: object, **keywords: object) -> NoReturn:
+        _lacks("submit_write_weight_scale_to_buffer", "weight export; set --kt-gpu-prefill-token-threshold to 0")
+
+    def sync_write_weight_scale_to_buffer(self) -> NoReturn:
+        _lacks("sync_write_weight_scale_to_buffer", "weight export")
+
+    @staticmethod
+    def set_capture_batch_sizes(capture_bs: Sequence[int]) -> None:
+        """Record the sizes. A buffer is kept for good once a graph has captured it, whatever its size."""
+        KTMoEWrapper._capture_batch_sizes = list(capture_bs)
+
+    @staticmethod
+    def get_capture_batch_sizes() -> list[int]:
+        return list(KTMoEWrapper._capture_batch_sizes)
+
+    @staticmethod
+    def clear_buffer_cache() -> None:
+        """Free the buffers that no graph has captured."""
+        release_buffers()
+
+
+def _is_converted(folder: Path) -> bool:
+    """Whether the folder holds the output of kt-kernel's converter, in either of its forms."""
+    for path in folder.glob("*.safetensors"):
+        with path.open("rb") as file:
+            if b"_exps." in file.read(1 << 20):
+                return True
+    return any(folder.glob("_layer_*/_numa_*/*.kt"))
