@@ -84,14 +84,17 @@ impl Array {
         let dtype = parsed.filter(|(stored, stated)| stored.size() == stated.size()).map(|(_, stated)| stated);
         let dtype = dtype
             .ok_or_else(|| PyTypeError::new_err(format!("{name}: expected floats or integers, found {stored}")))?;
-        let list = |start: *const i64| {
-            // SAFETY: a list that is not null has an entry for each dimension.
-            let entry = |axis: i32| usize::try_from(unsafe { *start.add(axis as usize) });
-            (0..tensor.dimensions).map(entry).collect::<Result<Vec<_>, _>>()
+        let axes = 0..tensor.dimensions.max(0) as usize;
+        // SAFETY: the shape has an entry for each dimension.
+        let shape: Vec<_> = axes.clone().map(|axis| unsafe { *tensor.shape.add(axis) }.max(0) as usize).collect();
+        // SAFETY: so have the strides, where they are not null. A dimension of one element never uses its own.
+        let stride =
+            |axis: usize| if shape[axis] > 1 { usize::try_from(unsafe { *tensor.strides.add(axis) }) } else { Ok(0) };
+        let strides = if tensor.strides.is_null() || shape.contains(&0) {
+            Ok(row_major(&shape))
+        } else {
+            axes.map(stride).collect()
         };
-        let shape =
-            list(tensor.shape).map_err(|_| PyValueError::new_err(format!("{name}: a dimension is negative")))?;
-        let strides = if tensor.strides.is_null() { Ok(row_major(&shape)) } else { list(tensor.strides) };
         let strides = strides.map_err(|_| {
             PyValueError::new_err(format!("{name}: expected strides of 0 or more, found a negative one"))
         })?;

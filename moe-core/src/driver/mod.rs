@@ -31,6 +31,11 @@ pub(crate) fn forward(
         let (mut memory, values) = (&mut workspace.scratch[..], chunk.start * width..chunk.end * width);
         let schedule = Schedule::new(blueprint, &batch, chunk, &scratch, &mut memory);
         let (hidden, output) = (batch.hidden.slice(values.clone()), output.slice(values));
+        // Beside a GPU it is common for no expert to be left.
+        if schedule.up_tasks() == 0 {
+            output.bytes.fill(0);
+            continue;
+        }
         Rounds::new(experts, schedule, hidden, output, &scratch, memory).run(&workspace.queues[..scratch.workers])?;
     }
     Ok(())

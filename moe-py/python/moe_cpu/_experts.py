@@ -112,7 +112,9 @@ class Experts(Loaded):
         spec = Spec(top_k, hidden_size, intermediate_size, activation_name(activation), layer=layer)
         spec.parameters, spec.weight_on_input = dict(activation_parameters or {}), weight_on_input
         spec.expert_map = None if expert_map is None else slots("expert_map", expert_map)
-        self._native = _native.pack(matrices, arrangement, spec, options(threads, precision, isa, parts, cache, quantize))
+        self._native = _native.pack(
+            matrices, arrangement, spec, options(threads, precision, isa, parts, cache, quantize)
+        )
         self._describe(self._native)
 
     def __call__(

@@ -55,7 +55,12 @@ def fused_moe(
     """
     if is_mxfp8:
         raise ValueError("is_mxfp8: MXFP8 is not supported")
-    given = {"is_fp8": is_fp8 and not is_block_fp8, "is_block_fp8": is_block_fp8, "is_int4": is_int4, "is_mxfp4": is_mxfp4}
+    given = {
+        "is_fp8": is_fp8 and not is_block_fp8,
+        "is_block_fp8": is_block_fp8,
+        "is_int4": is_int4,
+        "is_mxfp4": is_mxfp4,
+    }
     flags = [flag for flag, value in given.items() if value]
     if len(flags) > 1:
         raise ValueError(f"expected one format, found {' and '.join(flags)}")
@@ -79,7 +84,9 @@ def fused_moe(
     if expert_map is not None:
         placed = slots("expert_map", expert_map)
     elif count("ep_rank", ep_rank) >= count("ep_size", ep_size) or ep_size * num_experts > 2**16:
-        raise ValueError(f"ep_rank: expected a rank below ep_size {ep_size}, and at most 65536 experts, found {ep_rank}")
+        raise ValueError(
+            f"ep_rank: expected a rank below ep_size {ep_size}, and at most 65536 experts, found {ep_rank}"
+        )
     else:
         placed = [id % num_experts if id // num_experts == ep_rank else None for id in range(ep_size * num_experts)]
     dense("topk_ids", topk_ids)
@@ -88,7 +95,9 @@ def fused_moe(
     spec = Spec(n_experts_per_token, hidden[1], width, name, {key: it for key, it in situ.items() if it is not None})
     spec.clamp, spec.expert_map = gemm1_clamp_limit, [slot if id in used else None for id, slot in enumerate(placed)]
     order = {"swigluoai": "interleaved", "relu2_no_mul": "ungated"}.get(name, "halves")
-    return run(_native.pack([first, down], order, spec, options()), hidden_states, topk_ids, topk_weights, output=output)
+    return run(
+        _native.pack([first, down], order, spec, options()), hidden_states, topk_ids, topk_weights, output=output
+    )
 
 
 def _width(w13: list[int], w2: list[int], experts: int, hidden: int, activation: str, packed: bool) -> int:

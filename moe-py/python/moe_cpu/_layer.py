@@ -60,7 +60,9 @@ class Layer(Loaded):
         chosen, layer = options(threads, precision, isa, parts, cache, quantize), count("layer", layer)
         return cls(_native.Model(folder_of(model, layer)).layer(layer, chosen, None, True))
 
-    def __call__(self, hidden_states: Tensor, input_ids: Tensor | None = None, *, output: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, hidden_states: Tensor, input_ids: Tensor | None = None, *, output: Tensor | None = None
+    ) -> Tensor:
         """Return the block's result, in the shape and type of `hidden_states`.
 
         Args:

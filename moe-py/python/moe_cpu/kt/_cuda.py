@@ -5,12 +5,15 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from types import SimpleNamespace
 
 import torch
 
 _PORTABLE_AND_MAPPED = 1 | 2
 _WAIT_FOR_EQUAL = 1
 _RELAXED_CAPTURE = 2
+# Up to this many bytes are moved by a kernel, which starts sooner than a copy engine does.
+_SMALL = 64 << 10
 
 
 class Link:
@@ -49,7 +52,9 @@ class Link:
     def on(self, handle: int | None) -> Iterator[None]:
         stream = torch.cuda.current_stream(self.device)
         if handle is not None and handle != stream.cuda_stream:
-            stream = torch.cuda.ExternalStream(handle, self.device) if handle else torch.cuda.default_stream(self.device)
+            stream = (
+                torch.cuda.ExternalStream(handle, self.device) if handle else torch.cuda.default_stream(self.device)
+            )
         with torch.cuda.device(self.device), torch.cuda.stream(stream):
             self._make_context_current()
             yield
@@ -86,14 +91,26 @@ class Link:
         with self.on(None):
             self._call("cuMemFreeHost", c_void_p(memory.data_ptr()))
 
+    def _mapped(self, host: torch.Tensor) -> torch.Tensor:
+        """Pinned memory as a CUDA tensor, for kernels to reach directly."""
+        interface = {"data": (host.data_ptr(), False), "shape": (host.nbytes,), "typestr": "|u1", "version": 2}
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self.device)
+
     def send(self, tensors: list[torch.Tensor], host: torch.Tensor) -> None:
         """Copy the bytes of `tensors`, one after the other, to the start of `host`."""
-        pieces = [tensor.reshape(-1).view(torch.uint8) for tensor in tensors]
-        size = sum(len(piece) for piece in pieces)
-        host[:size].copy_(torch.cat(pieces), non_blocking=True)
+        pieces = [tensor.contiguous().view(-1).view(torch.int16) for tensor in tensors]
+        host = host[: sum(piece.nbytes for piece in pieces)].view(torch.int16)
+        if host.nbytes <= _SMALL:
+            torch.cat(pieces, out=self._mapped(host).view(torch.int16))
+        else:
+            for piece, place in zip(pieces, host.split([len(piece) for piece in pieces]), strict=True):
+                place.copy_(piece, non_blocking=True)
 
     def receive(self, host: torch.Tensor, tensor: torch.Tensor) -> None:
-        tensor.copy_(host, non_blocking=True)
+        if host.nbytes <= _SMALL:
+            torch.mul(self._mapped(host).view(host.dtype).view(host.shape), 1, out=tensor)
+        else:
+            tensor.copy_(host, non_blocking=True)
 
     def write(self, flag: int, value: int) -> None:
         self._call("cuStreamWriteValue32_v2", self._handle(), c_uint64(flag), c_uint(value), c_uint(0))

@@ -187,25 +187,35 @@ class KTMoEWrapper(Loaded):
             raise RuntimeError(f"call {'load_weights' if self._experts is None else 'sync_forward'} first")
         self._check()
         if hidden_states.shape[-1:] != (self.hidden_size,):
-            raise ValueError(f"hidden_states: expected shape [..., {self.hidden_size}], found {list(hidden_states.shape)}")
+            raise ValueError(
+                f"hidden_states: expected shape [..., {self.hidden_size}], found {list(hidden_states.shape)}"
+            )
         if hidden_states.dtype not in DTYPES or topk_ids.is_floating_point():
-            raise TypeError(f"expected float hidden_states and integer topk_ids, found {hidden_states.dtype} and {topk_ids.dtype}")
+            raise TypeError(
+                f"expected float hidden_states and integer topk_ids, found {hidden_states.dtype} and {topk_ids.dtype}"
+            )
         hidden = hidden_states.detach().reshape(-1, self.hidden_size)
         shape = [len(hidden), self.num_experts_per_tok]
         for name, tensor in {"topk_ids": topk_ids, "topk_weights": topk_weights}.items():
             if list(tensor.shape) != shape or tensor.device != hidden.device:
-                raise ValueError(f"{name}: expected {shape} on {hidden.device}, found {list(tensor.shape)} on {tensor.device}")
+                raise ValueError(
+                    f"{name}: expected {shape} on {hidden.device}, found {list(tensor.shape)} on {tensor.device}"
+                )
         link = self._link(hidden.device)
         if len(hidden) == 0:
             self._submitted = torch.empty_like(hidden)
         elif link is None:
             if unmasked := [at for at in self._absent if not self._mask[at]]:
-                raise ValueError(f"gpu_experts_mask: expert {unmasked[0]} is unmasked, but load_masked_experts=False left it out")
+                raise ValueError(
+                    f"gpu_experts_mask: expert {unmasked[0]} is unmasked, but load_masked_experts=False left it out"
+                )
             self._submitted = run(self._experts, hidden, topk_ids, topk_weights.detach(), self._mask, lenient=True)
         else:
             with link.on(cuda_stream):
                 if link not in self._channels:
-                    self._channels[link] = Channel(link, self._experts, self._mask, self.layer_idx, self._host_callbacks)
+                    self._channels[link] = Channel(
+                        link, self._experts, self._mask, self.layer_idx, self._host_callbacks
+                    )
                     weakref.finalize(self, self._channels[link].close).atexit = False
                 self._channels[link].submit(hidden, topk_ids, topk_weights.detach())
             self._submitted = self._channels[link]

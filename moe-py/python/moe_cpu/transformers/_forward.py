@@ -29,7 +29,9 @@ def _pack(module: Any, hidden_size: int, top_k: int) -> Experts:
         return Projection(getattr(module, name), bias=getattr(module, f"{name}_bias") if module.has_bias else None)
 
     activation, parameters = identify(module)
-    first: dict[str, Any] = {"gate_up": projection("gate_up_proj")} if module.has_gate else {"up": projection("up_proj")}
+    first: dict[str, Any] = (
+        {"gate_up": projection("gate_up_proj")} if module.has_gate else {"up": projection("up_proj")}
+    )
     return Experts(
         **first,
         down=projection("down_proj"),

@@ -37,7 +37,12 @@ class _Llama4Block(torch.nn.Module):
 
     def __init__(self, block: Any, experts: PackedExperts) -> None:
         super().__init__()
-        self.router, self.shared_expert, self.top_k, self.experts = block.router, block.shared_expert, block.top_k, experts
+        self.router, self.shared_expert, self.top_k, self.experts = (
+            block.router,
+            block.shared_expert,
+            block.top_k,
+            experts,
+        )
 
     def forward(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         flat = hidden_states.reshape(-1, hidden_states.shape[-1])

@@ -1,0 +1,202 @@
+"""kt-kernel's interface on CPU tensors, and the hand-off against a stand-in for the stream."""
+
+import gc
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from moe_cpu.kt import KTMoEWrapper, generate_gpu_experts_masks
+from reference import checkpoint, error, mixture, routing
+from stand_in import StandIn
+
+PLACES = torch.tensor([2, 0, 1, 6, 6, 3, 4])
+
+
+def wrapper(folder, layer=0, mask=None, **options):
+    return KTMoEWrapper(layer, 7, 2, 128, 64, mask, 2, 2, str(folder), 8, **{"method": "BF16"} | options)
+
+
+def loaded(folder, layer=0, **options):
+    result = wrapper(folder, layer, **options)
+    result.load_weights(PLACES)
+    return result
+
+
+def expected(values, mask, x, ids, mix, **options):
+    skipped = (ids < 0) | (ids >= 7) | mask[ids.clamp(0, 6)]
+    return mixture(x, PLACES[ids.clamp(0, 6)].masked_fill(skipped, -1), mix, *values, **options)
+
+
+def batch(tokens):
+    return torch.randn(tokens, 128).bfloat16(), *routing(tokens, 7, 2)
+
+
+@pytest.mark.parametrize(
+    ("method", "kind", "budget"),
+    [
+        ("BF16", "bf16", 5e-3),
+        ("FP8", "block_fp8", 5e-3),
+        ("RAWINT4", "int4", 5e-3),
+        ("GPTQ_INT4", "gptq", 5e-3),
+        ("AWQ", "awq", 5e-3),
+    ]
+    + [("MXFP4", "mxfp4", 5e-3), ("AMXINT8", "bf16", 2e-2), ("AMXINT4", "block_fp8", 0.2)],
+)
+def test_methods_with_a_map_a_changing_mask_and_skipped_ids(tmp_path, method, kind, budget):
+    (values,), (x, ids, mix) = checkpoint(tmp_path, kind), batch(40)
+    layer, ids[0], ids[1, 0] = loaded(tmp_path, method=method), -1, 7
+    for mask in torch.arange(7) < 0, torch.arange(7) % 3 == 1:
+        layer.gpu_experts_mask.copy_(mask)
+        found = layer.forward(x, ids, mix, 0)
+        assert (
+            found.dtype == x.dtype and not found[0].any() and error(found, expected(values, mask, x, ids, mix)) < budget
+        )
+
+
+def test_tensors_clamps_and_absent_experts(tmp_path):
+    (values,), (x, ids, mix), mask = checkpoint(tmp_path), batch(9), PLACES < 3
+    layer = wrapper("", mask=mask, swiglu_limit=0.5, load_masked_experts=False)
+    layer.load_weights_from_tensors(*(weights.bfloat16() for weights in values), PLACES)
+    assert error(layer.forward(x, ids, mix, None), expected(values, mask, x, ids, mix, limit=0.5)) < 5e-3
+    assert layer.nbytes == loaded(tmp_path).nbytes // 2
+    layer.gpu_experts_mask[1] = False
+    with pytest.raises(ValueError, match="expert 1 is unmasked"):
+        layer.forward(x, ids, mix, None)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"method": "LLAMAFILE"},
+        {"mode": "sft"},
+        {"lora_rank": 8},
+        {"cpu_save": True},
+        {"max_deferred_experts_per_token": 2},
+    ],
+)
+def test_what_is_lacking_is_named(option):
+    with pytest.raises(NotImplementedError, match=next(iter(option))):
+        wrapper("", **option)
+
+
+def test_misuse(tmp_path):
+    (tmp_path / "_layer_0/_numa_0").mkdir(parents=True)
+    (tmp_path / "_layer_0/_numa_0/INT4_gate_0_8Byte_quant_.kt").touch()
+    with pytest.raises(NotImplementedError, match="converted files"):
+        loaded(tmp_path)
+    checkpoint(tmp_path)
+    with pytest.raises(ValueError, match="method: FP8 does not fit"):
+        loaded(tmp_path, method="FP8")
+    with pytest.raises(RuntimeError, match="load_weights first"):
+        wrapper(tmp_path).forward(*batch(1), 0)
+    with pytest.raises(NotImplementedError, match="weight export"):
+        wrapper(tmp_path).submit_write_weight_scale_to_buffer(1, 0, [], [], [], [])
+
+
+def test_masks_and_capture_sizes():
+    frequencies = torch.tensor([[5.0, 1, 7], [6, 2, 0]])
+    assert generate_gpu_experts_masks(frequencies, 2).tolist() == [[False, False, True], [True, False, False]]
+    assert generate_gpu_experts_masks(frequencies, 99).all() and not generate_gpu_experts_masks(frequencies, -1).any()
+    KTMoEWrapper.set_capture_batch_sizes([1, 4])
+    assert KTMoEWrapper.get_capture_batch_sizes() == [1, 4]
+
+
+def test_install_reaches_worker_processes():
+    check = "import kt_kernel; assert kt_kernel.KTMoEWrapper.__module__.startswith('moe_cpu')"
+    worker = f"subprocess.run([sys.executable, '-c', {check!r}], check=True)"
+    script = f"import subprocess, sys, moe_cpu.kt; moe_cpu.kt.install(); {check}; {worker}"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.fixture(params=["memory operations", "callbacks"])
+def stream(request, monkeypatch):
+    link = StandIn(request.param == "memory operations")
+    monkeypatch.setattr(KTMoEWrapper, "_link", lambda self, device: link)
+    return link
+
+
+def test_submit_returns_before_the_stream_runs(tmp_path, stream):
+    (values,), inputs, gate = checkpoint(tmp_path), batch(5), threading.Event()
+    layer = loaded(tmp_path)
+    stream.enqueue(gate.wait)
+    found = layer.forward(*inputs, 0)
+    gate.set()
+    stream.synchronize()
+    assert error(found, expected(values, layer.gpu_experts_mask, *inputs)) < 5e-3
+
+
+def test_graphs_outlive_their_layers_and_see_new_inputs_and_masks(tmp_path, stream):
+    values, graphs = checkpoint(tmp_path, layers=2), []
+    layers = [loaded(tmp_path, layer) for layer in range(2)]
+    masks = [layer.gpu_experts_mask for layer in layers]
+    for inputs in map(batch, (1, 3, 16)):
+        with stream.capture() as graph:
+            graphs.append((graph, inputs, [layer.forward(*inputs, 0) for layer in layers]))
+    layers[0].forward(*batch(100), 0)
+    del layers
+    gc.collect()
+    KTMoEWrapper.clear_buffer_cache()
+    assert stream.freed == 2
+    for turn in range(60):
+        graph, inputs, outputs = graphs[turn % 3]
+        for tensor, fresh in zip(inputs, batch(len(inputs[0])), strict=True):
+            tensor.copy_(fresh)
+        masks[turn % 2].copy_(torch.arange(7) == turn % 7)
+        time.sleep(0.15 if turn == 30 else 0)  # The poller starts to nap.
+        stream.replay(graph)
+        assert all(error(outputs[at], expected(values[at], masks[at], *inputs)) < 8e-3 for at in range(2))
+
+
+def test_a_failure_releases_the_stream_and_is_raised_at_the_next_call(tmp_path, stream):
+    checkpoint(tmp_path)
+    layer, inputs = loaded(tmp_path, mask=PLACES == 0, load_masked_experts=False), batch(2)
+    with stream.capture() as graph:
+        output = layer.forward(*inputs, 0)
+    layer.gpu_experts_mask[1] = False
+    stream.replay(graph)
+    layer.gpu_experts_mask[1] = True
+    assert output.isnan().all()
+    with pytest.raises(ValueError, match="expert 1 is unmasked"):
+        layer.forward(*inputs, 0)
+    stream.replay(graph)
+    assert output.isfinite().all()
+
+
+def test_calls_allocate_no_more_and_an_idle_poller_sleeps(tmp_path, stream):
+    checkpoint(tmp_path)
+    layer, counts = loaded(tmp_path), []
+    for _ in range(2):
+        for tokens in range(1, 40):
+            layer.forward(*batch(tokens), 0)
+        counts.append(len(stream.memory))
+    stream.synchronize()
+    assert counts[0] == counts[1]
+    time.sleep(0.3)
+    (poller,) = (
+        task.parent / "stat" for task in Path("/proc/self/task").glob("*/comm") if task.read_text() == "moe-poller\n"
+    )
+    assert [time.sleep(0.005) or poller.read_text().split()[2] for _ in range(20)].count("S") >= 15
+
+
+def test_exit_with_work_in_flight(tmp_path):
+    checkpoint(tmp_path)
+    script = f"""
+from test_kt import *
+link = StandIn(True)
+KTMoEWrapper._link = lambda self, device: link
+layer, inputs = loaded({str(tmp_path)!r}), batch(2000)
+for _ in range(200):
+    layer.forward(*inputs, 0)
+assert link.queue.unfinished_tasks
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, timeout=300)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no NVIDIA GPU: the hand-off ran only against a stand-in")
+def test_the_example_on_a_real_gpu():
+    subprocess.run([sys.executable, Path(__file__).parents[2] / "examples/hybrid.py", "--replays", "300"], check=True)
