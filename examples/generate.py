@@ -66,9 +66,7 @@ def main() -> None:
         decode, prefill = (
             f"{own:.1f} ({own / base:.1f}x)" for own, base in zip(medians[name], medians["grouped_mm"], strict=True)
         )
-        print(
-            f"{name:13} {decode:>16} {prefill:>17} {loss:7.3f} {math.exp(loss):11.3f} {size / 2**30:6.2f}"
-        )
+        print(f"{name:13} {decode:>16} {prefill:>17} {loss:7.3f} {math.exp(loss):11.3f} {size / 2**30:6.2f}")
     if not abs(losses["moe_cpu"] - losses["grouped_mm"]) <= 0.02:
         raise SystemExit("the losses differ by more than 0.02")
 

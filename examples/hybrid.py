@@ -128,9 +128,7 @@ def time_hand_off() -> None:
 
     times = microseconds({"flags": exchange(False), "callbacks": exchange(True)})
     flags, callbacks = times["flags"], times["callbacks"]
-    print(
-        f"hand-off: {flags:.1f} us with flags, {callbacks:.1f} us with two callbacks ({flags / callbacks:.0%})"
-    )
+    print(f"hand-off: {flags:.1f} us with flags, {callbacks:.1f} us with two callbacks ({flags / callbacks:.0%})")
 
 
 def time_overlap(layers: list[Layer]) -> None:
@@ -142,9 +140,7 @@ def time_overlap(layers: list[Layer]) -> None:
     blocks["neither"] = lambda layer, x, *routing: x
     times = microseconds({name: lambda block=block: one.run(layers, block) for name, block in blocks.items()})  # type: ignore[misc]
     gpu, cpu, both = (times[name] - times["neither"] for name in ("gpu", "cpu", "both"))
-    print(
-        f"a layer, with one expert on the CPU: GPU alone {gpu:.0f} us, CPU alone {cpu:.0f} us, both {both:.0f} us"
-    )
+    print(f"a layer, with one expert on the CPU: GPU alone {gpu:.0f} us, CPU alone {cpu:.0f} us, both {both:.0f} us")
     print(f"{min(gpu + cpu - both, gpu, cpu) / cpu:.0%} of the CPU's time overlaps the GPU's")
 
 
@@ -158,9 +154,7 @@ def main() -> None:
     layers = [Layer(index, arguments.threads) for index in range(LAYERS)]
     for layer in layers:
         layer.place(torch.rand(EXPERTS) < 0.5)
-    print(
-        f"{torch.cuda.get_device_name()}; {layers[0].cpu.isa} on {arguments.threads} threads"
-    )
+    print(f"{torch.cuda.get_device_name()}; {layers[0].cpu.isa} on {arguments.threads} threads")
     check(layers, arguments.replays)
     time_hand_off()
     time_overlap(layers)

@@ -1,1 +1,90 @@
-fn main() {}
+//! `cargo xtask`: everything that CI runs, and the benchmarks.
+
+mod api;
+mod asm;
+mod checks;
+mod install;
+mod shell;
+
+use anyhow::Result;
+use clap::Parser;
+use shell::{cargo, python_environment, run};
+
+#[derive(Parser)]
+enum Task {
+    /// Set up what the tests need, and run them all
+    Test {
+        /// Also test the kernels under a runner, which must offer these targets: "amx,avx512=sde -spr --"
+        #[arg(long, value_name = "TARGETS=COMMAND")]
+        runner: Vec<String>,
+    },
+    /// Run rustfmt, clippy, rustdoc, ruff and mypy, and compare the public API with its record
+    Lint,
+    /// Run `moe bench` in every format and the criterion benchmarks
+    Bench {
+        /// Instead, time kt-kernel, ONNX Runtime and PyTorch in turn with us, and draw the roofline plot
+        #[arg(long)]
+        peers: bool,
+        /// Passed on to `moe bench`, or to benchmarks/peers.py
+        #[arg(last = true)]
+        flags: Vec<String>,
+    },
+    /// Make many checked calls from several threads, and watch resident memory
+    Soak {
+        #[arg(default_value_t = 1_000_000)]
+        calls: usize,
+    },
+    /// Check the hot loops in the release build's disassembly
+    Asm {
+        /// Print each loop's instructions, loads and spills
+        #[arg(long)]
+        counts: bool,
+    },
+    /// Add whatever is new in the public API to its record
+    RecordApi,
+    /// Install and run the committed project outside the checkout, in each way that users can
+    Installs,
+    /// Run each fuzz target
+    Fuzz {
+        #[arg(default_value_t = 600)]
+        seconds: usize,
+    },
+}
+
+fn bench(peers: bool, flags: &[String]) -> Result<()> {
+    run(&mut cargo("build --release"))?;
+    if peers {
+        return run(python_environment("peers")?.command("python benchmarks/peers.py").arg(shell::moe()).args(flags));
+    }
+    for format in ["bf16", "fp8", "int8", "awq", "k2", "mxfp4"] {
+        run(std::process::Command::new(shell::moe()).args(["bench", "--format", format]).args(flags))?;
+    }
+    run(&mut cargo("bench -p moe-kernels --bench parts"))
+}
+
+/// Sanitizers need a nightly compiler, so guard pages and debug assertions stand in for them.
+fn fuzz(seconds: usize) -> Result<()> {
+    if cargo("fuzz --version").output().is_ok_and(|done| !done.status.success()) {
+        run(&mut cargo("install --locked cargo-fuzz"))?;
+    }
+    for target in ["config", "tensors", "cache", "forward"] {
+        run(&mut cargo(&format!(
+            "fuzz run --sanitizer none {target} -- -max_total_time={seconds} -max_len=256 -timeout=10"
+        )))?;
+    }
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    std::env::set_current_dir(shell::root())?;
+    match Task::parse() {
+        Task::Test { runner } => checks::test(&runner),
+        Task::Lint => checks::lint(),
+        Task::Bench { peers, flags } => bench(peers, &flags),
+        Task::Soak { calls } => run(&mut cargo(&format!("run --release -p moe-kernels --example soak {calls}"))),
+        Task::Asm { counts } => asm::check(counts),
+        Task::RecordApi => api::compare(true),
+        Task::Installs => install::all(),
+        Task::Fuzz { seconds } => fuzz(seconds),
+    }
+}

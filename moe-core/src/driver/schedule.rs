@@ -14,7 +14,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::AcqRel};
 
 /// Tasks are made small enough for each worker to have about this many.
-const TASKS_PER_WORKER: usize = 12;
+const TASKS_PER_WORKER: usize = 6;
 
 /// One token in one expert.
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -20,7 +20,7 @@ impl<I: Integer, const PLANES: usize> Bytes<I, PLANES> {
 impl<I: Integer, const PLANES: usize> Tile for Bytes<I, PLANES> {
     const SUMS: usize = PLANES;
     const FETCHES: usize = I::BITS + 1;
-    const TOKENS: [usize; 2] = if PLANES == 1 { [4, 6] } else { [2, 4] };
+    const TOKENS: [usize; 2] = if PLANES == 1 { [4, 6] } else { [2, 5] };
 
     #[inline(always)]
     unsafe fn multiply<S: Simd, const TOKENS: usize, const PANELS: usize>(s: S, pass: &Pass) {

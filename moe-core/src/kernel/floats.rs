@@ -14,7 +14,14 @@ pub(super) struct Floats<F, const LIFTED: bool>(PhantomData<F>);
 impl<F: Format, const LIFTED: bool> Tile for Floats<F, LIFTED> {
     const SUMS: usize = 1;
     const FETCHES: usize = F::BITS + (F::BITS <= 8) as usize;
-    const TOKENS: [usize; 2] = [4, 4];
+    // The plain kernel of a quantized format runs only for wild matrices, so it keeps few shapes.
+    const TOKENS: [usize; 2] = if LIFTED {
+        [5, 8]
+    } else if F::BITS > 8 {
+        [6, 8]
+    } else {
+        [4, 4]
+    };
 
     #[inline(always)]
     unsafe fn multiply<S: Simd, const TOKENS: usize, const PANELS: usize>(s: S, pass: &Pass) {

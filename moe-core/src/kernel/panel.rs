@@ -129,6 +129,14 @@ impl Ahead {
         self.at = self.at.wrapping_add(self.stride);
     }
 
+    /// As [`Self::fetch`] on two streams, for bytes that would crowd the first-level cache until they are wanted.
+    #[inline(always)]
+    pub fn fetch_far<S: Simd>(&mut self, s: S) {
+        s.prefetch_far(std::ptr::without_provenance(self.at));
+        s.prefetch_far(std::ptr::without_provenance(self.at.wrapping_add(self.gap)));
+        self.at = self.at.wrapping_add(self.stride);
+    }
+
     /// Called at least once a step.
     #[inline(always)]
     pub fn turn(&mut self) {

@@ -5,7 +5,7 @@ use super::table::Codec;
 use super::{MOST_TOKENS, Runnable};
 use crate::cpu::{Isa, Target};
 use crate::error::{Error, Result, choose};
-use std::{fmt, ops::RangeInclusive, str::FromStr};
+use std::{fmt, str::FromStr};
 
 /// How much rounding the kernels may do. It parses from, and prints as, `accurate` or `fast`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -91,18 +91,20 @@ impl fmt::Display for Method {
     }
 }
 
-/// The switch table: a method, the token counts of an expert at which it takes over, and the method that it takes
-/// over from (`None` for any). Rows apply in order, if the format, the CPU and the precision have that method.
-const SWITCHES: [(Method, RangeInclusive<usize>, Option<Method>); 9] = [
-    (Method::Lifted, 1..=MOST_TOKENS, None),
-    (Method::TwoPlanes, 1..=MOST_TOKENS, None),
-    (Method::Words, 5..=MOST_TOKENS, Some(Method::Floats)),
-    (Method::Words, 4..=MOST_TOKENS, Some(Method::Lifted)),
-    (Method::Words, 5..=MOST_TOKENS, Some(Method::TwoPlanes)),
-    (Method::DotBf16, 3..=MOST_TOKENS, None),
-    (Method::OnePlane, 1..=MOST_TOKENS, None),
-    (Method::TilesBf16, 5..=MOST_TOKENS, None),
-    (Method::TilesInt8, 5..=32, None),
+/// The switch table. A row is a method; the counts of an expert's tokens from which it takes over, with 256-bit and
+/// with 512-bit vectors; and the method that it takes over from, or `None` for any. Rows apply in order, if the format,
+/// the CPU and the precision have their method. `moe bench --switches` times both sides of each.
+const SWITCHES: [(Method, [usize; 2], Option<Method>); 10] = [
+    (Method::Lifted, [1, 1], None),
+    (Method::TwoPlanes, [1, 1], None),
+    (Method::Words, [7, 9], Some(Method::Floats)),
+    (Method::Words, [6, 7], Some(Method::Lifted)),
+    (Method::Words, [5, 11], Some(Method::TwoPlanes)),
+    (Method::DotBf16, [3, 3], None),
+    (Method::OnePlane, [1, 1], None),
+    (Method::TilesBf16, [5, 5], None),
+    (Method::TilesInt8, [5, 5], None),
+    (Method::TilesBf16, [17, 17], Some(Method::TilesInt8)),
 ];
 
 /// The kernel for each token count of one format.
@@ -127,7 +129,7 @@ impl Selection {
         for (method, tokens, from) in SWITCHES {
             let allowed = precision == Precision::Fast || method.precision() == Precision::Accurate;
             let Some(kernel) = find(method, Target::Amx).filter(|_| allowed) else { continue };
-            let slots = by_tokens[tokens.start() - 1..*tokens.end()].iter_mut();
+            let slots = by_tokens[tokens[usize::from(kernel.kernel.target >= Target::Avx512)] - 1..].iter_mut();
             slots.filter(|slot| from.is_none_or(|from| from == slot.kernel.method)).for_each(|slot| *slot = kernel);
         }
         if let Some((method, target)) = forced {

@@ -148,7 +148,7 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
                         }
                     }
                     for _ in 0..fetches {
-                        ahead.fetch::<_, 2>(s);
+                        ahead.fetch_far(s);
                     }
                     for panel in 0..2 {
                         if round == panel.min(rounds - 1) {

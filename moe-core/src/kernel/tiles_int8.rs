@@ -81,7 +81,7 @@ unsafe fn multiply<I: Integer>(s: Amx, call: &mut Call) {
                             }
                             tiles.store_sums(scratch.add(SUMS_AT + step % 2 * SUMS), 2 * LINE);
                             for _ in 0..I::BITS + 1 {
-                                ahead.fetch::<_, 2>(s);
+                                ahead.fetch_far(s);
                             }
                         }
                         if round == 0 && turn < steps {

@@ -10,9 +10,6 @@ use super::stream::{even_runs, with_count};
 use crate::pack::layout::{Layout, STEP, STRIP};
 use crate::simd::{LANES, LINE, Simd};
 
-/// Prefetches for each step, in decoding and in each pass.
-const FETCHES: usize = 8;
-
 /// Some steps of one or two panels, decoded: for each pair of columns, a line for each panel.
 pub(super) struct Block<'a> {
     words: *mut u8,
@@ -77,7 +74,9 @@ pub(super) unsafe fn run<S: Words, F: Format>(call: &mut Call) {
                 0 => (call.panel(index + panels), block_bytes.min(layout.panel_bytes)),
                 left => (Walk::new(layout, panel, first + steps).codes, block_bytes * left.min(depth) / depth),
             };
-            let ahead = Ahead::new(next, layout.panel_bytes, bytes, (1 + passes) * steps * FETCHES);
+            // Memory is faster in two streams, so a single panel's next block is fetched as two halves.
+            let (gap, bytes) = if panels == 2 { (layout.panel_bytes, bytes) } else { (bytes / 2, bytes / 2) };
+            let ahead = Ahead::new(next, gap, bytes, (1 + passes) * panels * steps * STEP / 8);
             let out = call.out.as_mut_ptr().wrapping_add(index * LANES);
             let block = &Block { words: call.scratch.as_mut_ptr(), panel, layout, first, steps, out, out_pitch };
             // SAFETY: the block lies within the call, whose sizes the caller has checked.
@@ -124,9 +123,7 @@ unsafe fn decode<S: Simd, F: Format, const PANELS: usize>(s: S, block: &Block, m
                         s.write(to, pairs[pair]);
                         to = to.wrapping_add(PANELS * LINE);
                     }
-                    for _ in 0..FETCHES / 4 / PANELS {
-                        ahead.fetch::<S, PANELS>(s);
-                    }
+                    ahead.fetch_far(s);
                 }
                 fresh = walk.advance::<F>(layout);
             }
@@ -153,8 +150,8 @@ unsafe fn tile<S: Simd, const TOKENS: usize, const PANELS: usize>(
         for four in 0..block.steps * STEP / 8 {
             unroll!(index in [0 1 2 3] {
                 let pair = 4 * four + index;
-                if index.is_multiple_of(2) {
-                    ahead.fetch::<S, PANELS>(s);
+                if index.is_multiple_of(4 / PANELS) {
+                    ahead.fetch_far(s);
                 }
                 for token in 0..TOKENS {
                     let value = s.read_splat(values[token].add(4 * pair));

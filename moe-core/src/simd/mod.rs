@@ -127,6 +127,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
 
+    /// As [`Self::prefetch`], into the second-level cache.
+    #[inline(always)]
+    fn prefetch_far(self, _address: *const u8) {}
+
     /// Adds to each f32 lane the two products of its bf16 halves.
     #[inline(always)]
     fn dot_bf16(self, sum: Self::V, a: Self::V, b: Self::V) -> Self::V {

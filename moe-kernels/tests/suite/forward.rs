@@ -9,7 +9,7 @@ fn all_tokens_on_one_expert_at_tile_edges() {
     for (subject, isa) in subjects().iter().flat_map(|subject| isas().map(move |isa| (subject, isa))) {
         let fixture = Fixture::new(subject.name, [2, 1, 96, 64]);
         let experts = fixture.load(Options::new().isa(isa));
-        for tokens in [1, 2, 3, 4, 5, 7, 31, 32, 33, 65, 97, 200] {
+        for tokens in [1, 2, 3, 4, 5, 7, 11, 17, 31, 32, 33, 65, 97, 200] {
             assert_accurate(fixture.run(&experts, &vec![1; tokens]).1, (subject.name, isa, tokens));
         }
     }

@@ -136,5 +136,6 @@ impl<const T: u8> Simd for Zmm<T> {
             dot_bf16(sum, a, b)
         }
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        fn prefetch_far(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
 }

@@ -1,0 +1,31 @@
+"""Times grouped top-k beside the same rule in PyTorch: 256 experts, 8 groups of which 4 are kept, k = 8.
+
+It needs moe_cpu and PyTorch. Both sides are called from Python, whose overhead counts against ours.
+"""
+
+import timeit
+from functools import partial
+
+import moe_cpu
+import torch
+
+
+def in_pytorch(logits: torch.Tensor, bias: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    scores = logits.sigmoid()
+    biased = (scores + bias).view(-1, 8, 32)
+    kept = biased.topk(2).values.sum(-1).topk(4, sorted=False).indices
+    dropped = torch.ones(len(logits), 8, dtype=torch.bool).scatter_(1, kept, False)
+    ids = biased.masked_fill(dropped[..., None], -torch.inf).flatten(1).topk(8).indices
+    weights = scores.gather(1, ids)
+    return ids, 2.5 * weights / (weights.sum(1, keepdim=True) + 1e-20)
+
+
+torch.manual_seed(0)
+torch.set_num_threads(2)
+for tokens in (1, 512):
+    given, selection_bias = torch.randn(tokens, 256), torch.randn(256)
+    ours = partial(moe_cpu.grouped_topk, given, given, 8, True, 8, 4, selection_bias, 2.5)
+    theirs = partial(in_pytorch, given, selection_bias)
+    torch.testing.assert_close(ours(), theirs(), check_dtype=False)
+    own, other = (1e4 * sorted(timeit.repeat(call, number=100, repeat=5))[2] for call in (ours, theirs))
+    print(f"{tokens:3} tokens: {own:.1f} us, PyTorch {other:.1f} us, {other / own:.1f} times as fast")

@@ -1,0 +1,120 @@
+//! Reads the release build's disassembly. A kernel that is not inlined into its entry is still right, but far slower,
+//! so no test would notice.
+
+use crate::shell::{cargo, command, moe, read, run};
+use anyhow::{Result, ensure};
+use std::collections::BTreeMap;
+
+/// A kernel, as words in its symbol; then the multiplication that it must hold, and the registers that this must use.
+const HOT: [(&[&str], &str, &str); 19] = [
+    (&["enter_avx2:", "::Floats<"], "vfmadd", "ymm"),
+    (&["enter_avx2:", "::Bytes<"], "vpmaddubsw", "ymm"),
+    (&["enter_avx2:", "Words>::multiply"], "vpmaddwd", "ymm"),
+    (&["enter_avx2:", "::Tokens<"], "vfmadd", "ymm"),
+    (&["enter_avx2:", "::Activate>"], "vfmadd", "ymm"),
+    (&["enter_avx_vnni:", "::Bytes<"], "{vex} vpdpbusd", "ymm"),
+    (&["enter_avx_vnni:", "Words>::multiply"], "{vex} vpdpwssd", "ymm"),
+    (&["enter_avx512:", "::Floats<"], "vfmadd", "zmm"),
+    (&["enter_avx512:", "::Bytes<"], "vpmaddubsw", "zmm"),
+    (&["enter_avx512:", "Words>::multiply"], "vpmaddwd", "zmm"),
+    (&["enter_avx512:", "::Tokens<"], "vfmadd", "zmm"),
+    (&["enter_avx512:", "::Activate>"], "vfmadd", "zmm"),
+    (&["enter_avx512:", "::Accumulate>"], "vfmadd", "zmm"),
+    (&["enter_avx512_vnni:", "::Bytes<"], "vpdpbusd", "zmm"),
+    (&["enter_avx512_vnni:", "Words>::multiply"], "vpdpwssd", "zmm"),
+    (&["enter_avx512_vbmi:", "::Bytes<"], "vpdpbusd", "zmm"),
+    (&["enter_avx512_bf16:", "::DotBf16"], "vdpbf16ps", "zmm"),
+    (&["enter_amx:", "tiles_bf16"], "tdpbf16ps", "tmm"),
+    (&["enter_amx:", "tiles_int8"], "tdpbssd", "tmm"),
+];
+
+struct Function<'a> {
+    name: &'a str,
+    /// Addresses and instructions.
+    code: Vec<(u64, &'a str)>,
+}
+
+impl<'a> Function<'a> {
+    fn parse(block: &'a str) -> Option<Self> {
+        let (head, body) = block.split_once(">:\n")?;
+        let instruction = |line: &'a str| {
+            line.split_once(":\t").and_then(|(at, text)| Some((u64::from_str_radix(at.trim(), 16).ok()?, text)))
+        };
+        Some(Self { name: head.split_once(" <")?.1, code: body.lines().filter_map(instruction).collect() })
+    }
+
+    /// The shortest loop that holds most of the multiplications that any loop holds.
+    fn hot_loop(&self, multiplies: impl Fn(&str) -> bool) -> Option<Vec<&'a str>> {
+        let body = |&(end, jump): &(u64, &str)| {
+            let start = u64::from_str_radix(jump.strip_prefix('j')?.split_whitespace().nth(1)?, 16)
+                .ok()
+                .filter(|&start| start >= self.code[0].0)?;
+            Some(
+                self.code
+                    .iter()
+                    .filter(|(at, _)| (start..=end).contains(at))
+                    .map(|&(_, text)| text)
+                    .collect::<Vec<_>>(),
+            )
+        };
+        let (loops, count) = (self.code.iter().filter_map(body).collect::<Vec<_>>(), |body: &[&str]| {
+            body.iter().filter(|text| multiplies(text)).count()
+        });
+        let most = loops.iter().map(|body| count(body)).max().filter(|&most| most > 0)?;
+        loops.into_iter().filter(|body| 3 * count(body) >= 2 * most).min_by_key(Vec::len)
+    }
+}
+
+pub fn check(print_counts: bool) -> Result<()> {
+    run(&mut cargo("build --release --locked"))?;
+    let listing = read(command("objdump --disassemble --demangle --no-show-raw-insn -M intel").arg(moe()))?;
+    let functions: Vec<_> = listing.split("\n\n").filter_map(Function::parse).collect();
+    for Function { name, .. } in &functions {
+        let is_primitive = name.contains("core_arch::x86") && !name.contains("xgetbv")
+            || name.contains("simd::x86::avx") && !name.contains('<');
+        ensure!(!is_primitive, "{name} was not inlined into a function that has its CPU features");
+    }
+    let mut rows = BTreeMap::new();
+    for (words, instruction, registers) in HOT {
+        let multiplies = |text: &str| text.starts_with(instruction) && text.contains(registers);
+        // An entry that was kept apart leaves a stub, which only passes control on.
+        let is_kernel =
+            |function: &&Function| words.iter().all(|word| function.name.contains(word)) && function.code.len() > 12;
+        let mut found = 0;
+        for function in functions.iter().filter(is_kernel) {
+            let body = function.hot_loop(multiplies).unwrap_or_default();
+            ensure!(!body.is_empty(), "{} has no loop with {instruction} on {registers}", function.name);
+            let count = |test: &dyn Fn(&str) -> bool| body.iter().filter(|text| test(text)).count();
+            let is_vector = |text: &str| text.starts_with(['v', '{']) || text.starts_with("tile");
+            let loads = count(&|text| {
+                is_vector(text) && text.split_once(',').is_some_and(|(_, sources)| sources.contains('['))
+            });
+            let spills = count(&|text| is_vector(text) && text.split(',').next().is_some_and(|to| to.contains("[rsp")));
+            let name = function.name.rsplit_once("::{closure").map_or(function.name, |(name, _)| name);
+            let name: Vec<_> = name
+                .split(['<', '>', ',', ' '])
+                .filter_map(|path| path.rsplit("::").find(|word| !matches!(*word, "" | "apart" | "run")))
+                .collect();
+            let row: &mut Vec<_> = rows.entry(name.join(" ")).or_default();
+            row.push([count(&multiplies), body.len(), loads, spills]);
+            found += 1;
+        }
+        ensure!(found > 0, "no function is named like {words:?}");
+    }
+    for (name, tiles) in rows.iter().filter(|_| print_counts) {
+        let per_multiply = |[multiplies, rest @ ..]: &[usize; 4]| {
+            format!("{multiplies:>3}: {:.2?}", rest.map(|count| count as f64 / *multiplies as f64))
+        };
+        let by_density = |a: &&[usize; 4], b: &&[usize; 4]| (a[1] * b[0]).cmp(&(b[1] * a[0]));
+        let ends = [tiles.iter().max_by(by_density), tiles.iter().min_by(by_density)]
+            .map(|tile| tile.map(per_multiply).unwrap_or_default());
+        println!("{name:<70} {}  {}", ends[0], ends[1]);
+    }
+    if print_counts {
+        println!(
+            "For the thinnest and the densest tile: multiplies in the loop, then [instructions, loads, spills] for each"
+        );
+    }
+    println!("{} hot loops hold their instructions", rows.values().map(Vec::len).sum::<usize>());
+    Ok(())
+}
