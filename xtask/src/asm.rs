@@ -43,7 +43,7 @@ impl<'a> Function<'a> {
         Some(Self { name: head.split_once(" <")?.1, code: body.lines().filter_map(instruction).collect() })
     }
 
-    /// The shortest loop that holds most of the multiplications that any loop holds.
+    /// The shortest loop that holds most of the multiplications that any loop holds, and any prefetches.
     fn hot_loop(&self, multiplies: impl Fn(&str) -> bool) -> Option<Vec<&'a str>> {
         let body = |&(end, jump): &(u64, &str)| {
             let start = u64::from_str_radix(jump.strip_prefix('j')?.split_whitespace().nth(1)?, 16)
@@ -61,7 +61,8 @@ impl<'a> Function<'a> {
             body.iter().filter(|text| multiplies(text)).count()
         });
         let most = loops.iter().map(|body| count(body)).max().filter(|&most| most > 0)?;
-        loops.into_iter().filter(|body| 3 * count(body) >= 2 * most).min_by_key(Vec::len)
+        let fetches = |body: &[&str]| body.iter().any(|text| text.starts_with("prefetch"));
+        loops.into_iter().filter(|body| 3 * count(body) >= 2 * most).min_by_key(|body| (!fetches(body), body.len()))
     }
 }
 
@@ -93,7 +94,10 @@ pub fn check(print_counts: bool) -> Result<()> {
             let name = function.name.rsplit_once("::{closure").map_or(function.name, |(name, _)| name);
             let name: Vec<_> = name
                 .split(['<', '>', ',', ' '])
-                .filter_map(|path| path.rsplit("::").find(|word| !matches!(*word, "" | "apart" | "run")))
+                .filter_map(|path| {
+                    path.rsplit("::")
+                        .find(|word| !matches!(*word, "" | "()" | "as" | "apart" | "run" | "simd" | "stream"))
+                })
                 .collect();
             let row: &mut Vec<_> = rows.entry(name.join(" ")).or_default();
             row.push([count(&multiplies), body.len(), loads, spills]);

@@ -22,7 +22,11 @@ struct Block {
 
 impl Block {
     fn pack(&self) -> Result<Experts> {
-        let values = self.weights.iter().map(|weight| weight.flatten_all()?.to_vec1::<f32>()).collect::<candle_core::Result<Vec<_>>>()?;
+        let values = self
+            .weights
+            .iter()
+            .map(|weight| weight.flatten_all()?.to_vec1::<f32>())
+            .collect::<candle_core::Result<Vec<_>>>()?;
         let [gate, up, down] = [0, 1, 2].map(|at| moe_bf16::Tensor::new(&values[at], self.weights[at].dims()));
         // candle runs on rayon, so the experts use that pool too.
         let config = Config::new(EXPERTS, TOP_K, HIDDEN, WIDTH).options(Options::new().threads(Threads::rayon()));
@@ -60,7 +64,11 @@ impl Block {
 
 fn main() -> Result<()> {
     let random = |shape: &[usize], size: f32| Tensor::rand(-size, size, shape, &Device::Cpu);
-    let weights = [random(&[EXPERTS, WIDTH, HIDDEN], 0.04)?, random(&[EXPERTS, WIDTH, HIDDEN], 0.04)?, random(&[EXPERTS, HIDDEN, WIDTH], 0.06)?];
+    let weights = [
+        random(&[EXPERTS, WIDTH, HIDDEN], 0.04)?,
+        random(&[EXPERTS, WIDTH, HIDDEN], 0.04)?,
+        random(&[EXPERTS, HIDDEN, WIDTH], 0.06)?,
+    ];
     let block = Block { router: random(&[EXPERTS, HIDDEN], 0.04)?, weights };
     let (experts, mut workspace) = (block.pack()?, Workspace::new());
     for (tokens, calls) in [(1, 41), (256, 5)] {
@@ -72,10 +80,17 @@ fn main() -> Result<()> {
             ratios.push((middle - start).div_duration_f64(middle.elapsed()));
             let norm = |tensor: &Tensor| tensor.to_dtype(DType::F64)?.sqr()?.sum_all()?.sqrt()?.to_scalar::<f64>();
             let error = norm(&(found - &expected)?)? / norm(&expected)?;
-            worst = if error < 5e-3 { worst.max(error) } else { return Err(format!("error {error} is over the budget").into()) };
+            worst = if error < 5e-3 {
+                worst.max(error)
+            } else {
+                return Err(format!("error {error} is over the budget").into());
+            };
         }
         ratios.sort_by(f64::total_cmp);
-        println!("{tokens:>3} tokens: {:.1} times as fast as candle's loop, error at most {worst:.1e}", ratios[calls / 2]);
+        println!(
+            "{tokens:>3} tokens: {:.1} times as fast as candle's loop, error at most {worst:.1e}",
+            ratios[calls / 2]
+        );
     }
     Ok(())
 }

@@ -63,8 +63,8 @@ impl<'a> Rounds<'a> {
 
     pub fn run(self, queues: &[Queue]) -> Result<()> {
         let (threads, schedule) = (self.experts.threads(), &self.schedule);
-        // SAFETY: a worker runs one task at a time, and each task asks for its worker's scratch once.
         let local = |worker| {
+            // SAFETY: a worker runs one task at a time, and each task asks for its worker's scratch once.
             Local::new(&self.experts.blueprint, unsafe {
                 self.locals.write(worker * self.local_bytes, self.local_bytes)
             })

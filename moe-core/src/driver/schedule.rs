@@ -6,7 +6,7 @@
 use super::blueprint::{Blueprint, Slice};
 use super::scratch::{Scratch, lanes, take};
 use crate::Batch;
-use crate::kernel::{MOST_STRIPS, MOST_TOKENS, even_runs};
+use crate::kernel::{MOST_TOKENS, even_runs, most_strips};
 use crate::memory::atomics;
 use crate::pack::layout::STRIP;
 use bytemuck::{Pod, Zeroable};
@@ -90,7 +90,8 @@ impl<'a> Schedule<'a> {
             let wanted = readers.fold(0, |wanted, matrix| wanted | 1 << matrix.kernel(job.tokens).encoding() as u8);
             rows[job.first..][..job.tokens].iter().for_each(|row| encodings[row.token as usize] |= wanted);
         }
-        let size = |strips: usize| (strips / (TASKS_PER_WORKER * scratch.workers)).clamp(1, MOST_STRIPS);
+        let most = most_strips(jobs.iter().map(|job| job.tokens).max().unwrap_or(1));
+        let size = |strips: usize| (strips / (TASKS_PER_WORKER * scratch.workers)).clamp(1, most);
         let (hidden_strips, sums) = (blueprint.plan.config.hidden.div_ceil(STRIP), parts * lanes(tokens));
         let (up_strips, down_strips, mut total) = (size(up_total), size(hidden_strips * sums), 0);
         for index in 0..parts * jobs.len() {

@@ -3,7 +3,7 @@
 use super::blueprint::Blueprint;
 use super::schedule::Job;
 use crate::kernel::encode::Encoding;
-use crate::kernel::{MOST_STRIPS, MOST_TOKENS, SCRATCH_BYTES};
+use crate::kernel::{MOST_PRODUCTS, SCRATCH_BYTES};
 use crate::pack::layout::{STEP, STRIP};
 use crate::simd::LINE;
 
@@ -17,7 +17,7 @@ const LANES_WHEN_FEW: usize = 4;
 /// Tokens that are reordered for a matrix at a time.
 pub(super) const REORDERED_TOKENS: usize = 24;
 /// Floats in the output of one call of a kernel.
-const PRODUCTS: usize = MOST_TOKENS * MOST_STRIPS * STRIP;
+const PRODUCTS: usize = MOST_PRODUCTS * STRIP;
 
 /// How many separate sums each part keeps for a chunk.
 pub(super) fn lanes(tokens: usize) -> usize {

@@ -18,7 +18,6 @@ impl<I: Integer, const PLANES: usize> Bytes<I, PLANES> {
 }
 
 impl<I: Integer, const PLANES: usize> Tile for Bytes<I, PLANES> {
-    const SUMS: usize = PLANES;
     const FETCHES: usize = I::BITS + 1;
     const TOKENS: [usize; 2] = if PLANES == 1 { [4, 6] } else { [2, 5] };
 
@@ -47,7 +46,7 @@ impl<I: Integer, const PLANES: usize> Tile for Bytes<I, PLANES> {
                         ahead.fetch::<S, PANELS>(s);
                     }
                     for panel in 0..PANELS {
-                        let weights = I::unsigned(s, s.read(codes.add(panel * layout.panel_bytes + line * LINE)), half);
+                        let weights = I::unsigned(s, s.read(codes.add(panel * pass.gap + line * LINE)), half);
                         for token in 0..TOKENS {
                             for plane in 0..PLANES {
                                 let value = s.read_splat(values[token].add(at + plane * STEP + 4 * quad));
@@ -65,7 +64,7 @@ impl<I: Integer, const PLANES: usize> Tile for Bytes<I, PLANES> {
                     }
                 });
                 for panel in 0..PANELS {
-                    let group = Header::read::<I>(s, layout, header.add(panel * layout.panel_bytes));
+                    let group = Header::read::<I>(s, layout, header.add(panel * pass.gap));
                     let zeros = s.float_from_i32(s.sub_i32(s.zero(), group.zeros));
                     let offsets = if I::ZEROS { zeros } else { s.splat(-I::OFFSET) };
                     for token in 0..TOKENS {

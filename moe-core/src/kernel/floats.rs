@@ -12,7 +12,6 @@ use std::marker::PhantomData;
 pub(super) struct Floats<F, const LIFTED: bool>(PhantomData<F>);
 
 impl<F: Format, const LIFTED: bool> Tile for Floats<F, LIFTED> {
-    const SUMS: usize = 1;
     const FETCHES: usize = F::BITS + (F::BITS <= 8) as usize;
     // The plain kernel of a quantized format runs only for wild matrices, so it keeps few shapes.
     const TOKENS: [usize; 2] = if LIFTED {
@@ -33,7 +32,7 @@ impl<F: Format, const LIFTED: bool> Tile for Floats<F, LIFTED> {
             while step < layout.steps {
                 let (header, mut zeros) = (codes, [s.zero(); PANELS]);
                 for panel in 0..PANELS {
-                    zeros[panel] = Header::read::<F>(s, layout, header.add(panel * layout.panel_bytes)).zeros;
+                    zeros[panel] = Header::read::<F>(s, layout, header.add(panel * pass.gap)).zeros;
                 }
                 codes = codes.add(layout.header);
                 let (mut sums, end) = ([[s.zero(); PANELS]; TOKENS], layout.steps.min(step + layout.group_steps));
@@ -49,7 +48,7 @@ impl<F: Format, const LIFTED: bool> Tile for Floats<F, LIFTED> {
                             ahead.fetch::<S, PANELS>(s);
                         }
                         for panel in 0..PANELS {
-                            let codes = codes.add(panel * layout.panel_bytes);
+                            let codes = codes.add(panel * pass.gap);
                             let weights = match LIFTED {
                                 true => F::float(s, words_of::<S, F>(s, codes, k), zeros[panel], k % (32 / F::BITS)),
                                 false => values_of::<S, F>(s, codes, zeros[panel], k),
@@ -63,7 +62,7 @@ impl<F: Format, const LIFTED: bool> Tile for Floats<F, LIFTED> {
                     codes = codes.add(F::BITS * LINE / 4);
                 }
                 for panel in 0..PANELS {
-                    let scales = Header::read::<F>(s, layout, header.add(panel * layout.panel_bytes)).scales;
+                    let scales = Header::read::<F>(s, layout, header.add(panel * pass.gap)).scales;
                     for token in 0..TOKENS {
                         totals[token][panel] = s.mul_add(sums[token][panel], scales, totals[token][panel]);
                     }
@@ -79,7 +78,6 @@ impl<F: Format, const LIFTED: bool> Tile for Floats<F, LIFTED> {
 pub(super) struct DotBf16;
 
 impl Tile for DotBf16 {
-    const SUMS: usize = 1;
     const FETCHES: usize = STEP / 2;
     const TOKENS: [usize; 2] = [10, 10];
 
@@ -97,7 +95,7 @@ impl Tile for DotBf16 {
                     for token in 0..TOKENS {
                         let value = s.read_splat(values[token].add(4 * pair));
                         for panel in 0..PANELS {
-                            let weights = s.read(pass.panel.add(panel * layout.panel_bytes + LINE + pair * LINE));
+                            let weights = s.read(pass.panel.add(panel * pass.gap + LINE + pair * LINE));
                             sums[token][panel] = s.dot_bf16(sums[token][panel], weights, value);
                         }
                     }

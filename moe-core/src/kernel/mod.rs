@@ -33,10 +33,15 @@ use table::Codec;
 
 /// The most tokens in a call.
 pub(crate) const MOST_TOKENS: usize = 96;
-/// The most strips in a call.
-pub(crate) const MOST_STRIPS: usize = 8;
+/// The most strips in a call, times its tokens rounded up to a multiple of 32.
+pub(crate) const MOST_PRODUCTS: usize = 8 * MOST_TOKENS;
 /// Bytes of a call's scratch.
 pub(crate) const SCRATCH_BYTES: usize = 352 << 10;
+
+/// The most strips in a call with this many tokens.
+pub(crate) fn most_strips(tokens: usize) -> usize {
+    MOST_PRODUCTS / tokens.max(1).next_multiple_of(32)
+}
 
 /// One call of a kernel.
 pub(crate) struct Call<'a> {
@@ -107,7 +112,7 @@ impl Runnable {
         let (layout, strips, tokens) = (call.layout, call.strips(), call.records.len());
         let record_bytes = self.encoding().record_bytes(layout.steps);
         assert!(self.codec.reads(layout) && layout.steps > 0 && call.weights.len() == strips * layout.strip_bytes());
-        assert!((1..=MOST_STRIPS).contains(&strips) && (1..=MOST_TOKENS).contains(&tokens));
+        assert!((1..=MOST_TOKENS).contains(&tokens) && (1..=most_strips(tokens)).contains(&strips));
         assert!(call.out.len() == tokens * strips * STRIP && call.scratch.len() >= SCRATCH_BYTES);
         assert!(call.records.iter().all(|record| record.len() >= record_bytes));
         // SAFETY: `find` has checked the target, and the lines above the call.

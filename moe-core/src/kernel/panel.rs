@@ -110,10 +110,10 @@ pub(super) struct Ahead {
 }
 
 impl Ahead {
-    /// Covers `bytes` from `at` in `fetches` calls of [`Self::fetch`].
+    /// Covers `bytes` from `at` in `fetches` calls of [`Self::fetch`], as far as that skips no line.
     #[inline(always)]
     pub fn new(at: *const u8, gap: usize, bytes: usize, fetches: usize) -> Self {
-        Self { at: at.addr(), stride: bytes.div_ceil(fetches), gap, end: usize::MAX, then: 0 }
+        Self { at: at.addr(), stride: bytes.div_ceil(fetches).min(LINE), gap, end: usize::MAX, then: 0 }
     }
 
     #[inline(always)]

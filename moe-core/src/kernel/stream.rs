@@ -1,4 +1,4 @@
-//! The loop of the kernels that decode in registers: strip by strip, a few tokens a pass.
+//! The loop of the kernels that decode in registers: one or two panels and a few tokens a pass.
 
 use super::Call;
 use super::encode::Head;
@@ -7,12 +7,15 @@ use crate::pack::layout::{Layout, STRIP};
 use crate::simd::{LANES, LINE, Simd};
 
 /// How far a single pass prefetches ahead of itself in each panel.
-const DISTANCE: usize = 1024;
+const DISTANCE: usize = 512;
 
 /// One pass over one or two panels.
 pub(super) struct Pass<'a> {
     pub layout: &'a Layout,
     pub panel: *const u8,
+    /// Bytes from the first panel to the second, which is half of the call further on. Memory is faster in long
+    /// streams that are far apart.
+    pub gap: usize,
     records: &'a [&'a [u8]],
     pub ahead: Ahead,
     out: *mut f32,
@@ -46,7 +49,7 @@ impl Pass<'_> {
             for panel in 0..PANELS {
                 let value = s.mul(s.mul(totals[token][panel], s.splat(factor)), scale);
                 // SAFETY: the caller's duty.
-                unsafe { s.write(self.out.add(token * self.out_pitch + panel * LANES).cast(), value) };
+                unsafe { s.write(self.out.add(token * self.out_pitch + panel * self.out_pitch / 2).cast(), value) };
             }
         }
     }
@@ -54,8 +57,6 @@ impl Pass<'_> {
 
 /// One kind of arithmetic on a tile of tokens and panels.
 pub(super) trait Tile {
-    /// Vectors that the tile holds for each token and panel.
-    const SUMS: usize;
     /// Calls of [`Ahead::fetch`] in a step.
     const FETCHES: usize;
     /// The most tokens in a pass, with 256-bit and with 512-bit registers.
@@ -94,49 +95,45 @@ const fn most_tokens<S: Simd, T: Tile>() -> usize {
     T::TOKENS[(S::REGISTERS >= 32) as usize]
 }
 
-const fn both_panels<S: Simd, T: Tile>(tokens: usize) -> bool {
-    S::REGISTERS >= 32 || 4 * tokens * T::SUMS <= S::REGISTERS
-}
-
 /// # Safety
 /// That of a kernel's entry: see [`super::Kernel`].
 pub(super) unsafe fn run<S: Simd, T: Tile>(call: &mut Call) {
     // SAFETY: the caller's duty.
     let s = unsafe { S::assume() };
-    let (layout, panel_bytes, out_pitch) = (call.layout, call.layout.panel_bytes, call.strips() * STRIP);
+    let (layout, panel_bytes, strips) = (call.layout, call.layout.panel_bytes, call.strips());
     let (runs, fetches) = (even_runs(call.records.len(), most_tokens::<S, T>()), layout.steps * T::FETCHES);
-    for strip in 0..call.strips() {
+    // A pass takes two panels where registers allow, and where a lone token has too few sums to hide their latency.
+    let both = S::REGISTERS >= 32 || call.records.len() == 1;
+    let (gap, out_pitch, rounds) = (strips * panel_bytes, strips * STRIP, if both { strips } else { 2 * strips });
+    for first in 0..rounds {
+        let (panel, next) = (call.panel(first), if first + 1 < rounds { call.panel(first + 1) } else { call.next });
         for (index, tokens) in runs.clone().enumerate() {
-            let panels = if both_panels::<S, T>(tokens.len()) { 2 } else { 1 };
-            for first in (2 * strip..2 * strip + 2).step_by(panels) {
-                let panel = call.panel(first);
-                // A single pass runs just behind its own prefetches. Several passes share those of the next strip.
-                let ahead = if runs.len() == 1 {
-                    Ahead::new(panel.wrapping_add(DISTANCE), panel_bytes, panel_bytes, fetches)
-                        .turning(panel.wrapping_add(panel_bytes), call.panel(first + panels))
-                } else {
-                    let share = panel_bytes / runs.len();
-                    Ahead::new(call.panel(first + 2).wrapping_add(index * share), panel_bytes, share, fetches)
+            // A single pass runs just behind its own prefetches. Several passes share those of the next panels.
+            let ahead = if runs.len() == 1 {
+                let end = call.panel(rounds - 1).wrapping_add(panel_bytes);
+                Ahead::new(panel.wrapping_add(DISTANCE), gap, panel_bytes, fetches).turning(end, call.next)
+            } else {
+                let share = panel_bytes / runs.len();
+                Ahead::new(next.wrapping_add(index * share), gap, share, fetches)
+            };
+            let out = call.out.as_mut_ptr().wrapping_add(tokens.start * out_pitch + first * LANES);
+            let pass = &Pass { layout, panel, gap, records: &call.records[tokens.clone()], ahead, out, out_pitch };
+            macro_rules! tile {
+                ($tokens:literal) => {
+                    s.enter(
+                        #[inline(always)]
+                        // SAFETY: the pass lies within the call, whose sizes the caller has checked.
+                        || unsafe {
+                            if const { S::REGISTERS >= 32 } || (const { $tokens == 1 } && both) {
+                                T::multiply::<S, $tokens, 2>(s, pass)
+                            } else {
+                                T::multiply::<S, $tokens, 1>(s, pass)
+                            }
+                        },
+                    )
                 };
-                let out = call.out.as_mut_ptr().wrapping_add(tokens.start * out_pitch + first * LANES);
-                let pass = &Pass { layout, panel, records: &call.records[tokens.clone()], ahead, out, out_pitch };
-                macro_rules! tile {
-                    ($tokens:literal) => {
-                        s.enter(
-                            #[inline(always)]
-                            // SAFETY: the pass lies within the call, whose sizes the caller has checked.
-                            || unsafe {
-                                if const { both_panels::<S, T>($tokens) } {
-                                    T::multiply::<S, $tokens, 2>(s, pass)
-                                } else {
-                                    T::multiply::<S, $tokens, 1>(s, pass)
-                                }
-                            },
-                        )
-                    };
-                }
-                with_count!(tokens.len(), most_tokens::<S, T>(), tile);
             }
+            with_count!(tokens.len(), most_tokens::<S, T>(), tile);
         }
     }
 }

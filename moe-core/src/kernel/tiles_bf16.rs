@@ -3,7 +3,7 @@
 use super::encode::Head;
 use super::format::Format;
 use super::panel::{Ahead, Header, Walk, unroll, values_of};
-use super::{Call, MOST_STRIPS, MOST_TOKENS, SCRATCH_BYTES};
+use super::{Call, MOST_PRODUCTS, MOST_TOKENS, SCRATCH_BYTES};
 use crate::pack::layout::{Layout, STRIP};
 use crate::simd::x86::{Amx, amx::Tiles};
 use crate::simd::{LANES, LINE, Simd};
@@ -18,7 +18,7 @@ const PLANE: usize = MOST_TOKENS / LANES * BAND;
 
 // The scratch holds two blocks of decoded weights, the sums of every token, and two planes of activations.
 const SUMS_AT: usize = 4 * BAND;
-const VALUES_AT: usize = SUMS_AT + MOST_TOKENS * MOST_STRIPS * STRIP * 4;
+const VALUES_AT: usize = SUMS_AT + MOST_PRODUCTS * STRIP * 4;
 const _: () = assert!(VALUES_AT + 2 * PLANE <= SCRATCH_BYTES && MOST_TOKENS.is_multiple_of(2 * LANES));
 
 /// The decoding of one panel's share of a block, a step at a time.

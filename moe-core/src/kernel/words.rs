@@ -15,6 +15,8 @@ pub(super) struct Block<'a> {
     words: *mut u8,
     /// The first panel.
     panel: *const u8,
+    /// Bytes to the second, as in `stream`.
+    gap: usize,
     layout: &'a Layout,
     first: usize,
     steps: usize,
@@ -66,19 +68,24 @@ pub(super) unsafe fn run<S: Words, F: Format>(call: &mut Call) {
     // 16 KiB of words, half of the first-level cache.
     let depth = WORD_RUN / STEP / panels;
     let (block_bytes, passes) = (depth * layout.panel_bytes / layout.steps, call.records.len().div_ceil(tokens));
-    for index in (0..2 * call.strips()).step_by(panels) {
+    let (rounds, gap) = (2 * call.strips() / panels, call.strips() * layout.panel_bytes);
+    for index in 0..rounds {
         let panel = call.panel(index);
         for first in (0..layout.steps).step_by(depth) {
             let steps = depth.min(layout.steps - first);
             let (next, bytes) = match layout.steps - first - steps {
-                0 => (call.panel(index + panels), block_bytes.min(layout.panel_bytes)),
+                0 => (
+                    if index + 1 < rounds { call.panel(index + 1) } else { call.next },
+                    block_bytes.min(layout.panel_bytes),
+                ),
                 left => (Walk::new(layout, panel, first + steps).codes, block_bytes * left.min(depth) / depth),
             };
-            // Memory is faster in two streams, so a single panel's next block is fetched as two halves.
-            let (gap, bytes) = if panels == 2 { (layout.panel_bytes, bytes) } else { (bytes / 2, bytes / 2) };
-            let ahead = Ahead::new(next, gap, bytes, (1 + passes) * panels * steps * STEP / 8);
+            let fetches = (1 + passes) * panels * steps * STEP / 8;
+            // A single panel's next block is fetched as two halves.
+            let (apart, bytes) = if panels == 2 { (gap, bytes) } else { (bytes / 2, bytes / 2) };
+            let ahead = Ahead::new(next, apart, bytes, fetches);
             let out = call.out.as_mut_ptr().wrapping_add(index * LANES);
-            let block = &Block { words: call.scratch.as_mut_ptr(), panel, layout, first, steps, out, out_pitch };
+            let block = &Block { words: call.scratch.as_mut_ptr(), panel, gap, layout, first, steps, out, out_pitch };
             // SAFETY: the block lies within the call, whose sizes the caller has checked.
             unsafe {
                 let ahead = s.enter(
@@ -103,7 +110,7 @@ unsafe fn decode<S: Simd, F: Format, const PANELS: usize>(s: S, block: &Block, m
     for panel in 0..PANELS {
         // SAFETY: the walk stays within the block's steps, and the scratch holds a line for each pair and panel.
         unsafe {
-            let start = block.panel.add(panel * layout.panel_bytes);
+            let start = block.panel.add(panel * block.gap);
             let (mut walk, mut to) = (Walk::new(layout, start, block.first), block.words.add(panel * LINE));
             let (mut fresh, mut factor, mut zeros) = (true, s.zero(), s.zero());
             for _ in 0..block.steps {
@@ -163,9 +170,10 @@ unsafe fn tile<S: Simd, const TOKENS: usize, const PANELS: usize>(
             });
         }
         for panel in 0..PANELS {
-            let inverse = s.div(s.splat(1.0), s.read(block.panel.add(panel * block.layout.panel_bytes)));
+            let inverse = s.div(s.splat(1.0), s.read(block.panel.add(panel * block.gap)));
             for token in 0..TOKENS {
-                let out = block.out.add((first_token + token) * block.out_pitch + panel * LANES).cast::<u8>();
+                let out =
+                    block.out.add((first_token + token) * block.out_pitch + panel * block.out_pitch / 2).cast::<u8>();
                 let before = if block.first == 0 { s.zero() } else { s.read(out) };
                 let sum = s.mul(s.float_from_i32(sums[token][panel]), inverse);
                 s.write(out, s.mul_add(sum, s.splat(Head::of(records[token]).scale), before));

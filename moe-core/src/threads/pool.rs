@@ -64,12 +64,12 @@ unsafe impl Executor for Pool {
         self.count
     }
 
-    fn broadcast(&self, workers: usize, work: &Work) {
+    fn broadcast(&self, _workers: usize, work: &Work) {
         if self.process == std::process::id() {
             return self.board.run(work);
         }
         match self.forked.get_or_init(|| Self::new(self.count, self.machine.clone()).ok().map(Box::new)) {
-            Some(pool) => pool.broadcast(workers, work),
+            Some(pool) => pool.broadcast(self.count, work),
             None => work(0),
         }
     }
