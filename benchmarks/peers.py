@@ -70,9 +70,8 @@ def main() -> None:
     results = {name: middle([one[name] for one in rounds]) for name in order}
     print(", ".join(f"{name} {version(name)}" for name in ("kt-kernel", "onnxruntime", "torch")))
     print("Ours: ms (floor over time). Peers: ms (their time over ours).\n")
-    print(
-        f"| Weights | Library | {arguments.tokens.replace(',', ' | ')} | Error |\n{'|---' * (arguments.tokens.count(',') + 4)}|"
-    )
+    columns = ["Weights", "Library", *arguments.tokens.split(","), "Error"]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for own, peers in cells.items():
         for name in (own, *peers):
             pairs = zip(results[name], results[own], strict=True)

@@ -4,6 +4,7 @@ All models take turns in one process. Each figure is the median of three.
 """
 
 import argparse
+import functools
 import math
 import statistics
 import time
@@ -15,8 +16,8 @@ import moe_cpu.transformers
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-PREFILL, DECODE, SCORED = 256, 32, 1024
-TEXT = Path(__file__).parent.parent / "LICENSE-APACHE"
+PREFILL, DECODE, SCORED = 256, 32, 512
+TEXT = Path(__file__).with_name("sample.txt")
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -28,8 +29,8 @@ def seconds(call: Callable[[], object]) -> float:
 def speeds(model: Any, tokens: torch.Tensor) -> tuple[float, float]:
     """Tokens a second in decoding and in prefill."""
     prefill = seconds(lambda: model(tokens[:, :PREFILL], logits_to_keep=1))
-    cache = model(tokens[:, :16], logits_to_keep=1).past_key_values
-    decode = seconds(lambda: [model(token, past_key_values=cache) for token in tokens[:, 16 : 16 + DECODE].split(1, 1)])
+    steps = {"min_new_tokens": DECODE, "max_new_tokens": DECODE, "do_sample": False}
+    decode = seconds(lambda: model.generate(tokens[:, :1], attention_mask=torch.ones(1, 1), **steps))
     return DECODE / decode, PREFILL / prefill
 
 
@@ -38,6 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--isa", default="auto")
     parser.add_argument("--quantize", nargs="*", default=[], choices=["int8", "int4"], help="also compare these")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
@@ -46,9 +48,9 @@ def main() -> None:
     stock = AutoModelForCausalLM.from_pretrained(
         arguments.model, dtype=torch.bfloat16, experts_implementation="grouped_mm"
     )
-    models = {"grouped_mm": stock, "moe_cpu": moe_cpu.transformers.load(arguments.model)}
-    models |= {
-        f"moe_cpu {name}": moe_cpu.transformers.load(arguments.model, quantize=name) for name in arguments.quantize
+    load = functools.partial(moe_cpu.transformers.load, arguments.model, isa=arguments.isa)
+    models = {"grouped_mm": stock, "moe_cpu": load()} | {
+        f"moe_cpu {it}": load(quantize=it) for it in arguments.quantize
     }
 
     chat = [{"role": "user", "content": "In two sentences, what is a mixture of experts?"}]
@@ -56,7 +58,7 @@ def main() -> None:
     answer = models["moe_cpu"].generate(**prompt, max_new_tokens=80, do_sample=False)[0, prompt["input_ids"].shape[1] :]
     print(tokenizer.decode(answer, skip_special_tokens=True), end="\n\n")
 
-    tokens = tokenizer(" ".join(TEXT.read_text().split()), return_tensors="pt").input_ids[:, :SCORED]
+    tokens = tokenizer(TEXT.read_text(), return_tensors="pt").input_ids[:, :SCORED]
     losses = {name: float(model(tokens, labels=tokens).loss) for name, model in models.items()}
     rounds = [{name: speeds(model, tokens) for name, model in models.items()} for _ in range(3)]
     medians = {name: [statistics.median(one[name][phase] for one in rounds) for phase in (0, 1)] for name in models}

@@ -29,7 +29,7 @@ class Layer:
         self.cpu = KTMoEWrapper(index, EXPERTS, TOP_K, HIDDEN, WIDTH, None, threads, 1, "", 16, method="BF16")
         gate, up, down = (weights.cpu() for weights in self.weights)
         self.cpu.load_weights_from_tensors(gate, up, down)
-        self.side = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self.side = torch.cuda.Stream()
 
     def place(self, mask: torch.Tensor) -> None:
         self.on_gpu.copy_(mask)
@@ -39,7 +39,7 @@ class Layer:
         """Every expert on every token, weighted by zero where it does not apply. The reference works in float32."""
         gate, up, down = (weights.float() if everything else weights for weights in self.weights)
         x, shares = x.to(gate.dtype), torch.zeros(len(x), EXPERTS, device="cuda").scatter_(1, ids, mix)
-        results = (F.silu(x @ gate.mT) * (x @ up.mT)) @ down.mT
+        results: torch.Tensor = (F.silu(x @ gate.mT) * (x @ up.mT)) @ down.mT
         return (results * (shares if everything else shares * self.on_gpu).T[..., None]).sum(0)
 
     def hybrid(self, x: torch.Tensor, ids: torch.Tensor, mix: torch.Tensor) -> torch.Tensor:
@@ -123,7 +123,8 @@ def time_hand_off() -> None:
         cpu = KTMoEWrapper(
             0, EXPERTS, TOP_K, HIDDEN, 1, everything, 1, 1, "", 1, method="BF16", host_callbacks=callbacks
         )
-        cpu.load_weights_from_tensors(*[torch.ones(EXPERTS, 1, HIDDEN)] * 2, torch.ones(EXPERTS, HIDDEN, 1))
+        ones = torch.ones(EXPERTS, 1, HIDDEN)
+        cpu.load_weights_from_tensors(ones, ones, ones.mT)
         return lambda: [one.x.add_(cpu.forward(one.x, one.ids[0], one.mix[0], current())) for _ in range(LAYERS)]
 
     times = microseconds({"flags": exchange(False), "callbacks": exchange(True)})

@@ -87,9 +87,11 @@ impl Array {
         let axes = 0..tensor.dimensions.max(0) as usize;
         // SAFETY: the shape has an entry for each dimension.
         let shape: Vec<_> = axes.clone().map(|axis| unsafe { *tensor.shape.add(axis) }.max(0) as usize).collect();
-        // SAFETY: so have the strides, where they are not null. A dimension of one element never uses its own.
-        let stride =
-            |axis: usize| if shape[axis] > 1 { usize::try_from(unsafe { *tensor.strides.add(axis) }) } else { Ok(0) };
+        let stride = |axis: usize| match shape[axis] {
+            1 => Ok(0),
+            // SAFETY: so have the strides, which are read only if they are not null.
+            _ => usize::try_from(unsafe { *tensor.strides.add(axis) }),
+        };
         let strides = if tensor.strides.is_null() || shape.contains(&0) {
             Ok(row_major(&shape))
         } else {

@@ -58,6 +58,20 @@ pub fn rank<S: Simd>(s: S, keys: &[[i32; LANES]], index: usize) -> usize {
     rank as usize
 }
 
+/// The [`rank`] of each of the first `count` keys of one vector among those keys, without a branch.
+#[inline(always)]
+pub fn ranks<S: Simd>(s: S, keys: &[i32; LANES], count: usize) -> [i32; LANES] {
+    const LANE: [i32; LANES] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
+    let (own, mut ranks) = (load(s, keys), s.zero());
+    for index in 0..LANES {
+        // Later lanes compare as one less, so that they lose a tie.
+        let later = s.shr_i32(s.sub_i32(s.splat_bits(index as u32), load(s, &LANE)), 31);
+        let rival = s.splat_bits(if index < count { keys[index] } else { EXCLUDED } as u32);
+        ranks = s.select_greater_i32(rival, s.add_i32(own, later), s.add_i32(ranks, s.splat_bits(1)), ranks);
+    }
+    s.to_i32s(ranks)
+}
+
 /// Fills `ids` with the places of the largest keys, best first. `shortlist` is scratch, twice as long as `keys`.
 #[inline(always)]
 pub fn largest<S: Simd>(s: S, keys: &[[i32; LANES]], shortlist: &mut [i32], ids: &mut [i32]) {
@@ -89,9 +103,17 @@ pub fn largest<S: Simd>(s: S, keys: &[[i32; LANES]], shortlist: &mut [i32], ids:
             (count, clear) = (count + 1, clear & (clear - 1));
         }
     }
+    let mut spare = 0;
+    if count <= LANES {
+        let ranks = ranks(s, &short_keys.as_chunks().0[0], count);
+        for index in 0..LANES {
+            *ids.get_mut(if index < count { ranks[index] as usize } else { usize::MAX }).unwrap_or(&mut spare) =
+                places[index];
+        }
+        return;
+    }
     let short_keys = &mut short_keys[..count.next_multiple_of(LANES)];
     short_keys[count..].fill(EXCLUDED);
-    let mut spare = 0;
     for index in 0..count {
         *ids.get_mut(rank(s, short_keys.as_chunks().0, index)).unwrap_or(&mut spare) = places[index];
     }

@@ -1,7 +1,7 @@
 //! One body for every rule, type of logits and instruction set, compiled for the expert counts of released models and
 //! once more for any other.
 
-use crate::select::{EXCLUDED, best_two, keys_of, largest, load, rank, value_of};
+use crate::select::{EXCLUDED, best_two, keys_of, largest, load, rank, ranks, value_of};
 use crate::{Rule, Scoring};
 use moe_core::internal::{Floats, LANES, Routine, Simd, dispatch, math, widen};
 use std::cell::RefCell;
@@ -137,9 +137,13 @@ fn drop_groups<S: Simd>(s: S, rule: &Rule, keys: &mut [i32], scratch: &mut [i32]
     for vector in groups.as_chunks_mut().0 {
         *vector = s.to_i32s(keys_of(s, load(s, vector)));
     }
-    groups[rule.groups..].fill(EXCLUDED);
+    let few = (rule.groups <= LANES).then_some(ranks(s, &groups.as_chunks().0[0], rule.groups));
+    if few.is_none() {
+        groups[rule.groups..].fill(EXCLUDED);
+    }
     for (group, keys) in keys.chunks_exact_mut(size).enumerate() {
-        let ceiling = if rank(s, groups.as_chunks().0, group) < rule.kept { i32::MAX } else { EXCLUDED };
+        let place = if let Some(ranks) = &few { ranks[group] as usize } else { rank(s, groups.as_chunks().0, group) };
+        let ceiling = if place < rule.kept { i32::MAX } else { EXCLUDED };
         let (vectors, rest) = keys.as_chunks_mut();
         for vector in vectors {
             *vector = s.to_i32s(s.min_i32(load(s, vector), s.splat_bits(ceiling as u32)));

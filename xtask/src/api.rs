@@ -58,7 +58,8 @@ fn rust() -> Result<BTreeSet<String>> {
             .filter(|page| !page.contains('/'))
         {
             // What a crate only re-exports is recorded under the crate that defines it.
-            if name != "core" && target().join("doc/moe_core").join(page).exists() {
+            let is_in = |other: &str| name != other && target().join(format!("doc/moe_{other}")).join(page).exists();
+            if page.contains("f16") || is_in("core") || name == "kernels" && is_in("router") {
                 continue;
             }
             let html = fs::read_to_string(folder.join(page))?;

@@ -6,8 +6,8 @@ use super::panel::Ahead;
 use crate::pack::layout::{Layout, STRIP};
 use crate::simd::{LANES, LINE, Simd};
 
-/// How far a single pass prefetches ahead of itself in each panel.
-const DISTANCE: usize = 512;
+/// How far a single pass prefetches ahead of itself, in its panels together.
+const DISTANCE: usize = 1024;
 
 /// One pass over one or two panels.
 pub(super) struct Pass<'a> {
@@ -111,7 +111,8 @@ pub(super) unsafe fn run<S: Simd, T: Tile>(call: &mut Call) {
             // A single pass runs just behind its own prefetches. Several passes share those of the next panels.
             let ahead = if runs.len() == 1 {
                 let end = call.panel(rounds - 1).wrapping_add(panel_bytes);
-                Ahead::new(panel.wrapping_add(DISTANCE), gap, panel_bytes, fetches).turning(end, call.next)
+                Ahead::new(panel.wrapping_add(DISTANCE >> u32::from(both)), gap, panel_bytes, fetches)
+                    .turning(end, call.next)
             } else {
                 let share = panel_bytes / runs.len();
                 Ahead::new(next.wrapping_add(index * share), gap, share, fetches)

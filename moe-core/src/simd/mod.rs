@@ -145,7 +145,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.shuffle(self.load_bytes(&bytemuck::cast([table; 4])), self.and(index, self.splat_bits(0x0f0f_0f0f)))
     }
 
-    /// Rebuilds each lane from its own bytes, lowest first. [`ZERO_BYTE`] gives zero.
+    /// Rebuilds each lane from its own bytes, lowest first. `ZERO_BYTE` gives zero.
     #[inline(always)]
     fn pick(self, v: Self::V, bytes: [u8; 4]) -> Self::V {
         const STARTS: [[u32; 4]; 4] = [[0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c]; 4];

@@ -1,5 +1,6 @@
 """Tensors of any library, on their way to and from the native module. PyTorch is never imported here."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -26,6 +27,13 @@ def is_torch(tensor: Tensor) -> bool:
     return torch is not None and isinstance(tensor, torch.Tensor)
 
 
+@functools.cache
+def _torch_bytes(dtype: object) -> str | None:
+    """The true type of a PyTorch tensor that has to be exported as bytes."""
+    container, stated = _AS_INTEGERS.get(str(dtype).removeprefix("torch."), (None, None))
+    return stated if container == "uint8" else None
+
+
 def borrow(name: str, tensor: Tensor) -> Array:
     """View `tensor` in place. `name` is the argument that errors name."""
     if not hasattr(tensor, "__dlpack__"):
@@ -33,12 +41,13 @@ def borrow(name: str, tensor: Tensor) -> Array:
     stated = None
     try:
         if is_torch(tensor):
-            torch, kind = sys.modules["torch"], str(tensor.dtype).removeprefix("torch.")
-            if tensor.device.type != "cpu":
+            torch, stated = sys.modules["torch"], _torch_bytes(tensor.dtype)
+            if not tensor.is_cpu:
                 raise ValueError(f"{name}: expected a CPU tensor, found one on {tensor.device}")
-            tensor = tensor.detach().resolve_neg()
-            if kind in _AS_INTEGERS and kind != "bfloat16":
-                tensor, stated = tensor.view(torch.uint8), _AS_INTEGERS[kind][1]
+            if tensor.is_neg():
+                tensor = tensor.resolve_neg()
+            if stated:
+                tensor = tensor.detach().view(torch.uint8)
             return Array(torch.utils.dlpack.to_dlpack(tensor), name, stated)
         if isinstance(tensor, np.ndarray) and tensor.dtype.name in _AS_INTEGERS:
             container, stated = _AS_INTEGERS[tensor.dtype.name]
@@ -62,7 +71,7 @@ def dense(name: str, tensor: Tensor) -> Array:
     if is_torch(tensor) and tensor.layout == sys.modules["torch"].strided:
         tensor = tensor.contiguous()
     elif isinstance(tensor, np.ndarray):
-        tensor = np.require(tensor, requirements="CA")
+        tensor = np.require(tensor, requirements=["C", "A"])
     return borrow(name, tensor)
 
 
