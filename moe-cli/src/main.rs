@@ -10,7 +10,7 @@ use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 use moe_kernels::internal::Escaped;
 use moe_kernels::{Isa, Options, Precision, Threads};
-use std::process::ExitCode;
+use std::{io, path::Path, process::ExitCode};
 
 /// Mixture-of-Experts layers of open LLMs on CPUs.
 ///
@@ -77,8 +77,17 @@ fn progress_bar(what: &'static str, bytes: u64) -> indicatif::ProgressBar {
         .with_finish(indicatif::ProgressFinish::AndClear)
 }
 
+/// Writes beside `path` and then renames, so the file appears whole or not at all.
+fn save_whole(path: &Path, mut contents: impl io::Read) -> io::Result<()> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let mut file = tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))?;
+    io::copy(&mut contents, &mut file)?;
+    file.as_file().sync_all()?;
+    file.persist(path).map(drop).map_err(|failure| failure.error)
+}
+
 fn main() -> ExitCode {
-    let out = &mut std::io::stdout();
+    let out = &mut io::stdout();
     let outcome = match Cli::parse().command {
         None => demo::demo(out),
         Some(Command::Run(run)) => run.run(),

@@ -5,7 +5,6 @@ use anyhow::{Context, Result};
 use moe_kernels::internal::{Shard, Size, reserve};
 use moe_kernels::{Layer, LayerBuilder, Quantize, Workspace};
 use safetensors::{Dtype, tensor::TensorView};
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -82,7 +81,6 @@ pub fn load(builder: LayerBuilder) -> Result<Layer> {
     Ok(layer)
 }
 
-/// Writes beside `path` and then renames, so the file appears whole or not at all.
 fn save(path: &Path, values: &[f32], width: usize) -> Result<()> {
     let view = TensorView::new(Dtype::F32, vec![values.len() / width, width], bytemuck::cast_slice(values))?;
     let bytes = safetensors::serialize([("output", view)], None)?;
@@ -91,10 +89,5 @@ fn save(path: &Path, values: &[f32], width: usize) -> Result<()> {
     if path.metadata().is_ok_and(|found| !found.is_file()) {
         return Ok(std::fs::write(path, bytes)?);
     }
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let mut file = tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))?;
-    file.write_all(&bytes)?;
-    file.as_file().sync_all()?;
-    file.persist(path).map_err(|failure| failure.error)?;
-    Ok(())
+    Ok(crate::save_whole(path, &bytes[..])?)
 }

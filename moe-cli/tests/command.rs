@@ -7,6 +7,8 @@ use moe_kernels::testing::{Generated, Rng, files};
 use moe_kernels::{Dtype, Precision};
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
 use std::process::Command;
 
 const RUN: &str = "run . --layer 1 --input io/in --output io/out";
@@ -90,6 +92,34 @@ fn a_model_id_is_found_in_the_hub_cache() {
         .unwrap();
     case.refuses(&RUN.replace(" . ", " owner/other "), "HF_HUB_OFFLINE");
     assert_eq!(case.moe(&RUN.replace(" . ", " owner/name "), false).0, 0);
+    case.errors().within(Precision::Accurate).unwrap();
+}
+
+#[test]
+fn a_model_is_fetched_whole_or_not_at_all() {
+    let (case, listener) = (Case::new("mixtral", "bf16", 96), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (endpoint, served) = (format!("http://{}", listener.local_addr().unwrap()), case.folder.path().to_owned());
+    // A hub that drops the connection in the middle of the first download of weights.
+    std::thread::spawn(move || {
+        let mut dropped = false;
+        for mut stream in listener.incoming().flatten() {
+            let request: Vec<_> =
+                BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+            let file = request[0].split(' ').nth(1).unwrap().rsplit('/').next().unwrap();
+            let (status, body) = fs::read(served.join(file)).map_or((404, Vec::new()), |body| (200, body));
+            let cut = file == "model.safetensors" && !std::mem::replace(&mut dropped, true);
+            let head = format!("HTTP/1.1 {status} X\r\nX-Repo-Commit: abc\r\nContent-Length: {}\r\n\r\n", body.len());
+            let _ = stream.write_all(&[head.as_bytes(), &body[..body.len() >> u32::from(cut)]].concat());
+        }
+    });
+    let snapshot = case.folder.path().join("hub/models--owner--name/snapshots/abc");
+    for (succeeds, says, files) in [(false, "cannot fetch", 1), (true, "fetching model.safetensors (", 2)] {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_moe"));
+        command.args(RUN.replace(" . ", " owner/name ").split(' ')).current_dir(case.folder.path());
+        let done = command.env_clear().env("HF_HOME", ".").env("HF_ENDPOINT", &endpoint).output().unwrap();
+        assert!(done.status.success() == succeeds && String::from_utf8_lossy(&done.stderr).contains(says), "{done:?}");
+        assert_eq!(snapshot.read_dir().unwrap().count(), files);
+    }
     case.errors().within(Precision::Accurate).unwrap();
 }
 
