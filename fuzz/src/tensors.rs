@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = moe_kernels::testing::fuzz::tensors(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    moe_kernels::testing::fuzz::tensors(input);
+});
