@@ -59,7 +59,10 @@ fn rust() -> Result<BTreeSet<String>> {
         {
             // What a crate only re-exports is recorded under the crate that defines it.
             let is_in = |other: &str| name != other && target().join(format!("doc/moe_{other}")).join(page).exists();
-            if page.contains("f16") || is_in("core") || name == "kernels" && is_in("router") {
+            if matches!(page, "struct.f16.html" | "struct.bf16.html")
+                || is_in("core")
+                || name == "kernels" && is_in("router")
+            {
                 continue;
             }
             let html = fs::read_to_string(folder.join(page))?;
