@@ -34,10 +34,11 @@ register! {
 fn feature_for(view: &View) -> Result<&'static str> {
     let (dtype, stated, [rows, columns]) = (view.weight.dtype(), view.stated, view.shape);
     let bytes = view.weight.byte_count() / rows;
-    // Only a row of one element can be as long in 4 bits as in 8.
-    let eight_bits =
-        stated.bits.map_or(bytes >= columns && (bytes > dtype.size() || dtype == Dtype::I8), |bits| bits == 8);
     let power_scales = view.scales.is_some_and(|scales| matches!(scales.dtype(), Dtype::U8 | Dtype::F8E8M0));
+    // Only a row of one element can be as long in 4 bits as in 8.
+    let eight_bits = stated
+        .bits
+        .map_or(bytes >= columns && (bytes > dtype.size() || dtype == Dtype::I8 && !power_scales), |bits| bits == 8);
     let own_layout = !matches!(stated.packing, Packing::Plain | Packing::CompressedTensors);
     Ok(match dtype {
         _ if dtype.is_float() => "bf16",

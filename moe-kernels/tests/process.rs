@@ -95,7 +95,7 @@ fn memory_threads_and_forks() {
         let (child, mut outcome) = (libc::fork(), -1);
         if child == 0 {
             libc::alarm(20);
-            libc::_exit(i32::from(call(1) != first || workers().len() != 2));
+            libc::_exit(i32::from(call(1) != first || status("self", "Threads:") != "3"));
         }
         assert!(
             libc::waitpid(child, &mut outcome, 0) == child && outcome == 0,
