@@ -35,10 +35,9 @@ fn feature_for(view: &View) -> Result<&'static str> {
     let (dtype, stated, [rows, columns]) = (view.weight.dtype(), view.stated, view.shape);
     let bytes = view.weight.byte_count() / rows;
     let power_scales = view.scales.is_some_and(|scales| matches!(scales.dtype(), Dtype::U8 | Dtype::F8E8M0));
-    // Only a row of one element can be as long in 4 bits as in 8.
-    let eight_bits = stated
-        .bits
-        .map_or(bytes >= columns && (bytes > dtype.size() || dtype == Dtype::I8 && !power_scales), |bits| bits == 8);
+    // A row of one element can be as long in 4 bits as in 8.
+    let either = stated.bits.is_none() && (columns..=dtype.size()).contains(&bytes);
+    let eight_bits = stated.bits.map_or(bytes >= columns && !either, |bits| bits == 8);
     let own_layout = !matches!(stated.packing, Packing::Plain | Packing::CompressedTensors);
     Ok(match dtype {
         _ if dtype.is_float() => "bf16",
@@ -55,6 +54,7 @@ fn feature_for(view: &View) -> Result<&'static str> {
         _ if eight_bits => "int8",
         _ if power_scales || stated.float == Some(true) => "mxfp4",
         _ if view.require_symmetric().is_err() => "awq",
+        _ if either => return Err(view.refuse("bits", "a stated number", "a row that fits both 4 and 8")),
         _ => "k2",
     })
 }

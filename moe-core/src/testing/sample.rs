@@ -224,7 +224,7 @@ impl Grouped {
         let (stored, scales) = draw.scales(dtype, [rows, groups], self.spread, columns);
         let packed = Owned::packed(container, self.bits, [rows, columns], |row, column| codes[row * columns + column]);
         let packing = if weight == "weight_packed" { crate::Packing::CompressedTensors } else { crate::Packing::Plain };
-        let stated = Stated { packing, group: Some(self.group), ..Stated::default() };
+        let stated = Stated { packing, bits: Some(self.bits), group: Some(self.group), ..Stated::default() };
         Sample::new(vec![(weight, packed), (scale, stored)], stated, [rows, columns], |row, column| {
             (self.decode)(codes[row * columns + column]) * scales[row * groups + column / self.group]
         })

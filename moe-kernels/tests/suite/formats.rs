@@ -108,6 +108,8 @@ fn what_is_not_read_is_refused_by_name() {
         generated.config["quantization_config"] = config;
         assert_refused(load(&saved(&generated)), &[word]);
     }
+    let short_row = Projection::new(tensor(&[0i32], &[1, 1])).scales(tensor(&[1f32], &[1, 1]));
+    assert_refused(read_back(short_row, [1, 4]), &["fits both 4 and 8"]);
     let fp8 = |dtype| {
         Projection::new(Tensor::from_bytes(&[0; 128], dtype, &[2, 64]).unwrap()).scales(tensor(&[127u8; 4], &[2, 2]))
     };
