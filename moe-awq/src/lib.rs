@@ -75,7 +75,8 @@ impl Backend for Awq {
 
 /// The GEMV layout pads its groups to a multiple of 8, 16 or 32. Gives its scales and zero points without that.
 fn without_padding<'a>(view: &View<'_, 'a>) -> Option<(Tensor<'a>, Tensor<'a>)> {
-    let (groups, zeros) = (view.shape[1].div_ceil(view.stated.group?.max(1)), view.zeros?);
+    let groups = view.shape[1].div_ceil(view.stated.group?.max(1));
+    let zeros = view.zeros?;
     let padded = *view.scales?.shape().get(1)?;
     [8, 16, 32].iter().find(|&&multiple| groups.next_multiple_of(multiple) == padded)?;
     Some((view.scales?.narrowed(1, groups)?, zeros.narrowed(1, groups.div_ceil(2 * zeros.dtype().size()))?))

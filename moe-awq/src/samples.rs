@@ -55,8 +55,8 @@ fn make(draw: &mut Draw, [rows, columns]: [usize; 2], packing: Packing, group: u
         shape: vec![columns],
         ..Owned::packed(Dtype::I32, 32, [1, columns], |_, column| group_of[column] as u32)
     };
-    let (by_input, by_output) =
-        (|| words([rows, columns], &code), || words([groups, rows], &|group, row| zero(row, group)));
+    let by_input = || words([rows, columns], &code);
+    let by_output = || words([groups, rows], &|group, row| zero(row, group));
     let tensors = match packing {
         Packing::AwqGemm => vec![
             ("qweight", words([columns, rows.next_multiple_of(8)], &|column, slot| code(gemm(slot), column))),

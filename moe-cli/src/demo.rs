@@ -41,7 +41,9 @@ pub fn demo(out: &mut impl Write) -> Result<()> {
         layers.push(model.layer(index).load()?);
     }
     let experts: Vec<_> = layers.iter().map(|layer| layer.experts()).collect();
-    let (width, top_k, count) = (model.hidden_size(), model.top_k(), model.expert_count());
+    let width = model.hidden_size();
+    let top_k = model.top_k();
+    let count = model.expert_count();
     writeln!(
         out,
         "{count} experts, {top_k} a token; instruction set {}, {} threads",
@@ -52,7 +54,9 @@ pub fn demo(out: &mut impl Write) -> Result<()> {
     let (hidden, mut workspace) = (Rng(1).normals(512 * width), Workspace::new());
     let expected = oracle.forward(&hidden[..CHECKED * width]);
     for (tokens, calls) in [(1, 400), (512, 24)] {
-        let (mut output, mut times, before) = (vec![0f32; tokens * width], Vec::new(), Ceilings::measure(&experts)?);
+        let mut output = vec![0f32; tokens * width];
+        let mut times = Vec::new();
+        let before = Ceilings::measure(&experts)?;
         for call in (0..calls).rev() {
             let hidden = &hidden[call * width % (hidden.len() - output.len() + width)..][..output.len()];
             times.push(time(|| layers[call % layers.len()].forward(&mut workspace, hidden, &mut output))?);
@@ -66,7 +70,8 @@ pub fn demo(out: &mut impl Write) -> Result<()> {
             flop: (6 * tokens * top_k * width * model.expert_width()) as f64,
         };
         let ceilings = before.best(Ceilings::measure(&experts)?);
-        let (memory, arithmetic) = (work.bytes / seconds / ceilings.read, work.flop / seconds / ceilings.float);
+        let memory = work.bytes / seconds / ceilings.read;
+        let arithmetic = work.flop / seconds / ceilings.float;
         let share = match memory > arithmetic {
             true => format!("{:.0}% of the read bandwidth ({:.0} GB/s)", 100.0 * memory, ceilings.read / 1e9),
             false => format!("{:.0}% of the f32 peak ({:.0} GFLOP/s)", 100.0 * arithmetic, ceilings.float / 1e9),
@@ -86,8 +91,9 @@ fn granite(model: &Model) -> Result<Oracle> {
     let read = |name: &str| {
         model.checkpoint().tensor(&format!("model.layers.{LAYER}.block_sparse_moe.{name}.weight"))?.to_f32()
     };
-    let (both, down, size) =
-        (read("input_linear")?, read("output_linear")?, model.hidden_size() * model.expert_width());
+    let both = read("input_linear")?;
+    let down = read("output_linear")?;
+    let size = model.hidden_size() * model.expert_width();
     let experts = both
         .chunks(2 * size)
         .zip(down.chunks(size))

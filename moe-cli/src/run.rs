@@ -34,8 +34,10 @@ pub struct Run {
 impl Run {
     pub fn run(self) -> Result<()> {
         let options = self.cache.iter().fold(self.compute.options()?, |options, folder| options.cache(folder));
-        let (input, in_input) = (Shard::open(&self.input)?, || self.input.display().to_string());
-        let (model, states) = (hub::open(&self.model, Some(self.layer))?, input.tensor("hidden_states"));
+        let input = Shard::open(&self.input)?;
+        let in_input = || self.input.display().to_string();
+        let model = hub::open(&self.model, Some(self.layer))?;
+        let states = input.tensor("hidden_states");
         let width = model.hidden_size();
         let hidden = match states {
             _ if input.shape("hidden_states") == Some(&[0, width]) => Vec::new(),
@@ -62,10 +64,10 @@ impl Run {
 /// Loads a layer with a progress bar, and reports on stderr what that took.
 pub fn load(builder: LayerBuilder) -> Result<Layer> {
     let (start, checked) = (Instant::now(), builder.check()?);
-    let (bar, read) =
-        (progress_bar("loading", checked.experts().weight_bytes() as u64), checked.experts().source_bytes());
-    let (formats, layer) =
-        (checked.experts().formats().join(" and "), checked.load_with(&|done| bar.set_position(done as u64)));
+    let bar = progress_bar("loading", checked.experts().weight_bytes() as u64);
+    let read = checked.experts().source_bytes();
+    let formats = checked.experts().formats().join(" and ");
+    let layer = checked.load_with(&|done| bar.set_position(done as u64));
     drop(bar);
     let (layer, seconds) = (layer?, start.elapsed().as_secs_f64());
     let (experts, speed) = (layer.experts(), read as f64 / seconds / 1e9);

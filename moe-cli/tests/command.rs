@@ -22,8 +22,9 @@ struct Case {
 
 impl Case {
     fn new(family: &str, format: &str, width: usize) -> Self {
-        let (folder, generated, mut hidden) =
-            (tempfile::tempdir().unwrap(), Generated::small(family, format), Rng(1).normals(5 * width));
+        let folder = tempfile::tempdir().unwrap();
+        let generated = Generated::small(family, format);
+        let mut hidden = Rng(1).normals(5 * width);
         let ids = Owned { shape: vec![5], ..Owned::packed(Dtype::I32, 32, [1, 5], |_, token| token as u32) };
         let input = BTreeMap::from([
             ("hidden_states".into(), Owned::floats(Dtype::BF16, &[5, width], &mut hidden)),
@@ -97,8 +98,10 @@ fn a_model_id_is_found_in_the_hub_cache() {
 
 #[test]
 fn a_model_is_fetched_whole_or_not_at_all() {
-    let (case, listener) = (Case::new("mixtral", "bf16", 96), TcpListener::bind("127.0.0.1:0").unwrap());
-    let (endpoint, served) = (format!("http://{}", listener.local_addr().unwrap()), case.folder.path().to_owned());
+    let case = Case::new("mixtral", "bf16", 96);
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    let served = case.folder.path().to_owned();
     // A hub that drops the connection in the middle of the first download of weights.
     std::thread::spawn(move || {
         let mut dropped = false;

@@ -62,8 +62,8 @@ pub(crate) struct Entry {
 
 impl Entry {
     pub fn new(root: &Path, layer: usize, part: usize, cuts: &[Cut], fingerprint: u64) -> Self {
-        let (folder, mut layout) =
-            (root.join(format!("_layer_{layer}")).join(format!("_numa_{part}")), Xxh3Default::new());
+        let folder = root.join(format!("_layer_{layer}")).join(format!("_numa_{part}"));
+        let mut layout = Xxh3Default::new();
         cuts.iter().for_each(|cut| cut.describe(&mut layout));
         Self { path: folder.join("experts.pack"), folder, layout: layout.digest(), fingerprint }
     }
@@ -116,7 +116,9 @@ impl Entry {
             *hash = xxh3_64(block);
             Ok(())
         })?;
-        let (layout, fingerprint, loss) = (self.layout, self.fingerprint, [loss.error, loss.weights]);
+        let layout = self.layout;
+        let fingerprint = self.fingerprint;
+        let loss = [loss.error, loss.weights];
         let mut header = Header {
             magic: MAGIC,
             version: VERSION,
@@ -129,7 +131,8 @@ impl Entry {
         header.checksum = header.checksum(&hashes);
         let save = || -> io::Result<()> {
             fs::create_dir_all(&self.folder)?;
-            let (lock, temporary) = (File::create(self.path.with_extension("lock"))?, self.path.with_extension("tmp"));
+            let lock = File::create(self.path.with_extension("lock"))?;
+            let temporary = self.path.with_extension("tmp");
             lock.lock()?;
             let saved = File::create(&temporary)
                 .and_then(|mut file| file.write_all(bytemuck::bytes_of(&header)).and_then(|()| file.write_all(buffer)))

@@ -92,9 +92,11 @@ impl<'a> Builder<'_, 'a> {
         let down = self.read(&mlp.down, [config.hidden, width], false, quantizing)?;
         // Parts end where down's groups do. Any reordering of its columns is folded into the rows of gate and up.
         let (columns, order) = (down.source.columns(), &down.source.order);
-        let (unit, group) = (down.source.cut_unit(), quantizer.map_or(1, |quantizer| quantizer.group));
+        let unit = down.source.cut_unit();
+        let group = quantizer.map_or(1, |quantizer| quantizer.group);
         let unit = (1..=group).map(|times| times * unit).find(|unit| unit.is_multiple_of(group)).unwrap_or(unit);
-        let (parts, mut slices) = (self.plan.parts.min(columns.div_ceil(unit)), Vec::new());
+        let parts = self.plan.parts.min(columns.div_ceil(unit));
+        let mut slices = Vec::new();
         for part in 0..parts {
             let edge = |part: usize| ((columns.div_ceil(unit) * part).div_ceil(parts) * unit).min(columns);
             let inner = Pick::new(edge(part)..edge(part + 1), order.clone());
@@ -122,7 +124,8 @@ impl<'a> Builder<'_, 'a> {
         let padded = 0..rows.range.len().next_multiple_of(STRIP);
         let bias =
             read.bias.as_ref().map(|bias| padded.map(|row| rows.get(row).map_or(0.0, |row| bias[row])).collect());
-        let (order, cut) = (columns.order.clone(), Cut { source: read.source.clone(), rows, columns, quantizer });
+        let order = columns.order.clone();
+        let cut = Cut { source: read.source.clone(), rows, columns, quantizer };
         let bytes = self.bytes[part]..self.bytes[part].saturating_add(cut.bytes());
         let matrix =
             Matrix { layout: cut.layout(), bytes, kernels: self.selection(cut.codec())?, wild: false, order, bias };

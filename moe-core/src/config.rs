@@ -148,7 +148,8 @@ impl Config {
         if let Some(expert) = map.iter().flatten().find(|&&expert| expert >= self.experts) {
             return Err(Error::mismatch("expert map", format_args!("experts below {}", self.experts), expert));
         }
-        let (isa, threads) = (self.options.isa.resolve()?, self.options.threads.clone().unwrap_or_default());
+        let isa = self.options.isa.resolve()?;
+        let threads = self.options.threads.clone().unwrap_or_default();
         let nodes = threads.machine().nodes().len().clamp(1, limits::PARTS);
         let parts = within("parts", self.options.parts.unwrap_or(nodes), limits::PARTS)?;
         Ok(Plan { config: self, map, isa, threads, parts })

@@ -107,7 +107,8 @@ impl Experts {
 
     #[doc(hidden)]
     pub fn forward_erased(&self, workspace: &mut Workspace, batch: Batch, output: FloatsMut) -> Result<()> {
-        let (tokens, ids) = (self.tokens_in(batch.hidden.count(), output.count())?, self.blueprint.slots.len());
+        let tokens = self.tokens_in(batch.hidden.count(), output.count())?;
+        let ids = self.blueprint.slots.len();
         let pairs = tokens * self.blueprint.plan.config.top_k;
         for (name, expected, found) in [
             ("expert ids", pairs, Some(batch.ids.len())),

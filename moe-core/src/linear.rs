@@ -27,8 +27,9 @@ impl Linear {
     pub fn new(weight: &Tensor, bias: Option<&Tensor>, [rows, columns]: [usize; 2]) -> Result<Self> {
         let values = weight.expect_shape(&[rows, columns])?.to_finite()?;
         let bias = bias.map_or_else(|| Ok(vec![0.0; rows]), |bias| bias.expect_shape(&[rows])?.to_finite())?;
-        let (narrow, padding, mut weights) =
-            (weight.dtype() == Dtype::BF16, columns.next_multiple_of(LANES) - columns, Vec::new());
+        let narrow = weight.dtype() == Dtype::BF16;
+        let padding = columns.next_multiple_of(LANES) - columns;
+        let mut weights = Vec::new();
         crate::memory::reserve(&mut weights, rows * (columns + padding) * if narrow { 2 } else { 4 })?;
         for value in values.chunks(columns).flat_map(|row| row.iter().chain(&[0.0; LANES][..padding])) {
             weights.extend_from_slice(&value.to_le_bytes()[if narrow { 2 } else { 0 }..]);
@@ -54,7 +55,8 @@ impl Linear {
                 Ok(())
             });
         }
-        let (share, spare) = (TASK_WEIGHTS.div_ceil(self.columns), &mut spare[..out.len()]);
+        let share = TASK_WEIGHTS.div_ceil(self.columns);
+        let spare = &mut spare[..out.len()];
         threads.each(spare.chunks_mut(share * tokens.max(1)).enumerate(), |(index, out)| {
             dispatch(isa, Product { linear: self, hidden, first_row: index * share, strides: [1, tokens], out });
             Ok(())
@@ -78,8 +80,10 @@ struct Product<'a> {
 impl Product<'_> {
     #[inline(always)]
     fn tile<S: Simd, const TOKENS: usize>(&mut self, s: S, first_token: usize, rows: usize) {
-        let (linear, mut values) = (self.linear, [[[0.0; LANES]; DEPTH / LANES]; TOKENS]);
-        let (size, padded) = (if linear.narrow { 2 } else { 4 }, linear.columns.next_multiple_of(LANES));
+        let linear = self.linear;
+        let mut values = [[[0.0; LANES]; DEPTH / LANES]; TOKENS];
+        let size = if linear.narrow { 2 } else { 4 };
+        let padded = linear.columns.next_multiple_of(LANES);
         for first in (0..linear.columns).step_by(DEPTH) {
             let columns = DEPTH.min(linear.columns - first);
             let vectors = columns.div_ceil(LANES).min(DEPTH / LANES);

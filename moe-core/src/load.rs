@@ -60,7 +60,9 @@ impl Checked<'_> {
             Some(root) => Some((root, cache::fingerprint(&plan.threads, &self.cuts[0])?)),
             None => None,
         };
-        let (done, mut loss, mut notes) = (AtomicUsize::new(0), Loss::default(), Vec::new());
+        let done = AtomicUsize::new(0);
+        let mut loss = Loss::default();
+        let mut notes = Vec::new();
         let advance = |bytes| progress(done.fetch_add(bytes, Relaxed) + bytes);
         for (part, (buffer, cuts)) in
             parts.iter_mut().zip(&self.cuts).enumerate().filter(|(_, (_, cuts))| !cuts.is_empty())
@@ -101,8 +103,8 @@ impl Checked<'_> {
         let (plan, mut tasks) = (&self.blueprint.plan, Vec::new());
         for cut in cuts {
             let strip_bytes = cut.layout().strip_bytes();
-            let (strips, bytes) =
-                (TASK_BYTES.div_ceil(strip_bytes), buffer.split_off_mut(..cut.bytes()).expect("sized in phase two"));
+            let strips = TASK_BYTES.div_ceil(strip_bytes);
+            let bytes = buffer.split_off_mut(..cut.bytes()).expect("sized in phase two");
             tasks.extend(
                 bytes
                     .chunks_mut(strips * strip_bytes)

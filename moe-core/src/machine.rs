@@ -90,7 +90,8 @@ impl Machine {
         let room = |folder: PathBuf| {
             let number =
                 |names: [&str; 2]| names.iter().find_map(|name| text(&folder.join(name)).trim().parse::<u64>().ok());
-            let (limit, stat) = (number(["memory.max", "memory.limit_in_bytes"])?, text(&folder.join("memory.stat")));
+            let limit = number(["memory.max", "memory.limit_in_bytes"])?;
+            let stat = text(&folder.join("memory.stat"));
             // Cached files count as used, but give way.
             let cached = |name| field(&stat, &format!("total_{name}")).or(field(&stat, name)).unwrap_or(0);
             let used = number(["memory.current", "memory.usage_in_bytes"]).unwrap_or(0);

@@ -155,7 +155,8 @@ impl<'a> Tensor<'a> {
         let [.., outer, inner] = self.shape[..] else { return None };
         let mut joined = self.clone();
         joined.shape.pop();
-        let (inner_stride, outer_stride) = (joined.strides.pop()?, joined.strides.pop()?);
+        let inner_stride = joined.strides.pop()?;
+        let outer_stride = joined.strides.pop()?;
         joined.strides.push(inner_stride);
         *joined.shape.last_mut()? = outer * inner;
         (outer == 1 || outer_stride == inner * inner_stride).then_some(joined)
@@ -197,7 +198,8 @@ impl<'a> Tensor<'a> {
     /// Calls `visit` with the bits of each element, in row-major order.
     pub(crate) fn each(&self, mut visit: impl FnMut(u64)) -> Result<()> {
         let bytes = self.bytes(0..self.span())?;
-        let (len, stride) = (*self.shape.last().unwrap_or(&1), *self.strides.last().unwrap_or(&0));
+        let len = *self.shape.last().unwrap_or(&1);
+        let stride = *self.strides.last().unwrap_or(&0);
         let outer = &self.shape[..self.shape.len().saturating_sub(1)];
         for mut row in 0..outer.iter().product() {
             let mut start = 0;

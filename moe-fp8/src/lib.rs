@@ -42,7 +42,8 @@ impl Backend for Fp8 {
             }
             _ => return Err(view.weight.unexpected("F8_E4M3 weights")),
         }
-        let (codes, scales) = (Grid::plain(view.weight, view.shape, view.transposed)?, view.required_scales()?);
+        let codes = Grid::plain(view.weight, view.shape, view.transposed)?;
+        let scales = view.required_scales()?;
         let ([rows, columns], stated) = (view.shape, view.stated);
         let grid = |block: [usize; 2]| {
             Grid::plain(scales, [rows.div_ceil(block[0]), columns.div_ceil(block[1])], view.transposed)

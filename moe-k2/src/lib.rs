@@ -32,7 +32,8 @@ pub struct K2;
 impl Backend for K2 {
     fn read<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>> {
         view.require_symmetric()?;
-        let (codes, (scales, group)) = (view.packed_codes(4)?, view.group_scales(view.transposed)?);
+        let codes = view.packed_codes(4)?;
+        let (scales, group) = view.group_scales(view.transposed)?;
         Source::new(&CODEC, codes).scaled(scales, [1, group], view.group_index)
     }
 }

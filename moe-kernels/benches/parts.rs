@@ -30,11 +30,13 @@ fn grouped_top_k(criterion: &mut Criterion) {
 
 /// Qwen3-Next's widths with 64 experts. The shared expert and the router add 10.4% to the FLOP of the routed experts.
 fn whole_layer(criterion: &mut Criterion) {
-    let (generated, folder) =
-        (Generated::new("qwen3_next", variant("bf16"), [64, 10, 2048, 512]), tempfile::tempdir().unwrap());
+    let generated = Generated::new("qwen3_next", variant("bf16"), [64, 10, 2048, 512]);
+    let folder = tempfile::tempdir().unwrap();
     generated.save(folder.path()).unwrap();
-    let (model, hidden, mut rng, mut workspace) =
-        (Model::open(folder.path()).unwrap(), Rng(1).normals(1024 * 2048), Rng(2), Workspace::new());
+    let model = Model::open(folder.path()).unwrap();
+    let hidden = Rng(1).normals(1024 * 2048);
+    let mut rng = Rng(2);
+    let mut workspace = Workspace::new();
     // Three copies of each make more than 1 GiB, so weights come from DRAM.
     let layers = [(); 3].map(|()| model.layer(1).load().unwrap());
     let routed = [(); 3].map(|()| model.layer(1).check_experts().unwrap().load().unwrap());
@@ -50,8 +52,8 @@ fn whole_layer(criterion: &mut Criterion) {
                 |bencher| {
                     bencher.iter(|| {
                         turn += 1;
-                        let (hidden, (ids, weights)) =
-                            (&hidden[turn % 512 * 2048..][..output.len()], rng.routing(tokens, 64, 10));
+                        let hidden = &hidden[turn % 512 * 2048..][..output.len()];
+                        let (ids, weights) = rng.routing(tokens, 64, 10);
                         match whole {
                             true => layers[turn % 3].forward(&mut workspace, hidden, &mut output),
                             false => routed[turn % 3].forward(

@@ -37,7 +37,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         output
     };
     for subject in subjects() {
-        let (generated, folder) = (Generated::small("qwen2_moe", subject.name), tempfile::tempdir()?);
+        let generated = Generated::small("qwen2_moe", subject.name);
+        let folder = tempfile::tempdir()?;
         generated.save(folder.path())?;
         let model = Model::open(folder.path())?;
         let layer = model.layer(1).load()?;
@@ -51,7 +52,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let caller = |seed: usize| {
         let (mut rng, mut workspace) = (Rng(seed as u64), Workspace::new());
         for _ in 0..calls.div_ceil(PHASES * CALLERS) {
-            let (one, batch) = (&served[rng.below(served.len())], rng.below(BATCHES.len()));
+            let one = &served[rng.below(served.len())];
+            let batch = rng.below(BATCHES.len());
             if rng.below(500) == 0 {
                 let threads = if rng.below(2) == 0 {
                     Threads::default()

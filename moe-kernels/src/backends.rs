@@ -32,7 +32,9 @@ register! {
 
 /// The backend that a projection's tensors call for. Its own checks then decide whether they are valid.
 fn feature_for(view: &View) -> Result<&'static str> {
-    let (dtype, stated, [rows, columns]) = (view.weight.dtype(), view.stated, view.shape);
+    let dtype = view.weight.dtype();
+    let stated = view.stated;
+    let [rows, columns] = view.shape;
     let bytes = view.weight.byte_count() / rows;
     let power_scales = view.scales.is_some_and(|scales| matches!(scales.dtype(), Dtype::U8 | Dtype::F8E8M0));
     // A row of one element can be as long in 4 bits as in 8.

@@ -67,14 +67,16 @@ impl<'a> Block<'a> {
     }
 
     pub fn routed(&self) -> Result<Weights<'a>> {
-        let (checkpoint, family, experts) = (self.checkpoint, self.model.family, self.block.join("experts"));
+        let checkpoint = self.checkpoint;
+        let family = self.model.family;
+        let experts = self.block.join("experts");
         let fused = [(&experts, ["gate_up_proj", "down_proj"]), (&self.block, ["input_linear", "output_linear"])];
         let Some((prefix, names)) = fused
             .into_iter()
             .find(|(prefix, names)| names.iter().any(|name| checkpoint.has_projection(&prefix.join(name))))
         else {
-            let (usual, count) =
-                (usize::from(family.block != "mlp" && family.block != "feed_forward"), self.model.expert_count());
+            let usual = usize::from(family.block != "mlp" && family.block != "feed_forward");
+            let count = self.model.expert_count();
             if SEPARATE.iter().any(|names| checkpoint.has_projection(&experts.join(count).join(names[0]))) {
                 return Err(checkpoint.blame(format_args!(
                     "the config gives {count} experts, but {} is there too",

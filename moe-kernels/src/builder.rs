@@ -59,8 +59,12 @@ impl<'a> LayerBuilder<'a> {
 
     /// Checks the whole layer. Only the router's weights are read.
     pub fn check(self) -> Result<CheckedLayer<'a>> {
-        let (model, block, plan) = (self.model, Block::find(self.model, self.index)?, self.config.plan()?);
-        let (experts, hidden, mut rule) = (model.expert_count(), model.hidden_size(), model.rule.clone());
+        let model = self.model;
+        let block = Block::find(self.model, self.index)?;
+        let plan = self.config.plan()?;
+        let experts = model.expert_count();
+        let hidden = model.hidden_size();
+        let mut rule = model.rule.clone();
         if self.ids != experts {
             return Err(Error::mismatch("expert map", format_args!("{experts} entries"), self.ids));
         }
@@ -89,7 +93,8 @@ impl<'a> LayerBuilder<'a> {
     /// The files that hold the layer, relative to the model's folder.
     #[doc(hidden)]
     pub fn files(&self) -> Result<BTreeSet<&'a Path>> {
-        let (checkpoint, prefixes) = (&self.model.checkpoint, Block::find(self.model, self.index)?.prefixes());
+        let checkpoint = &self.model.checkpoint;
+        let prefixes = Block::find(self.model, self.index)?.prefixes();
         let names = checkpoint.names().filter(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)));
         Ok(names.filter_map(|name| checkpoint.file_of(name)).collect())
     }

@@ -75,12 +75,14 @@ impl Layer {
         input_ids: Option<&[i64]>,
         mut output: FloatsMut,
     ) -> Result<()> {
-        let (tokens, width) = (self.experts.tokens_in(hidden.count(), output.count())?, self.experts.hidden_size());
+        let tokens = self.experts.tokens_in(hidden.count(), output.count())?;
+        let width = self.experts.hidden_size();
         if let Some(table) = &self.routing.table {
             let found = |found: &dyn std::fmt::Display| {
                 Error::mismatch("input_ids", format_args!("{tokens} token ids for this hash layer"), found)
             };
-            let (ids, vocabulary) = (input_ids.ok_or_else(|| found(&"none"))?, table.len() / self.routing.top_k);
+            let ids = input_ids.ok_or_else(|| found(&"none"))?;
+            let vocabulary = table.len() / self.routing.top_k;
             if ids.len() != tokens {
                 return Err(found(&ids.len()));
             } else if let Some(id) = ids.iter().find(|&&id| !(0..vocabulary as i64).contains(&id)) {
@@ -99,11 +101,14 @@ impl Layer {
     }
 
     fn route<'a>(&self, hidden: Floats<'a>, input_ids: &[i64], mut scratch: &'a mut [f32]) -> Result<Batch<'a>> {
-        let (routing, isa, threads) = (&self.routing, self.experts.isa(), self.experts.threads());
+        let routing = &self.routing;
+        let isa = self.experts.isa();
+        let threads = self.experts.threads();
         let sizes = routing.sizes(hidden.count() / self.experts.hidden_size());
         let [logits, spare, ids, weights, shared] =
             sizes.map(|len| scratch.split_off_mut(..len).expect("sized for a whole chunk"));
-        let (ids, pairs) = (bytemuck::cast_slice_mut::<_, i32>(ids), TASK_TOKENS * routing.top_k);
+        let ids = bytemuck::cast_slice_mut::<_, i32>(ids);
+        let pairs = TASK_TOKENS * routing.top_k;
         routing.logits.forward(isa, threads, hidden, logits, spare)?;
         if let Some(table) = &routing.table {
             let rows = input_ids.iter().map(|&token| &table[token as usize * routing.top_k..][..routing.top_k]);

@@ -33,8 +33,8 @@ impl Model {
         let layers = config.size(&["num_hidden_layers"], limits::LAYERS)?;
         let experts = config.size(&["num_experts", "n_routed_experts", "num_local_experts"], limits::EXPERTS)?;
         let top_k = config.size(&["num_experts_per_tok"], experts.min(limits::TOP_K))?;
-        let (hidden, width) =
-            (config.size(&["hidden_size"], limits::WIDTH)?, config.size(&[family.width], limits::WIDTH)?);
+        let hidden = config.size(&["hidden_size"], limits::WIDTH)?;
+        let width = config.size(&[family.width], limits::WIDTH)?;
         let shared_width = match family.shared {
             Shared::None => 0,
             Shared::Count(default) => {
@@ -228,10 +228,8 @@ fn sparse(config: Settings, family: &Family, layers: usize) -> Result<Vec<bool>>
         Sparse::After(default) => (count("first_k_dense_replace", default)?, count("moe_layer_freq", 1)?, 0),
         Sparse::Every(key) => (0, count(key, 1)?, 1),
     };
-    let (listed, dense) = (
-        config.counts("moe_layers", limits::LAYERS)?,
-        config.counts("mlp_only_layers", limits::LAYERS)?.unwrap_or_default(),
-    );
+    let listed = config.counts("moe_layers", limits::LAYERS)?;
+    let dense = config.counts("mlp_only_layers", limits::LAYERS)?.unwrap_or_default();
     let is_sparse = |layer: usize| match (layer_type(config, layer), &listed) {
         (Some(kind), _) => kind != "dense",
         (None, Some(listed)) => listed.contains(&layer),

@@ -7,10 +7,12 @@ use moe_kernels::*;
 fn the_backends_of_this_build_run() {
     assert!(!subjects().is_empty());
     for subject in subjects() {
-        let (generated, folder) = (Generated::small("deepseek_v3", subject.name), tempfile::tempdir().unwrap());
+        let generated = Generated::small("deepseek_v3", subject.name);
+        let folder = tempfile::tempdir().unwrap();
         generated.save(folder.path()).unwrap();
-        let (layer, hidden, mut output) =
-            (Model::open(folder.path()).unwrap().layer(1).load().unwrap(), Rng(1).normals(960), [0f32; 960]);
+        let layer = Model::open(folder.path()).unwrap().layer(1).load().unwrap();
+        let hidden = Rng(1).normals(960);
+        let mut output = [0f32; 960];
         layer.forward(&mut Workspace::new(), &hidden, &mut output).unwrap();
         Errors::of(&output, &generated.oracle.forward(&hidden), 96).within(Precision::Accurate).unwrap();
     }

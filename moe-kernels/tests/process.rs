@@ -55,10 +55,14 @@ fn workers() -> Vec<String> {
 
 #[test]
 fn memory_threads_and_forks() {
-    let (folder, threads) = (tempfile::tempdir().unwrap(), Threads::new(3).unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let threads = Threads::new(3).unwrap();
     Generated::new("qwen2_moe", variant("bf16"), [20, 4, 1024, 512]).save(folder.path()).unwrap();
-    let (model, mask) = (Model::open(folder.path()).unwrap(), status("thread-self", "Cpus_allowed:"));
-    let (hidden, mut output, mut workspace) = (Rng(1).normals(100 * 1024), vec![0f32; 100 * 1024], Workspace::new());
+    let model = Model::open(folder.path()).unwrap();
+    let mask = status("thread-self", "Cpus_allowed:");
+    let hidden = Rng(1).normals(100 * 1024);
+    let mut output = vec![0f32; 100 * 1024];
+    let mut workspace = Workspace::new();
 
     // Loading holds the packed weights, and only a few pieces of the file beside them.
     let before = resident("VmRSS:");

@@ -102,7 +102,8 @@ impl Array {
         })?;
         let last: usize = shape.iter().zip(&strides).map(|(len, stride)| len.saturating_sub(1) * stride).sum();
         let span = if shape.contains(&0) { 0 } else { (last + 1) * dtype.size() };
-        let (address, writable) = (tensor.data + tensor.offset, flags & NOT_WRITABLE == 0);
+        let address = tensor.data + tensor.offset;
+        let writable = flags & NOT_WRITABLE == 0;
         if span > 0 && tensor.data == 0 {
             return Err(PyValueError::new_err(format!("{name}: the tensor has no memory")));
         }

@@ -180,8 +180,8 @@ impl Model {
 
     /// A layer's routed experts alone.
     fn experts(&self, py: Python, spec: Spec, options: &Options) -> PyResult<Experts> {
-        let (builder, config) =
-            (self.0.layer(spec.layer), spec.config(self.0.expert_count(), self.0.activation()).raise()?);
+        let builder = self.0.layer(spec.layer);
+        let config = spec.config(self.0.expert_count(), self.0.activation()).raise()?;
         py.detach(|| {
             load(
                 builder

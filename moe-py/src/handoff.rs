@@ -53,12 +53,14 @@ struct Post {
 impl Post {
     /// Runs the batch that `request` describes. On any failure the output is NaN, and the error is kept.
     fn serve(&self, request: u32, ids: &mut Vec<i32>, mask: &mut Vec<bool>) -> Result<(), Error> {
-        let (experts, tokens) = (lock(&self.experts).clone(), request as usize & 0xff_ffff);
+        let experts = lock(&self.experts).clone();
+        let tokens = request as usize & 0xff_ffff;
         let buffer =
             lock(&self.buffers).get(&((request >> 24) as u8)).copied().filter(|buffer| tokens <= buffer.capacity);
         let buffer =
             buffer.ok_or_else(|| Error::new(ErrorKind::Internal, format_args!("unknown request {request:#x}")))?;
-        let (pairs, bytes) = (tokens * experts.top_k(), tokens * experts.hidden_size() * buffer.dtype.size());
+        let pairs = tokens * experts.top_k();
+        let bytes = tokens * experts.hidden_size() * buffer.dtype.size();
         // SAFETY: the buffer has room for this many tokens, and the stream leaves it alone while the flag is set. The
         // mask has a byte for each id, and is read only atomically.
         let (input, output, flags) = unsafe {
@@ -71,7 +73,9 @@ impl Post {
             )
         };
         let run = || {
-            let (wide, weights, hidden) = (&input[..8 * pairs], &input[8 * pairs..12 * pairs], &input[12 * pairs..]);
+            let wide = &input[..8 * pairs];
+            let weights = &input[8 * pairs..12 * pairs];
+            let hidden = &input[12 * pairs..];
             ids.clear();
             ids.extend(
                 bytemuck::cast_slice(wide)
@@ -98,7 +102,9 @@ impl Post {
 }
 
 fn poll() {
-    let (mut posts, mut edition, mut last) = (Vec::new(), usize::MAX, Instant::now());
+    let mut posts = Vec::new();
+    let mut edition = usize::MAX;
+    let mut last = Instant::now();
     let (mut ids, mut mask) = (Vec::new(), Vec::new());
     while !STOPPED.load(Acquire) {
         if edition != EDITION.load(Acquire) {
@@ -150,7 +156,8 @@ impl Station {
         if poller.is_none() {
             *poller = Some(thread::Builder::new().name("moe-poller".into()).spawn(poll)?);
         }
-        let (experts, number) = (experts.inner.clone().into(), EDITION.fetch_add(1, Release));
+        let experts = experts.inner.clone().into();
+        let number = EDITION.fetch_add(1, Release);
         stations.push(Arc::new(Post {
             number,
             flag,

@@ -53,17 +53,16 @@ impl Experts {
         lenient: bool,
         output: &Array,
     ) -> PyResult<()> {
-        let (pairs, count) = ([tokens(hidden, self.inner.hidden_size())?, self.inner.top_k()], self.inner.id_count());
+        let pairs = [tokens(hidden, self.inner.hidden_size())?, self.inner.top_k()];
+        let count = self.inner.id_count();
         let narrow = |id: i64| match (-1..count as i64).contains(&id) {
             true => Ok(id as i32),
             false if lenient => Ok(-1),
             false => Err(ids.wrong(format_args!("-1 to {}", count - 1), id)),
         };
         let ids = ids.require_shape(&pairs)?.to_i64()?.into_iter().map(narrow).collect::<PyResult<Vec<_>>>()?;
-        let (weights, mask) = (
-            weights.require_shape(&pairs)?.to_f32()?,
-            mask.map(|mask| mask.require_shape(&[count])?.to_i64()).transpose()?,
-        );
+        let weights = weights.require_shape(&pairs)?.to_f32()?;
+        let mask = mask.map(|mask| mask.require_shape(&[count])?.to_i64()).transpose()?;
         let mask = mask.map(|mask| Vec::from_iter(mask.iter().map(|&flag| flag != 0)));
         let batch = mask.iter().fold(Batch::erased(hidden.floats()?, &ids, &weights), |batch, mask| batch.mask(mask));
         let output = output.require_shape(&hidden.shape)?.floats_mut(&[hidden])?;
@@ -83,7 +82,8 @@ impl Layer {
     fn forward(&self, py: Python, hidden: &Array, input_ids: Option<&Array>, output: &Array) -> PyResult<()> {
         let count = tokens(hidden, self.0.experts().hidden_size())?;
         let ids = input_ids.map(|ids| ids.require_shape(&[count])?.to_i64()).transpose()?;
-        let (states, output) = (hidden.floats()?, output.require_shape(&hidden.shape)?.floats_mut(&[hidden])?);
+        let states = hidden.floats()?;
+        let output = output.require_shape(&hidden.shape)?.floats_mut(&[hidden])?;
         py.detach(|| {
             WORKSPACE.with_borrow_mut(|workspace| self.0.forward_erased(workspace, states, ids.as_deref(), output))
         })

@@ -104,7 +104,8 @@ impl Rule {
 
     /// Checks the rule.
     pub fn build(mut self) -> Result<Router> {
-        let (experts, groups) = (within("number of experts", self.experts, limits::EXPERTS)?, self.groups);
+        let experts = within("number of experts", self.experts, limits::EXPERTS)?;
+        let groups = self.groups;
         if groups == 0 || !experts.is_multiple_of(groups) {
             return Err(Error::mismatch("number of groups", format_args!("a divisor of {experts} experts"), groups));
         }

@@ -36,7 +36,8 @@ pub fn best_two<S: Simd>(s: S, keys: &[i32]) -> (i32, i32) {
             (first, second) = (s.max_i32(first, load(s, vector)), s.max_i32(second, s.min_i32(first, load(s, vector))));
         }
         for distance in [8, 4, 2, 1] {
-            let (rival, runner_up) = (s.swap(first, distance), s.max_i32(second, s.swap(second, distance)));
+            let rival = s.swap(first, distance);
+            let runner_up = s.max_i32(second, s.swap(second, distance));
             (first, second) = (s.max_i32(first, rival), s.max_i32(runner_up, s.min_i32(first, rival)));
         }
         best = (s.to_i32s(first)[0], s.to_i32s(second)[0]);
@@ -91,7 +92,8 @@ pub fn largest<S: Simd>(s: S, keys: &[[i32; LANES]], shortlist: &mut [i32], ids:
     let bar =
         if ids.len() <= LANES { s.xor(s.peak_i32(s.xor(among_best, ones)), ones) } else { s.splat_bits(NAN as u32) };
 
-    let ((short_keys, places), mut count) = (shortlist.split_at_mut(keys.len() * LANES), 0);
+    let (short_keys, places) = shortlist.split_at_mut(keys.len() * LANES);
+    let mut count = 0;
     for (block, vectors) in keys.chunks(4).enumerate() {
         let mut clear = 0u64;
         for (at, vector) in vectors.iter().enumerate() {

@@ -55,10 +55,12 @@ impl<const EXPERTS: usize> Routine for Tokens<'_, '_, EXPERTS> {
 
     #[inline(always)]
     fn run<S: Simd>(mut self, s: S) {
-        let (rule, experts) = (self.rule, if EXPERTS == 0 { self.rule.experts } else { EXPERTS });
+        let rule = self.rule;
+        let experts = if EXPERTS == 0 { self.rule.experts } else { EXPERTS };
         let padded = experts.next_multiple_of(LANES);
         let (scores, rest) = self.scratch[..ROWS * padded].split_at_mut(padded);
-        let (scores, (keys, shortlist)) = (bytemuck::cast_slice_mut::<_, f32>(scores), rest.split_at_mut(padded));
+        let scores = bytemuck::cast_slice_mut::<_, f32>(scores);
+        let (keys, shortlist) = rest.split_at_mut(padded);
         for (token, weights) in self.weights.chunks_exact_mut(rule.top_k).enumerate() {
             widen(s, self.logits.slice(token * experts..(token + 1) * experts), scores);
             scores[experts..].fill(f32::NEG_INFINITY);
@@ -97,7 +99,8 @@ fn score<S: Simd>(s: S, rule: &Rule, values: &mut [[f32; LANES]], keys: &mut [[i
     }
     match rule.scoring {
         Scoring::Softmax => {
-            let (peak, mut sum) = (s.splat(value_of(s.to_i32s(s.peak_i32(peak))[0])), s.zero());
+            let peak = s.splat(value_of(s.to_i32s(s.peak_i32(peak))[0]));
+            let mut sum = s.zero();
             for vector in &mut *values {
                 *vector = s.to_floats(math::exp(s, s.sub(s.load(vector), peak)));
                 sum = s.add(sum, s.load(vector));
@@ -128,7 +131,8 @@ fn score<S: Simd>(s: S, rule: &Rule, values: &mut [[f32; LANES]], keys: &mut [[i
 /// Excludes the experts of all but the best groups.
 #[inline(always)]
 fn drop_groups<S: Simd>(s: S, rule: &Rule, keys: &mut [i32], scratch: &mut [i32]) {
-    let (size, groups) = (keys.len() / rule.groups, &mut scratch[..rule.groups.next_multiple_of(LANES)]);
+    let size = keys.len() / rule.groups;
+    let groups = &mut scratch[..rule.groups.next_multiple_of(LANES)];
     for (keys, group) in keys.chunks_exact(size).zip(&mut *groups) {
         let (first, second) = best_two(s, keys);
         *group =

@@ -57,9 +57,8 @@ impl<'a> Function<'a> {
                     .collect::<Vec<_>>(),
             )
         };
-        let (loops, count) = (self.code.iter().filter_map(body).collect::<Vec<_>>(), |body: &[&str]| {
-            body.iter().filter(|text| multiplies(text)).count()
-        });
+        let loops = self.code.iter().filter_map(body).collect::<Vec<_>>();
+        let count = |body: &[&str]| body.iter().filter(|text| multiplies(text)).count();
         let most = loops.iter().map(|body| count(body)).max().filter(|&most| most > 0)?;
         let fetches = |body: &[&str]| body.iter().any(|text| text.starts_with("prefetch"));
         loops.into_iter().filter(|body| 3 * count(body) >= 2 * most).min_by_key(|body| (!fetches(body), body.len()))

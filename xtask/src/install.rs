@@ -7,8 +7,8 @@ use std::process::Command;
 use std::{env, fs};
 
 pub fn all() -> Result<()> {
-    let (outside, url) =
-        (env::temp_dir().join(format!("moe-installs-{}", std::process::id())), format!("file://{}", root().display()));
+    let outside = env::temp_dir().join(format!("moe-installs-{}", std::process::id()));
+    let url = format!("file://{}", root().display());
     fs::create_dir_all(&outside)?;
     let outcome = rust(&outside, &url).and_then(|()| python(&outside, &url));
     fs::remove_dir_all(&outside)?;

@@ -34,8 +34,11 @@ impl Block {
     }
 
     fn with_moe_kernels(&self, experts: &Experts, workspace: &mut Workspace, x: &Tensor) -> Result<Tensor> {
-        let (logits, pairs) = (x.matmul(&self.router.t()?)?.flatten_all()?.to_vec1::<f32>()?, x.dim(0)? * TOP_K);
-        let (mut ids, mut weights, mut output) = (vec![0; pairs], vec![0.0; pairs], vec![0f32; x.elem_count()]);
+        let logits = x.matmul(&self.router.t()?)?.flatten_all()?.to_vec1::<f32>()?;
+        let pairs = x.dim(0)? * TOP_K;
+        let mut ids = vec![0; pairs];
+        let mut weights = vec![0.0; pairs];
+        let mut output = vec![0f32; x.elem_count()];
         moe_router::Rule::new(EXPERTS, TOP_K).renormalize(true).build()?.route(&logits, &mut ids, &mut weights)?;
         experts.forward(workspace, Batch::new(&x.flatten_all()?.to_vec1::<f32>()?, &ids, &weights), &mut output)?;
         Ok(Tensor::from_vec(output, x.shape(), x.device())?)
@@ -46,14 +49,16 @@ impl Block {
         let ids = scores.arg_sort_last_dim(false)?.narrow(D::Minus1, 0, TOP_K)?.contiguous()?;
         let chosen = scores.gather(&ids, D::Minus1)?;
         let shares = chosen.broadcast_div(&chosen.sum_keepdim(D::Minus1)?)?.flatten_all()?.to_vec1::<f32>()?;
-        let (mut rows, mut output) = (vec![(Vec::new(), Vec::new()); EXPERTS], x.zeros_like()?);
+        let mut rows = vec![(Vec::new(), Vec::new()); EXPERTS];
+        let mut output = x.zeros_like()?;
         for (pair, id) in ids.flatten_all()?.to_vec1::<u32>()?.into_iter().enumerate() {
             rows[id as usize].0.push((pair / TOP_K) as u32);
             rows[id as usize].1.push(shares[pair]);
         }
         for (expert, (tokens, shares)) in rows.into_iter().enumerate().filter(|(_, (tokens, _))| !tokens.is_empty()) {
             let linear = |input: &Tensor, which: usize| input.matmul(&self.weights[which].get(expert)?.t()?);
-            let (tokens, shares) = (Tensor::new(tokens, x.device())?, Tensor::new(shares, x.device())?.unsqueeze(1)?);
+            let tokens = Tensor::new(tokens, x.device())?;
+            let shares = Tensor::new(shares, x.device())?.unsqueeze(1)?;
             let input = x.index_select(&tokens, 0)?;
             let result = linear(&(linear(&input, 0)?.silu()? * linear(&input, 1)?)?, 2)?;
             output = output.index_add(&tokens, &result.broadcast_mul(&shares)?, 0)?;

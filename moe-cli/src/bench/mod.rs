@@ -60,7 +60,8 @@ impl Bench {
         let subject =
             choose("format", &self.format, &all.iter().map(|subject| (subject.name, subject)).collect::<Vec<_>>())?;
         self.tokens.iter().try_for_each(|&tokens| within("tokens", tokens, 1 << 16).map(drop))?;
-        let (options, mut stack) = (self.compute.options()?, Stack::new(shape, subject.clone())?);
+        let options = self.compute.options()?;
+        let mut stack = Stack::new(shape, subject.clone())?;
         if stack.shape.experts < shape.experts {
             eprintln!("using {} of the {} experts, to fit in memory", stack.shape.experts, shape.experts);
         }
@@ -68,8 +69,9 @@ impl Bench {
             return self.switches(out, subject, &mut stack);
         }
         stack.load(options)?;
-        let (isa, threads, precision) =
-            (stack.layers[0].isa(), stack.layers[0].threads().count(), self.compute.precision);
+        let isa = stack.layers[0].isa();
+        let threads = stack.layers[0].threads().count();
+        let precision = self.compute.precision;
         if !self.json {
             writeln!(
                 out,
@@ -84,20 +86,25 @@ impl Bench {
             )?;
         }
         for &count in &self.tokens {
-            let (mut tokens, mut calls, mut ceilings) =
-                (stack.tokens(count, self.routing, self.outliers), Vec::new(), Vec::new());
+            let mut tokens = stack.tokens(count, self.routing, self.outliers);
+            let mut calls = Vec::new();
+            let mut ceilings = Vec::new();
             stack.call(&mut tokens)?;
             for _ in 0..ROUNDS {
                 ceilings.push(Ceilings::measure(&stack.layers.iter().collect::<Vec<_>>())?);
                 calls.extend(repeat(&mut stack, &mut tokens, self.seconds / ROUNDS as f64)?);
             }
-            let (error, ceilings) = (stack.check(&tokens, precision)?.whole, Ceilings::typical(&ceilings));
+            let error = stack.check(&tokens, precision)?.whole;
+            let ceilings = Ceilings::typical(&ceilings);
             let work =
                 Work { bytes: median(calls.iter().map(|(_, work)| work.bytes).collect()), flop: calls[0].1.flop };
-            let (seconds, floor) =
-                (median(calls.iter().map(|&(seconds, _)| seconds).collect()), ceilings.floor(work, precision));
-            let (ms, gbps, gflops) = (1e3 * seconds, work.bytes / seconds / 1e9, work.flop / seconds / 1e9);
-            let (read, peak) = (ceilings.read / 1e9, ceilings.tiles.unwrap_or(ceilings.float) / 1e9);
+            let seconds = median(calls.iter().map(|&(seconds, _)| seconds).collect());
+            let floor = ceilings.floor(work, precision);
+            let ms = 1e3 * seconds;
+            let gbps = work.bytes / seconds / 1e9;
+            let gflops = work.flop / seconds / 1e9;
+            let read = ceilings.read / 1e9;
+            let peak = ceilings.tiles.unwrap_or(ceilings.float) / 1e9;
             if self.json {
                 let row = serde_json::json!({
                     "shape": self.shape, "format": subject.name, "precision": precision.to_string(), "isa": isa.to_string(),

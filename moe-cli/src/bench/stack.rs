@@ -104,8 +104,8 @@ impl Stack {
     pub fn call(&mut self, tokens: &mut Tokens) -> Result<(f64, Work)> {
         let Shape { experts, top_k, hidden, width } = self.shape;
         let count = tokens.hidden.len() / hidden;
-        let ((mut ids, weights), favoured) =
-            (self.rng.routing(count, experts, top_k), self.rng.routing(1, experts, top_k).0);
+        let (mut ids, weights) = self.rng.routing(count, experts, top_k);
+        let favoured = self.rng.routing(1, experts, top_k).0;
         for ids in ids.chunks_mut(top_k).filter(|_| tokens.routing != Routing::Uniform) {
             for (slot, &expert) in favoured.iter().enumerate() {
                 if tokens.routing == Routing::Together || (self.rng.below(2) == 0 && !ids.contains(&expert)) {
@@ -124,7 +124,9 @@ impl Stack {
     /// Compares some tokens of the last call, spread over the batch, with the reference.
     pub fn check(&self, tokens: &Tokens, precision: Precision) -> Result<Errors> {
         let Shape { top_k, hidden, .. } = self.shape;
-        let (count, mut found, mut expected) = (tokens.hidden.len() / hidden, Vec::new(), Vec::new());
+        let count = tokens.hidden.len() / hidden;
+        let mut found = Vec::new();
+        let mut expected = Vec::new();
         for token in (0..count).rev().step_by(count.div_ceil(CHECKED)) {
             let input: Vec<_> = tokens.hidden[token * hidden..][..hidden].iter().map(|value| value.to_f32()).collect();
             // Copies of one expert give one result, so their weights can be added.

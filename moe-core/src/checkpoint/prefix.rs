@@ -11,7 +11,8 @@ pub struct Prefix(String);
 impl Prefix {
     /// Finds what comes before `block` in the tensors of `layer`, whatever the model is wrapped in.
     pub fn find(checkpoint: &Checkpoint, layer: usize, block: &str) -> Result<Self> {
-        let (own, marker) = (format!("layers.{layer}"), format!("layers.{layer}.{block}."));
+        let own = format!("layers.{layer}");
+        let marker = format!("layers.{layer}.{block}.");
         let starts = checkpoint.names().filter_map(|name| name.split_once(&marker)).map(|(start, _)| start);
         // Draft heads and vision or audio towers number their layers from zero too.
         let other_stack = |start: &str| ["mtp", "vision", "visual", "audio"].iter().any(|word| start.contains(word));

@@ -37,7 +37,8 @@ impl Extent {
     #[allow(unsafe_code)]
     pub fn map(&self, range: Range<usize>) -> Result<memmap2::Mmap> {
         assert!(range.end <= self.len);
-        let (Opened { path, file }, start) = (&*self.opened, self.start + range.start as u64);
+        let Opened { path, file } = &*self.opened;
+        let start = self.start + range.start as u64;
         if file.metadata().map_err(|cause| Error::io(path, cause))?.len() < start + range.len() as u64 {
             return Err(Error::io(path, "the file has been truncated since it was opened"));
         }
@@ -61,8 +62,8 @@ pub struct Shard {
 impl Shard {
     /// Reads the header, and checks that every tensor has bytes of its own within the file.
     pub fn open(path: &Path) -> Result<Self> {
-        let (mut file, fail) =
-            (open_file(path)?, |why: &dyn std::fmt::Display| Error::invalid(why).about(path.display()));
+        let mut file = open_file(path)?;
+        let fail = |why: &dyn std::fmt::Display| Error::invalid(why).about(path.display());
         let size = file.metadata().map_err(|cause| Error::io(path, cause))?.len();
         let truncated = |needed: u64| fail(&format_args!("truncated: expected at least {needed} bytes, found {size}"));
         let mut length = [0; 8];

@@ -28,9 +28,11 @@ pub(crate) fn forward(
     workspace.scratch.grow(scratch.bytes())?;
     workspace.queues.resize_with(workspace.queues.len().max(scratch.workers), Default::default);
     for chunk in even_runs(tokens, scratch.chunk.max(1)) {
-        let (mut memory, values) = (&mut workspace.scratch[..], chunk.start * width..chunk.end * width);
+        let mut memory = &mut workspace.scratch[..];
+        let values = chunk.start * width..chunk.end * width;
         let schedule = Schedule::new(blueprint, &batch, chunk, &scratch, &mut memory);
-        let (hidden, output) = (batch.hidden.slice(values.clone()), output.slice(values));
+        let hidden = batch.hidden.slice(values.clone());
+        let output = output.slice(values);
         // Beside a GPU it is common for no expert to be left.
         if schedule.up_tasks() == 0 {
             output.bytes.fill(0);
@@ -44,7 +46,8 @@ pub(crate) fn forward(
 /// The tasks that encode, that run gate and up, and that run down, for the first chunk of a batch.
 pub(crate) fn task_counts(blueprint: &Blueprint, ids: &[i32], workers: usize) -> Result<[usize; 3]> {
     let scratch = Scratch::new(blueprint, ids.len() / blueprint.plan.config.top_k, workers);
-    let (weights, mut memory) = (vec![0.0; ids.len()], Buffer::new(scratch.tables.iter().sum())?);
+    let weights = vec![0.0; ids.len()];
+    let mut memory = Buffer::new(scratch.tables.iter().sum())?;
     let schedule = Schedule::new(
         blueprint,
         &Batch::new::<f32>(&[], ids, &weights),

@@ -95,7 +95,8 @@ impl<'a> Rounds<'a> {
             for encoding in
                 Encoding::ALL.into_iter().filter(|&encoding| self.schedule.encodings[token] >> encoding as u8 & 1 == 1)
             {
-                let (values, bytes) = (&mut values[..steps * STEP], encoding.record_bytes(steps));
+                let values = &mut values[..steps * STEP];
+                let bytes = encoding.record_bytes(steps);
                 // SAFETY: this task alone has this token.
                 let record = unsafe { self.inputs[encoding as usize].write(token * bytes, bytes) };
                 dispatch(self.isa, Widen(self.token(token), values));
@@ -106,9 +107,13 @@ impl<'a> Rounds<'a> {
 
     /// Multiplies a job's hidden states by some strips of gate or up, into `local.products[which]`.
     fn project(&self, local: &mut Local, which: usize, task: &UpTask, matrix: &Matrix, next: *const u8) {
-        let (rows, kernel, layout) = (self.schedule.rows(task.job), matrix.kernel(task.job.tokens), &matrix.layout);
-        let (encoding, weights) = (kernel.encoding(), self.weights(task.part, matrix, &task.strips));
-        let (bytes, pitch) = (encoding.record_bytes(layout.steps), task.strips.len() * STRIP);
+        let rows = self.schedule.rows(task.job);
+        let kernel = matrix.kernel(task.job.tokens);
+        let layout = &matrix.layout;
+        let encoding = kernel.encoding();
+        let weights = self.weights(task.part, matrix, &task.strips);
+        let bytes = encoding.record_bytes(layout.steps);
+        let pitch = task.strips.len() * STRIP;
         let at_once = if matrix.order.is_some() { REORDERED_TOKENS } else { MOST_TOKENS };
         for (rows, out) in rows.chunks(at_once).zip(local.products[which].chunks_mut(at_once * pitch)) {
             let mut records: [&[u8]; MOST_TOKENS] = [&[]; MOST_TOKENS];
@@ -153,7 +158,8 @@ impl<'a> Rounds<'a> {
             next.map_or(self.weights(task.part, &slice.up, &task.strips).as_ptr(), first_read),
         );
 
-        let (start, bytes) = (self.schedule.activations(job, task.part), slice.record_bytes());
+        let start = self.schedule.activations(job, task.part);
+        let bytes = slice.record_bytes();
         let (first, pitch) = (task.strips.start * STRIP, task.strips.len() * STRIP);
         let Config { activation, clamp: limit, .. } = self.experts.blueprint.plan.config;
         for (index, row) in self.schedule.rows(job).iter().enumerate() {
@@ -171,8 +177,8 @@ impl<'a> Rounds<'a> {
             dispatch(self.isa, Activate { activation, gate, up, factor, limit, out });
         }
         if self.schedule.finish_up(task) {
-            let (encoding, values) =
-                (slice.down.kernel(job.tokens).encoding(), &mut local.values[0][..slice.strips() * STEP]);
+            let encoding = slice.down.kernel(job.tokens).encoding();
+            let values = &mut local.values[0][..slice.strips() * STEP];
             // SAFETY: the counter shows that every other task of this job and part has finished.
             for record in unsafe { self.activations.write::<u8>(start, job.tokens * bytes) }.chunks_exact_mut(bytes) {
                 values.copy_from_slice(bytemuck::cast_slice(&record[..size_of_val(values)]));
@@ -188,24 +194,29 @@ impl<'a> Rounds<'a> {
 
     /// Sums down's products over a run of jobs. The last task for some columns writes them to the output.
     fn down(&self, local: Local, task: &DownTask, next: Option<DownTask>) {
-        let (tokens, first, pitch) = (self.schedule.tokens, task.strips.start * STRIP, task.strips.len() * STRIP);
+        let tokens = self.schedule.tokens;
+        let first = task.strips.start * STRIP;
+        let pitch = task.strips.len() * STRIP;
         let place = |sum: usize| 4 * tokens * (sum * self.width.next_multiple_of(STRIP) + first);
         let first_read =
             |task: &DownTask| self.down_jobs(task).next().map(|(_, down)| self.weights(task.part, down, &task.strips));
         // SAFETY: this task alone has these columns of this sum.
         let sums = unsafe { self.sums.write::<f32>(place(task.sum), tokens * pitch) };
         sums.fill(0.0);
-        let ([products, _], mut jobs) = (local.products, self.down_jobs(task).peekable());
+        let [products, _] = local.products;
+        let mut jobs = self.down_jobs(task).peekable();
         while let Some((job, down)) = jobs.next() {
             let weights = self.weights(task.part, down, &task.strips);
             let following = jobs.peek().map(|(_, down)| self.weights(task.part, down, &task.strips));
             let next = following.or_else(|| first_read(next.as_ref()?)).unwrap_or(weights).as_ptr();
-            let (bytes, mut records) = (Encoding::Floats.record_bytes(down.layout.steps), [&[][..]; MOST_TOKENS]);
+            let bytes = Encoding::Floats.record_bytes(down.layout.steps);
+            let mut records = [&[][..]; MOST_TOKENS];
             // SAFETY: activations were written in the round before.
             let all =
                 unsafe { self.activations.read::<u8>(self.schedule.activations(job, task.part), job.tokens * bytes) };
             records.iter_mut().zip(all.chunks_exact(bytes)).for_each(|(slot, record)| *slot = record);
-            let (records, out) = (&records[..job.tokens], &mut products[..job.tokens * pitch]);
+            let records = &records[..job.tokens];
+            let out = &mut products[..job.tokens * pitch];
             down.kernel(job.tokens).run(Call {
                 layout: &down.layout,
                 weights,

@@ -79,8 +79,9 @@ impl<'a> Schedule<'a> {
     ) -> Self {
         let [rows, jobs, ends, pending, encodings] = scratch.tables;
         let (rows, jobs) = group(blueprint, batch, tokens.clone(), take(memory, rows), take(memory, jobs));
-        let (ends, pending, encodings) =
-            (take::<u32>(memory, ends), take::<u32>(memory, pending), take::<u8>(memory, encodings));
+        let ends = take::<u32>(memory, ends);
+        let pending = take::<u32>(memory, pending);
+        let encodings = take::<u8>(memory, encodings);
         let (parts, tokens, mut up_total) = (blueprint.plan.parts, tokens.len(), 0);
         encodings.fill(0);
         for job in jobs {
@@ -92,8 +93,11 @@ impl<'a> Schedule<'a> {
         }
         let most = most_strips(jobs.iter().map(|job| job.tokens).max().unwrap_or(1));
         let size = |strips: usize| (strips / (TASKS_PER_WORKER * scratch.workers)).clamp(1, most);
-        let (hidden_strips, sums) = (blueprint.plan.config.hidden.div_ceil(STRIP), parts * lanes(tokens));
-        let (up_strips, down_strips, mut total) = (size(up_total), size(hidden_strips * sums), 0);
+        let hidden_strips = blueprint.plan.config.hidden.div_ceil(STRIP);
+        let sums = parts * lanes(tokens);
+        let up_strips = size(up_total);
+        let down_strips = size(hidden_strips * sums);
+        let mut total = 0;
         for index in 0..parts * jobs.len() {
             let slice = blueprint.experts[jobs[index % jobs.len()].expert].slices.get(index / jobs.len());
             pending[index] = slice.map_or(0, |slice| slice.strips().div_ceil(up_strips)) as u32;
@@ -131,7 +135,8 @@ impl<'a> Schedule<'a> {
     pub fn up_task(&self, task: usize) -> Option<UpTask<'a>> {
         let counter = self.ends.partition_point(|&end| end as usize <= task);
         let after = *self.ends.get(counter)? as usize - task;
-        let (job, part) = (&self.jobs[counter % self.jobs.len()], counter / self.jobs.len());
+        let job = &self.jobs[counter % self.jobs.len()];
+        let part = counter / self.jobs.len();
         let slice = self.slice(job, part)?;
         let first = (slice.strips().div_ceil(self.up_strips) - after) * self.up_strips;
         Some(UpTask { job, part, slice, strips: first..slice.strips().min(first + self.up_strips), counter })
@@ -156,13 +161,13 @@ impl<'a> Schedule<'a> {
     }
 
     pub fn down_task(&self, task: usize) -> Option<DownTask<'a>> {
-        let (blocks, lanes) = (self.hidden_strips().div_ceil(self.down_strips), lanes(self.tokens));
-        let (sum, first) = (Some(task / blocks).filter(|&sum| sum < self.sums())?, task % blocks * self.down_strips);
+        let blocks = self.hidden_strips().div_ceil(self.down_strips);
+        let lanes = lanes(self.tokens);
+        let sum = Some(task / blocks).filter(|&sum| sum < self.sums())?;
+        let first = task % blocks * self.down_strips;
         let edge = |lane: usize| self.jobs.len() * lane / lanes;
-        let (jobs, strips) = (
-            &self.jobs[edge(sum % lanes)..edge(sum % lanes + 1)],
-            first..self.hidden_strips().min(first + self.down_strips),
-        );
+        let jobs = &self.jobs[edge(sum % lanes)..edge(sum % lanes + 1)];
+        let strips = first..self.hidden_strips().min(first + self.down_strips);
         Some(DownTask { jobs, part: sum / lanes, sum, strips })
     }
 

@@ -41,7 +41,8 @@ pub(crate) struct Scratch {
 impl Scratch {
     pub fn new(blueprint: &Blueprint, tokens: usize, workers: usize) -> Self {
         let (config, parts) = (&blueprint.plan.config, blueprint.plan.parts);
-        let (steps, experts) = (config.hidden.div_ceil(STEP), config.top_k + usize::from(blueprint.shared));
+        let steps = config.hidden.div_ceil(STEP);
+        let experts = config.top_k + usize::from(blueprint.shared);
         let records = Encoding::ALL
             .map(|encoding| if blueprint.encodings[encoding as usize] { encoding.record_bytes(steps) } else { 0 });
         let sums = parts * steps * STEP * 4;

@@ -134,7 +134,8 @@ impl Routine for Activate<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         for (index, out) in self.out.as_chunks_mut().0.iter_mut().enumerate() {
-            let (a, u) = (self.gate.at(s, index, self.factor), self.up.at(s, index, self.factor));
+            let a = self.gate.at(s, index, self.factor);
+            let u = self.up.at(s, index, self.factor);
             *out = s.to_floats(activate(s, self.activation, s.min(s.splat(self.limit), a), clamp(s, u, self.limit)));
         }
     }
@@ -193,7 +194,8 @@ mod tests {
                 for up in [vec![1.5; gate.len()], vec![-50.0; gate.len()], gate.iter().map(|a| a * 0.7).rev().collect()]
                 {
                     let mut out = vec![0.0; gate.len()];
-                    let (gate_products, up_products) = (Products(&gate, None), Products(&up, None));
+                    let gate_products = Products(&gate, None);
+                    let up_products = Products(&up, None);
                     dispatch(
                         isa,
                         Activate {
@@ -206,7 +208,8 @@ mod tests {
                         },
                     );
                     for ((&a, &u), &found) in gate.iter().zip(&up).zip(&out).filter(|((_, u), _)| u.is_finite()) {
-                        let (found, expected) = (f64::from(found), reference::activate(activation, a.into(), u.into()));
+                        let found = f64::from(found);
+                        let expected = reference::activate(activation, a.into(), u.into());
                         let close = (found - expected).abs() <= 4e-6 * expected.abs() + 1e-6 * f64::from(u.abs() + 1.0);
                         let same = found == expected || found.is_nan() && expected.is_nan();
                         assert!(close || same, "{name} on {isa}: ({a}, {u}) gave {found}, not {expected}");

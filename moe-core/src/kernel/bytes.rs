@@ -26,7 +26,9 @@ impl<I: Integer, const PLANES: usize> Tile for Bytes<I, PLANES> {
         assert!(S::WIDE_DOT || Self::fits(4), "the kernel tables keep codes this wide from 16-bit sums");
         // Quads of columns between widenings to 32 bits.
         let span = if S::WIDE_DOT || Self::fits(8) { 8 } else { 4 };
-        let (layout, values, mut ahead) = (pass.layout, pass.values::<TOKENS>(), pass.ahead);
+        let layout = pass.layout;
+        let values = pass.values::<TOKENS>();
+        let mut ahead = pass.ahead;
         let (mut totals, mut left) = ([[s.zero(); PANELS]; TOKENS], 0);
         let (mut codes, mut header) = (pass.panel.wrapping_add(LINE), pass.panel);
         // SAFETY: `codes` and `header` follow the layout through each panel, and `at` through each record.

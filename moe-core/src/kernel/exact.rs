@@ -25,12 +25,15 @@ impl<F: Format> Routine for AddLoud<'_, '_, F> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let (layout, weights, panels) = (&{ *self.call.layout }, self.call.weights, 2 * self.call.strips());
+        let layout = &{ *self.call.layout };
+        let weights = self.call.weights;
+        let panels = 2 * self.call.strips();
         for (record, out) in self.call.records.iter().zip(self.call.out.chunks_exact_mut(panels * LANES)) {
             for loud in self.encoding.loud_list(record, layout.steps) {
                 let (step, k) = (loud.column as usize / STEP, loud.column as usize % STEP);
                 assert!(step < layout.steps);
-                let (walk, out) = (Walk::new(layout, weights.as_ptr(), step), out.as_chunks_mut::<LANES>().0);
+                let walk = Walk::new(layout, weights.as_ptr(), step);
+                let out = out.as_chunks_mut::<LANES>().0;
                 unroll!(within in [0 1 2 3 4 5 6 7] {
                     if within == k % (32 / F::BITS) {
                         for (panel, out) in out.iter_mut().enumerate() {

@@ -24,7 +24,9 @@ impl<F: Format, const LIFTED: bool> Tile for Floats<F, LIFTED> {
 
     #[inline(always)]
     unsafe fn multiply<S: Simd, const TOKENS: usize, const PANELS: usize>(s: S, pass: &Pass) {
-        let (layout, values, mut ahead) = (pass.layout, pass.values::<TOKENS>(), pass.ahead);
+        let layout = pass.layout;
+        let values = pass.values::<TOKENS>();
+        let mut ahead = pass.ahead;
         let (mut totals, mut step) = ([[s.zero(); PANELS]; TOKENS], 0);
         // SAFETY: `codes` follows the layout through each panel, and `step` stays below the records' step count.
         unsafe {
@@ -35,7 +37,8 @@ impl<F: Format, const LIFTED: bool> Tile for Floats<F, LIFTED> {
                     zeros[panel] = Header::read::<F>(s, layout, header.add(panel * pass.gap)).zeros;
                 }
                 codes = codes.add(layout.header);
-                let (mut sums, end) = ([[s.zero(); PANELS]; TOKENS], layout.steps.min(step + layout.group_steps));
+                let mut sums = [[s.zero(); PANELS]; TOKENS];
+                let end = layout.steps.min(step + layout.group_steps);
                 for eight in step * 4..end * 4 {
                     if eight % 4 == 0 {
                         ahead.turn();
@@ -83,7 +86,9 @@ impl Tile for DotBf16 {
 
     #[inline(always)]
     unsafe fn multiply<S: Simd, const TOKENS: usize, const PANELS: usize>(s: S, pass: &Pass) {
-        let (layout, values, mut ahead) = (pass.layout, pass.values::<TOKENS>(), pass.ahead);
+        let layout = pass.layout;
+        let values = pass.values::<TOKENS>();
+        let mut ahead = pass.ahead;
         let mut sums = [[s.zero(); PANELS]; TOKENS];
         // SAFETY: an unscaled bf16 panel has one line, and a record one word, for each pair of columns.
         unsafe {

@@ -109,7 +109,9 @@ impl Runnable {
     }
 
     pub fn run(&self, mut call: Call) {
-        let (layout, strips, tokens) = (call.layout, call.strips(), call.records.len());
+        let layout = call.layout;
+        let strips = call.strips();
+        let tokens = call.records.len();
         let record_bytes = self.encoding().record_bytes(layout.steps);
         assert!(self.codec.reads(layout) && layout.steps > 0 && call.weights.len() == strips * layout.strip_bytes());
         assert!((1..=MOST_TOKENS).contains(&tokens) && (1..=most_strips(tokens)).contains(&strips));

@@ -100,13 +100,19 @@ const fn most_tokens<S: Simd, T: Tile>() -> usize {
 pub(super) unsafe fn run<S: Simd, T: Tile>(call: &mut Call) {
     // SAFETY: the caller's duty.
     let s = unsafe { S::assume() };
-    let (layout, panel_bytes, strips) = (call.layout, call.layout.panel_bytes, call.strips());
-    let (runs, fetches) = (even_runs(call.records.len(), most_tokens::<S, T>()), layout.steps * T::FETCHES);
+    let layout = call.layout;
+    let panel_bytes = call.layout.panel_bytes;
+    let strips = call.strips();
+    let runs = even_runs(call.records.len(), most_tokens::<S, T>());
+    let fetches = layout.steps * T::FETCHES;
     // A pass takes two panels where registers allow, and where a lone token has too few sums to hide their latency.
     let both = S::REGISTERS >= 32 || call.records.len() == 1;
-    let (gap, out_pitch, rounds) = (strips * panel_bytes, strips * STRIP, if both { strips } else { 2 * strips });
+    let gap = strips * panel_bytes;
+    let out_pitch = strips * STRIP;
+    let rounds = if both { strips } else { 2 * strips };
     for first in 0..rounds {
-        let (panel, next) = (call.panel(first), if first + 1 < rounds { call.panel(first + 1) } else { call.next });
+        let panel = call.panel(first);
+        let next = if first + 1 < rounds { call.panel(first + 1) } else { call.next };
         for (index, tokens) in runs.clone().enumerate() {
             // A single pass runs just behind its own prefetches. Several passes share those of the next panels.
             let ahead = if runs.len() == 1 {

@@ -52,7 +52,8 @@ impl Decoder {
         unsafe {
             let header = Header::read::<F>(s, layout, self.walk.header);
             for eight in 0..4 {
-                let (codes, mut pairs) = (self.walk.codes.add(eight * F::BITS * LINE / 4), [s.zero(); 4]);
+                let codes = self.walk.codes.add(eight * F::BITS * LINE / 4);
+                let mut pairs = [s.zero(); 4];
                 unroll!(pair in [0 1 2 3] {
                     let low = s.mul(values_of::<_, F>(s, codes, header.zeros, 2 * pair), header.scales);
                     let high = s.mul(values_of::<_, F>(s, codes, header.zeros, 2 * pair + 1), header.scales);
@@ -97,9 +98,12 @@ fn gather(call: &mut Call, first: usize, steps: usize, planes: usize) {
 
 #[inline(always)]
 unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
-    let (layout, strips, tokens) = (&{ *call.layout }, call.strips(), call.records.len());
+    let layout = &{ *call.layout };
+    let strips = call.strips();
+    let tokens = call.records.len();
     let planes = 1 + usize::from(!F::PLAIN_BF16 && call.records.iter().any(|record| Head::of(record).split != 0));
-    let (blocks, rounds) = (layout.steps.div_ceil(DEPTH) * strips, tokens.div_ceil(2 * LANES));
+    let blocks = layout.steps.div_ceil(DEPTH) * strips;
+    let rounds = tokens.div_ceil(2 * LANES);
     let (tiles, pitch) = (Tiles::configure(s, 64), strips * STRIP * 4);
     // SAFETY: decoders stay within their panels and bands, and every tile within the scratch as laid out above or,
     // for plain bf16, within a step of the weights.
@@ -123,7 +127,8 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
                 if F::PLAIN_BF16 { [left.walk.codes, right.walk.codes] } else { [left.to.cast_const(), right.to] };
             let mut next = [Decoder::new(call, scratch, block + 1, 0), Decoder::new(call, scratch, block + 1, 1)];
             let far = Decoder::new(call, scratch, block + if F::PLAIN_BF16 { 1 } else { 2 }, 0).walk.codes;
-            let (bytes, fetches) = (steps * layout.panel_bytes / layout.steps, F::BITS + 1);
+            let bytes = steps * layout.panel_bytes / layout.steps;
+            let fetches = F::BITS + 1;
             let mut ahead = Ahead::new(far, layout.panel_bytes, bytes, rounds * steps * fetches);
             for round in 0..rounds {
                 let sums = scratch.add(SUMS_AT + 2 * LANES * round * pitch + strip * STRIP * 4);

@@ -39,8 +39,11 @@ pub(super) unsafe fn run<I: Integer>(call: &mut Call) {
 
 #[inline(always)]
 unsafe fn multiply<I: Integer>(s: Amx, call: &mut Call) {
-    let (layout, strips, tokens) = (&{ *call.layout }, call.strips(), call.records.len());
-    let (tiles, rounds) = (Tiles::configure(s, STEP as u16), tokens.div_ceil(2 * LANES));
+    let layout = &{ *call.layout };
+    let strips = call.strips();
+    let tokens = call.records.len();
+    let tiles = Tiles::configure(s, STEP as u16);
+    let rounds = tokens.div_ceil(2 * LANES);
     call.out.fill(0.0);
     for first in (0..layout.steps).step_by(DEPTH) {
         let steps = DEPTH.min(layout.steps - first);
@@ -56,7 +59,8 @@ unsafe fn multiply<I: Integer>(s: Amx, call: &mut Call) {
             };
             let bytes = steps * layout.panel_bytes / layout.steps;
             let mut ahead = Ahead::new(next.codes, layout.panel_bytes, bytes, rounds * steps * (I::BITS + 1));
-            let (mut walk, scratch) = (Walk::new(layout, call.panel(2 * strip), first), call.scratch.as_mut_ptr());
+            let mut walk = Walk::new(layout, call.panel(2 * strip), first);
+            let scratch = call.scratch.as_mut_ptr();
             // SAFETY: the walk stays within the block's steps, every tile within the scratch as laid out above, and
             // `out` within the call's tokens and this strip.
             unsafe {
@@ -86,8 +90,8 @@ unsafe fn multiply<I: Integer>(s: Amx, call: &mut Call) {
                         }
                         if round == 0 && turn < steps {
                             for panel in 0..2 {
-                                let (offset, to) =
-                                    (panel * layout.panel_bytes, scratch.add((2 * turn + panel) * DECODED));
+                                let offset = panel * layout.panel_bytes;
+                                let to = scratch.add((2 * turn + panel) * DECODED);
                                 let header = Header::read::<I>(s, layout, walk.header.add(offset));
                                 unroll!(quad in [0 1 2 3 4 5 6 7] {
                                     let words = s.read(walk.codes.add(offset + quad * I::BITS / 8 * LINE));

@@ -64,11 +64,15 @@ const fn shape<S: Simd>() -> (usize, usize) {
 pub(super) unsafe fn run<S: Words, F: Format>(call: &mut Call) {
     // SAFETY: the caller's duty.
     let s = unsafe { S::assume() };
-    let ((tokens, panels), layout, out_pitch) = (shape::<S>(), call.layout, call.strips() * STRIP);
+    let (tokens, panels) = shape::<S>();
+    let layout = call.layout;
+    let out_pitch = call.strips() * STRIP;
     // 16 KiB of words, half of the first-level cache.
     let depth = WORD_RUN / STEP / panels;
-    let (block_bytes, passes) = (depth * layout.panel_bytes / layout.steps, call.records.len().div_ceil(tokens));
-    let (rounds, gap) = (2 * call.strips() / panels, call.strips() * layout.panel_bytes);
+    let block_bytes = depth * layout.panel_bytes / layout.steps;
+    let passes = call.records.len().div_ceil(tokens);
+    let rounds = 2 * call.strips() / panels;
+    let gap = call.strips() * layout.panel_bytes;
     for index in 0..rounds {
         let panel = call.panel(index);
         for first in (0..layout.steps).step_by(depth) {
@@ -111,7 +115,8 @@ unsafe fn decode<S: Simd, F: Format, const PANELS: usize>(s: S, block: &Block, m
         // SAFETY: the walk stays within the block's steps, and the scratch holds a line for each pair and panel.
         unsafe {
             let start = block.panel.add(panel * block.gap);
-            let (mut walk, mut to) = (Walk::new(layout, start, block.first), block.words.add(panel * LINE));
+            let mut walk = Walk::new(layout, start, block.first);
+            let mut to = block.words.add(panel * LINE);
             let (mut fresh, mut factor, mut zeros) = (true, s.zero(), s.zero());
             for _ in 0..block.steps {
                 if fresh {
@@ -147,7 +152,8 @@ unsafe fn tile<S: Simd, const TOKENS: usize, const PANELS: usize>(
     first_token: usize,
     cursor: &mut Ahead,
 ) {
-    let (records, mut values) = (&records[first_token..][..TOKENS], [std::ptr::null(); TOKENS]);
+    let records = &records[first_token..][..TOKENS];
+    let mut values = [std::ptr::null(); TOKENS];
     for token in 0..TOKENS {
         values[token] = records[token][LINE + 2 * STEP * block.first..].as_ptr();
     }

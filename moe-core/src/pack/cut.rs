@@ -79,7 +79,8 @@ impl Cut<'_> {
         let (layout, source) = (self.layout(), &self.source);
         let panels = Panels::open(self, first * STRIP..first * STRIP + out.len() / layout.panel_bytes * LANES)?;
         let mut staged = vec![0; if self.quantizer.is_some() { panels.layout.panel_bytes } else { 0 }];
-        let (mut run, mut loss) = (vec![[0.0; LANES]; WORD_RUN.min(layout.columns())], Loss::default());
+        let mut run = vec![[0.0; LANES]; WORD_RUN.min(layout.columns())];
+        let mut loss = Loss::default();
         let refuse = |codec: &Codec, peak: &[f32; LANES], panel: usize| {
             let Some(lane) = peak.iter().position(|peak| peak.to_bits() > codec.largest.to_bits()) else {
                 return Ok(());

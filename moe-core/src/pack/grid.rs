@@ -26,7 +26,8 @@ pub struct Grid<'a> {
 impl<'a> Grid<'a> {
     /// A grid of `shape` (rows, columns). With `transposed`, the tensor's first dimension runs over columns.
     pub fn new(tensor: &Tensor<'a>, bits: usize, along: Along, shape: [usize; 2], transposed: bool) -> Result<Self> {
-        let (per, packed) = ((8 * tensor.dtype().size() / bits).max(1), usize::from(along == Along::Columns));
+        let per = (8 * tensor.dtype().size() / bits).max(1);
+        let packed = usize::from(along == Along::Columns);
         let mut stored = shape;
         stored[packed] = stored[packed].div_ceil(per);
         if transposed {
@@ -45,7 +46,8 @@ impl<'a> Grid<'a> {
 
     /// How many bits from the first value `index` lies, along rows (axis 0) or columns (axis 1).
     fn bit(&self, axis: usize, index: usize) -> usize {
-        let (per, stride) = (8 * self.tensor.dtype().size() / self.bits, 8 * self.tensor.stride(axis));
+        let per = 8 * self.tensor.dtype().size() / self.bits;
+        let stride = 8 * self.tensor.stride(axis);
         match (self.along, axis) {
             (Along::Columns, 1) | (Along::Rows, 0) => index / per * stride + index % per * self.bits,
             (Along::ShuffledRows(order), 0) => {

@@ -81,7 +81,8 @@ impl Routine for Group<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) -> Loss {
         let bits = self.quantizer.codec.bits;
-        let (half, spacing) = ((1 << (bits - 1)) as f32, if bits == 4 { 0.16 } else { 0.5 });
+        let half = (1 << (bits - 1)) as f32;
+        let spacing = if bits == 4 { 0.16 } else { 0.5 };
         let mut largest = s.splat(NEGLIGIBLE);
         for column in self.columns {
             largest = s.select_greater_i32(s.abs(s.load(column)), s.abs(largest), s.load(column), largest);
@@ -107,7 +108,9 @@ impl Routine for Group<'_> {
         let (scales, lines) = self.to.split_at_mut(2 * LANES);
         let stored = s.select_greater_i32(s.abs(largest), s.splat(NEGLIGIBLE), best, s.zero());
         scales.copy_from_slice(&s.narrow_u16(s.shr(stored, 16)));
-        let (inverse, unit, mut squares) = (s.div(s.splat(1.0), best), s.div(s.splat(1.0), largest), s.zero());
+        let inverse = s.div(s.splat(1.0), best);
+        let unit = s.div(s.splat(1.0), largest);
+        let mut squares = s.zero();
         for (columns, line) in self.columns.chunks(32 / bits).zip(lines.as_chunks_mut::<LINE>().0) {
             let mut words = s.zero();
             for (k, column) in columns.iter().enumerate() {
@@ -119,7 +122,8 @@ impl Routine for Group<'_> {
             }
             *line = s.to_bytes(words);
         }
-        let (mut loss, sums) = (Loss::default(), [s.to_floats(largest), s.to_floats(least), s.to_floats(squares)]);
+        let mut loss = Loss::default();
+        let sums = [s.to_floats(largest), s.to_floats(least), s.to_floats(squares)];
         for lane in 0..LANES {
             let square = f64::from(sums[0][lane]).powi(2);
             loss += Loss { error: square * f64::from(sums[1][lane]), weights: square * f64::from(sums[2][lane]) };

@@ -27,7 +27,8 @@ pub(super) fn survey(
     let [mut code, mut scale, mut peak, mut longest, mut logs, mut count] = [[0.0f32; LANES]; 6];
     for step in (0..layout.steps).step_by(WORD_RUN / STEP) {
         let run = &mut run[..WORD_RUN.min(layout.columns() - step * STEP)];
-        let (peaks, sums) = ((codec.expand)(isa, layout, panel, step, run), dispatch(isa, Measure(run)));
+        let peaks = (codec.expand)(isa, layout, panel, step, run);
+        let sums = dispatch(isa, Measure(run));
         for lane in 0..LANES {
             code[lane] = f32::from_bits(code[lane].to_bits().max(peaks.code[lane].to_bits()));
             scale[lane] = scale[lane].max(peaks.scale[lane]);

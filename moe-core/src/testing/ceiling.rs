@@ -66,7 +66,8 @@ impl Routine for Multiply {
     fn run<S: Simd>(self, s: S) -> usize {
         const ROUNDS: usize = 100_000;
         // Twelve registers cover the latency of two multipliers.
-        let (chains, factor) = (if S::REGISTERS >= 32 { 12 } else { 6 }, s.splat(black_box(0.5)));
+        let chains = if S::REGISTERS >= 32 { 12 } else { 6 };
+        let factor = s.splat(black_box(0.5));
         let mut sums = [s.zero(); 12];
         for chain in 0..chains {
             sums[chain] = s.splat(black_box(1.0));

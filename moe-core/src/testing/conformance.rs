@@ -66,8 +66,11 @@ impl<'a> Cases<'a> {
         let variant = variants.find(|variant| {
             reads_as((variant.make)(&mut Draw::new(0), [8, 32])).is_ok_and(|found| std::ptr::eq(found, codec))
         });
-        let (variant, mut draw, mut rng) = (variant.expect("a variant for each format"), Draw::new(1), Rng(2));
-        let (matrix, down) = ((variant.make)(&mut draw, SHAPE), (variant.make)(&mut draw, [SHAPE[1], SHAPE[0]]));
+        let variant = variant.expect("a variant for each format");
+        let mut draw = Draw::new(1);
+        let mut rng = Rng(2);
+        let matrix = (variant.make)(&mut draw, SHAPE);
+        let down = (variant.make)(&mut draw, [SHAPE[1], SHAPE[0]]);
         let every_code = (variant.make)(&mut Draw { every_code: true, ..Draw::new(3) }, SHAPE);
         let mut tokens = rng.normals(MOST_TOKENS * SHAPE[1]);
         for (index, token) in tokens.chunks_mut(SHAPE[1]).enumerate() {
@@ -82,8 +85,9 @@ impl<'a> Cases<'a> {
             }
         }
         let products = tokens.chunks(SHAPE[1]).flat_map(|token| matrix.dense.times(&wide(token))).collect();
-        let (layer, hidden, routing) =
-            (SampleExperts::new(variant, 4, 3, 104, 72), rng.normals(12 * 104), rng.routing(12, 3, 2));
+        let layer = SampleExperts::new(variant, 4, 3, 104, 72);
+        let hidden = rng.normals(12 * 104);
+        let routing = rng.routing(12, 3, 2);
         let output = layer.expected(Activation::Silu, &hidden, &routing.0, &routing.1);
         Self { subject, matrix, down, every_code, tokens, products, layer, hidden, routing, output }
     }
@@ -109,7 +113,8 @@ impl<'a> Cases<'a> {
             .plan()?
             .check(self.subject.backend, &self.layer.weights(Activation::Silu))?
             .load()?;
-        let (mut workspace, mut output) = (Workspace::new(), vec![f32::NAN; self.hidden.len()]);
+        let mut workspace = Workspace::new();
+        let mut output = vec![f32::NAN; self.hidden.len()];
         let batch = Batch::new(&self.hidden, &self.routing.0, &self.routing.1);
         experts.forward(&mut workspace, batch, &mut output)?;
         workspace.fill(0xff);
@@ -126,8 +131,8 @@ impl<'a> Cases<'a> {
                 (0..64 * columns).map(|at| if at % columns == at / columns { 1.0 } else { quiet }).collect();
             let found = product(experts, &tokens)?;
             for (row, weights) in dense.weights.chunks(columns).enumerate() {
-                let (sum, peak) =
-                    (weights.iter().sum::<f32>(), weights.iter().fold(0.0f32, |peak, weight| peak.max(weight.abs())));
+                let sum = weights.iter().sum::<f32>();
+                let peak = weights.iter().fold(0.0f32, |peak, weight| peak.max(weight.abs()));
                 let slack = weights.iter().map(|weight| weight.abs()).sum::<f32>() * quiet;
                 let tolerance = match (method, method.precision()) {
                     (Method::Floats | Method::Lifted, _) => 1e-5 * slack,
@@ -135,7 +140,8 @@ impl<'a> Cases<'a> {
                     _ => (peak + slack) / 2000.0,
                 };
                 for (column, weight) in weights.iter().enumerate().take(64) {
-                    let (found, expected) = (found[column * rows + row], weight * (1.0 - quiet) + sum * quiet);
+                    let found = found[column * rows + row];
+                    let expected = weight * (1.0 - quiet) + sum * quiet;
                     if (found - expected).abs() > tolerance + 2e-7 * expected.abs() || found.is_nan() {
                         return Err(format!("weight ({row}, {column}): expected {expected}, found {found}").into());
                     }
@@ -148,8 +154,11 @@ impl<'a> Cases<'a> {
 
 /// Calls the kernel of the first expert's up projection directly. Every buffer ends at a guard page, and starts as NaN.
 pub fn product(experts: &Experts, tokens: &[f32]) -> Verdict<Vec<f32>> {
-    let (slice, config) = (&experts.blueprint.experts[0].slices[0], &experts.blueprint.plan.config);
-    let (matrix, count, pitch) = (&slice.up, tokens.len() / config.hidden, slice.strips() * STRIP);
+    let slice = &experts.blueprint.experts[0].slices[0];
+    let config = &experts.blueprint.plan.config;
+    let matrix = &slice.up;
+    let count = tokens.len() / config.hidden;
+    let pitch = slice.strips() * STRIP;
     let (kernel, layout) = (matrix.kernel(count), &matrix.layout);
     let poisoned = |bytes: usize| {
         let mut buffer = Buffer::new(bytes)?;
@@ -157,8 +166,9 @@ pub fn product(experts: &Experts, tokens: &[f32]) -> Verdict<Vec<f32>> {
         Ok::<_, crate::Error>(buffer)
     };
     let bytes = kernel.encoding().record_bytes(layout.steps);
-    let (mut records, mut out, mut weights) =
-        (poisoned(count * bytes)?, poisoned(4 * count * pitch)?, poisoned(matrix.bytes.len())?);
+    let mut records = poisoned(count * bytes)?;
+    let mut out = poisoned(4 * count * pitch)?;
+    let mut weights = poisoned(matrix.bytes.len())?;
     weights.copy_from_slice(&experts.parts[0][matrix.bytes.clone()]);
     for (token, record) in tokens.chunks(config.hidden).zip(records.chunks_mut(bytes)) {
         let mut values = token.to_vec();

@@ -39,7 +39,8 @@ impl Rng {
 
     /// Distinct uniform ids, and weights that sum to about 1, for each token.
     pub fn routing(&mut self, tokens: usize, experts: usize, top_k: usize) -> (Vec<i32>, Vec<f32>) {
-        let (mut order, mut ids) = ((0..experts as i32).collect::<Vec<_>>(), Vec::new());
+        let mut order = (0..experts as i32).collect::<Vec<_>>();
+        let mut ids = Vec::new();
         for _ in 0..tokens {
             (0..top_k).for_each(|at| order.swap(at, at + self.below(experts - at)));
             ids.extend(&order[..top_k]);

@@ -41,7 +41,8 @@ pub fn mixture(
     weights: &[f32],
     run: impl Fn(usize, &[f64]) -> Vec<f64>,
 ) -> Vec<f64> {
-    let (top_k, mut output) = (ids.len() / (hidden.len() / width).max(1), vec![0.0; hidden.len()]);
+    let top_k = ids.len() / (hidden.len() / width).max(1);
+    let mut output = vec![0.0; hidden.len()];
     for (pair, (&id, &weight)) in ids.iter().zip(weights).enumerate().filter(|(_, (id, _))| **id >= 0) {
         let start = pair / top_k * width;
         let result = run(id as usize, &wide(&hidden[start..start + width]));

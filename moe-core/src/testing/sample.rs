@@ -47,7 +47,9 @@ impl Owned {
 
     /// Swaps the last two dimensions.
     pub fn transposed(&self) -> Self {
-        let (mut shape, size, mut bytes) = (self.shape.clone(), self.dtype.size(), Vec::new());
+        let mut shape = self.shape.clone();
+        let size = self.dtype.size();
+        let mut bytes = Vec::new();
         let [.., rows, columns] = &mut shape[..] else { return self.clone() };
         for matrix in self.bytes.chunks(*rows * *columns * size) {
             (0..*rows * *columns)
@@ -219,7 +221,8 @@ pub struct Grouped {
 
 impl Grouped {
     pub fn make(self, draw: &mut Draw, [rows, columns]: [usize; 2]) -> Sample {
-        let ([(weight, container), (scale, dtype)], groups) = (self.tensors, columns.div_ceil(self.group));
+        let [(weight, container), (scale, dtype)] = self.tensors;
+        let groups = columns.div_ceil(self.group);
         let codes = draw.codes(rows * columns, self.bits, |normal| (self.encode)(normal * self.spread));
         let (stored, scales) = draw.scales(dtype, [rows, groups], self.spread, columns);
         let packed = Owned::packed(container, self.bits, [rows, columns], |row, column| codes[row * columns + column]);

@@ -44,7 +44,8 @@ impl Pool {
     pub fn new(count: usize, machine: Arc<Machine>) -> Result<Self> {
         let pool = Self { count, machine, process: std::process::id(), board: Arc::default(), forked: OnceLock::new() };
         for worker in 1..count {
-            let (board, node) = (pool.board.clone(), pool.machine.node_for(worker, count).cloned());
+            let board = pool.board.clone();
+            let node = pool.machine.node_for(worker, count).cloned();
             let thread = std::thread::Builder::new().name(format!("moe-{worker}")).stack_size(1 << 20);
             let started = thread.spawn(move || {
                 node.inspect(|node| affinity::confine(&node.cpus));
@@ -107,7 +108,8 @@ impl Board {
     fn serve(&self, worker: usize) {
         let mut seen = 0;
         while !self.stop.load(SeqCst) {
-            let (fresh, since) = (|| self.state.load(SeqCst) / ROUND != seen, Instant::now());
+            let fresh = || self.state.load(SeqCst) / ROUND != seen;
+            let since = Instant::now();
             while !spin(fresh) {
                 // While others are still in the round, the next one is near.
                 let patience = if self.state.load(SeqCst) & (OPEN | BUSY) == 0 { SPIN } else { 10 * SPIN };

@@ -126,7 +126,8 @@ pub fn config(input: &[u8]) -> bool {
             None => *value = choices.value(),
         }
     }
-    let (mut choices, folder) = (Choices(input), tempfile::tempdir().expect("a folder"));
+    let mut choices = Choices(input);
+    let folder = tempfile::tempdir().expect("a folder");
     let generated = &MODELS[choices.below(MODELS.len())];
     let mut config = generated.config.clone();
     (0..choices.below(4)).for_each(|_| change(&mut config, &mut choices));
@@ -142,7 +143,8 @@ pub fn config(input: &[u8]) -> bool {
 /// Tensor views: changes the types, shapes and contents of a checkpoint's tensors, then the file's bytes.
 pub fn tensors(input: &[u8]) -> bool {
     use Dtype::*;
-    let (mut choices, folder) = (Choices(input), tempfile::tempdir().expect("a folder"));
+    let mut choices = Choices(input);
+    let folder = tempfile::tempdir().expect("a folder");
     let generated = &MODELS[choices.below(MODELS.len())];
     let mut tensors = generated.tensors.clone();
     for _ in 0..choices.below(4) {
@@ -173,12 +175,11 @@ pub fn tensors(input: &[u8]) -> bool {
 
 /// Cache files: whatever is done to one, the result stays the same. It is accepted if it is still a hit.
 pub fn cache(input: &[u8]) -> bool {
-    let (mut choices, folder) = (Choices(input), tempfile::tempdir().expect("a folder"));
+    let mut choices = Choices(input);
+    let folder = tempfile::tempdir().expect("a folder");
     MODELS[choices.below(MODELS.len())].save(folder.path()).expect("a writable folder");
-    let (load, path) = (
-        || run(folder.path(), options().cache(folder.path())).expect("a valid model"),
-        folder.path().join("_layer_1/_numa_0/experts.pack"),
-    );
+    let load = || run(folder.path(), options().cache(folder.path())).expect("a valid model");
+    let path = folder.path().join("_layer_1/_numa_0/experts.pack");
     let (clean, mut payload) = (load().0, fs::read(&path).expect("a cache file"));
     let mut header: Vec<_> = payload.drain(..64).collect();
     for bytes in [&mut header, &mut payload] {
@@ -196,11 +197,12 @@ pub fn forward(input: &[u8]) -> bool {
     if choices.below(4) == 0 {
         return strided(&mut choices).is_some();
     }
-    let (variant, (_, activation)) = (choices.pick(&variants()), choices.pick(&Activation::NAMED));
+    let variant = choices.pick(&variants());
+    let (_, activation) = choices.pick(&Activation::NAMED);
     let [experts, top_k, hidden, width, tokens] = [3, 3, 80, 80, 14].map(|most| 1 + choices.below(most));
     let samples = SampleExperts::new(variant, 1, experts, hidden, width);
-    let (precision, isa) =
-        (choices.pick(&[Precision::Accurate, Precision::Fast]), choices.pick(&Vec::from_iter(Isa::all())));
+    let precision = choices.pick(&[Precision::Accurate, Precision::Fast]);
+    let isa = choices.pick(&Vec::from_iter(Isa::all()));
     let config = Config::new(experts, top_k, hidden, width)
         .activation(activation)
         .options(options().isa(isa).precision(precision).parts(choices.below(5)));
@@ -218,8 +220,9 @@ pub fn forward(input: &[u8]) -> bool {
         if choices.below(200) == 199 { choices.size() as i32 } else { choices.below(experts + 1) as i32 - 1 }
     };
     let ids: Vec<_> = (0..tokens * top_k).map(|_| id(&mut choices)).collect();
-    let (mut states, weights, mut output) =
-        (Rng(2).normals(tokens * hidden), vec![0.5; ids.len()], vec![0f32; tokens * hidden]);
+    let mut states = Rng(2).normals(tokens * hidden);
+    let weights = vec![0.5; ids.len()];
+    let mut output = vec![0f32; tokens * hidden];
     let ordinary = choices.below(3) != 2;
     if !ordinary {
         (0..6).for_each(|_| {
@@ -240,7 +243,8 @@ pub fn forward(input: &[u8]) -> bool {
 
 /// Weights with arbitrary shapes and strides, over the input's own bytes.
 fn strided(choices: &mut Choices) -> Option<()> {
-    let (bytes, [hidden, width]) = (choices.0.repeat(64), [(); 2].map(|()| choices.size()));
+    let bytes = choices.0.repeat(64);
+    let [hidden, width] = [(); 2].map(|()| choices.size());
     let mut matrix = |shape: [usize; 2]| {
         let dtype = choices.pick(&[Dtype::BF16, Dtype::F32, Dtype::F8E4M3, Dtype::I8]);
         let weight =

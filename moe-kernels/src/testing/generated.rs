@@ -110,9 +110,10 @@ impl Generated {
 
     /// gpt-oss takes float or MXFP4 weights. Qwen3.5 and Llama-4 are fused in floats, and otherwise by expert.
     pub fn new(family: &str, variant: &Variant, [experts, top_k, hidden, width]: [usize; 4]) -> Self {
-        let (mut make, mut routing) =
-            (Maker { variant, draw: Draw::new(7), tensors: BTreeMap::new(), hidden }, Routing::new(top_k));
-        let (model_type, hashed) = (family.trim_end_matches("_hash"), family.ends_with("_hash"));
+        let mut make = Maker { variant, draw: Draw::new(7), tensors: BTreeMap::new(), hidden };
+        let mut routing = Routing::new(top_k);
+        let model_type = family.trim_end_matches("_hash");
+        let hashed = family.ends_with("_hash");
         let deepseek = family.starts_with("deepseek") || matches!(family, "kimi_k25" | "glm4_moe");
         let (layer, block) = match model_type {
             "mixtral" | "minimax_m2" | "granitemoeshared" => ("model.layers.1", "block_sparse_moe"),
@@ -203,7 +204,8 @@ impl Generated {
             _ => None,
         };
         let routed = if let Some([both, down]) = fused {
-            let (inputs_first, oss) = (matches!(family, "llama4" | "gpt_oss"), family == "gpt_oss");
+            let inputs_first = matches!(family, "llama4" | "gpt_oss");
+            let oss = family == "gpt_oss";
             let both = make.stacked(format!("{block}.{both}"), [experts, 2 * width, hidden], inputs_first, oss);
             let down = make.stacked(format!("{block}.{down}"), [experts, hidden, width], inputs_first, oss);
             both.iter().zip(down).map(|(both, down)| unfuse(both, down, hidden, oss)).collect()

@@ -43,7 +43,8 @@ impl Routing {
             .enumerate()
             .map(|(at, score)| score + f64::from(*self.bias.get(at).unwrap_or(&0.0)))
             .collect();
-        let (size, summed) = (logits.len() / self.groups[0], if self.bias.is_empty() { 1 } else { 2 });
+        let size = logits.len() / self.groups[0];
+        let summed = if self.bias.is_empty() { 1 } else { 2 };
         let groups: Vec<f64> =
             biased.chunks(size).map(|group| ranked(group).iter().take(summed).map(|&at| group[at]).sum()).collect();
         let kept = &ranked(&groups)[..self.groups[1]];

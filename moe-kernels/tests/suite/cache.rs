@@ -16,8 +16,10 @@ fn one_part() -> Options {
 
 #[test]
 fn a_bad_file_is_repacked_with_the_reason() {
-    let (model, cache) = (saved(&Generated::small("deepseek_v3", "k2")), tempfile::tempdir().unwrap());
-    let (clean, path) = (cached(model.path(), cache.path(), one_part()).0, cache.path().join(FILE));
+    let model = saved(&Generated::small("deepseek_v3", "k2"));
+    let cache = tempfile::tempdir().unwrap();
+    let clean = cached(model.path(), cache.path(), one_part()).0;
+    let path = cache.path().join(FILE);
     let good = fs::read(&path).unwrap();
     let flipped = |at: usize| [&good[..at], &[!good[at]], &good[at + 1..]].concat();
     for (bytes, why) in [
@@ -39,7 +41,8 @@ fn a_bad_file_is_repacked_with_the_reason() {
 
 #[test]
 fn another_model_or_a_changed_weight_is_never_served() {
-    let (mut generated, cache) = (Generated::small("qwen3_moe", "fp8"), tempfile::tempdir().unwrap());
+    let mut generated = Generated::small("qwen3_moe", "fp8");
+    let cache = tempfile::tempdir().unwrap();
     cached(saved(&generated).path(), cache.path(), one_part());
     generated.tensors.get_mut("model.layers.1.mlp.experts.4.down_proj.weight").unwrap().bytes[3001] ^= 0x80;
     for (model, why) in
@@ -79,8 +82,8 @@ fn writers_of_different_models_can_race() {
     std::thread::scope(|scope| {
         for format in ["bf16", "k2", "k2", "awq"] {
             scope.spawn(|| {
-                let (model, options) =
-                    (saved(&Generated::small("qwen3_moe", format)), one_part().threads(Threads::new(1).unwrap()));
+                let model = saved(&Generated::small("qwen3_moe", format));
+                let options = one_part().threads(Threads::new(1).unwrap());
                 let clean = cached(model.path(), cache.path(), options.clone()).0;
                 (0..20).for_each(|_| assert_eq!(cached(model.path(), cache.path(), options.clone()).0, clean));
             });
@@ -90,7 +93,8 @@ fn writers_of_different_models_can_race() {
 
 #[test]
 fn a_disk_that_takes_no_file_is_reported_and_the_layer_still_runs() {
-    let (generated, cache) = (Generated::small("qwen3_moe", "bf16"), tempfile::tempdir().unwrap());
+    let generated = Generated::small("qwen3_moe", "bf16");
+    let cache = tempfile::tempdir().unwrap();
     let (model, path) = (saved(&generated), cache.path().join(FILE));
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     std::os::unix::fs::symlink("/dev/full", path.with_extension("tmp")).unwrap();
@@ -106,7 +110,8 @@ fn a_disk_that_takes_no_file_is_reported_and_the_layer_still_runs() {
 
 #[test]
 fn each_part_has_a_folder() {
-    let (model, cache) = (saved(&Generated::small("qwen3_moe", "k2")), tempfile::tempdir().unwrap());
+    let model = saved(&Generated::small("qwen3_moe", "k2"));
+    let cache = tempfile::tempdir().unwrap();
     let [first, second] = [(); 2].map(|()| cached(model.path(), cache.path(), Options::new().parts(2)));
     assert!(
         first.0 == second.0 && second.1.matches("cache hit").count() == 2 && second.1.contains("_layer_1/_numa_1/")
@@ -116,8 +121,8 @@ fn each_part_has_a_folder() {
 /// `data/cache-v1` holds a tiny model, and what format version 1 made of it.
 #[test]
 fn a_version_1_file_is_still_a_hit() {
-    let (data, cache) =
-        (Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/cache-v1"), tempfile::tempdir().unwrap());
+    let data = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/cache-v1");
+    let cache = tempfile::tempdir().unwrap();
     fs::create_dir_all(cache.path().join(FILE).parent().unwrap()).unwrap();
     fs::copy(data.join(FILE), cache.path().join(FILE)).unwrap();
     let (found, notes) = cached(&data, cache.path(), one_part());

@@ -26,7 +26,8 @@ fn long_batches_and_a_single_expert() {
     let generated = Generated::new("qwen2_moe", variant("f32"), [1, 1, 1100, 32]);
     assert_accurate(errors(&generated, &load(&saved(&generated)).unwrap()), "one expert");
     let generated = Generated::new("qwen2_moe", variant("f32"), [1000, 2, 16, 8]);
-    let (layer, hidden) = (load(&saved(&generated)).unwrap(), Rng(1).normals(5000 * 16));
+    let layer = load(&saved(&generated)).unwrap();
+    let hidden = Rng(1).normals(5000 * 16);
     let (mut output, mut workspace) = (vec![0f32; hidden.len()], Workspace::new());
     layer.forward(&mut workspace, &hidden, &mut output).unwrap();
     assert_accurate(
@@ -47,7 +48,8 @@ fn hash_layers_need_valid_token_ids() {
 
 #[test]
 fn formats_mix_within_a_layer() {
-    let (mut generated, floats) = (Generated::small("kimi_k25", "k2"), Generated::small("kimi_k25", "bf16"));
+    let mut generated = Generated::small("kimi_k25", "k2");
+    let floats = Generated::small("kimi_k25", "bf16");
     let other = |name: &String| name.contains("shared_experts") || name.contains("experts.2.up_proj");
     generated.tensors.retain(|name, _| !other(name));
     generated.tensors.extend(floats.tensors.into_iter().filter(|(name, _)| other(name)));
@@ -59,10 +61,11 @@ fn formats_mix_within_a_layer() {
 #[test]
 fn a_subset_loads_without_the_rest_and_the_shares_add_up() {
     let generated = Generated::new("deepseek_v3", variant("bf16"), [16, 4, 64, 32]);
-    let (whole, mut sum) = (output(&load(&saved(&generated)).unwrap()), vec![0.0; 640]);
+    let whole = output(&load(&saved(&generated)).unwrap());
+    let mut sum = vec![0.0; 640];
     for rank in 0..4 {
-        let (map, mut own) =
-            (Vec::from_iter((0..16).map(|expert| (expert / 4 == rank).then_some(expert))), generated.clone());
+        let map = Vec::from_iter((0..16).map(|expert| (expert / 4 == rank).then_some(expert)));
+        let mut own = generated.clone();
         own.tensors.retain(|name, _| {
             (0..16).all(|expert| expert / 4 == rank || !name.contains(&format!(".experts.{expert}.")))
         });
@@ -131,7 +134,8 @@ fn equivalent_tensors_and_configs_give_the_same_bits() {
 
 /// Saves each tensor in one of three shards, with an index.
 pub fn sharded(generated: &Generated) -> TempDir {
-    let (folder, file) = (saved(generated), |at: usize| format!("model-{}.safetensors", at % 3));
+    let folder = saved(generated);
+    let file = |at: usize| format!("model-{}.safetensors", at % 3);
     fs::remove_file(folder.path().join("model.safetensors")).unwrap();
     (0..3).for_each(|at| {
         fs::write(folder.path().join(file(at)), files::safetensors(generated.tensors.iter().skip(at).step_by(3)))
@@ -209,10 +213,8 @@ fn one_backend_reads_a_checkpoint_alone() {
     let generated = Generated::small("qwen3_moe", "awq");
     let folder = saved(&generated);
     let checkpoint = Checkpoint::open(folder.path()).unwrap();
-    let (weights, plan) = (
-        checkpoint.experts("model.layers.1.mlp.experts", ["gate_proj", "up_proj", "down_proj"]),
-        Config::new(8, 2, 96, 64).plan().unwrap(),
-    );
+    let weights = checkpoint.experts("model.layers.1.mlp.experts", ["gate_proj", "up_proj", "down_proj"]);
+    let plan = Config::new(8, 2, 96, 64).plan().unwrap();
     assert_eq!(plan.check(&moe_awq::Awq, &weights).unwrap().formats(), ["awq"]);
     assert_refused(plan.check(&moe_k2::K2, &weights), &["qweight: zero points", "expected none", "found asymmetric"]);
     assert_refused(plan.check(&moe_fp8::Fp8, &weights), &["qweight", "expected F8_E4M3", "found I32"]);

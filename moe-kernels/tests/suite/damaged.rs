@@ -85,8 +85,8 @@ fn missing_or_swapped_tensors() {
         assert_refused(load(&saved(&generated)), &[cause]);
     }
     for (format, suffix) in [("bf16", "weight"), ("k2", "weight_packed"), ("k2", "weight_scale"), ("awq", "qweight")] {
-        let (mut generated, name) =
-            (Generated::small("qwen3_moe", format), format!("model.layers.1.mlp.experts.2.down_proj.{suffix}"));
+        let mut generated = Generated::small("qwen3_moe", format);
+        let name = format!("model.layers.1.mlp.experts.2.down_proj.{suffix}");
         generated.tensors.get_mut(&name).unwrap().shape.reverse();
         assert_refused(load(&saved(&generated)), &[&name, "expected shape"]);
     }

@@ -10,7 +10,9 @@ use std::io::Write;
 
 #[test]
 fn every_entry_of_every_kernel_table() {
-    let (required, mut ran, mut skipped) = (std::env::var("MOE_REQUIRE").unwrap_or_default(), Vec::new(), Vec::new());
+    let required = std::env::var("MOE_REQUIRE").unwrap_or_default();
+    let mut ran = Vec::new();
+    let mut skipped = Vec::new();
     for subject in subjects() {
         conformance::run(&subject, |codec, method, target, outcome| match outcome {
             Outcome::Passed(_) => ran.push(target.to_string()),
@@ -102,8 +104,9 @@ mod tiles {
         }
         let fixture = Fixture::new("k2", [1, 1, 64, 64]);
         let experts = fixture.load(Options::new().isa(Isa::Amx).threads(Threads::new(1).unwrap()));
-        let (clean, mut foreign, mut after) =
-            (fixture.run(&experts, &[0; 20]).0, Configuration([0; 64]), Configuration([0; 64]));
+        let clean = fixture.run(&experts, &[0; 20]).0;
+        let mut foreign = Configuration([0; 64]);
+        let mut after = Configuration([0; 64]);
         (foreign.0[0], foreign.0[16], foreign.0[48]) = (1, 8, 3);
         // SAFETY: the CPU has tiles, and this is a valid configuration of one.
         unsafe { asm!("ldtilecfg [{}]", in(reg) &raw const foreign) };

@@ -28,7 +28,8 @@ fn words_written_by_the_formats_own_tools() {
     let expected = [-0.5, -2.0, -0.5, -1.5, -3.0, -1.0, -2.5, -0.5, 3.5, 2.0, 3.5, 2.5, 1.0, 3.0, 1.5, 3.5];
     assert_eq!(read_back(awq.scales(tensor(&half, &[1, 8])).packing(Packing::AwqGemm), [8, 2]).unwrap(), expected);
 
-    let (word, symmetric) = ([0xfba9_8710u32; 2], [-4.0, -3.5, -0.5, 0.0, 0.5, 1.0, 1.5, 3.5]);
+    let word = [0xfba9_8710u32; 2];
+    let symmetric = [-4.0, -3.5, -0.5, 0.0, 0.5, 1.0, 1.5, 3.5];
     let one = Projection::new(tensor(&word[..1], &[1, 1])).scales(tensor(&half[..1], &[1, 1]));
     assert_eq!(read_back(one.clone(), [1, 8]).unwrap(), symmetric);
     assert_eq!(
@@ -129,7 +130,8 @@ fn nan_in_weights_scales_and_routers_names_the_tensor() {
         ("bf16", "gate.weight", &[0xc0, 0x7f]),
         ("bf16", "gate.e_score_correction_bias", &f32::NAN.to_le_bytes()),
     ] {
-        let (mut generated, name) = (Generated::small("deepseek_v3", format), format!("model.layers.1.mlp.{name}"));
+        let mut generated = Generated::small("deepseek_v3", format);
+        let name = format!("model.layers.1.mlp.{name}");
         generated.tensors.get_mut(&name).unwrap().bytes.rchunks_mut(bytes.len()).next().unwrap().copy_from_slice(bytes);
         assert_refused(load(&saved(&generated)), &[&name, "finite"]);
     }
@@ -157,7 +159,8 @@ fn quantizing_beats_round_to_nearest_and_reports_its_error() {
         let [first, cached] = [(); 2].map(|()| {
             model.layer(1).options(Options::new().parts(2).cache(cache.path())).quantize(quantize).load().unwrap()
         });
-        let (reported, found) = (first.experts().weight_error().unwrap(), errors(&generated, &first).whole);
+        let reported = first.experts().weight_error().unwrap();
+        let found = errors(&generated, &first).whole;
         assert!(
             reported < 0.95 * (error / total).sqrt() && reported < found && found < most,
             "{format}: {reported} {found}"

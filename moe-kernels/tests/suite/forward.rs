@@ -66,8 +66,8 @@ fn extreme_tokens_stay_in_budget_and_nan_stays_in_its_token() {
     for (subject, isa) in subjects().iter().flat_map(|subject| isas().map(move |isa| (subject, isa))) {
         let fixture = Fixture::new(subject.name, [1, 1, 128, 64]);
         for (precision, tokens) in [(Precision::Accurate, 4), (Precision::Accurate, 40), (Precision::Fast, 40)] {
-            let (experts, mut hidden) =
-                (fixture.load(Options::new().isa(isa).precision(precision)), Rng(1).normals(tokens * 128));
+            let experts = fixture.load(Options::new().isa(isa).precision(precision));
+            let mut hidden = Rng(1).normals(tokens * 128);
             hidden
                 .chunks_mut(128)
                 .zip([1e12, 1e-12, 0.0])
@@ -123,12 +123,16 @@ fn ids_that_skip_repeat_or_are_out_of_range() {
 
 #[test]
 fn an_expert_map_with_repeats_and_a_mask_in_every_format_and_through_the_cache() {
-    let (map, mask) = ([Some(2), Some(0), Some(1), None, Some(2), Some(3)], [false, false, false, false, false, true]);
+    let map = [Some(2), Some(0), Some(1), None, Some(2), Some(3)];
+    let mask = [false, false, false, false, false, true];
     for variant in variants() {
-        let (mut fixture, cache) = (Fixture::new(variant.name, [5, 3, 64, 64]), tempfile::tempdir().unwrap());
+        let mut fixture = Fixture::new(variant.name, [5, 3, 64, 64]);
+        let cache = tempfile::tempdir().unwrap();
         let whole = fixture.checked(Options::new()).unwrap().weight_bytes();
         fixture.config = fixture.config.expert_map(map);
-        let (hidden, weights, mut output) = (Rng(1).normals(128), [0.5; 6], [0f32; 128]);
+        let hidden = Rng(1).normals(128);
+        let weights = [0.5; 6];
+        let mut output = [0f32; 128];
         let expected = fixture.samples.expected(Activation::Silu, &hidden, &[2, 0, -1, 1, 2, -1], &weights);
         for note in ["cache miss", "cache hit"] {
             let experts = fixture.load(Options::new().cache(cache.path()));
@@ -150,11 +154,13 @@ fn an_expert_map_with_repeats_and_a_mask_in_every_format_and_through_the_cache()
 fn sizes_are_exact_and_scratch_is_bounded() {
     let fixture = Fixture::new("k2", [3, 2, 32, 32]);
     let checked = fixture.checked(Options::new()).unwrap();
-    let (weights, scratch) = (checked.weight_bytes(), [0, 1, 20_000].map(|tokens| checked.scratch_bytes(tokens)));
+    let weights = checked.weight_bytes();
+    let scratch = [0, 1, 20_000].map(|tokens| checked.scratch_bytes(tokens));
     let (experts, mut workspace) = (checked.load().unwrap(), Workspace::new());
     assert_eq!((experts.weight_bytes(), experts.scratch_bytes(usize::MAX)), (weights, scratch[2]));
     for (tokens, bytes) in [(0, scratch[0]), (1, scratch[1]), (20_000, scratch[2]), (1, scratch[2])] {
-        let (hidden, (ids, weights)) = (Rng(1).normals(tokens * 32), Rng(2).routing(tokens, 3, 2));
+        let hidden = Rng(1).normals(tokens * 32);
+        let (ids, weights) = Rng(2).routing(tokens, 3, 2);
         let mut output = vec![f32::NAN; hidden.len()];
         experts.forward(&mut workspace, Batch::new(&hidden, &ids, &weights), &mut output).unwrap();
         assert!(
@@ -196,7 +202,8 @@ fn one_token_gives_64_threads_work_in_two_rounds() {
 #[test]
 fn the_same_bits_on_any_threads() {
     for (name, parts, tokens) in [("bf16", 1, 1), ("k2", 1, 2), ("fp8", 3, 9), ("gptq-v2-desc-act", 2, 150)] {
-        let (fixture, ids) = (Fixture::new(name, [6, 3, 544, 400]), Rng(1).routing(tokens, 6, 3).0);
+        let fixture = Fixture::new(name, [6, 3, 544, 400]);
+        let ids = Rng(1).routing(tokens, 6, 3).0;
         let run = |threads| fixture.run(&fixture.load(Options::new().threads(threads).parts(parts)), &ids);
         let (first, errors) = run(Threads::new(1).unwrap());
         assert_accurate(errors, name);
@@ -234,8 +241,9 @@ fn strided_views_and_stated_orientations() {
     let plan = Config::new(2, 1, 5, 3).plan().unwrap();
     let load = |down| plan.check(&AnyFormat::new(), &Weights::stacked(Mlp::interleaved(view.clone(), down)))?.load();
     assert_refused(load(transposed.clone()), &["down", "[5, 3] (outputs, inputs)", "[3, 5]"]);
-    let (experts, hidden, mut output) =
-        (load(transposed.orientation(Orientation::InputsFirst)).unwrap(), Rng(3).normals(5), [0f32; 5]);
+    let experts = load(transposed.orientation(Orientation::InputsFirst)).unwrap();
+    let hidden = Rng(3).normals(5);
+    let mut output = [0f32; 5];
     experts.forward(&mut Workspace::new(), Batch::new(&hidden, &[1], &[1.0]), &mut output).unwrap();
     let dense = |pick: &dyn Fn(usize) -> f32| reference::Dense::new((0..15).map(pick).collect());
     let [gate, up] = [0, 20].map(|start| dense(&|at| both[120 + start + at / 5 * 40 + at % 5 * 2]));

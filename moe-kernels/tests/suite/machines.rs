@@ -29,7 +29,8 @@ fn any_topology_runs_with_a_part_for_each_usable_node() {
             &[10, 900],
         ),
     ] {
-        let ((_root, machine), cache) = (machine(4, files), tempfile::tempdir().unwrap());
+        let (_root, machine) = machine(4, files);
+        let cache = tempfile::tempdir().unwrap();
         assert_eq!(Vec::from_iter(machine.nodes().iter().map(|node| node.id)), nodes);
         let options = Options::new().threads(Threads::on(machine, 4).unwrap());
         assert_eq!(fixture.load(options.clone().cache(cache.path())).cache_notes().len(), nodes.len().max(1));
@@ -42,7 +43,8 @@ fn any_topology_runs_with_a_part_for_each_usable_node() {
 #[test]
 fn default_threads_follow_cores_masks_and_quotas() {
     let siblings = |cpu: usize| format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
-    let (v1, v2) = (("proc/self/cgroup", "4:cpu,cpuacct:/a\n"), ("proc/self/cgroup", "0::/a/b\n"));
+    let v1 = ("proc/self/cgroup", "4:cpu,cpuacct:/a\n");
+    let v2 = ("proc/self/cgroup", "0::/a/b\n");
     for (files, threads) in [
         (&[][..], 8),
         (&[(siblings(0).as_str(), "0,4"), (&siblings(4), "0,4"), (&siblings(7), "7,15")], 7),
@@ -103,7 +105,9 @@ fn a_panic_in_a_worker_is_an_error_and_the_pool_lives_on() {
 
 #[test]
 fn ten_thousand_rounds_with_random_gaps_lose_no_wake_up() {
-    let (threads, mut rng, barrier) = (Threads::new(2).unwrap(), Rng(1), std::sync::Barrier::new(2));
+    let threads = Threads::new(2).unwrap();
+    let mut rng = Rng(1);
+    let barrier = std::sync::Barrier::new(2);
     for _ in 0..10_000 {
         if rng.below(4) == 0 {
             std::thread::sleep(Duration::from_micros(rng.below(600) as u64));

@@ -83,7 +83,8 @@ impl Fixture {
 
     fn run_on(&self, experts: &Experts, hidden: &[f32], ids: &[i32]) -> (Vec<f32>, Errors) {
         let weights: Vec<_> = (0..ids.len()).map(|at| 0.3 + (at % 5) as f32 / 10.0).collect();
-        let (mut workspace, mut output) = (Workspace::new(), vec![f32::NAN; hidden.len()]);
+        let mut workspace = Workspace::new();
+        let mut output = vec![f32::NAN; hidden.len()];
         for _ in 0..2 {
             workspace.fill(0xff);
             experts.forward(&mut workspace, Batch::new(hidden, ids, &weights), &mut output).unwrap();

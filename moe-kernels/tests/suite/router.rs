@@ -56,7 +56,8 @@ pub fn matches_sorting(isa: Isa, tokens: usize) {
             (Scoring::SqrtSoftplus, true),
         ] {
             // The logits end at a guard page.
-            let (mut rng, mut buffer) = (Rng(experts as u64), Buffer::new(4 * tokens * experts).unwrap());
+            let mut rng = Rng(experts as u64);
+            let mut buffer = Buffer::new(4 * tokens * experts).unwrap();
             buffer.copy_from_slice(bytemuck::cast_slice(&rng.normals(tokens * experts)));
             let (logits, bias): (&[f32], _) =
                 (bytemuck::cast_slice(&buffer), rng.normals(if biased { experts } else { 0 }));

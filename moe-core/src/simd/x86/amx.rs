@@ -59,7 +59,8 @@ impl Tiles {
     /// One product takes `depth` bytes, 32 or 64, from each row of activations.
     #[inline(always)]
     pub fn configure(_proof: Amx, depth: u16) -> Self {
-        let (mut found, mut wanted) = (Configuration::default(), Configuration::default());
+        let mut found = Configuration::default();
+        let mut wanted = Configuration::default();
         let weight_rows = (depth / 4) as u8;
         wanted.palette[0] = 1;
         wanted.row_bytes[..8].copy_from_slice(&[64, 64, 64, 64, depth, depth, 64, 64]);
