@@ -145,6 +145,6 @@ impl Entry {
 
 impl std::fmt::Display for Entry {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        crate::error::Escaped(&self.path.to_string_lossy()).fmt(f)
+        crate::display::Escaped(&self.path.to_string_lossy()).fmt(f)
     }
 }

@@ -1,6 +1,6 @@
 //! Phase two of building a layer: the backend checks every projection, which fixes the place of every packed byte.
 
-use crate::config::{Backend, Plan};
+use crate::config::Plan;
 use crate::driver::blueprint::{Blueprint, Expert, Matrix, Slice};
 use crate::error::{Error, Result, within};
 use crate::kernel::{switch::Selection, table::Codec};
@@ -9,7 +9,7 @@ use crate::pack::cut::{Cut, Pick};
 use crate::pack::layout::STRIP;
 use crate::pack::{quantize::Quantizer, source::Source};
 use crate::weights::First;
-use crate::{Mlp, Projection, Weights, limits};
+use crate::{Backend, Mlp, Projection, Weights, limits};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 

@@ -2,24 +2,8 @@
 
 use crate::error::{Error, Result, within};
 use crate::kernel::switch::Method;
-use crate::pack::quantize::Quantizer;
-use crate::pack::source::Source;
-use crate::projection::View;
 use crate::{Activation, Isa, Precision, Threads, cpu::Target, limits};
 use std::path::PathBuf;
-
-/// A quantization scheme. Each backend crate has one; its methods are not for users.
-pub trait Backend: Sync {
-    /// The phase-two hook: checks one projection's settings and tensors, and says where its codes are.
-    #[doc(hidden)]
-    fn read<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>>;
-
-    /// The format that routed experts are turned into as they load.
-    #[doc(hidden)]
-    fn quantizer(&self) -> Option<Quantizer> {
-        None
-    }
-}
 
 /// How a layer is loaded and run, whatever its shape.
 #[derive(Clone, Debug, Default)]
@@ -108,7 +92,8 @@ impl Config {
         Self { activation, ..self }
     }
 
-    /// Before the activation, caps gate values at `limit`, and up values at `±limit`.
+    /// Before the activation, caps gate values at `limit`, and up values at `±limit`, as vLLM's fused call can.
+    #[doc(hidden)]
     pub fn clamp(self, limit: f32) -> Self {
         Self { clamp: limit, ..self }
     }

@@ -1,8 +1,8 @@
-//! Element types of tensors and of hidden states.
+//! Element types of tensors.
 
 use crate::error::{Result, choose};
 use half::{bf16, f16};
-use std::{fmt, ops::Range, str::FromStr};
+use std::{fmt, str::FromStr};
 
 /// The element type of a tensor. It parses from, and prints as, its safetensors name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -118,69 +118,3 @@ macro_rules! elements {
     )*};
 }
 elements!(f32 => F32, f16 => F16, bf16 => BF16, i64 => I64, i32 => I32, u32 => U32, i8 => I8, u8 => U8);
-
-/// The types of hidden states and logits: `f32`, [`bf16`] and [`f16`](struct@f16).
-pub trait Float: Element {}
-impl Float for f32 {}
-impl Float for f16 {}
-impl Float for bf16 {}
-
-/// A slice of any [`Float`], so that the driver need not be generic.
-#[derive(Clone, Copy)]
-pub struct Floats<'a> {
-    pub(crate) dtype: Dtype,
-    pub(crate) bytes: &'a [u8],
-}
-
-impl<'a> Floats<'a> {
-    /// Erases the element type of `values`.
-    pub fn new<T: Float>(values: &'a [T]) -> Self {
-        Self { dtype: T::DTYPE, bytes: bytemuck::cast_slice(values) }
-    }
-
-    /// Views aligned `bytes`, if `dtype` is that of a [`Float`].
-    pub fn from_bytes(dtype: Dtype, bytes: &'a [u8]) -> Option<Self> {
-        let aligned = bytes.as_ptr().addr().is_multiple_of(dtype.size()) && bytes.len().is_multiple_of(dtype.size());
-        (aligned && matches!(dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16)).then_some(Self { dtype, bytes })
-    }
-
-    /// How many values there are.
-    pub fn count(self) -> usize {
-        self.bytes.len() / self.dtype.size()
-    }
-
-    /// The values in `range`.
-    pub fn slice(self, range: Range<usize>) -> Self {
-        let size = self.dtype.size();
-        Self { dtype: self.dtype, bytes: &self.bytes[range.start * size..range.end * size] }
-    }
-}
-
-/// A mutable slice of any [`Float`].
-pub struct FloatsMut<'a> {
-    pub(crate) dtype: Dtype,
-    pub(crate) bytes: &'a mut [u8],
-}
-
-impl<'a> FloatsMut<'a> {
-    /// Erases the element type of `values`.
-    pub fn new<T: Float>(values: &'a mut [T]) -> Self {
-        Self { dtype: T::DTYPE, bytes: bytemuck::cast_slice_mut(values) }
-    }
-
-    /// See [`Floats::from_bytes`].
-    pub fn from_bytes(dtype: Dtype, bytes: &'a mut [u8]) -> Option<Self> {
-        Floats::from_bytes(dtype, bytes).is_some().then_some(Self { dtype, bytes })
-    }
-
-    /// How many values there are.
-    pub fn count(&self) -> usize {
-        self.bytes.len() / self.dtype.size()
-    }
-
-    /// The values in `range`.
-    pub fn slice(&mut self, range: Range<usize>) -> FloatsMut<'_> {
-        let size = self.dtype.size();
-        FloatsMut { dtype: self.dtype, bytes: &mut self.bytes[range.start * size..range.end * size] }
-    }
-}

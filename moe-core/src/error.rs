@@ -1,6 +1,7 @@
 //! The one error type of every crate in the workspace.
 
-use std::fmt::{self, Display};
+use crate::display::Escaped;
+use std::fmt::Display;
 use std::path::Path;
 
 /// A result whose error is [`Error`].
@@ -66,18 +67,6 @@ impl Error {
     #[doc(hidden)]
     pub fn about(self, subject: impl Display) -> Self {
         Self::new(self.kind, format_args!("{subject}: {}", self.message))
-    }
-}
-
-/// Prints text with everything that could steer a terminal escaped.
-pub struct Escaped<'a>(pub &'a str);
-
-impl Display for Escaped<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|c| match c {
-            '\\' | '"' | '\'' => write!(f, "{c}"),
-            _ => write!(f, "{}", c.escape_debug()),
-        })
     }
 }
 

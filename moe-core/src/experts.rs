@@ -1,55 +1,9 @@
 //! A loaded layer of experts, and the arguments of a call.
 
 use crate::driver::{self, blueprint::Blueprint, scratch::Scratch};
-use crate::dtype::{Floats, FloatsMut};
+use crate::floats::{Floats, FloatsMut};
 use crate::memory::Buffer;
-use crate::threads::Queue;
-use crate::{Error, Float, Isa, Result, Threads};
-
-/// Scratch memory for calls. One serves any number of layers, one call at a time.
-///
-/// It grows to fit the largest call so far, and calls that fit allocate nothing.
-#[derive(Default)]
-pub struct Workspace {
-    pub(crate) scratch: Buffer,
-    pub(crate) queues: Vec<Queue>,
-    routing: Buffer,
-}
-
-impl Workspace {
-    /// An empty workspace.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Bytes held.
-    pub fn bytes(&self) -> usize {
-        self.scratch.len() + self.routing.len()
-    }
-
-    /// Lends `bytes` more, for a router's results, beside the workspace itself.
-    #[doc(hidden)]
-    pub fn with_routing(&mut self, bytes: usize, run: impl FnOnce(&mut Self, &mut [u8]) -> Result<()>) -> Result<()> {
-        self.routing.grow(bytes)?;
-        let mut routing = std::mem::take(&mut self.routing);
-        let outcome = run(self, &mut routing[..bytes]);
-        self.routing = routing;
-        outcome
-    }
-
-    /// Overwrites everything held, to show that no call depends on it.
-    #[doc(hidden)]
-    pub fn fill(&mut self, byte: u8) {
-        self.scratch.fill(byte);
-        self.routing.fill(byte);
-    }
-}
-
-impl std::fmt::Debug for Workspace {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Workspace({} bytes)", self.bytes())
-    }
-}
+use crate::{Error, Float, Isa, Result, Threads, Workspace};
 
 /// The tokens of one call, and where each is routed.
 #[derive(Clone, Copy)]

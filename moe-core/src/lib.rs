@@ -22,15 +22,18 @@
 compile_error!("moe-kernels needs a little-endian 64-bit target");
 
 mod activation;
+mod backend;
 mod cache;
 mod check;
 mod checkpoint;
 mod config;
 mod cpu;
+mod display;
 mod driver;
 mod dtype;
 mod error;
 mod experts;
+mod floats;
 mod kernel;
 mod limits;
 mod linear;
@@ -38,6 +41,7 @@ mod load;
 mod machine;
 mod memory;
 mod pack;
+mod precision;
 mod projection;
 mod simd;
 mod tensor;
@@ -47,41 +51,47 @@ mod tensor;
 pub mod testing;
 mod threads;
 mod weights;
+mod workspace;
 
 pub use activation::Activation;
+pub use backend::Backend;
 pub use checkpoint::Checkpoint;
-pub use config::{Backend, Config, Options, Plan};
+pub use config::{Config, Options, Plan};
 pub use cpu::Isa;
-pub use dtype::{Dtype, Element, Float};
+pub use dtype::{Dtype, Element};
 pub use error::{Error, ErrorKind, Result};
-pub use experts::{Batch, Experts, Workspace};
+pub use experts::{Batch, Experts};
+pub use floats::Float;
 pub use half::{bf16, f16};
-pub use kernel::switch::Precision;
 pub use load::Checked;
+pub use precision::Precision;
 pub use projection::{Orientation, Packing, Projection};
 pub use tensor::Tensor;
 pub use threads::Threads;
 pub use weights::{Mlp, Weights};
+pub use workspace::Workspace;
 
 /// For the other crates of this workspace. Not for users: it changes without notice.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::backend::View;
     pub use crate::checkpoint::{CONFIG, INDEX, SINGLE, prefix::Prefix, settings::Settings, shard::Shard};
     pub use crate::cpu::Target;
+    pub use crate::display::{Escaped, Size};
     pub use crate::driver::vector::widen;
-    pub use crate::dtype::{Floats, FloatsMut};
-    pub use crate::error::{Escaped, choose, within};
+    pub use crate::error::{choose, within};
+    pub use crate::floats::{Floats, FloatsMut};
     pub use crate::kernel::format::{Format, Integer, bare_nibbles, nibbles};
     pub use crate::kernel::switch::{Method, Selection};
     pub use crate::kernel::table::Codec;
     pub use crate::linear::{FEW_TOKENS, Linear};
-    pub use crate::machine::{Machine, Size};
+    pub use crate::machine::Machine;
     pub use crate::memory::{Buffer, reserve};
     pub use crate::pack::dequantize::dequantize;
     pub use crate::pack::grid::{Along, Grid};
     pub use crate::pack::quantize::Quantizer;
     pub use crate::pack::source::{Source, Zeros};
-    pub use crate::projection::{Stated, View};
+    pub use crate::projection::Stated;
     pub use crate::simd::{LANES, Routine, Simd, dispatch, math};
     pub use crate::threads::{Executor, Work};
 

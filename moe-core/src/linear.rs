@@ -1,7 +1,7 @@
 //! A small dense product in f32, for a router's logits.
 
 use crate::driver::vector::widen;
-use crate::dtype::Floats;
+use crate::floats::Floats;
 use crate::simd::{LANES, Routine, Simd, dispatch};
 use crate::{Dtype, Isa, Result, Tensor, Threads};
 

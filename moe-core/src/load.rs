@@ -25,6 +25,7 @@ impl Checked<'_> {
     }
 
     /// Bytes of codes, scales and zero points that loading will read.
+    #[doc(hidden)]
     pub fn source_bytes(&self) -> usize {
         self.source_bytes
     }

@@ -1,17 +1,14 @@
-//! Large buffers, and their sharing between threads.
+//! Large buffers, and allocation that fails with an error.
 #![allow(unsafe_code)]
 
 use crate::error::{Error, ErrorKind, Result};
-use bytemuck::Pod;
 use memmap2::MmapMut;
-use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
-use std::sync::atomic::AtomicU32;
 
 /// A multiple of the page size on every supported system.
 const PAGE: usize = 64 << 10;
 
-pub(crate) fn out_of_memory(bytes: usize, cause: impl std::fmt::Display) -> Error {
+fn out_of_memory(bytes: usize, cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::OutOfMemory, format_args!("cannot allocate {bytes} bytes: {cause}"))
 }
 
@@ -93,50 +90,4 @@ impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         self.map.as_mut().map_or(&mut [], |map| &mut map[self.range.clone()])
     }
-}
-
-/// Bytes that several threads write, each in places of its own. Bounds and alignment are checked; overlap is not.
-#[derive(Clone, Copy)]
-pub(crate) struct Shared<'a> {
-    start: *mut u8,
-    len: usize,
-    borrow: PhantomData<&'a mut [u8]>,
-}
-
-// SAFETY: every access goes through the unsafe methods below, whose callers rule out races.
-unsafe impl Sync for Shared<'_> {}
-
-impl<'a> Shared<'a> {
-    pub fn new(bytes: &'a mut [u8]) -> Self {
-        Self { start: bytes.as_mut_ptr(), len: bytes.len(), borrow: PhantomData }
-    }
-
-    #[inline]
-    fn locate<T>(self, offset: usize, count: usize) -> *mut T {
-        let start = self.start.wrapping_add(offset).cast::<T>();
-        assert!(offset <= self.len && count <= (self.len - offset) / size_of::<T>() && start.is_aligned());
-        start
-    }
-
-    /// # Safety
-    /// Nothing may write these bytes while the slice lives.
-    #[inline]
-    pub unsafe fn read<T: Pod>(self, offset: usize, count: usize) -> &'a [T] {
-        // SAFETY: `locate` checks the range, and the rest is the caller's duty.
-        unsafe { std::slice::from_raw_parts(self.locate(offset, count), count) }
-    }
-
-    /// # Safety
-    /// Nothing else may reach these bytes while the slice lives.
-    #[inline]
-    pub unsafe fn write<T: Pod>(self, offset: usize, count: usize) -> &'a mut [T] {
-        // SAFETY: likewise.
-        unsafe { std::slice::from_raw_parts_mut(self.locate(offset, count), count) }
-    }
-}
-
-/// Lets threads count on plain integers.
-pub(crate) fn atomics(values: &mut [u32]) -> &[AtomicU32] {
-    // SAFETY: the two types have one layout, and the borrow is exclusive.
-    unsafe { std::slice::from_raw_parts(values.as_mut_ptr().cast(), values.len()) }
 }

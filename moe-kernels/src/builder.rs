@@ -3,7 +3,7 @@
 use crate::block::Block;
 use crate::layer::Routing;
 use crate::{AnyFormat, Layer, Model, Quantize};
-use moe_core::internal::Linear;
+use moe_core::internal::{Linear, reserve};
 use moe_core::{Checked, Config, Error, Options, Result, Tensor};
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -104,11 +104,14 @@ fn hash_table(tensor: &Tensor, model: &Model) -> Result<Vec<i32>> {
     if !matches!(tensor.shape(), [_, top_k] if *top_k == model.top_k()) {
         return Err(tensor.unexpected(format_args!("shape [vocabulary, {}]", model.top_k())));
     }
-    let checked = |id: i64| match (0..model.expert_count() as i64).contains(&id) {
-        true => Ok(id as i32),
-        false => Err(Error::mismatch(tensor.name(), format_args!("experts below {}", model.expert_count()), id)),
-    };
-    tensor.to_i64()?.into_iter().map(checked).collect()
+    let ids = tensor.to_i64()?;
+    if let Some(id) = ids.iter().find(|&&id| !(0..model.expert_count() as i64).contains(&id)) {
+        return Err(Error::mismatch(tensor.name(), format_args!("experts below {}", model.expert_count()), id));
+    }
+    let mut table = Vec::new();
+    reserve(&mut table, ids.len()).map_err(|error| error.about(tensor.name()))?;
+    table.extend(ids.iter().map(|&id| id as i32));
+    Ok(table)
 }
 
 /// A whole layer whose experts have been checked, but not yet read.

@@ -22,6 +22,7 @@
 mod backends;
 mod block;
 mod builder;
+mod config;
 mod family;
 mod layer;
 mod model;

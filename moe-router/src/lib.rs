@@ -82,12 +82,13 @@ impl Rule {
         Self { groups, kept, ..self }
     }
 
-    /// Divides the weights by their sum plus the [epsilon](Self::epsilon). If that is zero, so are the weights.
+    /// Divides the weights by their sum plus 1e-20.
     pub fn renormalize(self, renormalize: bool) -> Self {
         Self { renormalize, ..self }
     }
 
-    /// Sets the epsilon of renormalizing, which is otherwise 1e-20.
+    /// Replaces the 1e-20 of renormalizing, to follow a family's own code. If the divisor is zero, so are the weights.
+    #[doc(hidden)]
     pub fn epsilon(self, epsilon: f32) -> Self {
         Self { epsilon, ..self }
     }

@@ -4,6 +4,7 @@ pub mod prefix;
 mod schemes;
 pub mod settings;
 pub mod shard;
+mod suffixes;
 
 use crate::projection::Stated;
 use crate::{Error, Mlp, Result, Tensor, Weights, limits};

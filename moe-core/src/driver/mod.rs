@@ -4,9 +4,10 @@ pub(crate) mod blueprint;
 mod rounds;
 mod schedule;
 pub(crate) mod scratch;
+mod shared;
 pub(crate) mod vector;
 
-use crate::dtype::FloatsMut;
+use crate::floats::FloatsMut;
 use crate::kernel::even_runs;
 use crate::memory::Buffer;
 use crate::{Batch, Experts, Result, Workspace};

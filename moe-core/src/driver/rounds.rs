@@ -4,11 +4,11 @@
 use super::blueprint::Matrix;
 use super::schedule::{DownTask, Job, Schedule, UpTask};
 use super::scratch::{Local, REORDERED_TOKENS, Scratch, take};
+use super::shared::Shared;
 use super::vector::{Accumulate, Activate, Encode, Narrow, Products, Widen};
-use crate::dtype::{Floats, FloatsMut};
+use crate::floats::{Floats, FloatsMut};
 use crate::kernel::encode::Encoding;
 use crate::kernel::{Call, MOST_TOKENS};
-use crate::memory::Shared;
 use crate::pack::layout::{STEP, STRIP};
 use crate::simd::dispatch;
 use crate::threads::Queue;

@@ -5,9 +5,9 @@
 
 use super::blueprint::{Blueprint, Slice};
 use super::scratch::{Scratch, lanes, take};
+use super::shared::atomics;
 use crate::Batch;
 use crate::kernel::{MOST_TOKENS, even_runs, most_strips};
-use crate::memory::atomics;
 use crate::pack::layout::STRIP;
 use bytemuck::{Pod, Zeroable};
 use std::ops::Range;

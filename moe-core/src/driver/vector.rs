@@ -1,6 +1,6 @@
 //! The vector work around the products: conversions, encoding, the activation and the weighted sum.
 
-use crate::dtype::Floats;
+use crate::floats::Floats;
 use crate::kernel::encode::Encoding;
 use crate::simd::math::{normal_cdf, sigmoid, tanh};
 use crate::simd::{LANES, Routine, Simd};
@@ -123,7 +123,7 @@ pub(super) struct Activate<'a> {
     pub gate: Products<'a>,
     pub up: Products<'a>,
     pub factor: f32,
-    /// See [`Config::clamp`](crate::Config::clamp).
+    /// See `Config::clamp`.
     pub limit: f32,
     pub out: &'a mut [f32],
 }

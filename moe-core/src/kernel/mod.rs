@@ -63,6 +63,12 @@ impl Call<'_> {
         self.weights.len() / self.layout.strip_bytes()
     }
 
+    /// The panel that follows `index`, for a kernel that walks the first `count`.
+    #[inline(always)]
+    fn panel_after(&self, index: usize, count: usize) -> *const u8 {
+        if index + 1 < count { self.panel(index + 1) } else { self.next }
+    }
+
     /// The start of a panel. Past the last one come those of `next`.
     #[inline(always)]
     fn panel(&self, index: usize) -> *const u8 {

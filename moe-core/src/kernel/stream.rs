@@ -112,7 +112,7 @@ pub(super) unsafe fn run<S: Simd, T: Tile>(call: &mut Call) {
     let rounds = if both { strips } else { 2 * strips };
     for first in 0..rounds {
         let panel = call.panel(first);
-        let next = if first + 1 < rounds { call.panel(first + 1) } else { call.next };
+        let next = call.panel_after(first, rounds);
         for (index, tokens) in runs.clone().enumerate() {
             // A single pass runs just behind its own prefetches. Several passes share those of the next panels.
             let ahead = if runs.len() == 1 {

@@ -78,10 +78,7 @@ pub(super) unsafe fn run<S: Words, F: Format>(call: &mut Call) {
         for first in (0..layout.steps).step_by(depth) {
             let steps = depth.min(layout.steps - first);
             let (next, bytes) = match layout.steps - first - steps {
-                0 => (
-                    if index + 1 < rounds { call.panel(index + 1) } else { call.next },
-                    block_bytes.min(layout.panel_bytes),
-                ),
+                0 => (call.panel_after(index, rounds), block_bytes.min(layout.panel_bytes)),
                 left => (Walk::new(layout, panel, first + steps).codes, block_bytes * left.min(depth) / depth),
             };
             let fetches = (1 + passes) * panels * steps * STEP / 8;

@@ -1,6 +1,8 @@
-//! What the system grants this process: NUMA nodes, CPUs and memory.
+//! The NUMA nodes and the cores that this process may use.
 
-use crate::error::{Error, ErrorKind, Result};
+mod quotas;
+
+use crate::error::{Error, Result};
 use crate::threads::affinity;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -74,86 +76,13 @@ impl Machine {
             listed(&text(&siblings), &self.cpus).first().copied().unwrap_or(cpu)
         };
         let cores = self.cpus.iter().map(core).collect::<BTreeSet<_>>().len();
-        let quota = |folder: PathBuf| {
-            let both =
-                ["cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"].map(|name| text(&folder.join(name))).join(" ");
-            let mut numbers = both.split_whitespace().map(str::parse::<usize>);
-            numbers.next()?.ok()?.checked_div(numbers.next()?.ok()?)
-        };
-        self.cgroups("cpu").filter_map(quota).fold(cores, usize::min).max(1)
-    }
-
-    /// Bytes that can still be allocated, and what sets that limit.
-    pub fn free_memory(&self) -> Option<(u64, &'static str)> {
-        let meminfo = text(&self.root.join("proc/meminfo"));
-        let system = field(&meminfo, "MemAvailable:").map(|free| (free.saturating_mul(1024), "the system"));
-        let room = |folder: PathBuf| {
-            let number =
-                |names: [&str; 2]| names.iter().find_map(|name| text(&folder.join(name)).trim().parse::<u64>().ok());
-            let limit = number(["memory.max", "memory.limit_in_bytes"])?;
-            let stat = text(&folder.join("memory.stat"));
-            // Cached files count as used, but give way.
-            let cached = |name| field(&stat, &format!("total_{name}")).or(field(&stat, name)).unwrap_or(0);
-            let used = number(["memory.current", "memory.usage_in_bytes"]).unwrap_or(0);
-            let held = used.saturating_sub(cached("active_file")).saturating_sub(cached("inactive_file"));
-            Some((limit.saturating_sub(held), "the cgroup's memory limit"))
-        };
-        self.cgroups("memory").filter_map(room).chain(system).min()
-    }
-
-    /// Refuses to go on if `bytes` more would not fit.
-    pub fn check_memory(&self, bytes: usize) -> Result<()> {
-        match self.free_memory() {
-            Some((free, limit)) if bytes as u64 > free => {
-                let (needed, free) = (Size(bytes as u64), Size(free));
-                Err(Error::new(
-                    ErrorKind::OutOfMemory,
-                    format_args!("the weights need {needed}, but {limit} leaves {free}"),
-                ))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// This process's cgroup folders for a controller, with their ancestors, in version 1 or 2.
-    fn cgroups(&self, controller: &str) -> impl Iterator<Item = PathBuf> {
-        let (mount, mut folders) = (self.root.join("sys/fs/cgroup"), Vec::new());
-        for line in text(&self.root.join("proc/self/cgroup")).lines() {
-            let [_, names, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { continue };
-            if names.is_empty() || names.split(',').any(|name| name == controller) {
-                folders.extend(
-                    Path::new(path.trim_start_matches('/')).ancestors().map(|path| mount.join(names).join(path)),
-                );
-            }
-        }
-        folders.into_iter()
-    }
-}
-
-/// Prints a byte count in the largest binary unit that suits it.
-pub struct Size(pub u64);
-
-impl std::fmt::Display for Size {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self.0.max(1).ilog2() / 10 {
-            0 => write!(f, "{} bytes", self.0),
-            power => write!(
-                f,
-                "{:.2} {}iB",
-                self.0 as f64 / (1u64 << (10 * power)) as f64,
-                b"KMGTPE"[power as usize - 1] as char
-            ),
-        }
+        cores.min(self.cpu_quota().unwrap_or(cores)).max(1)
     }
 }
 
 /// A file that is absent describes nothing.
 fn text(path: &Path) -> String {
     std::fs::read_to_string(path).unwrap_or_default()
-}
-
-fn field(text: &str, name: &str) -> Option<u64> {
-    text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
 }
 
 /// Those of `cpus` that are in a list such as `0-3,8`.

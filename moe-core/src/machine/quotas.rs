@@ -1,0 +1,77 @@
+//! How much CPU time and memory the system grants this process.
+
+use super::{Machine, text};
+use crate::display::Size;
+use crate::{Error, ErrorKind, Result};
+use std::path::{Path, PathBuf};
+
+impl Machine {
+    /// Whole CPUs' worth of time in the tightest cgroup quota.
+    pub(super) fn cpu_quota(&self) -> Option<usize> {
+        let quota = |folder: &PathBuf| {
+            // Version 2 has the quota and the period in one file, and version 1 in two.
+            let both =
+                ["cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"].map(|name| text(&folder.join(name))).join(" ");
+            let mut numbers = both.split_whitespace().map(str::parse::<usize>);
+            numbers.next()?.ok()?.checked_div(numbers.next()?.ok()?)
+        };
+        self.cgroups("cpu").iter().filter_map(quota).min()
+    }
+
+    /// Bytes that can still be allocated, and what sets that limit.
+    pub fn free_memory(&self) -> Option<(u64, &'static str)> {
+        let proc = |file: &str, name: &str| field(&text(&self.root.join("proc").join(file)), name);
+        let kib = |count: u64| count.saturating_mul(1024);
+        let mapped = proc("self/status", "VmSize:").map_or(0, kib);
+        let rooms = [
+            (proc("meminfo", "MemAvailable:").map(kib), "the system"),
+            (self.cgroups("memory").iter().filter_map(|folder| room_in(folder)).min(), "the cgroup's memory limit"),
+            (
+                proc("self/limits", "Max address space").map(|limit| limit.saturating_sub(mapped)),
+                "the limit on address space",
+            ),
+        ];
+        rooms.into_iter().filter_map(|(room, limit)| Some((room?, limit))).min()
+    }
+
+    /// Refuses to go on if `bytes` more would not fit.
+    pub(crate) fn check_memory(&self, bytes: usize) -> Result<()> {
+        match self.free_memory() {
+            Some((free, limit)) if bytes as u64 > free => Err(Error::new(
+                ErrorKind::OutOfMemory,
+                format_args!("the weights need {}, but {limit} leaves {}", Size(bytes as u64), Size(free)),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// This process's cgroup folders for a controller, with their ancestors, in version 1 or 2.
+    fn cgroups(&self, controller: &str) -> Vec<PathBuf> {
+        let mut folders = Vec::new();
+        for line in text(&self.root.join("proc/self/cgroup")).lines() {
+            let [_, names, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { continue };
+            if names.is_empty() || names.split(',').any(|name| name == controller) {
+                let mount = self.root.join("sys/fs/cgroup").join(names);
+                folders.extend(Path::new(path.trim_start_matches('/')).ancestors().map(|path| mount.join(path)));
+            }
+        }
+        folders
+    }
+}
+
+/// Bytes left under one cgroup's memory limit, if it has one.
+fn room_in(cgroup: &Path) -> Option<u64> {
+    let number = |names: [&str; 2]| names.iter().find_map(|name| text(&cgroup.join(name)).trim().parse::<u64>().ok());
+    let limit = number(["memory.max", "memory.limit_in_bytes"])?;
+    let used = number(["memory.current", "memory.usage_in_bytes"]).unwrap_or(0);
+    // Cached files count as used, but give way.
+    let stat = text(&cgroup.join("memory.stat"));
+    let cached = |name| field(&stat, &format!("total_{name}")).or(field(&stat, name)).unwrap_or(0);
+    let held = used.saturating_sub(cached("active_file")).saturating_sub(cached("inactive_file"));
+    Some(limit.saturating_sub(held))
+}
+
+/// The first number on the line that starts with `name`.
+fn field(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+}
