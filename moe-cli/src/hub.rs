@@ -2,7 +2,7 @@
 //!
 //! The `hf-hub` crate is not used: it takes a file's commit from a ranged request, which mirrors do not always answer.
 
-use crate::progress_bar;
+use crate::files::{progress_bar, save_whole};
 use anyhow::{Context, Result, bail};
 use moe_kernels::Model;
 use moe_kernels::internal::{CONFIG, Escaped, INDEX, SINGLE, Size};
@@ -76,13 +76,11 @@ impl Repository {
         }
         let agent = ureq::builder().timeout_connect(Duration::from_secs(10)).timeout_read(Duration::from_secs(300));
         let agent = agent.redirects(redirects).redirect_auth_headers(ureq::RedirectAuthHeaders::SameHost).build();
-        let request = agent.request(method, &format!("{}/{file}", self.url));
-        match self
-            .token
-            .iter()
-            .fold(request, |request, token| request.set("Authorization", &format!("Bearer {}", token.trim())))
-            .call()
-        {
+        let mut request = agent.request(method, &format!("{}/{file}", self.url));
+        if let Some(token) = &self.token {
+            request = request.set("Authorization", &format!("Bearer {}", token.trim()));
+        }
+        match request.call() {
             Ok(response) => Ok(Some(response)),
             Err(ureq::Error::Status(404, _)) => Ok(None),
             Err(error) => bail!("{error}"),
@@ -120,6 +118,6 @@ impl Repository {
 }
 
 fn save(path: &Path, contents: impl io::Read) -> Result<()> {
-    let saved = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| crate::save_whole(path, contents));
+    let saved = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| save_whole(path, contents));
     saved.with_context(|| format!("cannot fetch {}", path.display()))
 }

@@ -1,7 +1,8 @@
 //! `moe run`.
 
-use crate::{Compute, hub, progress_bar};
-use anyhow::{Context, Result};
+use crate::files::{progress_bar, save_whole};
+use crate::{compute::Compute, hub};
+use anyhow::{Context, Result, bail};
 use moe_kernels::internal::{Shard, Size, reserve};
 use moe_kernels::{Layer, LayerBuilder, Quantize, Workspace};
 use safetensors::{Dtype, tensor::TensorView};
@@ -33,11 +34,15 @@ pub struct Run {
 
 impl Run {
     pub fn run(self) -> Result<()> {
-        let options = self.cache.iter().fold(self.compute.options()?, |options, folder| options.cache(folder));
+        let mut options = self.compute.options()?;
+        if let Some(folder) = &self.cache {
+            options = options.cache(folder);
+        }
         let input = Shard::open(&self.input)?;
         let in_input = || self.input.display().to_string();
         let model = hub::open(&self.model, Some(self.layer))?;
         let states = input.tensor("hidden_states");
+        spare(&self.output, model.checkpoint().paths().chain([self.input.clone()]))?;
         let width = model.hidden_size();
         let hidden = match states {
             _ if input.shape("hidden_states") == Some(&[0, width]) => Vec::new(),
@@ -57,8 +62,20 @@ impl Run {
         reserve(&mut output, hidden.len())?;
         output.resize(hidden.len(), 0f32);
         layer.forward_with_ids(&mut Workspace::new(), &hidden, &ids, &mut output)?;
+        // Saving makes a copy of the output, which takes the room of these.
+        drop(hidden);
         save(&self.output, &output, width).with_context(|| format!("cannot write {}", self.output.display()))
     }
+}
+
+/// Refuses an output that would replace one of the files that are read.
+fn spare(output: &Path, mut inputs: impl Iterator<Item = PathBuf>) -> Result<()> {
+    if let Ok(real) = output.canonicalize()
+        && let Some(input) = inputs.find(|input| input.canonicalize().is_ok_and(|input| input == real))
+    {
+        bail!("--output {} would replace {}, which is an input", output.display(), input.display());
+    }
+    Ok(())
 }
 
 /// Loads a layer with a progress bar, and reports on stderr what that took.
@@ -91,5 +108,5 @@ fn save(path: &Path, values: &[f32], width: usize) -> Result<()> {
     if path.metadata().is_ok_and(|found| !found.is_file()) {
         return Ok(std::fs::write(path, bytes)?);
     }
-    Ok(crate::save_whole(path, &bytes[..])?)
+    Ok(save_whole(path, &bytes[..])?)
 }

@@ -134,6 +134,9 @@ fn bad_input_gives_one_message_and_no_file() {
     case.refuses(&RUN.replace("io/in", "io/absent"), "io/absent");
     case.refuses(&RUN.replace("io/in", "model.safetensors"), "hidden_states is missing");
     case.refuses(&RUN.replace("io/out", "absent/out"), "cannot write absent/out");
+    for input in ["io/../io/in", "model.safetensors", "config.json"] {
+        case.refuses(&RUN.replace("io/out", input), "which is an input");
+    }
     case.refuses(&RUN.replace(" . ", " absent "), "no such folder");
     case.refuses(&format!("{RUN} --threads 0"), "threads: expected 1 to");
     let weights = fs::File::options().write(true).open(case.folder.path().join("model.safetensors")).unwrap();

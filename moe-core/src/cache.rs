@@ -2,6 +2,7 @@
 //!
 //! A file is trusted only after its whole contents have been read and found to match, and is replaced only by renaming.
 
+use crate::display::Escaped;
 use crate::pack::{cut::Cut, quantize::Loss};
 use crate::{Error, Result, Threads};
 use bytemuck::{Pod, Zeroable};
@@ -52,6 +53,14 @@ pub(crate) fn fingerprint(threads: &Threads, cuts: &[Cut]) -> Result<u64> {
     Ok(xxh3_64(bytemuck::cast_slice::<u64, u8>(&hashes)))
 }
 
+/// What the cache did while a layer loaded.
+#[derive(Default)]
+pub(crate) struct Report {
+    pub notes: Vec<String>,
+    /// The first reason why a file could not be saved.
+    pub failure: Option<Error>,
+}
+
 /// The file of one layer and part, and what it must hold. This is the one place that builds its path.
 pub(crate) struct Entry {
     folder: PathBuf,
@@ -68,8 +77,31 @@ impl Entry {
         Self { path: folder.join("experts.pack"), folder, layout: layout.digest(), fingerprint }
     }
 
+    /// Fills `buffer` from the file if that is valid. Otherwise `pack` fills it, and the result is saved.
+    pub fn read_or(
+        &self,
+        threads: &Threads,
+        buffer: &mut [u8],
+        report: &mut Report,
+        pack: impl FnOnce(&mut [u8]) -> Result<Loss>,
+    ) -> Result<Loss> {
+        match self.read(threads, buffer) {
+            Ok(loss) => {
+                report.notes.push(format!("cache hit: {}", Escaped(&self.path.to_string_lossy())));
+                return Ok(loss);
+            }
+            Err(why) => report.notes.push(format!("cache miss, packing: {why}")),
+        }
+        let loss = pack(buffer)?;
+        if let Err(why) = self.write(threads, buffer, loss) {
+            report.notes.push(format!("cache not saved: {why}"));
+            report.failure.get_or_insert(why);
+        }
+        Ok(loss)
+    }
+
     /// Fills `buffer`, or says why the file cannot be used.
-    pub fn read(&self, threads: &Threads, buffer: &mut [u8]) -> Result<Loss> {
+    fn read(&self, threads: &Threads, buffer: &mut [u8]) -> Result<Loss> {
         let fail = |why: &dyn std::fmt::Display| Error::io(&self.path, why);
         let read_at = |offset: usize, to: &mut [u8]| {
             let mut file = crate::checkpoint::open_file(&self.path)?;
@@ -110,7 +142,7 @@ impl Entry {
     }
 
     /// Saves `buffer`. Writers take turns at one temporary name, so a killed one leaves at most one stray file.
-    pub fn write(&self, threads: &Threads, buffer: &[u8], loss: Loss) -> Result<()> {
+    fn write(&self, threads: &Threads, buffer: &[u8], loss: Loss) -> Result<()> {
         let mut hashes = vec![0; buffer.len().div_ceil(BLOCK)];
         threads.each(buffer.chunks(BLOCK).zip(&mut hashes), |(block, hash)| {
             *hash = xxh3_64(block);
@@ -140,11 +172,5 @@ impl Entry {
             saved.inspect_err(|_| drop(fs::remove_file(&temporary)))
         };
         save().map_err(|cause| Error::io(&self.path, cause))
-    }
-}
-
-impl std::fmt::Display for Entry {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        crate::display::Escaped(&self.path.to_string_lossy()).fmt(f)
     }
 }

@@ -3,7 +3,7 @@
 use crate::driver::{self, blueprint::Blueprint, scratch::Scratch};
 use crate::floats::{Floats, FloatsMut};
 use crate::memory::Buffer;
-use crate::{Error, Float, Isa, Result, Threads, Workspace};
+use crate::{Error, Float, Isa, Result, Threads, Workspace, cache};
 
 /// The tokens of one call, and where each is routed.
 #[derive(Clone, Copy)]
@@ -48,7 +48,7 @@ pub struct Experts {
     pub(crate) blueprint: Blueprint,
     pub(crate) parts: Vec<Buffer>,
     pub(crate) weight_error: Option<f64>,
-    pub(crate) notes: Vec<String>,
+    pub(crate) cache: cache::Report,
 }
 
 impl Experts {
@@ -142,7 +142,13 @@ impl Experts {
 
     /// What the cache did: a line for each hit, each miss with its reason, and each file that could not be saved.
     pub fn cache_notes(&self) -> &[String] {
-        &self.notes
+        &self.cache.notes
+    }
+
+    /// The first reason why a file of the cache could not be saved.
+    #[doc(hidden)]
+    pub fn cache_failure(&self) -> Option<&Error> {
+        self.cache.failure.as_ref()
     }
 
     /// The tasks in each round of a call with these ids, were there `threads` threads.

@@ -55,52 +55,41 @@ impl Checked<'_> {
     /// As [`Self::load`], calling `progress` from any thread with the packed bytes done so far.
     pub fn load_with(mut self, progress: &(dyn Fn(usize) + Sync)) -> Result<Experts> {
         let plan = &self.blueprint.plan;
-        plan.threads.machine().check_memory(self.weight_bytes())?;
+        plan.threads.machine().check_memory("the weights", self.weight_bytes())?;
         let mut parts = self.part_bytes.iter().map(|&bytes| Buffer::new(bytes)).collect::<Result<Vec<_>>>()?;
         let cache = match &plan.config.options.cache {
+            // Every projection has a cut in the first part.
             Some(root) => Some((root, cache::fingerprint(&plan.threads, &self.cuts[0])?)),
             None => None,
         };
-        let done = AtomicUsize::new(0);
-        let mut loss = Loss::default();
-        let mut notes = Vec::new();
-        let advance = |bytes| progress(done.fetch_add(bytes, Relaxed) + bytes);
-        for (part, (buffer, cuts)) in
-            parts.iter_mut().zip(&self.cuts).enumerate().filter(|(_, (_, cuts))| !cuts.is_empty())
-        {
+        let (mut done, mut loss, mut report) = (0, Loss::default(), cache::Report::default());
+        for (part, (buffer, cuts)) in parts.iter_mut().zip(&self.cuts).enumerate() {
+            if cuts.is_empty() {
+                continue;
+            }
             if let Some(node) = plan.threads.machine().node_for(part, plan.parts) {
                 buffer.prefer_node(node.id);
             }
-            let Some((root, fingerprint)) = cache else {
-                loss += self.pack(cuts, buffer, &advance)?;
-                continue;
+            let pack = |buffer: &mut [u8]| self.pack(cuts, buffer, &|packed| progress(done + packed));
+            loss += match cache {
+                Some((root, fingerprint)) => {
+                    let entry = Entry::new(root, plan.config.layer, part, cuts, fingerprint);
+                    entry.read_or(&plan.threads, buffer, &mut report, pack)?
+                }
+                None => pack(buffer)?,
             };
-            let entry = Entry::new(root, plan.config.layer, part, cuts, fingerprint);
-            match entry.read(&plan.threads, buffer) {
-                Ok(stored) => {
-                    notes.push(format!("cache hit: {entry}"));
-                    advance(buffer.len());
-                    loss += stored;
-                }
-                Err(why) => {
-                    notes.push(format!("cache miss, packing: {why}"));
-                    let caused = self.pack(cuts, buffer, &advance)?;
-                    notes.extend(
-                        entry.write(&plan.threads, buffer, caused).err().map(|why| format!("cache not saved: {why}")),
-                    );
-                    loss += caused;
-                }
-            }
+            done += buffer.len();
+            progress(done);
         }
         for (part, matrix) in self.blueprint.matrices_mut() {
             matrix.wild = is_wild(&matrix.layout, &parts[part][matrix.bytes.clone()]);
         }
         let quantized = self.cuts[0].iter().any(|cut| cut.quantizer.is_some());
         let weight_error = quantized.then(|| (loss.error / loss.weights.max(f64::MIN_POSITIVE)).sqrt());
-        Ok(Experts { blueprint: self.blueprint, parts, weight_error, notes })
+        Ok(Experts { blueprint: self.blueprint, parts, weight_error, cache: report })
     }
 
-    fn pack(&self, cuts: &[Cut], mut buffer: &mut [u8], advance: &(dyn Fn(usize) + Sync)) -> Result<Loss> {
+    fn pack(&self, cuts: &[Cut], mut buffer: &mut [u8], progress: &(dyn Fn(usize) + Sync)) -> Result<Loss> {
         let (plan, mut tasks) = (&self.blueprint.plan, Vec::new());
         for cut in cuts {
             let strip_bytes = cut.layout().strip_bytes();
@@ -113,9 +102,10 @@ impl Checked<'_> {
                     .map(|(at, out)| (cut, at * strips, out, Loss::default())),
             );
         }
+        let done = AtomicUsize::new(0);
         plan.threads.each(tasks.iter_mut(), |(cut, first, out, loss)| {
             *loss = cut.pack(plan.isa, *first, out)?;
-            advance(out.len());
+            progress(done.fetch_add(out.len(), Relaxed) + out.len());
             Ok(())
         })?;
         let mut total = Loss::default();

@@ -46,10 +46,10 @@ impl<'a> LayerBuilder<'a> {
         Self { shared: false, ..self }
     }
 
-    /// Changes the config that the model's own gave.
+    /// Replaces the config that the model's own gave.
     #[doc(hidden)]
-    pub fn configure(self, change: impl FnOnce(Config) -> Config) -> Self {
-        Self { config: change(self.config), ..self }
+    pub fn configure(self, config: Config) -> Self {
+        Self { config, ..self }
     }
 
     /// Checks the routed experts alone, for an engine that has its own router and shared expert.

@@ -31,7 +31,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Host memory that outlives any request for it. For M tokens `input` holds I64 ids, F32 weights and hidden states, in that order.
+/// Host memory that outlives any request for it. `input` holds I64 ids, F32 weights and hidden states, in that order.
 #[derive(Clone, Copy)]
 struct Buffer {
     input: usize,

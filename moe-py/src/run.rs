@@ -1,8 +1,7 @@
-//! Calls on loaded layers, and on the router. The GIL is released for the work.
+//! Calls on loaded layers. The GIL is released for the work.
 
 use crate::{Raise, array::Array};
-use moe_kernels::internal::Escaped;
-use moe_kernels::{Batch, Rule, Scoring, Workspace};
+use moe_kernels::{Batch, Checked, Error, Workspace};
 use pyo3::prelude::*;
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -20,12 +19,12 @@ fn tokens(hidden: &Array, width: usize) -> PyResult<usize> {
     }
 }
 
-/// Packed bytes, the instruction set, the error of quantizing, and the cache's notes.
-type Facts = (usize, String, Option<f64>, Vec<String>);
+/// Packed bytes, the instruction set, the error of quantizing, the cache's notes, and why it could not be saved.
+type Facts = (usize, String, Option<f64>, Vec<String>, Option<String>);
 
 fn facts(experts: &moe_kernels::Experts) -> Facts {
-    let notes = experts.cache_notes().iter().map(|note| Escaped(note).to_string());
-    (experts.weight_bytes(), experts.isa().to_string(), experts.weight_error(), notes.collect())
+    let (notes, failure) = (experts.cache_notes().to_vec(), experts.cache_failure().map(ToString::to_string));
+    (experts.weight_bytes(), experts.isa().to_string(), experts.weight_error(), notes, failure)
 }
 
 #[pyclass(frozen)]
@@ -33,6 +32,12 @@ pub struct Experts {
     pub inner: Arc<moe_kernels::Experts>,
     #[pyo3(get)]
     pub formats: Vec<&'static str>,
+}
+
+impl Experts {
+    pub fn load(checked: Checked) -> Result<Self, Error> {
+        Ok(Self { formats: checked.formats(), inner: checked.load()?.into() })
+    }
 }
 
 #[pymethods]
@@ -64,7 +69,10 @@ impl Experts {
         let weights = weights.require_shape(&pairs)?.to_f32()?;
         let mask = mask.map(|mask| mask.require_shape(&[count])?.to_i64()).transpose()?;
         let mask = mask.map(|mask| Vec::from_iter(mask.iter().map(|&flag| flag != 0)));
-        let batch = mask.iter().fold(Batch::erased(hidden.floats()?, &ids, &weights), |batch, mask| batch.mask(mask));
+        let mut batch = Batch::erased(hidden.floats()?, &ids, &weights);
+        if let Some(mask) = &mask {
+            batch = batch.mask(mask);
+        }
         let output = output.require_shape(&hidden.shape)?.floats_mut(&[hidden])?;
         py.detach(|| WORKSPACE.with_borrow_mut(|workspace| self.inner.forward_erased(workspace, batch, output))).raise()
     }
@@ -89,34 +97,4 @@ impl Layer {
         })
         .raise()
     }
-}
-
-/// Sigmoid scores with a selection bias. `groups` is all of them and those kept; `ids` and `weights` are filled.
-#[pyfunction]
-#[allow(clippy::too_many_arguments)]
-pub fn grouped_topk(
-    py: Python,
-    logits: &Array,
-    bias: Option<&Array>,
-    groups: [usize; 2],
-    renormalize: bool,
-    scale: f32,
-    ids: &Array,
-    weights: &Array,
-) -> PyResult<()> {
-    let (&[_, experts], &[_, top_k]) = (&logits.shape[..], &ids.shape[..]) else {
-        return Err(logits.wrong("shape [tokens, experts]", &logits.shape));
-    };
-    let mut rule = Rule::new(experts, top_k)
-        .scoring(Scoring::Sigmoid)
-        .groups(groups[0], groups[1])
-        .renormalize(renormalize)
-        .scale(scale);
-    if let Some(bias) = bias {
-        rule = rule.bias(&bias.require_shape(&[experts])?.to_f32()?);
-    }
-    let (router, values) = (rule.build().raise()?, logits.floats()?);
-    let chosen = bytemuck::try_cast_slice_mut(ids.output(&[logits, weights])?).map_err(|why| ids.wrong("I32", why))?;
-    let shares = bytemuck::try_cast_slice_mut(weights.output(&[logits])?).map_err(|why| weights.wrong("F32", why))?;
-    py.detach(|| router.route_erased(values, chosen, shares)).raise()
 }

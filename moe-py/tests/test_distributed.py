@@ -44,7 +44,7 @@ def agree(folder):
         torch.randn(2, 9, 128),
     )
     assert error(layer(x), whole(x).double()) < 1e-5
-    held = torch.tensor(layer.local.nbytes)
+    held = torch.tensor(layer.nbytes)
     dist.all_reduce(held)
     assert held == whole.nbytes
     with pytest.raises(ValueError, match="one size on all ranks"):

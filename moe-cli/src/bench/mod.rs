@@ -3,7 +3,7 @@
 pub mod measure;
 mod stack;
 
-use crate::Compute;
+use crate::compute::Compute;
 use anyhow::Result;
 use measure::{Ceilings, Work, median};
 use moe_kernels::internal::{Selection, Size, choose, within};

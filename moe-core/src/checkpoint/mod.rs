@@ -97,6 +97,16 @@ impl Checkpoint {
         self.files.keys().map(String::as_str)
     }
 
+    /// Every file that may be read.
+    #[doc(hidden)]
+    pub fn paths(&self) -> impl Iterator<Item = PathBuf> {
+        [CONFIG, INDEX]
+            .map(Path::new)
+            .into_iter()
+            .chain(self.shards.keys().map(PathBuf::as_path))
+            .map(|file| self.folder.join(file))
+    }
+
     /// The file that holds a tensor, relative to the folder.
     #[doc(hidden)]
     pub fn file_of(&self, name: &str) -> Option<&Path> {

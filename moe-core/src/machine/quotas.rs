@@ -34,12 +34,12 @@ impl Machine {
         rooms.into_iter().filter_map(|(room, limit)| Some((room?, limit))).min()
     }
 
-    /// Refuses to go on if `bytes` more would not fit.
-    pub(crate) fn check_memory(&self, bytes: usize) -> Result<()> {
+    /// Refuses to go on if `bytes` more, for `what`, would not fit.
+    pub(crate) fn check_memory(&self, what: &str, bytes: usize) -> Result<()> {
         match self.free_memory() {
             Some((free, limit)) if bytes as u64 > free => Err(Error::new(
                 ErrorKind::OutOfMemory,
-                format_args!("the weights need {}, but {limit} leaves {}", Size(bytes as u64), Size(free)),
+                format_args!("{what} need {}, but {limit} leaves {}", Size(bytes as u64), Size(free)),
             )),
             _ => Ok(()),
         }

@@ -7,7 +7,9 @@ from typing import Literal
 
 from . import _native
 from ._arrays import Tensor, borrow, dense, empty, optional, refuse_gradients
-from ._spec import Loaded, Matrix, PathLike, Spec, activation_name, count, options, slots
+from ._loaded import Loaded
+from ._options import PathLike, options
+from ._spec import Matrix, Spec, activation_name, count, slots
 
 
 @dataclass(frozen=True, eq=False)

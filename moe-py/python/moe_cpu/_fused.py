@@ -5,7 +5,8 @@ from enum import Enum
 from . import _native
 from ._arrays import Tensor, borrow, dense, integers, optional, refuse_gradients
 from ._experts import run
-from ._spec import Matrix, Spec, activation_name, count, options, slots
+from ._options import options
+from ._spec import Matrix, Spec, activation_name, count, slots
 
 # For each flag: the bits of a code, whether it is a float, and the types that hold it.
 _CODES = {
@@ -89,7 +90,7 @@ def fused_moe(
         )
     else:
         placed = [id % num_experts if id // num_experts == ep_rank else None for id in range(ep_size * num_experts)]
-    dense("topk_ids", topk_ids)
+    dense("topk_ids", topk_ids)  # Refuses what is no tensor.
     used = set(integers("topk_ids", topk_ids.reshape(-1))) if hasattr(topk_ids, "reshape") else range(len(placed))
     situ = {"beta": activation_situ_beta, "linear_beta": activation_situ_linear_beta}
     spec = Spec(n_experts_per_token, hidden[1], width, name, {key: it for key, it in situ.items() if it is not None})

@@ -1,27 +1,11 @@
 """A whole layer from a checkpoint."""
 
-import os
-import re
-from pathlib import Path
-
 from . import _native
 from ._arrays import Tensor, borrow, dense, empty, optional, refuse_gradients
-from ._spec import Loaded, PathLike, count, options
-
-
-def folder_of(model: PathLike, layer: int | None) -> Path:
-    """The folder of a model. For a hub id it fetches the files that hold `layer`, or those of all layers."""
-    if os.path.exists(model) or not (isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)):
-        return Path(model)
-    try:
-        from huggingface_hub import snapshot_download
-    except ImportError as error:
-        raise FileNotFoundError(f"{model} is not a folder, and a hub id needs the package huggingface_hub") from error
-    folder = Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"]))
-    checkpoint = _native.Model(folder)
-    files = set(checkpoint.tensors().values()) if layer is None else checkpoint.files(layer)
-    snapshot_download(model, revision=folder.name, allow_patterns=[str(file) for file in files])
-    return folder
+from ._hub import folder_of
+from ._loaded import Loaded
+from ._options import PathLike, options
+from ._spec import count
 
 
 class Layer(Loaded):

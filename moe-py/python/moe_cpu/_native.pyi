@@ -5,7 +5,7 @@ from pathlib import Path
 from ._spec import Matrix, Spec
 
 VERSION: str
-_Facts = tuple[int, str, float | None, list[str]]
+_Facts = tuple[int, str, float | None, list[str], str | None]
 
 class Array:
     shape: list[int]

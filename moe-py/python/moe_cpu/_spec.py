@@ -1,20 +1,12 @@
-"""The records that the native module reads, and the options that every loader takes."""
+"""The records that the native module reads, and the checks of the arguments that fill them."""
 
-import ctypes
-import functools
 import operator
-import os
-import sys
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TypeAlias
 
 from . import _native
 from ._arrays import Tensor, integers
-
-PathLike: TypeAlias = str | os.PathLike[str]
 
 
 @dataclass
@@ -65,51 +57,3 @@ def activation_name(activation: str | Enum) -> str:
 def slots(name: str, expert_map: Tensor) -> list[int | None]:
     """An expert map, with None for each -1."""
     return [None if expert == -1 else count(name, expert) for expert in integers(name, expert_map)]
-
-
-@functools.cache
-def pool(threads: int | None, nodes: tuple[int, ...] | None = None) -> _native.Threads:
-    """All layers that ask for the same threads share them."""
-    return _native.Threads(None if threads is None else count("threads", threads), nodes)
-
-
-@functools.cache
-def _torch_team() -> _native.Threads | None:
-    try:
-        library = ctypes.CDLL(sys.modules["torch"]._C.__file__)
-        functions = [library[name] for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_max_threads")]
-    except (OSError, AttributeError):  # A build without OpenMP.
-        return None
-    return _native.Threads.openmp([ctypes.cast(function, ctypes.c_void_p).value for function in functions])
-
-
-def options(
-    threads: int | None = None,
-    precision: str = "accurate",
-    isa: str = "auto",
-    parts: int | None = None,
-    cache: PathLike | None = None,
-    quantize: str | None = None,
-) -> _native.Options:
-    team = _torch_team() if threads is None and "torch" in sys.modules else None
-    parts = None if parts is None else count("parts", parts)
-    return _native.Options(team or pool(threads), precision, isa, parts, cache, quantize)
-
-
-class Loaded:
-    """What is known of packed weights."""
-
-    nbytes: int
-    """Bytes of packed weights."""
-    isa: str
-    """The instruction set that runs."""
-    weight_error: float | None
-    """If the weights were quantized at load, the relative L2 error that this caused in them."""
-    cache_notes: list[str]
-    """A line for each hit or miss of the cache."""
-
-    def _describe(self, native: _native.Experts | _native.Layer) -> None:
-        self.nbytes, self.isa, self.weight_error, self.cache_notes = native.facts()
-        for note in self.cache_notes:
-            if note.startswith("cache not saved"):
-                warnings.warn(note, RuntimeWarning, stacklevel=3)

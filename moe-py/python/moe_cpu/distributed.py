@@ -4,27 +4,26 @@ import torch
 import torch.distributed as dist
 
 from . import _native
-from ._layer import Layer, folder_of
-from ._spec import PathLike, count, options
+from ._hub import folder_of
+from ._layer import Layer
+from ._loaded import Loaded
+from ._options import PathLike, options
+from ._spec import count
 
 __all__ = ["DistributedLayer"]
 
 
-class DistributedLayer:
+class DistributedLayer(Loaded):
     """Each rank holds a run of the routed experts, and the first also holds the shared expert.
 
     Every rank must make the same calls with the same hidden states, and every rank gets the whole result. If one
-    fails or dies, the others get an error.
+    fails or dies, the others get an error. The attributes describe this rank's share.
     """
 
-    experts: range
-    """The experts that this rank holds."""
-    local: Layer
-    """This rank's share of the layer."""
-
-    def __init__(self, local: Layer, experts: range, group: dist.ProcessGroup | None) -> None:
+    def __init__(self, share: _native.Layer, group: dist.ProcessGroup | None) -> None:
         """Use `from_pretrained`."""
-        self.local, self.experts, self._group = local, experts, group
+        self._share, self._group = Layer(share), group
+        self._describe(share)
 
     @classmethod
     def from_pretrained(
@@ -53,14 +52,14 @@ class DistributedLayer:
             _agree(None, group)
             raise
         _agree(total, group)
-        return cls(Layer(local), own, group)
+        return cls(local, group)
 
     def __call__(self, hidden_states: torch.Tensor, input_ids: torch.Tensor | None = None) -> torch.Tensor:
         """Return the block's result for [..., H], in the shape and type of `hidden_states`."""
         try:
             flat = hidden_states.reshape(-1, hidden_states.shape[-1])
             ids = None if input_ids is None else input_ids.reshape(-1)
-            share: torch.Tensor = self.local(flat, ids, output=torch.empty(flat.shape, dtype=torch.float32))
+            share: torch.Tensor = self._share(flat, ids, output=torch.empty(flat.shape, dtype=torch.float32))
         except Exception:
             _agree(None, self._group)
             raise

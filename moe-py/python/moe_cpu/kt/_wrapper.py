@@ -11,7 +11,9 @@ import torch
 from .. import _native
 from .._arrays import borrow, integers
 from .._experts import run
-from .._spec import Loaded, Matrix, PathLike, Spec, count, pool
+from .._loaded import Loaded
+from .._options import PathLike, pool
+from .._spec import Matrix, Spec, count
 from . import _cuda
 from ._handoff import DTYPES, Channel, release_buffers
 

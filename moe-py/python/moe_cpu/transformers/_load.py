@@ -8,8 +8,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from .. import _native
 from .._experts import run
-from .._layer import folder_of
-from .._spec import Loaded, PathLike, Spec, options
+from .._hub import folder_of
+from .._loaded import Loaded
+from .._options import PathLike, options
+from .._spec import Spec
 from ._gate import identify
 from ._state import dense_state
 

@@ -1,0 +1,42 @@
+//! `moe inspect`.
+
+use anyhow::{Result, bail};
+use moe_kernels::internal::Size;
+use std::io::Write;
+
+pub fn inspect(out: &mut impl Write, name: &str) -> Result<()> {
+    let model = crate::hub::open(name, None)?;
+    let layers = model.moe_layers();
+    let runs = layers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    // A folder may hold only some of a model's layers.
+    let Some(&layer) = layers.iter().find(|&&layer| model.layer(layer).files().is_ok()).or(layers.first()) else {
+        bail!("{name}: no layer has experts");
+    };
+    let checked = model.layer(layer).check()?;
+    let bytes = checked.experts().weight_bytes() as u64;
+    writeln!(out, "family         {}", model.family())?;
+    writeln!(out, "format         {}", checked.experts().formats().join(" and "))?;
+    writeln!(
+        out,
+        "MoE layers     {} ({} of {})",
+        runs.collect::<Vec<_>>().join(", "),
+        layers.len(),
+        model.layer_count()
+    )?;
+    writeln!(out, "experts        {}, of which a token uses {}", model.expert_count(), model.top_k())?;
+    writeln!(out, "hidden size    {}", model.hidden_size())?;
+    writeln!(out, "expert width   {}", model.expert_width())?;
+    writeln!(out, "shared width   {}", model.shared_width())?;
+    writeln!(out, "activation     {:?}", model.activation())?;
+    writeln!(
+        out,
+        "memory         {} for layer {layer}; {} for all such layers",
+        Size(bytes),
+        Size(bytes.saturating_mul(layers.len() as u64))
+    )?;
+    let scratch = |tokens| Size(checked.scratch_bytes(tokens) as u64);
+    Ok(writeln!(out, "scratch        {} for one token; at most {}", scratch(1), scratch(usize::MAX))?)
+}

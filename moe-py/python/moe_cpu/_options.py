@@ -1,0 +1,41 @@
+"""The options that every loader takes, and the threads that they stand for."""
+
+import ctypes
+import functools
+import os
+import sys
+from typing import TypeAlias
+
+from . import _native
+from ._spec import count
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+@functools.cache
+def pool(threads: int | None, nodes: tuple[int, ...] | None = None) -> _native.Threads:
+    """All layers that ask for the same threads share them."""
+    return _native.Threads(None if threads is None else count("threads", threads), nodes)
+
+
+@functools.cache
+def _torch_team() -> _native.Threads | None:
+    try:
+        library = ctypes.CDLL(sys.modules["torch"]._C.__file__)
+        functions = [library[name] for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_max_threads")]
+    except (OSError, AttributeError):  # A build without OpenMP.
+        return None
+    return _native.Threads.openmp([ctypes.cast(function, ctypes.c_void_p).value for function in functions])
+
+
+def options(
+    threads: int | None = None,
+    precision: str = "accurate",
+    isa: str = "auto",
+    parts: int | None = None,
+    cache: PathLike | None = None,
+    quantize: str | None = None,
+) -> _native.Options:
+    team = _torch_team() if threads is None and "torch" in sys.modules else None
+    parts = None if parts is None else count("parts", parts)
+    return _native.Options(team or pool(threads), precision, isa, parts, cache, quantize)
