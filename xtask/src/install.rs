@@ -1,90 +1,95 @@
-//! `cargo xtask installs`: the committed project, used from outside the checkout.
+//! `cargo xtask installs`: the project, used from outside the checkout. Installs by git URL get the last commit.
 
-use crate::shell::{Environment, cargo, python_environment, read, root, run, target};
+use crate::shell::{Environment, cargo, command, python_environment, root, run, target};
 use anyhow::{Context, Result, ensure};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
 pub fn all() -> Result<()> {
-    let outside = env::temp_dir().join(format!("moe-installs-{}", std::process::id()));
-    let url = format!("file://{}", root().display());
-    fs::create_dir_all(&outside)?;
-    let outcome = rust(&outside, &url).and_then(|()| python(&outside, &url));
-    fs::remove_dir_all(&outside)?;
+    let outside = Outside {
+        folder: env::temp_dir().join(format!("moe-installs-{}", std::process::id())),
+        url: format!("file://{}", root().display()),
+    };
+    fs::create_dir_all(&outside.folder)?;
+    let outcome = outside.by_git().and_then(|()| outside.by_package()).and_then(|()| outside.wheels());
+    fs::remove_dir_all(&outside.folder)?;
     outcome?;
     run(cargo("run --release --locked --manifest-path examples/candle/Cargo.toml").env("CARGO_TARGET_DIR", target()))
 }
 
-fn rust(outside: &Path, url: &str) -> Result<()> {
-    let cargo_in = |folder: &Path, line: &str| {
-        let mut command = cargo(line);
-        command.current_dir(folder).env("CARGO_TARGET_DIR", outside.join("target"));
-        command
-    };
-    run(cargo_in(outside, "install --locked --root . moe-cli --git").arg(url))?;
-    run(Command::new(outside.join("bin/moe")).env("HF_HUB_OFFLINE", "1"))?;
-
-    // The README's first Rust example, in a new crate.
-    let readme = fs::read_to_string("README.md")?;
-    let example = readme
-        .split("```rust\n")
-        .nth(1)
-        .and_then(|rest| rest.split("```").next())
-        .context("the README has no Rust example")?;
-    let user = |name: &str, dependencies: &str| {
-        let folder = outside.join(name);
-        fs::create_dir_all(folder.join("src"))?;
-        fs::write(
-            folder.join("Cargo.toml"),
-            format!("[package]\nname = \"user\"\nedition = \"2024\"\n[dependencies]\n{dependencies}"),
-        )?;
-        fs::write(folder.join("src/main.rs"), format!("fn main() -> moe_bf16::Result<()> {{\n{example}Ok(())\n}}"))?;
-        run(&mut cargo_in(&folder, "run --release"))?;
-        let lock = fs::read_to_string(folder.join("Cargo.lock"))?;
-        ensure!(
-            !lock.split("[[package]]").any(|entry| entry.contains("name = \"moe-") && entry.contains("registry+")),
-            "a moe crate came from a registry"
-        );
-        Ok(())
-    };
-    user("by-git", &format!("moe-bf16 = {{ git = \"{url}\" }}\n"))?;
-
-    let crates = ["core", "router", "bf16", "fp8", "awq", "k2", "mxfp4", "int8", "kernels", "cli"]
-        .map(|name| format!("moe-{name}"));
-    run(cargo_in(root(), "package --no-verify --exclude-lockfile --allow-dirty")
-        .args(crates.iter().flat_map(|name| ["-p", name])))?;
-    let mut patches = String::from("[patch.crates-io]\n");
-    for name in &crates {
-        let is_archive = |path: &std::path::PathBuf| {
-            path.file_name().is_some_and(|file| file.to_string_lossy().starts_with(&format!("{name}-")))
-                && path.is_file()
-        };
-        let archive = outside
-            .join("target/package")
-            .read_dir()?
-            .flatten()
-            .map(|entry| entry.path())
-            .find(is_archive)
-            .context("no archive")?;
-        fs::create_dir(outside.join(name))?;
-        read(Command::new("tar").args(["--strip-components=1", "-xf"]).arg(archive).current_dir(outside.join(name)))?;
-        patches += &format!("{name} = {{ path = \"../{name}\" }}\n");
-    }
-    user("by-package", &format!("moe-bf16 = \"*\"\nmoe-kernels = \"*\"\n{patches}"))
+/// A folder away from the checkout's own settings, and the checkout's git URL.
+struct Outside {
+    folder: PathBuf,
+    url: String,
 }
 
-/// With NumPy alone. `cargo xtask test` runs the same wheel beside PyTorch.
-fn python(outside: &Path, url: &str) -> Result<()> {
-    let sources = [crate::checks::wheel(&python_environment("dev")?)?.into_os_string(), format!("git+{url}").into()];
-    for (index, source) in sources.into_iter().enumerate() {
-        let clean = Environment::at(outside.join(format!("python-{index}")))?;
-        run(clean
-            .command("pip install --quiet")
-            .arg(source)
-            .current_dir(outside)
-            .env("CARGO_TARGET_DIR", outside.join("target")))?;
-        run(clean.command("python").arg(root().join("examples/numpy_experts.py")).current_dir(outside))?;
+impl Outside {
+    /// Runs `command` in `folder`. Offline, `moe` does its main job on a generated model.
+    fn run(&self, folder: &Path, command: &mut Command) -> Result<()> {
+        run(command.current_dir(folder).env("CARGO_TARGET_DIR", self.folder.join("target")).env("HF_HUB_OFFLINE", "1"))
     }
+
+    fn by_git(&self) -> Result<()> {
+        self.run(&self.folder, cargo("install --locked --root . moe-cli --git").arg(&self.url))?;
+        self.run(&self.folder, &mut Command::new(self.folder.join("bin/moe")))?;
+        self.new_crate("by-git", &format!("moe-bf16 = {{ git = \"{}\" }}\n", self.url))
+    }
+
+    fn by_package(&self) -> Result<()> {
+        self.run(root(), &mut cargo("package --quiet --workspace --exclude xtask --no-verify --allow-dirty"))?;
+        let mut patches = String::from("\n[patch.crates-io]\n");
+        for entry in self.folder.join("target/package").read_dir()? {
+            let archive = entry?.path();
+            let file = archive.file_name().unwrap_or_default().to_string_lossy();
+            let Some(stem) = file.strip_suffix(".crate") else { continue };
+            let name = stem.split('-').take(2).collect::<Vec<_>>().join("-");
+            let unpacked = self.folder.join(&name);
+            fs::create_dir(&unpacked)?;
+            self.run(&unpacked, command("tar --strip-components=1 -xf").arg(&archive))?;
+            if !matches!(name.as_str(), "moe-cli" | "moe-py") {
+                patches += &format!("{name} = {{ path = \"../{name}\" }}\n");
+            }
+        }
+        let cli = self.folder.join("moe-cli");
+        fs::write(cli.join("Cargo.toml"), fs::read_to_string(cli.join("Cargo.toml"))? + &patches)?;
+        self.run(&cli, &mut cargo("run --release"))?;
+        none_from_a_registry(&cli)?;
+        self.new_crate("by-package", &format!("moe-bf16 = \"*\"\n{patches}"))
+    }
+
+    /// Runs the README's first Rust example in a new crate, unoptimised as a first try is.
+    fn new_crate(&self, name: &str, dependencies: &str) -> Result<()> {
+        let readme = fs::read_to_string(root().join("README.md"))?;
+        let example = readme.split("```rust\n").nth(1).and_then(|rest| rest.split("```").next());
+        let example = example.context("the README has no Rust example")?;
+        let folder = self.folder.join(name);
+        fs::create_dir_all(folder.join("src"))?;
+        let manifest = format!("[package]\nname = \"{name}\"\nedition = \"2024\"\n[dependencies]\n{dependencies}");
+        fs::write(folder.join("Cargo.toml"), manifest)?;
+        fs::write(folder.join("src/main.rs"), format!("fn main() -> moe_bf16::Result<()> {{\n{example}Ok(())\n}}"))?;
+        self.run(&folder, &mut cargo("run"))?;
+        none_from_a_registry(&folder)
+    }
+
+    /// With NumPy alone. `cargo xtask test` runs the same wheel beside PyTorch.
+    fn wheels(&self) -> Result<()> {
+        let file = crate::checks::wheel(&python_environment("dev")?)?.into_os_string();
+        for (name, source) in [("by-file", file), ("by-url", format!("git+{}", self.url).into())] {
+            let clean = Environment::at(self.folder.join(name))?;
+            self.run(&self.folder, clean.command("pip install --quiet").arg(source))?;
+            self.run(&self.folder, clean.command("python").arg(root().join("examples/numpy_experts.py")))?;
+        }
+        Ok(())
+    }
+}
+
+/// The `moe-core` on crates.io is an unrelated crate.
+fn none_from_a_registry(folder: &Path) -> Result<()> {
+    let lock = fs::read_to_string(folder.join("Cargo.lock"))?;
+    let ours: Vec<_> = lock.split("\n\n").filter(|entry| entry.contains("\nname = \"moe-")).collect();
+    ensure!(ours.iter().any(|entry| entry.contains("name = \"moe-core\"")), "{} lacks moe-core", folder.display());
+    let foreign = ours.iter().find(|entry| entry.contains("source = \"registry+"));
+    ensure!(foreign.is_none(), "this came from a registry:\n{}", foreign.unwrap_or(&""));
     Ok(())
 }
