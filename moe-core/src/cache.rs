@@ -3,7 +3,7 @@
 //! A file is trusted only after its whole contents have been read and found to match, and is replaced only by renaming.
 
 use crate::display::Escaped;
-use crate::pack::{cut::Cut, quantize::Loss};
+use crate::pack::{cut::Cut, quantize::Loss, source::Source};
 use crate::{Error, Result, Threads};
 use bytemuck::{Pod, Zeroable};
 use std::fs::{self, File};
@@ -38,10 +38,8 @@ impl Header {
     }
 }
 
-/// Hashes every byte of the tensors that `cuts` are made from.
-pub(crate) fn fingerprint(threads: &Threads, cuts: &[Cut]) -> Result<u64> {
-    let mut sources: Vec<_> = cuts.iter().map(|cut| &cut.source).collect();
-    sources.dedup_by(|a, b| Arc::ptr_eq(a, b));
+/// Hashes every byte of the tensors of `sources`.
+pub(crate) fn fingerprint(threads: &Threads, sources: &[Arc<Source>]) -> Result<u64> {
     let tensors = sources.iter().flat_map(|source| source.grids()).map(|grid| &grid.tensor);
     let blocks: Vec<_> =
         tensors.flat_map(|tensor| (0..tensor.span()).step_by(BLOCK).map(move |at| (tensor, at))).collect();

@@ -18,8 +18,14 @@ impl Plan {
     pub fn check<'a>(&self, backend: &dyn Backend, weights: &Weights<'a>) -> Result<Checked<'a>> {
         let loaded: Vec<usize> = self.map.iter().flatten().copied().collect::<BTreeSet<_>>().into_iter().collect();
         let cuts = (0..self.parts).map(|_| Vec::new()).collect();
-        let mut builder =
-            Builder { plan: self, backend, cuts, bytes: vec![0; self.parts], selections: Vec::new(), source_bytes: 0 };
+        let mut builder = Builder {
+            plan: self,
+            backend,
+            cuts,
+            bytes: vec![0; self.parts],
+            selections: Vec::new(),
+            sources: Vec::new(),
+        };
         let mut experts = Vec::new();
         for &expert in &loaded {
             let mlp = (weights.expert)(expert, self.config.experts)?;
@@ -30,8 +36,8 @@ impl Plan {
         }
         let slots = self.map.iter().map(|expert| loaded.binary_search(expert.as_ref()?).ok().map(|slot| slot as u32));
         let blueprint = Blueprint::new(self, slots.collect(), experts, weights.shared.is_some());
-        let Builder { cuts, bytes, source_bytes, .. } = builder;
-        Ok(Checked { blueprint, cuts, part_bytes: bytes, source_bytes })
+        let Builder { cuts, bytes, sources, .. } = builder;
+        Ok(Checked { blueprint, cuts, part_bytes: bytes, sources })
     }
 }
 
@@ -42,7 +48,7 @@ struct Builder<'p, 'a> {
     cuts: Vec<Vec<Cut<'a>>>,
     bytes: Vec<usize>,
     selections: Vec<(&'static Codec, Arc<Selection>)>,
-    source_bytes: usize,
+    sources: Vec<Arc<Source<'a>>>,
 }
 
 /// A checked projection.
@@ -60,13 +66,13 @@ impl<'a> Builder<'_, 'a> {
         halves: bool,
         quantizing: bool,
     ) -> Result<Read<'a>> {
-        let source = projection.source(self.backend, shape, halves)?;
+        let source = Arc::new(projection.source(self.backend, shape, halves)?);
         if quantizing && source.codec.is_integer {
             return Err(source.codes.tensor.unexpected("BF16, F16, F32 or FP8 weights to quantize"));
         }
         let bias = projection.bias.as_ref().map(|bias| bias.expect_shape(&shape[..1])?.to_finite());
-        self.source_bytes += source.grids().map(|grid| grid.tensor.byte_count()).sum::<usize>();
-        Ok(Read { source: Arc::new(source), bias: bias.transpose()? })
+        self.sources.push(source.clone());
+        Ok(Read { source, bias: bias.transpose()? })
     }
 
     fn expert(&mut self, mlp: &Mlp<'a>, width: usize, quantizer: Option<Quantizer>) -> Result<Expert> {

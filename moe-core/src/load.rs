@@ -3,8 +3,9 @@
 use crate::cache::{self, Entry};
 use crate::driver::{blueprint::Blueprint, scratch::Scratch};
 use crate::memory::Buffer;
-use crate::pack::{cut::Cut, quantize::Loss, survey::is_wild};
+use crate::pack::{cut::Cut, quantize::Loss, source::Source, survey::is_wild};
 use crate::{Experts, Result};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// Packed bytes in one task. It bounds how much of a file each thread has mapped.
@@ -15,7 +16,8 @@ pub struct Checked<'a> {
     pub(crate) blueprint: Blueprint,
     pub(crate) cuts: Vec<Vec<Cut<'a>>>,
     pub(crate) part_bytes: Vec<usize>,
-    pub(crate) source_bytes: usize,
+    /// Each projection once, in the order of the cuts.
+    pub(crate) sources: Vec<Arc<Source<'a>>>,
 }
 
 impl Checked<'_> {
@@ -27,7 +29,7 @@ impl Checked<'_> {
     /// Bytes of codes, scales and zero points that loading will read.
     #[doc(hidden)]
     pub fn source_bytes(&self) -> usize {
-        self.source_bytes
+        self.sources.iter().flat_map(|source| source.grids()).map(|grid| grid.tensor.byte_count()).sum()
     }
 
     /// Bytes of [`Workspace`](crate::Workspace) that a batch of `tokens` needs. It stops growing at a few thousand.
@@ -56,10 +58,11 @@ impl Checked<'_> {
     pub fn load_with(mut self, progress: &(dyn Fn(usize) + Sync)) -> Result<Experts> {
         let plan = &self.blueprint.plan;
         plan.threads.machine().check_memory("the weights", self.weight_bytes())?;
+        // Scales are few, so a bad one need not wait for the weights before it to be packed.
+        plan.threads.each(self.sources.iter(), |source| source.check_scales())?;
         let mut parts = self.part_bytes.iter().map(|&bytes| Buffer::new(bytes)).collect::<Result<Vec<_>>>()?;
         let cache = match &plan.config.options.cache {
-            // Every projection has a cut in the first part.
-            Some(root) => Some((root, cache::fingerprint(&plan.threads, &self.cuts[0])?)),
+            Some(root) => Some((root, cache::fingerprint(&plan.threads, &self.sources)?)),
             None => None,
         };
         let (mut done, mut loss, mut report) = (0, Loss::default(), cache::Report::default());

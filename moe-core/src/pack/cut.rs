@@ -51,12 +51,12 @@ impl Cut<'_> {
         let aligned = source.block_rows.is_multiple_of(LANES) && rows.first.is_multiple_of(LANES);
         let one_scale =
             source.block_rows >= source.codes.shape[0] || (aligned && rows.step == 1 && rows.order.is_none());
-        let scale = match source.scales.as_ref().map(|scales| scales.tensor.dtype()) {
+        let scale = match source.scale_dtype() {
             None => Scale::None,
             Some(_) if one_scale && source.block_rows > 1 => Scale::Shared,
             Some(Dtype::BF16) => Scale::Bf16,
             Some(Dtype::F16) => Scale::F16,
-            Some(Dtype::F8E8M0 | Dtype::U8) => Scale::E8m0,
+            Some(Dtype::F8E8M0) => Scale::E8m0,
             Some(_) => Scale::F32,
         };
         Layout::new(source.codec.bits, scale, source.codec.zeros, self.columns.range.len(), source.group)
@@ -77,7 +77,7 @@ impl Cut<'_> {
     /// Fills `out` with whole strips, from strip `first` on.
     pub fn pack(&self, isa: Isa, first: usize, out: &mut [u8]) -> Result<Loss> {
         let (layout, source) = (self.layout(), &self.source);
-        let panels = Panels::open(self, first * STRIP..first * STRIP + out.len() / layout.panel_bytes * LANES)?;
+        let panels = Panels::open(isa, self, first * STRIP..first * STRIP + out.len() / layout.panel_bytes * LANES)?;
         let mut staged = vec![0; if self.quantizer.is_some() { panels.layout.panel_bytes } else { 0 }];
         let mut run = vec![[0.0; LANES]; WORD_RUN.min(layout.columns())];
         let mut loss = Loss::default();

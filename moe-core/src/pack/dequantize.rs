@@ -12,6 +12,7 @@ pub fn dequantize(backend: &dyn Backend, projection: &Projection, shape: [usize;
     let isa = Isa::Auto.resolve()?;
     let width = within("inputs", shape[1], limits::WIDTH)?;
     let source = Arc::new(projection.source(backend, [within("outputs", shape[0], usize::MAX)?, width], false)?);
+    source.check_scales()?;
     let columns = Pick::new(0..source.columns(), source.order.clone());
     let cut = Cut { source, rows: Pick::new(0..shape[0], None), columns, quantizer: None };
     let layout = cut.layout();

@@ -100,7 +100,7 @@ pub(super) struct Window<'a> {
     pub bytes: Bytes<'a>,
     pub rows: Vec<Option<usize>>,
     pub columns: Vec<Option<usize>>,
-    bits: usize,
+    pub bits: usize,
 }
 
 impl Window<'_> {

@@ -1,5 +1,6 @@
 //! From a checkpoint's layout to the packed one.
 
+mod codes;
 pub(crate) mod cut;
 pub mod dequantize;
 pub mod grid;

@@ -1,43 +1,42 @@
 //! Copies a source's codes, scales and zero points into panels. One routine serves every format.
 
+use super::codes::Codes;
 use super::cut::Cut;
 use super::grid::Window;
 use super::layout::{Layout, STEP, Scale};
 use super::source::{Source, Zeros};
 use crate::simd::LANES;
-use crate::{Dtype, Error, Result};
+use crate::{Dtype, Error, Isa, Result};
 use std::ops::Range;
 
 /// The source bytes of some rows of a cut.
 pub(super) struct Panels<'a> {
     pub layout: Layout,
     source: &'a Source<'a>,
-    codes: Window<'a>,
+    codes: Codes<'a>,
     scales: Option<Window<'a>>,
     zeros: Option<Window<'a>>,
-    /// Steps whose words can be copied whole.
-    whole_steps: usize,
 }
 
 impl<'a> Panels<'a> {
-    pub fn open(cut: &'a Cut, rows: Range<usize>) -> Result<Self> {
+    pub fn open(isa: Isa, cut: &'a Cut, rows: Range<usize>) -> Result<Self> {
         let (layout, source) = (cut.source_layout(), &*cut.source);
         let rows = || rows.clone().map(|row| cut.rows.get(row));
         let first_group = cut.columns.range.start / source.group;
         let groups = || (first_group..first_group + layout.groups()).map(Some);
         let blocks = || rows().map(|row| row.map(|row| row / source.block_rows));
         let whole = source.codes.has_words() && cut.columns.order.is_none();
+        let codes = source.codes.window(rows(), (0..layout.columns()).map(|column| cut.columns.get(column)))?;
         Ok(Self {
             layout,
             source,
-            codes: source.codes.window(rows(), (0..layout.columns()).map(|column| cut.columns.get(column)))?,
+            codes: Codes::new(isa, codes, if whole { cut.columns.range.len() / STEP } else { 0 }),
             scales: source.scales.as_ref().map(|scales| scales.window(blocks(), groups())).transpose()?,
             zeros: if let Some(Zeros::Stored(zeros, _)) = &source.zeros {
                 Some(zeros.window(rows(), groups())?)
             } else {
                 None
             },
-            whole_steps: if whole { cut.columns.range.len() / STEP } else { 0 },
         })
     }
 
@@ -46,7 +45,7 @@ impl<'a> Panels<'a> {
         let (layout, row) = (&self.layout, index * LANES);
         for group in 0..layout.groups() {
             let (scales, zeros) = panel[layout.header_at(group)..][..layout.header].split_at_mut(layout.scale.bytes());
-            self.write_scales(row, group, scales)?;
+            self.write_scales(row, group, scales);
             self.write_zeros(row, group, zeros)?;
             for step in group * layout.group_steps..layout.steps.min((group + 1) * layout.group_steps) {
                 let to = &mut panel[layout.codes_at(group, step)..];
@@ -62,20 +61,7 @@ impl<'a> Panels<'a> {
     }
 
     fn write_codes<const BITS: usize>(&self, row: usize, step: usize, to: &mut [u8]) {
-        let (codes, per, mut lines) = (&self.codes, 32 / BITS, [[0u32; LANES]; BITS]);
-        let columns = &codes.columns[step * STEP..][..STEP];
-        for lane in 0..LANES {
-            let Some(start) = codes.rows[row + lane] else { continue };
-            for line in 0..BITS {
-                lines[line][lane] = if step < self.whole_steps {
-                    let at = (start + columns[line * per].unwrap_or(0)) / 8;
-                    bytemuck::pod_read_unaligned(&codes.bytes[at..at + 4])
-                } else {
-                    let code = |k| codes.get(row + lane, step * STEP + line * per + k).unwrap_or(0) as u32;
-                    (0..per).fold(0, |word, k| word | code(k) << (k * BITS))
-                };
-            }
-        }
+        let mut lines = self.codes.lines::<BITS>(row, step);
         for word in lines.as_flattened_mut() {
             *word ^= self.source.flip;
             if BITS == 4 {
@@ -85,25 +71,21 @@ impl<'a> Panels<'a> {
         to[..size_of_val(&lines)].copy_from_slice(bytemuck::cast_slice(lines.as_flattened()));
     }
 
-    fn write_scales(&self, row: usize, group: usize, to: &mut [u8]) -> Result<()> {
-        let (Some(window), Some(grid)) = (&self.scales, &self.source.scales) else { return Ok(()) };
-        let dtype = Some(grid.tensor.dtype()).filter(|&dtype| dtype != Dtype::U8).unwrap_or(Dtype::F8E8M0);
-        // A panel that shares one scale takes it from any row that is not padding.
-        let shared = (0..LANES).find(|lane| window.rows[row + lane].is_some()).unwrap_or(0);
-        for lane in if self.layout.scale == Scale::Shared { shared..shared + 1 } else { 0..LANES } {
-            let bits = window.get(row + lane, group).unwrap_or(if dtype == Dtype::F8E8M0 { 127 } else { 0 });
-            let value = dtype.value(bits) as f32;
-            if !value.is_finite() {
-                return Err(Error::mismatch(grid.tensor.name(), "finite scales", format_args!("{value} ({bits:#x})")));
+    fn write_scales(&self, row: usize, group: usize, to: &mut [u8]) {
+        let (Some(window), Some(dtype)) = (&self.scales, self.source.scale_dtype()) else { return };
+        let padding = if dtype == Dtype::F8E8M0 { 127 } else { 0 };
+        let bits = |lane: usize| window.get(row + lane, group).unwrap_or(padding);
+        let float = |lane: usize| (dtype.value(bits(lane)) as f32).to_le_bytes();
+        match self.layout.scale {
+            Scale::Bf16 | Scale::F16 => fill(to, |lane| (bits(lane) as u16).to_le_bytes()),
+            Scale::E8m0 => fill(to, |lane| [bits(lane) as u8]),
+            Scale::F32 => fill(to, float),
+            // Any row that is not padding has the panel's one scale.
+            Scale::Shared => {
+                fill(to, |_| float((0..LANES).find(|lane| window.rows[row + lane].is_some()).unwrap_or(0)))
             }
-            match self.layout.scale {
-                Scale::Bf16 | Scale::F16 => to[2 * lane..][..2].copy_from_slice(&(bits as u16).to_le_bytes()),
-                Scale::E8m0 => to[lane] = bits as u8,
-                Scale::F32 => to[4 * lane..][..4].copy_from_slice(&value.to_le_bytes()),
-                Scale::Shared | Scale::None => to.copy_from_slice(&value.to_le_bytes()),
-            }
+            Scale::None => {}
         }
-        Ok(())
     }
 
     fn write_zeros(&self, row: usize, group: usize, to: &mut [u8]) -> Result<()> {
@@ -126,6 +108,11 @@ impl<'a> Panels<'a> {
         }
         Ok(())
     }
+}
+
+#[inline(always)]
+fn fill<const SIZE: usize>(to: &mut [u8], value: impl Fn(usize) -> [u8; SIZE]) {
+    to.as_chunks_mut().0.iter_mut().enumerate().for_each(|(lane, to)| *to = value(lane));
 }
 
 /// Moves four nibbles to the low ends of four bytes.

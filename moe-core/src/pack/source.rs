@@ -3,7 +3,7 @@
 use super::grid::Grid;
 use super::layout::STEP;
 use crate::kernel::table::Codec;
-use crate::{Dtype, Error, Result, Tensor};
+use crate::{Dtype, Error, Result, Tensor, bf16, f16};
 use std::sync::Arc;
 
 /// In an order, marks a column or row of padding.
@@ -87,6 +87,38 @@ impl<'a> Source<'a> {
             self.order = Some(members.concat().into());
         }
         Ok(Self { scales: Some(scales), block_rows: block[0], ..self })
+    }
+
+    /// The type of the scales. Bytes stand for powers of two.
+    pub(super) fn scale_dtype(&self) -> Option<Dtype> {
+        self.scales
+            .as_ref()
+            .map(|scales| scales.tensor.dtype())
+            .map(|dtype| if dtype == Dtype::U8 { Dtype::F8E8M0 } else { dtype })
+    }
+
+    /// Refuses a scale that is NaN or infinite as an f32.
+    pub(crate) fn check_scales(&self) -> Result<()> {
+        let (Some(Grid { tensor, .. }), Some(dtype)) = (&self.scales, self.scale_dtype()) else { return Ok(()) };
+        let (magnitude, largest) = match dtype {
+            Dtype::F8E8M0 => (0xff, 0xfe),
+            Dtype::BF16 => (0x7fff, bf16::MAX.to_bits().into()),
+            Dtype::F16 => (0x7fff, f16::MAX.to_bits().into()),
+            Dtype::F32 => (0x7fff_ffff, f32::MAX.to_bits().into()),
+            _ => (u64::MAX >> 1, f64::from(f32::MAX).to_bits()),
+        };
+        // Reading in the order of the bytes is several times faster.
+        let stored = if tensor.stride(0) < tensor.stride(1) { tensor.clone().transposed() } else { tensor.clone() };
+        let mut peak = 0;
+        stored.each(|bits| peak = peak.max(bits & magnitude))?;
+        match peak <= largest {
+            true => Ok(()),
+            false => Err(Error::mismatch(
+                tensor.name(),
+                "finite scales",
+                format_args!("{} ({peak:#x})", dtype.value(peak) as f32),
+            )),
+        }
     }
 
     /// Packed columns, without the padding of the last step.
