@@ -35,7 +35,7 @@ pub fn demo(out: &mut impl Write) -> Result<()> {
         }
     };
     // Copies of the layer take turns, so that weights come from DRAM as they do in a whole model.
-    let mut layers = vec![run::load(model.layer(index))?];
+    let mut layers = vec![run::load(model.layer(index).check()?)?];
     let bytes = layers[0].experts().weight_bytes();
     while layers.len() * bytes < 1 << 30 {
         layers.push(model.layer(index).load()?);

@@ -4,7 +4,7 @@ use crate::files::{progress_bar, save_whole};
 use crate::{compute::Compute, hub};
 use anyhow::{Context, Result, bail};
 use moe_kernels::internal::{Shard, Size, reserve};
-use moe_kernels::{Layer, LayerBuilder, Quantize, Workspace};
+use moe_kernels::{CheckedLayer, Layer, Quantize, Workspace};
 use safetensors::{Dtype, tensor::TensorView};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -41,10 +41,11 @@ impl Run {
         let input = Shard::open(&self.input)?;
         let in_input = || self.input.display().to_string();
         let model = hub::open(&self.model, Some(self.layer))?;
-        let states = input.tensor("hidden_states");
         spare(&self.output, model.checkpoint().paths().chain([self.input.clone()]))?;
+        // The layer comes first, so that the input is not blamed for a config with a wrong width.
+        let checked = model.layer(self.layer).options(options).quantize(self.quantize).check()?;
         let width = model.hidden_size();
-        let hidden = match states {
+        let hidden = match input.tensor("hidden_states") {
             _ if input.shape("hidden_states") == Some(&[0, width]) => Vec::new(),
             Ok(states) if states.shape().last() == Some(&width) => states.to_f32().with_context(in_input)?,
             Ok(states) => {
@@ -52,7 +53,7 @@ impl Run {
             }
             Err(error) => return Err(error.into()),
         };
-        let layer = load(model.layer(self.layer).options(options).quantize(self.quantize))?;
+        let layer = load(checked)?;
         let ids = if layer.needs_input_ids() && !hidden.is_empty() {
             input.tensor("input_ids")?.to_i64().with_context(in_input)?
         } else {
@@ -79,8 +80,8 @@ fn spare(output: &Path, mut inputs: impl Iterator<Item = PathBuf>) -> Result<()>
 }
 
 /// Loads a layer with a progress bar, and reports on stderr what that took.
-pub fn load(builder: LayerBuilder) -> Result<Layer> {
-    let (start, checked) = (Instant::now(), builder.check()?);
+pub fn load(checked: CheckedLayer) -> Result<Layer> {
+    let start = Instant::now();
     let bar = progress_bar("loading", checked.experts().weight_bytes() as u64);
     let read = checked.experts().source_bytes();
     let formats = checked.experts().formats().join(" and ");

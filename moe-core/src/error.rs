@@ -4,6 +4,9 @@ use crate::display::Escaped;
 use std::fmt::Display;
 use std::path::Path;
 
+/// Bytes that are kept at each end of an overlong message.
+const KEPT_BYTES: usize = 600;
+
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -37,10 +40,16 @@ impl Error {
         self.kind
     }
 
-    /// Messages quote names from untrusted files, so all of them are escaped here.
+    /// Messages quote names from untrusted files, so all of them are shortened and escaped here.
     #[doc(hidden)]
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: Escaped(&message.to_string()).to_string() }
+        let mut message = message.to_string();
+        if message.len() > 3 * KEPT_BYTES {
+            let middle =
+                message.floor_char_boundary(KEPT_BYTES)..message.ceil_char_boundary(message.len() - KEPT_BYTES);
+            message.replace_range(middle, " ... ");
+        }
+        Self { kind, message: Escaped(&message).to_string() }
     }
 
     #[doc(hidden)]

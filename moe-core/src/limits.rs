@@ -12,7 +12,23 @@ pub const LAYERS: usize = 1 << 12;
 pub const PARTS: usize = 64;
 /// Threads in a pool.
 pub const THREADS: usize = 1 << 11;
-/// Bytes of `config.json`.
-pub const CONFIG_BYTES: u64 = 32 << 20;
-/// Bytes of a shard index, or of the header of one safetensors file.
-pub const INDEX_BYTES: u64 = 128 << 20;
+/// Shards that an index names.
+pub const SHARDS: usize = 1 << 14;
+/// Different quantization schemes in one config.
+pub const SCHEMES: usize = 64;
+
+/// The size of a JSON text. A parsed value can take a hundred times the memory of its text, so values are counted too.
+#[derive(Clone, Copy)]
+pub struct Json {
+    /// Bytes of text.
+    pub bytes: u64,
+    /// Members of objects and arrays, at any depth.
+    pub values: usize,
+}
+
+/// `config.json`.
+pub const CONFIG: Json = Json { bytes: 32 << 20, values: 1 << 19 };
+/// A shard index, or the header of one safetensors file.
+pub const INDEX: Json = Json { bytes: 128 << 20, values: 1 << 20 };
+/// Bytes of one string in any of them.
+pub const STRING_BYTES: usize = 8 << 20;

@@ -1,5 +1,6 @@
 //! A model's folder: its config, and its tensors in one or more safetensors files.
 
+mod json;
 pub mod prefix;
 mod schemes;
 pub mod settings;
@@ -8,12 +9,10 @@ mod suffixes;
 
 use crate::projection::Stated;
 use crate::{Error, Mlp, Result, Tensor, Weights, limits};
-use serde::de::DeserializeOwned;
 use settings::Settings;
 use shard::Shard;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -33,26 +32,28 @@ pub struct Checkpoint {
     config_name: String,
     schemes: Result<Vec<Stated>>,
     /// The file of each tensor.
-    files: BTreeMap<String, PathBuf>,
-    shards: BTreeMap<PathBuf, OnceLock<Result<Shard>>>,
+    files: BTreeMap<String, String>,
+    shards: BTreeMap<String, OnceLock<Result<Shard>>>,
 }
 
 impl Checkpoint {
     /// Opens a folder that holds `config.json`, and `model.safetensors`, an index of shards, or just the shards.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
-        let config: serde_json::Value = read_json(&folder.join(CONFIG), limits::CONFIG_BYTES)?;
+        let config: serde_json::Value = json::read(&folder.join(CONFIG), limits::CONFIG)?;
         let config_name = folder.join(CONFIG).display().to_string();
         let (mut files, mut shards) = (BTreeMap::new(), BTreeMap::new());
         if folder.join(INDEX).exists() && !folder.join(SINGLE).exists() {
-            files = read_index(&folder.join(INDEX))?;
-            shards.extend(files.values().map(|file| (file.clone(), OnceLock::new())));
+            let path = folder.join(INDEX);
+            files = json::read::<Index>(&path, limits::INDEX)?.weight_map;
+            let named = indexed_shards(&files).map_err(|error| error.about(path.display()))?;
+            shards.extend(named.into_iter().map(|file| (file.to_owned(), OnceLock::new())));
         } else {
             for file in shard_names(folder)? {
                 let shard = Shard::open(&folder.join(&file))?;
                 for name in shard.names() {
                     if let Some(other) = files.insert(name.clone(), file.clone()) {
-                        let both = format_args!("tensor {name} is in both {} and {}", other.display(), file.display());
+                        let both = format_args!("tensor {name} is in both {other} and {file}");
                         return Err(Error::invalid(both).about(folder.display()));
                     }
                 }
@@ -100,17 +101,13 @@ impl Checkpoint {
     /// Every file that may be read.
     #[doc(hidden)]
     pub fn paths(&self) -> impl Iterator<Item = PathBuf> {
-        [CONFIG, INDEX]
-            .map(Path::new)
-            .into_iter()
-            .chain(self.shards.keys().map(PathBuf::as_path))
-            .map(|file| self.folder.join(file))
+        [CONFIG, INDEX].into_iter().chain(self.shards.keys().map(String::as_str)).map(|file| self.folder.join(file))
     }
 
     /// The file that holds a tensor, relative to the folder.
     #[doc(hidden)]
     pub fn file_of(&self, name: &str) -> Option<&Path> {
-        self.files.get(name).map(PathBuf::as_path)
+        self.files.get(name).map(Path::new)
     }
 
     #[doc(hidden)]
@@ -133,47 +130,34 @@ pub(crate) fn open_file(path: &Path) -> Result<File> {
     }
 }
 
-fn read_json<T: DeserializeOwned>(path: &Path, limit: u64) -> Result<T> {
-    let (mut file, mut bytes) = (open_file(path)?, Vec::new());
-    let size = file.metadata().map_err(|cause| Error::io(path, cause))?.len();
-    if size > limit {
-        return Err(Error::mismatch(path.display(), format_args!("at most {limit} bytes"), size));
-    }
-    file.read_to_end(&mut bytes).map_err(|cause| Error::io(path, cause))?;
-    let invalid = |why: &dyn std::fmt::Display| Error::invalid(why).about(path.display());
-    if bytes.starts_with(b"version https://git-lfs") {
-        return Err(invalid(&"this is a Git LFS pointer; run `git lfs pull`"));
-    }
-    serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0)
-        .map_err(|cause| invalid(&format_args!("invalid JSON: {cause}")))
+#[derive(serde::Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
 }
 
-fn read_index(path: &Path) -> Result<BTreeMap<String, PathBuf>> {
-    #[derive(serde::Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, PathBuf>,
-    }
-    let files = read_json::<Index>(path, limits::INDEX_BYTES)?.weight_map;
-    let inside = |file: &Path| file.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-    match files.iter().find(|(_, file)| !inside(file)) {
-        Some((name, file)) => {
-            Err(Error::invalid(format_args!("{name} is in {}, outside the folder", file.display()))
-                .about(path.display()))
+/// The files that an index names, which must be inside its folder.
+fn indexed_shards(files: &BTreeMap<String, String>) -> Result<BTreeSet<&str>> {
+    let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    let mut shards = BTreeSet::new();
+    for (name, file) in files {
+        if shards.insert(file.as_str()) && !Path::new(file).components().all(is_inside) {
+            return Err(Error::invalid(format_args!("{name} is in {file}, outside the folder")));
+        } else if shards.len() > limits::SHARDS {
+            return Err(Error::mismatch("weight_map", format_args!("at most {} shards", limits::SHARDS), "more"));
         }
-        None => Ok(files),
     }
+    Ok(shards)
 }
 
 /// The safetensors files of a folder without an index.
-fn shard_names(folder: &Path) -> Result<Vec<PathBuf>> {
+fn shard_names(folder: &Path) -> Result<Vec<String>> {
     if folder.join(SINGLE).symlink_metadata().is_ok() {
         return Ok(vec![SINGLE.into()]);
     }
     let entries = folder.read_dir().map_err(|cause| Error::io(folder, cause))?.flatten();
-    let is_shard = |name: &PathBuf| {
-        name.extension().is_some_and(|end| end == "safetensors") && !name.to_string_lossy().starts_with('.')
-    };
-    let mut names: Vec<_> = entries.map(|entry| PathBuf::from(entry.file_name())).filter(is_shard).collect();
+    let is_shard = |name: &String| name.ends_with(".safetensors") && !name.starts_with('.');
+    let mut names: Vec<_> =
+        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).filter(is_shard).collect();
     names.sort();
     if names.is_empty() {
         Err(Error::io(folder, format_args!("found neither {SINGLE} nor {INDEX}")))

@@ -13,7 +13,8 @@ impl Prefix {
     pub fn find(checkpoint: &Checkpoint, layer: usize, block: &str) -> Result<Self> {
         let own = format!("layers.{layer}");
         let marker = format!("layers.{layer}.{block}.");
-        let starts = checkpoint.names().filter_map(|name| name.split_once(&marker)).map(|(start, _)| start);
+        let starts =
+            checkpoint.names().filter(|name| name.contains(&marker)).filter_map(|name| name.split(&marker).next());
         // Draft heads and vision or audio towers number their layers from zero too.
         let other_stack = |start: &str| ["mtp", "vision", "visual", "audio"].iter().any(|word| start.contains(word));
         let starts: BTreeSet<_> =

@@ -86,7 +86,7 @@ fn compressed_tensors(config: Settings) -> Result<Vec<Stated>> {
         }
         let whole_rows = weights.text("strategy")?.is_some_and(|strategy| strategy.eq_ignore_ascii_case("channel"));
         let scattered = weights.get("actorder").is_some_and(|order| order == "group" || order == true);
-        schemes.push(Stated {
+        let stated = Stated {
             packing: Packing::Plain,
             bits: weights.count("num_bits", 64)?,
             float: weights.text("type")?.map(|kind| kind.eq_ignore_ascii_case("float")),
@@ -94,7 +94,13 @@ fn compressed_tensors(config: Settings) -> Result<Vec<Stated>> {
             block: block(weights, "block_structure")?,
             zero_point: Some(weights.flag("symmetric")? == Some(false)),
             scattered,
-        });
+        };
+        if !schemes.contains(&stated) {
+            schemes.push(stated);
+        }
+        if schemes.len() > limits::SCHEMES {
+            return Err(config.unexpected("config_groups", format_args!("at most {} different ones", limits::SCHEMES)));
+        }
     }
     if config
         .get("transform_config")

@@ -2,10 +2,10 @@
 //!
 //! The `safetensors` crate wants the whole file in memory, and refuses it for one unknown dtype, so it cannot serve.
 
-use super::open_file;
+use super::{json, open_file};
 use crate::{Dtype, Error, Result, Tensor, limits};
 use serde::Deserialize;
-use serde_json::value::RawValue;
+use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
@@ -14,10 +14,43 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 #[derive(Deserialize)]
+#[serde(expecting = "a dtype, a shape and data offsets")]
 struct Entry {
     dtype: String,
     shape: Vec<usize>,
     data_offsets: [u64; 2],
+}
+
+/// A header without its metadata. A plain map would keep the last of two tensors of one name.
+#[derive(Default)]
+struct Entries(BTreeMap<String, Entry>);
+
+impl<'de> Deserialize<'de> for Entries {
+    fn deserialize<D: Deserializer<'de>>(header: D) -> Result<Self, D::Error> {
+        header.deserialize_map(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Entries {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("an object of tensors")
+    }
+
+    fn visit_map<M: MapAccess<'de>>(mut self, mut map: M) -> Result<Self, M::Error> {
+        while let Some(name) = map.next_key::<String>()? {
+            if name == "__metadata__" {
+                map.next_value::<IgnoredAny>()?;
+            } else if self.0.contains_key(&name) {
+                return Err(de::Error::custom(format_args!("tensor {name} is listed twice")));
+            } else {
+                let entry = map.next_value().map_err(|cause| de::Error::custom(format_args!("{name}: {cause}")))?;
+                self.0.insert(name, entry);
+            }
+        }
+        Ok(self)
+    }
 }
 
 struct Opened {
@@ -72,10 +105,10 @@ impl Shard {
             return Err(fail(&"this is a Git LFS pointer, not the weights; run `git lfs pull`"));
         }
         let length = u64::from_le_bytes(length);
-        if length > limits::INDEX_BYTES {
+        if length > limits::INDEX.bytes {
             return Err(fail(&format_args!(
                 "not safetensors: expected a header of at most {} bytes, found {length}",
-                limits::INDEX_BYTES
+                limits::INDEX.bytes
             )));
         }
         if 8 + length > size {
@@ -84,14 +117,8 @@ impl Shard {
         let mut header = Vec::new();
         crate::memory::reserve(&mut header, length as usize)?;
         (&mut file).take(length).read_to_end(&mut header).map_err(|cause| Error::io(path, cause))?;
-        let raw: BTreeMap<String, &RawValue> = serde_json::from_slice(&header)
-            .map_err(|cause| fail(&format_args!("damaged safetensors header: {cause}")))?;
-        let mut entries = BTreeMap::new();
-        for (name, raw) in raw.into_iter().filter(|(name, _)| name != "__metadata__") {
-            let entry: Entry =
-                serde_json::from_str(raw.get()).map_err(|cause| fail(&format_args!("{name}: {cause}")))?;
-            entries.insert(name, entry);
-        }
+        let Entries(entries) = json::parse(&header, limits::INDEX)
+            .map_err(|error| error.about(format_args!("{}: safetensors header", path.display())))?;
         let mut places: Vec<_> = entries.iter().map(|(name, entry)| (entry.data_offsets, name)).collect();
         places.sort_unstable();
         let mut previous = (0, "");

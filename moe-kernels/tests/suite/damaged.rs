@@ -15,8 +15,13 @@ fn damaged_files() {
     fn first_entry(path: &Path, key: &str, value: serde_json::Value) {
         edit_header(path, 0, |header| header.as_object_mut().unwrap().values_mut().next().unwrap()[key] = value)
     }
+    fn repeat_first_entry(path: &Path) {
+        let entry = r#""a":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}"#;
+        let header = format!("{{{entry},{entry}}}");
+        fs::write(path, [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0]].concat()).unwrap()
+    }
     type Damage = fn(&Path);
-    let cases: [(&str, Damage, &str); 17] = [
+    let cases: [(&str, Damage, &str); 18] = [
         (SHARD, |path| fs::write(path, fs::read(path).unwrap().split_last().unwrap().1).unwrap(), "truncated"),
         (SHARD, |path| fs::write(path, &fs::read(path).unwrap()[..100]).unwrap(), "truncated"),
         (SHARD, |path| fs::write(path, "").unwrap(), "truncated"),
@@ -29,6 +34,7 @@ fn damaged_files() {
         (SHARD, |path| first_entry(path, "data_offsets", json!([9, 3])), "reversed"),
         (SHARD, |path| first_entry(path, "data_offsets", json!([0, 20_000])), "overlap"),
         (SHARD, |path| first_entry(path, "dtype", json!("\u{1b}[2J")), "\\u{1b}[2J"),
+        (SHARD, repeat_first_entry, "listed twice"),
         (INDEX, |path| replace(path, "\"model-1", "\"../model-1"), "outside the folder"),
         (INDEX, |path| replace(path, "\"model-1", "\"/model-1"), "outside the folder"),
         (INDEX, |path| replace(path, "weight_map", "weights"), "weight_map"),

@@ -189,3 +189,23 @@ fn quantizing_keeps_zeros() {
         [0.0; 960]
     );
 }
+
+#[test]
+fn a_bad_scale_of_any_type_is_refused_before_anything_is_packed() {
+    let mut generated = Generated::small("qwen3_moe", "k2");
+    let name = "model.layers.1.mlp.experts.7.down_proj.weight_scale";
+    let shape = generated.tensors[name].shape.clone();
+    for (dtype, bad) in [
+        (Dtype::BF16, &bf16::NEG_INFINITY.to_le_bytes()[..]),
+        (Dtype::F16, &f16::NAN.to_le_bytes()),
+        (Dtype::F32, &(-f32::NAN).to_le_bytes()),
+        (Dtype::F64, &1e39f64.to_le_bytes()),
+    ] {
+        let bytes = [&vec![0; (shape[0] * shape[1] - 1) * dtype.size()], bad].concat();
+        generated.tensors.insert(name.into(), Owned { dtype, shape: shape.clone(), bytes });
+        let folder = saved(&generated);
+        let model = Model::open(folder.path()).unwrap();
+        let outcome = model.layer(1).check().unwrap().load_with(&|_| panic!("packing began"));
+        assert_refused(outcome, &[name, "finite scales"]);
+    }
+}

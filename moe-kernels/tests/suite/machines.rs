@@ -86,6 +86,15 @@ fn weights_that_would_not_fit_are_refused_with_both_figures() {
         load(&[("proc/self/cgroup", "3:memory:/"), ("CGROUP/memory/memory.limit_in_bytes", "1024")]),
         &["1.00 KiB"],
     );
+    let capped = [
+        (
+            "proc/self/limits",
+            "Max stack size  8388608  unlimited  bytes\nMax address space  3145728  unlimited  bytes\n",
+        ),
+        ("proc/self/status", "VmPeak:  9999 kB\nVmSize:  2048 kB\n"),
+    ];
+    assert_refused(load(&capped), &["1.51 MiB", "address space", "1.00 MiB"]);
+    assert!(load(&[("proc/self/limits", "Max address space  unlimited  unlimited  bytes\n")]).is_ok());
     assert_eq!(load(&[("proc/meminfo", "MemAvailable:   100 kB\n")]).unwrap_err().kind(), ErrorKind::OutOfMemory);
 }
 

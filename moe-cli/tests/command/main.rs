@@ -1,0 +1,69 @@
+//! The `moe` command, as a user runs it.
+
+mod hub;
+mod refusals;
+mod results;
+
+use moe_kernels::Dtype;
+use moe_kernels::internal::Shard;
+use moe_kernels::testing::reference::Errors;
+use moe_kernels::testing::sample::Owned;
+use moe_kernels::testing::{Generated, Rng, files};
+use std::collections::BTreeMap;
+use std::fs;
+use std::process::Command;
+
+const RUN: &str = "run . --layer 1 --input io/in --output io/out";
+
+/// A model, with an input of five tokens in `io/`.
+struct Case {
+    folder: tempfile::TempDir,
+    generated: Generated,
+    hidden: Vec<f32>,
+}
+
+impl Case {
+    fn new(family: &str, format: &str, width: usize) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let generated = Generated::small(family, format);
+        let mut hidden = Rng(1).normals(5 * width);
+        let ids = Owned { shape: vec![5], ..Owned::packed(Dtype::I32, 32, [1, 5], |_, token| token as u32) };
+        let input = BTreeMap::from([
+            ("hidden_states".into(), Owned::floats(Dtype::BF16, &[5, width], &mut hidden)),
+            ("input_ids".into(), ids),
+        ]);
+        generated.save(folder.path()).and_then(|()| fs::create_dir(folder.path().join("io"))).unwrap();
+        fs::write(folder.path().join("io/in"), files::safetensors(&input)).unwrap();
+        Self { folder, generated, hidden }
+    }
+
+    /// The exit code, stdout and stderr, without a hub and, unless `roomy`, with 1 GiB of address space.
+    fn moe(&self, arguments: &str, roomy: bool) -> (i32, String, String) {
+        let mut command = Command::new("prlimit");
+        command
+            .arg(if roomy { "--core=0" } else { "--as=1073741824" })
+            .arg(env!("CARGO_BIN_EXE_moe"))
+            .args(arguments.split_whitespace());
+        let done = command
+            .current_dir(self.folder.path())
+            .env("HF_HUB_CACHE", "hub")
+            .env("HF_HUB_OFFLINE", "1")
+            .output()
+            .unwrap();
+        (done.status.code().unwrap(), String::from_utf8(done.stdout).unwrap(), String::from_utf8(done.stderr).unwrap())
+    }
+
+    fn errors(&self) -> Errors {
+        let output = Shard::open(&self.folder.path().join("io/out")).unwrap().tensor("output").unwrap();
+        assert_eq!((output.dtype(), output.shape()), (Dtype::F32, &[5, 96][..]));
+        Errors::of(&output.to_f32().unwrap(), &self.generated.oracle.forward(&self.hidden), 96)
+    }
+
+    #[track_caller]
+    fn refuses(&self, arguments: &str, cause: &str) {
+        let (code, _, said) = self.moe(arguments, false);
+        assert!(code == 1 && said.lines().last().unwrap().contains(cause) && !said.contains("panicked"), "{said}");
+        assert!(said.len() < 10_000 && !said.trim_end().replace('\n', "").contains(char::is_control), "{said:?}");
+        assert_eq!(fs::read_dir(self.folder.path().join("io")).unwrap().count(), 1);
+    }
+}
