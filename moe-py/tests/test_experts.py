@@ -192,3 +192,18 @@ def test_the_numpy_example_never_imports_torch():
     example = Path(__file__).parents[2] / "examples/numpy_experts.py"
     script = f"import runpy, sys; runpy.run_path({str(example)!r}); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_example_at_the_root_of_the_crate():
+    root = (Path(__file__).parents[1] / "src/lib.rs").read_text()
+    example = root.split("```python")[1].split("```")[0].replace("//! ", "").replace("//!", "")
+    exec(example, names := {})
+    assert names["output"].shape == (1, 64)
+
+
+def test_a_mistyped_relative_path_is_not_taken_for_a_hub_id(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    (tmp_path / "models").mkdir()
+    with pytest.raises(OSError, match="models/absent/config.json"):
+        Layer.from_pretrained("models/absent", 0)

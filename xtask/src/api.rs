@@ -1,6 +1,6 @@
 //! The record of the public API in `api/`: one line for each item, flag or parameter. Lines are added, never removed.
 //!
-//! The fields of `moe bench --json` are pinned by a test of the command.
+//! The fields of `moe bench --json`, and the names that options take, are pinned by tests.
 
 use crate::shell::{cargo, command, read, root, run, target};
 use anyhow::{Result, ensure};
@@ -32,12 +32,15 @@ fn flags() -> Result<BTreeSet<String>> {
     let mut lines = BTreeSet::new();
     for name in ["run", "inspect", "info", "bench", "selftest"] {
         let help = read(&mut cargo(&format!("run --quiet -- {name} -h")))?;
-        let usages = help
-            .lines()
-            .map(str::trim)
-            .filter(|line| line.starts_with("--"))
-            .filter_map(|line| line.split("  ").next());
-        lines.extend(usages.chain([""]).map(|usage| format!("moe {name} {usage}").trim_end().to_owned()));
+        lines.insert(format!("moe {name}"));
+        for line in help.lines().map(str::trim).filter(|line| line.starts_with(['-', '<']) && !line.starts_with("-h,"))
+        {
+            let usage = line.split("  ").next().unwrap_or_default();
+            let default = line.split_once(" [default: ").and_then(|(_, rest)| rest.split(']').next());
+            // A default in words describes behaviour, and may be reworded.
+            let default = default.filter(|value| !value.contains(' ')).map(|value| format!(" = {value}"));
+            lines.insert(format!("moe {name} {usage}{}", default.unwrap_or_default()));
+        }
     }
     Ok(lines)
 }
@@ -65,8 +68,12 @@ fn rust() -> Result<BTreeSet<String>> {
             {
                 continue;
             }
+            let item = page.trim_end_matches(".html");
             let html = fs::read_to_string(folder.join(page))?;
             let own = html.split("id=\"blanket-implementations\"").next().unwrap_or_default();
+            // The ids of a variant's fields are `variant.<variant>.field.<field>`.
+            let fields = own.split("id=\"variant.").skip(1).filter_map(|rest| rest.split('"').next());
+            lines.extend(fields.filter(|id| id.contains(".field.")).map(|id| format!("moe_{name} {item}: {id}")));
             let mut section = String::new();
             for header in
                 own.split("class=\"code-header\"").skip(1).filter_map(|rest| rest.split("</h").next()).map(text)
@@ -79,7 +86,7 @@ fn rust() -> Result<BTreeSet<String>> {
                     .iter()
                     .any(|word| header.contains(word));
                 if !automatic && (header == section || !section.contains(" for ")) {
-                    lines.insert(format!("moe_{name} {}: {header}", page.trim_end_matches(".html")));
+                    lines.insert(format!("moe_{name} {item}: {header}"));
                 }
             }
         }

@@ -20,7 +20,7 @@ enum Task {
     },
     /// Run rustfmt, clippy, rustdoc, ruff and mypy, and compare the public API with its record
     Lint,
-    /// Run `moe bench` in every format and the criterion benchmarks
+    /// Run `moe bench` in every format, and the benchmarks of whole layers and of threads
     Bench {
         /// Instead, time kt-kernel, ONNX Runtime and PyTorch in turn with us, and draw the roofline plot
         #[arg(long)]
@@ -59,7 +59,7 @@ fn bench(peers: bool, flags: &[String]) -> Result<()> {
     for format in ["bf16", "fp8", "int8", "awq", "k2", "mxfp4"] {
         run(std::process::Command::new(shell::moe()).args(["bench", "--format", format]).args(flags))?;
     }
-    run(&mut cargo("bench -p moe-kernels --bench parts"))
+    run(&mut cargo("bench -p moe-kernels --bench layer --bench threads"))
 }
 
 /// Sanitizers need a nightly compiler, so guard pages and debug assertions stand in for them.

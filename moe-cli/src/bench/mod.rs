@@ -4,7 +4,7 @@ pub mod measure;
 mod stack;
 
 use crate::compute::Compute;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use measure::{Ceilings, Work, median};
 use moe_kernels::internal::{Selection, Size, choose, within};
 use moe_kernels::testing::sample::Subject;
@@ -60,6 +60,7 @@ impl Bench {
         let subject =
             choose("format", &self.format, &all.iter().map(|subject| (subject.name, subject)).collect::<Vec<_>>())?;
         self.tokens.iter().try_for_each(|&tokens| within("tokens", tokens, 1 << 16).map(drop))?;
+        ensure!((0.0..=3600.0).contains(&self.seconds), "--seconds: expected 0 to 3600, found {}", self.seconds);
         let options = self.compute.options()?;
         let mut stack = Stack::new(shape, subject.clone())?;
         if stack.shape.experts < shape.experts {

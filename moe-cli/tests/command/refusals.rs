@@ -106,3 +106,15 @@ fn tensors_that_would_not_fit_are_refused_with_both_figures() {
         case.refuses(RUN, cause);
     }
 }
+
+#[test]
+fn an_unknown_name_lists_the_released_ones() {
+    let case = Case::new("mixtral", "bf16", 96);
+    case.refuses("bench --shape x", "qwen3-30b, deepseek-v3, kimi-k2, granite-1b, gpt-oss-20b, glm-4.5-air");
+    case.refuses("bench --format x", "bf16, fp8, awq, k2, mxfp4, int8");
+    case.refuses(
+        "selftest --require x",
+        "portable, avx2, avx-vnni, avx512, avx512-vnni, avx512-vbmi, avx512-bf16, amx",
+    );
+    case.refuses("bench --seconds inf", "--seconds: expected 0 to 3600, found inf");
+}

@@ -69,14 +69,14 @@ impl Machine {
         (self.placed && count >= self.nodes.len()).then(|| &self.nodes[index * self.nodes.len() / count])
     }
 
-    /// One thread for each usable core, within any cgroup quota.
+    /// One thread for each usable core, within any cgroup quota and any limit on address space.
     pub fn default_threads(&self) -> usize {
         let core = |&cpu: &usize| {
             let siblings = self.root.join(format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
             listed(&text(&siblings), &self.cpus).first().copied().unwrap_or(cpu)
         };
         let cores = self.cpus.iter().map(core).collect::<BTreeSet<_>>().len();
-        cores.min(self.cpu_quota().unwrap_or(cores)).max(1)
+        [self.cpu_quota(), self.room_for_threads()].into_iter().flatten().fold(cores, usize::min).max(1)
     }
 }
 

@@ -18,18 +18,28 @@ impl Machine {
         self.cgroups("cpu").iter().filter_map(quota).min()
     }
 
+    /// The threads that leave most of a limited address space free. glibc reserves 64 MiB of it for each.
+    pub(super) fn room_for_threads(&self) -> Option<usize> {
+        self.address_space().map(|room| 1 + (room / (256 << 20)) as usize)
+    }
+
+    /// Bytes of address space that are left, if it is limited.
+    fn address_space(&self) -> Option<u64> {
+        let limit = field(&text(&self.root.join("proc/self/limits")), "Max address space")?;
+        Some(limit.saturating_sub(self.kib("proc/self/status", "VmSize:").unwrap_or(0)))
+    }
+
+    /// The bytes in a field that counts KiB.
+    fn kib(&self, file: &str, name: &str) -> Option<u64> {
+        field(&text(&self.root.join(file)), name).map(|count| count.saturating_mul(1024))
+    }
+
     /// Bytes that can still be allocated, and what sets that limit.
     pub fn free_memory(&self) -> Option<(u64, &'static str)> {
-        let proc = |file: &str, name: &str| field(&text(&self.root.join("proc").join(file)), name);
-        let kib = |count: u64| count.saturating_mul(1024);
-        let mapped = proc("self/status", "VmSize:").map_or(0, kib);
         let rooms = [
-            (proc("meminfo", "MemAvailable:").map(kib), "the system"),
+            (self.kib("proc/meminfo", "MemAvailable:"), "the system"),
             (self.cgroups("memory").iter().filter_map(|folder| room_in(folder)).min(), "the cgroup's memory limit"),
-            (
-                proc("self/limits", "Max address space").map(|limit| limit.saturating_sub(mapped)),
-                "the limit on address space",
-            ),
+            (self.address_space(), "the limit on address space"),
         ];
         rooms.into_iter().filter_map(|(room, limit)| Some((room?, limit))).min()
     }

@@ -2,6 +2,7 @@
 
 pub mod fuzz;
 mod generated;
+mod maker;
 mod oracle;
 
 pub use crate::backends::subjects;

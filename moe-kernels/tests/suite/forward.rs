@@ -255,3 +255,15 @@ fn strided_views_and_stated_orientations() {
     assert_accurate(Errors::of(&output, &expected, 5), "strided");
     assert_refused(Tensor::strided(&[0; 8], Dtype::F32, &[2, 2], &[usize::MAX, 1]), &["strides"]);
 }
+
+#[test]
+fn every_released_name_still_parses() {
+    for name in ["auto", "portable", "avx2", "avx-vnni", "avx512", "amx"] {
+        assert_eq!(name.parse::<Isa>().unwrap().to_string(), name);
+    }
+    assert_eq!(["accurate", "fast"].map(|name| name.parse().ok()), [Precision::Accurate, Precision::Fast].map(Some));
+    assert_eq!(["int8", "int4"].map(|name| name.parse().ok()), [Quantize::Int8, Quantize::Int4].map(Some));
+    for name in ["silu", "clamped_swiglu", "swigluoai", "swiglustep", "gelu", "gelu_tanh", "relu2_no_mul", "situ"] {
+        name.parse::<Activation>().unwrap();
+    }
+}

@@ -50,6 +50,7 @@ fn default_threads_follow_cores_masks_and_quotas() {
         (&[(siblings(0).as_str(), "0,4"), (&siblings(4), "0,4"), (&siblings(7), "7,15")], 7),
         (&[v2, ("CGROUP/a/b/cpu.max", "max 100000\n"), ("CGROUP/a/cpu.max", "350000 100000\n")], 3),
         (&[v2, ("CGROUP/cpu.max", "20000 100000")], 1),
+        (&[("proc/self/limits", "Max address space  1073741824  unlimited"), ("proc/self/status", "VmSize: 9 kB")], 4),
         (
             &[
                 v1,

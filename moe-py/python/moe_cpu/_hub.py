@@ -7,10 +7,13 @@ from pathlib import Path
 from . import _native
 from ._options import PathLike
 
+_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
 
 def folder_of(model: PathLike, layer: int | None) -> Path:
     """The folder of a model. For a hub id it fetches the files that hold `layer`, or those of all layers."""
-    if os.path.exists(model) or not (isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)):
+    # Under an owner that is a folder here, it is a mistyped path.
+    if not isinstance(model, str) or not _ID.fullmatch(model) or os.path.isdir(os.path.dirname(model)):
         return Path(model)
     try:
         from huggingface_hub import snapshot_download
