@@ -3,11 +3,12 @@
 #![allow(unsafe_code)]
 
 use moe_kernels::internal::Machine;
+use moe_kernels::testing::sample::SampleExperts;
 use moe_kernels::testing::{Generated, Rng, variant};
 use moe_kernels::*;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::{fs, time::Duration};
+use std::{fs, io::Write, path::Path, time::Duration};
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
@@ -112,15 +113,37 @@ fn memory_threads_and_forks() {
     std::thread::sleep(Duration::from_millis(300));
     assert!(workers().is_empty());
 
-    // On two nodes, workers stay within their own node's share of the affinity mask.
-    let cpu = Machine::host().nodes().first().map_or(0, |node| node.cpus[0]);
-    for node in ["node0", "node1"].map(|name| folder.path().join("sys/devices/system/node").join(name)) {
+    placement(folder.path());
+}
+
+/// On two nodes, workers stay within their node's share of the affinity mask, and only the weights prefer a node.
+fn placement(root: &Path) {
+    let (id, cpu) = Machine::host().nodes().first().map_or((0, 0), |node| (node.id, node.cpus[0]));
+    // The system has no node 900, and refuses to bind memory to it.
+    for node in [id, 900].map(|id| root.join(format!("sys/devices/system/node/node{id}"))) {
         fs::create_dir_all(&node).and_then(|()| fs::write(node.join("cpulist"), "0-4095")).unwrap();
     }
-    let _threads = Threads::on(Machine::at(folder.path(), vec![cpu]).into(), 3).unwrap();
+    let mask = status("thread-self", "Cpus_allowed:");
+    let threads = Threads::on(Machine::at(root, vec![cpu]).into(), 3).unwrap();
+    let samples = SampleExperts::new(variant("k2"), 1, 2, 64, 64);
+    let plan = Config::new(2, 1, 64, 64).options(Options::new().threads(threads)).plan().unwrap();
+    let experts = plan.check(&AnyFormat::new(), &samples.weights(Activation::Silu)).unwrap().load().unwrap();
     std::thread::sleep(Duration::from_millis(300));
     assert_eq!(
         Vec::from_iter(workers().iter().map(|task| status(task, "Cpus_allowed_list:"))),
         [cpu.to_string(), cpu.to_string()]
     );
+    assert_eq!(status("thread-self", "Cpus_allowed:"), mask);
+
+    // A mapping without a policy of its own shows that of the thread.
+    let policies = || fs::read_to_string("/proc/thread-self/numa_maps").unwrap_or_default();
+    // SAFETY: a range of no bytes changes nothing.
+    if policies().is_empty()
+        || unsafe { libc::syscall(libc::SYS_mbind, 0usize, 0usize, 0usize, 0usize, 0usize, 0usize) } != 0
+    {
+        return writeln!(std::io::stderr(), "SKIPPED the test of memory policies, which this system refuses").unwrap();
+    }
+    assert!(policies().contains(&format!("prefer:{id} ")), "{}", policies());
+    drop(experts);
+    assert!(!policies().contains("prefer"), "{}", policies());
 }

@@ -1,4 +1,4 @@
-//! `cargo xtask installs`: the project, used from outside the checkout. Installs by git URL get the last commit.
+//! `cargo xtask installs`: the project, used from outside the checkout.
 
 use crate::shell::{Environment, cargo, command, python_environment, root, run, target};
 use anyhow::{Context, Result, ensure};
@@ -7,21 +7,18 @@ use std::process::Command;
 use std::{env, fs};
 
 pub fn all() -> Result<()> {
-    let outside = Outside {
-        folder: env::temp_dir().join(format!("moe-installs-{}", std::process::id())),
-        url: format!("file://{}", root().display()),
-    };
+    let outside = Outside { folder: env::temp_dir().join(format!("moe-installs-{}", std::process::id())) };
     fs::create_dir_all(&outside.folder)?;
-    let outcome = outside.by_git().and_then(|()| outside.by_package()).and_then(|()| outside.wheels());
+    let steps = [Outside::commit, Outside::by_git, Outside::by_package, Outside::wheels];
+    let outcome = steps.iter().try_for_each(|step| step(&outside));
     fs::remove_dir_all(&outside.folder)?;
     outcome?;
     run(cargo("run --release --locked --manifest-path examples/candle/Cargo.toml").env("CARGO_TARGET_DIR", target()))
 }
 
-/// A folder away from the checkout's own settings, and the checkout's git URL.
+/// A folder away from the checkout's own settings.
 struct Outside {
     folder: PathBuf,
-    url: String,
 }
 
 impl Outside {
@@ -30,10 +27,28 @@ impl Outside {
         run(command.current_dir(folder).env("CARGO_TARGET_DIR", self.folder.join("target")).env("HF_HUB_OFFLINE", "1"))
     }
 
+    fn url(&self) -> String {
+        format!("file://{}/repository", self.folder.display())
+    }
+
+    /// Commits the working tree to a repository of its own, so that changes not yet committed are installed too.
+    fn commit(&self) -> Result<()> {
+        self.run(&self.folder, &mut command("git init --quiet --bare repository"))?;
+        for line in
+            ["git add --all", "git -c user.name=xtask -c user.email= commit --quiet --no-gpg-sign --message copy"]
+        {
+            self.run(
+                root(),
+                command(line).env("GIT_DIR", self.folder.join("repository")).env("GIT_WORK_TREE", root()),
+            )?;
+        }
+        Ok(())
+    }
+
     fn by_git(&self) -> Result<()> {
-        self.run(&self.folder, cargo("install --locked --root . moe-cli --git").arg(&self.url))?;
+        self.run(&self.folder, cargo("install --locked --root . moe-cli --git").arg(self.url()))?;
         self.run(&self.folder, &mut Command::new(self.folder.join("bin/moe")))?;
-        self.new_crate("by-git", &format!("moe-bf16 = {{ git = \"{}\" }}\n", self.url))
+        self.new_crate("by-git", &format!("moe-bf16 = {{ git = \"{}\" }}\n", self.url()))
     }
 
     fn by_package(&self) -> Result<()> {
@@ -75,7 +90,7 @@ impl Outside {
     /// With NumPy alone. `cargo xtask test` runs the same wheel beside PyTorch.
     fn wheels(&self) -> Result<()> {
         let file = crate::checks::wheel(&python_environment("dev")?)?.into_os_string();
-        for (name, source) in [("by-file", file), ("by-url", format!("git+{}", self.url).into())] {
+        for (name, source) in [("by-file", file), ("by-url", format!("git+{}", self.url()).into())] {
             let clean = Environment::at(self.folder.join(name))?;
             self.run(&self.folder, clean.command("pip install --quiet").arg(source))?;
             self.run(&self.folder, clean.command("python").arg(root().join("examples/numpy_experts.py")))?;

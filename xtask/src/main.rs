@@ -42,7 +42,7 @@ enum Task {
     },
     /// Add whatever is new in the public API to its record
     RecordApi,
-    /// Install and run the committed project outside the checkout, in each way that users can
+    /// Install and run the project outside the checkout, in each way that users can
     Installs,
     /// Run each fuzz target
     Fuzz {

@@ -2,6 +2,7 @@
 
 use crate::{Case, RUN};
 use moe_kernels::Precision;
+use std::process::Command;
 
 #[test]
 fn run_with_each_option() {
@@ -68,4 +69,13 @@ fn bench_prints_one_object_a_line_with_the_released_fields() {
     ];
     assert!(numbers.iter().all(|field| rows[0][field].is_number()));
     assert!(["shape", "format", "precision", "isa"].iter().all(|field| rows[0][field].is_string()));
+}
+
+#[test]
+fn an_affinity_mask_sets_the_default_threads() {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let allowed = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap();
+    let cpu = allowed.trim().split([',', '-']).next().unwrap();
+    let done = Command::new("taskset").args(["-c", cpu, env!("CARGO_BIN_EXE_moe"), "info"]).output().unwrap();
+    assert!(String::from_utf8_lossy(&done.stdout).contains("\nthreads          1\n"), "{done:?}");
 }
