@@ -138,10 +138,11 @@ fn placement(root: &Path) {
     // A mapping without a policy of its own shows that of the thread.
     let policies = || fs::read_to_string("/proc/thread-self/numa_maps").unwrap_or_default();
     // SAFETY: a range of no bytes changes nothing.
-    if policies().is_empty()
-        || unsafe { libc::syscall(libc::SYS_mbind, 0usize, 0usize, 0usize, 0usize, 0usize, 0usize) } != 0
-    {
-        return writeln!(std::io::stderr(), "SKIPPED the test of memory policies, which this system refuses").unwrap();
+    let refused = unsafe { libc::syscall(libc::SYS_mbind, 0usize, 0usize, 0usize, 0usize, 0usize, 0usize) } != 0;
+    if refused || policies().is_empty() {
+        return std::io::stderr()
+            .write_all(b"SKIPPED the test of memory policies, which this system refuses\n")
+            .unwrap();
     }
     assert!(policies().contains(&format!("prefer:{id} ")), "{}", policies());
     drop(experts);

@@ -57,6 +57,12 @@ def test_methods_with_a_map_a_changing_mask_and_skipped_ids(tmp_path, method, ki
         )
 
 
+def test_threadpool_count_is_the_number_of_parts(tmp_path):
+    checkpoint(tmp_path, "int4")
+    loaded(tmp_path, method="RAWINT4", cache=tmp_path / "cache")
+    assert sorted(part.name for part in (tmp_path / "cache/_layer_0").iterdir()) == ["_numa_0", "_numa_1"]
+
+
 def test_tensors_clamps_and_absent_experts(tmp_path):
     (values,), (x, ids, mix), mask = checkpoint(tmp_path), batch(9), PLACES < 3
     layer = wrapper("", mask=mask, swiglu_limit=0.5, load_masked_experts=False)

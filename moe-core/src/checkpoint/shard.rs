@@ -42,11 +42,11 @@ impl<'de> Visitor<'de> for Entries {
         while let Some(name) = map.next_key::<String>()? {
             if name == "__metadata__" {
                 map.next_value::<IgnoredAny>()?;
-            } else if self.0.contains_key(&name) {
+                continue;
+            }
+            let entry = map.next_value().map_err(|cause| de::Error::custom(format_args!("{name}: {cause}")))?;
+            if self.0.insert(name.clone(), entry).is_some() {
                 return Err(de::Error::custom(format_args!("tensor {name} is listed twice")));
-            } else {
-                let entry = map.next_value().map_err(|cause| de::Error::custom(format_args!("{name}: {cause}")))?;
-                self.0.insert(name, entry);
             }
         }
         Ok(self)

@@ -126,8 +126,12 @@ impl Sample {
     }
 
     pub fn projection(&self) -> Projection<'_> {
-        let plain =
-            Projection::new(self.tensors[0].1.view().named(self.tensors[0].0)).stating(|stated| *stated = self.stated);
+        self.projection_of(self.tensors[0].1.view())
+    }
+
+    /// The projection with another view of its codes.
+    pub fn projection_of<'a>(&'a self, codes: Tensor<'a>) -> Projection<'a> {
+        let plain = Projection::new(codes.named(self.tensors[0].0)).stating(|stated| *stated = self.stated);
         self.tensors[1..].iter().fold(plain, |projection, (suffix, tensor)| {
             let tensor = tensor.view().named(suffix);
             match *suffix {

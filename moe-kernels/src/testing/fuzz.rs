@@ -140,7 +140,8 @@ pub fn config(input: &[u8]) -> bool {
     run(folder.path(), options()).is_some()
 }
 
-/// Tensor views: changes the types, shapes and contents of a checkpoint's tensors, then the file's bytes.
+/// Tensor views: changes the types, shapes and contents of a checkpoint's tensors, then the bytes of the file
+/// or of an index.
 pub fn tensors(input: &[u8]) -> bool {
     use Dtype::*;
     let mut choices = Choices(input);
@@ -170,6 +171,14 @@ pub fn tensors(input: &[u8]) -> bool {
         .save(folder.path())
         .and_then(|()| fs::write(folder.path().join("model.safetensors"), bytes))
         .expect("a writable folder");
+    if choices.below(4) == 3 {
+        let files: serde_json::Map<_, _> = tensors.keys().map(|name| (name.clone(), json!("shard"))).collect();
+        let mut index = json!({"weight_map": files}).to_string().into_bytes();
+        (0..choices.below(3)).for_each(|_| choices.damage(&mut index));
+        fs::rename(folder.path().join("model.safetensors"), folder.path().join("shard"))
+            .and_then(|()| fs::write(folder.path().join("model.safetensors.index.json"), index))
+            .expect("a writable folder");
+    }
     run(folder.path(), options().parts(1 + choices.below(3))).is_some()
 }
 

@@ -2,7 +2,8 @@
 
 use crate::*;
 use moe_kernels::testing::conformance::product;
-use moe_kernels::testing::sample::Owned;
+use moe_kernels::testing::sample::{Draw, Owned};
+use moe_kernels::testing::variants;
 use serde_json::json;
 
 /// The weights of a projection, `[input][output]`, as the exact kernel reads them.
@@ -207,5 +208,26 @@ fn a_bad_scale_of_any_type_is_refused_before_anything_is_packed() {
         let model = Model::open(folder.path()).unwrap();
         let outcome = model.layer(1).check().unwrap().load_with(&|_| panic!("packing began"));
         assert_refused(outcome, &[name, "finite scales"]);
+    }
+}
+
+#[test]
+fn codes_with_any_strides_give_the_same_bits() {
+    let mut rng = Rng(4);
+    for variant in variants().into_iter().flat_map(|variant| [variant; 4]) {
+        let shape = [8 * (1 + rng.below(9)), 8 * (1 + rng.below(12))];
+        let sample = (variant.make)(&mut Draw::new(5), shape);
+        let Owned { dtype, shape: stored, bytes } = &sample.tensors[0].1;
+        let (size, step, gap) = (dtype.size(), 1 + rng.below(3), rng.below(4));
+        let strides = if rng.below(2) == 0 { [step * stored[1] + gap, step] } else { [step, step * stored[0] + gap] };
+        let place = |at: usize| (at / stored[1] * strides[0] + at % stored[1] * strides[1]) * size;
+        let mut spread = vec![0xff; place(stored[0] * stored[1] - 1) + size];
+        for (at, element) in bytes.chunks(size).enumerate() {
+            spread[place(at)..][..size].copy_from_slice(element);
+        }
+        let codes = Tensor::strided(&spread, *dtype, stored, &strides).unwrap();
+        let [plain, strided] =
+            [sample.projection(), sample.projection_of(codes)].map(|it| read_back(it, shape).unwrap());
+        assert!(plain == strided, "{} {shape:?} with strides {strides:?}", variant.name);
     }
 }
