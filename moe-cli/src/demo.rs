@@ -76,12 +76,8 @@ pub fn demo(out: &mut impl Write) -> Result<()> {
             true => format!("{:.0}% of the read bandwidth ({:.0} GB/s)", 100.0 * memory, ceilings.read / 1e9),
             false => format!("{:.0}% of the f32 peak ({:.0} GFLOP/s)", 100.0 * arithmetic, ceilings.float / 1e9),
         };
-        writeln!(
-            out,
-            "{tokens:>3} tokens: {:>6.2} ms, {share}, error {:.1e} against f64",
-            1e3 * seconds,
-            errors.whole
-        )?;
+        let unit = if tokens == 1 { "token: " } else { "tokens:" };
+        writeln!(out, "{tokens:>3} {unit} {:>6.2} ms, {share}, error {:.1e} against f64", 1e3 * seconds, errors.whole)?;
     }
     Ok(())
 }
