@@ -7,8 +7,8 @@ use serde::de::DeserializeOwned;
 use std::io::Read;
 use std::path::Path;
 
-/// Parses a file of text.
-pub(super) fn read<T: DeserializeOwned>(path: &Path, limit: Json) -> Result<T> {
+/// The text of a file, in UTF-8.
+pub(super) fn read(path: &Path, limit: Json) -> Result<Vec<u8>> {
     let (mut file, mut bytes) = (open_file(path)?, Vec::new());
     let size = file.metadata().map_err(|cause| Error::io(path, cause))?.len();
     if size > limit.bytes {
@@ -18,32 +18,55 @@ pub(super) fn read<T: DeserializeOwned>(path: &Path, limit: Json) -> Result<T> {
     if bytes.starts_with(b"version https://git-lfs") {
         return Err(Error::invalid("this is a Git LFS pointer; run `git lfs pull`").about(path.display()));
     }
-    parse(encoding_rs::UTF_8.decode(&bytes).0.as_bytes(), limit).map_err(|error| error.about(path.display()))
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned().into_bytes())
 }
 
-pub(super) fn parse<T: DeserializeOwned>(text: &[u8], limit: Json) -> Result<T> {
-    let (values, longest) = measure(text);
-    if values > limit.values {
-        return Err(Error::mismatch("JSON", format_args!("at most {} values", limit.values), values));
-    } else if longest > STRING_BYTES {
-        return Err(Error::mismatch("JSON", format_args!("strings of at most {STRING_BYTES} bytes"), longest));
-    }
-    serde_json::from_slice(text).map_err(|cause| Error::invalid(format_args!("invalid JSON: {cause}")))
+/// Parses the `text` of the file at `path`.
+pub(super) fn parse<T: DeserializeOwned>(path: &Path, text: &[u8], limit: Json) -> Result<T> {
+    check(text, limit).map_err(|error| error.about(path.display()))?;
+    serde_json::from_slice(text)
+        .map_err(|cause| Error::invalid(format_args!("{}: invalid JSON: {cause}", path.display())))
 }
 
-/// The number of values, an empty object or array counting as one, and the bytes of the longest string.
-fn measure(text: &[u8]) -> (usize, usize) {
-    let (mut values, mut longest, mut bytes) = (0, 0, text.iter());
-    while let Some(byte) = bytes.next() {
-        if matches!(byte, b',' | b'{' | b'[') {
-            values += 1;
-        } else if *byte == b'"' {
-            let before = bytes.len();
-            while bytes.find(|byte| matches!(byte, b'"' | b'\\')) == Some(&b'\\') {
-                bytes.next();
-            }
-            longest = longest.max((before - bytes.len()).saturating_sub(1));
+/// An empty object or array counts as holding one value.
+fn check(text: &[u8], limit: Json) -> Result<()> {
+    let mut values = 0;
+    for token in tokens(text) {
+        values += usize::from(matches!(token, b"," | b"{" | b"["));
+        if values > limit.values {
+            return Err(Error::mismatch("JSON", format_args!("at most {} values", limit.values), "more"));
+        } else if token.len() > STRING_BYTES {
+            return Err(Error::mismatch("JSON", format_args!("strings of at most {STRING_BYTES} bytes"), token.len()));
         }
     }
-    (values, longest)
+    Ok(())
+}
+
+/// Python writes three numbers that JSON lacks. As strings they do no harm in a key that is not read, and are refused
+/// in one that is.
+pub(super) fn quote_non_finite(text: &[u8]) -> Vec<u8> {
+    let mut quoted = Vec::with_capacity(text.len());
+    for token in tokens(text) {
+        match token {
+            b"NaN" | b"Infinity" | b"-Infinity" => quoted.extend([b"\"", token, b"\""].concat()),
+            _ => quoted.extend_from_slice(token),
+        }
+    }
+    quoted
+}
+
+/// Cuts any bytes into quoted strings, words and single bytes.
+fn tokens(mut text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let mut rest = text.iter();
+        let length = if *rest.next()? == b'"' {
+            while rest.find(|byte| matches!(byte, b'"' | b'\\')) == Some(&b'\\') {
+                rest.next();
+            }
+            text.len() - rest.len()
+        } else {
+            text.iter().take_while(|&&byte| byte.is_ascii_alphabetic() || byte == b'-').count().max(1)
+        };
+        text.split_off(..length)
+    })
 }

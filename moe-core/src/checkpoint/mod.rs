@@ -40,12 +40,13 @@ impl Checkpoint {
     /// Opens a folder that holds `config.json`, and `model.safetensors`, an index of shards, or just the shards.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
-        let config: serde_json::Value = json::read(&folder.join(CONFIG), limits::CONFIG)?;
-        let config_name = folder.join(CONFIG).display().to_string();
+        let path = folder.join(CONFIG);
+        let config = json::parse(&path, &json::quote_non_finite(&json::read(&path, limits::CONFIG)?), limits::CONFIG)?;
+        let config_name = path.display().to_string();
         let (mut files, mut shards) = (BTreeMap::new(), BTreeMap::new());
         if folder.join(INDEX).exists() && !folder.join(SINGLE).exists() {
             let path = folder.join(INDEX);
-            files = json::read::<Index>(&path, limits::INDEX)?.weight_map;
+            files = json::parse::<Index>(&path, &json::read(&path, limits::INDEX)?, limits::INDEX)?.weight_map;
             let named = indexed_shards(&files).map_err(|error| error.about(path.display()))?;
             shards.extend(named.into_iter().map(|file| (file.to_owned(), OnceLock::new())));
         } else {

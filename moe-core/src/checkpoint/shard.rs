@@ -117,8 +117,7 @@ impl Shard {
         let mut header = Vec::new();
         crate::memory::reserve(&mut header, length as usize)?;
         (&mut file).take(length).read_to_end(&mut header).map_err(|cause| Error::io(path, cause))?;
-        let Entries(entries) = json::parse(&header, limits::INDEX)
-            .map_err(|error| error.about(format_args!("{}: safetensors header", path.display())))?;
+        let Entries(entries) = json::parse(path, &header, limits::INDEX)?;
         let mut places: Vec<_> = entries.iter().map(|(name, entry)| (entry.data_offsets, name)).collect();
         places.sort_unstable();
         let mut previous = (0, "");

@@ -172,8 +172,13 @@ pub fn edit_header(path: &Path, gap: u64, edit: impl FnOnce(&mut Value)) {
 fn unusual_files_give_the_same_bits() {
     let generated = Generated::small("deepseek_v3", "k2");
     let clean = output(&load(&saved(&generated)).unwrap());
-    let changes: [fn(&Path); 6] = [
+    let changes: [fn(&Path); 7] = [
         |_| {},
+        |folder| {
+            let text = fs::read_to_string(folder.join("config.json")).unwrap();
+            let unknown = r#"{"limits": [-Infinity,Infinity, NaN], "\" NaN \\": "NaN","#;
+            fs::write(folder.join("config.json"), text.replacen('{', unknown, 1)).unwrap()
+        },
         |folder| fs::remove_file(folder.join("model.safetensors.index.json")).unwrap(),
         |folder| {
             fs::rename(folder.join("model-1.safetensors"), folder.join("blob")).unwrap();

@@ -21,7 +21,7 @@ fn damaged_files() {
         fs::write(path, [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0]].concat()).unwrap()
     }
     type Damage = fn(&Path);
-    let cases: [(&str, Damage, &str); 18] = [
+    let cases: [(&str, Damage, &str); 19] = [
         (SHARD, |path| fs::write(path, fs::read(path).unwrap().split_last().unwrap().1).unwrap(), "truncated"),
         (SHARD, |path| fs::write(path, &fs::read(path).unwrap()[..100]).unwrap(), "truncated"),
         (SHARD, |path| fs::write(path, "").unwrap(), "truncated"),
@@ -38,6 +38,7 @@ fn damaged_files() {
         (INDEX, |path| replace(path, "\"model-1", "\"../model-1"), "outside the folder"),
         (INDEX, |path| replace(path, "\"model-1", "\"/model-1"), "outside the folder"),
         (INDEX, |path| replace(path, "weight_map", "weights"), "weight_map"),
+        ("config.json", |path| replace(path, "true", "NaN"), "norm_topk_prob: expected true or false, found \"NaN\""),
         ("config.json", |path| replace(path, "}", ""), "invalid JSON"),
         ("config.json", |path| fs::File::create(path).unwrap().set_len(1 << 40).unwrap(), "at most"),
     ];
