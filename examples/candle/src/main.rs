@@ -45,9 +45,9 @@ impl Block {
     }
 
     fn with_candle(&self, x: &Tensor) -> Result<Tensor> {
-        let scores = x.matmul(&self.router.t()?)?.exp()?;
-        let ids = scores.arg_sort_last_dim(false)?.narrow(D::Minus1, 0, TOP_K)?.contiguous()?;
-        let chosen = scores.gather(&ids, D::Minus1)?;
+        let logits = x.matmul(&self.router.t()?)?;
+        let ids = logits.arg_sort_last_dim(false)?.narrow(D::Minus1, 0, TOP_K)?.contiguous()?;
+        let chosen = logits.gather(&ids, D::Minus1)?.exp()?;
         let shares = chosen.broadcast_div(&chosen.sum_keepdim(D::Minus1)?)?.flatten_all()?.to_vec1::<f32>()?;
         let mut rows = vec![(Vec::new(), Vec::new()); EXPERTS];
         let mut output = x.zeros_like()?;
@@ -85,11 +85,10 @@ fn main() -> Result<()> {
             ratios.push((middle - start).div_duration_f64(middle.elapsed()));
             let norm = |tensor: &Tensor| tensor.to_dtype(DType::F64)?.sqr()?.sum_all()?.sqrt()?.to_scalar::<f64>();
             let error = norm(&(found - &expected)?)? / norm(&expected)?;
-            worst = if error < 5e-3 {
-                worst.max(error)
-            } else {
+            if error.is_nan() || error > 5e-3 {
                 return Err(format!("error {error} is over the budget").into());
-            };
+            }
+            worst = worst.max(error);
         }
         ratios.sort_by(f64::total_cmp);
         println!(
