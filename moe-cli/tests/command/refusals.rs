@@ -64,6 +64,8 @@ fn damaged_checkpoints() {
         (config("hidden_act", json!(long(7 << 20))), "valid names: silu"),
         (config("quantization_config", groups), "config_groups: expected at most 64"),
         (("config.json", format!("[{}0]", r#"{"":0},"#.repeat(2 << 20)).into()), "at most 524288 values"),
+        (("config.json", vec![0xff; 11 << 20]), "config.json: expected at most 33554432 bytes, found more when"),
+        (("model.safetensors.index.json", br#"{"weight_map":{"a":"x","b":"x","a":"y"}}"#.into()), "a is listed twice"),
         (index(&mut ["../x".into()].into_iter()), "index.json: 0 is in ../x, outside the folder"),
         (index(&mut (0..20_000).map(|at| at.to_string())), "at most 16384 shards"),
     ] {

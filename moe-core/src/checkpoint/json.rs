@@ -3,7 +3,9 @@
 use super::open_file;
 use crate::limits::{Json, STRING_BYTES};
 use crate::{Error, Result};
-use serde::de::DeserializeOwned;
+use encoding_rs::CoderResult;
+use serde::Deserialize;
+use std::fmt::Display;
 use std::io::Read;
 use std::path::Path;
 
@@ -11,18 +13,25 @@ use std::path::Path;
 pub(super) fn read(path: &Path, limit: Json) -> Result<Vec<u8>> {
     let (mut file, mut bytes) = (open_file(path)?, Vec::new());
     let size = file.metadata().map_err(|cause| Error::io(path, cause))?.len();
+    let too_long =
+        |found: &dyn Display| Error::mismatch(path.display(), format_args!("at most {} bytes", limit.bytes), found);
     if size > limit.bytes {
-        return Err(Error::mismatch(path.display(), format_args!("at most {} bytes", limit.bytes), size));
+        return Err(too_long(&size));
     }
     file.read_to_end(&mut bytes).map_err(|cause| Error::io(path, cause))?;
     if bytes.starts_with(b"version https://git-lfs") {
         return Err(Error::invalid("this is a Git LFS pointer; run `git lfs pull`").about(path.display()));
     }
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned().into_bytes())
+    // A byte that is not text becomes three, and the decoder wants room for one more character.
+    let mut text = String::with_capacity((3 * size).min(limit.bytes) as usize + 4);
+    match encoding_rs::UTF_8.new_decoder().decode_to_string(&bytes, &mut text, true).0 {
+        CoderResult::InputEmpty => Ok(text.into_bytes()),
+        CoderResult::OutputFull => Err(too_long(&"more when read as UTF-8")),
+    }
 }
 
 /// Parses the `text` of the file at `path`.
-pub(super) fn parse<T: DeserializeOwned>(path: &Path, text: &[u8], limit: Json) -> Result<T> {
+pub(super) fn parse<'a, T: Deserialize<'a>>(path: &Path, text: &'a [u8], limit: Json) -> Result<T> {
     check(text, limit).map_err(|error| error.about(path.display()))?;
     serde_json::from_slice(text)
         .map_err(|cause| Error::invalid(format_args!("{}: invalid JSON: {cause}", path.display())))

@@ -1,6 +1,7 @@
 //! A model's folder: its config, and its tensors in one or more safetensors files.
 
 mod json;
+mod listing;
 pub mod prefix;
 mod schemes;
 pub mod settings;
@@ -9,6 +10,7 @@ mod suffixes;
 
 use crate::projection::Stated;
 use crate::{Error, Mlp, Result, Tensor, Weights, limits};
+use listing::{Listing, Text};
 use settings::Settings;
 use shard::Shard;
 use std::collections::{BTreeMap, BTreeSet};
@@ -46,7 +48,9 @@ impl Checkpoint {
         let (mut files, mut shards) = (BTreeMap::new(), BTreeMap::new());
         if folder.join(INDEX).exists() && !folder.join(SINGLE).exists() {
             let path = folder.join(INDEX);
-            files = json::parse::<Index>(&path, &json::read(&path, limits::INDEX)?, limits::INDEX)?.weight_map;
+            let text = json::read(&path, limits::INDEX)?;
+            let Listing(listed) = json::parse::<Index>(&path, &text, limits::INDEX)?.weight_map;
+            files = listed.into_iter().map(|(name, Text(file))| (name, file.into_owned())).collect();
             let named = indexed_shards(&files).map_err(|error| error.about(path.display()))?;
             shards.extend(named.into_iter().map(|file| (file.to_owned(), OnceLock::new())));
         } else {
@@ -132,8 +136,9 @@ pub(crate) fn open_file(path: &Path) -> Result<File> {
 }
 
 #[derive(serde::Deserialize)]
-struct Index {
-    weight_map: BTreeMap<String, String>,
+struct Index<'a> {
+    #[serde(borrow)]
+    weight_map: Listing<Text<'a>>,
 }
 
 /// The files that an index names, which must be inside its folder.

@@ -2,10 +2,10 @@
 //!
 //! The `safetensors` crate wants the whole file in memory, and refuses it for one unknown dtype, so it cannot serve.
 
+use super::listing::Listing;
 use super::{json, open_file};
 use crate::{Dtype, Error, Result, Tensor, limits};
 use serde::Deserialize;
-use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
@@ -19,38 +19,6 @@ struct Entry {
     dtype: String,
     shape: Vec<usize>,
     data_offsets: [u64; 2],
-}
-
-/// A header without its metadata. A plain map would keep the last of two tensors of one name.
-#[derive(Default)]
-struct Entries(BTreeMap<String, Entry>);
-
-impl<'de> Deserialize<'de> for Entries {
-    fn deserialize<D: Deserializer<'de>>(header: D) -> Result<Self, D::Error> {
-        header.deserialize_map(Self::default())
-    }
-}
-
-impl<'de> Visitor<'de> for Entries {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("an object of tensors")
-    }
-
-    fn visit_map<M: MapAccess<'de>>(mut self, mut map: M) -> Result<Self, M::Error> {
-        while let Some(name) = map.next_key::<String>()? {
-            if name == "__metadata__" {
-                map.next_value::<IgnoredAny>()?;
-                continue;
-            }
-            let entry = map.next_value().map_err(|cause| de::Error::custom(format_args!("{name}: {cause}")))?;
-            if self.0.insert(name.clone(), entry).is_some() {
-                return Err(de::Error::custom(format_args!("tensor {name} is listed twice")));
-            }
-        }
-        Ok(self)
-    }
 }
 
 struct Opened {
@@ -117,7 +85,7 @@ impl Shard {
         let mut header = Vec::new();
         crate::memory::reserve(&mut header, length as usize)?;
         (&mut file).take(length).read_to_end(&mut header).map_err(|cause| Error::io(path, cause))?;
-        let Entries(entries) = json::parse(path, &header, limits::INDEX)?;
+        let entries = BTreeMap::from_iter(json::parse::<Listing<Entry>>(path, &header, limits::INDEX)?.0);
         let mut places: Vec<_> = entries.iter().map(|(name, entry)| (entry.data_offsets, name)).collect();
         places.sort_unstable();
         let mut previous = (0, "");
