@@ -23,9 +23,14 @@ pub(super) fn read(path: &Path, limit: Json) -> Result<Vec<u8>> {
         return Err(Error::invalid("this is a Git LFS pointer; run `git lfs pull`").about(path.display()));
     }
     // A byte that is not text becomes three, and the decoder wants room for one more character.
-    let mut text = String::with_capacity((3 * size).min(limit.bytes) as usize + 4);
-    match encoding_rs::UTF_8.new_decoder().decode_to_string(&bytes, &mut text, true).0 {
-        CoderResult::InputEmpty => Ok(text.into_bytes()),
+    let room = (3 * size).min(limit.bytes) as usize + 4;
+    let mut text = Vec::new();
+    crate::memory::reserve(&mut text, room)?;
+    text.resize(room, 0);
+    let (outcome, _, written, _) = encoding_rs::UTF_8.new_decoder().decode_to_utf8(&bytes, &mut text, true);
+    text.truncate(written);
+    match outcome {
+        CoderResult::InputEmpty => Ok(text),
         CoderResult::OutputFull => Err(too_long(&"more when read as UTF-8")),
     }
 }
