@@ -60,7 +60,7 @@ impl Run {
             Vec::new()
         };
         let mut output = Vec::new();
-        reserve(&mut output, hidden.len())?;
+        reserve(&mut output, hidden.len(), self.output.display())?;
         output.resize(hidden.len(), 0f32);
         layer.forward_with_ids(&mut Workspace::new(), &hidden, &ids, &mut output)?;
         // Saving makes a copy of the output, which takes the room of these.

@@ -30,7 +30,7 @@ impl Linear {
         let narrow = weight.dtype() == Dtype::BF16;
         let padding = columns.next_multiple_of(LANES) - columns;
         let mut weights = Vec::new();
-        crate::memory::reserve(&mut weights, rows * (columns + padding) * if narrow { 2 } else { 4 })?;
+        crate::memory::reserve(&mut weights, rows * (columns + padding) * if narrow { 2 } else { 4 }, weight.name())?;
         for value in values.chunks(columns).flat_map(|row| row.iter().chain(&[0.0; LANES][..padding])) {
             weights.extend_from_slice(&value.to_le_bytes()[if narrow { 2 } else { 0 }..]);
         }

@@ -4,6 +4,7 @@
 use crate::error::{Error, ErrorKind, Result};
 use crate::machine::Machine;
 use memmap2::MmapMut;
+use std::fmt::Display;
 use std::ops::{Deref, DerefMut, Range};
 
 /// A multiple of the page size on every supported system.
@@ -11,17 +12,19 @@ const PAGE: usize = 64 << 10;
 /// From this many bytes on, an allocation is worth reading the memory limits for.
 const LARGE: usize = 64 << 20;
 
-fn out_of_memory(bytes: usize, cause: impl std::fmt::Display) -> Error {
+fn out_of_memory(bytes: usize, cause: impl Display) -> Error {
     Error::new(ErrorKind::OutOfMemory, format_args!("cannot allocate {bytes} bytes: {cause}"))
 }
 
 /// Makes room for `count` more values, with an error where `Vec` would abort or the system would kill the process.
-pub fn reserve<T>(values: &mut Vec<T>, count: usize) -> Result<()> {
+///
+/// The error names `subject`, the file or tensor that the values are for.
+pub fn reserve<T>(values: &mut Vec<T>, count: usize, subject: impl Display) -> Result<()> {
     let bytes = count.saturating_mul(size_of::<T>());
     if bytes >= LARGE {
-        Machine::host().check_memory("the values", bytes)?;
+        Machine::host().check_memory("the values", bytes).map_err(|error| error.about(&subject))?;
     }
-    values.try_reserve_exact(count).map_err(|cause| out_of_memory(bytes, cause))
+    values.try_reserve_exact(count).map_err(|cause| out_of_memory(bytes, cause).about(subject))
 }
 
 /// Zeroed bytes that end at a guard page, so an overrun faults. The start is as aligned as the length.

@@ -239,7 +239,7 @@ impl<'a> Tensor<'a> {
 
     fn collect<T>(&self, convert: impl Fn(f64) -> T) -> Result<Vec<T>> {
         let mut values = Vec::new();
-        crate::memory::reserve(&mut values, self.shape.iter().product()).map_err(|e| e.about(&self.name))?;
+        crate::memory::reserve(&mut values, self.shape.iter().product(), &self.name)?;
         self.each(|bits| values.push(convert(self.dtype.value(bits))))?;
         Ok(values)
     }

@@ -109,7 +109,7 @@ fn hash_table(tensor: &Tensor, model: &Model) -> Result<Vec<i32>> {
         return Err(Error::mismatch(tensor.name(), format_args!("experts below {}", model.expert_count()), id));
     }
     let mut table = Vec::new();
-    reserve(&mut table, ids.len()).map_err(|error| error.about(tensor.name()))?;
+    reserve(&mut table, ids.len(), tensor.name())?;
     table.extend(ids.iter().map(|&id| id as i32));
     Ok(table)
 }

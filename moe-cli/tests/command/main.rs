@@ -39,12 +39,14 @@ impl Case {
 
     /// The exit code, stdout and stderr, without a hub and, unless `roomy`, with 1 GiB of address space.
     fn moe(&self, arguments: &str, roomy: bool) -> (i32, String, String) {
-        let mut command = Command::new("prlimit");
-        command
-            .arg(if roomy { "--core=0" } else { "--as=1073741824" })
-            .arg(env!("CARGO_BIN_EXE_moe"))
-            .args(arguments.split_whitespace());
-        let done = command
+        self.moe_under(if roomy { "--core=0" } else { "--as=1073741824" }, arguments)
+    }
+
+    /// The same, under one option of `prlimit`.
+    fn moe_under(&self, limit: &str, arguments: &str) -> (i32, String, String) {
+        let done = Command::new("prlimit")
+            .args([limit, env!("CARGO_BIN_EXE_moe")])
+            .args(arguments.split_whitespace())
             .current_dir(self.folder.path())
             .env("HF_HUB_CACHE", "hub")
             .env("HF_HUB_OFFLINE", "1")

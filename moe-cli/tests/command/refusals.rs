@@ -120,3 +120,20 @@ fn an_unknown_name_lists_the_released_ones() {
     );
     case.refuses("bench --seconds inf", "--seconds: expected 0 to 3600, found inf");
 }
+
+#[test]
+fn a_file_too_large_for_memory_is_named() {
+    let case = Case::new("qwen3_moe", "bf16", 96);
+    let length = 120u64 << 20;
+    for (name, start, size) in [
+        ("model.safetensors.index.json", &[][..], length / 3),
+        ("model.safetensors", &length.to_le_bytes(), 8 + length),
+    ] {
+        let path = case.folder.path().join(name);
+        let _ = fs::remove_file(case.folder.path().join("model.safetensors"));
+        fs::write(&path, start).unwrap();
+        fs::File::options().write(true).open(path).unwrap().set_len(size).unwrap();
+        let (code, _, said) = case.moe_under(&format!("--as={length}"), "inspect .");
+        assert!(code == 1 && said.contains(&format!("{name}: the values need 120")), "{said}");
+    }
+}

@@ -25,7 +25,7 @@ pub(super) fn read(path: &Path, limit: Json) -> Result<Vec<u8>> {
     // A byte that is not text becomes three, and the decoder wants room for one more character.
     let room = (3 * size).min(limit.bytes) as usize + 4;
     let mut text = Vec::new();
-    crate::memory::reserve(&mut text, room)?;
+    crate::memory::reserve(&mut text, room, path.display())?;
     text.resize(room, 0);
     let (outcome, _, written, _) = encoding_rs::UTF_8.new_decoder().decode_to_utf8(&bytes, &mut text, true);
     text.truncate(written);

@@ -83,7 +83,7 @@ impl Shard {
             return Err(truncated(8 + length));
         }
         let mut header = Vec::new();
-        crate::memory::reserve(&mut header, length as usize)?;
+        crate::memory::reserve(&mut header, length as usize, path.display())?;
         (&mut file).take(length).read_to_end(&mut header).map_err(|cause| Error::io(path, cause))?;
         let entries = BTreeMap::from_iter(json::parse::<Listing<Entry>>(path, &header, limits::INDEX)?.0);
         let mut places: Vec<_> = entries.iter().map(|(name, entry)| (entry.data_offsets, name)).collect();
