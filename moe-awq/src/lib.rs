@@ -45,31 +45,50 @@ impl Backend for Awq {
         let codes = Grid::new(
             view.weight,
             4,
-            if packing == Packing::AwqGemm { GEMM } else { Along::Columns },
+            if packing == Packing::AwqGemm {
+                GEMM
+            } else {
+                Along::Columns
+            },
             view.shape,
             transposed,
         )?;
-        let trimmed = if packing == Packing::AwqGemv { without_padding(view) } else { None };
-        let (scales, zeros) =
-            trimmed.as_ref().map_or((view.scales, view.zeros), |(scales, zeros)| (Some(scales), Some(zeros)));
+        let trimmed = if packing == Packing::AwqGemv {
+            without_padding(view)
+        } else {
+            None
+        };
+        let (scales, zeros) = trimmed
+            .as_ref()
+            .map_or((view.scales, view.zeros), |(scales, zeros)| {
+                (Some(scales), Some(zeros))
+            });
         let (scales, group) = View { scales, ..*view }.group_scales(transposed)?;
         let shape = [rows, view.shape[1].div_ceil(group)];
         let zeros = match zeros {
             None if gptq && view.stated.zero_point == Some(false) => Zeros::Fixed(8),
             None => return Err(view.refuse("zero points", "a tensor of them", "none")),
-            Some(zeros) if !zeros.dtype().is_integer() => return Err(zeros.unexpected("zero points in integers")),
+            Some(zeros) if !zeros.dtype().is_integer() => {
+                return Err(zeros.unexpected("zero points in integers"));
+            }
             Some(zeros) => match packing {
                 Packing::AwqGemm => Zeros::Stored(Grid::new(zeros, 4, GEMM, shape, transposed)?, 0),
-                Packing::AwqGemv => Zeros::Stored(Grid::new(zeros, 4, Along::Columns, shape, transposed)?, 0),
+                Packing::AwqGemv => {
+                    Zeros::Stored(Grid::new(zeros, 4, Along::Columns, shape, transposed)?, 0)
+                }
                 // compressed-tensors once left them unpacked and signed.
-                _ if !gptq && zeros.dtype() == Dtype::I8 => Zeros::Stored(Grid::plain(zeros, shape, transposed)?, 8),
+                _ if !gptq && zeros.dtype() == Dtype::I8 => {
+                    Zeros::Stored(Grid::plain(zeros, shape, transposed)?, 8)
+                }
                 _ => Zeros::Stored(
                     Grid::new(zeros, 4, Along::Rows, shape, transposed)?,
                     (packing == Packing::GptqV1).into(),
                 ),
             },
         };
-        Source::new(&CODEC, codes).with_zeros(zeros).scaled(scales, [1, group], view.group_index)
+        Source::new(&CODEC, codes)
+            .with_zeros(zeros)
+            .scaled(scales, [1, group], view.group_index)
     }
 }
 
@@ -78,11 +97,17 @@ fn without_padding<'a>(view: &View<'_, 'a>) -> Option<(Tensor<'a>, Tensor<'a>)> 
     let groups = view.shape[1].div_ceil(view.stated.group?.max(1));
     let zeros = view.zeros?;
     let padded = *view.scales?.shape().get(1)?;
-    [8, 16, 32].iter().find(|&&multiple| groups.next_multiple_of(multiple) == padded)?;
-    Some((view.scales?.narrowed(1, groups)?, zeros.narrowed(1, groups.div_ceil(2 * zeros.dtype().size()))?))
+    [8, 16, 32]
+        .iter()
+        .find(|&&multiple| groups.next_multiple_of(multiple) == padded)?;
+    Some((
+        view.scales?.narrowed(1, groups)?,
+        zeros.narrowed(1, groups.div_ceil(2 * zeros.dtype().size()))?,
+    ))
 }
 
-static CODEC: LazyLock<Codec> = LazyLock::new(|| Codec::new::<Asymmetric>("awq").bytes::<Asymmetric>());
+static CODEC: LazyLock<Codec> =
+    LazyLock::new(|| Codec::new::<Asymmetric>("awq").bytes::<Asymmetric>());
 
 struct Asymmetric;
 
@@ -100,7 +125,14 @@ impl Integer for Asymmetric {
 
     #[inline(always)]
     fn signed<S: Simd>(s: S, words: S::V, zeros: S::V, half: usize) -> S::V {
-        let eightfold = s.and(if half == 0 { s.shl(words, 3) } else { s.shr(words, 1) }, s.splat_bits(0x7878_7878));
+        let eightfold = s.and(
+            if half == 0 {
+                s.shl(words, 3)
+            } else {
+                s.shr(words, 1)
+            },
+            s.splat_bits(0x7878_7878),
+        );
         s.sub_i8(eightfold, s.pick(s.shl(zeros, 3), [0; 4]))
     }
 }

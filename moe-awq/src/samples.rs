@@ -6,7 +6,12 @@ use moe_core::internal::Stated;
 use moe_core::testing::sample::{Draw, Owned, Sample, Subject, Variant};
 
 pub fn subject() -> Subject {
-    Subject { name: "awq", backend: &crate::Awq, codecs: vec![&crate::CODEC], variants: VARIANTS }
+    Subject {
+        name: "awq",
+        backend: &crate::Awq,
+        codecs: vec![&crate::CODEC],
+        variants: VARIANTS,
+    }
 }
 
 const VARIANTS: &[Variant] = &[
@@ -40,43 +45,74 @@ const VARIANTS: &[Variant] = &[
     },
 ];
 
-fn make(draw: &mut Draw, [rows, columns]: [usize; 2], packing: Packing, group: usize, scattered: bool) -> Sample {
+fn make(
+    draw: &mut Draw,
+    [rows, columns]: [usize; 2],
+    packing: Packing,
+    group: usize,
+    scattered: bool,
+) -> Sample {
     let groups = columns.div_ceil(group);
-    let codes = draw.codes(rows * columns, 4, |normal| (normal * 2.5 + 8.0).clamp(0.0, 15.0) as u32);
+    let codes = draw.codes(rows * columns, 4, |normal| {
+        (normal * 2.5 + 8.0).clamp(0.0, 15.0) as u32
+    });
     let zeros = draw.codes(rows * groups, 4, |normal| (normal * 0.8 + 8.0) as u32);
     let (stored, scales) = draw.scales(Dtype::F16, [rows, groups], 2.5, columns);
     let mut group_of: Vec<_> = (0..columns).map(|column| column / group).collect();
-    (1..if scattered { columns } else { 0 }).for_each(|at| group_of.swap(at, draw.rng.below(at + 1)));
-    let (code, zero) = (|row, column| codes[row * columns + column], |row, group| zeros[row * groups + group]);
-    let words = |shape, value: &dyn Fn(usize, usize) -> u32| Owned::packed(Dtype::I32, 4, shape, value);
+    (1..if scattered { columns } else { 0 })
+        .for_each(|at| group_of.swap(at, draw.rng.below(at + 1)));
+    let (code, zero) = (
+        |row, column| codes[row * columns + column],
+        |row, group| zeros[row * groups + group],
+    );
+    let words =
+        |shape, value: &dyn Fn(usize, usize) -> u32| Owned::packed(Dtype::I32, 4, shape, value);
     // The output in each nibble of the GEMM layout.
     let gemm = |slot: usize| (slot / 8 * 8 + [0, 2, 4, 6, 1, 3, 5, 7][slot % 8]).min(rows - 1);
     let index = Owned {
         shape: vec![columns],
-        ..Owned::packed(Dtype::I32, 32, [1, columns], |_, column| group_of[column] as u32)
+        ..Owned::packed(Dtype::I32, 32, [1, columns], |_, column| {
+            group_of[column] as u32
+        })
     };
     let by_input = || words([rows, columns], &code);
     let by_output = || words([groups, rows], &|group, row| zero(row, group));
     let tensors = match packing {
         Packing::AwqGemm => vec![
-            ("qweight", words([columns, rows.next_multiple_of(8)], &|column, slot| code(gemm(slot), column))),
-            ("qzeros", words([groups, rows.next_multiple_of(8)], &|group, slot| zero(gemm(slot), group))),
+            (
+                "qweight",
+                words([columns, rows.next_multiple_of(8)], &|column, slot| {
+                    code(gemm(slot), column)
+                }),
+            ),
+            (
+                "qzeros",
+                words([groups, rows.next_multiple_of(8)], &|group, slot| {
+                    zero(gemm(slot), group)
+                }),
+            ),
             ("scales", stored.transposed()),
         ],
         Packing::AwqGemv => {
             let padded = [rows, groups.next_multiple_of(16)];
-            let scale = |row: usize, group: usize| crate::f16::from_f32(scales[row * groups + group]).to_bits().into();
+            let scale = |row: usize, group: usize| {
+                crate::f16::from_f32(scales[row * groups + group])
+                    .to_bits()
+                    .into()
+            };
             vec![
                 ("qweight", by_input()),
-                ("qzeros", words(padded, &|row, group| if group < groups { zero(row, group) } else { 0 })),
+                (
+                    "qzeros",
+                    words(padded, &|row, group| {
+                        if group < groups { zero(row, group) } else { 0 }
+                    }),
+                ),
                 (
                     "scales",
-                    Owned::packed(
-                        Dtype::F16,
-                        16,
-                        padded,
-                        |row, group| if group < groups { scale(row, group) } else { 0 },
-                    ),
+                    Owned::packed(Dtype::F16, 16, padded, |row, group| {
+                        if group < groups { scale(row, group) } else { 0 }
+                    }),
                 ),
             ]
         }
@@ -95,8 +131,17 @@ fn make(draw: &mut Draw, [rows, columns]: [usize; 2], packing: Packing, group: u
             ("g_idx", index),
         ],
     };
-    Sample::new(tensors, Stated { packing, group: Some(group), ..Stated::default() }, [rows, columns], |row, column| {
-        let zero = zero(row, group_of[column]) + u32::from(packing == Packing::GptqV1);
-        (code(row, column) as f32 - zero as f32) * scales[row * groups + group_of[column]]
-    })
+    Sample::new(
+        tensors,
+        Stated {
+            packing,
+            group: Some(group),
+            ..Stated::default()
+        },
+        [rows, columns],
+        |row, column| {
+            let zero = zero(row, group_of[column]) + u32::from(packing == Packing::GptqV1);
+            (code(row, column) as f32 - zero as f32) * scales[row * groups + group_of[column]]
+        },
+    )
 }

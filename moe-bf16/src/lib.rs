@@ -38,9 +38,16 @@ impl Backend for Bf16 {
             _ => return Err(view.weight.unexpected("BF16, F16 or F32 weights")),
         };
         if let Some(extra) = view.scales.or(view.zeros).or(view.group_index) {
-            return Err(view.refuse("float weights", "no scales, zero points or groups", extra.name()));
+            return Err(view.refuse(
+                "float weights",
+                "no scales, zero points or groups",
+                extra.name(),
+            ));
         }
-        Ok(Source::new(codec, Grid::plain(view.weight, view.shape, view.transposed)?))
+        Ok(Source::new(
+            codec,
+            Grid::plain(view.weight, view.shape, view.transposed)?,
+        ))
     }
 }
 
@@ -56,7 +63,11 @@ impl Format for Brain {
 
     #[inline(always)]
     fn float<S: Simd>(s: S, words: S::V, _: S::V, k: usize) -> S::V {
-        if k == 0 { s.shl(words, 16) } else { s.and(words, s.splat_bits(0xffff_0000)) }
+        if k == 0 {
+            s.shl(words, 16)
+        } else {
+            s.and(words, s.splat_bits(0xffff_0000))
+        }
     }
 }
 

@@ -14,14 +14,30 @@ pub fn subject() -> Subject {
 }
 
 const VARIANTS: &[Variant] = &[
-    Variant { name: "bf16", config: "null", make: |draw, shape| make(draw, shape, Dtype::BF16) },
-    Variant { name: "f16", config: "null", make: |draw, shape| make(draw, shape, Dtype::F16) },
-    Variant { name: "f32", config: "null", make: |draw, shape| make(draw, shape, Dtype::F32) },
+    Variant {
+        name: "bf16",
+        config: "null",
+        make: |draw, shape| make(draw, shape, Dtype::BF16),
+    },
+    Variant {
+        name: "f16",
+        config: "null",
+        make: |draw, shape| make(draw, shape, Dtype::F16),
+    },
+    Variant {
+        name: "f32",
+        config: "null",
+        make: |draw, shape| make(draw, shape, Dtype::F32),
+    },
 ];
 
 fn make(draw: &mut Draw, shape: [usize; 2], dtype: Dtype) -> Sample {
     let size = (shape[1] as f32).sqrt().recip();
-    let mut values: Vec<_> = (0..shape[0] * shape[1]).map(|_| draw.rng.normal() * size).collect();
+    let mut values: Vec<_> = (0..shape[0] * shape[1])
+        .map(|_| draw.rng.normal() * size)
+        .collect();
     let tensors = vec![("weight", Owned::floats(dtype, &shape, &mut values))];
-    Sample::new(tensors, Stated::default(), shape, |row, column| values[row * shape[1] + column])
+    Sample::new(tensors, Stated::default(), shape, |row, column| {
+        values[row * shape[1] + column]
+    })
 }

@@ -21,8 +21,19 @@ pub struct Compute {
 
 impl Compute {
     pub fn options(&self) -> Result<Options> {
-        let threads = self.threads.map(Threads::new).transpose()?.unwrap_or_default();
-        let options = Options::new().isa(self.isa.resolve()?).precision(self.precision).threads(threads);
-        Ok(if let Some(parts) = self.parts { options.parts(parts) } else { options })
+        let threads = self
+            .threads
+            .map(Threads::new)
+            .transpose()?
+            .unwrap_or_default();
+        let options = Options::new()
+            .isa(self.isa.resolve()?)
+            .precision(self.precision)
+            .threads(threads);
+        Ok(if let Some(parts) = self.parts {
+            options.parts(parts)
+        } else {
+            options
+        })
     }
 }

@@ -58,8 +58,11 @@ pub fn demo(out: &mut impl Write) -> Result<()> {
         let mut times = Vec::new();
         let before = Ceilings::measure(&experts)?;
         for call in (0..calls).rev() {
-            let hidden = &hidden[call * width % (hidden.len() - output.len() + width)..][..output.len()];
-            times.push(time(|| layers[call % layers.len()].forward(&mut workspace, hidden, &mut output))?);
+            let hidden =
+                &hidden[call * width % (hidden.len() - output.len() + width)..][..output.len()];
+            times.push(time(|| {
+                layers[call % layers.len()].forward(&mut workspace, hidden, &mut output)
+            })?);
         }
         let (seconds, checked) = (median(times), output.len().min(expected.len()));
         let errors = Errors::of(&output[..checked], &expected[..checked], width)
@@ -73,11 +76,24 @@ pub fn demo(out: &mut impl Write) -> Result<()> {
         let memory = work.bytes / seconds / ceilings.read;
         let arithmetic = work.flop / seconds / ceilings.float;
         let share = match memory > arithmetic {
-            true => format!("{:.0}% of the read bandwidth ({:.0} GB/s)", 100.0 * memory, ceilings.read / 1e9),
-            false => format!("{:.0}% of the f32 peak ({:.0} GFLOP/s)", 100.0 * arithmetic, ceilings.float / 1e9),
+            true => format!(
+                "{:.0}% of the read bandwidth ({:.0} GB/s)",
+                100.0 * memory,
+                ceilings.read / 1e9
+            ),
+            false => format!(
+                "{:.0}% of the f32 peak ({:.0} GFLOP/s)",
+                100.0 * arithmetic,
+                ceilings.float / 1e9
+            ),
         };
         let unit = if tokens == 1 { "token: " } else { "tokens:" };
-        writeln!(out, "{tokens:>3} {unit} {:>6.2} ms, {share}, error {:.1e} against f64", 1e3 * seconds, errors.whole)?;
+        writeln!(
+            out,
+            "{tokens:>3} {unit} {:>6.2} ms, {share}, error {:.1e} against f64",
+            1e3 * seconds,
+            errors.whole
+        )?;
     }
     Ok(())
 }
@@ -85,7 +101,12 @@ pub fn demo(out: &mut impl Write) -> Result<()> {
 /// The reference for the released layer, read straight from its tensors.
 fn granite(model: &Model) -> Result<Oracle> {
     let read = |name: &str| {
-        model.checkpoint().tensor(&format!("model.layers.{LAYER}.block_sparse_moe.{name}.weight"))?.to_f32()
+        model
+            .checkpoint()
+            .tensor(&format!(
+                "model.layers.{LAYER}.block_sparse_moe.{name}.weight"
+            ))?
+            .to_f32()
     };
     let both = read("input_linear")?;
     let down = read("output_linear")?;
@@ -93,6 +114,12 @@ fn granite(model: &Model) -> Result<Oracle> {
     let experts = both
         .chunks(2 * size)
         .zip(down.chunks(size))
-        .map(|(both, down)| [&both[..size], &both[size..], down].map(|weights| Dense::new(weights.to_vec())));
-    Ok(Oracle::new(Dense::new(read("router.layer")?), model.top_k(), experts.collect()))
+        .map(|(both, down)| {
+            [&both[..size], &both[size..], down].map(|weights| Dense::new(weights.to_vec()))
+        });
+    Ok(Oracle::new(
+        Dense::new(read("router.layer")?),
+        model.top_k(),
+        experts.collect(),
+    ))
 }

@@ -16,12 +16,14 @@ pub fn open(name: &str, layer: Option<usize>) -> Result<Model> {
         return Ok(Model::open(name)?);
     }
     let is_word = |word: &str| {
-        word.starts_with(char::is_alphanumeric) && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        word.starts_with(char::is_alphanumeric)
+            && word
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
-    if !name
-        .split_once('/')
-        .is_some_and(|(owner, model)| is_word(owner) && is_word(model) && !Path::new(owner).is_dir())
-    {
+    if !name.split_once('/').is_some_and(|(owner, model)| {
+        is_word(owner) && is_word(model) && !Path::new(owner).is_dir()
+    }) {
         bail!("{name}: no such folder");
     }
     Repository::new(name)
@@ -41,11 +43,15 @@ impl Repository {
     fn new(name: &str) -> Result<Self> {
         let path = |variable| env::var_os(variable).map(PathBuf::from);
         let caches = path("XDG_CACHE_HOME").or(env::home_dir().map(|home| home.join(".cache")));
-        let home = path("HF_HOME").or(caches.map(|caches| caches.join("huggingface"))).context("HF_HOME is not set")?;
+        let home = path("HF_HOME")
+            .or(caches.map(|caches| caches.join("huggingface")))
+            .context("HF_HOME is not set")?;
         let endpoint = env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
         Ok(Self {
             url: format!("{}/{name}/resolve", endpoint.trim_end_matches('/')),
-            token: env::var("HF_TOKEN").ok().or(fs::read_to_string(home.join("token")).ok()),
+            token: env::var("HF_TOKEN")
+                .ok()
+                .or(fs::read_to_string(home.join("token")).ok()),
             folder: path("HF_HUB_CACHE")
                 .unwrap_or(home.join("hub"))
                 .join(format!("models--{}", name.replace('/', "--"))),
@@ -54,14 +60,26 @@ impl Repository {
 
     fn open(&self, layer: Option<usize>) -> Result<Model> {
         let commit = self.commit()?;
-        let require = |file: &str| if self.fetch(&commit, file)? { Ok(()) } else { bail!("{file} is not on the hub") };
+        let require = |file: &str| {
+            if self.fetch(&commit, file)? {
+                Ok(())
+            } else {
+                bail!("{file} is not on the hub")
+            }
+        };
         require(CONFIG)?;
         if !self.snapshot(&commit).join(SINGLE).exists() && !self.fetch(&commit, INDEX)? {
             require(SINGLE)?;
         }
         let model = Model::open(self.snapshot(&commit))?;
-        let layer = layer.or(model.moe_layers().first().copied()).context("the model has no MoE layer")?;
-        model.layer(layer).files()?.iter().try_for_each(|file| require(&file.to_string_lossy()))?;
+        let layer = layer
+            .or(model.moe_layers().first().copied())
+            .context("the model has no MoE layer")?;
+        model
+            .layer(layer)
+            .files()?
+            .iter()
+            .try_for_each(|file| require(&file.to_string_lossy()))?;
         Ok(model)
     }
 
@@ -71,11 +89,18 @@ impl Repository {
 
     /// Gives `None` if the hub has no such file.
     fn request(&self, method: &str, file: &str, redirects: u32) -> Result<Option<ureq::Response>> {
-        if env::var("HF_HUB_OFFLINE").is_ok_and(|value| !matches!(value.to_lowercase().as_str(), "" | "0" | "false")) {
+        if env::var("HF_HUB_OFFLINE")
+            .is_ok_and(|value| !matches!(value.to_lowercase().as_str(), "" | "0" | "false"))
+        {
             bail!("{file} is not in the cache, and HF_HUB_OFFLINE is set");
         }
-        let agent = ureq::builder().timeout_connect(Duration::from_secs(10)).timeout_read(Duration::from_secs(300));
-        let agent = agent.redirects(redirects).redirect_auth_headers(ureq::RedirectAuthHeaders::SameHost).build();
+        let agent = ureq::builder()
+            .timeout_connect(Duration::from_secs(10))
+            .timeout_read(Duration::from_secs(300));
+        let agent = agent
+            .redirects(redirects)
+            .redirect_auth_headers(ureq::RedirectAuthHeaders::SameHost)
+            .build();
         let mut request = agent.request(method, &format!("{}/{file}", self.url));
         if let Some(token) = &self.token {
             request = request.set("Authorization", &format!("Bearer {}", token.trim()));
@@ -93,9 +118,14 @@ impl Repository {
         if let Ok(commit) = fs::read_to_string(&reference) {
             return Ok(commit.trim().into());
         }
-        let response = self.request("HEAD", &format!("main/{CONFIG}"), 0)?.context("it is not on the hub")?;
-        let commit = response.header("x-repo-commit").filter(|commit| commit.chars().all(|c| c.is_ascii_hexdigit()));
-        let commit = commit.context("the hub named no commit; if the model was renamed, use its new id")?;
+        let response = self
+            .request("HEAD", &format!("main/{CONFIG}"), 0)?
+            .context("it is not on the hub")?;
+        let commit = response
+            .header("x-repo-commit")
+            .filter(|commit| commit.chars().all(|c| c.is_ascii_hexdigit()));
+        let commit =
+            commit.context("the hub named no commit; if the model was renamed, use its new id")?;
         save(&reference, commit.as_bytes())?;
         Ok(commit.into())
     }
@@ -104,20 +134,30 @@ impl Repository {
     fn fetch(&self, commit: &str, file: &str) -> Result<bool> {
         let path = self.snapshot(commit).join(file);
         if !path.exists() {
-            let Some(response) = self.request("GET", &format!("{commit}/{file}"), 5)? else { return Ok(false) };
-            let size = response.header("content-length").and_then(|size| size.parse().ok());
+            let Some(response) = self.request("GET", &format!("{commit}/{file}"), 5)? else {
+                return Ok(false);
+            };
+            let size = response
+                .header("content-length")
+                .and_then(|size| size.parse().ok());
             eprintln!(
                 "fetching {} ({})",
                 Escaped(file),
                 size.map_or("size unknown".into(), |size| Size(size).to_string())
             );
-            save(&path, progress_bar("fetching", size.unwrap_or(0)).wrap_read(response.into_reader()))?;
+            save(
+                &path,
+                progress_bar("fetching", size.unwrap_or(0)).wrap_read(response.into_reader()),
+            )?;
         }
         Ok(true)
     }
 }
 
 fn save(path: &Path, contents: impl io::Read) -> Result<()> {
-    let saved = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| save_whole(path, contents));
+    let saved = path
+        .parent()
+        .map_or(Ok(()), fs::create_dir_all)
+        .and_then(|()| save_whole(path, contents));
     saved.with_context(|| format!("cannot fetch {}", path.display()))
 }

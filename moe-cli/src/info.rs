@@ -10,11 +10,29 @@ pub fn info(out: &mut impl Write) -> Result<()> {
     let (isa, machine) = (Isa::Auto.resolve()?, Machine::host());
     writeln!(out, "instruction set  {isa}")?;
     for (name, target) in &Target::NAMED[1..] {
-        writeln!(out, "  {name:<14} {}", target.check().map_or_else(|why| format!("no: {why}"), |()| "yes".into()))?;
+        writeln!(
+            out,
+            "  {name:<14} {}",
+            target
+                .check()
+                .map_or_else(|why| format!("no: {why}"), |()| "yes".into())
+        )?;
     }
     writeln!(out, "threads          {}", Threads::default().count())?;
-    let nodes: Vec<_> = machine.nodes().iter().map(|node| format!("{} ({} CPUs)", node.id, node.cpus.len())).collect();
-    writeln!(out, "NUMA nodes       {}", if nodes.is_empty() { "unknown".into() } else { nodes.join(", ") })?;
+    let nodes: Vec<_> = machine
+        .nodes()
+        .iter()
+        .map(|node| format!("{} ({} CPUs)", node.id, node.cpus.len()))
+        .collect();
+    writeln!(
+        out,
+        "NUMA nodes       {}",
+        if nodes.is_empty() {
+            "unknown".into()
+        } else {
+            nodes.join(", ")
+        }
+    )?;
     if let Some((free, limit)) = machine.free_memory() {
         writeln!(out, "free memory      {}, by {limit}", Size(free))?;
     }
@@ -23,10 +41,17 @@ pub fn info(out: &mut impl Write) -> Result<()> {
         let mut previous = Vec::new();
         for precision in [Precision::Accurate, Precision::Fast] {
             let switches = Selection::new(codec, isa, precision, None)?.switches();
-            let text: Vec<_> =
-                switches.iter().map(|(from, method, target)| format!("{from}: {method} ({target})")).collect();
+            let text: Vec<_> = switches
+                .iter()
+                .map(|(from, method, target)| format!("{from}: {method} ({target})"))
+                .collect();
             if std::mem::replace(&mut previous, switches) != previous {
-                writeln!(out, "  {:<5} {precision:<8} {}", codec.name(), text.join(", "))?;
+                writeln!(
+                    out,
+                    "  {:<5} {precision:<8} {}",
+                    codec.name(),
+                    text.join(", ")
+                )?;
             }
         }
     }

@@ -12,13 +12,21 @@ pub fn inspect(out: &mut impl Write, name: &str) -> Result<()> {
         _ => run[0].to_string(),
     });
     // A folder may hold only some of a model's layers.
-    let Some(&layer) = layers.iter().find(|&&layer| model.layer(layer).files().is_ok()).or(layers.first()) else {
+    let Some(&layer) = layers
+        .iter()
+        .find(|&&layer| model.layer(layer).files().is_ok())
+        .or(layers.first())
+    else {
         bail!("{name}: no layer has experts");
     };
     let checked = model.layer(layer).check()?;
     let bytes = checked.experts().weight_bytes() as u64;
     writeln!(out, "family         {}", model.family())?;
-    writeln!(out, "format         {}", checked.experts().formats().join(" and "))?;
+    writeln!(
+        out,
+        "format         {}",
+        checked.experts().formats().join(" and ")
+    )?;
     writeln!(
         out,
         "MoE layers     {} ({} of {})",
@@ -26,7 +34,12 @@ pub fn inspect(out: &mut impl Write, name: &str) -> Result<()> {
         layers.len(),
         model.layer_count()
     )?;
-    writeln!(out, "experts        {}, of which a token uses {}", model.expert_count(), model.top_k())?;
+    writeln!(
+        out,
+        "experts        {}, of which a token uses {}",
+        model.expert_count(),
+        model.top_k()
+    )?;
     writeln!(out, "hidden size    {}", model.hidden_size())?;
     writeln!(out, "expert width   {}", model.expert_width())?;
     writeln!(out, "shared width   {}", model.shared_width())?;
@@ -38,5 +51,10 @@ pub fn inspect(out: &mut impl Write, name: &str) -> Result<()> {
         Size(bytes.saturating_mul(layers.len() as u64))
     )?;
     let scratch = |tokens| Size(checked.scratch_bytes(tokens) as u64);
-    Ok(writeln!(out, "scratch        {} for one token; at most {}", scratch(1), scratch(usize::MAX))?)
+    Ok(writeln!(
+        out,
+        "scratch        {} for one token; at most {}",
+        scratch(1),
+        scratch(usize::MAX)
+    )?)
 }

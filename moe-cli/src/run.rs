@@ -41,15 +41,25 @@ impl Run {
         let input = Shard::open(&self.input)?;
         let in_input = || self.input.display().to_string();
         let model = hub::open(&self.model, Some(self.layer))?;
-        spare(&self.output, model.checkpoint().paths().chain([self.input.clone()]))?;
+        spare(
+            &self.output,
+            model.checkpoint().paths().chain([self.input.clone()]),
+        )?;
         // The layer comes first, so that the input is not blamed for a config with a wrong width.
-        let checked = model.layer(self.layer).options(options).quantize(self.quantize).check()?;
+        let checked = model
+            .layer(self.layer)
+            .options(options)
+            .quantize(self.quantize)
+            .check()?;
         let width = model.hidden_size();
         let hidden = match input.tensor("hidden_states") {
             _ if input.shape("hidden_states") == Some(&[0, width]) => Vec::new(),
-            Ok(states) if states.shape().last() == Some(&width) => states.to_f32().with_context(in_input)?,
+            Ok(states) if states.shape().last() == Some(&width) => {
+                states.to_f32().with_context(in_input)?
+            }
             Ok(states) => {
-                return Err(states.unexpected(format_args!("shape [tokens, {width}]"))).with_context(in_input);
+                return Err(states.unexpected(format_args!("shape [tokens, {width}]")))
+                    .with_context(in_input);
             }
             Err(error) => return Err(error.into()),
         };
@@ -65,16 +75,22 @@ impl Run {
         layer.forward_with_ids(&mut Workspace::new(), &hidden, &ids, &mut output)?;
         // Saving makes a copy of the output, which takes the room of these.
         drop(hidden);
-        save(&self.output, &output, width).with_context(|| format!("cannot write {}", self.output.display()))
+        save(&self.output, &output, width)
+            .with_context(|| format!("cannot write {}", self.output.display()))
     }
 }
 
 /// Refuses an output that would replace one of the files that are read.
 fn spare(output: &Path, mut inputs: impl Iterator<Item = PathBuf>) -> Result<()> {
     if let Ok(real) = output.canonicalize()
-        && let Some(input) = inputs.find(|input| input.canonicalize().is_ok_and(|input| input == real))
+        && let Some(input) =
+            inputs.find(|input| input.canonicalize().is_ok_and(|input| input == real))
     {
-        bail!("--output {} would replace {}, which is an input", output.display(), input.display());
+        bail!(
+            "--output {} would replace {}, which is an input",
+            output.display(),
+            input.display()
+        );
     }
     Ok(())
 }
@@ -89,7 +105,10 @@ pub fn load(checked: CheckedLayer) -> Result<Layer> {
     drop(bar);
     let (layer, seconds) = (layer?, start.elapsed().as_secs_f64());
     let (experts, speed) = (layer.experts(), read as f64 / seconds / 1e9);
-    experts.cache_notes().iter().for_each(|note| eprintln!("{note}"));
+    experts
+        .cache_notes()
+        .iter()
+        .for_each(|note| eprintln!("{note}"));
     eprintln!(
         "loaded {} of {formats} for {} in {seconds:.2} s ({speed:.2} GB/s)",
         Size(experts.weight_bytes() as u64),
@@ -102,7 +121,11 @@ pub fn load(checked: CheckedLayer) -> Result<Layer> {
 }
 
 fn save(path: &Path, values: &[f32], width: usize) -> Result<()> {
-    let view = TensorView::new(Dtype::F32, vec![values.len() / width, width], bytemuck::cast_slice(values))?;
+    let view = TensorView::new(
+        Dtype::F32,
+        vec![values.len() / width, width],
+        bytemuck::cast_slice(values),
+    )?;
     let bytes = safetensors::serialize([("output", view)], None)?;
     let path = &path.canonicalize().unwrap_or_else(|_| path.into());
     // Renaming would replace a device or a pipe.

@@ -7,23 +7,34 @@ use moe_kernels::testing::subjects;
 use std::io::Write;
 
 pub fn selftest(out: &mut impl Write, required: &[String]) -> Result<()> {
-    let required = required.iter().map(|name| choose("target", name, &Target::NAMED)).collect::<Result<Vec<_>, _>>()?;
+    let required = required
+        .iter()
+        .map(|name| choose("target", name, &Target::NAMED))
+        .collect::<Result<Vec<_>, _>>()?;
     let (mut passed, mut skipped, mut failed) = (0, 0, 0);
     for subject in subjects() {
         let mut lines = Vec::new();
         conformance::run(&subject, |codec, method, target, outcome| {
             let (count, said) = match outcome {
                 Outcome::Passed(error) => (&mut passed, format!("ok, error {error:.1e}")),
-                Outcome::Skipped(why) if !required.contains(&target) => (&mut skipped, format!("SKIPPED: {why}")),
+                Outcome::Skipped(why) if !required.contains(&target) => {
+                    (&mut skipped, format!("SKIPPED: {why}"))
+                }
                 Outcome::Skipped(why) => (&mut failed, format!("FAILED: required, but {why}")),
                 Outcome::Failed(why) => (&mut failed, format!("FAILED: {why}")),
             };
             *count += 1;
-            lines.push(format!("{:<6} {method:<11} {target:<12} {said}", codec.name()));
+            lines.push(format!(
+                "{:<6} {method:<11} {target:<12} {said}",
+                codec.name()
+            ));
         });
         writeln!(out, "{}", lines.join("\n"))?;
     }
-    writeln!(out, "{passed} kernels passed, {failed} failed, {skipped} skipped")?;
+    writeln!(
+        out,
+        "{passed} kernels passed, {failed} failed, {skipped} skipped"
+    )?;
     if failed > 0 {
         bail!("{failed} kernels failed");
     }

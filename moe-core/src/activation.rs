@@ -50,12 +50,24 @@ impl Activation {
     pub const NAMED: [(&str, Self); 8] = [
         ("silu", Self::Silu),
         ("clamped_swiglu", Self::ClampedSwiglu { limit: 10.0 }),
-        ("swigluoai", Self::SwigluOai { alpha: 1.702, limit: 7.0 }),
+        (
+            "swigluoai",
+            Self::SwigluOai {
+                alpha: 1.702,
+                limit: 7.0,
+            },
+        ),
         ("swiglustep", Self::SwigluStep { limit: 7.0 }),
         ("gelu", Self::Gelu),
         ("gelu_tanh", Self::GeluTanh),
         ("relu2_no_mul", Self::Relu2NoMul),
-        ("situ", Self::Situ { beta: 4.0, linear_beta: 25.0 }),
+        (
+            "situ",
+            Self::Situ {
+                beta: 4.0,
+                linear_beta: 25.0,
+            },
+        ),
     ];
 
     pub(crate) fn is_gated(self) -> bool {
@@ -71,9 +83,13 @@ impl Activation {
             Self::Situ { beta, linear_beta } => usable(beta) && usable(linear_beta),
             Self::Silu | Self::Gelu | Self::GeluTanh | Self::Relu2NoMul => true,
         };
-        valid
-            .then_some(())
-            .ok_or_else(|| Error::mismatch("activation", "positive parameters", format_args!("{self:?}")))
+        valid.then_some(()).ok_or_else(|| {
+            Error::mismatch(
+                "activation",
+                "positive parameters",
+                format_args!("{self:?}"),
+            )
+        })
     }
 }
 

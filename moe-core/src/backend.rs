@@ -49,41 +49,62 @@ impl<'p, 'a> View<'p, 'a> {
     }
 
     /// The error for a setting that the backend cannot take.
-    pub fn refuse(&self, setting: &str, expected: impl std::fmt::Display, found: impl std::fmt::Display) -> Error {
-        Error::mismatch(format_args!("{}: {setting}", self.weight.name()), expected, found)
+    pub fn refuse(
+        &self,
+        setting: &str,
+        expected: impl std::fmt::Display,
+        found: impl std::fmt::Display,
+    ) -> Error {
+        Error::mismatch(
+            format_args!("{}: {setting}", self.weight.name()),
+            expected,
+            found,
+        )
     }
 
     /// Codes of `bits` bits in integers, in order along the inputs.
     pub fn packed_codes(&self, bits: usize) -> Result<Grid<'a>> {
         self.require_integers(bits)?;
-        if !matches!(self.stated.packing, Packing::Plain | Packing::CompressedTensors) {
+        if !matches!(
+            self.stated.packing,
+            Packing::Plain | Packing::CompressedTensors
+        ) {
             return Err(self.refuse(
                 "packing",
                 "codes in order along the inputs",
                 format_args!("{:?}", self.stated.packing),
             ));
         }
-        Grid::new(self.weight, bits, Along::Columns, self.shape, self.transposed)
+        Grid::new(
+            self.weight,
+            bits,
+            Along::Columns,
+            self.shape,
+            self.transposed,
+        )
     }
 
     /// Refuses weights that are not integer words, or that are stated to have another width.
     pub fn require_integers(&self, bits: usize) -> Result<()> {
         match self.stated.bits {
             Some(stated) if stated != bits => Err(self.refuse("bits", bits, stated)),
-            _ if !self.weight.dtype().is_integer() => {
-                Err(self.weight.unexpected(format_args!("{bits}-bit codes in integers")))
-            }
+            _ if !self.weight.dtype().is_integer() => Err(self
+                .weight
+                .unexpected(format_args!("{bits}-bit codes in integers"))),
             _ => Ok(()),
         }
     }
 
     /// The scales, which must be there.
     pub fn required_scales(&self) -> Result<&'p Tensor<'a>> {
-        let scales = self.scales.ok_or_else(|| self.refuse("scales", "a tensor of scales", "none"))?;
+        let scales = self
+            .scales
+            .ok_or_else(|| self.refuse("scales", "a tensor of scales", "none"))?;
         match scales.dtype() {
-            Dtype::F8E4M3 => {
-                Err(Error::unsupported(format_args!("{}: NVFP4 (F8_E4M3 scales) is not supported", scales.name())))
-            }
+            Dtype::F8E4M3 => Err(Error::unsupported(format_args!(
+                "{}: NVFP4 (F8_E4M3 scales) is not supported",
+                scales.name()
+            ))),
             _ => Ok(scales),
         }
     }
@@ -111,20 +132,27 @@ impl<'p, 'a> View<'p, 'a> {
             }
         };
         let grid = Grid::plain(scales, [rows, columns.div_ceil(group)], transposed);
-        Ok((grid.map_err(|error| error.about(format_args!("group size {group}")))?, group))
+        Ok((
+            grid.map_err(|error| error.about(format_args!("group size {group}")))?,
+            group,
+        ))
     }
 
     /// Refuses zero points. Some writers save a tensor of them for symmetric weights too, which passes if it is zero.
     pub fn require_symmetric(&self) -> Result<()> {
         let mut nonzero = false;
         if let Some(zeros) = self.zeros {
-            let packed =
-                self.stated.packing != Packing::Plain && zeros.dtype().size() == 4 || self.stated.zero_point.is_none();
+            let packed = self.stated.packing != Packing::Plain && zeros.dtype().size() == 4
+                || self.stated.zero_point.is_none();
             nonzero = packed;
             zeros.each(|bits| nonzero |= bits != 0)?;
         }
         match nonzero || self.stated.zero_point == Some(true) {
-            true => Err(self.refuse("zero points", "none (symmetric weights)", "asymmetric weights")),
+            true => Err(self.refuse(
+                "zero points",
+                "none (symmetric weights)",
+                "asymmetric weights",
+            )),
             false => Ok(()),
         }
     }

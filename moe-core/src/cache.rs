@@ -34,15 +34,29 @@ struct Header {
 
 impl Header {
     fn checksum(&self, blocks: &[u64]) -> u64 {
-        xxh3_64(&[&bytemuck::bytes_of(self)[..size_of::<Self>() - 8], bytemuck::cast_slice(blocks)].concat())
+        xxh3_64(
+            &[
+                &bytemuck::bytes_of(self)[..size_of::<Self>() - 8],
+                bytemuck::cast_slice(blocks),
+            ]
+            .concat(),
+        )
     }
 }
 
 /// Hashes every byte of the tensors of `sources`.
 pub(crate) fn fingerprint(threads: &Threads, sources: &[Arc<Source>]) -> Result<u64> {
-    let tensors = sources.iter().flat_map(|source| source.grids()).map(|grid| &grid.tensor);
-    let blocks: Vec<_> =
-        tensors.flat_map(|tensor| (0..tensor.span()).step_by(BLOCK).map(move |at| (tensor, at))).collect();
+    let tensors = sources
+        .iter()
+        .flat_map(|source| source.grids())
+        .map(|grid| &grid.tensor);
+    let blocks: Vec<_> = tensors
+        .flat_map(|tensor| {
+            (0..tensor.span())
+                .step_by(BLOCK)
+                .map(move |at| (tensor, at))
+        })
+        .collect();
     let mut hashes = vec![0; blocks.len()];
     threads.each(blocks.iter().zip(&mut hashes), |(&(tensor, at), hash)| {
         *hash = xxh3_64(&tensor.bytes(at..tensor.span().min(at + BLOCK))?);
@@ -69,10 +83,17 @@ pub(crate) struct Entry {
 
 impl Entry {
     pub fn new(root: &Path, layer: usize, part: usize, cuts: &[Cut], fingerprint: u64) -> Self {
-        let folder = root.join(format!("_layer_{layer}")).join(format!("_numa_{part}"));
+        let folder = root
+            .join(format!("_layer_{layer}"))
+            .join(format!("_numa_{part}"));
         let mut layout = Xxh3Default::new();
         cuts.iter().for_each(|cut| cut.describe(&mut layout));
-        Self { path: folder.join("experts.pack"), folder, layout: layout.digest(), fingerprint }
+        Self {
+            path: folder.join("experts.pack"),
+            folder,
+            layout: layout.digest(),
+            fingerprint,
+        }
     }
 
     /// Fills `buffer` from the file if that is valid. Otherwise `pack` fills it, and the result is saved.
@@ -85,7 +106,10 @@ impl Entry {
     ) -> Result<Loss> {
         match self.read(threads, buffer) {
             Ok(loss) => {
-                report.notes.push(format!("cache hit: {}", Escaped(&self.path.to_string_lossy())));
+                report.notes.push(format!(
+                    "cache hit: {}",
+                    Escaped(&self.path.to_string_lossy())
+                ));
                 return Ok(loss);
             }
             Err(why) => report.notes.push(format!("cache miss, packing: {why}")),
@@ -103,21 +127,25 @@ impl Entry {
         let fail = |why: &dyn std::fmt::Display| Error::io(&self.path, why);
         let read_at = |offset: usize, to: &mut [u8]| {
             let mut file = crate::checkpoint::open_file(&self.path)?;
-            file.seek(SeekFrom::Start(offset as u64)).and_then(|_| file.read_exact(to)).map_err(|cause| {
-                match cause.kind() {
+            file.seek(SeekFrom::Start(offset as u64))
+                .and_then(|_| file.read_exact(to))
+                .map_err(|cause| match cause.kind() {
                     io::ErrorKind::UnexpectedEof => fail(&"the file is truncated"),
                     _ => fail(&cause),
-                }
-            })
+                })
         };
         let mut header = Header::zeroed();
         read_at(0, bytemuck::bytes_of_mut(&mut header))?;
         match header {
-            Header { magic, .. } if magic != MAGIC => return Err(fail(&"not a file of packed weights")),
+            Header { magic, .. } if magic != MAGIC => {
+                return Err(fail(&"not a file of packed weights"));
+            }
             Header { version, .. } if version != VERSION => {
                 return Err(fail(&format_args!("unknown format version {version}")));
             }
-            Header { layout, bytes, .. } if layout != self.layout || bytes != buffer.len() as u64 => {
+            Header { layout, bytes, .. }
+                if layout != self.layout || bytes != buffer.len() as u64 =>
+            {
                 return Err(fail(&"packed for another shape, format or number of parts"));
             }
             Header { fingerprint, .. } if fingerprint != self.fingerprint => {
@@ -126,17 +154,27 @@ impl Entry {
             _ => {}
         }
         let mut hashes = vec![0; buffer.len().div_ceil(BLOCK)];
-        let outcome = threads.each(buffer.chunks_mut(BLOCK).zip(&mut hashes).enumerate(), |(index, (block, hash))| {
-            read_at(size_of::<Header>() + index * BLOCK, block)?;
-            *hash = xxh3_64(block);
-            Ok(())
-        });
+        let outcome = threads.each(
+            buffer.chunks_mut(BLOCK).zip(&mut hashes).enumerate(),
+            |(index, (block, hash))| {
+                read_at(size_of::<Header>() + index * BLOCK, block)?;
+                *hash = xxh3_64(block);
+                Ok(())
+            },
+        );
         let matches = |()| {
-            if header.checksum(&hashes) == header.checksum { Ok(()) } else { Err(fail(&"the checksum does not match")) }
+            if header.checksum(&hashes) == header.checksum {
+                Ok(())
+            } else {
+                Err(fail(&"the checksum does not match"))
+            }
         };
         // Packing expects zeros, which it leaves as padding.
         outcome.and_then(matches).inspect_err(|_| buffer.fill(0))?;
-        Ok(Loss { error: header.loss[0], weights: header.loss[1] })
+        Ok(Loss {
+            error: header.loss[0],
+            weights: header.loss[1],
+        })
     }
 
     /// Saves `buffer`. Writers take turns at one temporary name, so a killed one leaves at most one stray file.
@@ -165,7 +203,10 @@ impl Entry {
             let temporary = self.path.with_extension("tmp");
             lock.lock()?;
             let saved = File::create(&temporary)
-                .and_then(|mut file| file.write_all(bytemuck::bytes_of(&header)).and_then(|()| file.write_all(buffer)))
+                .and_then(|mut file| {
+                    file.write_all(bytemuck::bytes_of(&header))
+                        .and_then(|()| file.write_all(buffer))
+                })
                 .and_then(|()| fs::rename(&temporary, &self.path));
             saved.inspect_err(|_| drop(fs::remove_file(&temporary)))
         };

@@ -34,23 +34,35 @@ impl Options {
 
     /// Loads and runs on these threads.
     pub fn threads(self, threads: Threads) -> Self {
-        Self { threads: Some(threads), ..self }
+        Self {
+            threads: Some(threads),
+            ..self
+        }
     }
 
     /// Cuts every expert along its width into this many parts, which are dealt to the NUMA nodes.
     pub fn parts(self, parts: usize) -> Self {
-        Self { parts: Some(parts), ..self }
+        Self {
+            parts: Some(parts),
+            ..self
+        }
     }
 
     /// Keeps packed weights under this folder, and loads them from it when they are still valid.
     pub fn cache(self, folder: impl Into<PathBuf>) -> Self {
-        Self { cache: Some(folder.into()), ..self }
+        Self {
+            cache: Some(folder.into()),
+            ..self
+        }
     }
 
     /// Runs one entry of the kernel table at every token count.
     #[doc(hidden)]
     pub fn force(self, method: Method, target: Target) -> Self {
-        Self { forced: Some((method, target)), ..self }
+        Self {
+            forced: Some((method, target)),
+            ..self
+        }
     }
 }
 
@@ -95,17 +107,26 @@ impl Config {
     /// Before the activation, caps gate values at `limit`, and up values at `±limit`, as vLLM's fused call can.
     #[doc(hidden)]
     pub fn clamp(self, limit: f32) -> Self {
-        Self { clamp: limit, ..self }
+        Self {
+            clamp: limit,
+            ..self
+        }
     }
 
     /// Applies each routing weight to the expert's input instead of its output, as Llama-4 does.
     pub fn weight_on_input(self, on_input: bool) -> Self {
-        Self { weight_on_input: on_input, ..self }
+        Self {
+            weight_on_input: on_input,
+            ..self
+        }
     }
 
     /// Makes id `i` run expert `map[i]` of the weights, or nothing for `None`. Only the experts named are loaded.
     pub fn expert_map(self, map: impl IntoIterator<Item = Option<usize>>) -> Self {
-        Self { map: Some(map.into_iter().take(limits::EXPERTS + 1).collect()), ..self }
+        Self {
+            map: Some(map.into_iter().take(limits::EXPERTS + 1).collect()),
+            ..self
+        }
     }
 
     /// Sets the layer's index, which names its folder in the cache.
@@ -126,18 +147,35 @@ impl Config {
         within("expert width", self.width, limits::WIDTH)?;
         self.activation.check()?;
         if self.clamp.is_nan() || self.clamp <= 0.0 {
-            return Err(Error::mismatch("clamp limit", "a positive number", self.clamp));
+            return Err(Error::mismatch(
+                "clamp limit",
+                "a positive number",
+                self.clamp,
+            ));
         }
-        let map = self.map.clone().unwrap_or_else(|| (0..self.experts).map(Some).collect());
+        let map = self
+            .map
+            .clone()
+            .unwrap_or_else(|| (0..self.experts).map(Some).collect());
         within("length of the expert map", map.len(), limits::EXPERTS)?;
         if let Some(expert) = map.iter().flatten().find(|&&expert| expert >= self.experts) {
-            return Err(Error::mismatch("expert map", format_args!("experts below {}", self.experts), expert));
+            return Err(Error::mismatch(
+                "expert map",
+                format_args!("experts below {}", self.experts),
+                expert,
+            ));
         }
         let isa = self.options.isa.resolve()?;
         let threads = self.options.threads.clone().unwrap_or_default();
         let nodes = threads.machine().nodes().len().clamp(1, limits::PARTS);
         let parts = within("parts", self.options.parts.unwrap_or(nodes), limits::PARTS)?;
-        Ok(Plan { config: self, map, isa, threads, parts })
+        Ok(Plan {
+            config: self,
+            map,
+            isa,
+            threads,
+            parts,
+        })
     }
 }
 

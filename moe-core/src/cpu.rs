@@ -36,9 +36,12 @@ impl Isa {
     /// The set that will run: the best available for [`Isa::Auto`], otherwise `self` or the reason why it cannot.
     pub fn resolve(self) -> Result<Self> {
         if self == Self::Auto {
-            return Ok(Self::all().rfind(|isa| isa.base().check().is_ok()).unwrap_or(Self::Portable));
+            return Ok(Self::all()
+                .rfind(|isa| isa.base().check().is_ok())
+                .unwrap_or(Self::Portable));
         }
-        let refuse = |why| Error::unsupported(format_args!("cannot use instruction set {self}: {why}"));
+        let refuse =
+            |why| Error::unsupported(format_args!("cannot use instruction set {self}: {why}"));
         self.base().check().map(|()| self).map_err(refuse)
     }
 
@@ -71,7 +74,9 @@ impl Isa {
     /// The narrowest set that may use `target`.
     #[doc(hidden)]
     pub fn of(target: Target) -> Self {
-        Self::all().find(|isa| isa.targets().contains(&target)).unwrap_or(Self::Portable)
+        Self::all()
+            .find(|isa| isa.targets().contains(&target))
+            .unwrap_or(Self::Portable)
     }
 }
 
@@ -118,7 +123,11 @@ impl Target {
 
     /// Whether this process can run the target, and if not, why.
     pub fn check(self) -> Result<(), &'static str> {
-        if self == Self::Portable { Ok(()) } else { arch::check(self) }
+        if self == Self::Portable {
+            Ok(())
+        } else {
+            arch::check(self)
+        }
     }
 }
 

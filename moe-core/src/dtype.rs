@@ -64,7 +64,10 @@ impl Dtype {
 
     #[doc(hidden)]
     pub const fn is_integer(self) -> bool {
-        matches!(self, Self::I64 | Self::I32 | Self::U32 | Self::I16 | Self::U16 | Self::I8 | Self::U8)
+        matches!(
+            self,
+            Self::I64 | Self::I32 | Self::U32 | Self::I16 | Self::U16 | Self::I8 | Self::U8
+        )
     }
 
     /// The number that `bits` stands for. FP8 codes are left to their backend and give NaN.

@@ -45,11 +45,14 @@ impl Error {
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
         let mut message = message.to_string();
         if message.len() > 3 * KEPT_BYTES {
-            let middle =
-                message.floor_char_boundary(KEPT_BYTES)..message.ceil_char_boundary(message.len() - KEPT_BYTES);
+            let middle = message.floor_char_boundary(KEPT_BYTES)
+                ..message.ceil_char_boundary(message.len() - KEPT_BYTES);
             message.replace_range(middle, " ... ");
         }
-        Self { kind, message: Escaped(&message).to_string() }
+        Self {
+            kind,
+            message: Escaped(&message).to_string(),
+        }
     }
 
     #[doc(hidden)]
@@ -81,10 +84,17 @@ impl Error {
 
 /// Finds `name`, in any letter case, among `choices`; the error lists them.
 pub fn choose<T: Copy>(what: &str, name: &str, choices: &[(&str, T)]) -> Result<T> {
-    choices.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|&(_, value)| value).ok_or_else(|| {
-        let names: Vec<_> = choices.iter().map(|(known, _)| *known).collect();
-        Error::invalid(format_args!("unknown {what} `{name}`; valid names: {}", names.join(", ")))
-    })
+    choices
+        .iter()
+        .find(|(known, _)| known.eq_ignore_ascii_case(name))
+        .map(|&(_, value)| value)
+        .ok_or_else(|| {
+            let names: Vec<_> = choices.iter().map(|(known, _)| *known).collect();
+            Error::invalid(format_args!(
+                "unknown {what} `{name}`; valid names: {}",
+                names.join(", ")
+            ))
+        })
 }
 
 /// Refuses a count outside `1..=limit`.

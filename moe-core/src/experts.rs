@@ -23,23 +23,38 @@ impl<'a> Batch<'a> {
 
     /// Skips the ids for which `mask` is true, such as those that run on a GPU.
     pub fn mask(self, mask: &'a [bool]) -> Self {
-        Self { mask: Some(mask), ..self }
+        Self {
+            mask: Some(mask),
+            ..self
+        }
     }
 
     /// Gives each token's weight for the shared expert, which is otherwise 1.
     pub fn shared_weights(self, weights: &'a [f32]) -> Self {
-        Self { shared_weights: Some(weights), ..self }
+        Self {
+            shared_weights: Some(weights),
+            ..self
+        }
     }
 
     #[doc(hidden)]
     pub fn erased(hidden: Floats<'a>, ids: &'a [i32], weights: &'a [f32]) -> Self {
-        Self { hidden, ids, weights, mask: None, shared_weights: None }
+        Self {
+            hidden,
+            ids,
+            weights,
+            mask: None,
+            shared_weights: None,
+        }
     }
 }
 
 impl std::fmt::Debug for Batch<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Batch").field("ids", &self.ids).field("weights", &self.weights).finish_non_exhaustive()
+        f.debug_struct("Batch")
+            .field("ids", &self.ids)
+            .field("weights", &self.weights)
+            .finish_non_exhaustive()
     }
 }
 
@@ -55,12 +70,22 @@ impl Experts {
     /// Overwrites `output`, `[T, H]`, with each token's weighted sum of its experts.
     ///
     /// On one instruction set and number of parts, the same call gives the same bits with any number of threads.
-    pub fn forward<T: Float>(&self, workspace: &mut Workspace, batch: Batch, output: &mut [T]) -> Result<()> {
+    pub fn forward<T: Float>(
+        &self,
+        workspace: &mut Workspace,
+        batch: Batch,
+        output: &mut [T],
+    ) -> Result<()> {
         self.forward_erased(workspace, batch, FloatsMut::new(output))
     }
 
     #[doc(hidden)]
-    pub fn forward_erased(&self, workspace: &mut Workspace, batch: Batch, output: FloatsMut) -> Result<()> {
+    pub fn forward_erased(
+        &self,
+        workspace: &mut Workspace,
+        batch: Batch,
+        output: FloatsMut,
+    ) -> Result<()> {
         let tokens = self.tokens_in(batch.hidden.count(), output.count())?;
         let ids = self.blueprint.slots.len();
         let pairs = tokens * self.blueprint.plan.config.top_k;
@@ -68,14 +93,30 @@ impl Experts {
             ("expert ids", pairs, Some(batch.ids.len())),
             ("routing weights", pairs, Some(batch.weights.len())),
             ("expert mask", ids, batch.mask.map(<[bool]>::len)),
-            ("shared weights", if self.blueprint.shared { tokens } else { 0 }, batch.shared_weights.map(<[f32]>::len)),
+            (
+                "shared weights",
+                if self.blueprint.shared { tokens } else { 0 },
+                batch.shared_weights.map(<[f32]>::len),
+            ),
         ] {
             if let Some(found) = found.filter(|&found| found != expected) {
-                return Err(Error::mismatch(name, format_args!("{expected} values"), found));
+                return Err(Error::mismatch(
+                    name,
+                    format_args!("{expected} values"),
+                    found,
+                ));
             }
         }
-        if let Some(id) = batch.ids.iter().find(|&&id| !(-1..ids as i32).contains(&id)) {
-            return Err(Error::mismatch("expert ids", format_args!("-1 to {}", ids - 1), id));
+        if let Some(id) = batch
+            .ids
+            .iter()
+            .find(|&&id| !(-1..ids as i32).contains(&id))
+        {
+            return Err(Error::mismatch(
+                "expert ids",
+                format_args!("-1 to {}", ids - 1),
+                id,
+            ));
         }
         driver::forward(self, workspace, batch, tokens, output)
     }
@@ -85,10 +126,18 @@ impl Experts {
     pub fn tokens_in(&self, hidden: usize, output: usize) -> Result<usize> {
         let width = self.hidden_size();
         if !hidden.is_multiple_of(width) {
-            return Err(Error::mismatch("hidden states", format_args!("a multiple of {width} values"), hidden));
+            return Err(Error::mismatch(
+                "hidden states",
+                format_args!("a multiple of {width} values"),
+                hidden,
+            ));
         }
         if output != hidden {
-            return Err(Error::mismatch("output", format_args!("{hidden} values"), output));
+            return Err(Error::mismatch(
+                "output",
+                format_args!("{hidden} values"),
+                output,
+            ));
         }
         Ok(hidden / width)
     }
@@ -160,6 +209,8 @@ impl Experts {
 
 impl std::fmt::Debug for Experts {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Experts").field("config", &self.blueprint.plan.config).finish_non_exhaustive()
+        f.debug_struct("Experts")
+            .field("config", &self.blueprint.plan.config)
+            .finish_non_exhaustive()
     }
 }

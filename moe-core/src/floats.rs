@@ -20,13 +20,18 @@ pub struct Floats<'a> {
 impl<'a> Floats<'a> {
     /// Erases the element type of `values`.
     pub fn new<T: Float>(values: &'a [T]) -> Self {
-        Self { dtype: T::DTYPE, bytes: bytemuck::cast_slice(values) }
+        Self {
+            dtype: T::DTYPE,
+            bytes: bytemuck::cast_slice(values),
+        }
     }
 
     /// Views aligned `bytes`, if `dtype` is that of a [`Float`].
     pub fn from_bytes(dtype: Dtype, bytes: &'a [u8]) -> Option<Self> {
-        let aligned = bytes.as_ptr().addr().is_multiple_of(dtype.size()) && bytes.len().is_multiple_of(dtype.size());
-        (aligned && matches!(dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16)).then_some(Self { dtype, bytes })
+        let aligned = bytes.as_ptr().addr().is_multiple_of(dtype.size())
+            && bytes.len().is_multiple_of(dtype.size());
+        (aligned && matches!(dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16))
+            .then_some(Self { dtype, bytes })
     }
 
     /// How many values there are.
@@ -37,7 +42,10 @@ impl<'a> Floats<'a> {
     /// The values in `range`.
     pub fn slice(self, range: Range<usize>) -> Self {
         let size = self.dtype.size();
-        Self { dtype: self.dtype, bytes: &self.bytes[range.start * size..range.end * size] }
+        Self {
+            dtype: self.dtype,
+            bytes: &self.bytes[range.start * size..range.end * size],
+        }
     }
 }
 
@@ -50,12 +58,17 @@ pub struct FloatsMut<'a> {
 impl<'a> FloatsMut<'a> {
     /// Erases the element type of `values`.
     pub fn new<T: Float>(values: &'a mut [T]) -> Self {
-        Self { dtype: T::DTYPE, bytes: bytemuck::cast_slice_mut(values) }
+        Self {
+            dtype: T::DTYPE,
+            bytes: bytemuck::cast_slice_mut(values),
+        }
     }
 
     /// See [`Floats::from_bytes`].
     pub fn from_bytes(dtype: Dtype, bytes: &'a mut [u8]) -> Option<Self> {
-        Floats::from_bytes(dtype, bytes).is_some().then_some(Self { dtype, bytes })
+        Floats::from_bytes(dtype, bytes)
+            .is_some()
+            .then_some(Self { dtype, bytes })
     }
 
     /// How many values there are.
@@ -66,6 +79,9 @@ impl<'a> FloatsMut<'a> {
     /// The values in `range`.
     pub fn slice(&mut self, range: Range<usize>) -> FloatsMut<'_> {
         let size = self.dtype.size();
-        FloatsMut { dtype: self.dtype, bytes: &mut self.bytes[range.start * size..range.end * size] }
+        FloatsMut {
+            dtype: self.dtype,
+            bytes: &mut self.bytes[range.start * size..range.end * size],
+        }
     }
 }

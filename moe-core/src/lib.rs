@@ -75,7 +75,9 @@ pub use workspace::Workspace;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::backend::View;
-    pub use crate::checkpoint::{CONFIG, INDEX, SINGLE, prefix::Prefix, settings::Settings, shard::Shard};
+    pub use crate::checkpoint::{
+        CONFIG, INDEX, SINGLE, prefix::Prefix, settings::Settings, shard::Shard,
+    };
     pub use crate::cpu::Target;
     pub use crate::display::{Escaped, Size};
     pub use crate::driver::vector::widen;
@@ -106,9 +108,9 @@ pub mod internal {
 macro_rules! export_api {
     () => {
         pub use $crate::{
-            Activation, Backend, Batch, Checked, Checkpoint, Config, Dtype, Element, Error, ErrorKind, Experts, Float,
-            Isa, Mlp, Options, Orientation, Packing, Plan, Precision, Projection, Result, Tensor, Threads, Weights,
-            Workspace, bf16, f16,
+            Activation, Backend, Batch, Checked, Checkpoint, Config, Dtype, Element, Error,
+            ErrorKind, Experts, Float, Isa, Mlp, Options, Orientation, Packing, Plan, Precision,
+            Projection, Result, Tensor, Threads, Weights, Workspace, bf16, f16,
         };
     };
 }

@@ -27,8 +27,14 @@ pub struct Json {
 }
 
 /// `config.json`.
-pub const CONFIG: Json = Json { bytes: 32 << 20, values: 1 << 19 };
+pub const CONFIG: Json = Json {
+    bytes: 32 << 20,
+    values: 1 << 19,
+};
 /// A shard index, or the header of one safetensors file.
-pub const INDEX: Json = Json { bytes: 128 << 20, values: 1 << 20 };
+pub const INDEX: Json = Json {
+    bytes: 128 << 20,
+    values: 1 << 20,
+};
 /// Bytes of one string in any of them.
 pub const STRING_BYTES: usize = 8 << 20;

@@ -24,17 +24,36 @@ pub struct Linear {
 
 impl Linear {
     /// Copies `weight` and `bias`, which must be finite and have this shape.
-    pub fn new(weight: &Tensor, bias: Option<&Tensor>, [rows, columns]: [usize; 2]) -> Result<Self> {
+    pub fn new(
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        [rows, columns]: [usize; 2],
+    ) -> Result<Self> {
         let values = weight.expect_shape(&[rows, columns])?.to_finite()?;
-        let bias = bias.map_or_else(|| Ok(vec![0.0; rows]), |bias| bias.expect_shape(&[rows])?.to_finite())?;
+        let bias = bias.map_or_else(
+            || Ok(vec![0.0; rows]),
+            |bias| bias.expect_shape(&[rows])?.to_finite(),
+        )?;
         let narrow = weight.dtype() == Dtype::BF16;
         let padding = columns.next_multiple_of(LANES) - columns;
         let mut weights = Vec::new();
-        crate::memory::reserve(&mut weights, rows * (columns + padding) * if narrow { 2 } else { 4 }, weight.name())?;
-        for value in values.chunks(columns).flat_map(|row| row.iter().chain(&[0.0; LANES][..padding])) {
+        crate::memory::reserve(
+            &mut weights,
+            rows * (columns + padding) * if narrow { 2 } else { 4 },
+            weight.name(),
+        )?;
+        for value in values
+            .chunks(columns)
+            .flat_map(|row| row.iter().chain(&[0.0; LANES][..padding]))
+        {
             weights.extend_from_slice(&value.to_le_bytes()[if narrow { 2 } else { 0 }..]);
         }
-        Ok(Self { columns, weights, narrow, bias })
+        Ok(Self {
+            columns,
+            weights,
+            narrow,
+            bias,
+        })
     }
 
     /// Fills `out`, `[tokens, rows]`. `spare` must have room for [`FEW_TOKENS`] tokens of it, or all of them if fewer.
@@ -48,21 +67,47 @@ impl Linear {
     ) -> Result<()> {
         let (rows, tokens) = (self.bias.len(), hidden.count() / self.columns);
         if tokens > FEW_TOKENS {
-            return threads.each(out.chunks_mut(2 * TILE * rows).enumerate(), |(index, out)| {
-                let first = index * 2 * TILE * self.columns;
-                let hidden = hidden.slice(first..first + out.len() / rows * self.columns);
-                dispatch(isa, Product { linear: self, hidden, first_row: 0, strides: [rows, 1], out });
-                Ok(())
-            });
+            return threads.each(
+                out.chunks_mut(2 * TILE * rows).enumerate(),
+                |(index, out)| {
+                    let first = index * 2 * TILE * self.columns;
+                    let hidden = hidden.slice(first..first + out.len() / rows * self.columns);
+                    dispatch(
+                        isa,
+                        Product {
+                            linear: self,
+                            hidden,
+                            first_row: 0,
+                            strides: [rows, 1],
+                            out,
+                        },
+                    );
+                    Ok(())
+                },
+            );
         }
         let share = TASK_WEIGHTS.div_ceil(self.columns);
         let spare = &mut spare[..out.len()];
-        threads.each(spare.chunks_mut(share * tokens.max(1)).enumerate(), |(index, out)| {
-            dispatch(isa, Product { linear: self, hidden, first_row: index * share, strides: [1, tokens], out });
-            Ok(())
-        })?;
+        threads.each(
+            spare.chunks_mut(share * tokens.max(1)).enumerate(),
+            |(index, out)| {
+                dispatch(
+                    isa,
+                    Product {
+                        linear: self,
+                        hidden,
+                        first_row: index * share,
+                        strides: [1, tokens],
+                        out,
+                    },
+                );
+                Ok(())
+            },
+        )?;
         for (token, out) in out.chunks_mut(rows).enumerate() {
-            out.iter_mut().zip(spare[token..].iter().step_by(tokens)).for_each(|(out, value)| *out = *value);
+            out.iter_mut()
+                .zip(spare[token..].iter().step_by(tokens))
+                .for_each(|(out, value)| *out = *value);
         }
         Ok(())
     }
@@ -89,11 +134,15 @@ impl Product<'_> {
             let vectors = columns.div_ceil(LANES).min(DEPTH / LANES);
             for token in 0..TOKENS {
                 let start = (first_token + token) * linear.columns + first;
-                widen(s, self.hidden.slice(start..start + columns), values[token][..vectors].as_flattened_mut());
+                widen(
+                    s,
+                    self.hidden.slice(start..start + columns),
+                    values[token][..vectors].as_flattened_mut(),
+                );
             }
             for row in 0..rows {
-                let bytes =
-                    &linear.weights[((self.first_row + row) * padded + first) * size..][..vectors * LANES * size];
+                let bytes = &linear.weights[((self.first_row + row) * padded + first) * size..]
+                    [..vectors * LANES * size];
                 let mut sums = [s.zero(); TOKENS];
                 for index in 0..vectors {
                     s.prefetch(bytes.as_ptr().wrapping_add((padded + index * LANES) * size));
@@ -102,12 +151,19 @@ impl Product<'_> {
                         false => s.load_bytes(&bytes.as_chunks().0[index]),
                     };
                     for token in 0..TOKENS {
-                        sums[token] = s.mul_add(weights, s.load(&values[token][index]), sums[token]);
+                        sums[token] =
+                            s.mul_add(weights, s.load(&values[token][index]), sums[token]);
                     }
                 }
                 for token in 0..TOKENS {
-                    let out = &mut self.out[(first_token + token) * self.strides[0] + row * self.strides[1]];
-                    *out = s.total(sums[token]) + if first == 0 { linear.bias[self.first_row + row] } else { *out };
+                    let out = &mut self.out
+                        [(first_token + token) * self.strides[0] + row * self.strides[1]];
+                    *out = s.total(sums[token])
+                        + if first == 0 {
+                            linear.bias[self.first_row + row]
+                        } else {
+                            *out
+                        };
                 }
             }
         }

@@ -23,13 +23,19 @@ pub struct Checked<'a> {
 impl Checked<'_> {
     /// Bytes that the packed weights will take.
     pub fn weight_bytes(&self) -> usize {
-        self.part_bytes.iter().fold(0, |sum, &bytes| sum.saturating_add(bytes))
+        self.part_bytes
+            .iter()
+            .fold(0, |sum, &bytes| sum.saturating_add(bytes))
     }
 
     /// Bytes of codes, scales and zero points that loading will read.
     #[doc(hidden)]
     pub fn source_bytes(&self) -> usize {
-        self.sources.iter().flat_map(|source| source.grids()).map(|grid| grid.tensor.byte_count()).sum()
+        self.sources
+            .iter()
+            .flat_map(|source| source.grids())
+            .map(|grid| grid.tensor.byte_count())
+            .sum()
     }
 
     /// Bytes of [`Workspace`](crate::Workspace) that a batch of `tokens` needs. It stops growing at a few thousand.
@@ -57,10 +63,17 @@ impl Checked<'_> {
     /// As [`Self::load`], calling `progress` from any thread with the packed bytes done so far.
     pub fn load_with(mut self, progress: &(dyn Fn(usize) + Sync)) -> Result<Experts> {
         let plan = &self.blueprint.plan;
-        plan.threads.machine().check_memory("the weights", self.weight_bytes())?;
+        plan.threads
+            .machine()
+            .check_memory("the weights", self.weight_bytes())?;
         // Scales are few, so a bad one need not wait for the weights before it to be packed.
-        plan.threads.each(self.sources.iter(), |source| source.check_scales())?;
-        let mut parts = self.part_bytes.iter().map(|&bytes| Buffer::new(bytes)).collect::<Result<Vec<_>>>()?;
+        plan.threads
+            .each(self.sources.iter(), |source| source.check_scales())?;
+        let mut parts = self
+            .part_bytes
+            .iter()
+            .map(|&bytes| Buffer::new(bytes))
+            .collect::<Result<Vec<_>>>()?;
         let cache = match &plan.config.options.cache {
             Some(root) => Some((root, cache::fingerprint(&plan.threads, &self.sources)?)),
             None => None,
@@ -73,7 +86,8 @@ impl Checked<'_> {
             if let Some(node) = plan.threads.machine().node_for(part, plan.parts) {
                 buffer.prefer_node(node.id);
             }
-            let pack = |buffer: &mut [u8]| self.pack(cuts, buffer, &|packed| progress(done + packed));
+            let pack =
+                |buffer: &mut [u8]| self.pack(cuts, buffer, &|packed| progress(done + packed));
             loss += match cache {
                 Some((root, fingerprint)) => {
                     let entry = Entry::new(root, plan.config.layer, part, cuts, fingerprint);
@@ -88,16 +102,29 @@ impl Checked<'_> {
             matrix.wild = is_wild(&matrix.layout, &parts[part][matrix.bytes.clone()]);
         }
         let quantized = self.cuts[0].iter().any(|cut| cut.quantizer.is_some());
-        let weight_error = quantized.then(|| (loss.error / loss.weights.max(f64::MIN_POSITIVE)).sqrt());
-        Ok(Experts { blueprint: self.blueprint, parts, weight_error, cache: report })
+        let weight_error =
+            quantized.then(|| (loss.error / loss.weights.max(f64::MIN_POSITIVE)).sqrt());
+        Ok(Experts {
+            blueprint: self.blueprint,
+            parts,
+            weight_error,
+            cache: report,
+        })
     }
 
-    fn pack(&self, cuts: &[Cut], mut buffer: &mut [u8], progress: &(dyn Fn(usize) + Sync)) -> Result<Loss> {
+    fn pack(
+        &self,
+        cuts: &[Cut],
+        mut buffer: &mut [u8],
+        progress: &(dyn Fn(usize) + Sync),
+    ) -> Result<Loss> {
         let (plan, mut tasks) = (&self.blueprint.plan, Vec::new());
         for cut in cuts {
             let strip_bytes = cut.layout().strip_bytes();
             let strips = TASK_BYTES.div_ceil(strip_bytes);
-            let bytes = buffer.split_off_mut(..cut.bytes()).expect("sized in phase two");
+            let bytes = buffer
+                .split_off_mut(..cut.bytes())
+                .expect("sized in phase two");
             tasks.extend(
                 bytes
                     .chunks_mut(strips * strip_bytes)
@@ -106,11 +133,12 @@ impl Checked<'_> {
             );
         }
         let done = AtomicUsize::new(0);
-        plan.threads.each(tasks.iter_mut(), |(cut, first, out, loss)| {
-            *loss = cut.pack(plan.isa, *first, out)?;
-            progress(done.fetch_add(out.len(), Relaxed) + out.len());
-            Ok(())
-        })?;
+        plan.threads
+            .each(tasks.iter_mut(), |(cut, first, out, loss)| {
+                *loss = cut.pack(plan.isa, *first, out)?;
+                progress(done.fetch_add(out.len(), Relaxed) + out.len());
+                Ok(())
+            })?;
         let mut total = Loss::default();
         tasks.iter().for_each(|task| total += task.3);
         Ok(total)
@@ -119,6 +147,8 @@ impl Checked<'_> {
 
 impl std::fmt::Debug for Checked<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Checked").field("weight_bytes", &self.weight_bytes()).finish_non_exhaustive()
+        f.debug_struct("Checked")
+            .field("weight_bytes", &self.weight_bytes())
+            .finish_non_exhaustive()
     }
 }

@@ -13,7 +13,10 @@ const PAGE: usize = 64 << 10;
 const LARGE: usize = 64 << 20;
 
 fn out_of_memory(bytes: usize, cause: impl Display) -> Error {
-    Error::new(ErrorKind::OutOfMemory, format_args!("cannot allocate {bytes} bytes: {cause}"))
+    Error::new(
+        ErrorKind::OutOfMemory,
+        format_args!("cannot allocate {bytes} bytes: {cause}"),
+    )
 }
 
 /// Makes room for `count` more values, with an error where `Vec` would abort or the system would kill the process.
@@ -22,9 +25,13 @@ fn out_of_memory(bytes: usize, cause: impl Display) -> Error {
 pub fn reserve<T>(values: &mut Vec<T>, count: usize, subject: impl Display) -> Result<()> {
     let bytes = count.saturating_mul(size_of::<T>());
     if bytes >= LARGE {
-        Machine::host().check_memory("the values", bytes).map_err(|error| error.about(&subject))?;
+        Machine::host()
+            .check_memory("the values", bytes)
+            .map_err(|error| error.about(&subject))?;
     }
-    values.try_reserve_exact(count).map_err(|cause| out_of_memory(bytes, cause).about(subject))
+    values
+        .try_reserve_exact(count)
+        .map_err(|cause| out_of_memory(bytes, cause).about(subject))
 }
 
 /// Zeroed bytes that end at a guard page, so an overrun faults. The start is as aligned as the length.
@@ -50,9 +57,16 @@ impl Buffer {
         #[cfg(unix)]
         // SAFETY: the guard lies in this mapping, and outside the range that is handed out.
         unsafe {
-            libc::mprotect(map.as_ptr().add(end).cast_mut().cast(), PAGE, libc::PROT_NONE)
+            libc::mprotect(
+                map.as_ptr().add(end).cast_mut().cast(),
+                PAGE,
+                libc::PROT_NONE,
+            )
         };
-        Ok(Self { map: Some(map), range: end - len..end })
+        Ok(Self {
+            map: Some(map),
+            range: end - len..end,
+        })
     }
 
     /// Grows to at least `len` bytes. The contents are not kept.
@@ -92,12 +106,16 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        self.map.as_ref().map_or(&[], |map| &map[self.range.clone()])
+        self.map
+            .as_ref()
+            .map_or(&[], |map| &map[self.range.clone()])
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        self.map.as_mut().map_or(&mut [], |map| &mut map[self.range.clone()])
+        self.map
+            .as_mut()
+            .map_or(&mut [], |map| &mut map[self.range.clone()])
     }
 }

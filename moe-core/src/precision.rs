@@ -19,7 +19,11 @@ impl Precision {
 
     /// The relative L2 error allowed for a whole output and for its worst token.
     pub fn budget(self) -> (f64, f64) {
-        if self == Self::Fast { (2.5e-2, 6e-2) } else { (5e-3, 1.2e-2) }
+        if self == Self::Fast {
+            (2.5e-2, 6e-2)
+        } else {
+            (5e-3, 1.2e-2)
+        }
     }
 }
 

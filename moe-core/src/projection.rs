@@ -90,27 +90,42 @@ impl<'a> Projection<'a> {
 
     /// Adds the scales of quantized weights.
     pub fn scales(self, scales: Tensor<'a>) -> Self {
-        Self { scales: Some(scales), ..self }
+        Self {
+            scales: Some(scales),
+            ..self
+        }
     }
 
     /// Adds zero points.
     pub fn zeros(self, zeros: Tensor<'a>) -> Self {
-        Self { zeros: Some(zeros), ..self }
+        Self {
+            zeros: Some(zeros),
+            ..self
+        }
     }
 
     /// Adds the group of each input, as in GPTQ's `g_idx`.
     pub fn group_index(self, index: Tensor<'a>) -> Self {
-        Self { group_index: Some(index), ..self }
+        Self {
+            group_index: Some(index),
+            ..self
+        }
     }
 
     /// Adds a bias for each output.
     pub fn bias(self, bias: Tensor<'a>) -> Self {
-        Self { bias: Some(bias), ..self }
+        Self {
+            bias: Some(bias),
+            ..self
+        }
     }
 
     /// States the order of the dimensions.
     pub fn orientation(self, orientation: Orientation) -> Self {
-        Self { orientation, ..self }
+        Self {
+            orientation,
+            ..self
+        }
     }
 
     /// States how integer codes are packed.
@@ -135,20 +150,41 @@ impl<'a> Projection<'a> {
     }
 
     /// Has `backend` read this as a matrix of `shape`. If it fits none of the schemes, the error is the first one's.
-    pub(crate) fn source(&self, backend: &dyn Backend, shape: [usize; 2], halves: bool) -> Result<Source<'a>> {
+    pub(crate) fn source(
+        &self,
+        backend: &dyn Backend,
+        shape: [usize; 2],
+        halves: bool,
+    ) -> Result<Source<'a>> {
         if let Some(declared) = &self.declared_shape {
             let found = declared.expect_shape(&[2])?.to_i64()?;
             if found != shape.map(|len| len as i64) {
-                return Err(Error::mismatch(declared.name(), format_args!("{shape:?}"), format_args!("{found:?}")));
+                return Err(Error::mismatch(
+                    declared.name(),
+                    format_args!("{shape:?}"),
+                    format_args!("{found:?}"),
+                ));
             }
         }
-        let tries = self.schemes.iter().map(|&stated| backend.read(&View { halves, ..View::new(self, stated, shape) }));
-        tries.reduce(|first, next| first.or_else(|error| next.or(Err(error)))).expect("a projection has a scheme")
+        let tries = self.schemes.iter().map(|&stated| {
+            backend.read(&View {
+                halves,
+                ..View::new(self, stated, shape)
+            })
+        });
+        tries
+            .reduce(|first, next| first.or_else(|error| next.or(Err(error))))
+            .expect("a projection has a scheme")
     }
 
     /// The projection of one of `count` stacked experts.
     pub(crate) fn unstack(&self, expert: usize, count: usize) -> Result<Self> {
-        let one = |tensor: &Option<Tensor<'a>>| tensor.as_ref().map(|tensor| tensor.unstack(expert, count)).transpose();
+        let one = |tensor: &Option<Tensor<'a>>| {
+            tensor
+                .as_ref()
+                .map(|tensor| tensor.unstack(expert, count))
+                .transpose()
+        };
         Ok(Self {
             weight: self.weight.unstack(expert, count)?,
             scales: one(&self.scales)?,

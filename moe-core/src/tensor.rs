@@ -51,22 +51,50 @@ impl<'a> Tensor<'a> {
     }
 
     /// Views `bytes` with one stride per dimension, counted in elements.
-    pub fn strided(bytes: &'a [u8], dtype: Dtype, shape: &[usize], strides: &[usize]) -> Result<Self> {
+    pub fn strided(
+        bytes: &'a [u8],
+        dtype: Dtype,
+        shape: &[usize],
+        strides: &[usize],
+    ) -> Result<Self> {
         if strides.len() != shape.len() {
-            return Err(Error::mismatch("strides", format_args!("one for each of {shape:?}"), strides.len()));
+            return Err(Error::mismatch(
+                "strides",
+                format_args!("one for each of {shape:?}"),
+                strides.len(),
+            ));
         }
         byte_count(dtype, shape)?;
         // A dimension of one element never moves, whatever its stride says.
-        let in_bytes =
-            |(&stride, &len): (&usize, &usize)| if len > 1 { stride.saturating_mul(dtype.size()) } else { 0 };
+        let in_bytes = |(&stride, &len): (&usize, &usize)| {
+            if len > 1 {
+                stride.saturating_mul(dtype.size())
+            } else {
+                0
+            }
+        };
         let strides: Vec<_> = strides.iter().zip(shape).map(in_bytes).collect();
-        let steps = strides.iter().zip(shape).map(|(stride, len)| stride.saturating_mul(len.saturating_sub(1)));
+        let steps = strides
+            .iter()
+            .zip(shape)
+            .map(|(stride, len)| stride.saturating_mul(len.saturating_sub(1)));
         let end = steps.fold(dtype.size(), usize::saturating_add);
         if end > bytes.len() {
             let what = format_args!("{dtype} {shape:?} with these strides");
-            return Err(Error::mismatch(what, format_args!("at least {end} bytes"), bytes.len()));
+            return Err(Error::mismatch(
+                what,
+                format_args!("at least {end} bytes"),
+                bytes.len(),
+            ));
         }
-        Ok(Self { name: "tensor".into(), dtype, shape: shape.to_vec(), strides, start: 0, data: Data::Memory(bytes) })
+        Ok(Self {
+            name: "tensor".into(),
+            dtype,
+            shape: shape.to_vec(),
+            strides,
+            start: 0,
+            data: Data::Memory(bytes),
+        })
     }
 
     pub(crate) fn in_file(extent: Extent, dtype: Dtype, shape: &[usize]) -> Result<Self> {
@@ -77,13 +105,24 @@ impl<'a> Tensor<'a> {
     fn row_major(data: Data<'a>, len: usize, dtype: Dtype, shape: &[usize]) -> Result<Self> {
         let needed = byte_count(dtype, shape)?;
         if needed != len {
-            return Err(Error::mismatch(format_args!("{dtype} {shape:?}"), format_args!("{needed} bytes"), len));
+            return Err(Error::mismatch(
+                format_args!("{dtype} {shape:?}"),
+                format_args!("{needed} bytes"),
+                len,
+            ));
         }
         let mut strides = vec![dtype.size(); shape.len()];
         for axis in (1..shape.len()).rev() {
             strides[axis - 1] = strides[axis] * shape[axis];
         }
-        Ok(Self { name: "tensor".into(), dtype, shape: shape.to_vec(), strides, start: 0, data })
+        Ok(Self {
+            name: "tensor".into(),
+            dtype,
+            shape: shape.to_vec(),
+            strides,
+            start: 0,
+            data,
+        })
     }
 
     /// Sets the name that error messages use.
@@ -112,7 +151,11 @@ impl<'a> Tensor<'a> {
 
     /// The error for a tensor that is not what `expected` describes.
     pub fn unexpected(&self, expected: impl fmt::Display) -> Error {
-        Error::mismatch(&self.name, expected, format_args!("{} {:?}", self.dtype, self.shape))
+        Error::mismatch(
+            &self.name,
+            expected,
+            format_args!("{} {:?}", self.dtype, self.shape),
+        )
     }
 
     /// Bytes that the elements take, gaps not counted.
@@ -129,30 +172,47 @@ impl<'a> Tensor<'a> {
 
     /// The same elements in `shape`, which may differ only by dimensions of length one.
     pub fn shaped(&self, shape: &[usize]) -> Option<Self> {
-        let mut long = self.shape.iter().zip(&self.strides).filter(|(len, _)| **len != 1);
+        let mut long = self
+            .shape
+            .iter()
+            .zip(&self.strides)
+            .filter(|(len, _)| **len != 1);
         let stride = |&len: &usize| match len {
             1 => Some(0),
-            _ => long.next().filter(|(own, _)| **own == len).map(|(_, stride)| *stride),
+            _ => long
+                .next()
+                .filter(|(own, _)| **own == len)
+                .map(|(_, stride)| *stride),
         };
         let strides = shape.iter().map(stride).collect::<Option<Vec<_>>>()?;
-        long.next().is_none().then(|| Self { shape: shape.to_vec(), strides, ..self.clone() })
+        long.next().is_none().then(|| Self {
+            shape: shape.to_vec(),
+            strides,
+            ..self.clone()
+        })
     }
 
     /// As [`Self::shaped`], with an error for any other shape.
     pub fn expect_shape(&self, shape: &[usize]) -> Result<Self> {
-        self.shaped(shape).ok_or_else(|| self.unexpected(format_args!("shape {shape:?}")))
+        self.shaped(shape)
+            .ok_or_else(|| self.unexpected(format_args!("shape {shape:?}")))
     }
 
     /// The first `len` elements along `axis`, if there are that many.
     pub fn narrowed(&self, axis: usize, len: usize) -> Option<Self> {
         let mut narrowed = self.clone();
-        *narrowed.shape.get_mut(axis).filter(|own| **own >= len && len > 0)? = len;
+        *narrowed
+            .shape
+            .get_mut(axis)
+            .filter(|own| **own >= len && len > 0)? = len;
         Some(narrowed)
     }
 
     /// Joins the last two dimensions if they lie one after the other in memory.
     pub fn join_last(&self) -> Option<Self> {
-        let [.., outer, inner] = self.shape[..] else { return None };
+        let [.., outer, inner] = self.shape[..] else {
+            return None;
+        };
         let mut joined = self.clone();
         joined.shape.pop();
         let inner_stride = joined.strides.pop()?;
@@ -174,7 +234,12 @@ impl<'a> Tensor<'a> {
             return Err(self.unexpected(format_args!("{count} experts along the first dimension")));
         }
         let (shape, strides) = (self.shape[1..].to_vec(), self.strides[1..].to_vec());
-        Ok(Self { shape, strides, start: self.start + index * self.strides[0], ..self.clone() })
+        Ok(Self {
+            shape,
+            strides,
+            start: self.start + index * self.strides[0],
+            ..self.clone()
+        })
     }
 
     pub(crate) fn stride(&self, axis: usize) -> usize {
@@ -183,7 +248,12 @@ impl<'a> Tensor<'a> {
 
     /// Bytes from the first element to the end of the last.
     pub(crate) fn span(&self) -> usize {
-        self.shape.iter().zip(&self.strides).map(|(len, stride)| (len - 1) * stride).sum::<usize>() + self.dtype.size()
+        self.shape
+            .iter()
+            .zip(&self.strides)
+            .map(|(len, stride)| (len - 1) * stride)
+            .sum::<usize>()
+            + self.dtype.size()
     }
 
     /// The bytes in `range`, counted from the first element.
@@ -207,7 +277,12 @@ impl<'a> Tensor<'a> {
                 start += row % outer[axis] * self.strides[axis];
                 row /= outer[axis];
             }
-            (0..len).for_each(|i| visit(read_bits(&bytes[start + i * stride..], self.dtype.size() * 8)));
+            (0..len).for_each(|i| {
+                visit(read_bits(
+                    &bytes[start + i * stride..],
+                    self.dtype.size() * 8,
+                ))
+            });
         }
         Ok(())
     }
@@ -224,7 +299,11 @@ impl<'a> Tensor<'a> {
     pub fn to_finite(&self) -> Result<Vec<f32>> {
         let values = self.to_f32()?;
         match values.iter().position(|value| !value.is_finite()) {
-            Some(at) => Err(Error::mismatch(&self.name, "finite values", format_args!("{} at index {at}", values[at]))),
+            Some(at) => Err(Error::mismatch(
+                &self.name,
+                "finite values",
+                format_args!("{} at index {at}", values[at]),
+            )),
             None => Ok(values),
         }
     }
@@ -263,8 +342,16 @@ pub(crate) fn read_bits(bytes: &[u8], bits: usize) -> u64 {
 }
 
 fn byte_count(dtype: Dtype, shape: &[usize]) -> Result<usize> {
-    let bytes = shape.iter().try_fold(dtype.size(), |bytes, &len| bytes.checked_mul(len));
-    bytes.filter(|bytes| (1..1 << 56).contains(bytes)).ok_or_else(|| {
-        Error::mismatch("shape", "at least one element and less than 2^56 bytes", format_args!("{dtype} {shape:?}"))
-    })
+    let bytes = shape
+        .iter()
+        .try_fold(dtype.size(), |bytes, &len| bytes.checked_mul(len));
+    bytes
+        .filter(|bytes| (1..1 << 56).contains(bytes))
+        .ok_or_else(|| {
+            Error::mismatch(
+                "shape",
+                "at least one element and less than 2^56 bytes",
+                format_args!("{dtype} {shape:?}"),
+            )
+        })
 }

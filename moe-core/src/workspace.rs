@@ -27,7 +27,11 @@ impl Workspace {
 
     /// Lends `bytes` more, for a router's results, beside the workspace itself.
     #[doc(hidden)]
-    pub fn with_routing(&mut self, bytes: usize, run: impl FnOnce(&mut Self, &mut [u8]) -> Result<()>) -> Result<()> {
+    pub fn with_routing(
+        &mut self,
+        bytes: usize,
+        run: impl FnOnce(&mut Self, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
         self.routing.grow(bytes)?;
         let mut routing = std::mem::take(&mut self.routing);
         let outcome = run(self, &mut routing[..bytes]);

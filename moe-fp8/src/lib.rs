@@ -38,7 +38,10 @@ impl Backend for Fp8 {
         match view.weight.dtype() {
             Dtype::F8E4M3 | Dtype::U8 => view.require_symmetric()?,
             Dtype::F8E5M2 => {
-                return Err(Error::unsupported(format_args!("{}: FP8 e5m2 is not supported", view.weight.name())));
+                return Err(Error::unsupported(format_args!(
+                    "{}: FP8 e5m2 is not supported",
+                    view.weight.name()
+                )));
             }
             _ => return Err(view.weight.unexpected("F8_E4M3 weights")),
         }
@@ -46,24 +49,43 @@ impl Backend for Fp8 {
         let scales = view.required_scales()?;
         let ([rows, columns], stated) = (view.shape, view.stated);
         let grid = |block: [usize; 2]| {
-            Grid::plain(scales, [rows.div_ceil(block[0]), columns.div_ceil(block[1])], view.transposed)
+            Grid::plain(
+                scales,
+                [rows.div_ceil(block[0]), columns.div_ceil(block[1])],
+                view.transposed,
+            )
         };
-        let block = stated.block.or(stated.group.map(|group| [1, group.min(columns)]));
+        let block = stated
+            .block
+            .or(stated.group.map(|group| [1, group.min(columns)]));
         if let Some(block) = block.filter(|block| block.contains(&0)) {
-            return Err(view.refuse("block", "at least one output and one input", format_args!("{block:?}")));
+            return Err(view.refuse(
+                "block",
+                "at least one output and one input",
+                format_args!("{block:?}"),
+            ));
         }
         if scales.dtype().size() == 1
             && columns > 32
             && block.is_none_or(|block| block == [1, 32] || grid(block).is_err())
             && grid([1, 32]).is_ok()
         {
-            return Err(Error::unsupported(format_args!("{}: MXFP8 is not supported", scales.name())));
+            return Err(Error::unsupported(format_args!(
+                "{}: MXFP8 is not supported",
+                scales.name()
+            )));
         }
         let halves = (view.halves && block.is_none()).then_some([rows / 2, columns]);
         // Beside a stated block, scales of another shape are taken only where their own shape leaves no doubt.
-        let candidates =
-            block.into_iter().chain([[1, columns]]).chain(block.is_none().then_some([rows, columns])).chain(halves);
-        match candidates.into_iter().find_map(|block| Some((grid(block).ok()?, block))) {
+        let candidates = block
+            .into_iter()
+            .chain([[1, columns]])
+            .chain(block.is_none().then_some([rows, columns]))
+            .chain(halves);
+        match candidates
+            .into_iter()
+            .find_map(|block| Some((grid(block).ok()?, block)))
+        {
             Some((scales, block)) => Source::new(&CODEC, codes).scaled(scales, block, None),
             None => Err(scales.unexpected(match block {
                 Some([down, across]) => format!(
@@ -93,6 +115,9 @@ impl Format for E4m3 {
     fn float<S: Simd>(s: S, words: S::V, _: S::V, k: usize) -> S::V {
         // One shift of halfwords serves two codes.
         let pair = s.shr_i16(if k % 2 == 1 { words } else { s.shl(words, 8) }, 4);
-        s.and(if k >= 2 { pair } else { s.shl(pair, 16) }, s.splat_bits(0x87f0_0000))
+        s.and(
+            if k >= 2 { pair } else { s.shl(pair, 16) },
+            s.splat_bits(0x87f0_0000),
+        )
     }
 }

@@ -6,14 +6,27 @@ use moe_core::internal::Stated;
 use moe_core::testing::sample::{Draw, Owned, Sample, Subject, Variant};
 
 pub fn subject() -> Subject {
-    Subject { name: "fp8", backend: &crate::Fp8, codecs: vec![&crate::CODEC], variants: VARIANTS }
+    Subject {
+        name: "fp8",
+        backend: &crate::Fp8,
+        codecs: vec![&crate::CODEC],
+        variants: VARIANTS,
+    }
 }
 
 const VARIANTS: &[Variant] = &[
     Variant {
         name: "fp8-block",
         config: r#"{"quant_method":"fp8","weight_block_size":[128,128]}"#,
-        make: |draw, shape| make(draw, shape, Some([128, 128]), "weight_scale_inv", Dtype::F32),
+        make: |draw, shape| {
+            make(
+                draw,
+                shape,
+                Some([128, 128]),
+                "weight_scale_inv",
+                Dtype::F32,
+            )
+        },
     },
     Variant {
         name: "fp8-block-e8m0",
@@ -22,12 +35,18 @@ const VARIANTS: &[Variant] = &[
     },
     Variant {
         name: "fp8-block-odd",
-        config: compressed_tensors!("float-quantized", r#""num_bits":8,"type":"float","block_structure":[24,48]"#),
+        config: compressed_tensors!(
+            "float-quantized",
+            r#""num_bits":8,"type":"float","block_structure":[24,48]"#
+        ),
         make: |draw, shape| make(draw, shape, Some([24, 48]), "weight_scale", Dtype::F16),
     },
     Variant {
         name: "fp8-channel",
-        config: compressed_tensors!("float-quantized", r#""num_bits":8,"type":"float","strategy":"channel""#),
+        config: compressed_tensors!(
+            "float-quantized",
+            r#""num_bits":8,"type":"float","strategy":"channel""#
+        ),
         make: |draw, shape| make(draw, shape, None, "weight_scale_inv", Dtype::BF16),
     },
     Variant {
@@ -39,7 +58,11 @@ const VARIANTS: &[Variant] = &[
 
 fn value(code: u32) -> f32 {
     let (exponent, fraction) = ((code >> 3 & 15) as i32, (code & 7) as f32 / 8.0);
-    let size = if exponent == 0 { fraction / 64.0 } else { (1.0 + fraction) * (1 << exponent) as f32 / 128.0 };
+    let size = if exponent == 0 {
+        fraction / 64.0
+    } else {
+        (1.0 + fraction) * (1 << exponent) as f32 / 128.0
+    };
     if code < 128 { size } else { -size }
 }
 
@@ -52,17 +75,30 @@ fn make(
     dtype: Dtype,
 ) -> Sample {
     let block = stated.unwrap_or([if dtype == Dtype::F32 { rows } else { 1 }, columns]);
-    let nearby =
-        |normal: f32| ((normal.abs() * 100.0).to_bits() >> 20).saturating_sub(120 * 8) | u32::from(normal < 0.0) << 7;
-    let codes: Vec<_> =
-        draw.codes(rows * columns, 8, nearby).iter().map(|&code| code - u32::from(code & 127 == 127)).collect();
+    let nearby = |normal: f32| {
+        ((normal.abs() * 100.0).to_bits() >> 20).saturating_sub(120 * 8)
+            | u32::from(normal < 0.0) << 7
+    };
+    let codes: Vec<_> = draw
+        .codes(rows * columns, 8, nearby)
+        .iter()
+        .map(|&code| code - u32::from(code & 127 == 127))
+        .collect();
     let blocks = [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
     let (stored, scales) = draw.scales(dtype, blocks, 100.0, columns);
-    let weight = Owned::packed(Dtype::F8E4M3, 8, [rows, columns], |row, column| codes[row * columns + column]);
+    let weight = Owned::packed(Dtype::F8E4M3, 8, [rows, columns], |row, column| {
+        codes[row * columns + column]
+    });
     Sample::new(
         vec![("weight", weight), (suffix, stored)],
-        Stated { block: stated, ..Stated::default() },
+        Stated {
+            block: stated,
+            ..Stated::default()
+        },
         [rows, columns],
-        |row, column| value(codes[row * columns + column]) * scales[row / block[0] * blocks[1] + column / block[1]],
+        |row, column| {
+            value(codes[row * columns + column])
+                * scales[row / block[0] * blocks[1] + column / block[1]]
+        },
     )
 }

@@ -37,8 +37,8 @@ impl Backend for Int8 {
             (codes, _) if view.weight.dtype() == Dtype::I8 => Source::new(&CODEC, codes),
             _ => return Err(view.weight.unexpected("I8 weights")),
         };
-        let one =
-            Some(view.required_scales()?).filter(|scales| scales.dtype().is_float() && view.stated.group.is_none());
+        let one = Some(view.required_scales()?)
+            .filter(|scales| scales.dtype().is_float() && view.stated.group.is_none());
         if let Some(scale) = one.and_then(|scales| Grid::plain(scales, [1, 1], false).ok()) {
             return source.scaled(scale, view.shape, None);
         }
@@ -53,7 +53,11 @@ pub fn quantizer() -> Quantizer {
     Quantizer::new(&CODEC, 128, 0)
 }
 
-static CODEC: LazyLock<Codec> = LazyLock::new(|| Codec::new::<Signed>("int8").lifted::<Signed>().bytes::<Signed>());
+static CODEC: LazyLock<Codec> = LazyLock::new(|| {
+    Codec::new::<Signed>("int8")
+        .lifted::<Signed>()
+        .bytes::<Signed>()
+});
 
 struct Signed;
 

@@ -5,13 +5,21 @@ use moe_core::compressed_tensors;
 use moe_core::testing::sample::{Grouped, Subject, Variant};
 
 pub fn subject() -> Subject {
-    Subject { name: "int8", backend: &crate::Int8, codecs: vec![&crate::CODEC], variants: VARIANTS }
+    Subject {
+        name: "int8",
+        backend: &crate::Int8,
+        codecs: vec![&crate::CODEC],
+        variants: VARIANTS,
+    }
 }
 
 const VARIANTS: &[Variant] = &[
     Variant {
         name: "int8-channel",
-        config: compressed_tensors!("int-quantized", r#""num_bits":8,"type":"int","strategy":"channel""#),
+        config: compressed_tensors!(
+            "int-quantized",
+            r#""num_bits":8,"type":"int","strategy":"channel""#
+        ),
         make: |draw, shape| CHANNEL.make(draw, shape),
     },
     Variant {

@@ -44,7 +44,8 @@ pub fn quantizer() -> Quantizer {
     Quantizer::new(&CODEC, 32, 8)
 }
 
-static CODEC: LazyLock<Codec> = LazyLock::new(|| Codec::new::<Symmetric>("k2").bytes::<Symmetric>());
+static CODEC: LazyLock<Codec> =
+    LazyLock::new(|| Codec::new::<Symmetric>("k2").bytes::<Symmetric>());
 
 struct Symmetric;
 
@@ -61,7 +62,9 @@ impl Integer for Symmetric {
 
     #[inline(always)]
     fn signed<S: Simd>(s: S, words: S::V, _: S::V, half: usize) -> S::V {
-        const EIGHTFOLD: [i8; 16] = [-64, -56, -48, -40, -32, -24, -16, -8, 0, 8, 16, 24, 32, 40, 48, 56];
+        const EIGHTFOLD: [i8; 16] = [
+            -64, -56, -48, -40, -32, -24, -16, -8, 0, 8, 16, 24, 32, 40, 48, 56,
+        ];
         s.lookup_nibbles(EIGHTFOLD, nibbles(s, words, half))
     }
 }

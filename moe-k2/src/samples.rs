@@ -5,13 +5,21 @@ use moe_core::compressed_tensors;
 use moe_core::testing::sample::{Grouped, Subject, Variant};
 
 pub fn subject() -> Subject {
-    Subject { name: "k2", backend: &crate::K2, codecs: vec![&crate::CODEC], variants: VARIANTS }
+    Subject {
+        name: "k2",
+        backend: &crate::K2,
+        codecs: vec![&crate::CODEC],
+        variants: VARIANTS,
+    }
 }
 
 const VARIANTS: &[Variant] = &[
     Variant {
         name: "k2",
-        config: compressed_tensors!("pack-quantized", r#""num_bits":4,"type":"int","symmetric":true,"group_size":32"#),
+        config: compressed_tensors!(
+            "pack-quantized",
+            r#""num_bits":4,"type":"int","symmetric":true,"group_size":32"#
+        ),
         make: |draw, shape| form(Dtype::I32, Dtype::BF16, 32).make(draw, shape),
     },
     Variant {

@@ -17,14 +17,29 @@ fn grouped_top_k(criterion: &mut Criterion) {
         .scale(2.5)
         .build()
         .unwrap();
-    let expected = Routing { scoring: Scoring::Sigmoid, bias, groups: [8, 4], ..Routing::new(8) }
-        .route(&wide(&logits[..256]), None);
+    let expected = Routing {
+        scoring: Scoring::Sigmoid,
+        bias,
+        groups: [8, 4],
+        ..Routing::new(8)
+    }
+    .route(&wide(&logits[..256]), None);
     for tokens in [1, 512] {
         let (mut ids, mut weights) = (vec![0; 8 * tokens], vec![0.0; 8 * tokens]);
-        let mut route = || router.route(&logits[..256 * tokens], &mut ids, &mut weights).unwrap();
+        let mut route = || {
+            router
+                .route(&logits[..256 * tokens], &mut ids, &mut weights)
+                .unwrap()
+        };
         route();
-        criterion.bench_function(&format!("grouped top-k/{tokens}"), |bencher| bencher.iter(&mut route));
-        assert!(ids.iter().zip(&expected).all(|(&id, &(expected, _))| id as usize == expected));
+        criterion.bench_function(&format!("grouped top-k/{tokens}"), |bencher| {
+            bencher.iter(&mut route)
+        });
+        assert!(
+            ids.iter()
+                .zip(&expected)
+                .all(|(&id, &(expected, _))| id as usize == expected)
+        );
     }
 }
 
@@ -42,13 +57,26 @@ fn whole_layer(criterion: &mut Criterion) {
     let routed = [(); 3].map(|()| model.layer(1).check_experts().unwrap().load().unwrap());
     for tokens in [1, 512] {
         let (mut output, mut turn) = (vec![0f32; tokens * 2048], 0);
-        layers[0].forward(&mut workspace, &hidden[..output.len()], &mut output).unwrap();
-        Errors::of(&output[..2048], &generated.oracle.forward(&hidden[..2048]), 2048)
-            .within(Precision::Accurate)
+        layers[0]
+            .forward(&mut workspace, &hidden[..output.len()], &mut output)
             .unwrap();
+        Errors::of(
+            &output[..2048],
+            &generated.oracle.forward(&hidden[..2048]),
+            2048,
+        )
+        .within(Precision::Accurate)
+        .unwrap();
         for whole in [false, true] {
             criterion.bench_function(
-                &format!("{}/{tokens}", if whole { "whole layer" } else { "routed experts" }),
+                &format!(
+                    "{}/{tokens}",
+                    if whole {
+                        "whole layer"
+                    } else {
+                        "routed experts"
+                    }
+                ),
                 |bencher| {
                     bencher.iter(|| {
                         turn += 1;

@@ -23,17 +23,27 @@ fn resident_mib() -> f64 {
     let status = std::fs::read_to_string("/proc/self/status").expect("Linux");
     status
         .lines()
-        .find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse::<f64>().ok())
+        .find_map(|line| {
+            line.strip_prefix("VmRSS:")?
+                .split_whitespace()
+                .next()?
+                .parse::<f64>()
+                .ok()
+        })
         .expect("VmRSS")
         / 1024.0
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let calls: usize = std::env::args().nth(1).map_or(Ok(1_000_000), |calls| calls.parse())?;
+    let calls: usize = std::env::args()
+        .nth(1)
+        .map_or(Ok(1_000_000), |calls| calls.parse())?;
     let (hidden, mut served) = (Rng(1).normals(40 * WIDTH), Vec::new());
     let call = |layer: &Layer, workspace: &mut Workspace, tokens: usize| {
         let mut output = vec![f32::NAN; tokens * WIDTH];
-        layer.forward(workspace, &hidden[..output.len()], &mut output).expect("a valid call");
+        layer
+            .forward(workspace, &hidden[..output.len()], &mut output)
+            .expect("a valid call");
         output
     };
     for subject in subjects() {
@@ -44,10 +54,19 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         let layer = model.layer(1).load()?;
         let expected = BATCHES.map(|tokens| call(&layer, &mut Workspace::new(), tokens));
         for output in &expected {
-            Errors::of(output, &generated.oracle.forward(&hidden[..output.len()]), WIDTH)
-                .within(Precision::Accurate)?;
+            Errors::of(
+                output,
+                &generated.oracle.forward(&hidden[..output.len()]),
+                WIDTH,
+            )
+            .within(Precision::Accurate)?;
         }
-        served.push(Served { model, layer: RwLock::new(layer.into()), expected, _folder: folder });
+        served.push(Served {
+            model,
+            layer: RwLock::new(layer.into()),
+            expected,
+            _folder: folder,
+        });
     }
     let caller = |seed: usize| {
         let (mut rng, mut workspace) = (Rng(seed as u64), Workspace::new());
@@ -60,11 +79,20 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                 } else {
                     Threads::new(1 + rng.below(3)).expect("threads")
                 };
-                let layer = one.model.layer(1).options(Options::new().threads(threads)).load().expect("a valid model");
-                (*one.layer.write().expect("no panic"), workspace) = (layer.into(), Workspace::new());
+                let layer = one
+                    .model
+                    .layer(1)
+                    .options(Options::new().threads(threads))
+                    .load()
+                    .expect("a valid model");
+                (*one.layer.write().expect("no panic"), workspace) =
+                    (layer.into(), Workspace::new());
             }
             let layer = one.layer.read().expect("no panic").clone();
-            assert!(call(&layer, &mut workspace, BATCHES[batch]) == one.expected[batch], "a result changed");
+            assert!(
+                call(&layer, &mut workspace, BATCHES[batch]) == one.expected[batch],
+                "a result changed"
+            );
         }
     };
     let mut resident = Vec::new();
@@ -73,7 +101,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             (0..CALLERS).for_each(|index| _ = scope.spawn(move || caller(phase * CALLERS + index)))
         });
         resident.push(resident_mib());
-        println!("{:>9} calls, {:.1} MiB resident", calls * (phase + 1) / PHASES, resident[phase]);
+        println!(
+            "{:>9} calls, {:.1} MiB resident",
+            calls * (phase + 1) / PHASES,
+            resident[phase]
+        );
     }
     match resident[PHASES - 1] - resident[1] {
         growth if growth > 4.0 => Err(format!("resident memory grew by {growth:.1} MiB").into()),

@@ -36,15 +36,22 @@ fn feature_for(view: &View) -> Result<&'static str> {
     let stated = view.stated;
     let [rows, columns] = view.shape;
     let bytes = view.weight.byte_count() / rows;
-    let power_scales = view.scales.is_some_and(|scales| matches!(scales.dtype(), Dtype::U8 | Dtype::F8E8M0));
+    let power_scales = view
+        .scales
+        .is_some_and(|scales| matches!(scales.dtype(), Dtype::U8 | Dtype::F8E8M0));
     // A row of one element can be as long in 4 bits as in 8.
     let either = stated.bits.is_none() && (columns..=dtype.size()).contains(&bytes);
-    let eight_bits = stated.bits.map_or(bytes >= columns && !either, |bits| bits == 8);
+    let eight_bits = stated
+        .bits
+        .map_or(bytes >= columns && !either, |bits| bits == 8);
     let own_layout = !matches!(stated.packing, Packing::Plain | Packing::CompressedTensors);
     Ok(match dtype {
         _ if dtype.is_float() => "bf16",
         Dtype::F8E4M3 | Dtype::F8E5M2 => "fp8",
-        _ if stated.bits.is_some_and(|bits| bits != 4 && (bits != 8 || own_layout)) => {
+        _ if stated
+            .bits
+            .is_some_and(|bits| bits != 4 && (bits != 8 || own_layout)) =>
+        {
             let (name, bits) = (view.weight.name(), stated.bits.unwrap_or(0));
             return Err(Error::unsupported(format_args!(
                 "{name}: {bits}-bit {:?} weights are not supported",
@@ -56,7 +63,9 @@ fn feature_for(view: &View) -> Result<&'static str> {
         _ if eight_bits => "int8",
         _ if power_scales || stated.float == Some(true) => "mxfp4",
         _ if view.require_symmetric().is_err() => "awq",
-        _ if either => return Err(view.refuse("bits", "a stated number", "a row that fits both 4 and 8")),
+        _ if either => {
+            return Err(view.refuse("bits", "a stated number", "a row that fits both 4 and 8"));
+        }
         _ => "k2",
     })
 }
@@ -75,7 +84,11 @@ impl std::str::FromStr for Quantize {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        choose("quantization", name, &[("int8", Self::Int8), ("int4", Self::Int4)])
+        choose(
+            "quantization",
+            name,
+            &[("int8", Self::Int8), ("int4", Self::Int4)],
+        )
     }
 }
 
@@ -93,21 +106,34 @@ impl AnyFormat {
 
     /// Quantizes the routed experts as they load, which loses accuracy. A shared expert is kept as it is.
     pub fn quantize(self, quantize: impl Into<Option<Quantize>>) -> Self {
-        Self { quantize: quantize.into() }
+        Self {
+            quantize: quantize.into(),
+        }
     }
 }
 
 fn compiled_out(what: impl std::fmt::Display, feature: &str) -> Error {
-    Error::unsupported(format_args!("{what} needs the `{feature}` feature of moe-kernels, which this build lacks"))
+    Error::unsupported(format_args!(
+        "{what} needs the `{feature}` feature of moe-kernels, which this build lacks"
+    ))
 }
 
 impl Backend for AnyFormat {
     fn read<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>> {
         if let (Some(quantize), None) = (self.quantize, self.quantizer()) {
-            return Err(compiled_out("quantizing", if quantize == Quantize::Int8 { "int8" } else { "k2" }));
+            return Err(compiled_out(
+                "quantizing",
+                if quantize == Quantize::Int8 {
+                    "int8"
+                } else {
+                    "k2"
+                },
+            ));
         }
         let feature = feature_for(view)?;
-        named(feature).ok_or_else(|| compiled_out(view.weight.name(), feature))?.read(view)
+        named(feature)
+            .ok_or_else(|| compiled_out(view.weight.name(), feature))?
+            .read(view)
     }
 
     fn quantizer(&self) -> Option<Quantizer> {

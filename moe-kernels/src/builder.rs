@@ -21,29 +21,57 @@ pub struct LayerBuilder<'a> {
 
 impl<'a> LayerBuilder<'a> {
     pub(crate) fn new(model: &'a Model, index: usize) -> Self {
-        let config = Config::new(model.expert_count(), model.top_k(), model.hidden_size(), model.expert_width());
-        let config = config.activation(model.activation).weight_on_input(model.family.weight_on_input).layer(index);
-        Self { model, index, config, backend: AnyFormat::new(), ids: model.expert_count(), shared: true }
+        let config = Config::new(
+            model.expert_count(),
+            model.top_k(),
+            model.hidden_size(),
+            model.expert_width(),
+        );
+        let config = config
+            .activation(model.activation)
+            .weight_on_input(model.family.weight_on_input)
+            .layer(index);
+        Self {
+            model,
+            index,
+            config,
+            backend: AnyFormat::new(),
+            ids: model.expert_count(),
+            shared: true,
+        }
     }
 
     /// Sets how the layer is loaded and run.
     pub fn options(self, options: Options) -> Self {
-        Self { config: self.config.options(options), ..self }
+        Self {
+            config: self.config.options(options),
+            ..self
+        }
     }
 
     /// See [`AnyFormat::quantize`].
     pub fn quantize(self, quantize: impl Into<Option<Quantize>>) -> Self {
-        Self { backend: self.backend.quantize(quantize), ..self }
+        Self {
+            backend: self.backend.quantize(quantize),
+            ..self
+        }
     }
 
     /// See [`Config::expert_map`]. For a whole layer it must have an entry for each of the router's experts.
     pub fn expert_map(self, map: &[Option<usize>]) -> Self {
-        Self { config: self.config.expert_map(map.iter().copied()), ids: map.len(), ..self }
+        Self {
+            config: self.config.expert_map(map.iter().copied()),
+            ids: map.len(),
+            ..self
+        }
     }
 
     /// Leaves the shared expert out, as all ranks but one do when a layer is spread over several.
     pub fn without_shared(self) -> Self {
-        Self { shared: false, ..self }
+        Self {
+            shared: false,
+            ..self
+        }
     }
 
     /// Replaces the config that the model's own gave.
@@ -54,7 +82,10 @@ impl<'a> LayerBuilder<'a> {
 
     /// Checks the routed experts alone, for an engine that has its own router and shared expert.
     pub fn check_experts(self) -> Result<Checked<'a>> {
-        self.config.plan()?.check(&self.backend, &Block::find(self.model, self.index)?.routed()?)
+        self.config.plan()?.check(
+            &self.backend,
+            &Block::find(self.model, self.index)?.routed()?,
+        )
     }
 
     /// Checks the whole layer. Only the router's weights are read.
@@ -66,23 +97,48 @@ impl<'a> LayerBuilder<'a> {
         let hidden = model.hidden_size();
         let mut rule = model.rule.clone();
         if self.ids != experts {
-            return Err(Error::mismatch("expert map", format_args!("{experts} entries"), self.ids));
+            return Err(Error::mismatch(
+                "expert map",
+                format_args!("{experts} entries"),
+                self.ids,
+            ));
         }
         let (weight, bias) = block.router()?;
         let logits = Linear::new(&weight, bias.as_ref(), [experts, hidden])?;
-        let table =
-            model.hash_layers.contains(&self.index).then(|| hash_table(&block.hash_table()?, model)).transpose()?;
+        let table = model
+            .hash_layers
+            .contains(&self.index)
+            .then(|| hash_table(&block.hash_table()?, model))
+            .transpose()?;
         if model.family.selection_bias && table.is_none() {
-            rule = rule.bias(&block.selection_bias()?.expect_shape(&[experts])?.to_finite()?);
+            rule = rule.bias(
+                &block
+                    .selection_bias()?
+                    .expect_shape(&[experts])?
+                    .to_finite()?,
+            );
         }
         let (mut weights, mut shared_gate) = (block.routed()?, None);
         if let Some(shared) = self.shared.then(|| block.shared()).transpose()?.flatten() {
             weights = weights.shared(shared, model.shared_width);
-            shared_gate = block.shared_gate()?.map(|gate| Linear::new(&gate, None, [1, hidden])).transpose()?;
+            shared_gate = block
+                .shared_gate()?
+                .map(|gate| Linear::new(&gate, None, [1, hidden]))
+                .transpose()?;
         }
         let router = rule.isa(plan.isa()).build()?;
-        let routing = Routing { logits, router, table, shared_gate, experts, top_k: model.top_k() };
-        Ok(CheckedLayer { routing, experts: plan.check(&self.backend, &weights)? })
+        let routing = Routing {
+            logits,
+            router,
+            table,
+            shared_gate,
+            experts,
+            top_k: model.top_k(),
+        };
+        Ok(CheckedLayer {
+            routing,
+            experts: plan.check(&self.backend, &weights)?,
+        })
     }
 
     /// Checks and loads the whole layer.
@@ -95,7 +151,9 @@ impl<'a> LayerBuilder<'a> {
     pub fn files(&self) -> Result<BTreeSet<&'a Path>> {
         let checkpoint = &self.model.checkpoint;
         let prefixes = Block::find(self.model, self.index)?.prefixes();
-        let names = checkpoint.names().filter(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)));
+        let names = checkpoint
+            .names()
+            .filter(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)));
         Ok(names.filter_map(|name| checkpoint.file_of(name)).collect())
     }
 }
@@ -105,8 +163,15 @@ fn hash_table(tensor: &Tensor, model: &Model) -> Result<Vec<i32>> {
         return Err(tensor.unexpected(format_args!("shape [vocabulary, {}]", model.top_k())));
     }
     let ids = tensor.to_i64()?;
-    if let Some(id) = ids.iter().find(|&&id| !(0..model.expert_count() as i64).contains(&id)) {
-        return Err(Error::mismatch(tensor.name(), format_args!("experts below {}", model.expert_count()), id));
+    if let Some(id) = ids
+        .iter()
+        .find(|&&id| !(0..model.expert_count() as i64).contains(&id))
+    {
+        return Err(Error::mismatch(
+            tensor.name(),
+            format_args!("experts below {}", model.expert_count()),
+            id,
+        ));
     }
     let mut table = Vec::new();
     reserve(&mut table, ids.len(), tensor.name())?;
@@ -138,7 +203,10 @@ impl<'a> CheckedLayer<'a> {
 
     /// See [`Checked::load_with`].
     pub fn load_with(self, progress: &(dyn Fn(usize) + Sync)) -> Result<Layer> {
-        Ok(Layer { experts: self.experts.load_with(progress)?, routing: self.routing })
+        Ok(Layer {
+            experts: self.experts.load_with(progress)?,
+            routing: self.routing,
+        })
     }
 }
 

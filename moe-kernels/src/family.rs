@@ -99,8 +99,11 @@ const QWEN3: Family = Family {
     ..MIXTRAL
 };
 
-const QWEN2: Family =
-    Family { types: &["qwen2_moe"], shared: Shared::Gated("shared_expert_intermediate_size"), ..QWEN3 };
+const QWEN2: Family = Family {
+    types: &["qwen2_moe"],
+    shared: Shared::Gated("shared_expert_intermediate_size"),
+    ..QWEN3
+};
 
 const DEEPSEEK_V3: Family = Family {
     types: &["deepseek_v3", "deepseek_v32", "kimi_k2", "kimi_k25"],
@@ -127,9 +130,23 @@ pub const FAMILIES: [Family; 17] = [
     MIXTRAL,
     QWEN2,
     QWEN3,
-    Family { types: &["qwen3_next"], renormalize: Default(true), ..QWEN2 },
-    Family { types: &["qwen3_5_moe", "qwen3_5_moe_text"], sparse: Sparse::All, renormalize: Always(true), ..QWEN2 },
-    Family { types: &["olmoe"], width: "intermediate_size", sparse: Sparse::All, ..QWEN3 },
+    Family {
+        types: &["qwen3_next"],
+        renormalize: Default(true),
+        ..QWEN2
+    },
+    Family {
+        types: &["qwen3_5_moe", "qwen3_5_moe_text"],
+        sparse: Sparse::All,
+        renormalize: Always(true),
+        ..QWEN2
+    },
+    Family {
+        types: &["olmoe"],
+        width: "intermediate_size",
+        sparse: Sparse::All,
+        ..QWEN3
+    },
     Family {
         types: &["deepseek_v2"],
         sparse: Sparse::After(0),
@@ -153,11 +170,32 @@ pub const FAMILIES: [Family; 17] = [
         ..DEEPSEEK_V3
     },
     GLM,
-    Family { types: &["glm4_moe_lite"], scale: Default(1.8), ..GLM },
-    Family { types: &["glm_moe_dsa"], sparse: Sparse::After(3), scale: Default(2.5), ..GLM },
-    Family { types: &["minimax_m2"], scoring: Sigmoid, selection_bias: true, ..MIXTRAL },
-    Family { types: &["granitemoe"], ..MIXTRAL },
-    Family { types: &["granitemoeshared"], shared: Shared::Width("shared_intermediate_size"), ..MIXTRAL },
+    Family {
+        types: &["glm4_moe_lite"],
+        scale: Default(1.8),
+        ..GLM
+    },
+    Family {
+        types: &["glm_moe_dsa"],
+        sparse: Sparse::After(3),
+        scale: Default(2.5),
+        ..GLM
+    },
+    Family {
+        types: &["minimax_m2"],
+        scoring: Sigmoid,
+        selection_bias: true,
+        ..MIXTRAL
+    },
+    Family {
+        types: &["granitemoe"],
+        ..MIXTRAL
+    },
+    Family {
+        types: &["granitemoeshared"],
+        shared: Shared::Width("shared_intermediate_size"),
+        ..MIXTRAL
+    },
     Family {
         types: &["gpt_oss"],
         block: "mlp",

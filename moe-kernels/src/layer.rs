@@ -26,7 +26,13 @@ impl Routing {
 
     /// Words of logits, of spare room for them, of ids, of weights and of shared weights.
     fn sizes(&self, tokens: usize) -> [usize; 5] {
-        [tokens * self.experts, tokens.min(FEW_TOKENS) * self.experts, tokens * self.top_k, tokens * self.top_k, tokens]
+        [
+            tokens * self.experts,
+            tokens.min(FEW_TOKENS) * self.experts,
+            tokens * self.top_k,
+            tokens * self.top_k,
+            tokens,
+        ]
     }
 
     pub fn scratch_bytes(&self, tokens: usize) -> usize {
@@ -42,7 +48,12 @@ pub struct Layer {
 
 impl Layer {
     /// Overwrites `output` with the block's result for `hidden`. Both are `[T, H]`.
-    pub fn forward<I: Float, O: Float>(&self, workspace: &mut Workspace, hidden: &[I], output: &mut [O]) -> Result<()> {
+    pub fn forward<I: Float, O: Float>(
+        &self,
+        workspace: &mut Workspace,
+        hidden: &[I],
+        output: &mut [O],
+    ) -> Result<()> {
         self.forward_erased(workspace, Floats::new(hidden), None, FloatsMut::new(output))
     }
 
@@ -54,7 +65,12 @@ impl Layer {
         input_ids: &[i64],
         output: &mut [O],
     ) -> Result<()> {
-        self.forward_erased(workspace, Floats::new(hidden), Some(input_ids), FloatsMut::new(output))
+        self.forward_erased(
+            workspace,
+            Floats::new(hidden),
+            Some(input_ids),
+            FloatsMut::new(output),
+        )
     }
 
     /// Whether the layer routes by token id, as DeepSeek-V4's first layers do.
@@ -79,14 +95,25 @@ impl Layer {
         let width = self.experts.hidden_size();
         if let Some(table) = &self.routing.table {
             let found = |found: &dyn std::fmt::Display| {
-                Error::mismatch("input_ids", format_args!("{tokens} token ids for this hash layer"), found)
+                Error::mismatch(
+                    "input_ids",
+                    format_args!("{tokens} token ids for this hash layer"),
+                    found,
+                )
             };
             let ids = input_ids.ok_or_else(|| found(&"none"))?;
             let vocabulary = table.len() / self.routing.top_k;
             if ids.len() != tokens {
                 return Err(found(&ids.len()));
-            } else if let Some(id) = ids.iter().find(|&&id| !(0..vocabulary as i64).contains(&id)) {
-                return Err(Error::mismatch("input_ids", format_args!("0 to {}", vocabulary - 1), id));
+            } else if let Some(id) = ids
+                .iter()
+                .find(|&&id| !(0..vocabulary as i64).contains(&id))
+            {
+                return Err(Error::mismatch(
+                    "input_ids",
+                    format_args!("0 to {}", vocabulary - 1),
+                    id,
+                ));
             }
         }
         let chunk = self.routing.chunk(tokens);
@@ -94,35 +121,59 @@ impl Layer {
             (0..tokens).step_by(chunk.max(1)).try_for_each(|first| {
                 let values = first * width..tokens.min(first + chunk) * width;
                 let input_ids = input_ids.and_then(|ids| ids.get(first..)).unwrap_or(&[]);
-                let batch = self.route(hidden.slice(values.clone()), input_ids, bytemuck::cast_slice_mut(scratch))?;
-                self.experts.forward_erased(workspace, batch, output.slice(values))
+                let batch = self.route(
+                    hidden.slice(values.clone()),
+                    input_ids,
+                    bytemuck::cast_slice_mut(scratch),
+                )?;
+                self.experts
+                    .forward_erased(workspace, batch, output.slice(values))
             })
         })
     }
 
-    fn route<'a>(&self, hidden: Floats<'a>, input_ids: &[i64], mut scratch: &'a mut [f32]) -> Result<Batch<'a>> {
+    fn route<'a>(
+        &self,
+        hidden: Floats<'a>,
+        input_ids: &[i64],
+        mut scratch: &'a mut [f32],
+    ) -> Result<Batch<'a>> {
         let routing = &self.routing;
         let isa = self.experts.isa();
         let threads = self.experts.threads();
         let sizes = routing.sizes(hidden.count() / self.experts.hidden_size());
-        let [logits, spare, ids, weights, shared] =
-            sizes.map(|len| scratch.split_off_mut(..len).expect("sized for a whole chunk"));
+        let [logits, spare, ids, weights, shared] = sizes.map(|len| {
+            scratch
+                .split_off_mut(..len)
+                .expect("sized for a whole chunk")
+        });
         let ids = bytemuck::cast_slice_mut::<_, i32>(ids);
         let pairs = TASK_TOKENS * routing.top_k;
-        routing.logits.forward(isa, threads, hidden, logits, spare)?;
+        routing
+            .logits
+            .forward(isa, threads, hidden, logits, spare)?;
         if let Some(table) = &routing.table {
-            let rows = input_ids.iter().map(|&token| &table[token as usize * routing.top_k..][..routing.top_k]);
-            ids.chunks_mut(routing.top_k).zip(rows).for_each(|(ids, row)| ids.copy_from_slice(row));
+            let rows = input_ids
+                .iter()
+                .map(|&token| &table[token as usize * routing.top_k..][..routing.top_k]);
+            ids.chunks_mut(routing.top_k)
+                .zip(rows)
+                .for_each(|(ids, row)| ids.copy_from_slice(row));
         }
-        let tasks =
-            logits.chunks(TASK_TOKENS * routing.experts).zip(ids.chunks_mut(pairs).zip(weights.chunks_mut(pairs)));
+        let tasks = logits
+            .chunks(TASK_TOKENS * routing.experts)
+            .zip(ids.chunks_mut(pairs).zip(weights.chunks_mut(pairs)));
         threads.each(tasks, |(logits, (ids, weights))| match routing.table {
             Some(_) => routing.router.weigh(logits, ids, weights),
             None => routing.router.route(logits, ids, weights),
         })?;
-        let Some(gate) = &routing.shared_gate else { return Ok(Batch::erased(hidden, ids, weights)) };
+        let Some(gate) = &routing.shared_gate else {
+            return Ok(Batch::erased(hidden, ids, weights));
+        };
         gate.forward(isa, threads, hidden, shared, spare)?;
-        shared.iter_mut().for_each(|logit| *logit = 1.0 / (1.0 + (-*logit).exp()));
+        shared
+            .iter_mut()
+            .for_each(|logit| *logit = 1.0 / (1.0 + (-*logit).exp()));
         Ok(Batch::erased(hidden, ids, weights).shared_weights(shared))
     }
 }

@@ -32,7 +32,10 @@ impl Model {
         let config = checkpoint.settings();
         let family = family(config)?;
         let layers = config.size(&["num_hidden_layers"], limits::LAYERS)?;
-        let experts = config.size(&["num_experts", "n_routed_experts", "num_local_experts"], limits::EXPERTS)?;
+        let experts = config.size(
+            &["num_experts", "n_routed_experts", "num_local_experts"],
+            limits::EXPERTS,
+        )?;
         let top_k = config.size(&["num_experts_per_tok"], experts.min(limits::TOP_K))?;
         let hidden = config.size(&["hidden_size"], limits::WIDTH)?;
         let width = config.size(&[family.width], limits::WIDTH)?;
@@ -64,7 +67,9 @@ impl Model {
 
     /// The layers that have experts.
     pub fn moe_layers(&self) -> Vec<usize> {
-        (0..self.layers).filter(|&layer| self.sparse[layer]).collect()
+        (0..self.layers)
+            .filter(|&layer| self.sparse[layer])
+            .collect()
     }
 
     /// Routed experts in a layer.
@@ -110,10 +115,14 @@ impl Model {
     pub(crate) fn require_experts(&self, layer: usize) -> Result<()> {
         match self.sparse.get(layer) {
             Some(true) => Ok(()),
-            Some(false) => Err(self.checkpoint.blame(format_args!("layer {layer} is dense: it has no experts"))),
-            None => {
-                Err(self.checkpoint.blame(Error::mismatch("layer", format_args!("0 to {}", self.layers - 1), layer)))
-            }
+            Some(false) => Err(self
+                .checkpoint
+                .blame(format_args!("layer {layer} is dense: it has no experts"))),
+            None => Err(self.checkpoint.blame(Error::mismatch(
+                "layer",
+                format_args!("0 to {}", self.layers - 1),
+                layer,
+            ))),
         }
     }
 }

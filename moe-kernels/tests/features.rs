@@ -13,28 +13,51 @@ fn the_backends_of_this_build_run() {
         let layer = Model::open(folder.path()).unwrap().layer(1).load().unwrap();
         let hidden = Rng(1).normals(960);
         let mut output = [0f32; 960];
-        layer.forward(&mut Workspace::new(), &hidden, &mut output).unwrap();
-        Errors::of(&output, &generated.oracle.forward(&hidden), 96).within(Precision::Accurate).unwrap();
+        layer
+            .forward(&mut Workspace::new(), &hidden, &mut output)
+            .unwrap();
+        Errors::of(&output, &generated.oracle.forward(&hidden), 96)
+            .within(Precision::Accurate)
+            .unwrap();
     }
 }
 
 #[test]
 fn the_others_are_named() {
     let view = |dtype: Dtype, shape: [usize; 2]| {
-        Tensor::from_bytes(&[0; 4096][..shape[0] * shape[1] * dtype.size()], dtype, &shape).unwrap()
+        Tensor::from_bytes(
+            &[0; 4096][..shape[0] * shape[1] * dtype.size()],
+            dtype,
+            &shape,
+        )
+        .unwrap()
     };
-    let scaled = |dtype, columns, scales| Projection::new(view(dtype, [32, columns])).scales(view(scales, [32, 1]));
+    let scaled = |dtype, columns, scales| {
+        Projection::new(view(dtype, [32, columns])).scales(view(scales, [32, 1]))
+    };
     for (feature, projection) in [
         ("bf16", Projection::new(view(Dtype::BF16, [32, 32]))),
         ("fp8", scaled(Dtype::F8E4M3, 32, Dtype::F32)),
-        ("awq", scaled(Dtype::I32, 4, Dtype::F16).zeros(view(Dtype::I32, [4, 1]))),
+        (
+            "awq",
+            scaled(Dtype::I32, 4, Dtype::F16).zeros(view(Dtype::I32, [4, 1])),
+        ),
         ("k2", scaled(Dtype::I32, 4, Dtype::BF16)),
         ("mxfp4", scaled(Dtype::U8, 16, Dtype::U8)),
         ("int8", scaled(Dtype::I8, 32, Dtype::F32)),
     ] {
-        let weights =
-            Weights::per_expert(|_| Ok(Mlp::separate(projection.clone(), projection.clone(), projection.clone())));
-        match Config::new(1, 1, 32, 32).plan().unwrap().check(&AnyFormat::new(), &weights) {
+        let weights = Weights::per_expert(|_| {
+            Ok(Mlp::separate(
+                projection.clone(),
+                projection.clone(),
+                projection.clone(),
+            ))
+        });
+        match Config::new(1, 1, 32, 32)
+            .plan()
+            .unwrap()
+            .check(&AnyFormat::new(), &weights)
+        {
             Ok(checked) => assert_eq!(checked.formats(), [feature]),
             Err(error) => assert!(
                 error.to_string().contains(&format!("`{feature}` feature"))

@@ -40,25 +40,41 @@ fn status(task: &str, field: &str) -> String {
 }
 
 fn resident(field: &str) -> usize {
-    status("self", field).trim_end_matches(" kB").parse::<usize>().unwrap() << 10
+    status("self", field)
+        .trim_end_matches(" kB")
+        .parse::<usize>()
+        .unwrap()
+        << 10
 }
 
 fn major_faults() -> String {
-    fs::read_to_string("/proc/self/stat").unwrap().rsplit(") ").next().unwrap().split(' ').nth(9).unwrap().into()
+    fs::read_to_string("/proc/self/stat")
+        .unwrap()
+        .rsplit(") ")
+        .next()
+        .unwrap()
+        .split(' ')
+        .nth(9)
+        .unwrap()
+        .into()
 }
 
 fn workers() -> Vec<String> {
     let tasks = fs::read_dir("/proc/self/task")
         .unwrap()
         .map(|task| format!("self/task/{}", task.unwrap().file_name().display()));
-    tasks.filter(|task| status(task, "Name:").starts_with("moe-")).collect()
+    tasks
+        .filter(|task| status(task, "Name:").starts_with("moe-"))
+        .collect()
 }
 
 #[test]
 fn memory_threads_and_forks() {
     let folder = tempfile::tempdir().unwrap();
     let threads = Threads::new(3).unwrap();
-    Generated::new("qwen2_moe", variant("bf16"), [20, 4, 1024, 512]).save(folder.path()).unwrap();
+    Generated::new("qwen2_moe", variant("bf16"), [20, 4, 1024, 512])
+        .save(folder.path())
+        .unwrap();
     let model = Model::open(folder.path()).unwrap();
     let mask = status("thread-self", "Cpus_allowed:");
     let hidden = Rng(1).normals(100 * 1024);
@@ -68,13 +84,23 @@ fn memory_threads_and_forks() {
     // Loading holds the packed weights, and only a few pieces of the file beside them.
     let before = resident("VmRSS:");
     fs::write("/proc/self/clear_refs", "5").unwrap();
-    let layer = model.layer(1).options(Options::new().threads(threads.clone())).load().unwrap();
+    let layer = model
+        .layer(1)
+        .options(Options::new().threads(threads.clone()))
+        .load()
+        .unwrap();
     assert!(resident("VmHWM:") < before + layer.experts().weight_bytes() + (16 << 20));
 
     // The checkpoint is not needed any more, and warm calls allocate nothing.
     fs::write(folder.path().join("model.safetensors"), "").unwrap();
     let mut call = |tokens: usize| {
-        layer.forward(&mut workspace, &hidden[..tokens * 1024], &mut output[..tokens * 1024]).unwrap();
+        layer
+            .forward(
+                &mut workspace,
+                &hidden[..tokens * 1024],
+                &mut output[..tokens * 1024],
+            )
+            .unwrap();
         output[0]
     };
     let faults = major_faults();
@@ -88,11 +114,19 @@ fn memory_threads_and_forks() {
     // Idle workers sleep without ever waking, and the caller's own affinity is untouched.
     std::thread::sleep(Duration::from_millis(300));
     let states = || {
-        Vec::from_iter(workers().iter().map(|task| [status(task, "State:"), status(task, "voluntary_ctxt_switches:")]))
+        Vec::from_iter(workers().iter().map(|task| {
+            [
+                status(task, "State:"),
+                status(task, "voluntary_ctxt_switches:"),
+            ]
+        }))
     };
     let idle = states();
     std::thread::sleep(Duration::from_millis(200));
-    assert!(idle.len() == 2 && idle == states() && idle.iter().all(|[state, _]| state.starts_with('S')), "{idle:?}");
+    assert!(
+        idle.len() == 2 && idle == states() && idle.iter().all(|[state, _]| state.starts_with('S')),
+        "{idle:?}"
+    );
     assert_eq!(status("thread-self", "Cpus_allowed:"), mask);
 
     // SAFETY: the child makes one call and exits at once.
@@ -100,7 +134,9 @@ fn memory_threads_and_forks() {
         let (child, mut outcome) = (libc::fork(), -1);
         if child == 0 {
             libc::alarm(20);
-            libc::_exit(i32::from(call(1) != first || status("self", "Threads:") != "3"));
+            libc::_exit(i32::from(
+                call(1) != first || status("self", "Threads:") != "3",
+            ));
         }
         assert!(
             libc::waitpid(child, &mut outcome, 0) == child && outcome == 0,
@@ -118,19 +154,35 @@ fn memory_threads_and_forks() {
 
 /// On two nodes, workers stay within their node's share of the affinity mask, and only the weights prefer a node.
 fn placement(root: &Path) {
-    let (id, cpu) = Machine::host().nodes().first().map_or((0, 0), |node| (node.id, node.cpus[0]));
+    let (id, cpu) = Machine::host()
+        .nodes()
+        .first()
+        .map_or((0, 0), |node| (node.id, node.cpus[0]));
     // The system has no node 900, and refuses to bind memory to it.
     for node in [id, 900].map(|id| root.join(format!("sys/devices/system/node/node{id}"))) {
-        fs::create_dir_all(&node).and_then(|()| fs::write(node.join("cpulist"), "0-4095")).unwrap();
+        fs::create_dir_all(&node)
+            .and_then(|()| fs::write(node.join("cpulist"), "0-4095"))
+            .unwrap();
     }
     let mask = status("thread-self", "Cpus_allowed:");
     let threads = Threads::on(Machine::at(root, vec![cpu]).into(), 3).unwrap();
     let samples = SampleExperts::new(variant("k2"), 1, 2, 64, 64);
-    let plan = Config::new(2, 1, 64, 64).options(Options::new().threads(threads)).plan().unwrap();
-    let experts = plan.check(&AnyFormat::new(), &samples.weights(Activation::Silu)).unwrap().load().unwrap();
+    let plan = Config::new(2, 1, 64, 64)
+        .options(Options::new().threads(threads))
+        .plan()
+        .unwrap();
+    let experts = plan
+        .check(&AnyFormat::new(), &samples.weights(Activation::Silu))
+        .unwrap()
+        .load()
+        .unwrap();
     std::thread::sleep(Duration::from_millis(300));
     assert_eq!(
-        Vec::from_iter(workers().iter().map(|task| status(task, "Cpus_allowed_list:"))),
+        Vec::from_iter(
+            workers()
+                .iter()
+                .map(|task| status(task, "Cpus_allowed_list:"))
+        ),
         [cpu.to_string(), cpu.to_string()]
     );
     assert_eq!(status("thread-self", "Cpus_allowed:"), mask);
@@ -138,13 +190,27 @@ fn placement(root: &Path) {
     // A mapping without a policy of its own shows that of the thread.
     let policies = || fs::read_to_string("/proc/thread-self/numa_maps").unwrap_or_default();
     // SAFETY: a range of no bytes changes nothing.
-    let refused = unsafe { libc::syscall(libc::SYS_mbind, 0usize, 0usize, 0usize, 0usize, 0usize, 0usize) } != 0;
+    let refused = unsafe {
+        libc::syscall(
+            libc::SYS_mbind,
+            0usize,
+            0usize,
+            0usize,
+            0usize,
+            0usize,
+            0usize,
+        )
+    } != 0;
     if refused || policies().is_empty() {
         return std::io::stderr()
             .write_all(b"SKIPPED the test of memory policies, which this system refuses\n")
             .unwrap();
     }
-    assert!(policies().contains(&format!("prefer:{id} ")), "{}", policies());
+    assert!(
+        policies().contains(&format!("prefer:{id} ")),
+        "{}",
+        policies()
+    );
     drop(experts);
     assert!(!policies().contains("prefer"), "{}", policies());
 }

@@ -42,7 +42,9 @@ impl Backend for Mxfp4 {
         }
         view.require_symmetric()?;
         // gpt-oss keeps each group in a dimension of its own, and the outputs first whatever its BF16 form does.
-        let blocks = Some(view.weight).filter(|weight| weight.shape().len() == 3).and_then(Tensor::join_last);
+        let blocks = Some(view.weight)
+            .filter(|weight| weight.shape().len() == 3)
+            .and_then(Tensor::join_last);
         let view = View {
             weight: blocks.as_ref().unwrap_or(view.weight),
             transposed: view.transposed && blocks.is_none(),
@@ -53,7 +55,11 @@ impl Backend for Mxfp4 {
     }
 }
 
-static CODEC: LazyLock<Codec> = LazyLock::new(|| Codec::new::<E2m1>("mxfp4").bytes::<E2m1>().looked_up::<E2m1>());
+static CODEC: LazyLock<Codec> = LazyLock::new(|| {
+    Codec::new::<E2m1>("mxfp4")
+        .bytes::<E2m1>()
+        .looked_up::<E2m1>()
+});
 
 /// Twice an E2M1 value is an integer from -12 to 12.
 struct E2m1;
@@ -67,11 +73,19 @@ impl Integer for E2m1 {
 
     #[inline(always)]
     fn unsigned<S: Simd>(s: S, words: S::V, half: usize) -> S::V {
-        s.lookup_nibbles([12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0], nibbles(s, words, half))
+        s.lookup_nibbles(
+            [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0],
+            nibbles(s, words, half),
+        )
     }
 
     #[inline(always)]
     fn signed<S: Simd>(s: S, words: S::V, _: S::V, half: usize) -> S::V {
-        s.lookup_nibbles([0, 8, 16, 24, 32, 48, 64, 96, 0, -8, -16, -24, -32, -48, -64, -96], nibbles(s, words, half))
+        s.lookup_nibbles(
+            [
+                0, 8, 16, 24, 32, 48, 64, 96, 0, -8, -16, -24, -32, -48, -64, -96,
+            ],
+            nibbles(s, words, half),
+        )
     }
 }

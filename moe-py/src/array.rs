@@ -66,10 +66,19 @@ impl Array {
         };
         // SAFETY: by the protocol, a capsule of either name points to that record for as long as it lives.
         let (tensor, flags) = unsafe {
-            match (pointer(c"dltensor_versioned").map(|to| &*to.cast::<Versioned>()), pointer(c"dltensor")) {
-                (Some(managed), _) if managed.version[0] == 1 => (&managed.description, managed.flags),
+            match (
+                pointer(c"dltensor_versioned").map(|to| &*to.cast::<Versioned>()),
+                pointer(c"dltensor"),
+            ) {
+                (Some(managed), _) if managed.version[0] == 1 => {
+                    (&managed.description, managed.flags)
+                }
                 (_, Some(managed)) => (&*managed.cast::<Description>(), 0),
-                _ => return Err(PyTypeError::new_err(format!("{name}: expected a DLPack capsule of version 0 or 1"))),
+                _ => {
+                    return Err(PyTypeError::new_err(format!(
+                        "{name}: expected a DLPack capsule of version 0 or 1"
+                    )));
+                }
             }
         };
         if !HOST.contains(&tensor.device[0]) {
@@ -78,15 +87,31 @@ impl Array {
                 tensor.device[0]
             )));
         }
-        let kind = ["I", "U", "F", "?", "BF", "complex", "U"].get(usize::from(tensor.code)).unwrap_or(&"?");
-        let stored = format!("{kind}{}", usize::from(tensor.bits) * usize::from(tensor.lanes));
-        let parsed = stored.parse::<Dtype>().ok().zip(dtype.unwrap_or(&stored).parse::<Dtype>().ok());
-        let dtype = parsed.filter(|(stored, stated)| stored.size() == stated.size()).map(|(_, stated)| stated);
-        let dtype = dtype
-            .ok_or_else(|| PyTypeError::new_err(format!("{name}: expected floats or integers, found {stored}")))?;
+        let kind = ["I", "U", "F", "?", "BF", "complex", "U"]
+            .get(usize::from(tensor.code))
+            .unwrap_or(&"?");
+        let stored = format!(
+            "{kind}{}",
+            usize::from(tensor.bits) * usize::from(tensor.lanes)
+        );
+        let parsed = stored
+            .parse::<Dtype>()
+            .ok()
+            .zip(dtype.unwrap_or(&stored).parse::<Dtype>().ok());
+        let dtype = parsed
+            .filter(|(stored, stated)| stored.size() == stated.size())
+            .map(|(_, stated)| stated);
+        let dtype = dtype.ok_or_else(|| {
+            PyTypeError::new_err(format!(
+                "{name}: expected floats or integers, found {stored}"
+            ))
+        })?;
         let axes = 0..tensor.dimensions.max(0) as usize;
         // SAFETY: the shape has an entry for each dimension.
-        let shape: Vec<_> = axes.clone().map(|axis| unsafe { *tensor.shape.add(axis) }.max(0) as usize).collect();
+        let shape: Vec<_> = axes
+            .clone()
+            .map(|axis| unsafe { *tensor.shape.add(axis) }.max(0) as usize)
+            .collect();
         let stride = |axis: usize| match shape[axis] {
             1 => Ok(0),
             // SAFETY: so have the strides, which are read only if they are not null.
@@ -98,16 +123,37 @@ impl Array {
             axes.map(stride).collect()
         };
         let strides = strides.map_err(|_| {
-            PyValueError::new_err(format!("{name}: expected strides of 0 or more, found a negative one"))
+            PyValueError::new_err(format!(
+                "{name}: expected strides of 0 or more, found a negative one"
+            ))
         })?;
-        let last: usize = shape.iter().zip(&strides).map(|(len, stride)| len.saturating_sub(1) * stride).sum();
-        let span = if shape.contains(&0) { 0 } else { (last + 1) * dtype.size() };
+        let last: usize = shape
+            .iter()
+            .zip(&strides)
+            .map(|(len, stride)| len.saturating_sub(1) * stride)
+            .sum();
+        let span = if shape.contains(&0) {
+            0
+        } else {
+            (last + 1) * dtype.size()
+        };
         let address = tensor.data + tensor.offset;
         let writable = flags & NOT_WRITABLE == 0;
         if span > 0 && tensor.data == 0 {
-            return Err(PyValueError::new_err(format!("{name}: the tensor has no memory")));
+            return Err(PyValueError::new_err(format!(
+                "{name}: the tensor has no memory"
+            )));
         }
-        Ok(Self { _capsule: capsule.unbind(), name, dtype, shape, strides, address, span, writable })
+        Ok(Self {
+            _capsule: capsule.unbind(),
+            name,
+            dtype,
+            shape,
+            strides,
+            address,
+            span,
+            writable,
+        })
     }
 
     #[getter]
@@ -117,16 +163,24 @@ impl Array {
 }
 
 fn row_major(shape: &[usize]) -> Vec<usize> {
-    (1..=shape.len()).map(|axis| shape[axis..].iter().product()).collect()
+    (1..=shape.len())
+        .map(|axis| shape[axis..].iter().product())
+        .collect()
 }
 
 impl Array {
     pub fn wrong(&self, expected: impl Display, found: impl std::fmt::Debug) -> PyErr {
-        PyValueError::new_err(format!("{}: expected {expected}, found {found:?}", self.name))
+        PyValueError::new_err(format!(
+            "{}: expected {expected}, found {found:?}",
+            self.name
+        ))
     }
 
     fn wrong_type(&self, expected: &str) -> PyErr {
-        PyTypeError::new_err(format!("{}: expected {expected}, found {}", self.name, self.dtype))
+        PyTypeError::new_err(format!(
+            "{}: expected {expected}, found {}",
+            self.name, self.dtype
+        ))
     }
 
     /// Where the elements start. An empty tensor may have no address, so it is given an aligned one.
@@ -141,20 +195,29 @@ impl Array {
     }
 
     pub fn tensor(&self) -> PyResult<Tensor<'_>> {
-        Ok(Tensor::strided(self.bytes(), self.dtype, &self.shape, &self.strides)
-            .map_err(|error| error.about(&self.name))
-            .raise()?
-            .named(&self.name))
+        Ok(
+            Tensor::strided(self.bytes(), self.dtype, &self.shape, &self.strides)
+                .map_err(|error| error.about(&self.name))
+                .raise()?
+                .named(&self.name),
+        )
     }
 
     pub fn require_shape(&self, shape: &[usize]) -> PyResult<&Self> {
-        if self.shape == shape { Ok(self) } else { Err(self.wrong(format_args!("shape {shape:?}"), &self.shape)) }
+        if self.shape == shape {
+            Ok(self)
+        } else {
+            Err(self.wrong(format_args!("shape {shape:?}"), &self.shape))
+        }
     }
 
     /// The bytes of a tensor that has no gaps.
     pub fn dense(&self) -> PyResult<&[u8]> {
         let dense = row_major(&self.shape);
-        if self.span > 0 && (0..dense.len()).any(|axis| self.shape[axis] > 1 && self.strides[axis] != dense[axis]) {
+        if self.span > 0
+            && (0..dense.len())
+                .any(|axis| self.shape[axis] > 1 && self.strides[axis] != dense[axis])
+        {
             return Err(self.wrong(format_args!("contiguous strides {dense:?}"), &self.strides));
         } else if !self.start().addr().is_multiple_of(self.dtype.size()) {
             return Err(self.wrong("aligned elements", self.start()));
@@ -163,7 +226,8 @@ impl Array {
     }
 
     pub fn floats(&self) -> PyResult<Floats<'_>> {
-        Floats::from_bytes(self.dtype, self.dense()?).ok_or_else(|| self.wrong_type("F32, BF16 or F16"))
+        Floats::from_bytes(self.dtype, self.dense()?)
+            .ok_or_else(|| self.wrong_type("F32, BF16 or F16"))
     }
 
     /// The bytes of an output, which must not overlap any of `others`.
@@ -173,10 +237,10 @@ impl Array {
         if !self.writable {
             return Err(self.wrong("a writable tensor", format_args!("a read-only one")));
         }
-        if let Some(other) = others
-            .iter()
-            .find(|other| self.address.max(other.address) < (self.address + self.span).min(other.address + other.span))
-        {
+        if let Some(other) = others.iter().find(|other| {
+            self.address.max(other.address)
+                < (self.address + self.span).min(other.address + other.span)
+        }) {
             return Err(self.wrong("memory of its own", format_args!("that of {}", other.name)));
         }
         // SAFETY: as in `bytes`; and callers list every other tensor that they hold a slice of.
@@ -184,7 +248,8 @@ impl Array {
     }
 
     pub fn floats_mut(&self, others: &[&Self]) -> PyResult<FloatsMut<'_>> {
-        FloatsMut::from_bytes(self.dtype, self.output(others)?).ok_or_else(|| self.wrong_type("F32, BF16 or F16"))
+        FloatsMut::from_bytes(self.dtype, self.output(others)?)
+            .ok_or_else(|| self.wrong_type("F32, BF16 or F16"))
     }
 
     pub fn to_f32(&self) -> PyResult<Vec<f32>> {

@@ -55,17 +55,26 @@ impl Post {
     fn serve(&self, request: u32, ids: &mut Vec<i32>, mask: &mut Vec<bool>) -> Result<(), Error> {
         let experts = lock(&self.experts).clone();
         let tokens = request as usize & 0xff_ffff;
-        let buffer =
-            lock(&self.buffers).get(&((request >> 24) as u8)).copied().filter(|buffer| tokens <= buffer.capacity);
-        let buffer =
-            buffer.ok_or_else(|| Error::new(ErrorKind::Internal, format_args!("unknown request {request:#x}")))?;
+        let buffer = lock(&self.buffers)
+            .get(&((request >> 24) as u8))
+            .copied()
+            .filter(|buffer| tokens <= buffer.capacity);
+        let buffer = buffer.ok_or_else(|| {
+            Error::new(
+                ErrorKind::Internal,
+                format_args!("unknown request {request:#x}"),
+            )
+        })?;
         let pairs = tokens * experts.top_k();
         let bytes = tokens * experts.hidden_size() * buffer.dtype.size();
         // SAFETY: the buffer has room for this many tokens, and the stream leaves it alone while the flag is set. The
         // mask has a byte for each id, and is read only atomically.
         let (input, output, flags) = unsafe {
             use std::{ptr::with_exposed_provenance_mut as at, slice};
-            let flags = slice::from_raw_parts(self.mask.get().start().cast::<AtomicU8>(), self.mask.get().shape[0]);
+            let flags = slice::from_raw_parts(
+                self.mask.get().start().cast::<AtomicU8>(),
+                self.mask.get().shape[0],
+            );
             (
                 slice::from_raw_parts(at::<u8>(buffer.input), 12 * pairs + bytes),
                 slice::from_raw_parts_mut(at::<u8>(buffer.output), bytes),
@@ -77,11 +86,13 @@ impl Post {
             let weights = &input[8 * pairs..12 * pairs];
             let hidden = &input[12 * pairs..];
             ids.clear();
-            ids.extend(
-                bytemuck::cast_slice(wide)
-                    .iter()
-                    .map(|&id: &i64| if (0..flags.len() as i64).contains(&id) { id as i32 } else { -1 }),
-            );
+            ids.extend(bytemuck::cast_slice(wide).iter().map(|&id: &i64| {
+                if (0..flags.len() as i64).contains(&id) {
+                    id as i32
+                } else {
+                    -1
+                }
+            }));
             mask.clear();
             mask.extend(flags.iter().map(|flag| flag.load(Relaxed) != 0));
             if let Some(id) = (0..mask.len()).find(|&id| !mask[id] && !experts.is_loaded(id)) {
@@ -89,9 +100,11 @@ impl Post {
                     "gpu_experts_mask: expert {id} is unmasked, but load_masked_experts=False left it out"
                 )));
             }
-            let both = Floats::from_bytes(buffer.dtype, hidden).zip(FloatsMut::from_bytes(buffer.dtype, output));
-            let (hidden, output) =
-                both.ok_or_else(|| Error::mismatch("hidden_states", "F32, BF16 or F16", buffer.dtype))?;
+            let both = Floats::from_bytes(buffer.dtype, hidden)
+                .zip(FloatsMut::from_bytes(buffer.dtype, output));
+            let (hidden, output) = both.ok_or_else(|| {
+                Error::mismatch("hidden_states", "F32, BF16 or F16", buffer.dtype)
+            })?;
             let batch = Batch::erased(hidden, ids, bytemuck::cast_slice(weights)).mask(mask);
             WORKSPACE.with_borrow_mut(|workspace| experts.forward_erased(workspace, batch, output))
         };
@@ -111,7 +124,13 @@ fn poll() {
             (edition, posts) = (EDITION.load(Acquire), lock(&STATIONS).clone());
         }
         let napping = last.elapsed() > SPIN;
-        for post in (0..if napping { 1 } else { 2048 / (posts.len() + 1) + 1 }).flat_map(|_| &posts) {
+        for post in (0..if napping {
+            1
+        } else {
+            2048 / (posts.len() + 1) + 1
+        })
+            .flat_map(|_| &posts)
+        {
             let request = post.flag.load(Acquire);
             if request != 0 {
                 if !DRAINING.load(Relaxed)
@@ -127,7 +146,11 @@ fn poll() {
             let start = Instant::now();
             thread::park_timeout(NAP);
             // An early wake means that a batch is on its way.
-            last = if start.elapsed() < NAP { Instant::now() } else { last };
+            last = if start.elapsed() < NAP {
+                Instant::now()
+            } else {
+                last
+            };
         } else if last.elapsed() > Duration::from_millis(1) {
             thread::yield_now();
         }
@@ -135,7 +158,9 @@ fn poll() {
 }
 
 fn wake() {
-    lock(&POLLER).as_ref().inspect(|poller| poller.thread().unpark());
+    lock(&POLLER)
+        .as_ref()
+        .inspect(|poller| poller.thread().unpark());
 }
 
 /// One layer's place with the poller. It leaves when this is dropped, by which time its stream must be idle.
@@ -147,14 +172,24 @@ impl Station {
     /// `flag` is the address of four zero bytes that are never freed.
     #[new]
     fn new(experts: &Experts, mask: Py<Array>, flag: usize) -> PyResult<Self> {
-        if mask.get().require_shape(&[experts.inner.id_count()])?.dense()?.len() != experts.inner.id_count() {
+        if mask
+            .get()
+            .require_shape(&[experts.inner.id_count()])?
+            .dense()?
+            .len()
+            != experts.inner.id_count()
+        {
             return Err(mask.get().wrong("booleans", "wider elements"));
         }
         // SAFETY: as stated above; the other side writes it only as a whole.
         let flag = unsafe { AtomicU32::from_ptr(std::ptr::with_exposed_provenance_mut(flag)) };
         let (mut poller, mut stations) = (lock(&POLLER), lock(&STATIONS));
         if poller.is_none() {
-            *poller = Some(thread::Builder::new().name("moe-poller".into()).spawn(poll)?);
+            *poller = Some(
+                thread::Builder::new()
+                    .name("moe-poller".into())
+                    .spawn(poll)?,
+            );
         }
         let experts = experts.inner.clone().into();
         let number = EDITION.fetch_add(1, Release);
@@ -181,9 +216,24 @@ impl Station {
     }
 
     /// Says which buffer requests mean by `number`.
-    fn set_buffer(&self, number: u8, input: usize, output: usize, capacity: usize, dtype: &str) -> PyResult<()> {
+    fn set_buffer(
+        &self,
+        number: u8,
+        input: usize,
+        output: usize,
+        capacity: usize,
+        dtype: &str,
+    ) -> PyResult<()> {
         let capacity = within("tokens in a batch", capacity, 1 << 23).raise()?;
-        lock(&self.0.buffers).insert(number, Buffer { input, output, capacity, dtype: dtype.parse().raise()? });
+        lock(&self.0.buffers).insert(
+            number,
+            Buffer {
+                input,
+                output,
+                capacity,
+                dtype: dtype.parse().raise()?,
+            },
+        );
         Ok(())
     }
 
@@ -207,7 +257,10 @@ impl Drop for Station {
 #[pyfunction]
 pub fn callbacks() -> (usize, usize) {
     fn flag(argument: usize) -> Option<&'static AtomicU32> {
-        lock(&STATIONS).iter().find(|post| post.number == argument >> 32).map(|post| post.flag)
+        lock(&STATIONS)
+            .iter()
+            .find(|post| post.number == argument >> 32)
+            .map(|post| post.flag)
     }
     extern "C" fn write(argument: usize) {
         flag(argument).inspect(|flag| flag.store(argument as u32, Release));

@@ -7,8 +7,17 @@ use pyo3::prelude::*;
 
 /// Packs stacked tensors. `matrices` ends with down; with two of them, `order` says what the first is.
 #[pyfunction]
-pub fn pack(py: Python, matrices: Vec<Matrix>, order: &str, spec: Spec, options: &Options) -> PyResult<Experts> {
-    let projections = matrices.iter().map(Matrix::projection).collect::<PyResult<Vec<_>>>()?;
+pub fn pack(
+    py: Python,
+    matrices: Vec<Matrix>,
+    order: &str,
+    spec: Spec,
+    options: &Options,
+) -> PyResult<Experts> {
+    let projections = matrices
+        .iter()
+        .map(Matrix::projection)
+        .collect::<PyResult<Vec<_>>>()?;
     let mlp = match (order, &projections[..]) {
         ("separate", [gate, up, down]) => Mlp::separate(gate.clone(), up.clone(), down.clone()),
         ("halves", [both, down]) => Mlp::halves(both.clone(), down.clone()),
@@ -21,6 +30,11 @@ pub fn pack(py: Python, matrices: Vec<Matrix>, order: &str, spec: Spec, options:
         .config(experts, Activation::Silu)
         .and_then(|config| config.options(options.options.clone()).plan())
         .raise()?;
-    py.detach(|| Experts::load(plan.check(&AnyFormat::new().quantize(options.quantize), &Weights::stacked(mlp))?))
-        .raise()
+    py.detach(|| {
+        Experts::load(plan.check(
+            &AnyFormat::new().quantize(options.quantize),
+            &Weights::stacked(mlp),
+        )?)
+    })
+    .raise()
 }

@@ -29,7 +29,10 @@ pub fn grouped_topk(
         rule = rule.bias(&bias.require_shape(&[experts])?.to_f32()?);
     }
     let (router, values) = (rule.build().raise()?, logits.floats()?);
-    let chosen = bytemuck::try_cast_slice_mut(ids.output(&[logits, weights])?).map_err(|why| ids.wrong("I32", why))?;
-    let shares = bytemuck::try_cast_slice_mut(weights.output(&[logits])?).map_err(|why| weights.wrong("F32", why))?;
-    py.detach(|| router.route_erased(values, chosen, shares)).raise()
+    let chosen = bytemuck::try_cast_slice_mut(ids.output(&[logits, weights])?)
+        .map_err(|why| ids.wrong("I32", why))?;
+    let shares = bytemuck::try_cast_slice_mut(weights.output(&[logits])?)
+        .map_err(|why| weights.wrong("F32", why))?;
+    py.detach(|| router.route_erased(values, chosen, shares))
+        .raise()
 }

@@ -23,8 +23,17 @@ fn tokens(hidden: &Array, width: usize) -> PyResult<usize> {
 type Facts = (usize, String, Option<f64>, Vec<String>, Option<String>);
 
 fn facts(experts: &moe_kernels::Experts) -> Facts {
-    let (notes, failure) = (experts.cache_notes().to_vec(), experts.cache_failure().map(ToString::to_string));
-    (experts.weight_bytes(), experts.isa().to_string(), experts.weight_error(), notes, failure)
+    let (notes, failure) = (
+        experts.cache_notes().to_vec(),
+        experts.cache_failure().map(ToString::to_string),
+    );
+    (
+        experts.weight_bytes(),
+        experts.isa().to_string(),
+        experts.weight_error(),
+        notes,
+        failure,
+    )
 }
 
 #[pyclass(frozen)]
@@ -36,7 +45,10 @@ pub struct Experts {
 
 impl Experts {
     pub fn load(checked: Checked) -> Result<Self, Error> {
-        Ok(Self { formats: checked.formats(), inner: checked.load()?.into() })
+        Ok(Self {
+            formats: checked.formats(),
+            inner: checked.load()?.into(),
+        })
     }
 }
 
@@ -58,23 +70,37 @@ impl Experts {
         lenient: bool,
         output: &Array,
     ) -> PyResult<()> {
-        let pairs = [tokens(hidden, self.inner.hidden_size())?, self.inner.top_k()];
+        let pairs = [
+            tokens(hidden, self.inner.hidden_size())?,
+            self.inner.top_k(),
+        ];
         let count = self.inner.id_count();
         let narrow = |id: i64| match (-1..count as i64).contains(&id) {
             true => Ok(id as i32),
             false if lenient => Ok(-1),
             false => Err(ids.wrong(format_args!("-1 to {}", count - 1), id)),
         };
-        let ids = ids.require_shape(&pairs)?.to_i64()?.into_iter().map(narrow).collect::<PyResult<Vec<_>>>()?;
+        let ids = ids
+            .require_shape(&pairs)?
+            .to_i64()?
+            .into_iter()
+            .map(narrow)
+            .collect::<PyResult<Vec<_>>>()?;
         let weights = weights.require_shape(&pairs)?.to_f32()?;
-        let mask = mask.map(|mask| mask.require_shape(&[count])?.to_i64()).transpose()?;
+        let mask = mask
+            .map(|mask| mask.require_shape(&[count])?.to_i64())
+            .transpose()?;
         let mask = mask.map(|mask| Vec::from_iter(mask.iter().map(|&flag| flag != 0)));
         let mut batch = Batch::erased(hidden.floats()?, &ids, &weights);
         if let Some(mask) = &mask {
             batch = batch.mask(mask);
         }
         let output = output.require_shape(&hidden.shape)?.floats_mut(&[hidden])?;
-        py.detach(|| WORKSPACE.with_borrow_mut(|workspace| self.inner.forward_erased(workspace, batch, output))).raise()
+        py.detach(|| {
+            WORKSPACE
+                .with_borrow_mut(|workspace| self.inner.forward_erased(workspace, batch, output))
+        })
+        .raise()
     }
 }
 
@@ -87,13 +113,24 @@ impl Layer {
         facts(self.0.experts())
     }
 
-    fn forward(&self, py: Python, hidden: &Array, input_ids: Option<&Array>, output: &Array) -> PyResult<()> {
+    fn forward(
+        &self,
+        py: Python,
+        hidden: &Array,
+        input_ids: Option<&Array>,
+        output: &Array,
+    ) -> PyResult<()> {
         let count = tokens(hidden, self.0.experts().hidden_size())?;
-        let ids = input_ids.map(|ids| ids.require_shape(&[count])?.to_i64()).transpose()?;
+        let ids = input_ids
+            .map(|ids| ids.require_shape(&[count])?.to_i64())
+            .transpose()?;
         let states = hidden.floats()?;
         let output = output.require_shape(&hidden.shape)?.floats_mut(&[hidden])?;
         py.detach(|| {
-            WORKSPACE.with_borrow_mut(|workspace| self.0.forward_erased(workspace, states, ids.as_deref(), output))
+            WORKSPACE.with_borrow_mut(|workspace| {
+                self.0
+                    .forward_erased(workspace, states, ids.as_deref(), output)
+            })
         })
         .raise()
     }

@@ -34,7 +34,10 @@ impl Options {
         if let Some(folder) = cache {
             options = options.cache(folder);
         }
-        Ok(Self { options, quantize: quantize.map(str::parse).transpose().raise()? })
+        Ok(Self {
+            options,
+            quantize: quantize.map(str::parse).transpose().raise()?,
+        })
     }
 }
 
@@ -55,21 +58,43 @@ pub struct Spec {
 impl Spec {
     pub fn config(mut self, experts: usize, default: Activation) -> Result<Config, Error> {
         let mut activation = self.activation.as_deref().map_or(Ok(default), str::parse)?;
-        let mut set = |name: &str, value: &mut f32| *value = self.parameters.remove(name).unwrap_or(*value);
+        let mut set =
+            |name: &str, value: &mut f32| *value = self.parameters.remove(name).unwrap_or(*value);
         match &mut activation {
-            Activation::ClampedSwiglu { limit } | Activation::SwigluStep { limit } => set("limit", limit),
-            Activation::SwigluOai { alpha, limit } => _ = (set("alpha", alpha), set("limit", limit)),
-            Activation::Situ { beta, linear_beta } => _ = (set("beta", beta), set("linear_beta", linear_beta)),
+            Activation::ClampedSwiglu { limit } | Activation::SwigluStep { limit } => {
+                set("limit", limit)
+            }
+            Activation::SwigluOai { alpha, limit } => {
+                _ = (set("alpha", alpha), set("limit", limit))
+            }
+            Activation::Situ { beta, linear_beta } => {
+                _ = (set("beta", beta), set("linear_beta", linear_beta))
+            }
             _ => {}
         }
         if let Some(name) = self.parameters.keys().next() {
-            return Err(Error::mismatch("activation_parameters", format_args!("those of {activation:?}"), name));
+            return Err(Error::mismatch(
+                "activation_parameters",
+                format_args!("those of {activation:?}"),
+                name,
+            ));
         }
-        let config = Config::new(experts, self.top_k, self.hidden_size, self.intermediate_size)
-            .activation(activation)
-            .layer(self.layer);
-        let config = config.weight_on_input(self.weight_on_input).clamp(self.clamp.unwrap_or(f32::INFINITY));
-        Ok(if let Some(map) = self.expert_map { config.expert_map(map) } else { config })
+        let config = Config::new(
+            experts,
+            self.top_k,
+            self.hidden_size,
+            self.intermediate_size,
+        )
+        .activation(activation)
+        .layer(self.layer);
+        let config = config
+            .weight_on_input(self.weight_on_input)
+            .clamp(self.clamp.unwrap_or(f32::INFINITY));
+        Ok(if let Some(map) = self.expert_map {
+            config.expert_map(map)
+        } else {
+            config
+        })
     }
 }
 
@@ -97,16 +122,23 @@ impl Matrix {
             ("gptq-v1", Packing::GptqV1),
             ("gptq-v2", Packing::GptqV2),
         ];
-        let mut projection =
-            Projection::new(self.weight.get().tensor()?).packing(choose("packing", &self.packing, &packings).raise()?);
-        for (array, add) in
-            self.extras.iter().zip([Projection::scales, Projection::zeros, Projection::group_index, Projection::bias])
-        {
+        let mut projection = Projection::new(self.weight.get().tensor()?)
+            .packing(choose("packing", &self.packing, &packings).raise()?);
+        for (array, add) in self.extras.iter().zip([
+            Projection::scales,
+            Projection::zeros,
+            Projection::group_index,
+            Projection::bias,
+        ]) {
             if let Some(array) = array {
                 projection = add(projection, array.get().tensor()?);
             }
         }
-        let orientation = if self.inputs_first { Orientation::InputsFirst } else { Orientation::OutputsFirst };
+        let orientation = if self.inputs_first {
+            Orientation::InputsFirst
+        } else {
+            Orientation::OutputsFirst
+        };
         Ok(projection.orientation(orientation).stating(|stated| {
             (stated.group, stated.block) = (self.group_size, self.block);
             (stated.bits, stated.float) = self.code.unzip();

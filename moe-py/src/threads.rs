@@ -14,10 +14,18 @@ impl Threads {
     #[new]
     fn new(count: Option<usize>, nodes: Option<Vec<usize>>) -> PyResult<Self> {
         let machine = nodes
-            .map_or_else(|| Ok(Machine::host()), |nodes| Machine::host().with_nodes(&nodes).map(Into::into))
+            .map_or_else(
+                || Ok(Machine::host()),
+                |nodes| Machine::host().with_nodes(&nodes).map(Into::into),
+            )
             .raise()?;
         Ok(Self(
-            count.map_or_else(|| Ok(Default::default()), |count| moe_kernels::Threads::on(machine, count)).raise()?,
+            count
+                .map_or_else(
+                    || Ok(Default::default()),
+                    |count| moe_kernels::Threads::on(machine, count),
+                )
+                .raise()?,
         ))
     }
 
@@ -25,8 +33,12 @@ impl Threads {
     #[staticmethod]
     fn openmp(addresses: [std::num::NonZeroUsize; 3]) -> Self {
         // SAFETY: the package passes those functions, from a library that is never unloaded.
-        let functions = unsafe { std::mem::transmute::<[std::num::NonZeroUsize; 3], Functions>(addresses) };
-        Self(moe_kernels::Threads::lent(Team { functions, process: std::process::id() }))
+        let functions =
+            unsafe { std::mem::transmute::<[std::num::NonZeroUsize; 3], Functions>(addresses) };
+        Self(moe_kernels::Threads::lent(Team {
+            functions,
+            process: std::process::id(),
+        }))
     }
 }
 
@@ -47,7 +59,11 @@ struct Team {
 unsafe impl Executor for Team {
     fn count(&self) -> usize {
         // GNU OpenMP hangs in a forked child, which therefore works alone.
-        if self.process == std::process::id() { (self.functions.most)() as usize } else { 1 }
+        if self.process == std::process::id() {
+            (self.functions.most)() as usize
+        } else {
+            1
+        }
     }
 
     fn broadcast(&self, workers: usize, work: &Work) {
@@ -57,6 +73,13 @@ unsafe impl Executor for Team {
             work((team.functions.number)() as usize)
         }
         // SAFETY: `enter` matches the data, and does not unwind.
-        unsafe { (self.functions.parallel)(enter, std::ptr::from_mut(&mut (self, work)).cast(), workers as c_uint, 0) }
+        unsafe {
+            (self.functions.parallel)(
+                enter,
+                std::ptr::from_mut(&mut (self, work)).cast(),
+                workers as c_uint,
+                0,
+            )
+        }
     }
 }

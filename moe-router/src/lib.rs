@@ -72,19 +72,29 @@ impl Rule {
 
     /// Adds a bias to each expert's score when choosing, but not when weighting.
     pub fn bias(self, bias: &[f32]) -> Self {
-        Self { bias: Some(bias.to_vec()), ..self }
+        Self {
+            bias: Some(bias.to_vec()),
+            ..self
+        }
     }
 
     /// Cuts the experts into `groups` runs, and chooses only from the best `kept` of them.
     ///
     /// With a bias, a group scores the sum of its best two experts; without, or if it has only one, its best.
     pub fn groups(self, groups: usize, kept: usize) -> Self {
-        Self { groups, kept, ..self }
+        Self {
+            groups,
+            kept,
+            ..self
+        }
     }
 
     /// Divides the weights by their sum plus 1e-20.
     pub fn renormalize(self, renormalize: bool) -> Self {
-        Self { renormalize, ..self }
+        Self {
+            renormalize,
+            ..self
+        }
     }
 
     /// Replaces the 1e-20 of renormalizing, to follow a family's own code. If the divisor is zero, so are the weights.
@@ -108,23 +118,43 @@ impl Rule {
         let experts = within("number of experts", self.experts, limits::EXPERTS)?;
         let groups = self.groups;
         if groups == 0 || !experts.is_multiple_of(groups) {
-            return Err(Error::mismatch("number of groups", format_args!("a divisor of {experts} experts"), groups));
+            return Err(Error::mismatch(
+                "number of groups",
+                format_args!("a divisor of {experts} experts"),
+                groups,
+            ));
         }
         let candidates = within("kept groups", self.kept, groups)? * (experts / groups);
-        within("experts per token", self.top_k, candidates.min(limits::TOP_K))?;
+        within(
+            "experts per token",
+            self.top_k,
+            candidates.min(limits::TOP_K),
+        )?;
         if let Some(bias) = &mut self.bias {
             if bias.len() != experts {
-                return Err(Error::mismatch("selection bias", format_args!("{experts} values"), bias.len()));
+                return Err(Error::mismatch(
+                    "selection bias",
+                    format_args!("{experts} values"),
+                    bias.len(),
+                ));
             }
             bias.resize(experts.next_multiple_of(LANES), 0.0);
         }
-        let numbers = self.bias.iter().flatten().map(|&bias| ("selection bias", bias));
-        if let Some((name, value)) =
-            numbers.chain([("scale", self.scale), ("epsilon", self.epsilon)]).find(|(_, value)| !value.is_finite())
+        let numbers = self
+            .bias
+            .iter()
+            .flatten()
+            .map(|&bias| ("selection bias", bias));
+        if let Some((name, value)) = numbers
+            .chain([("scale", self.scale), ("epsilon", self.epsilon)])
+            .find(|(_, value)| !value.is_finite())
         {
             return Err(Error::mismatch(name, "a finite value", value));
         }
-        Ok(Router(Self { isa: self.isa.resolve()?, ..self }))
+        Ok(Router(Self {
+            isa: self.isa.resolve()?,
+            ..self
+        }))
     }
 }
 
@@ -136,7 +166,12 @@ impl Router {
     /// Fills `ids` and `weights`, `[T, k]`, from `logits`, `[T, E]`.
     ///
     /// A token's ids are distinct and best first. Ties go to the lowest id, and NaN ranks below every number.
-    pub fn route<T: Float>(&self, logits: &[T], ids: &mut [i32], weights: &mut [f32]) -> Result<()> {
+    pub fn route<T: Float>(
+        &self,
+        logits: &[T],
+        ids: &mut [i32],
+        weights: &mut [f32],
+    ) -> Result<()> {
         self.route_erased(Floats::new(logits), ids, weights)
     }
 
@@ -147,8 +182,15 @@ impl Router {
 
     /// Fills `weights` for ids that were chosen elsewhere, as in DeepSeek-V4's hash layers.
     pub fn weigh<T: Float>(&self, logits: &[T], ids: &[i32], weights: &mut [f32]) -> Result<()> {
-        match ids.iter().find(|&&id| !(0..self.0.experts as i32).contains(&id)) {
-            Some(id) => Err(Error::mismatch("expert ids", format_args!("0 to {}", self.0.experts - 1), id)),
+        match ids
+            .iter()
+            .find(|&&id| !(0..self.0.experts as i32).contains(&id))
+        {
+            Some(id) => Err(Error::mismatch(
+                "expert ids",
+                format_args!("0 to {}", self.0.experts - 1),
+                id,
+            )),
             None => self.run(Floats::new(logits), token::Ids::Given(ids), weights),
         }
     }
@@ -156,11 +198,16 @@ impl Router {
     fn run(&self, logits: Floats, ids: token::Ids, weights: &mut [f32]) -> Result<()> {
         let (experts, count) = (self.0.experts, logits.count());
         if !count.is_multiple_of(experts) {
-            return Err(Error::mismatch("logits", format_args!("a multiple of {experts} values"), count));
+            return Err(Error::mismatch(
+                "logits",
+                format_args!("a multiple of {experts} values"),
+                count,
+            ));
         }
         let pairs = count / experts * self.0.top_k;
-        if let Some((name, found)) =
-            [("ids", ids.all().len()), ("weights", weights.len())].into_iter().find(|(_, len)| *len != pairs)
+        if let Some((name, found)) = [("ids", ids.all().len()), ("weights", weights.len())]
+            .into_iter()
+            .find(|(_, len)| *len != pairs)
         {
             return Err(Error::mismatch(name, format_args!("{pairs} values"), found));
         }

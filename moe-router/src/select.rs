@@ -12,7 +12,12 @@ pub fn keys_of<S: Simd>(s: S, values: S::V) -> S::V {
     // Adding zero makes -0 equal to 0.
     let values = s.add(values, s.zero());
     let ordered = s.xor(values, s.shr(s.shr_i32(values, 31), 1));
-    s.select_greater_i32(s.abs(values), s.splat(f32::INFINITY), s.splat_bits(NAN as u32), ordered)
+    s.select_greater_i32(
+        s.abs(values),
+        s.splat(f32::INFINITY),
+        s.splat_bits(NAN as u32),
+        ordered,
+    )
 }
 
 /// Undoes [`keys_of`].
@@ -33,12 +38,18 @@ pub fn best_two<S: Simd>(s: S, keys: &[i32]) -> (i32, i32) {
     if let [vector, others @ ..] = vectors {
         let (mut first, mut second) = (load(s, vector), s.splat_bits(EXCLUDED as u32));
         for vector in others {
-            (first, second) = (s.max_i32(first, load(s, vector)), s.max_i32(second, s.min_i32(first, load(s, vector))));
+            (first, second) = (
+                s.max_i32(first, load(s, vector)),
+                s.max_i32(second, s.min_i32(first, load(s, vector))),
+            );
         }
         for distance in [8, 4, 2, 1] {
             let rival = s.swap(first, distance);
             let runner_up = s.max_i32(second, s.swap(second, distance));
-            (first, second) = (s.max_i32(first, rival), s.max_i32(runner_up, s.min_i32(first, rival)));
+            (first, second) = (
+                s.max_i32(first, rival),
+                s.max_i32(runner_up, s.min_i32(first, rival)),
+            );
         }
         best = (s.to_i32s(first)[0], s.to_i32s(second)[0]);
     }
@@ -54,7 +65,9 @@ pub fn rank<S: Simd>(s: S, keys: &[[i32; LANES]], index: usize) -> usize {
     let (key, mut rank) = (s.splat_bits(keys.as_flattened()[index] as u32), 0);
     for (at, vector) in keys.iter().enumerate() {
         let earlier = (1 << index.saturating_sub(at * LANES).min(LANES)) - 1;
-        rank += (s.greater_i32(load(s, vector), key) | earlier & !s.greater_i32(key, load(s, vector))).count_ones();
+        rank += (s.greater_i32(load(s, vector), key)
+            | earlier & !s.greater_i32(key, load(s, vector)))
+        .count_ones();
     }
     rank as usize
 }
@@ -68,7 +81,12 @@ pub fn ranks<S: Simd>(s: S, keys: &[i32; LANES], count: usize) -> [i32; LANES] {
         // Later lanes compare as one less, so that they lose a tie.
         let later = s.shr_i32(s.sub_i32(s.splat_bits(index as u32), load(s, &LANE)), 31);
         let rival = s.splat_bits(if index < count { keys[index] } else { EXCLUDED } as u32);
-        ranks = s.select_greater_i32(rival, s.add_i32(own, later), s.add_i32(ranks, s.splat_bits(1)), ranks);
+        ranks = s.select_greater_i32(
+            rival,
+            s.add_i32(own, later),
+            s.add_i32(ranks, s.splat_bits(1)),
+            ranks,
+        );
     }
     s.to_i32s(ranks)
 }
@@ -83,14 +101,28 @@ pub fn largest<S: Simd>(s: S, keys: &[[i32; LANES]], shortlist: &mut [i32], ids:
     }
     let mut greater = s.zero();
     for maximum in s.to_i32s(maxima) {
-        greater =
-            s.add_i32(greater, s.select_greater_i32(s.splat_bits(maximum as u32), maxima, s.splat_bits(1), s.zero()));
+        greater = s.add_i32(
+            greater,
+            s.select_greater_i32(
+                s.splat_bits(maximum as u32),
+                maxima,
+                s.splat_bits(1),
+                s.zero(),
+            ),
+        );
     }
-    let among_best =
-        s.select_greater_i32(s.splat_bits(ids.len() as u32), greater, maxima, s.splat_bits(i32::MAX as u32));
+    let among_best = s.select_greater_i32(
+        s.splat_bits(ids.len() as u32),
+        greater,
+        maxima,
+        s.splat_bits(i32::MAX as u32),
+    );
     let ones = s.splat_bits(u32::MAX);
-    let bar =
-        if ids.len() <= LANES { s.xor(s.peak_i32(s.xor(among_best, ones)), ones) } else { s.splat_bits(NAN as u32) };
+    let bar = if ids.len() <= LANES {
+        s.xor(s.peak_i32(s.xor(among_best, ones)), ones)
+    } else {
+        s.splat_bits(NAN as u32)
+    };
 
     let (short_keys, places) = shortlist.split_at_mut(keys.len() * LANES);
     let mut count = 0;
@@ -109,14 +141,19 @@ pub fn largest<S: Simd>(s: S, keys: &[[i32; LANES]], shortlist: &mut [i32], ids:
     if count <= LANES {
         let ranks = ranks(s, &short_keys.as_chunks().0[0], count);
         for index in 0..LANES {
-            *ids.get_mut(if index < count { ranks[index] as usize } else { usize::MAX }).unwrap_or(&mut spare) =
-                places[index];
+            *ids.get_mut(if index < count {
+                ranks[index] as usize
+            } else {
+                usize::MAX
+            })
+            .unwrap_or(&mut spare) = places[index];
         }
         return;
     }
     let short_keys = &mut short_keys[..count.next_multiple_of(LANES)];
     short_keys[count..].fill(EXCLUDED);
     for index in 0..count {
-        *ids.get_mut(rank(s, short_keys.as_chunks().0, index)).unwrap_or(&mut spare) = places[index];
+        *ids.get_mut(rank(s, short_keys.as_chunks().0, index))
+            .unwrap_or(&mut spare) = places[index];
     }
 }

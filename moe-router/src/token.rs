@@ -56,13 +56,21 @@ impl<const EXPERTS: usize> Routine for Tokens<'_, '_, EXPERTS> {
     #[inline(always)]
     fn run<S: Simd>(mut self, s: S) {
         let rule = self.rule;
-        let experts = if EXPERTS == 0 { self.rule.experts } else { EXPERTS };
+        let experts = if EXPERTS == 0 {
+            self.rule.experts
+        } else {
+            EXPERTS
+        };
         let padded = experts.next_multiple_of(LANES);
         let (scores, rest) = self.scratch[..ROWS * padded].split_at_mut(padded);
         let scores = bytemuck::cast_slice_mut::<_, f32>(scores);
         let (keys, shortlist) = rest.split_at_mut(padded);
         for (token, weights) in self.weights.chunks_exact_mut(rule.top_k).enumerate() {
-            widen(s, self.logits.slice(token * experts..(token + 1) * experts), scores);
+            widen(
+                s,
+                self.logits.slice(token * experts..(token + 1) * experts),
+                scores,
+            );
             scores[experts..].fill(f32::NEG_INFINITY);
             score(s, rule, scores.as_chunks_mut().0, keys.as_chunks_mut().0);
             if let Ids::Chosen(ids) = &mut self.ids {
@@ -70,14 +78,26 @@ impl<const EXPERTS: usize> Routine for Tokens<'_, '_, EXPERTS> {
                 if rule.kept < rule.groups {
                     drop_groups(s, rule, &mut keys[..experts], shortlist);
                 }
-                largest(s, keys.as_chunks().0, shortlist, &mut ids[token * rule.top_k..][..rule.top_k]);
+                largest(
+                    s,
+                    keys.as_chunks().0,
+                    shortlist,
+                    &mut ids[token * rule.top_k..][..rule.top_k],
+                );
             }
             let mut sum = 0.0;
-            for (weight, &id) in weights.iter_mut().zip(&self.ids.all()[token * rule.top_k..]) {
+            for (weight, &id) in weights
+                .iter_mut()
+                .zip(&self.ids.all()[token * rule.top_k..])
+            {
                 *weight = scores[id as usize];
                 sum += *weight;
             }
-            let divisor = if rule.renormalize && sum + rule.epsilon != 0.0 { sum + rule.epsilon } else { 1.0 };
+            let divisor = if rule.renormalize && sum + rule.epsilon != 0.0 {
+                sum + rule.epsilon
+            } else {
+                1.0
+            };
             for weight in weights {
                 *weight = *weight / divisor * rule.scale;
             }
@@ -135,8 +155,13 @@ fn drop_groups<S: Simd>(s: S, rule: &Rule, keys: &mut [i32], scratch: &mut [i32]
     let groups = &mut scratch[..rule.groups.next_multiple_of(LANES)];
     for (keys, group) in keys.chunks_exact(size).zip(&mut *groups) {
         let (first, second) = best_two(s, keys);
-        *group =
-            (value_of(first) + if rule.bias.is_some() && size > 1 { value_of(second) } else { 0.0 }).to_bits() as i32;
+        *group = (value_of(first)
+            + if rule.bias.is_some() && size > 1 {
+                value_of(second)
+            } else {
+                0.0
+            })
+        .to_bits() as i32;
     }
     for vector in groups.as_chunks_mut().0 {
         *vector = s.to_i32s(keys_of(s, load(s, vector)));
@@ -146,8 +171,16 @@ fn drop_groups<S: Simd>(s: S, rule: &Rule, keys: &mut [i32], scratch: &mut [i32]
         groups[rule.groups..].fill(EXCLUDED);
     }
     for (group, keys) in keys.chunks_exact_mut(size).enumerate() {
-        let place = if let Some(ranks) = &few { ranks[group] as usize } else { rank(s, groups.as_chunks().0, group) };
-        let ceiling = if place < rule.kept { i32::MAX } else { EXCLUDED };
+        let place = if let Some(ranks) = &few {
+            ranks[group] as usize
+        } else {
+            rank(s, groups.as_chunks().0, group)
+        };
+        let ceiling = if place < rule.kept {
+            i32::MAX
+        } else {
+            EXCLUDED
+        };
         let (vectors, rest) = keys.as_chunks_mut();
         for vector in vectors {
             *vector = s.to_i32s(s.min_i32(load(s, vector), s.splat_bits(ceiling as u32)));

@@ -13,7 +13,11 @@ const HOT: [(&[&str], &str, &str); 19] = [
     (&["enter_avx2:", "::Tokens<"], "vfmadd", "ymm"),
     (&["enter_avx2:", "::Activate>"], "vfmadd", "ymm"),
     (&["enter_avx_vnni:", "::Bytes<"], "{vex} vpdpbusd", "ymm"),
-    (&["enter_avx_vnni:", "Words>::multiply"], "{vex} vpdpwssd", "ymm"),
+    (
+        &["enter_avx_vnni:", "Words>::multiply"],
+        "{vex} vpdpwssd",
+        "ymm",
+    ),
     (&["enter_avx512:", "::Floats<"], "vfmadd", "zmm"),
     (&["enter_avx512:", "::Bytes<"], "vpmaddubsw", "zmm"),
     (&["enter_avx512:", "Words>::multiply"], "vpmaddwd", "zmm"),
@@ -21,7 +25,11 @@ const HOT: [(&[&str], &str, &str); 19] = [
     (&["enter_avx512:", "::Activate>"], "vfmadd", "zmm"),
     (&["enter_avx512:", "::Accumulate>"], "vfmadd", "zmm"),
     (&["enter_avx512_vnni:", "::Bytes<"], "vpdpbusd", "zmm"),
-    (&["enter_avx512_vnni:", "Words>::multiply"], "vpdpwssd", "zmm"),
+    (
+        &["enter_avx512_vnni:", "Words>::multiply"],
+        "vpdpwssd",
+        "zmm",
+    ),
     (&["enter_avx512_vbmi:", "::Bytes<"], "vpdpbusd", "zmm"),
     (&["enter_avx512_bf16:", "::DotBf16"], "vdpbf16ps", "zmm"),
     (&["enter_amx:", "tiles_bf16"], "tdpbf16ps", "tmm"),
@@ -38,9 +46,13 @@ impl<'a> Function<'a> {
     fn parse(block: &'a str) -> Option<Self> {
         let (head, body) = block.split_once(">:\n")?;
         let instruction = |line: &'a str| {
-            line.split_once(":\t").and_then(|(at, text)| Some((u64::from_str_radix(at.trim(), 16).ok()?, text)))
+            line.split_once(":\t")
+                .and_then(|(at, text)| Some((u64::from_str_radix(at.trim(), 16).ok()?, text)))
         };
-        Some(Self { name: head.split_once(" <")?.1, code: body.lines().filter_map(instruction).collect() })
+        Some(Self {
+            name: head.split_once(" <")?.1,
+            code: body.lines().filter_map(instruction).collect(),
+        })
     }
 
     /// The shortest loop that holds most of the multiplications that any loop holds, and any prefetches.
@@ -59,43 +71,71 @@ impl<'a> Function<'a> {
         };
         let loops = self.code.iter().filter_map(body).collect::<Vec<_>>();
         let count = |body: &[&str]| body.iter().filter(|text| multiplies(text)).count();
-        let most = loops.iter().map(|body| count(body)).max().filter(|&most| most > 0)?;
+        let most = loops
+            .iter()
+            .map(|body| count(body))
+            .max()
+            .filter(|&most| most > 0)?;
         let fetches = |body: &[&str]| body.iter().any(|text| text.starts_with("prefetch"));
-        loops.into_iter().filter(|body| 3 * count(body) >= 2 * most).min_by_key(|body| (!fetches(body), body.len()))
+        loops
+            .into_iter()
+            .filter(|body| 3 * count(body) >= 2 * most)
+            .min_by_key(|body| (!fetches(body), body.len()))
     }
 }
 
 pub fn check(print_counts: bool) -> Result<()> {
     run(&mut cargo("build --release --locked"))?;
-    let listing = read(command("objdump --disassemble --demangle --no-show-raw-insn -M intel").arg(moe()))?;
+    let listing =
+        read(command("objdump --disassemble --demangle --no-show-raw-insn -M intel").arg(moe()))?;
     let functions: Vec<_> = listing.split("\n\n").filter_map(Function::parse).collect();
     for Function { name, .. } in &functions {
         let is_primitive = name.contains("core_arch::x86") && !name.contains("xgetbv")
             || name.contains("simd::x86::avx") && !name.contains('<');
-        ensure!(!is_primitive, "{name} was not inlined into a function that has its CPU features");
+        ensure!(
+            !is_primitive,
+            "{name} was not inlined into a function that has its CPU features"
+        );
     }
     let mut rows = BTreeMap::new();
     for (words, instruction, registers) in HOT {
         let multiplies = |text: &str| text.starts_with(instruction) && text.contains(registers);
         // An entry that was kept apart leaves a stub, which only passes control on.
-        let is_kernel =
-            |function: &&Function| words.iter().all(|word| function.name.contains(word)) && function.code.len() > 12;
+        let is_kernel = |function: &&Function| {
+            words.iter().all(|word| function.name.contains(word)) && function.code.len() > 12
+        };
         let mut found = 0;
         for function in functions.iter().filter(is_kernel) {
             let body = function.hot_loop(multiplies).unwrap_or_default();
-            ensure!(!body.is_empty(), "{} has no loop with {instruction} on {registers}", function.name);
+            ensure!(
+                !body.is_empty(),
+                "{} has no loop with {instruction} on {registers}",
+                function.name
+            );
             let count = |test: &dyn Fn(&str) -> bool| body.iter().filter(|text| test(text)).count();
             let is_vector = |text: &str| text.starts_with(['v', '{']) || text.starts_with("tile");
             let loads = count(&|text| {
-                is_vector(text) && text.split_once(',').is_some_and(|(_, sources)| sources.contains('['))
+                is_vector(text)
+                    && text
+                        .split_once(',')
+                        .is_some_and(|(_, sources)| sources.contains('['))
             });
-            let spills = count(&|text| is_vector(text) && text.split(',').next().is_some_and(|to| to.contains("[rsp")));
-            let name = function.name.rsplit_once("::{closure").map_or(function.name, |(name, _)| name);
+            let spills = count(&|text| {
+                is_vector(text) && text.split(',').next().is_some_and(|to| to.contains("[rsp"))
+            });
+            let name = function
+                .name
+                .rsplit_once("::{closure")
+                .map_or(function.name, |(name, _)| name);
             let name: Vec<_> = name
                 .split(['<', '>', ',', ' '])
                 .filter_map(|path| {
-                    path.rsplit("::")
-                        .find(|word| !matches!(*word, "" | "()" | "as" | "apart" | "run" | "simd" | "stream"))
+                    path.rsplit("::").find(|word| {
+                        !matches!(
+                            *word,
+                            "" | "()" | "as" | "apart" | "run" | "simd" | "stream"
+                        )
+                    })
                 })
                 .collect();
             let row: &mut Vec<_> = rows.entry(name.join(" ")).or_default();
@@ -106,11 +146,17 @@ pub fn check(print_counts: bool) -> Result<()> {
     }
     for (name, tiles) in rows.iter().filter(|_| print_counts) {
         let per_multiply = |[multiplies, rest @ ..]: &[usize; 4]| {
-            format!("{multiplies:>3}: {:.2?}", rest.map(|count| count as f64 / *multiplies as f64))
+            format!(
+                "{multiplies:>3}: {:.2?}",
+                rest.map(|count| count as f64 / *multiplies as f64)
+            )
         };
         let by_density = |a: &&[usize; 4], b: &&[usize; 4]| (a[1] * b[0]).cmp(&(b[1] * a[0]));
-        let ends = [tiles.iter().max_by(by_density), tiles.iter().min_by(by_density)]
-            .map(|tile| tile.map(per_multiply).unwrap_or_default());
+        let ends = [
+            tiles.iter().max_by(by_density),
+            tiles.iter().min_by(by_density),
+        ]
+        .map(|tile| tile.map(per_multiply).unwrap_or_default());
         println!("{name:<70} {}  {}", ends[0], ends[1]);
     }
     if print_counts {
@@ -118,6 +164,9 @@ pub fn check(print_counts: bool) -> Result<()> {
             "For the thinnest and the densest tile: multiplies in the loop, then [instructions, loads, spills] for each"
         );
     }
-    println!("{} hot loops hold their instructions", rows.values().map(Vec::len).sum::<usize>());
+    println!(
+        "{} hot loops hold their instructions",
+        rows.values().map(Vec::len).sum::<usize>()
+    );
     Ok(())
 }

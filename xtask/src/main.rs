@@ -54,17 +54,27 @@ enum Task {
 fn bench(peers: bool, flags: &[String]) -> Result<()> {
     run(&mut cargo("build --release"))?;
     if peers {
-        return run(python_environment("peers")?.command("python benchmarks/peers.py").arg(shell::moe()).args(flags));
+        return run(python_environment("peers")?
+            .command("python benchmarks/peers.py")
+            .arg(shell::moe())
+            .args(flags));
     }
     for format in ["bf16", "fp8", "int8", "awq", "k2", "mxfp4"] {
-        run(std::process::Command::new(shell::moe()).args(["bench", "--format", format]).args(flags))?;
+        run(std::process::Command::new(shell::moe())
+            .args(["bench", "--format", format])
+            .args(flags))?;
     }
-    run(&mut cargo("bench -p moe-kernels --bench layer --bench threads"))
+    run(&mut cargo(
+        "bench -p moe-kernels --bench layer --bench threads",
+    ))
 }
 
 /// Sanitizers need a nightly compiler, so guard pages and debug assertions stand in for them.
 fn fuzz(seconds: usize) -> Result<()> {
-    if cargo("fuzz --version").output().is_ok_and(|done| !done.status.success()) {
+    if cargo("fuzz --version")
+        .output()
+        .is_ok_and(|done| !done.status.success())
+    {
         run(&mut cargo("install --locked cargo-fuzz"))?;
     }
     for target in ["config", "tensors", "cache", "forward"] {
@@ -81,7 +91,9 @@ fn main() -> Result<()> {
         Task::Test { runner } => checks::test(&runner),
         Task::Lint => checks::lint(),
         Task::Bench { peers, flags } => bench(peers, &flags),
-        Task::Soak { calls } => run(&mut cargo(&format!("run --release -p moe-kernels --example soak {calls}"))),
+        Task::Soak { calls } => run(&mut cargo(&format!(
+            "run --release -p moe-kernels --example soak {calls}"
+        ))),
         Task::Asm { counts } => asm::check(counts),
         Task::RecordApi => api::compare(true),
         Task::Installs => install::all(),

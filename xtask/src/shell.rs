@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 pub fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in the workspace")
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .parent()
+        .expect("xtask is in the workspace")
 }
 
 pub fn target() -> PathBuf {
@@ -30,23 +32,35 @@ pub fn cargo(line: &str) -> Command {
 }
 
 fn describe(command: &Command) -> String {
-    let words: Vec<_> =
-        [command.get_program()].into_iter().chain(command.get_args()).map(|word| word.to_string_lossy()).collect();
+    let words: Vec<_> = [command.get_program()]
+        .into_iter()
+        .chain(command.get_args())
+        .map(|word| word.to_string_lossy())
+        .collect();
     words.join(" ")
 }
 
 pub fn run(command: &mut Command) -> Result<()> {
     eprintln!("$ {}", describe(command));
-    let status = command.status().with_context(|| format!("cannot run {}", describe(command)))?;
+    let status = command
+        .status()
+        .with_context(|| format!("cannot run {}", describe(command)))?;
     ensure!(status.success(), "{} failed: {status}", describe(command));
     Ok(())
 }
 
 /// What a command prints on stdout.
 pub fn read(command: &mut Command) -> Result<String> {
-    let done =
-        command.stderr(Stdio::inherit()).output().with_context(|| format!("cannot run {}", describe(command)))?;
-    ensure!(done.status.success(), "{} failed: {}", describe(command), done.status);
+    let done = command
+        .stderr(Stdio::inherit())
+        .output()
+        .with_context(|| format!("cannot run {}", describe(command)))?;
+    ensure!(
+        done.status.success(),
+        "{} failed: {}",
+        describe(command),
+        done.status
+    );
     Ok(String::from_utf8(done.stdout)?)
 }
 
@@ -65,7 +79,10 @@ impl Environment {
     pub fn command(&self, line: &str) -> Command {
         let mut words = line.split_whitespace();
         let mut command = Command::new(self.0.join("bin").join(words.next().unwrap_or_default()));
-        command.args(words).env_remove("PYTHONPATH").env("PIP_DISABLE_PIP_VERSION_CHECK", "1");
+        command
+            .args(words)
+            .env_remove("PYTHONPATH")
+            .env("PIP_DISABLE_PIP_VERSION_CHECK", "1");
         command
     }
 }

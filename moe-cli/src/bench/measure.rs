@@ -37,10 +37,14 @@ impl Ceilings {
     /// Measures on the layers' own threads and instruction set, reading their weights in the best of three ways.
     pub fn measure(layers: &[&Experts]) -> Result<Self> {
         let (isa, threads) = (layers[0].isa(), layers[0].threads());
-        let read = [1, 2, 4]
-            .into_iter()
-            .try_fold(0.0, |best: f64, streams| ceiling::bandwidth(layers, streams).map(|rate| best.max(rate)))?;
-        Ok(Self { read, float: ceiling::float_peak(isa, threads)?, tiles: ceiling::tile_peak(isa, threads)? })
+        let read = [1, 2, 4].into_iter().try_fold(0.0, |best: f64, streams| {
+            ceiling::bandwidth(layers, streams).map(|rate| best.max(rate))
+        })?;
+        Ok(Self {
+            read,
+            float: ceiling::float_peak(isa, threads)?,
+            tiles: ceiling::tile_peak(isa, threads)?,
+        })
     }
 
     pub fn best(self, other: Self) -> Self {
@@ -63,7 +67,14 @@ impl Ceilings {
 
     /// The least seconds that `work` can take. Integer multiplies outrun f32 ones, hence the factors.
     pub fn floor(self, work: Work, precision: Precision) -> f64 {
-        let peak = self.tiles.unwrap_or(self.float * if precision == Precision::Fast { 1.6 } else { 1.15 });
+        let peak = self.tiles.unwrap_or(
+            self.float
+                * if precision == Precision::Fast {
+                    1.6
+                } else {
+                    1.15
+                },
+        );
         (work.bytes / self.read).max(work.flop / peak)
     }
 }

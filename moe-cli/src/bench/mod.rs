@@ -14,12 +14,60 @@ use std::io::Write;
 use std::time::Instant;
 
 const SHAPES: [(&str, Shape); 6] = [
-    ("qwen3-30b", Shape { experts: 128, top_k: 8, hidden: 2048, width: 768 }),
-    ("deepseek-v3", Shape { experts: 256, top_k: 8, hidden: 7168, width: 2048 }),
-    ("kimi-k2", Shape { experts: 384, top_k: 8, hidden: 7168, width: 2048 }),
-    ("granite-1b", Shape { experts: 32, top_k: 8, hidden: 1024, width: 512 }),
-    ("gpt-oss-20b", Shape { experts: 32, top_k: 4, hidden: 2880, width: 2880 }),
-    ("glm-4.5-air", Shape { experts: 128, top_k: 8, hidden: 4096, width: 1408 }),
+    (
+        "qwen3-30b",
+        Shape {
+            experts: 128,
+            top_k: 8,
+            hidden: 2048,
+            width: 768,
+        },
+    ),
+    (
+        "deepseek-v3",
+        Shape {
+            experts: 256,
+            top_k: 8,
+            hidden: 7168,
+            width: 2048,
+        },
+    ),
+    (
+        "kimi-k2",
+        Shape {
+            experts: 384,
+            top_k: 8,
+            hidden: 7168,
+            width: 2048,
+        },
+    ),
+    (
+        "granite-1b",
+        Shape {
+            experts: 32,
+            top_k: 8,
+            hidden: 1024,
+            width: 512,
+        },
+    ),
+    (
+        "gpt-oss-20b",
+        Shape {
+            experts: 32,
+            top_k: 4,
+            hidden: 2880,
+            width: 2880,
+        },
+    ),
+    (
+        "glm-4.5-air",
+        Shape {
+            experts: 128,
+            top_k: 8,
+            hidden: 4096,
+            width: 1408,
+        },
+    ),
 ];
 /// Calls and ceilings are measured in turn this many times, so that both see the same machine.
 const ROUNDS: usize = 5;
@@ -57,14 +105,28 @@ pub struct Bench {
 impl Bench {
     pub fn run(self, out: &mut impl Write) -> Result<()> {
         let (shape, all) = (choose("shape", &self.shape, &SHAPES)?, subjects());
-        let subject =
-            choose("format", &self.format, &all.iter().map(|subject| (subject.name, subject)).collect::<Vec<_>>())?;
-        self.tokens.iter().try_for_each(|&tokens| within("tokens", tokens, 1 << 16).map(drop))?;
-        ensure!((0.0..=3600.0).contains(&self.seconds), "--seconds: expected 0 to 3600, found {}", self.seconds);
+        let subject = choose(
+            "format",
+            &self.format,
+            &all.iter()
+                .map(|subject| (subject.name, subject))
+                .collect::<Vec<_>>(),
+        )?;
+        self.tokens
+            .iter()
+            .try_for_each(|&tokens| within("tokens", tokens, 1 << 16).map(drop))?;
+        ensure!(
+            (0.0..=3600.0).contains(&self.seconds),
+            "--seconds: expected 0 to 3600, found {}",
+            self.seconds
+        );
         let options = self.compute.options()?;
         let mut stack = Stack::new(shape, subject.clone())?;
         if stack.shape.experts < shape.experts {
-            eprintln!("using {} of the {} experts, to fit in memory", stack.shape.experts, shape.experts);
+            eprintln!(
+                "using {} of the {} experts, to fit in memory",
+                stack.shape.experts, shape.experts
+            );
         }
         if self.switches {
             return self.switches(out, subject, &mut stack);
@@ -93,12 +155,18 @@ impl Bench {
             stack.call(&mut tokens)?;
             for _ in 0..ROUNDS {
                 ceilings.push(Ceilings::measure(&stack.layers.iter().collect::<Vec<_>>())?);
-                calls.extend(repeat(&mut stack, &mut tokens, self.seconds / ROUNDS as f64)?);
+                calls.extend(repeat(
+                    &mut stack,
+                    &mut tokens,
+                    self.seconds / ROUNDS as f64,
+                )?);
             }
             let error = stack.check(&tokens, precision)?.whole;
             let ceilings = Ceilings::typical(&ceilings);
-            let work =
-                Work { bytes: median(calls.iter().map(|(_, work)| work.bytes).collect()), flop: calls[0].1.flop };
+            let work = Work {
+                bytes: median(calls.iter().map(|(_, work)| work.bytes).collect()),
+                flop: calls[0].1.flop,
+            };
             let seconds = median(calls.iter().map(|&(seconds, _)| seconds).collect());
             let floor = ceilings.floor(work, precision);
             let ms = 1e3 * seconds;
@@ -117,7 +185,10 @@ impl Bench {
                 let [of_read, of_peak, share] =
                     [gbps / read, gflops / peak, floor / seconds].map(|share| 100.0 * share);
                 let rates = format!("{gbps:>7.1} {gflops:>8.1} {of_read:>7.0}% {of_peak:>7.0}%");
-                writeln!(out, "{count:>6} {ms:>10.3} {rates} {share:>10.0}% {error:>8.1e} {read:>10.1} {peak:>13.0}")?;
+                writeln!(
+                    out,
+                    "{count:>6} {ms:>10.3} {rates} {share:>10.0}% {error:>8.1e} {read:>10.1} {peak:>13.0}"
+                )?;
             }
         }
         Ok(())
@@ -127,12 +198,28 @@ impl Bench {
         let (isa, precision) = (self.compute.isa.resolve()?, self.compute.precision);
         let switches = Selection::new(subject.codecs[0], isa, precision, None)?.switches();
         if switches.len() == 1 {
-            writeln!(out, "{} on {isa} runs {} at every count", subject.name, switches[0].1)?;
+            writeln!(
+                out,
+                "{} on {isa} runs {} at every count",
+                subject.name, switches[0].1
+            )?;
         }
         for pair in switches.windows(2) {
             let counts = pair[1].0.saturating_sub(3).max(1)..=pair[1].0 + 3;
-            writeln!(out, "{} takes over at {} tokens in an expert; ms at each count:", pair[1].1, pair[1].0)?;
-            writeln!(out, "{:<24}{}", "", counts.clone().map(|count| format!("{count:>8}")).collect::<String>())?;
+            writeln!(
+                out,
+                "{} takes over at {} tokens in an expert; ms at each count:",
+                pair[1].1, pair[1].0
+            )?;
+            writeln!(
+                out,
+                "{:<24}{}",
+                "",
+                counts
+                    .clone()
+                    .map(|count| format!("{count:>8}"))
+                    .collect::<String>()
+            )?;
             for &(_, method, target) in pair {
                 stack.load(self.compute.options()?.force(method, target))?;
                 write!(out, "{:<24}", format!("{method} ({target})"))?;
@@ -140,7 +227,11 @@ impl Bench {
                     let mut tokens = stack.tokens(count, Routing::Together, self.outliers);
                     let calls = repeat(stack, &mut tokens, self.seconds / 4.0)?;
                     stack.check(&tokens, precision)?;
-                    write!(out, "{:>8.3}", 1e3 * median(calls.into_iter().map(|(seconds, _)| seconds).collect()))?;
+                    write!(
+                        out,
+                        "{:>8.3}",
+                        1e3 * median(calls.into_iter().map(|(seconds, _)| seconds).collect())
+                    )?;
                 }
                 writeln!(out)?;
             }

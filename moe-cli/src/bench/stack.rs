@@ -57,15 +57,22 @@ pub struct Tokens {
 impl Stack {
     /// Has fewer experts than `shape` where memory demands it.
     pub fn new(mut shape: Shape, subject: Subject) -> Result<Self> {
-        let samples = SampleExperts::new(&subject.variants[0], 1, DISTINCT, shape.hidden, shape.width);
+        let samples =
+            SampleExperts::new(&subject.variants[0], 1, DISTINCT, shape.hidden, shape.width);
         let expert_bytes = Config::new(1, 1, shape.hidden, shape.width)
             .plan()?
             .check(subject.backend, &samples.weights(Activation::Silu))?
             .source_bytes();
-        let room = Machine::host().free_memory().map_or(usize::MAX, |(free, _)| free as usize / 2).min(ROTATION[1]);
+        let room = Machine::host()
+            .free_memory()
+            .map_or(usize::MAX, |(free, _)| free as usize / 2)
+            .min(ROTATION[1]);
         shape.experts = shape.experts.min(room / expert_bytes);
         if shape.experts < 2 * shape.top_k {
-            bail!("there is memory for only {} experts of this shape", shape.experts);
+            bail!(
+                "there is memory for only {} experts of this shape",
+                shape.experts
+            );
         }
         Ok(Self {
             shape,
@@ -80,11 +87,24 @@ impl Stack {
     }
 
     pub fn load(&mut self, options: Options) -> Result<()> {
-        let Shape { experts, top_k, hidden, width } = self.shape;
-        let plan = Config::new(experts, top_k, hidden, width).options(options).plan()?;
+        let Shape {
+            experts,
+            top_k,
+            hidden,
+            width,
+        } = self.shape;
+        let plan = Config::new(experts, top_k, hidden, width)
+            .options(options)
+            .plan()?;
         self.layers.clear();
         while self.bytes() < ROTATION[0] {
-            self.layers.push(plan.check(self.subject.backend, &self.samples.weights(Activation::Silu))?.load()?);
+            self.layers.push(
+                plan.check(
+                    self.subject.backend,
+                    &self.samples.weights(Activation::Silu),
+                )?
+                .load()?,
+            );
         }
         Ok(())
     }
@@ -95,30 +115,61 @@ impl Stack {
 
     pub fn tokens(&mut self, count: usize, routing: Routing, outliers: bool) -> Tokens {
         let width = self.shape.hidden;
-        let gain = |at: usize| if outliers && [7, width / 3, width - 20].contains(&(at % width)) { 300.0 } else { 1.0 };
-        let hidden = (0..count * width).map(|at| bf16::from_f32(self.rng.normal() * gain(at))).collect();
-        Tokens { hidden, output: vec![0.0; count * width], routing, routed: Default::default() }
+        let gain = |at: usize| {
+            if outliers && [7, width / 3, width - 20].contains(&(at % width)) {
+                300.0
+            } else {
+                1.0
+            }
+        };
+        let hidden = (0..count * width)
+            .map(|at| bf16::from_f32(self.rng.normal() * gain(at)))
+            .collect();
+        Tokens {
+            hidden,
+            output: vec![0.0; count * width],
+            routing,
+            routed: Default::default(),
+        }
     }
 
     /// Routes afresh and times one call on the next layer.
     pub fn call(&mut self, tokens: &mut Tokens) -> Result<(f64, Work)> {
-        let Shape { experts, top_k, hidden, width } = self.shape;
+        let Shape {
+            experts,
+            top_k,
+            hidden,
+            width,
+        } = self.shape;
         let count = tokens.hidden.len() / hidden;
         let (mut ids, weights) = self.rng.routing(count, experts, top_k);
         let favoured = self.rng.routing(1, experts, top_k).0;
-        for ids in ids.chunks_mut(top_k).filter(|_| tokens.routing != Routing::Uniform) {
+        for ids in ids
+            .chunks_mut(top_k)
+            .filter(|_| tokens.routing != Routing::Uniform)
+        {
             for (slot, &expert) in favoured.iter().enumerate() {
-                if tokens.routing == Routing::Together || (self.rng.below(2) == 0 && !ids.contains(&expert)) {
+                if tokens.routing == Routing::Together
+                    || (self.rng.below(2) == 0 && !ids.contains(&expert))
+                {
                     ids[slot] = expert;
                 }
             }
         }
         self.turn = (self.turn + 1) % self.layers.len();
         let batch = Batch::new(&tokens.hidden, &ids, &weights);
-        let seconds = time(|| self.layers[self.turn].forward(&mut self.workspace, batch, &mut tokens.output))?;
+        let seconds = time(|| {
+            self.layers[self.turn].forward(&mut self.workspace, batch, &mut tokens.output)
+        })?;
         let bytes = ids.iter().collect::<BTreeSet<_>>().len() * self.expert_bytes;
         tokens.routed = (ids, weights);
-        Ok((seconds, Work { bytes: bytes as f64, flop: (6 * count * top_k * hidden * width) as f64 }))
+        Ok((
+            seconds,
+            Work {
+                bytes: bytes as f64,
+                flop: (6 * count * top_k * hidden * width) as f64,
+            },
+        ))
     }
 
     /// Compares some tokens of the last call, spread over the batch, with the reference.
@@ -128,11 +179,15 @@ impl Stack {
         let mut found = Vec::new();
         let mut expected = Vec::new();
         for token in (0..count).rev().step_by(count.div_ceil(CHECKED)) {
-            let input: Vec<_> = tokens.hidden[token * hidden..][..hidden].iter().map(|value| value.to_f32()).collect();
+            let input: Vec<_> = tokens.hidden[token * hidden..][..hidden]
+                .iter()
+                .map(|value| value.to_f32())
+                .collect();
             // Copies of one expert give one result, so their weights can be added.
             let mut weights = [0.0; DISTINCT];
-            (token * top_k..(token + 1) * top_k)
-                .for_each(|pair| weights[tokens.routed.0[pair] as usize % DISTINCT] += tokens.routed.1[pair]);
+            (token * top_k..(token + 1) * top_k).for_each(|pair| {
+                weights[tokens.routed.0[pair] as usize % DISTINCT] += tokens.routed.1[pair]
+            });
             expected.extend(self.samples.expected(
                 Activation::Silu,
                 &input,
@@ -141,6 +196,8 @@ impl Stack {
             ));
             found.extend(&tokens.output[token * hidden..][..hidden]);
         }
-        Errors::of(&found, &expected, hidden).within(precision).map_err(Error::msg)
+        Errors::of(&found, &expected, hidden)
+            .within(precision)
+            .map_err(Error::msg)
     }
 }

@@ -27,19 +27,35 @@ impl Case {
         let folder = tempfile::tempdir().unwrap();
         let generated = Generated::small(family, format);
         let mut hidden = Rng(1).normals(5 * width);
-        let ids = Owned { shape: vec![5], ..Owned::packed(Dtype::I32, 32, [1, 5], |_, token| token as u32) };
+        let ids = Owned {
+            shape: vec![5],
+            ..Owned::packed(Dtype::I32, 32, [1, 5], |_, token| token as u32)
+        };
         let input = BTreeMap::from([
-            ("hidden_states".into(), Owned::floats(Dtype::BF16, &[5, width], &mut hidden)),
+            (
+                "hidden_states".into(),
+                Owned::floats(Dtype::BF16, &[5, width], &mut hidden),
+            ),
             ("input_ids".into(), ids),
         ]);
-        generated.save(folder.path()).and_then(|()| fs::create_dir(folder.path().join("io"))).unwrap();
+        generated
+            .save(folder.path())
+            .and_then(|()| fs::create_dir(folder.path().join("io")))
+            .unwrap();
         fs::write(folder.path().join("io/in"), files::safetensors(&input)).unwrap();
-        Self { folder, generated, hidden }
+        Self {
+            folder,
+            generated,
+            hidden,
+        }
     }
 
     /// The exit code, stdout and stderr, without a hub and, unless `roomy`, with 1 GiB of address space.
     fn moe(&self, arguments: &str, roomy: bool) -> (i32, String, String) {
-        self.moe_under(if roomy { "--core=0" } else { "--as=1073741824" }, arguments)
+        self.moe_under(
+            if roomy { "--core=0" } else { "--as=1073741824" },
+            arguments,
+        )
     }
 
     /// The same, under one option of `prlimit`.
@@ -52,20 +68,40 @@ impl Case {
             .env("HF_HUB_OFFLINE", "1")
             .output()
             .unwrap();
-        (done.status.code().unwrap(), String::from_utf8(done.stdout).unwrap(), String::from_utf8(done.stderr).unwrap())
+        (
+            done.status.code().unwrap(),
+            String::from_utf8(done.stdout).unwrap(),
+            String::from_utf8(done.stderr).unwrap(),
+        )
     }
 
     fn errors(&self) -> Errors {
-        let output = Shard::open(&self.folder.path().join("io/out")).unwrap().tensor("output").unwrap();
+        let output = Shard::open(&self.folder.path().join("io/out"))
+            .unwrap()
+            .tensor("output")
+            .unwrap();
         assert_eq!((output.dtype(), output.shape()), (Dtype::F32, &[5, 96][..]));
-        Errors::of(&output.to_f32().unwrap(), &self.generated.oracle.forward(&self.hidden), 96)
+        Errors::of(
+            &output.to_f32().unwrap(),
+            &self.generated.oracle.forward(&self.hidden),
+            96,
+        )
     }
 
     #[track_caller]
     fn refuses(&self, arguments: &str, cause: &str) {
         let (code, _, said) = self.moe(arguments, false);
-        assert!(code == 1 && said.lines().last().unwrap().contains(cause) && !said.contains("panicked"), "{said}");
-        assert!(said.len() < 10_000 && !said.trim_end().replace('\n', "").contains(char::is_control), "{said:?}");
-        assert_eq!(fs::read_dir(self.folder.path().join("io")).unwrap().count(), 1);
+        assert!(
+            code == 1 && said.lines().last().unwrap().contains(cause) && !said.contains("panicked"),
+            "{said}"
+        );
+        assert!(
+            said.len() < 10_000 && !said.trim_end().replace('\n', "").contains(char::is_control),
+            "{said:?}"
+        );
+        assert_eq!(
+            fs::read_dir(self.folder.path().join("io")).unwrap().count(),
+            1
+        );
     }
 }

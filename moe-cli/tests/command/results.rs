@@ -18,7 +18,11 @@ fn run_with_each_option() {
         case.errors().within(Precision::Accurate).unwrap();
     }
     let case = Case::new("mixtral", "bf16", 96);
-    assert!(case.moe(&format!("{RUN} --quantize int8 --precision fast"), false).2.contains("weight error of"));
+    assert!(
+        case.moe(&format!("{RUN} --quantize int8 --precision fast"), false)
+            .2
+            .contains("weight error of")
+    );
     case.errors().within(Precision::Fast).unwrap();
 }
 
@@ -31,7 +35,10 @@ fn reports() {
         ("selftest", &["0 failed"]),
     ] {
         let (code, printed, _) = case.moe(arguments, false);
-        assert!(code == 0 && words.iter().all(|word| printed.contains(word)), "{printed}");
+        assert!(
+            code == 0 && words.iter().all(|word| printed.contains(word)),
+            "{printed}"
+        );
     }
 }
 
@@ -40,9 +47,14 @@ fn without_a_network_the_demo_runs_a_generated_model() {
     let (code, printed, said) = Case::new("mixtral", "bf16", 96).moe("", true);
     assert!(
         code == 0
-            && ["could not be fetched", "generated", "512 tokens", "against f64"]
-                .iter()
-                .all(|word| printed.contains(word)),
+            && [
+                "could not be fetched",
+                "generated",
+                "512 tokens",
+                "against f64"
+            ]
+            .iter()
+            .all(|word| printed.contains(word)),
         "{printed}{said}"
     );
 }
@@ -52,8 +64,16 @@ fn bench_prints_one_object_a_line_with_the_released_fields() {
     let case = Case::new("mixtral", "bf16", 96);
     let (code, printed, _) = case
         .moe("bench --shape granite-1b --format k2 --tokens 1,3 --seconds 0 --routing skewed --outliers --json", true);
-    let rows: Vec<serde_json::Value> = printed.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert!(code == 0 && rows.len() == 2 && rows[1]["tokens"] == 3 && rows[1]["ms"].as_f64().unwrap() > 0.0);
+    let rows: Vec<serde_json::Value> = printed
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect();
+    assert!(
+        code == 0
+            && rows.len() == 2
+            && rows[1]["tokens"] == 3
+            && rows[1]["ms"].as_f64().unwrap() > 0.0
+    );
     let numbers = [
         "threads",
         "experts",
@@ -68,14 +88,27 @@ fn bench_prints_one_object_a_line_with_the_released_fields() {
         "error",
     ];
     assert!(numbers.iter().all(|field| rows[0][field].is_number()));
-    assert!(["shape", "format", "precision", "isa"].iter().all(|field| rows[0][field].is_string()));
+    assert!(
+        ["shape", "format", "precision", "isa"]
+            .iter()
+            .all(|field| rows[0][field].is_string())
+    );
 }
 
 #[test]
 fn an_affinity_mask_sets_the_default_threads() {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let allowed = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap();
+    let allowed = status
+        .lines()
+        .find_map(|line| line.strip_prefix("Cpus_allowed_list:"))
+        .unwrap();
     let cpu = allowed.trim().split([',', '-']).next().unwrap();
-    let done = Command::new("taskset").args(["-c", cpu, env!("CARGO_BIN_EXE_moe"), "info"]).output().unwrap();
-    assert!(String::from_utf8_lossy(&done.stdout).contains("\nthreads          1\n"), "{done:?}");
+    let done = Command::new("taskset")
+        .args(["-c", cpu, env!("CARGO_BIN_EXE_moe"), "info"])
+        .output()
+        .unwrap();
+    assert!(
+        String::from_utf8_lossy(&done.stdout).contains("\nthreads          1\n"),
+        "{done:?}"
+    );
 }

@@ -12,22 +12,35 @@ use std::path::Path;
 /// The text of a file, in UTF-8.
 pub(super) fn read(path: &Path, limit: Json) -> Result<Vec<u8>> {
     let (mut file, mut bytes) = (open_file(path)?, Vec::new());
-    let size = file.metadata().map_err(|cause| Error::io(path, cause))?.len();
-    let too_long =
-        |found: &dyn Display| Error::mismatch(path.display(), format_args!("at most {} bytes", limit.bytes), found);
+    let size = file
+        .metadata()
+        .map_err(|cause| Error::io(path, cause))?
+        .len();
+    let too_long = |found: &dyn Display| {
+        Error::mismatch(
+            path.display(),
+            format_args!("at most {} bytes", limit.bytes),
+            found,
+        )
+    };
     if size > limit.bytes {
         return Err(too_long(&size));
     }
-    file.read_to_end(&mut bytes).map_err(|cause| Error::io(path, cause))?;
+    file.read_to_end(&mut bytes)
+        .map_err(|cause| Error::io(path, cause))?;
     if bytes.starts_with(b"version https://git-lfs") {
-        return Err(Error::invalid("this is a Git LFS pointer; run `git lfs pull`").about(path.display()));
+        return Err(
+            Error::invalid("this is a Git LFS pointer; run `git lfs pull`").about(path.display()),
+        );
     }
     // A byte that is not text becomes three, and the decoder wants room for one more character.
     let room = (3 * size).min(limit.bytes) as usize + 4;
     let mut text = Vec::new();
     crate::memory::reserve(&mut text, room, path.display())?;
     text.resize(room, 0);
-    let (outcome, _, written, _) = encoding_rs::UTF_8.new_decoder().decode_to_utf8(&bytes, &mut text, true);
+    let (outcome, _, written, _) = encoding_rs::UTF_8
+        .new_decoder()
+        .decode_to_utf8(&bytes, &mut text, true);
     text.truncate(written);
     match outcome {
         CoderResult::InputEmpty => Ok(text),
@@ -48,9 +61,17 @@ fn check(text: &[u8], limit: Json) -> Result<()> {
     for token in tokens(text) {
         values += usize::from(matches!(token, b"," | b"{" | b"["));
         if values > limit.values {
-            return Err(Error::mismatch("JSON", format_args!("at most {} values", limit.values), "more"));
+            return Err(Error::mismatch(
+                "JSON",
+                format_args!("at most {} values", limit.values),
+                "more",
+            ));
         } else if token.len() > STRING_BYTES {
-            return Err(Error::mismatch("JSON", format_args!("strings of at most {STRING_BYTES} bytes"), token.len()));
+            return Err(Error::mismatch(
+                "JSON",
+                format_args!("strings of at most {STRING_BYTES} bytes"),
+                token.len(),
+            ));
         }
     }
     Ok(())
@@ -79,7 +100,10 @@ fn tokens(mut text: &[u8]) -> impl Iterator<Item = &[u8]> {
             }
             text.len() - rest.len()
         } else {
-            text.iter().take_while(|&&byte| byte.is_ascii_alphabetic() || byte == b'-').count().max(1)
+            text.iter()
+                .take_while(|&&byte| byte.is_ascii_alphabetic() || byte == b'-')
+                .count()
+                .max(1)
         };
         text.split_off(..length)
     })

@@ -35,13 +35,22 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for Reader<T> {
                 map.next_value::<IgnoredAny>()?;
                 continue;
             }
-            let entry = map.next_value().map_err(|cause| Error::custom(format_args!("{name}: {cause}")))?;
+            let entry = map
+                .next_value()
+                .map_err(|cause| Error::custom(format_args!("{name}: {cause}")))?;
             entries.push((name, entry));
         }
         entries.sort_unstable_by(|a, b| a.0.cmp(&b.0));
         match entries.array_windows().find(|[a, b]| a.0 == b.0) {
-            Some([(name, _), _]) => Err(Error::custom(format_args!("tensor {name} is listed twice"))),
-            None => Ok(Listing(entries.into_iter().map(|(name, entry)| (name.into_owned(), entry)).collect())),
+            Some([(name, _), _]) => {
+                Err(Error::custom(format_args!("tensor {name} is listed twice")))
+            }
+            None => Ok(Listing(
+                entries
+                    .into_iter()
+                    .map(|(name, entry)| (name.into_owned(), entry))
+                    .collect(),
+            )),
         }
     }
 }

@@ -43,16 +43,27 @@ impl Checkpoint {
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
         let path = folder.join(CONFIG);
-        let config = json::parse(&path, &json::quote_non_finite(&json::read(&path, limits::CONFIG)?), limits::CONFIG)?;
+        let config = json::parse(
+            &path,
+            &json::quote_non_finite(&json::read(&path, limits::CONFIG)?),
+            limits::CONFIG,
+        )?;
         let config_name = path.display().to_string();
         let (mut files, mut shards) = (BTreeMap::new(), BTreeMap::new());
         if folder.join(INDEX).exists() && !folder.join(SINGLE).exists() {
             let path = folder.join(INDEX);
             let text = json::read(&path, limits::INDEX)?;
             let Listing(listed) = json::parse::<Index>(&path, &text, limits::INDEX)?.weight_map;
-            files = listed.into_iter().map(|(name, Text(file))| (name, file.into_owned())).collect();
+            files = listed
+                .into_iter()
+                .map(|(name, Text(file))| (name, file.into_owned()))
+                .collect();
             let named = indexed_shards(&files).map_err(|error| error.about(path.display()))?;
-            shards.extend(named.into_iter().map(|file| (file.to_owned(), OnceLock::new())));
+            shards.extend(
+                named
+                    .into_iter()
+                    .map(|file| (file.to_owned(), OnceLock::new())),
+            );
         } else {
             for file in shard_names(folder)? {
                 let shard = Shard::open(&folder.join(&file))?;
@@ -66,7 +77,14 @@ impl Checkpoint {
             }
         }
         let schemes = schemes::schemes(Settings::new(&config, &config_name));
-        Ok(Self { folder: folder.into(), config, config_name, schemes, files, shards })
+        Ok(Self {
+            folder: folder.into(),
+            config,
+            config_name,
+            schemes,
+            files,
+            shards,
+        })
     }
 
     /// Whether a tensor of this name is listed.
@@ -76,7 +94,10 @@ impl Checkpoint {
 
     /// The tensor of this name.
     pub fn tensor(&self, name: &str) -> Result<Tensor<'static>> {
-        let file = self.files.get(name).ok_or_else(|| self.blame(format_args!("tensor {name} is missing")))?;
+        let file = self
+            .files
+            .get(name)
+            .ok_or_else(|| self.blame(format_args!("tensor {name} is missing")))?;
         self.shards[file]
             .get_or_init(|| Shard::open(&self.folder.join(file)))
             .as_ref()
@@ -88,7 +109,8 @@ impl Checkpoint {
     pub fn experts<'a>(&'a self, prefix: &str, projections: [&'a str; 3]) -> Weights<'a> {
         let prefix = prefix.to_owned();
         Weights::per_expert(move |expert| {
-            let [gate, up, down] = projections.map(|name| self.projection(&format!("{prefix}.{expert}.{name}")));
+            let [gate, up, down] =
+                projections.map(|name| self.projection(&format!("{prefix}.{expert}.{name}")));
             Ok(Mlp::separate(gate?, up?, down?))
         })
     }
@@ -106,7 +128,10 @@ impl Checkpoint {
     /// Every file that may be read.
     #[doc(hidden)]
     pub fn paths(&self) -> impl Iterator<Item = PathBuf> {
-        [CONFIG, INDEX].into_iter().chain(self.shards.keys().map(String::as_str)).map(|file| self.folder.join(file))
+        [CONFIG, INDEX]
+            .into_iter()
+            .chain(self.shards.keys().map(String::as_str))
+            .map(|file| self.folder.join(file))
     }
 
     /// The file that holds a tensor, relative to the folder.
@@ -129,7 +154,11 @@ impl std::fmt::Debug for Checkpoint {
 
 /// Opens a regular file or a link to one. Opening a pipe would wait for ever.
 pub(crate) fn open_file(path: &Path) -> Result<File> {
-    match path.metadata().map_err(|cause| Error::io(path, cause))?.is_file() {
+    match path
+        .metadata()
+        .map_err(|cause| Error::io(path, cause))?
+        .is_file()
+    {
         true => File::open(path).map_err(|cause| Error::io(path, cause)),
         false => Err(Error::io(path, "not a regular file")),
     }
@@ -147,9 +176,15 @@ fn indexed_shards(files: &BTreeMap<String, String>) -> Result<BTreeSet<&str>> {
     let mut shards = BTreeSet::new();
     for (name, file) in files {
         if shards.insert(file.as_str()) && !Path::new(file).components().all(is_inside) {
-            return Err(Error::invalid(format_args!("{name} is in {file}, outside the folder")));
+            return Err(Error::invalid(format_args!(
+                "{name} is in {file}, outside the folder"
+            )));
         } else if shards.len() > limits::SHARDS {
-            return Err(Error::mismatch("weight_map", format_args!("at most {} shards", limits::SHARDS), "more"));
+            return Err(Error::mismatch(
+                "weight_map",
+                format_args!("at most {} shards", limits::SHARDS),
+                "more",
+            ));
         }
     }
     Ok(shards)
@@ -160,13 +195,21 @@ fn shard_names(folder: &Path) -> Result<Vec<String>> {
     if folder.join(SINGLE).symlink_metadata().is_ok() {
         return Ok(vec![SINGLE.into()]);
     }
-    let entries = folder.read_dir().map_err(|cause| Error::io(folder, cause))?.flatten();
+    let entries = folder
+        .read_dir()
+        .map_err(|cause| Error::io(folder, cause))?
+        .flatten();
     let is_shard = |name: &String| name.ends_with(".safetensors") && !name.starts_with('.');
-    let mut names: Vec<_> =
-        entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).filter(is_shard).collect();
+    let mut names: Vec<_> = entries
+        .map(|entry| entry.file_name().to_string_lossy().into_owned())
+        .filter(is_shard)
+        .collect();
     names.sort();
     if names.is_empty() {
-        Err(Error::io(folder, format_args!("found neither {SINGLE} nor {INDEX}")))
+        Err(Error::io(
+            folder,
+            format_args!("found neither {SINGLE} nor {INDEX}"),
+        ))
     } else {
         Ok(names)
     }

@@ -13,18 +13,25 @@ impl Prefix {
     pub fn find(checkpoint: &Checkpoint, layer: usize, block: &str) -> Result<Self> {
         let own = format!("layers.{layer}");
         let marker = format!("layers.{layer}.{block}.");
-        let starts =
-            checkpoint.names().filter(|name| name.contains(&marker)).filter_map(|name| name.split(&marker).next());
+        let starts = checkpoint
+            .names()
+            .filter(|name| name.contains(&marker))
+            .filter_map(|name| name.split(&marker).next());
         // Draft heads and vision or audio towers number their layers from zero too.
-        let other_stack = |start: &str| ["mtp", "vision", "visual", "audio"].iter().any(|word| start.contains(word));
-        let starts: BTreeSet<_> =
-            starts.filter(|start| (start.is_empty() || start.ends_with('.')) && !other_stack(start)).collect();
+        let other_stack = |start: &str| {
+            ["mtp", "vision", "visual", "audio"]
+                .iter()
+                .any(|word| start.contains(word))
+        };
+        let starts: BTreeSet<_> = starts
+            .filter(|start| (start.is_empty() || start.ends_with('.')) && !other_stack(start))
+            .collect();
         match Vec::from_iter(starts)[..] {
             [start] => Ok(Self(format!("{start}{own}"))),
             [] => Err(checkpoint.blame(format_args!("no tensor is named *{marker}*"))),
-            [first, second, ..] => {
-                Err(checkpoint.blame(format_args!("layer {layer} is under both `{first}` and `{second}`")))
-            }
+            [first, second, ..] => Err(checkpoint.blame(format_args!(
+                "layer {layer} is under both `{first}` and `{second}`"
+            ))),
         }
     }
 

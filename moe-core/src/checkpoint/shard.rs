@@ -40,8 +40,16 @@ impl Extent {
         assert!(range.end <= self.len);
         let Opened { path, file } = &*self.opened;
         let start = self.start + range.start as u64;
-        if file.metadata().map_err(|cause| Error::io(path, cause))?.len() < start + range.len() as u64 {
-            return Err(Error::io(path, "the file has been truncated since it was opened"));
+        if file
+            .metadata()
+            .map_err(|cause| Error::io(path, cause))?
+            .len()
+            < start + range.len() as u64
+        {
+            return Err(Error::io(
+                path,
+                "the file has been truncated since it was opened",
+            ));
         }
         let mut options = memmap2::MmapOptions::new();
         if range.len() <= 4 << 20 {
@@ -49,7 +57,8 @@ impl Extent {
         }
         // SAFETY: the mapping is read only as plain bytes, and briefly. Changing a checkpoint while it loads is
         // documented as not allowed.
-        unsafe { options.offset(start).len(range.len()).map(file) }.map_err(|cause| Error::io(path, cause))
+        unsafe { options.offset(start).len(range.len()).map(file) }
+            .map_err(|cause| Error::io(path, cause))
     }
 }
 
@@ -65,12 +74,21 @@ impl Shard {
     pub fn open(path: &Path) -> Result<Self> {
         let mut file = open_file(path)?;
         let fail = |why: &dyn std::fmt::Display| Error::invalid(why).about(path.display());
-        let size = file.metadata().map_err(|cause| Error::io(path, cause))?.len();
-        let truncated = |needed: u64| fail(&format_args!("truncated: expected at least {needed} bytes, found {size}"));
+        let size = file
+            .metadata()
+            .map_err(|cause| Error::io(path, cause))?
+            .len();
+        let truncated = |needed: u64| {
+            fail(&format_args!(
+                "truncated: expected at least {needed} bytes, found {size}"
+            ))
+        };
         let mut length = [0; 8];
         file.read_exact(&mut length).map_err(|_| truncated(8))?;
         if &length == b"version " {
-            return Err(fail(&"this is a Git LFS pointer, not the weights; run `git lfs pull`"));
+            return Err(fail(
+                &"this is a Git LFS pointer, not the weights; run `git lfs pull`",
+            ));
         }
         let length = u64::from_le_bytes(length);
         if length > limits::INDEX.bytes {
@@ -84,22 +102,42 @@ impl Shard {
         }
         let mut header = Vec::new();
         crate::memory::reserve(&mut header, length as usize, path.display())?;
-        (&mut file).take(length).read_to_end(&mut header).map_err(|cause| Error::io(path, cause))?;
-        let entries = BTreeMap::from_iter(json::parse::<Listing<Entry>>(path, &header, limits::INDEX)?.0);
-        let mut places: Vec<_> = entries.iter().map(|(name, entry)| (entry.data_offsets, name)).collect();
+        (&mut file)
+            .take(length)
+            .read_to_end(&mut header)
+            .map_err(|cause| Error::io(path, cause))?;
+        let entries =
+            BTreeMap::from_iter(json::parse::<Listing<Entry>>(path, &header, limits::INDEX)?.0);
+        let mut places: Vec<_> = entries
+            .iter()
+            .map(|(name, entry)| (entry.data_offsets, name))
+            .collect();
         places.sort_unstable();
         let mut previous = (0, "");
         for ([start, end], name) in places.into_iter().filter(|([start, end], _)| start != end) {
             if start > end || start < previous.0 {
-                let why = if start > end { "are reversed".into() } else { format!("overlap {}", previous.1) };
-                return Err(fail(&format_args!("{name}: data offsets [{start}, {end}] {why}")));
+                let why = if start > end {
+                    "are reversed".into()
+                } else {
+                    format!("overlap {}", previous.1)
+                };
+                return Err(fail(&format_args!(
+                    "{name}: data offsets [{start}, {end}] {why}"
+                )));
             }
             if end > size - 8 - length {
                 return Err(truncated(end.saturating_add(8 + length)));
             }
             previous = (end, name);
         }
-        Ok(Self { opened: Arc::new(Opened { path: path.into(), file }), data_start: 8 + length, entries })
+        Ok(Self {
+            opened: Arc::new(Opened {
+                path: path.into(),
+                file,
+            }),
+            data_start: 8 + length,
+            entries,
+        })
     }
 
     pub(super) fn names(&self) -> impl Iterator<Item = &String> {
@@ -114,15 +152,22 @@ impl Shard {
     /// The tensor of this name.
     pub fn tensor(&self, name: &str) -> Result<Tensor<'static>> {
         let path = self.opened.path.display();
-        let entry =
-            self.entries.get(name).ok_or_else(|| Error::invalid(format_args!("{path}: tensor {name} is missing")))?;
+        let entry = self
+            .entries
+            .get(name)
+            .ok_or_else(|| Error::invalid(format_args!("{path}: tensor {name} is missing")))?;
         let [start, end] = entry.data_offsets;
         let extent = Extent {
             opened: self.opened.clone(),
             start: self.data_start.saturating_add(start),
             len: (end - start) as usize,
         };
-        let tensor = entry.dtype.parse::<Dtype>().and_then(|dtype| Tensor::in_file(extent, dtype, &entry.shape));
-        Ok(tensor.map_err(|error| error.about(format_args!("{path}: {name}")))?.named(name))
+        let tensor = entry
+            .dtype
+            .parse::<Dtype>()
+            .and_then(|dtype| Tensor::in_file(extent, dtype, &entry.shape));
+        Ok(tensor
+            .map_err(|error| error.about(format_args!("{path}: {name}")))?
+            .named(name))
     }
 }

@@ -90,10 +90,16 @@ impl Blueprint {
         let mut selections: Vec<_> = readers().map(|matrix| &matrix.kernels).collect();
         selections.dedup_by(|a, b| Arc::ptr_eq(a, b));
         let (routed, last) = experts.split_at(experts.len() - usize::from(shared));
-        let widest =
-            |experts: &[Expert]| experts.iter().map(|expert| expert.bytes_before(plan.parts)).max().unwrap_or(0);
+        let widest = |experts: &[Expert]| {
+            experts
+                .iter()
+                .map(|expert| expert.bytes_before(plan.parts))
+                .max()
+                .unwrap_or(0)
+        };
         Self {
-            encodings: Encoding::ALL.map(|encoding| selections.iter().any(|kernels| kernels.uses(encoding))),
+            encodings: Encoding::ALL
+                .map(|encoding| selections.iter().any(|kernels| kernels.uses(encoding))),
             activation_bytes: plan.config.top_k * widest(routed) + widest(last),
             most_steps: readers()
                 .map(|matrix| matrix.layout.steps)
@@ -114,9 +120,16 @@ impl Blueprint {
 
     /// Every matrix, with its part.
     pub fn matrices_mut(&mut self) -> impl Iterator<Item = (usize, &mut Matrix)> {
-        let slices = self.experts.iter_mut().flat_map(|expert| expert.slices.iter_mut().enumerate());
+        let slices = self
+            .experts
+            .iter_mut()
+            .flat_map(|expert| expert.slices.iter_mut().enumerate());
         slices.flat_map(|(part, slice)| {
-            slice.gate.iter_mut().chain([&mut slice.up, &mut slice.down]).map(move |matrix| (part, matrix))
+            slice
+                .gate
+                .iter_mut()
+                .chain([&mut slice.up, &mut slice.down])
+                .map(move |matrix| (part, matrix))
         })
     }
 }

@@ -27,7 +27,10 @@ pub(crate) fn forward(
     let (blueprint, width) = (&experts.blueprint, experts.hidden_size());
     let scratch = Scratch::new(blueprint, tokens, experts.threads().count());
     workspace.scratch.grow(scratch.bytes())?;
-    workspace.queues.resize_with(workspace.queues.len().max(scratch.workers), Default::default);
+    workspace.queues.resize_with(
+        workspace.queues.len().max(scratch.workers),
+        Default::default,
+    );
     for chunk in even_runs(tokens, scratch.chunk.max(1)) {
         let mut memory = &mut workspace.scratch[..];
         let values = chunk.start * width..chunk.end * width;
@@ -39,13 +42,18 @@ pub(crate) fn forward(
             output.bytes.fill(0);
             continue;
         }
-        Rounds::new(experts, schedule, hidden, output, &scratch, memory).run(&workspace.queues[..scratch.workers])?;
+        Rounds::new(experts, schedule, hidden, output, &scratch, memory)
+            .run(&workspace.queues[..scratch.workers])?;
     }
     Ok(())
 }
 
 /// The tasks that encode, that run gate and up, and that run down, for the first chunk of a batch.
-pub(crate) fn task_counts(blueprint: &Blueprint, ids: &[i32], workers: usize) -> Result<[usize; 3]> {
+pub(crate) fn task_counts(
+    blueprint: &Blueprint,
+    ids: &[i32],
+    workers: usize,
+) -> Result<[usize; 3]> {
     let scratch = Scratch::new(blueprint, ids.len() / blueprint.plan.config.top_k, workers);
     let weights = vec![0.0; ids.len()];
     let mut memory = Buffer::new(scratch.tables.iter().sum())?;
@@ -56,5 +64,9 @@ pub(crate) fn task_counts(blueprint: &Blueprint, ids: &[i32], workers: usize) ->
         &scratch,
         &mut &mut memory[..],
     );
-    Ok([scratch.chunk.div_ceil(ENCODED_TOKENS), schedule.up_tasks(), schedule.down_tasks()])
+    Ok([
+        scratch.chunk.div_ceil(ENCODED_TOKENS),
+        schedule.up_tasks(),
+        schedule.down_tasks(),
+    ])
 }

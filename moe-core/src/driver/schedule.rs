@@ -78,7 +78,13 @@ impl<'a> Schedule<'a> {
         memory: &mut &'a mut [u8],
     ) -> Self {
         let [rows, jobs, ends, pending, encodings] = scratch.tables;
-        let (rows, jobs) = group(blueprint, batch, tokens.clone(), take(memory, rows), take(memory, jobs));
+        let (rows, jobs) = group(
+            blueprint,
+            batch,
+            tokens.clone(),
+            take(memory, rows),
+            take(memory, jobs),
+        );
         let ends = take::<u32>(memory, ends);
         let pending = take::<u32>(memory, pending);
         let encodings = take::<u8>(memory, encodings);
@@ -87,9 +93,16 @@ impl<'a> Schedule<'a> {
         for job in jobs {
             let slices = &blueprint.experts[job.expert].slices;
             up_total += slices.iter().map(Slice::strips).sum::<usize>();
-            let readers = slices.iter().flat_map(Slice::readers).filter(|matrix| matrix.order.is_none());
-            let wanted = readers.fold(0, |wanted, matrix| wanted | 1 << matrix.kernel(job.tokens).encoding() as u8);
-            rows[job.first..][..job.tokens].iter().for_each(|row| encodings[row.token as usize] |= wanted);
+            let readers = slices
+                .iter()
+                .flat_map(Slice::readers)
+                .filter(|matrix| matrix.order.is_none());
+            let wanted = readers.fold(0, |wanted, matrix| {
+                wanted | 1 << matrix.kernel(job.tokens).encoding() as u8
+            });
+            rows[job.first..][..job.tokens]
+                .iter()
+                .for_each(|row| encodings[row.token as usize] |= wanted);
         }
         let most = most_strips(jobs.iter().map(|job| job.tokens).max().unwrap_or(1));
         let size = |strips: usize| (strips / (TASKS_PER_WORKER * scratch.workers)).clamp(1, most);
@@ -99,14 +112,26 @@ impl<'a> Schedule<'a> {
         let down_strips = size(hidden_strips * sums);
         let mut total = 0;
         for index in 0..parts * jobs.len() {
-            let slice = blueprint.experts[jobs[index % jobs.len()].expert].slices.get(index / jobs.len());
+            let slice = blueprint.experts[jobs[index % jobs.len()].expert]
+                .slices
+                .get(index / jobs.len());
             pending[index] = slice.map_or(0, |slice| slice.strips().div_ceil(up_strips)) as u32;
             total += pending[index];
             ends[index] = total;
         }
         let ends = &ends[..parts * jobs.len()];
         pending[ends.len()..][..hidden_strips].fill(sums as u32);
-        Self { blueprint, tokens, rows, jobs, ends, pending: atomics(pending), encodings, up_strips, down_strips }
+        Self {
+            blueprint,
+            tokens,
+            rows,
+            jobs,
+            ends,
+            pending: atomics(pending),
+            encodings,
+            up_strips,
+            down_strips,
+        }
     }
 
     pub fn rows(&self, job: &Job) -> &'a [Row] {
@@ -139,7 +164,13 @@ impl<'a> Schedule<'a> {
         let part = counter / self.jobs.len();
         let slice = self.slice(job, part)?;
         let first = (slice.strips().div_ceil(self.up_strips) - after) * self.up_strips;
-        Some(UpTask { job, part, slice, strips: first..slice.strips().min(first + self.up_strips), counter })
+        Some(UpTask {
+            job,
+            part,
+            slice,
+            strips: first..slice.strips().min(first + self.up_strips),
+            counter,
+        })
     }
 
     /// Records that a task is done, and says whether it was the last of its job and part.
@@ -168,7 +199,12 @@ impl<'a> Schedule<'a> {
         let edge = |lane: usize| self.jobs.len() * lane / lanes;
         let jobs = &self.jobs[edge(sum % lanes)..edge(sum % lanes + 1)];
         let strips = first..self.hidden_strips().min(first + self.down_strips);
-        Some(DownTask { jobs, part: sum / lanes, sum, strips })
+        Some(DownTask {
+            jobs,
+            part: sum / lanes,
+            sum,
+            strips,
+        })
     }
 
     /// Records that a task is done, and says whether it was the last for its strips.
@@ -188,7 +224,9 @@ fn group<'a>(
     let (top_k, mut live) = (blueprint.plan.config.top_k, 0);
     let pairs = tokens.start * top_k..tokens.end * top_k;
     for (pair, &id) in batch.ids[pairs.clone()].iter().enumerate() {
-        let id = usize::try_from(id).ok().filter(|&id| batch.mask.is_none_or(|mask| mask.get(id) != Some(&true)));
+        let id = usize::try_from(id)
+            .ok()
+            .filter(|&id| batch.mask.is_none_or(|mask| mask.get(id) != Some(&true)));
         if let Some(slot) = id.and_then(|id| *blueprint.slots.get(id)?) {
             keys[live] = u64::from(slot) << 32 | pair as u64;
             live += 1;
@@ -197,12 +235,19 @@ fn group<'a>(
     keys[..live].sort_unstable();
     let shared = if blueprint.shared { tokens.len() } else { 0 };
     let keys = &mut keys[..live + shared];
-    (0..shared).for_each(|token| keys[live + token] = ((blueprint.experts.len() - 1) << 32 | token) as u64);
+    (0..shared).for_each(|token| {
+        keys[live + token] = ((blueprint.experts.len() - 1) << 32 | token) as u64
+    });
     let (mut first, mut count, mut activations) = (0, 0, 0);
     for same in keys.chunk_by(|a, b| a >> 32 == b >> 32) {
         let expert = (same[0] >> 32) as usize;
         for run in even_runs(same.len(), MOST_TOKENS) {
-            jobs[count] = Job { expert, first, tokens: run.len(), activations };
+            jobs[count] = Job {
+                expert,
+                first,
+                tokens: run.len(),
+                activations,
+            };
             activations += run.len() * blueprint.experts[expert].bytes_before(blueprint.plan.parts);
             (first, count) = (first + run.len(), count + 1);
         }
@@ -210,10 +255,16 @@ fn group<'a>(
     for (index, key) in keys.iter_mut().enumerate() {
         let at = *key as u32 as usize;
         *key = bytemuck::cast(match index < live {
-            true => Row { token: (at / top_k) as u32, weight: batch.weights[pairs.start + at] },
-            false => {
-                Row { token: at as u32, weight: batch.shared_weights.map_or(1.0, |weights| weights[tokens.start + at]) }
-            }
+            true => Row {
+                token: (at / top_k) as u32,
+                weight: batch.weights[pairs.start + at],
+            },
+            false => Row {
+                token: at as u32,
+                weight: batch
+                    .shared_weights
+                    .map_or(1.0, |weights| weights[tokens.start + at]),
+            },
         });
     }
     (bytemuck::cast_slice(keys), &jobs[..count])

@@ -21,7 +21,11 @@ const PRODUCTS: usize = MOST_PRODUCTS * STRIP;
 
 /// How many separate sums each part keeps for a chunk.
 pub(super) fn lanes(tokens: usize) -> usize {
-    if tokens <= FEW_TOKENS { LANES_WHEN_FEW } else { 1 }
+    if tokens <= FEW_TOKENS {
+        LANES_WHEN_FEW
+    } else {
+        1
+    }
 }
 
 /// Byte counts of the regions, in their order. Each is a multiple of a cache line.
@@ -43,17 +47,24 @@ impl Scratch {
         let (config, parts) = (&blueprint.plan.config, blueprint.plan.parts);
         let steps = config.hidden.div_ceil(STEP);
         let experts = config.top_k + usize::from(blueprint.shared);
-        let records = Encoding::ALL
-            .map(|encoding| if blueprint.encodings[encoding as usize] { encoding.record_bytes(steps) } else { 0 });
+        let records = Encoding::ALL.map(|encoding| {
+            if blueprint.encodings[encoding as usize] {
+                encoding.record_bytes(steps)
+            } else {
+                0
+            }
+        });
         let sums = parts * steps * STEP * 4;
         // Room for each token's row in an expert to be a job of its own.
         let tables = [8, size_of::<Job>(), 4 * parts, 4 * parts].map(|bytes| experts * bytes);
-        let token_bytes = records.iter().chain(&tables).sum::<usize>() + blueprint.activation_bytes + sums;
+        let token_bytes =
+            records.iter().chain(&tables).sum::<usize>() + blueprint.activation_bytes + sums;
         let chunk = tokens.min((BUDGET / token_bytes).clamp(1, MOST_CHUNK_TOKENS));
         let [rows, jobs, starts, pending] = tables.map(|bytes| chunk * bytes);
         Self {
             chunk,
-            tables: [rows, jobs, starts, pending + 4 * steps, chunk].map(|bytes| bytes.next_multiple_of(LINE)),
+            tables: [rows, jobs, starts, pending + 4 * steps, chunk]
+                .map(|bytes| bytes.next_multiple_of(LINE)),
             inputs: records.map(|bytes| chunk * bytes),
             activations: chunk * blueprint.activation_bytes,
             sums: chunk.max(chunk.min(FEW_TOKENS) * LANES_WHEN_FEW) * sums,
@@ -63,14 +74,23 @@ impl Scratch {
     }
 
     pub fn bytes(&self) -> usize {
-        let shared = self.tables.iter().chain(&self.inputs).sum::<usize>() + self.activations + self.sums;
-        if self.chunk == 0 { 0 } else { shared + self.workers * self.local }
+        let shared =
+            self.tables.iter().chain(&self.inputs).sum::<usize>() + self.activations + self.sums;
+        if self.chunk == 0 {
+            0
+        } else {
+            shared + self.workers * self.local
+        }
     }
 }
 
 /// Takes the first `len` bytes off `bytes`.
 pub(super) fn take<'a, T: bytemuck::Pod>(bytes: &mut &'a mut [u8], len: usize) -> &'a mut [T] {
-    bytemuck::cast_slice_mut(bytes.split_off_mut(..len).expect("the scratch was sized for this"))
+    bytemuck::cast_slice_mut(
+        bytes
+            .split_off_mut(..len)
+            .expect("the scratch was sized for this"),
+    )
 }
 
 /// One worker's own scratch.
@@ -90,13 +110,25 @@ impl<'a> Local<'a> {
             0 => 0,
             steps => REORDERED_TOKENS * Encoding::Floats.record_bytes(steps),
         };
-        [4 * PRODUCTS, 4 * PRODUCTS, values, values, reordered, SCRATCH_BYTES]
+        [
+            4 * PRODUCTS,
+            4 * PRODUCTS,
+            values,
+            values,
+            reordered,
+            SCRATCH_BYTES,
+        ]
     }
 
     pub fn new(blueprint: &Blueprint, mut bytes: &'a mut [u8]) -> Self {
         let [gate, up, first, second, reordered, kernel] =
             Self::sizes(blueprint).map(|len| take::<u8>(&mut bytes, len));
         let floats = bytemuck::cast_slice_mut;
-        Self { products: [gate, up].map(floats), values: [first, second].map(floats), reordered, kernel }
+        Self {
+            products: [gate, up].map(floats),
+            values: [first, second].map(floats),
+            reordered,
+            kernel,
+        }
     }
 }

@@ -18,13 +18,21 @@ unsafe impl Sync for Shared<'_> {}
 
 impl<'a> Shared<'a> {
     pub fn new(bytes: &'a mut [u8]) -> Self {
-        Self { start: bytes.as_mut_ptr(), len: bytes.len(), borrow: PhantomData }
+        Self {
+            start: bytes.as_mut_ptr(),
+            len: bytes.len(),
+            borrow: PhantomData,
+        }
     }
 
     #[inline]
     fn locate<T>(self, offset: usize, count: usize) -> *mut T {
         let start = self.start.wrapping_add(offset).cast::<T>();
-        assert!(offset <= self.len && count <= (self.len - offset) / size_of::<T>() && start.is_aligned());
+        assert!(
+            offset <= self.len
+                && count <= (self.len - offset) / size_of::<T>()
+                && start.is_aligned()
+        );
         start
     }
 

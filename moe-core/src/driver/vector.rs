@@ -18,8 +18,16 @@ pub fn widen<S: Simd>(s: S, from: Floats, to: &mut [f32]) {
     let mut last = [0; 2 * LANES];
     last[..rest.len()].copy_from_slice(rest);
     for (index, to) in to.as_chunks_mut().0.iter_mut().enumerate() {
-        let halves = whole.get(index).unwrap_or(if index == whole.len() { &last } else { &[0; 2 * LANES] });
-        *to = s.to_floats(if from.dtype == Dtype::BF16 { s.shl(s.widen_u16(halves), 16) } else { s.widen_f16(halves) });
+        let halves = whole.get(index).unwrap_or(if index == whole.len() {
+            &last
+        } else {
+            &[0; 2 * LANES]
+        });
+        *to = s.to_floats(if from.dtype == Dtype::BF16 {
+            s.shl(s.widen_u16(halves), 16)
+        } else {
+            s.widen_f16(halves)
+        });
     }
 }
 
@@ -46,7 +54,9 @@ impl Routine for Narrow<'_> {
         let Self(from, dtype, to) = self;
         let count = to.len() / dtype.size();
         match dtype {
-            Dtype::F16 => bytemuck::cast_slice_mut::<_, half::f16>(to).convert_from_f32_slice(&from[..count]),
+            Dtype::F16 => {
+                bytemuck::cast_slice_mut::<_, half::f16>(to).convert_from_f32_slice(&from[..count])
+            }
             Dtype::BF16 => {
                 for (from, to) in from.as_chunks().0.iter().zip(to.chunks_mut(2 * LANES)) {
                     // Rounding could carry a NaN's payload into its sign.
@@ -82,7 +92,8 @@ impl Routine for Encode<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        self.encoding.encode(s, self.values, self.split, self.record)
+        self.encoding
+            .encode(s, self.values, self.split, self.record)
     }
 }
 
@@ -94,7 +105,11 @@ impl Products<'_> {
     /// `product · factor + bias` for the vector at `index`.
     #[inline(always)]
     fn at<S: Simd>(self, s: S, index: usize, factor: f32) -> S::V {
-        let bias = if let Some(bias) = self.1 { s.load(&bias.as_chunks().0[index]) } else { s.zero() };
+        let bias = if let Some(bias) = self.1 {
+            s.load(&bias.as_chunks().0[index])
+        } else {
+            s.zero()
+        };
         s.mul_add(s.load(&self.0.as_chunks().0[index]), s.splat(factor), bias)
     }
 }
@@ -112,7 +127,11 @@ impl Routine for Accumulate<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         for (index, sum) in self.sum.as_chunks_mut().0.iter_mut().enumerate() {
-            *sum = s.to_floats(s.mul_add(self.products.at(s, index, 1.0), s.splat(self.weight), s.load(sum)));
+            *sum = s.to_floats(s.mul_add(
+                self.products.at(s, index, 1.0),
+                s.splat(self.weight),
+                s.load(sum),
+            ));
         }
     }
 }
@@ -136,7 +155,12 @@ impl Routine for Activate<'_> {
         for (index, out) in self.out.as_chunks_mut().0.iter_mut().enumerate() {
             let a = self.gate.at(s, index, self.factor);
             let u = self.up.at(s, index, self.factor);
-            *out = s.to_floats(activate(s, self.activation, s.min(s.splat(self.limit), a), clamp(s, u, self.limit)));
+            *out = s.to_floats(activate(
+                s,
+                self.activation,
+                s.min(s.splat(self.limit), a),
+                clamp(s, u, self.limit),
+            ));
         }
     }
 }
@@ -159,14 +183,23 @@ fn activate<S: Simd>(s: S, activation: Activation, a: S::V, u: S::V) -> S::V {
         }
         Activation::SwigluOai { alpha, limit } => {
             let a = s.min(s.splat(limit), a);
-            s.mul(s.mul(a, sigmoid(s, s.mul(a, s.splat(alpha)))), s.add(clamp(s, u, limit), s.splat(1.0)))
+            s.mul(
+                s.mul(a, sigmoid(s, s.mul(a, s.splat(alpha)))),
+                s.add(clamp(s, u, limit), s.splat(1.0)),
+            )
         }
-        Activation::SwigluStep { limit } => s.mul(s.min(s.splat(limit), s.mul(a, sigmoid(s, a))), clamp(s, u, limit)),
+        Activation::SwigluStep { limit } => s.mul(
+            s.min(s.splat(limit), s.mul(a, sigmoid(s, a))),
+            clamp(s, u, limit),
+        ),
         Activation::Gelu => s.mul(s.mul(a, normal_cdf(s, a)), u),
         Activation::GeluTanh => {
             // (1 + tanh z) / 2 = σ(2z), and 2·sqrt(2/π) is the constant below.
             const SLOPE: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
-            let z = s.mul(a, s.mul_add(s.mul(a, a), s.splat(0.044_715 * SLOPE), s.splat(SLOPE)));
+            let z = s.mul(
+                a,
+                s.mul_add(s.mul(a, a), s.splat(0.044_715 * SLOPE), s.splat(SLOPE)),
+            );
             s.mul(s.mul(a, sigmoid(s, z)), u)
         }
         Activation::Relu2NoMul => {
@@ -174,8 +207,17 @@ fn activate<S: Simd>(s: S, activation: Activation, a: S::V, u: S::V) -> S::V {
             s.mul(positive, positive)
         }
         Activation::Situ { beta, linear_beta } => {
-            let gate = s.mul(s.mul(tanh(s, s.mul(a, s.splat(1.0 / beta))), s.splat(beta)), sigmoid(s, a));
-            s.mul(gate, s.mul(tanh(s, s.mul(u, s.splat(1.0 / linear_beta))), s.splat(linear_beta)))
+            let gate = s.mul(
+                s.mul(tanh(s, s.mul(a, s.splat(1.0 / beta))), s.splat(beta)),
+                sigmoid(s, a),
+            );
+            s.mul(
+                gate,
+                s.mul(
+                    tanh(s, s.mul(u, s.splat(1.0 / linear_beta))),
+                    s.splat(linear_beta),
+                ),
+            )
         }
     }
 }
@@ -188,11 +230,17 @@ mod tests {
     #[test]
     fn every_activation_matches_f64_on_every_instruction_set() {
         let ends = [f32::NEG_INFINITY, f32::INFINITY, f32::NAN];
-        let gate: Vec<f32> = (-1998..=1998).map(|i| i as f32 * 0.050_05).chain(ends).collect();
+        let gate: Vec<f32> = (-1998..=1998)
+            .map(|i| i as f32 * 0.050_05)
+            .chain(ends)
+            .collect();
         for isa in Isa::all().filter(|isa| isa.resolve().is_ok()) {
             for (name, activation) in Activation::NAMED {
-                for up in [vec![1.5; gate.len()], vec![-50.0; gate.len()], gate.iter().map(|a| a * 0.7).rev().collect()]
-                {
+                for up in [
+                    vec![1.5; gate.len()],
+                    vec![-50.0; gate.len()],
+                    gate.iter().map(|a| a * 0.7).rev().collect(),
+                ] {
                     let mut out = vec![0.0; gate.len()];
                     let gate_products = Products(&gate, None);
                     let up_products = Products(&up, None);
@@ -207,12 +255,21 @@ mod tests {
                             out: &mut out,
                         },
                     );
-                    for ((&a, &u), &found) in gate.iter().zip(&up).zip(&out).filter(|((_, u), _)| u.is_finite()) {
+                    for ((&a, &u), &found) in gate
+                        .iter()
+                        .zip(&up)
+                        .zip(&out)
+                        .filter(|((_, u), _)| u.is_finite())
+                    {
                         let found = f64::from(found);
                         let expected = reference::activate(activation, a.into(), u.into());
-                        let close = (found - expected).abs() <= 4e-6 * expected.abs() + 1e-6 * f64::from(u.abs() + 1.0);
+                        let close = (found - expected).abs()
+                            <= 4e-6 * expected.abs() + 1e-6 * f64::from(u.abs() + 1.0);
                         let same = found == expected || found.is_nan() && expected.is_nan();
-                        assert!(close || same, "{name} on {isa}: ({a}, {u}) gave {found}, not {expected}");
+                        assert!(
+                            close || same,
+                            "{name} on {isa}: ({a}, {u}) gave {found}, not {expected}"
+                        );
                     }
                 }
             }

@@ -23,7 +23,10 @@ impl<I: Integer, const PLANES: usize> Tile for Bytes<I, PLANES> {
 
     #[inline(always)]
     unsafe fn multiply<S: Simd, const TOKENS: usize, const PANELS: usize>(s: S, pass: &Pass) {
-        assert!(S::WIDE_DOT || Self::fits(4), "the kernel tables keep codes this wide from 16-bit sums");
+        assert!(
+            S::WIDE_DOT || Self::fits(4),
+            "the kernel tables keep codes this wide from 16-bit sums"
+        );
         // Quads of columns between widenings to 32 bits.
         let span = if S::WIDE_DOT || Self::fits(8) { 8 } else { 4 };
         let layout = pass.layout;
@@ -72,7 +75,11 @@ impl<I: Integer, const PLANES: usize> Tile for Bytes<I, PLANES> {
                     for token in 0..TOKENS {
                         let tail = values[token].add(at + PLANES * STEP);
                         let offsets = s.mul(offsets, s.read_splat(tail.add(4)));
-                        let sum = s.mul_add(s.float_from_i32(wide[token][panel]), s.read_splat(tail), offsets);
+                        let sum = s.mul_add(
+                            s.float_from_i32(wide[token][panel]),
+                            s.read_splat(tail),
+                            offsets,
+                        );
                         totals[token][panel] = s.mul_add(sum, group.scales, totals[token][panel]);
                     }
                 }

@@ -67,7 +67,14 @@ pub(super) struct Loud {
 }
 
 impl Encoding {
-    pub const ALL: [Self; 6] = [Self::Floats, Self::Lifted, Self::Words, Self::OnePlane, Self::TwoPlanes, Self::Halves];
+    pub const ALL: [Self; 6] = [
+        Self::Floats,
+        Self::Lifted,
+        Self::Words,
+        Self::OnePlane,
+        Self::TwoPlanes,
+        Self::Halves,
+    ];
 
     /// Bytes of values for each step.
     pub const fn step_bytes(self) -> usize {
@@ -92,7 +99,9 @@ impl Encoding {
     #[inline(always)]
     pub(super) fn loud_list(self, record: &[u8], steps: usize) -> &[Loud] {
         let count = Head::of(record).loud as usize;
-        bytemuck::cast_slice(&record[LINE + steps * self.step_bytes()..][..count * size_of::<Loud>()])
+        bytemuck::cast_slice(
+            &record[LINE + steps * self.step_bytes()..][..count * size_of::<Loud>()],
+        )
     }
 
     /// Fills `record` from `values`, which is a whole number of steps and may be changed.
@@ -102,7 +111,11 @@ impl Encoding {
     pub fn encode<S: Simd>(self, s: S, values: &mut [f32], split: bool, record: &mut [u8]) {
         let (front, rest) = record.split_at_mut(LINE);
         let (body, list) = rest.split_at_mut(values.len() / STEP * self.step_bytes());
-        let mut head = Head { scale: 1.0, loud: 0, split: 0 };
+        let mut head = Head {
+            scale: 1.0,
+            loud: 0,
+            split: 0,
+        };
         if self == Self::Floats {
             body.copy_from_slice(bytemuck::cast_slice(values));
         } else {
@@ -112,8 +125,17 @@ impl Encoding {
                 (head.scale, largest) = (f32::NAN, 0.0);
             }
             if self.lists_loud() {
-                head.loud = take_loud(s, values, largest, bytemuck::cast_slice_mut(&mut list[..values.len()]));
-                largest = if head.loud > 0 { peak(s, values) } else { largest };
+                head.loud = take_loud(
+                    s,
+                    values,
+                    largest,
+                    bytemuck::cast_slice_mut(&mut list[..values.len()]),
+                );
+                largest = if head.loud > 0 {
+                    peak(s, values)
+                } else {
+                    largest
+                };
             }
             // Dividing by a power of two brings the peak near 1, exactly, so that nothing below can overflow.
             let exponent = ((largest.to_bits() >> 23) as i32 - 127).clamp(-126, 126);
@@ -168,7 +190,10 @@ fn take_loud<S: Simd>(s: S, values: &mut [f32], peak: f32, list: &mut [Loud]) ->
         let mut loud = s.greater_i32(s.abs(s.load(vector)), s.splat(threshold));
         while loud != 0 {
             let lane = loud.trailing_zeros() as usize;
-            list[count] = Loud { column: (index * LANES + lane) as u32, value: std::mem::take(&mut vector[lane]) };
+            list[count] = Loud {
+                column: (index * LANES + lane) as u32,
+                value: std::mem::take(&mut vector[lane]),
+            };
             (count, loud) = (count + 1, loud & (loud - 1));
         }
     }
@@ -181,7 +206,10 @@ fn take_loud<S: Simd>(s: S, values: &mut [f32], peak: f32, list: &mut [Loud]) ->
 #[inline(always)]
 fn lifted<S: Simd>(s: S, values: &Vectors, unit: f32, body: &mut [u8]) -> f32 {
     for (vector, to) in values.iter().zip(body.as_chunks_mut().0) {
-        *to = s.to_bytes(s.mul(s.mul(s.load(vector), s.splat(unit)), s.splat(power_of_two(LIFT))));
+        *to = s.to_bytes(s.mul(
+            s.mul(s.load(vector), s.splat(unit)),
+            s.splat(power_of_two(LIFT)),
+        ));
     }
     1.0
 }
@@ -197,32 +225,53 @@ fn words<S: Simd>(s: S, values: &Vectors, unit: f32, peak: f32, body: &mut [u8])
         }
         longest = longest.max(s.total(squares));
     }
-    let scale = (longest.sqrt() / WORD_NORM).max(peak / WORD_PEAK).max(power_of_two(-60));
+    let scale = (longest.sqrt() / WORD_NORM)
+        .max(peak / WORD_PEAK)
+        .max(power_of_two(-60));
     for (vector, to) in values.iter().zip(body.as_chunks_mut().0) {
-        *to = s.narrow_u16(s.i32_from_float(s.mul(s.mul(s.load(vector), s.splat(unit)), s.splat(1.0 / scale))));
+        *to = s.narrow_u16(
+            s.i32_from_float(s.mul(s.mul(s.load(vector), s.splat(unit)), s.splat(1.0 / scale))),
+        );
     }
     scale
 }
 
 #[inline(always)]
 fn planes<S: Simd, const PLANES: usize>(s: S, values: &Vectors, unit: f32, body: &mut [u8]) -> f32 {
-    let limit = if PLANES == 1 { 127.0 } else { 128.0 * UPPER_PLANE_PEAK as f32 };
-    for (step, to) in values.as_chunks::<2>().0.iter().zip(body.chunks_exact_mut(PLANES * STEP + 8)) {
-        let pair = [s.mul(s.load(&step[0]), s.splat(unit)), s.mul(s.load(&step[1]), s.splat(unit))];
-        let peak = s.to_floats(s.peak_i32(s.max_i32(s.abs(pair[0]), s.abs(pair[1]))))[0].max(power_of_two(-60));
+    let limit = if PLANES == 1 {
+        127.0
+    } else {
+        128.0 * UPPER_PLANE_PEAK as f32
+    };
+    for (step, to) in values
+        .as_chunks::<2>()
+        .0
+        .iter()
+        .zip(body.chunks_exact_mut(PLANES * STEP + 8))
+    {
+        let pair = [
+            s.mul(s.load(&step[0]), s.splat(unit)),
+            s.mul(s.load(&step[1]), s.splat(unit)),
+        ];
+        let peak = s.to_floats(s.peak_i32(s.max_i32(s.abs(pair[0]), s.abs(pair[1]))))[0]
+            .max(power_of_two(-60));
         let mut sum = s.zero();
         for half in 0..2 {
             let mut whole = s.i32_from_float(s.mul(pair[half], s.splat(limit / peak)));
             sum = s.add_i32(sum, whole);
             if PLANES == 2 {
                 let upper = s.shr_i32(s.add_i32(whole, s.splat_bits(64)), 7);
-                to[STEP + half * LANES..][..LANES].copy_from_slice(&s.narrow_u8(s.sub_i32(whole, s.shl(upper, 7))));
+                to[STEP + half * LANES..][..LANES]
+                    .copy_from_slice(&s.narrow_u8(s.sub_i32(whole, s.shl(upper, 7))));
                 whole = upper;
             }
             to[half * LANES..][..LANES].copy_from_slice(&s.narrow_u8(whole));
         }
         let scale = peak * (1.0 / limit);
-        to[PLANES * STEP..].copy_from_slice(bytemuck::bytes_of(&[scale, scale * s.total(s.float_from_i32(sum))]));
+        to[PLANES * STEP..].copy_from_slice(bytemuck::bytes_of(&[
+            scale,
+            scale * s.total(s.float_from_i32(sum)),
+        ]));
     }
     1.0
 }

@@ -11,7 +11,14 @@ use std::marker::PhantomData;
 
 /// Adds the products of each token's loud channels to the output of a checked call.
 pub(super) fn add_loud<F: Format>(isa: Isa, encoding: Encoding, call: &mut Call) {
-    dispatch(isa, AddLoud::<F> { encoding, call, format: PhantomData })
+    dispatch(
+        isa,
+        AddLoud::<F> {
+            encoding,
+            call,
+            format: PhantomData,
+        },
+    )
 }
 
 struct AddLoud<'a, 'b, F> {
@@ -28,7 +35,12 @@ impl<F: Format> Routine for AddLoud<'_, '_, F> {
         let layout = &{ *self.call.layout };
         let weights = self.call.weights;
         let panels = 2 * self.call.strips();
-        for (record, out) in self.call.records.iter().zip(self.call.out.chunks_exact_mut(panels * LANES)) {
+        for (record, out) in self
+            .call
+            .records
+            .iter()
+            .zip(self.call.out.chunks_exact_mut(panels * LANES))
+        {
             for loud in self.encoding.loud_list(record, layout.steps) {
                 let (step, k) = (loud.column as usize / STEP, loud.column as usize % STEP);
                 assert!(step < layout.steps);
@@ -67,9 +79,19 @@ pub(super) fn expand<F: Format>(
     first: usize,
     columns: &mut [[f32; LANES]],
 ) -> Peaks {
-    assert!(layout.bits == F::BITS && layout.zeros == F::ZEROS && panel.len() == layout.panel_bytes);
+    assert!(
+        layout.bits == F::BITS && layout.zeros == F::ZEROS && panel.len() == layout.panel_bytes
+    );
     assert!(first + columns.len() / STEP <= layout.steps);
-    dispatch(isa, Expand::<F> { layout, walk: Walk::new(layout, panel.as_ptr(), first), columns, format: PhantomData })
+    dispatch(
+        isa,
+        Expand::<F> {
+            layout,
+            walk: Walk::new(layout, panel.as_ptr(), first),
+            columns,
+            format: PhantomData,
+        },
+    )
 }
 
 struct Expand<'a, F> {
@@ -100,6 +122,9 @@ impl<F: Format> Routine for Expand<'_, F> {
             }
             self.walk.advance::<F>(self.layout);
         }
-        Peaks { code: s.to_floats(code), scale: s.to_floats(scale) }
+        Peaks {
+            code: s.to_floats(code),
+            scale: s.to_floats(scale),
+        }
     }
 }

@@ -67,12 +67,21 @@ impl<F: Format, const LIFTED: bool> Tile for Floats<F, LIFTED> {
                 for panel in 0..PANELS {
                     let scales = Header::read::<F>(s, layout, header.add(panel * pass.gap)).scales;
                     for token in 0..TOKENS {
-                        totals[token][panel] = s.mul_add(sums[token][panel], scales, totals[token][panel]);
+                        totals[token][panel] =
+                            s.mul_add(sums[token][panel], scales, totals[token][panel]);
                     }
                 }
                 step = end;
             }
-            pass.finish(s, &totals, if LIFTED { power_of_two(-F::SHIFT - LIFT) } else { 1.0 });
+            pass.finish(
+                s,
+                &totals,
+                if LIFTED {
+                    power_of_two(-F::SHIFT - LIFT)
+                } else {
+                    1.0
+                },
+            );
         }
     }
 }

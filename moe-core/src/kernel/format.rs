@@ -31,7 +31,11 @@ pub trait Format: 'static {
     #[inline(always)]
     fn words<S: Simd>(s: S, words: [S::V; 2], zeros: S::V, k: usize, factor: S::V) -> S::V {
         let low = s.mul_add(Self::float(s, words[0], zeros, k), factor, s.splat(ROUNDER));
-        let high = s.mul_add(Self::float(s, words[1], zeros, (k + 1) % (32 / Self::BITS)), factor, s.splat(ROUNDER));
+        let high = s.mul_add(
+            Self::float(s, words[1], zeros, (k + 1) % (32 / Self::BITS)),
+            factor,
+            s.splat(ROUNDER),
+        );
         s.merge_halves(low, s.shl(high, 16))
     }
 }
@@ -71,13 +75,19 @@ impl<I: Integer> Format for I {
 
     #[inline(always)]
     fn word_factor<S: Simd>(s: S, factor: S::V) -> S::V {
-        s.pick(s.mul_add(factor, s.splat(power_of_two(7 - I::FILL)), s.splat(ROUNDER)), [0, 1, 0, 1])
+        s.pick(
+            s.mul_add(factor, s.splat(power_of_two(7 - I::FILL)), s.splat(ROUNDER)),
+            [0, 1, 0, 1],
+        )
     }
 
     #[inline(always)]
     fn words<S: Simd>(s: S, words: [S::V; 2], zeros: S::V, k: usize, factor: S::V) -> S::V {
         let byte = (k % 4) as u8;
-        s.scale_i16(s.pick(I::signed(s, words[0], zeros, k / 4), [Z, byte, Z, byte + 1]), factor)
+        s.scale_i16(
+            s.pick(I::signed(s, words[0], zeros, k / 4), [Z, byte, Z, byte + 1]),
+            factor,
+        )
     }
 }
 

@@ -66,7 +66,11 @@ impl Call<'_> {
     /// The panel that follows `index`, for a kernel that walks the first `count`.
     #[inline(always)]
     fn panel_after(&self, index: usize, count: usize) -> *const u8 {
-        if index + 1 < count { self.panel(index + 1) } else { self.next }
+        if index + 1 < count {
+            self.panel(index + 1)
+        } else {
+            self.next
+        }
     }
 
     /// The start of a panel. Past the last one come those of `next`.
@@ -102,12 +106,15 @@ pub(crate) struct Runnable {
 impl Runnable {
     /// The entry for `method` with the best target that `isa` allows, up to `cap`.
     fn find(codec: &'static Codec, method: Method, isa: Isa, cap: Target) -> Option<Self> {
-        let usable = |kernel: &&Kernel| kernel.method == method && kernel.target <= cap && isa.allows(kernel.target);
-        codec.kernels().iter().filter(usable).max_by_key(|kernel| kernel.target).map(|&kernel| Self {
-            kernel,
-            codec,
-            isa,
-        })
+        let usable = |kernel: &&Kernel| {
+            kernel.method == method && kernel.target <= cap && isa.allows(kernel.target)
+        };
+        codec
+            .kernels()
+            .iter()
+            .filter(usable)
+            .max_by_key(|kernel| kernel.target)
+            .map(|&kernel| Self { kernel, codec, isa })
     }
 
     pub fn encoding(&self) -> Encoding {
@@ -119,10 +126,18 @@ impl Runnable {
         let strips = call.strips();
         let tokens = call.records.len();
         let record_bytes = self.encoding().record_bytes(layout.steps);
-        assert!(self.codec.reads(layout) && layout.steps > 0 && call.weights.len() == strips * layout.strip_bytes());
+        assert!(
+            self.codec.reads(layout)
+                && layout.steps > 0
+                && call.weights.len() == strips * layout.strip_bytes()
+        );
         assert!((1..=MOST_TOKENS).contains(&tokens) && (1..=most_strips(tokens)).contains(&strips));
         assert!(call.out.len() == tokens * strips * STRIP && call.scratch.len() >= SCRATCH_BYTES);
-        assert!(call.records.iter().all(|record| record.len() >= record_bytes));
+        assert!(
+            call.records
+                .iter()
+                .all(|record| record.len() >= record_bytes)
+        );
         // SAFETY: `find` has checked the target, and the lines above the call.
         unsafe { (self.kernel.entry)(&mut call) };
         if call.records.iter().any(|record| Head::of(record).loud > 0) {

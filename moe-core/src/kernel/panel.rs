@@ -36,7 +36,11 @@ impl<S: Simd> Header<S> {
                 Scale::Shared => s.read_splat(at),
                 Scale::None => s.splat(1.0),
             };
-            let zeros = if F::ZEROS { s.widen_u8(&*at.add(layout.header - LANES).cast()) } else { s.zero() };
+            let zeros = if F::ZEROS {
+                s.widen_u8(&*at.add(layout.header - LANES).cast())
+            } else {
+                s.zero()
+            };
             Self { scales, zeros }
         }
     }
@@ -57,10 +61,24 @@ pub(super) unsafe fn words_of<S: Simd, F: Format>(s: S, codes: *const u8, k: usi
 /// # Safety
 /// As for [`words_of`].
 #[inline(always)]
-pub(super) unsafe fn values_of<S: Simd, F: Format>(s: S, codes: *const u8, zeros: S::V, k: usize) -> S::V {
+pub(super) unsafe fn values_of<S: Simd, F: Format>(
+    s: S,
+    codes: *const u8,
+    zeros: S::V,
+    k: usize,
+) -> S::V {
     // SAFETY: the caller's duty.
-    let shifted = F::float(s, unsafe { words_of::<S, F>(s, codes, k) }, zeros, k % (32 / F::BITS));
-    if F::SHIFT == 0 { shifted } else { s.mul(shifted, s.splat(power_of_two(-F::SHIFT))) }
+    let shifted = F::float(
+        s,
+        unsafe { words_of::<S, F>(s, codes, k) },
+        zeros,
+        k % (32 / F::BITS),
+    );
+    if F::SHIFT == 0 {
+        shifted
+    } else {
+        s.mul(shifted, s.splat(power_of_two(-F::SHIFT)))
+    }
 }
 
 /// Walks the steps of a panel without dividing.
@@ -113,18 +131,30 @@ impl Ahead {
     /// Covers `bytes` from `at` in `fetches` calls of [`Self::fetch`], as far as that skips no line.
     #[inline(always)]
     pub fn new(at: *const u8, gap: usize, bytes: usize, fetches: usize) -> Self {
-        Self { at: at.addr(), stride: bytes.div_ceil(fetches).min(LINE), gap, end: usize::MAX, then: 0 }
+        Self {
+            at: at.addr(),
+            stride: bytes.div_ceil(fetches).min(LINE),
+            gap,
+            end: usize::MAX,
+            then: 0,
+        }
     }
 
     #[inline(always)]
     pub fn turning(self, end: *const u8, then: *const u8) -> Self {
-        Self { end: end.addr(), then: then.addr(), ..self }
+        Self {
+            end: end.addr(),
+            then: then.addr(),
+            ..self
+        }
     }
 
     #[inline(always)]
     pub fn fetch<S: Simd, const STREAMS: usize>(&mut self, s: S) {
         for stream in 0..STREAMS {
-            s.prefetch(std::ptr::without_provenance(self.at.wrapping_add(stream * self.gap)));
+            s.prefetch(std::ptr::without_provenance(
+                self.at.wrapping_add(stream * self.gap),
+            ));
         }
         self.at = self.at.wrapping_add(self.stride);
     }

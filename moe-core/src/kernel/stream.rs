@@ -49,7 +49,14 @@ impl Pass<'_> {
             for panel in 0..PANELS {
                 let value = s.mul(s.mul(totals[token][panel], s.splat(factor)), scale);
                 // SAFETY: the caller's duty.
-                unsafe { s.write(self.out.add(token * self.out_pitch + panel * self.out_pitch / 2).cast(), value) };
+                unsafe {
+                    s.write(
+                        self.out
+                            .add(token * self.out_pitch + panel * self.out_pitch / 2)
+                            .cast(),
+                        value,
+                    )
+                };
             }
         }
     }
@@ -85,10 +92,14 @@ pub(super) use with_count;
 
 /// Cuts `count` into the fewest runs of at most `most`, as evenly as possible.
 #[inline(always)]
-pub(crate) fn even_runs(count: usize, most: usize) -> impl ExactSizeIterator<Item = std::ops::Range<usize>> + Clone {
+pub(crate) fn even_runs(
+    count: usize,
+    most: usize,
+) -> impl ExactSizeIterator<Item = std::ops::Range<usize>> + Clone {
     let runs = count.div_ceil(most);
     let (short, longer) = (count / runs.max(1), count % runs.max(1));
-    (0..runs).map(move |run| run * short + run.min(longer)..(run + 1) * short + (run + 1).min(longer))
+    (0..runs)
+        .map(move |run| run * short + run.min(longer)..(run + 1) * short + (run + 1).min(longer))
 }
 
 const fn most_tokens<S: Simd, T: Tile>() -> usize {
@@ -117,14 +128,30 @@ pub(super) unsafe fn run<S: Simd, T: Tile>(call: &mut Call) {
             // A single pass runs just behind its own prefetches. Several passes share those of the next panels.
             let ahead = if runs.len() == 1 {
                 let end = call.panel(rounds - 1).wrapping_add(panel_bytes);
-                Ahead::new(panel.wrapping_add(DISTANCE >> u32::from(both)), gap, panel_bytes, fetches)
-                    .turning(end, call.next)
+                Ahead::new(
+                    panel.wrapping_add(DISTANCE >> u32::from(both)),
+                    gap,
+                    panel_bytes,
+                    fetches,
+                )
+                .turning(end, call.next)
             } else {
                 let share = panel_bytes / runs.len();
                 Ahead::new(next.wrapping_add(index * share), gap, share, fetches)
             };
-            let out = call.out.as_mut_ptr().wrapping_add(tokens.start * out_pitch + first * LANES);
-            let pass = &Pass { layout, panel, gap, records: &call.records[tokens.clone()], ahead, out, out_pitch };
+            let out = call
+                .out
+                .as_mut_ptr()
+                .wrapping_add(tokens.start * out_pitch + first * LANES);
+            let pass = &Pass {
+                layout,
+                panel,
+                gap,
+                records: &call.records[tokens.clone()],
+                ahead,
+                out,
+                out_pitch,
+            };
             macro_rules! tile {
                 ($tokens:literal) => {
                     s.enter(

@@ -47,7 +47,11 @@ impl Method {
 
     /// The least precision that allows this method.
     pub fn precision(self) -> Precision {
-        if self.encoding() == Encoding::OnePlane { Precision::Fast } else { Precision::Accurate }
+        if self.encoding() == Encoding::OnePlane {
+            Precision::Fast
+        } else {
+            Precision::Accurate
+        }
     }
 }
 
@@ -89,36 +93,58 @@ impl Selection {
         forced: Option<(Method, Target)>,
     ) -> Result<Self> {
         let find = |method, cap| Runnable::find(codec, method, isa, cap);
-        let missing = |method| Error::unsupported(format_args!("{} has no {method} kernel for {isa}", codec.name()));
+        let missing = |method| {
+            Error::unsupported(format_args!(
+                "{} has no {method} kernel for {isa}",
+                codec.name()
+            ))
+        };
         let exact = find(Method::Floats, Target::Amx).ok_or_else(|| missing(Method::Floats))?;
         let mut by_tokens = vec![exact; MOST_TOKENS];
         for (method, tokens, from) in SWITCHES {
             let allowed = precision == Precision::Fast || method.precision() == Precision::Accurate;
-            let Some(kernel) = find(method, Target::Amx).filter(|_| allowed) else { continue };
-            let slots = by_tokens[tokens[usize::from(kernel.kernel.target >= Target::Avx512)] - 1..].iter_mut();
-            slots.filter(|slot| from.is_none_or(|from| from == slot.kernel.method)).for_each(|slot| *slot = kernel);
+            let Some(kernel) = find(method, Target::Amx).filter(|_| allowed) else {
+                continue;
+            };
+            let slots = by_tokens
+                [tokens[usize::from(kernel.kernel.target >= Target::Avx512)] - 1..]
+                .iter_mut();
+            slots
+                .filter(|slot| from.is_none_or(|from| from == slot.kernel.method))
+                .for_each(|slot| *slot = kernel);
         }
         if let Some((method, target)) = forced {
             by_tokens.fill(
-                find(method, target).filter(|found| found.kernel.target == target).ok_or_else(|| missing(method))?,
+                find(method, target)
+                    .filter(|found| found.kernel.target == target)
+                    .ok_or_else(|| missing(method))?,
             );
         }
         Ok(Self { by_tokens, exact })
     }
 
     pub(crate) fn pick(&self, tokens: usize, wild: bool) -> &Runnable {
-        if wild { &self.exact } else { &self.by_tokens[tokens - 1] }
+        if wild {
+            &self.exact
+        } else {
+            &self.by_tokens[tokens - 1]
+        }
     }
 
     /// Whether any kernel that may run reads `encoding`.
     pub(crate) fn uses(&self, encoding: Encoding) -> bool {
-        self.by_tokens.iter().chain([&self.exact]).any(|kernel| kernel.encoding() == encoding)
+        self.by_tokens
+            .iter()
+            .chain([&self.exact])
+            .any(|kernel| kernel.encoding() == encoding)
     }
 
     /// Each kernel in use, with the token count from which it runs.
     pub fn switches(&self) -> Vec<(usize, Method, Target)> {
-        let mut all: Vec<_> =
-            (1..).zip(&self.by_tokens).map(|(from, run)| (from, run.kernel.method, run.kernel.target)).collect();
+        let mut all: Vec<_> = (1..)
+            .zip(&self.by_tokens)
+            .map(|(from, run)| (from, run.kernel.method, run.kernel.target))
+            .collect();
         all.dedup_by_key(|&mut (_, method, _)| method);
         all
     }

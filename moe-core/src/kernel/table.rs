@@ -43,7 +43,12 @@ macro_rules! add {
 impl Codec {
     /// The kernels that every format has: the scalar reference, f32 vectors, 16-bit words and BF16 tiles.
     pub fn new<F: Format>(name: &'static str) -> Self {
-        const { assert!(matches!(F::BITS, 4 | 8 | 16 | 32) && (!F::PLAIN_BF16 || F::BITS == 16 && !F::ZEROS)) };
+        const {
+            assert!(
+                matches!(F::BITS, 4 | 8 | 16 | 32)
+                    && (!F::PLAIN_BF16 || F::BITS == 16 && !F::ZEROS)
+            )
+        };
         let reference = stream::run::<Portable, Floats<F, false>>;
         let mut codec = Self {
             name,
@@ -52,7 +57,11 @@ impl Codec {
             largest: F::LARGEST,
             headroom: F::HEADROOM,
             is_integer: false,
-            kernels: vec![Kernel { method: Method::Floats, target: Portable::TARGET, entry: reference }],
+            kernels: vec![Kernel {
+                method: Method::Floats,
+                target: Portable::TARGET,
+                entry: reference,
+            }],
             add_loud: exact::add_loud::<F>,
             expand: exact::expand::<F>,
         };
@@ -105,6 +114,8 @@ impl Codec {
     }
 
     pub(super) fn reads(&self, layout: &Layout) -> bool {
-        layout.bits == self.bits && layout.zeros == self.zeros && (self.bits <= 8 || layout.scale == Scale::None)
+        layout.bits == self.bits
+            && layout.zeros == self.zeros
+            && (self.bits <= 8 || layout.scale == Scale::None)
     }
 }

@@ -19,7 +19,8 @@ const PLANE: usize = MOST_TOKENS / LANES * BAND;
 // The scratch holds two blocks of decoded weights, the sums of every token, and two planes of activations.
 const SUMS_AT: usize = 4 * BAND;
 const VALUES_AT: usize = SUMS_AT + MOST_PRODUCTS * STRIP * 4;
-const _: () = assert!(VALUES_AT + 2 * PLANE <= SCRATCH_BYTES && MOST_TOKENS.is_multiple_of(2 * LANES));
+const _: () =
+    assert!(VALUES_AT + 2 * PLANE <= SCRATCH_BYTES && MOST_TOKENS.is_multiple_of(2 * LANES));
 
 /// The decoding of one panel's share of a block, a step at a time.
 struct Decoder {
@@ -36,9 +37,17 @@ impl Decoder {
         let (layout, strips) = (call.layout, call.strips());
         let first = block / strips * DEPTH;
         let left = DEPTH.min(layout.steps.saturating_sub(first));
-        let (strip, first) = if left > 0 { (block % strips, first) } else { (strips + block % strips, 0) };
+        let (strip, first) = if left > 0 {
+            (block % strips, first)
+        } else {
+            (strips + block % strips, 0)
+        };
         let walk = Walk::new(layout, call.panel(2 * strip + panel), first);
-        Self { walk, to: scratch.wrapping_add((block % 2 * 2 + panel) * BAND), left }
+        Self {
+            walk,
+            to: scratch.wrapping_add((block % 2 * 2 + panel) * BAND),
+            left,
+        }
     }
 
     /// # Safety
@@ -87,7 +96,9 @@ pub(super) unsafe fn run<F: Format>(call: &mut Call) {
 fn gather(call: &mut Call, first: usize, steps: usize, planes: usize) {
     for (token, record) in call.records.iter().enumerate() {
         for plane in 0..planes {
-            let from = record[LINE * (1 + plane * call.layout.steps + first)..].as_chunks::<LINE>().0;
+            let from = record[LINE * (1 + plane * call.layout.steps + first)..]
+                .as_chunks::<LINE>()
+                .0;
             let to = VALUES_AT + plane * PLANE + token / LANES * BAND + token % LANES * LINE;
             for step in 0..steps {
                 call.scratch[to + step * TILE..][..LINE].copy_from_slice(&from[step]);
@@ -101,7 +112,13 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
     let layout = &{ *call.layout };
     let strips = call.strips();
     let tokens = call.records.len();
-    let planes = 1 + usize::from(!F::PLAIN_BF16 && call.records.iter().any(|record| Head::of(record).split != 0));
+    let planes = 1 + usize::from(
+        !F::PLAIN_BF16
+            && call
+                .records
+                .iter()
+                .any(|record| Head::of(record).split != 0),
+    );
     let blocks = layout.steps.div_ceil(DEPTH) * strips;
     let rounds = tokens.div_ceil(2 * LANES);
     let (tiles, pitch) = (Tiles::configure(s, 64), strips * STRIP * 4);
@@ -122,11 +139,22 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
                 gather(call, first, steps, planes);
             }
             let scratch = call.scratch.as_mut_ptr();
-            let [left, right] = [Decoder::new(call, scratch, block, 0), Decoder::new(call, scratch, block, 1)];
-            let weights =
-                if F::PLAIN_BF16 { [left.walk.codes, right.walk.codes] } else { [left.to.cast_const(), right.to] };
-            let mut next = [Decoder::new(call, scratch, block + 1, 0), Decoder::new(call, scratch, block + 1, 1)];
-            let far = Decoder::new(call, scratch, block + if F::PLAIN_BF16 { 1 } else { 2 }, 0).walk.codes;
+            let [left, right] = [
+                Decoder::new(call, scratch, block, 0),
+                Decoder::new(call, scratch, block, 1),
+            ];
+            let weights = if F::PLAIN_BF16 {
+                [left.walk.codes, right.walk.codes]
+            } else {
+                [left.to.cast_const(), right.to]
+            };
+            let mut next = [
+                Decoder::new(call, scratch, block + 1, 0),
+                Decoder::new(call, scratch, block + 1, 1),
+            ];
+            let far = Decoder::new(call, scratch, block + if F::PLAIN_BF16 { 1 } else { 2 }, 0)
+                .walk
+                .codes;
             let bytes = steps * layout.panel_bytes / layout.steps;
             let fetches = F::BITS + 1;
             let mut ahead = Ahead::new(far, layout.panel_bytes, bytes, rounds * steps * fetches);
@@ -142,7 +170,8 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
                     tiles.load::<6>(weights[0].add(step * TILE), LINE);
                     tiles.load::<7>(weights[1].add(step * TILE), LINE);
                     for plane in 0..planes {
-                        let values = scratch.add(VALUES_AT + plane * PLANE + 2 * round * BAND + step * TILE);
+                        let values =
+                            scratch.add(VALUES_AT + plane * PLANE + 2 * round * BAND + step * TILE);
                         tiles.load::<4>(values, LINE);
                         tiles.dot_bf16::<0, 4, 6>();
                         tiles.dot_bf16::<1, 4, 7>();

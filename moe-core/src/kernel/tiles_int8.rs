@@ -48,8 +48,11 @@ unsafe fn multiply<I: Integer>(s: Amx, call: &mut Call) {
     for first in (0..layout.steps).step_by(DEPTH) {
         let steps = DEPTH.min(layout.steps - first);
         for (token, record) in call.records.iter().enumerate() {
-            let from = record[LINE + first * STEP_BYTES..].as_chunks::<STEP_BYTES>().0;
-            call.scratch[VALUES_AT + token * ROW..].as_chunks_mut().0[..steps].copy_from_slice(&from[..steps]);
+            let from = record[LINE + first * STEP_BYTES..]
+                .as_chunks::<STEP_BYTES>()
+                .0;
+            call.scratch[VALUES_AT + token * ROW..].as_chunks_mut().0[..steps]
+                .copy_from_slice(&from[..steps]);
         }
         for strip in 0..strips {
             let next = match (strip + 1 < strips, first + steps < layout.steps) {
@@ -58,7 +61,12 @@ unsafe fn multiply<I: Integer>(s: Amx, call: &mut Call) {
                 (false, false) => Walk::new(layout, call.panel(2 * strips), 0),
             };
             let bytes = steps * layout.panel_bytes / layout.steps;
-            let mut ahead = Ahead::new(next.codes, layout.panel_bytes, bytes, rounds * steps * (I::BITS + 1));
+            let mut ahead = Ahead::new(
+                next.codes,
+                layout.panel_bytes,
+                bytes,
+                rounds * steps * (I::BITS + 1),
+            );
             let mut walk = Walk::new(layout, call.panel(2 * strip), first);
             let scratch = call.scratch.as_mut_ptr();
             // SAFETY: the walk stays within the block's steps, every tile within the scratch as laid out above, and
@@ -67,7 +75,10 @@ unsafe fn multiply<I: Integer>(s: Amx, call: &mut Call) {
                 for round in 0..rounds {
                     let values = scratch.add(VALUES_AT + 2 * LANES * round * ROW);
                     let count = (tokens - 2 * LANES * round).min(2 * LANES);
-                    let out = call.out.as_mut_ptr().add((2 * LANES * round * strips + strip) * STRIP);
+                    let out = call
+                        .out
+                        .as_mut_ptr()
+                        .add((2 * LANES * round * strips + strip) * STRIP);
                     // A pipeline of three stages: decode a step, multiply the one before, scale the one before that.
                     for turn in 0..steps + 2 {
                         if (1..=steps).contains(&turn) {
@@ -105,14 +116,22 @@ unsafe fn multiply<I: Integer>(s: Amx, call: &mut Call) {
                             let scales = scratch.add(2 * step * DECODED + 8 * LINE);
                             let scales = [s.read(scales), s.read(scales.add(DECODED))];
                             for token in 0..count {
-                                let scale = s.read_splat(values.add(token * ROW + step * STEP_BYTES + STEP));
+                                let scale = s
+                                    .read_splat(values.add(token * ROW + step * STEP_BYTES + STEP));
                                 for panel in 0..2 {
-                                    let sum =
-                                        s.read(scratch.add(SUMS_AT + step % 2 * SUMS + (2 * token + panel) * LINE));
-                                    let out = out.add(token * strips * STRIP + panel * LANES).cast::<u8>();
+                                    let sum = s.read(scratch.add(
+                                        SUMS_AT + step % 2 * SUMS + (2 * token + panel) * LINE,
+                                    ));
+                                    let out = out
+                                        .add(token * strips * STRIP + panel * LANES)
+                                        .cast::<u8>();
                                     s.write(
                                         out,
-                                        s.mul_add(s.mul(s.float_from_i32(sum), scale), scales[panel], s.read(out)),
+                                        s.mul_add(
+                                            s.mul(s.float_from_i32(sum), scale),
+                                            scales[panel],
+                                            s.read(out),
+                                        ),
                                     );
                                 }
                             }

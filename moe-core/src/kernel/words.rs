@@ -78,15 +78,34 @@ pub(super) unsafe fn run<S: Words, F: Format>(call: &mut Call) {
         for first in (0..layout.steps).step_by(depth) {
             let steps = depth.min(layout.steps - first);
             let (next, bytes) = match layout.steps - first - steps {
-                0 => (call.panel_after(index, rounds), block_bytes.min(layout.panel_bytes)),
-                left => (Walk::new(layout, panel, first + steps).codes, block_bytes * left.min(depth) / depth),
+                0 => (
+                    call.panel_after(index, rounds),
+                    block_bytes.min(layout.panel_bytes),
+                ),
+                left => (
+                    Walk::new(layout, panel, first + steps).codes,
+                    block_bytes * left.min(depth) / depth,
+                ),
             };
             let fetches = (1 + passes) * panels * steps * STEP / 8;
             // A single panel's next block is fetched as two halves.
-            let (apart, bytes) = if panels == 2 { (gap, bytes) } else { (bytes / 2, bytes / 2) };
+            let (apart, bytes) = if panels == 2 {
+                (gap, bytes)
+            } else {
+                (bytes / 2, bytes / 2)
+            };
             let ahead = Ahead::new(next, apart, bytes, fetches);
             let out = call.out.as_mut_ptr().wrapping_add(index * LANES);
-            let block = &Block { words: call.scratch.as_mut_ptr(), panel, gap, layout, first, steps, out, out_pitch };
+            let block = &Block {
+                words: call.scratch.as_mut_ptr(),
+                panel,
+                gap,
+                layout,
+                first,
+                steps,
+                out,
+                out_pitch,
+            };
             // SAFETY: the block lies within the call, whose sizes the caller has checked.
             unsafe {
                 let ahead = s.enter(
@@ -106,7 +125,11 @@ pub(super) unsafe fn run<S: Words, F: Format>(call: &mut Call) {
 }
 
 #[inline(always)]
-unsafe fn decode<S: Simd, F: Format, const PANELS: usize>(s: S, block: &Block, mut ahead: Ahead) -> Ahead {
+unsafe fn decode<S: Simd, F: Format, const PANELS: usize>(
+    s: S,
+    block: &Block,
+    mut ahead: Ahead,
+) -> Ahead {
     let layout = &{ *block.layout };
     for panel in 0..PANELS {
         // SAFETY: the walk stays within the block's steps, and the scratch holds a line for each pair and panel.
@@ -118,7 +141,10 @@ unsafe fn decode<S: Simd, F: Format, const PANELS: usize>(s: S, block: &Block, m
             for _ in 0..block.steps {
                 if fresh {
                     let header = Header::read::<F>(s, layout, walk.header);
-                    (factor, zeros) = (F::word_factor(s, s.mul(header.scales, s.read(start))), header.zeros);
+                    (factor, zeros) = (
+                        F::word_factor(s, s.mul(header.scales, s.read(start))),
+                        header.zeros,
+                    );
                 }
                 for eight in 0..4 {
                     let codes = walk.codes.add(eight * F::BITS * LINE / 4);
@@ -175,11 +201,20 @@ unsafe fn tile<S: Simd, const TOKENS: usize, const PANELS: usize>(
         for panel in 0..PANELS {
             let inverse = s.div(s.splat(1.0), s.read(block.panel.add(panel * block.gap)));
             for token in 0..TOKENS {
-                let out =
-                    block.out.add((first_token + token) * block.out_pitch + panel * block.out_pitch / 2).cast::<u8>();
-                let before = if block.first == 0 { s.zero() } else { s.read(out) };
+                let out = block
+                    .out
+                    .add((first_token + token) * block.out_pitch + panel * block.out_pitch / 2)
+                    .cast::<u8>();
+                let before = if block.first == 0 {
+                    s.zero()
+                } else {
+                    s.read(out)
+                };
                 let sum = s.mul(s.float_from_i32(sums[token][panel]), inverse);
-                s.write(out, s.mul_add(sum, s.splat(Head::of(records[token]).scale), before));
+                s.write(
+                    out,
+                    s.mul_add(sum, s.splat(Head::of(records[token]).scale), before),
+                );
             }
         }
     }

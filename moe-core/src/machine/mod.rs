@@ -37,15 +37,30 @@ impl Machine {
 
     /// The machine described under `root`, for a process that may use `cpus`.
     pub fn at(root: &Path, cpus: Vec<usize>) -> Self {
-        let entries = root.join("sys/devices/system/node").read_dir().into_iter().flatten().flatten();
+        let entries = root
+            .join("sys/devices/system/node")
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten();
         let node = |entry: std::fs::DirEntry| {
-            let id = entry.file_name().to_str()?.strip_prefix("node")?.parse().ok()?;
+            let id = entry
+                .file_name()
+                .to_str()?
+                .strip_prefix("node")?
+                .parse()
+                .ok()?;
             let cpus = listed(&text(&entry.path().join("cpulist")), &cpus);
             (!cpus.is_empty()).then_some(Node { id, cpus })
         };
         let mut nodes: Vec<_> = entries.filter_map(node).collect();
         nodes.sort_by_key(|node| node.id);
-        Self { root: root.into(), placed: nodes.len() > 1, cpus, nodes }
+        Self {
+            root: root.into(),
+            placed: nodes.len() > 1,
+            cpus,
+            nodes,
+        }
     }
 
     /// The same machine with only these nodes, in this order.
@@ -53,10 +68,18 @@ impl Machine {
         let known: Vec<_> = self.nodes.iter().map(|node| node.id).collect();
         let find = |id: &usize| {
             let unknown = || Error::mismatch("NUMA node", format_args!("one of {known:?}"), id);
-            self.nodes.iter().find(|node| node.id == *id).cloned().ok_or_else(unknown)
+            self.nodes
+                .iter()
+                .find(|node| node.id == *id)
+                .cloned()
+                .ok_or_else(unknown)
         };
         let nodes = ids.iter().map(find).collect::<Result<Vec<_>>>()?;
-        Ok(Self { placed: self.placed && !nodes.is_empty(), nodes, ..self.clone() })
+        Ok(Self {
+            placed: self.placed && !nodes.is_empty(),
+            nodes,
+            ..self.clone()
+        })
     }
 
     /// The nodes that have a usable CPU. It is empty where the system does not say.
@@ -66,17 +89,27 @@ impl Machine {
 
     /// The node for item `index` of `count`, when items are dealt to nodes in runs.
     pub(crate) fn node_for(&self, index: usize, count: usize) -> Option<&Node> {
-        (self.placed && count >= self.nodes.len()).then(|| &self.nodes[index * self.nodes.len() / count])
+        (self.placed && count >= self.nodes.len())
+            .then(|| &self.nodes[index * self.nodes.len() / count])
     }
 
     /// One thread for each usable core, within any cgroup quota and any limit on address space.
     pub fn default_threads(&self) -> usize {
         let core = |&cpu: &usize| {
-            let siblings = self.root.join(format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
-            listed(&text(&siblings), &self.cpus).first().copied().unwrap_or(cpu)
+            let siblings = self.root.join(format!(
+                "sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+            ));
+            listed(&text(&siblings), &self.cpus)
+                .first()
+                .copied()
+                .unwrap_or(cpu)
         };
         let cores = self.cpus.iter().map(core).collect::<BTreeSet<_>>().len();
-        [self.cpu_quota(), self.room_for_threads()].into_iter().flatten().fold(cores, usize::min).max(1)
+        [self.cpu_quota(), self.room_for_threads()]
+            .into_iter()
+            .flatten()
+            .fold(cores, usize::min)
+            .max(1)
     }
 }
 
@@ -92,5 +125,8 @@ fn listed(list: &str, cpus: &[usize]) -> Vec<usize> {
         Some(first.parse::<usize>().ok()?..=last.parse().ok()?)
     };
     let ranges: Vec<_> = list.trim().split(',').filter_map(range).collect();
-    cpus.iter().copied().filter(|cpu| ranges.iter().any(|range| range.contains(cpu))).collect()
+    cpus.iter()
+        .copied()
+        .filter(|cpu| ranges.iter().any(|range| range.contains(cpu)))
+        .collect()
 }

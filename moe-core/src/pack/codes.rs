@@ -21,8 +21,22 @@ pub(super) struct Codes<'a> {
 impl<'a> Codes<'a> {
     pub fn new(isa: Isa, window: Window<'a>, whole_steps: usize) -> Self {
         let columns = &window.columns[whole_steps * STEP..];
-        let gathered = if columns.is_empty() { Vec::new() } else { dispatch(isa, Gather { window: &window, columns }) };
-        Self { window, whole_steps, gathered }
+        let gathered = if columns.is_empty() {
+            Vec::new()
+        } else {
+            dispatch(
+                isa,
+                Gather {
+                    window: &window,
+                    columns,
+                },
+            )
+        };
+        Self {
+            window,
+            whole_steps,
+            gathered,
+        }
     }
 
     /// The lines of one step, for the 16 rows from `row` on. Padding is zero.
@@ -31,12 +45,15 @@ impl<'a> Codes<'a> {
         let (window, mut lines) = (&self.window, [[0; LANES]; BITS]);
         if let Some(step) = step.checked_sub(self.whole_steps) {
             for (index, line) in lines.iter_mut().enumerate() {
-                line.copy_from_slice(&self.gathered[(step * BITS + index) * window.rows.len() + row..][..LANES]);
+                line.copy_from_slice(
+                    &self.gathered[(step * BITS + index) * window.rows.len() + row..][..LANES],
+                );
             }
             return lines;
         }
         let columns = &window.columns[step * STEP..][..STEP];
-        let offsets: [usize; BITS] = std::array::from_fn(|line| columns[line * 32 / BITS].unwrap_or(0) / 8);
+        let offsets: [usize; BITS] =
+            std::array::from_fn(|line| columns[line * 32 / BITS].unwrap_or(0) / 8);
         for (lane, start) in window.rows[row..][..LANES].iter().enumerate() {
             let Some(start) = start else { continue };
             let bytes = &window.bytes[start / 8..];
@@ -60,7 +77,13 @@ struct Gather<'a> {
 impl Gather<'_> {
     /// The values that `of` gives for the rows' offsets in bits, sorted.
     fn distinct(&self, of: fn(usize) -> usize) -> Vec<usize> {
-        let mut all: Vec<_> = self.window.rows.iter().flatten().map(|&bit| of(bit)).collect();
+        let mut all: Vec<_> = self
+            .window
+            .rows
+            .iter()
+            .flatten()
+            .map(|&bit| of(bit))
+            .collect();
         all.sort_unstable();
         all.dedup();
         all
@@ -72,7 +95,9 @@ impl Routine for Gather<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) -> Vec<u32> {
-        let Window { bytes, rows, bits, .. } = self.window;
+        let Window {
+            bytes, rows, bits, ..
+        } = self.window;
         let offsets = self.distinct(|bit| bit / 32 * 4);
         let slots = self.distinct(|bit| bit % 32);
         let cache_lines = self.distinct(|bit| bit / 8 / LINE * LINE);
@@ -80,9 +105,13 @@ impl Routine for Gather<'_> {
         let pitch = offsets.len().next_multiple_of(LANES);
         let mut words = vec![0u32; slots.len() * pitch + 1];
         let place = |bit: usize| {
-            slots.partition_point(|&slot| slot < bit % 32) * pitch + offsets.partition_point(|&at| at < bit / 32 * 4)
+            slots.partition_point(|&slot| slot < bit % 32) * pitch
+                + offsets.partition_point(|&at| at < bit / 32 * 4)
         };
-        let places: Vec<_> = rows.iter().map(|row| row.map_or(words.len() - 1, place)).collect();
+        let places: Vec<_> = rows
+            .iter()
+            .map(|row| row.map_or(words.len() - 1, place))
+            .collect();
 
         let (per, mask) = (32 / bits, s.splat_bits(u32::MAX >> (32 - bits)));
         let mut read = vec![[0u32; LANES]; pitch / LANES];
@@ -101,7 +130,8 @@ impl Routine for Gather<'_> {
                 for (slot, words) in slots.iter().zip(words.chunks_mut(pitch.max(1))) {
                     let (from, to) = ((slot + column % 8) as u32, (index % per * bits) as u32);
                     for (words, read) in words.as_chunks_mut::<LANES>().0.iter_mut().zip(&read) {
-                        let codes = s.shl(s.and(s.shr(s.load_bytes(cast_ref(read)), from), mask), to);
+                        let codes =
+                            s.shl(s.and(s.shr(s.load_bytes(cast_ref(read)), from), mask), to);
                         *words = cast(s.to_bytes(s.or(s.load_bytes(cast_ref(words)), codes)));
                     }
                 }
@@ -120,7 +150,9 @@ impl Routine for Gather<'_> {
 fn word_at(bytes: &[u8], offset: usize) -> u32 {
     #[cold]
     fn last(bytes: &[u8]) -> u32 {
-        bytes.iter().rfold(0, |word, &byte| word << 8 | u32::from(byte))
+        bytes
+            .iter()
+            .rfold(0, |word, &byte| word << 8 | u32::from(byte))
     }
     match bytes.get(offset..offset + 4) {
         Some(word) => bytemuck::pod_read_unaligned(word),

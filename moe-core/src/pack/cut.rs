@@ -23,7 +23,12 @@ pub(crate) struct Pick {
 
 impl Pick {
     pub fn new(range: Range<usize>, order: Option<Arc<[u32]>>) -> Self {
-        Self { range, order, first: 0, step: 1 }
+        Self {
+            range,
+            order,
+            first: 0,
+            step: 1,
+        }
     }
 
     /// `None` is padding.
@@ -49,8 +54,8 @@ impl Cut<'_> {
     pub(super) fn source_layout(&self) -> Layout {
         let (source, rows) = (&self.source, &self.rows);
         let aligned = source.block_rows.is_multiple_of(LANES) && rows.first.is_multiple_of(LANES);
-        let one_scale =
-            source.block_rows >= source.codes.shape[0] || (aligned && rows.step == 1 && rows.order.is_none());
+        let one_scale = source.block_rows >= source.codes.shape[0]
+            || (aligned && rows.step == 1 && rows.order.is_none());
         let scale = match source.scale_dtype() {
             None => Scale::None,
             Some(_) if one_scale && source.block_rows > 1 => Scale::Shared,
@@ -59,15 +64,25 @@ impl Cut<'_> {
             Some(Dtype::F8E8M0) => Scale::E8m0,
             Some(_) => Scale::F32,
         };
-        Layout::new(source.codec.bits, scale, source.codec.zeros, self.columns.range.len(), source.group)
+        Layout::new(
+            source.codec.bits,
+            scale,
+            source.codec.zeros,
+            self.columns.range.len(),
+            source.group,
+        )
     }
 
     pub fn layout(&self) -> Layout {
-        self.quantizer.map_or_else(|| self.source_layout(), |quantizer| quantizer.layout(self.columns.range.len()))
+        self.quantizer.map_or_else(
+            || self.source_layout(),
+            |quantizer| quantizer.layout(self.columns.range.len()),
+        )
     }
 
     pub fn codec(&self) -> &'static Codec {
-        self.quantizer.map_or(self.source.codec, |quantizer| quantizer.codec)
+        self.quantizer
+            .map_or(self.source.codec, |quantizer| quantizer.codec)
     }
 
     pub fn bytes(&self) -> usize {
@@ -77,15 +92,32 @@ impl Cut<'_> {
     /// Fills `out` with whole strips, from strip `first` on.
     pub fn pack(&self, isa: Isa, first: usize, out: &mut [u8]) -> Result<Loss> {
         let (layout, source) = (self.layout(), &self.source);
-        let panels = Panels::open(isa, self, first * STRIP..first * STRIP + out.len() / layout.panel_bytes * LANES)?;
-        let mut staged = vec![0; if self.quantizer.is_some() { panels.layout.panel_bytes } else { 0 }];
+        let panels = Panels::open(
+            isa,
+            self,
+            first * STRIP..first * STRIP + out.len() / layout.panel_bytes * LANES,
+        )?;
+        let mut staged = vec![
+            0;
+            if self.quantizer.is_some() {
+                panels.layout.panel_bytes
+            } else {
+                0
+            }
+        ];
         let mut run = vec![[0.0; LANES]; WORD_RUN.min(layout.columns())];
         let mut loss = Loss::default();
         let refuse = |codec: &Codec, peak: &[f32; LANES], panel: usize| {
-            let Some(lane) = peak.iter().position(|peak| peak.to_bits() > codec.largest.to_bits()) else {
+            let Some(lane) = peak
+                .iter()
+                .position(|peak| peak.to_bits() > codec.largest.to_bits())
+            else {
                 return Ok(());
             };
-            let row = self.rows.get(first * STRIP + panel * LANES + lane).unwrap_or(0);
+            let row = self
+                .rows
+                .get(first * STRIP + panel * LANES + lane)
+                .unwrap_or(0);
             Err(Error::mismatch(
                 source.codes.tensor.name(),
                 "finite weights",
@@ -97,13 +129,21 @@ impl Cut<'_> {
                 panels.write(index, &mut staged)?;
                 for step in (0..layout.steps).step_by(WORD_RUN / STEP) {
                     let run = &mut run[..WORD_RUN.min(layout.columns() - step * STEP)];
-                    refuse(source.codec, &(source.codec.expand)(isa, &panels.layout, &staged, step, run).code, index)?;
+                    refuse(
+                        source.codec,
+                        &(source.codec.expand)(isa, &panels.layout, &staged, step, run).code,
+                        index,
+                    )?;
                     loss += quantizer.write(isa, run, &layout, step, panel);
                 }
             } else {
                 panels.write(index, panel)?;
             }
-            refuse(self.codec(), &survey(isa, self.codec(), &layout, panel, &mut run), index)?;
+            refuse(
+                self.codec(),
+                &survey(isa, self.codec(), &layout, panel, &mut run),
+                index,
+            )?;
         }
         Ok(loss)
     }
@@ -111,12 +151,29 @@ impl Cut<'_> {
     /// Hashes everything but the source's bytes that decides what [`Self::pack`] writes. Cache files keep the result.
     pub fn describe(&self, hasher: &mut Xxh3Default) {
         let (source, layout) = (&self.source, self.layout());
-        let zeros = source.zeros.as_ref().map_or(0, |(Zeros::Stored(_, constant) | Zeros::Fixed(constant))| *constant);
-        let mut numbers = vec![layout.scale as usize, layout.steps, layout.group_steps, layout.panel_bytes];
-        numbers.extend([source.flip as usize, source.block_rows, source.group, zeros.into()]);
+        let zeros = source.zeros.as_ref().map_or(
+            0,
+            |(Zeros::Stored(_, constant) | Zeros::Fixed(constant))| *constant,
+        );
+        let mut numbers = vec![
+            layout.scale as usize,
+            layout.steps,
+            layout.group_steps,
+            layout.panel_bytes,
+        ];
+        numbers.extend([
+            source.flip as usize,
+            source.block_rows,
+            source.group,
+            zeros.into(),
+        ]);
         for pick in [&self.rows, &self.columns] {
             numbers.extend([pick.range.start, pick.range.end, pick.first, pick.step]);
-            numbers.extend(pick.order.iter().flat_map(|order| order.iter().map(|&at| at as usize)));
+            numbers.extend(
+                pick.order
+                    .iter()
+                    .flat_map(|order| order.iter().map(|&at| at as usize)),
+            );
         }
         let mut names = format!("{} {}", source.codec.name(), self.codec().name());
         for grid in source.grids() {
@@ -124,6 +181,8 @@ impl Cut<'_> {
             names += &format!(" {}", grid.tensor.dtype());
         }
         hasher.update(names.as_bytes());
-        numbers.iter().for_each(|&number| hasher.update(&(number as u64).to_le_bytes()));
+        numbers
+            .iter()
+            .for_each(|&number| hasher.update(&(number as u64).to_le_bytes()));
     }
 }

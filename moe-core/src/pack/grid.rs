@@ -25,7 +25,13 @@ pub struct Grid<'a> {
 
 impl<'a> Grid<'a> {
     /// A grid of `shape` (rows, columns). With `transposed`, the tensor's first dimension runs over columns.
-    pub fn new(tensor: &Tensor<'a>, bits: usize, along: Along, shape: [usize; 2], transposed: bool) -> Result<Self> {
+    pub fn new(
+        tensor: &Tensor<'a>,
+        bits: usize,
+        along: Along,
+        shape: [usize; 2],
+        transposed: bool,
+    ) -> Result<Self> {
         let per = (8 * tensor.dtype().size() / bits).max(1);
         let packed = usize::from(along == Along::Columns);
         let mut stored = shape;
@@ -33,15 +39,33 @@ impl<'a> Grid<'a> {
         if transposed {
             stored.reverse();
         }
-        let order = if transposed { "inputs, outputs" } else { "outputs, inputs" };
-        let view = tensor.shaped(&stored).filter(|_| bits <= 8 * tensor.dtype().size());
-        let view = view.ok_or_else(|| tensor.unexpected(format_args!("shape {stored:?} ({order})")))?;
-        Ok(Self { tensor: if transposed { view.transposed() } else { view }, bits, along, shape })
+        let order = if transposed {
+            "inputs, outputs"
+        } else {
+            "outputs, inputs"
+        };
+        let view = tensor
+            .shaped(&stored)
+            .filter(|_| bits <= 8 * tensor.dtype().size());
+        let view =
+            view.ok_or_else(|| tensor.unexpected(format_args!("shape {stored:?} ({order})")))?;
+        Ok(Self {
+            tensor: if transposed { view.transposed() } else { view },
+            bits,
+            along,
+            shape,
+        })
     }
 
     /// A grid with one value in each element.
     pub fn plain(tensor: &Tensor<'a>, shape: [usize; 2], transposed: bool) -> Result<Self> {
-        Self::new(tensor, 8 * tensor.dtype().size(), Along::Columns, shape, transposed)
+        Self::new(
+            tensor,
+            8 * tensor.dtype().size(),
+            Along::Columns,
+            shape,
+            transposed,
+        )
     }
 
     /// How many bits from the first value `index` lies, along rows (axis 0) or columns (axis 1).
@@ -49,7 +73,9 @@ impl<'a> Grid<'a> {
         let per = 8 * self.tensor.dtype().size() / self.bits;
         let stride = 8 * self.tensor.stride(axis);
         match (self.along, axis) {
-            (Along::Columns, 1) | (Along::Rows, 0) => index / per * stride + index % per * self.bits,
+            (Along::Columns, 1) | (Along::Rows, 0) => {
+                index / per * stride + index % per * self.bits
+            }
             (Along::ShuffledRows(order), 0) => {
                 let slot = index / 8 * 8 + usize::from(order[index % 8]);
                 slot / per * stride + slot % per * self.bits
@@ -60,7 +86,15 @@ impl<'a> Grid<'a> {
 
     /// Numbers that differ between any two grids that read the same bytes differently.
     pub(super) fn description(&self) -> [usize; 7] {
-        [self.bits, self.shape[0], self.shape[1], self.bit(0, 1), self.bit(0, 64), self.bit(1, 1), self.bit(1, 64)]
+        [
+            self.bits,
+            self.shape[0],
+            self.shape[1],
+            self.bit(0, 1),
+            self.bit(0, 64),
+            self.bit(1, 1),
+            self.bit(1, 64),
+        ]
     }
 
     /// Whether each aligned 32 bits of a row's values are four consecutive bytes.
@@ -77,17 +111,24 @@ impl<'a> Grid<'a> {
     ) -> Result<Window<'a>> {
         let mut bits: [Vec<_>; 2] = [
             rows.map(|row| row.map(|row| self.bit(0, row))).collect(),
-            columns.map(|column| column.map(|column| self.bit(1, column))).collect(),
+            columns
+                .map(|column| column.map(|column| self.bit(1, column)))
+                .collect(),
         ];
         let (mut start, mut last) = (0, 0);
         for axis in &mut bits {
             let first = axis.iter().flatten().min().map_or(0, |bit| bit / 8);
             axis.iter_mut().flatten().for_each(|bit| *bit -= 8 * first);
-            (start, last) = (start + first, last + axis.iter().flatten().max().unwrap_or(&0));
+            (start, last) = (
+                start + first,
+                last + axis.iter().flatten().max().unwrap_or(&0),
+            );
         }
         let [rows, columns] = bits;
         Ok(Window {
-            bytes: self.tensor.bytes(start..start + (last + self.bits).div_ceil(8))?,
+            bytes: self
+                .tensor
+                .bytes(start..start + (last + self.bits).div_ceil(8))?,
             rows,
             columns,
             bits: self.bits,
@@ -108,6 +149,10 @@ impl Window<'_> {
     pub fn get(&self, row: usize, column: usize) -> Option<u64> {
         let bit = self.rows[row]? + self.columns[column]?;
         let value = read_bits(&self.bytes[bit / 8..], self.bits);
-        Some(if self.bits == 4 { value >> (bit % 8) & 15 } else { value })
+        Some(if self.bits == 4 {
+            value >> (bit % 8) & 15
+        } else {
+            value
+        })
     }
 }

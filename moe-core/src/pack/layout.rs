@@ -62,7 +62,15 @@ impl Layout {
         let group_steps = group.div_ceil(STEP).min(steps).max(1);
         let header = scale.bytes() + if zeros { LANES } else { 0 };
         let bytes = LINE + steps.div_ceil(group_steps) * header + steps * bits * LINE;
-        Self { bits, scale, zeros, steps, group_steps, header, panel_bytes: bytes.next_multiple_of(LINE) }
+        Self {
+            bits,
+            scale,
+            zeros,
+            steps,
+            group_steps,
+            header,
+            panel_bytes: bytes.next_multiple_of(LINE),
+        }
     }
 
     pub fn columns(&self) -> usize {
@@ -93,5 +101,9 @@ impl Layout {
 /// The bit of its word at which code `k` of that word starts.
 #[inline(always)]
 pub const fn bit_of(bits: usize, k: usize) -> u32 {
-    (if bits == 4 { k % 4 * 8 + k / 4 * 4 } else { k * bits }) as u32
+    (if bits == 4 {
+        k % 4 * 8 + k / 4 * 4
+    } else {
+        k * bits
+    }) as u32
 }

@@ -26,12 +26,27 @@ impl<'a> Panels<'a> {
         let groups = || (first_group..first_group + layout.groups()).map(Some);
         let blocks = || rows().map(|row| row.map(|row| row / source.block_rows));
         let whole = source.codes.has_words() && cut.columns.order.is_none();
-        let codes = source.codes.window(rows(), (0..layout.columns()).map(|column| cut.columns.get(column)))?;
+        let codes = source.codes.window(
+            rows(),
+            (0..layout.columns()).map(|column| cut.columns.get(column)),
+        )?;
         Ok(Self {
             layout,
             source,
-            codes: Codes::new(isa, codes, if whole { cut.columns.range.len() / STEP } else { 0 }),
-            scales: source.scales.as_ref().map(|scales| scales.window(blocks(), groups())).transpose()?,
+            codes: Codes::new(
+                isa,
+                codes,
+                if whole {
+                    cut.columns.range.len() / STEP
+                } else {
+                    0
+                },
+            ),
+            scales: source
+                .scales
+                .as_ref()
+                .map(|scales| scales.window(blocks(), groups()))
+                .transpose()?,
             zeros: if let Some(Zeros::Stored(zeros, _)) = &source.zeros {
                 Some(zeros.window(rows(), groups())?)
             } else {
@@ -44,10 +59,13 @@ impl<'a> Panels<'a> {
     pub fn write(&self, index: usize, panel: &mut [u8]) -> Result<()> {
         let (layout, row) = (&self.layout, index * LANES);
         for group in 0..layout.groups() {
-            let (scales, zeros) = panel[layout.header_at(group)..][..layout.header].split_at_mut(layout.scale.bytes());
+            let (scales, zeros) = panel[layout.header_at(group)..][..layout.header]
+                .split_at_mut(layout.scale.bytes());
             self.write_scales(row, group, scales);
             self.write_zeros(row, group, zeros)?;
-            for step in group * layout.group_steps..layout.steps.min((group + 1) * layout.group_steps) {
+            for step in
+                group * layout.group_steps..layout.steps.min((group + 1) * layout.group_steps)
+            {
                 let to = &mut panel[layout.codes_at(group, step)..];
                 match layout.bits {
                     4 => self.write_codes::<4>(row, step, to),
@@ -72,7 +90,9 @@ impl<'a> Panels<'a> {
     }
 
     fn write_scales(&self, row: usize, group: usize, to: &mut [u8]) {
-        let (Some(window), Some(dtype)) = (&self.scales, self.source.scale_dtype()) else { return };
+        let (Some(window), Some(dtype)) = (&self.scales, self.source.scale_dtype()) else {
+            return;
+        };
         let padding = if dtype == Dtype::F8E8M0 { 127 } else { 0 };
         let bits = |lane: usize| window.get(row + lane, group).unwrap_or(padding);
         let float = |lane: usize| (dtype.value(bits(lane)) as f32).to_le_bytes();
@@ -81,9 +101,13 @@ impl<'a> Panels<'a> {
             Scale::E8m0 => fill(to, |lane| [bits(lane) as u8]),
             Scale::F32 => fill(to, float),
             // Any row that is not padding has the panel's one scale.
-            Scale::Shared => {
-                fill(to, |_| float((0..LANES).find(|lane| window.rows[row + lane].is_some()).unwrap_or(0)))
-            }
+            Scale::Shared => fill(to, |_| {
+                float(
+                    (0..LANES)
+                        .find(|lane| window.rows[row + lane].is_some())
+                        .unwrap_or(0),
+                )
+            }),
             Scale::None => {}
         }
     }
@@ -92,7 +116,9 @@ impl<'a> Panels<'a> {
         match (&self.source.zeros, &self.zeros) {
             (Some(Zeros::Stored(grid, constant)), Some(window)) => {
                 for (lane, to) in to.iter_mut().enumerate() {
-                    *to = window.get(row + lane, group).map_or(0, |zero| (zero as u8).wrapping_add(*constant));
+                    *to = window
+                        .get(row + lane, group)
+                        .map_or(0, |zero| (zero as u8).wrapping_add(*constant));
                     if usize::from(*to) > 1 << self.layout.bits {
                         let found = to.wrapping_sub(*constant) as i8;
                         return Err(Error::mismatch(
@@ -112,7 +138,11 @@ impl<'a> Panels<'a> {
 
 #[inline(always)]
 fn fill<const SIZE: usize>(to: &mut [u8], value: impl Fn(usize) -> [u8; SIZE]) {
-    to.as_chunks_mut().0.iter_mut().enumerate().for_each(|(lane, to)| *to = value(lane));
+    to.as_chunks_mut()
+        .0
+        .iter_mut()
+        .enumerate()
+        .for_each(|(lane, to)| *to = value(lane));
 }
 
 /// Moves four nibbles to the low ends of four bytes.

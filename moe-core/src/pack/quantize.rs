@@ -37,8 +37,17 @@ impl std::ops::AddAssign for Loss {
 impl Quantizer {
     /// The code of an integer `q` is the low bits of `q + offset`.
     pub fn new(codec: &'static Codec, group: usize, offset: u32) -> Self {
-        assert!(codec.bits <= 8 && !codec.zeros && group.is_multiple_of(STEP) && WORD_RUN.is_multiple_of(group));
-        Self { codec, group, offset }
+        assert!(
+            codec.bits <= 8
+                && !codec.zeros
+                && group.is_multiple_of(STEP)
+                && WORD_RUN.is_multiple_of(group)
+        );
+        Self {
+            codec,
+            group,
+            offset,
+        }
     }
 
     pub(super) fn layout(self, columns: usize) -> Layout {
@@ -57,7 +66,14 @@ impl Quantizer {
         let mut loss = Loss::default();
         for (index, columns) in columns.chunks(self.group).enumerate() {
             let to = &mut panel[layout.header_at(step / layout.group_steps + index)..];
-            loss += dispatch(isa, Group { quantizer: self, columns, to });
+            loss += dispatch(
+                isa,
+                Group {
+                    quantizer: self,
+                    columns,
+                    to,
+                },
+            );
         }
         loss
     }
@@ -72,7 +88,10 @@ struct Group<'a> {
 /// The nearest integer in `-half..half`, plus [`ROUNDER`].
 #[inline(always)]
 fn nearest<S: Simd>(s: S, value: S::V, half: f32) -> S::V {
-    s.add(s.min(s.max(value, s.splat(-half)), s.splat(half - 1.0)), s.splat(ROUNDER))
+    s.add(
+        s.min(s.max(value, s.splat(-half)), s.splat(half - 1.0)),
+        s.splat(ROUNDER),
+    )
 }
 
 impl Routine for Group<'_> {
@@ -85,7 +104,12 @@ impl Routine for Group<'_> {
         let spacing = if bits == 4 { 0.16 } else { 0.5 };
         let mut largest = s.splat(NEGLIGIBLE);
         for column in self.columns {
-            largest = s.select_greater_i32(s.abs(s.load(column)), s.abs(largest), s.load(column), largest);
+            largest = s.select_greater_i32(
+                s.abs(s.load(column)),
+                s.abs(largest),
+                s.load(column),
+                largest,
+            );
         }
         // Errors are relative to the largest weight, so that their squares stay in range.
         let (mut best, mut least) = (s.zero(), s.splat(f32::MAX));
@@ -111,22 +135,38 @@ impl Routine for Group<'_> {
         let inverse = s.div(s.splat(1.0), best);
         let unit = s.div(s.splat(1.0), largest);
         let mut squares = s.zero();
-        for (columns, line) in self.columns.chunks(32 / bits).zip(lines.as_chunks_mut::<LINE>().0) {
+        for (columns, line) in self
+            .columns
+            .chunks(32 / bits)
+            .zip(lines.as_chunks_mut::<LINE>().0)
+        {
             let mut words = s.zero();
             for (k, column) in columns.iter().enumerate() {
-                let code =
-                    s.add_i32(nearest(s, s.mul(s.load(column), inverse), half), s.splat_bits(self.quantizer.offset));
-                words = s.or(words, s.shl(s.and(code, s.splat_bits((1 << bits) - 1)), bit_of(bits, k)));
+                let code = s.add_i32(
+                    nearest(s, s.mul(s.load(column), inverse), half),
+                    s.splat_bits(self.quantizer.offset),
+                );
+                words = s.or(
+                    words,
+                    s.shl(s.and(code, s.splat_bits((1 << bits) - 1)), bit_of(bits, k)),
+                );
                 let relative = s.mul(s.load(column), unit);
                 squares = s.add(squares, s.mul(relative, relative));
             }
             *line = s.to_bytes(words);
         }
         let mut loss = Loss::default();
-        let sums = [s.to_floats(largest), s.to_floats(least), s.to_floats(squares)];
+        let sums = [
+            s.to_floats(largest),
+            s.to_floats(least),
+            s.to_floats(squares),
+        ];
         for lane in 0..LANES {
             let square = f64::from(sums[0][lane]).powi(2);
-            loss += Loss { error: square * f64::from(sums[1][lane]), weights: square * f64::from(sums[2][lane]) };
+            loss += Loss {
+                error: square * f64::from(sums[1][lane]),
+                weights: square * f64::from(sums[2][lane]),
+            };
         }
         loss
     }

@@ -24,7 +24,14 @@ pub(super) fn survey(
     panel: &mut [u8],
     run: &mut [[f32; LANES]],
 ) -> [f32; LANES] {
-    let [mut code, mut scale, mut peak, mut longest, mut logs, mut count] = [[0.0f32; LANES]; 6];
+    let [
+        mut code,
+        mut scale,
+        mut peak,
+        mut longest,
+        mut logs,
+        mut count,
+    ] = [[0.0f32; LANES]; 6];
     for step in (0..layout.steps).step_by(WORD_RUN / STEP) {
         let run = &mut run[..WORD_RUN.min(layout.columns() - step * STEP)];
         let peaks = (codec.expand)(isa, layout, panel, step, run);
@@ -43,9 +50,15 @@ pub(super) fn survey(
         if peak[lane] == 0.0 && scale[lane] <= RANGE {
             return room.min(1.0);
         }
-        let gain = (WORD_NORM / longest[lane].sqrt()).min(WORD_PEAK / peak[lane]).min(room);
+        let gain = (WORD_NORM / longest[lane].sqrt())
+            .min(WORD_PEAK / peak[lane])
+            .min(room);
         let typical = f32::from_bits((logs[lane] / count[lane]) as u32);
-        if (1.0 / RANGE..=RANGE).contains(&peak[lane]) && typical * gain >= LEAST_TYPICAL_WORD { gain } else { 0.0 }
+        if (1.0 / RANGE..=RANGE).contains(&peak[lane]) && typical * gain >= LEAST_TYPICAL_WORD {
+            gain
+        } else {
+            0.0
+        }
     });
     panel[..LINE].copy_from_slice(bytemuck::bytes_of(&gains));
     code
@@ -53,7 +66,9 @@ pub(super) fn survey(
 
 /// Whether any row of a packed matrix is wild.
 pub(crate) fn is_wild(layout: &Layout, matrix: &[u8]) -> bool {
-    matrix.chunks_exact(layout.panel_bytes).any(|panel| panel[..LINE].as_chunks().0.contains(&[0; 4]))
+    matrix
+        .chunks_exact(layout.panel_bytes)
+        .any(|panel| panel[..LINE].as_chunks().0.contains(&[0; 4]))
 }
 
 struct Measure<'a>(&'a [[f32; LANES]]);

@@ -26,7 +26,19 @@ pub fn exp<S: Simd>(s: S, x: S::V) -> S::V {
     let rounded = s.mul_add(x, s.splat(LOG2_E), s.splat(ROUNDER + 127.0));
     let n = s.sub(rounded, s.splat(ROUNDER + 127.0));
     let rest = s.mul_add(n, s.splat(-LN_2_LOW), s.mul_add(n, s.splat(-LN_2_HIGH), x));
-    let series = polynomial(s, rest, [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]);
+    let series = polynomial(
+        s,
+        rest,
+        [
+            1.0 / 720.0,
+            1.0 / 120.0,
+            1.0 / 24.0,
+            1.0 / 6.0,
+            0.5,
+            1.0,
+            1.0,
+        ],
+    );
     s.mul(series, s.shl(rounded, 23))
 }
 
@@ -41,7 +53,10 @@ pub fn sigmoid<S: Simd>(s: S, x: S::V) -> S::V {
 #[inline(always)]
 pub fn tanh<S: Simd>(s: S, x: S::V) -> S::V {
     let far = s.mul_add(sigmoid(s, s.add(x, x)), s.splat(2.0), s.splat(-1.0));
-    let near = s.mul(x, polynomial(s, s.mul(x, x), [-17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0]));
+    let near = s.mul(
+        x,
+        polynomial(s, s.mul(x, x), [-17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0]),
+    );
     s.select_greater_i32(s.abs(x), s.splat(0.2), far, near)
 }
 
@@ -50,8 +65,22 @@ pub fn tanh<S: Simd>(s: S, x: S::V) -> S::V {
 pub fn normal_cdf<S: Simd>(s: S, x: S::V) -> S::V {
     let (one, z) = (s.splat(1.0), s.mul(s.abs(x), s.splat(FRAC_1_SQRT_2)));
     let t = s.div(one, s.mul_add(z, s.splat(0.327_591_1), one));
-    let series = polynomial(s, t, [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6, 0.0]);
-    let tail = s.mul(s.mul(series, s.splat(0.5)), exp(s, s.mul(z, s.sub(s.zero(), z))));
+    let series = polynomial(
+        s,
+        t,
+        [
+            1.061_405_4,
+            -1.453_152_1,
+            1.421_413_8,
+            -0.284_496_72,
+            0.254_829_6,
+            0.0,
+        ],
+    );
+    let tail = s.mul(
+        s.mul(series, s.splat(0.5)),
+        exp(s, s.mul(z, s.sub(s.zero(), z))),
+    );
     s.select_greater_i32(x, s.zero(), s.sub(one, tail), tail)
 }
 
@@ -61,6 +90,18 @@ pub fn softplus<S: Simd>(s: S, x: S::V) -> S::V {
     // ln(1 + y) = 2·atanh(y / (2 + y)), and that argument is at most 1/3.
     let y = exp(s, s.sub(s.zero(), s.abs(x)));
     let t = s.div(y, s.add(y, s.splat(2.0)));
-    let series = polynomial(s, s.mul(t, t), [2.0 / 13.0, 2.0 / 11.0, 2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0]);
+    let series = polynomial(
+        s,
+        s.mul(t, t),
+        [
+            2.0 / 13.0,
+            2.0 / 11.0,
+            2.0 / 9.0,
+            2.0 / 7.0,
+            2.0 / 5.0,
+            2.0 / 3.0,
+            2.0,
+        ],
+    );
     s.mul_add(t, series, s.max(s.zero(), x))
 }

@@ -55,7 +55,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// The proof, if this CPU has the instruction set.
     fn detect() -> Option<Self> {
         // SAFETY: the check has just succeeded.
-        Self::TARGET.check().ok().map(|()| unsafe { Self::assume() })
+        Self::TARGET
+            .check()
+            .ok()
+            .map(|()| unsafe { Self::assume() })
     }
 
     /// Calls `body`, which must be `#[inline(always)]`, in a function of its own with the features turned on.
@@ -142,14 +145,20 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Looks the low nibble of each byte up in `table`.
     #[inline(always)]
     fn lookup_nibbles(self, table: [i8; 16], index: Self::V) -> Self::V {
-        self.shuffle(self.load_bytes(&bytemuck::cast([table; 4])), self.and(index, self.splat_bits(0x0f0f_0f0f)))
+        self.shuffle(
+            self.load_bytes(&bytemuck::cast([table; 4])),
+            self.and(index, self.splat_bits(0x0f0f_0f0f)),
+        )
     }
 
     /// Rebuilds each lane from its own bytes, lowest first. `ZERO_BYTE` gives zero.
     #[inline(always)]
     fn pick(self, v: Self::V, bytes: [u8; 4]) -> Self::V {
         const STARTS: [[u32; 4]; 4] = [[0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c]; 4];
-        let index = self.or(self.load_bytes(&bytemuck::cast(STARTS)), self.splat_bits(u32::from_le_bytes(bytes)));
+        let index = self.or(
+            self.load_bytes(&bytemuck::cast(STARTS)),
+            self.splat_bits(u32::from_le_bytes(bytes)),
+        );
         self.shuffle(v, index)
     }
 
@@ -194,7 +203,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn pack_bf16(self, low: Self::V, high: Self::V) -> Self::V {
         let half = self.splat_bits(0x8000);
-        self.merge_halves(self.shr(self.add_i32(low, half), 16), self.add_i32(high, half))
+        self.merge_halves(
+            self.shr(self.add_i32(low, half), 16),
+            self.add_i32(high, half),
+        )
     }
 
     /// The sum of all lanes.

@@ -141,24 +141,44 @@ impl Simd for Portable {
     #[inline]
     fn shuffle(self, table: V, index: V) -> V {
         let (table, index): ([u8; LINE], [u8; LINE]) = (cast(table), cast(index));
-        cast::<[u8; LINE], V>(from_fn(
-            |i| if index[i] < 0x80 { table[i & !15 | usize::from(index[i] & 15)] } else { 0 },
-        ))
+        cast::<[u8; LINE], V>(from_fn(|i| {
+            if index[i] < 0x80 {
+                table[i & !15 | usize::from(index[i] & 15)]
+            } else {
+                0
+            }
+        }))
     }
 
     #[inline(always)]
     fn pick(self, v: V, bytes: [u8; 4]) -> V {
-        v.map(|lane| u32::from_le_bytes(bytes.map(|from| if from < 4 { (lane >> (8 * from)) as u8 } else { 0 })))
+        v.map(|lane| {
+            u32::from_le_bytes(bytes.map(|from| {
+                if from < 4 {
+                    (lane >> (8 * from)) as u8
+                } else {
+                    0
+                }
+            }))
+        })
     }
 
     #[inline(always)]
     fn greater_i32(self, a: V, b: V) -> u32 {
-        (0..LANES).map(|i| u32::from(a[i] as i32 > b[i] as i32) << i).sum()
+        (0..LANES)
+            .map(|i| u32::from(a[i] as i32 > b[i] as i32) << i)
+            .sum()
     }
 
     #[inline(always)]
     fn select_greater_i32(self, a: V, b: V, yes: V, no: V) -> V {
-        from_fn(|i| if a[i] as i32 > b[i] as i32 { yes[i] } else { no[i] })
+        from_fn(|i| {
+            if a[i] as i32 > b[i] as i32 {
+                yes[i]
+            } else {
+                no[i]
+            }
+        })
     }
 
     #[inline(always)]
@@ -169,13 +189,21 @@ impl Simd for Portable {
     #[inline]
     fn dot_words(self, sum: V, a: V, b: V) -> V {
         let (a, b): ([[i16; 2]; LANES], [[i16; 2]; LANES]) = (cast(a), cast(b));
-        from_fn(|i| (0..2).fold(sum[i], |sum, j| sum.wrapping_add_signed(i32::from(a[i][j]) * i32::from(b[i][j]))))
+        from_fn(|i| {
+            (0..2).fold(sum[i], |sum, j| {
+                sum.wrapping_add_signed(i32::from(a[i][j]) * i32::from(b[i][j]))
+            })
+        })
     }
 
     #[inline]
     fn dot_bytes(self, sum: V, unsigned: V, signed: V) -> V {
         let (a, b): ([[u8; 4]; LANES], [[i8; 4]; LANES]) = (cast(unsigned), cast(signed));
-        from_fn(|i| (0..4).fold(sum[i], |sum, j| sum.wrapping_add_signed(i32::from(a[i][j]) * i32::from(b[i][j]))))
+        from_fn(|i| {
+            (0..4).fold(sum[i], |sum, j| {
+                sum.wrapping_add_signed(i32::from(a[i][j]) * i32::from(b[i][j]))
+            })
+        })
     }
 
     #[inline]

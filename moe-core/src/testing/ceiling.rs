@@ -8,7 +8,11 @@ use std::time::Instant;
 /// Bytes a second, reading the packed weights of `layers` once in `streams` prefetched streams for each thread.
 pub fn bandwidth(layers: &[&Experts], streams: usize) -> Result<f64> {
     let (isa, threads) = (layers[0].isa(), layers[0].threads());
-    let pieces: Vec<_> = layers.iter().flat_map(|layer| &layer.parts).flat_map(|part| part.chunks(8 << 20)).collect();
+    let pieces: Vec<_> = layers
+        .iter()
+        .flat_map(|layer| &layer.parts)
+        .flat_map(|part| part.chunks(8 << 20))
+        .collect();
     let start = Instant::now();
     threads.each(pieces.iter(), |bytes| {
         match streams {
@@ -18,7 +22,10 @@ pub fn bandwidth(layers: &[&Experts], streams: usize) -> Result<f64> {
         }
         Ok(())
     })?;
-    Ok(pieces.iter().map(|bytes| bytes.len()).sum::<usize>() as f64 / start.elapsed().as_secs_f64())
+    Ok(
+        pieces.iter().map(|bytes| bytes.len()).sum::<usize>() as f64
+            / start.elapsed().as_secs_f64(),
+    )
 }
 
 struct Read<'a, const STREAMS: usize>(&'a [u8]);
@@ -89,7 +96,10 @@ impl Routine for Multiply {
 pub fn tile_peak(isa: Isa, threads: &Threads) -> Result<Option<f64>> {
     #[cfg(x86_kernels)]
     if let (Isa::Amx, Some(proof)) = (isa, crate::simd::x86::Amx::detect()) {
-        return rate(threads, || crate::simd::x86::amx::Tiles::configure(proof, 64).busy(10_000)).map(Some);
+        return rate(threads, || {
+            crate::simd::x86::amx::Tiles::configure(proof, 64).busy(10_000)
+        })
+        .map(Some);
     }
     let _ = (isa, threads);
     Ok(None)

@@ -9,11 +9,30 @@ use crate::kernel::{Call, MOST_TOKENS, SCRATCH_BYTES};
 use crate::memory::Buffer;
 use crate::pack::layout::STRIP;
 use crate::simd::dispatch;
-use crate::{Activation, Batch, Config, Experts, Isa, Mlp, Options, Precision, Threads, Weights, Workspace};
+use crate::{
+    Activation, Batch, Config, Experts, Isa, Mlp, Options, Precision, Threads, Weights, Workspace,
+};
 
 /// Outputs and inputs of the lone matrix: ragged both ways, and deeper than any kernel's block.
 const SHAPE: [usize; 2] = [40, 552];
-const TOKEN_COUNTS: [usize; 16] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 16, 17, 33, 49, MOST_TOKENS];
+const TOKEN_COUNTS: [usize; 16] = [
+    1,
+    2,
+    3,
+    4,
+    5,
+    6,
+    7,
+    8,
+    9,
+    10,
+    11,
+    16,
+    17,
+    33,
+    49,
+    MOST_TOKENS,
+];
 
 /// What came of one entry.
 pub enum Outcome {
@@ -60,22 +79,34 @@ struct Cases<'a> {
 impl<'a> Cases<'a> {
     fn new(subject: &'a Subject, codec: &Codec) -> Self {
         let reads_as = |sample: Sample| {
-            subject.backend.read(&View::new(&sample.projection(), sample.stated, [8, 32])).map(|source| source.codec)
+            subject
+                .backend
+                .read(&View::new(&sample.projection(), sample.stated, [8, 32]))
+                .map(|source| source.codec)
         };
         let mut variants = subject.variants.iter();
         let variant = variants.find(|variant| {
-            reads_as((variant.make)(&mut Draw::new(0), [8, 32])).is_ok_and(|found| std::ptr::eq(found, codec))
+            reads_as((variant.make)(&mut Draw::new(0), [8, 32]))
+                .is_ok_and(|found| std::ptr::eq(found, codec))
         });
         let variant = variant.expect("a variant for each format");
         let mut draw = Draw::new(1);
         let mut rng = Rng(2);
         let matrix = (variant.make)(&mut draw, SHAPE);
         let down = (variant.make)(&mut draw, [SHAPE[1], SHAPE[0]]);
-        let every_code = (variant.make)(&mut Draw { every_code: true, ..Draw::new(3) }, SHAPE);
+        let every_code = (variant.make)(
+            &mut Draw {
+                every_code: true,
+                ..Draw::new(3)
+            },
+            SHAPE,
+        );
         let mut tokens = rng.normals(MOST_TOKENS * SHAPE[1]);
         for (index, token) in tokens.chunks_mut(SHAPE[1]).enumerate() {
             match index % 8 {
-                1 => [3, 100 + index, SHAPE[1] - 1].into_iter().for_each(|loud| token[loud] *= 300.0),
+                1 => [3, 100 + index, SHAPE[1] - 1]
+                    .into_iter()
+                    .for_each(|loud| token[loud] *= 300.0),
                 2 => token.iter_mut().for_each(|value| *value *= 1e15),
                 3 => token.iter_mut().for_each(|value| *value *= 1e-20),
                 4 => token.fill(0.0),
@@ -84,27 +115,51 @@ impl<'a> Cases<'a> {
                 _ => {}
             }
         }
-        let products = tokens.chunks(SHAPE[1]).flat_map(|token| matrix.dense.times(&wide(token))).collect();
+        let products = tokens
+            .chunks(SHAPE[1])
+            .flat_map(|token| matrix.dense.times(&wide(token)))
+            .collect();
         let layer = SampleExperts::new(variant, 4, 3, 104, 72);
         let hidden = rng.normals(12 * 104);
         let routing = rng.routing(12, 3, 2);
         let output = layer.expected(Activation::Silu, &hidden, &routing.0, &routing.1);
-        Self { subject, matrix, down, every_code, tokens, products, layer, hidden, routing, output }
+        Self {
+            subject,
+            matrix,
+            down,
+            every_code,
+            tokens,
+            products,
+            layer,
+            hidden,
+            routing,
+            output,
+        }
     }
 
     fn check(&self, method: Method, target: Target) -> Verdict<f64> {
         let (precision, [rows, columns]) = (method.precision(), SHAPE);
-        let options = Options::new().isa(Isa::of(target)).threads(Threads::new(1)?).parts(1).force(method, target);
+        let options = Options::new()
+            .isa(Isa::of(target))
+            .threads(Threads::new(1)?)
+            .parts(1)
+            .force(method, target);
         let load = |matrix: &Sample| {
-            let config = Config::new(1, 1, columns, rows).activation(Activation::Relu2NoMul).options(options.clone());
-            let weights = Weights::per_expert(|_| Ok(Mlp::ungated(matrix.projection(), self.down.projection())));
+            let config = Config::new(1, 1, columns, rows)
+                .activation(Activation::Relu2NoMul)
+                .options(options.clone());
+            let weights = Weights::per_expert(|_| {
+                Ok(Mlp::ungated(matrix.projection(), self.down.projection()))
+            });
             config.plan()?.check(self.subject.backend, &weights)?.load()
         };
         let experts = load(&self.matrix)?;
         for count in TOKEN_COUNTS {
             let found = product(&experts, &self.tokens[..count * columns])?;
             let errors = Errors::of(&found, &self.products[..count * rows], rows);
-            errors.within(precision).map_err(|why| format!("{count} tokens: {why}"))?;
+            errors
+                .within(precision)
+                .map_err(|why| format!("{count} tokens: {why}"))?;
         }
         self.check_codes(&load(&self.every_code)?, method)?;
 
@@ -119,7 +174,10 @@ impl<'a> Cases<'a> {
         experts.forward(&mut workspace, batch, &mut output)?;
         workspace.fill(0xff);
         experts.forward(&mut workspace, batch, &mut output)?;
-        Ok(Errors::of(&output, &self.output, 104).within(precision).map_err(|why| format!("layer: {why}"))?.whole)
+        Ok(Errors::of(&output, &self.output, 104)
+            .within(precision)
+            .map_err(|why| format!("layer: {why}"))?
+            .whole)
     }
 
     /// Reads weights back one by one. Each token is one channel of 1 among others that are too small to count, but
@@ -127,12 +185,21 @@ impl<'a> Cases<'a> {
     fn check_codes(&self, experts: &Experts, method: Method) -> Verdict<()> {
         let (dense, [rows, columns]) = (&self.every_code.dense, SHAPE);
         for quiet in [0.0, 1.0 / 16.0] {
-            let tokens: Vec<_> =
-                (0..64 * columns).map(|at| if at % columns == at / columns { 1.0 } else { quiet }).collect();
+            let tokens: Vec<_> = (0..64 * columns)
+                .map(|at| {
+                    if at % columns == at / columns {
+                        1.0
+                    } else {
+                        quiet
+                    }
+                })
+                .collect();
             let found = product(experts, &tokens)?;
             for (row, weights) in dense.weights.chunks(columns).enumerate() {
                 let sum = weights.iter().sum::<f32>();
-                let peak = weights.iter().fold(0.0f32, |peak, weight| peak.max(weight.abs()));
+                let peak = weights
+                    .iter()
+                    .fold(0.0f32, |peak, weight| peak.max(weight.abs()));
                 let slack = weights.iter().map(|weight| weight.abs()).sum::<f32>() * quiet;
                 let tolerance = match (method, method.precision()) {
                     (Method::Floats | Method::Lifted, _) => 1e-5 * slack,
@@ -142,8 +209,13 @@ impl<'a> Cases<'a> {
                 for (column, weight) in weights.iter().enumerate().take(64) {
                     let found = found[column * rows + row];
                     let expected = weight * (1.0 - quiet) + sum * quiet;
-                    if (found - expected).abs() > tolerance + 2e-7 * expected.abs() || found.is_nan() {
-                        return Err(format!("weight ({row}, {column}): expected {expected}, found {found}").into());
+                    if (found - expected).abs() > tolerance + 2e-7 * expected.abs()
+                        || found.is_nan()
+                    {
+                        return Err(format!(
+                            "weight ({row}, {column}): expected {expected}, found {found}"
+                        )
+                        .into());
                     }
                 }
             }
@@ -173,9 +245,20 @@ pub fn product(experts: &Experts, tokens: &[f32]) -> Verdict<Vec<f32>> {
     for (token, record) in tokens.chunks(config.hidden).zip(records.chunks_mut(bytes)) {
         let mut values = token.to_vec();
         values.resize(layout.columns(), 0.0);
-        dispatch(experts.isa(), Encode { encoding: kernel.encoding(), values: &mut values, split: true, record });
+        dispatch(
+            experts.isa(),
+            Encode {
+                encoding: kernel.encoding(),
+                values: &mut values,
+                split: true,
+                record,
+            },
+        );
     }
-    let (records, out): (Vec<_>, &mut [f32]) = (records.chunks(bytes).collect(), bytemuck::cast_slice_mut(&mut out));
+    let (records, out): (Vec<_>, &mut [f32]) = (
+        records.chunks(bytes).collect(),
+        bytemuck::cast_slice_mut(&mut out),
+    );
     kernel.run(Call {
         layout,
         weights: &weights,
@@ -184,5 +267,9 @@ pub fn product(experts: &Experts, tokens: &[f32]) -> Verdict<Vec<f32>> {
         out,
         scratch: &mut poisoned(SCRATCH_BYTES)?,
     });
-    Ok(out.chunks(pitch).flat_map(|token| &token[..config.width]).copied().collect())
+    Ok(out
+        .chunks(pitch)
+        .flat_map(|token| &token[..config.width])
+        .copied()
+        .collect())
 }

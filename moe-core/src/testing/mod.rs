@@ -29,7 +29,10 @@ impl Rng {
 
     /// Close to standard normal: a sum of four uniform values.
     pub fn normal(&mut self) -> f32 {
-        let sum: u32 = bytemuck::cast::<u64, [u16; 4]>(self.bits()).map(u32::from).iter().sum();
+        let sum: u32 = bytemuck::cast::<u64, [u16; 4]>(self.bits())
+            .map(u32::from)
+            .iter()
+            .sum();
         (sum as f32 / 65535.0 - 2.0) * 3f32.sqrt()
     }
 
@@ -45,6 +48,11 @@ impl Rng {
             (0..top_k).for_each(|at| order.swap(at, at + self.below(experts - at)));
             ids.extend(&order[..top_k]);
         }
-        (ids, (0..tokens * top_k).map(|_| (0.5 + self.unit()) / top_k as f32).collect())
+        (
+            ids,
+            (0..tokens * top_k)
+                .map(|_| (0.5 + self.unit()) / top_k as f32)
+                .collect(),
+        )
     }
 }

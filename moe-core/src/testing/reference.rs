@@ -11,13 +11,25 @@ pub struct Dense {
 
 impl Dense {
     pub fn new(weights: Vec<f32>) -> Self {
-        Self { weights, bias: Vec::new() }
+        Self {
+            weights,
+            bias: Vec::new(),
+        }
     }
 
     pub fn times(&self, input: &[f64]) -> Vec<f64> {
-        let dot = |row: &[f32]| row.iter().zip(input).map(|(&weight, value)| f64::from(weight) * value).sum::<f64>();
+        let dot = |row: &[f32]| {
+            row.iter()
+                .zip(input)
+                .map(|(&weight, value)| f64::from(weight) * value)
+                .sum::<f64>()
+        };
         let bias = |row: usize| f64::from(*self.bias.get(row).unwrap_or(&0.0));
-        self.weights.chunks(input.len()).enumerate().map(|(index, row)| dot(row) + bias(index)).collect()
+        self.weights
+            .chunks(input.len())
+            .enumerate()
+            .map(|(index, row)| dot(row) + bias(index))
+            .collect()
     }
 }
 
@@ -43,10 +55,18 @@ pub fn mixture(
 ) -> Vec<f64> {
     let top_k = ids.len() / (hidden.len() / width).max(1);
     let mut output = vec![0.0; hidden.len()];
-    for (pair, (&id, &weight)) in ids.iter().zip(weights).enumerate().filter(|(_, (id, _))| **id >= 0) {
+    for (pair, (&id, &weight)) in ids
+        .iter()
+        .zip(weights)
+        .enumerate()
+        .filter(|(_, (id, _))| **id >= 0)
+    {
         let start = pair / top_k * width;
         let result = run(id as usize, &wide(&hidden[start..start + width]));
-        output[start..].iter_mut().zip(result).for_each(|(sum, value)| *sum += f64::from(weight) * value);
+        output[start..]
+            .iter_mut()
+            .zip(result)
+            .for_each(|(sum, value)| *sum += f64::from(weight) * value);
     }
     output
 }
@@ -62,8 +82,17 @@ pub fn sigmoid(x: f64) -> f64 {
 /// By the series `Φ(x) = 1/2 + φ(x)·(x + x³/3 + x⁵/15 + ...)`.
 fn normal_cdf(x: f64) -> f64 {
     let x = x.clamp(-8.0, 8.0);
-    let terms = (0..200).scan(x, |term, n| Some(std::mem::replace(term, *term * x * x / f64::from(2 * n + 3))));
-    if x == -8.0 { 0.0 } else { 0.5 + terms.sum::<f64>() * (-x * x / 2.0).exp() / std::f64::consts::TAU.sqrt() }
+    let terms = (0..200).scan(x, |term, n| {
+        Some(std::mem::replace(
+            term,
+            *term * x * x / f64::from(2 * n + 3),
+        ))
+    });
+    if x == -8.0 {
+        0.0
+    } else {
+        0.5 + terms.sum::<f64>() * (-x * x / 2.0).exp() / std::f64::consts::TAU.sqrt()
+    }
 }
 
 pub fn activate(activation: Activation, a: f64, u: f64) -> f64 {
@@ -73,14 +102,18 @@ pub fn activate(activation: Activation, a: f64, u: f64) -> f64 {
     let soft = |value: f64, limit: f32| f64::from(limit) * (value / f64::from(limit)).tanh();
     match activation {
         Activation::Silu => a * sigmoid(a) * u,
-        Activation::ClampedSwiglu { limit } => below(a, limit) * sigmoid(below(a, limit)) * within(limit),
+        Activation::ClampedSwiglu { limit } => {
+            below(a, limit) * sigmoid(below(a, limit)) * within(limit)
+        }
         Activation::SwigluOai { alpha, limit } => {
             below(a, limit) * sigmoid(f64::from(alpha) * below(a, limit)) * (within(limit) + 1.0)
         }
         Activation::SwigluStep { limit } => below(a * sigmoid(a), limit) * within(limit),
         Activation::Gelu => a * normal_cdf(a) * u,
         Activation::GeluTanh => {
-            a / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (a + 0.044715 * a.powi(3))).tanh()) * u
+            a / 2.0
+                * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (a + 0.044715 * a.powi(3))).tanh())
+                * u
         }
         Activation::Relu2NoMul => u.clamp(0.0, f64::INFINITY).powi(2),
         Activation::Situ { beta, linear_beta } => soft(a, beta) * sigmoid(a) * soft(u, linear_beta),
@@ -98,16 +131,24 @@ impl Errors {
     pub fn of(found: &[f32], expected: &[f64], width: usize) -> Self {
         assert_eq!(found.len(), expected.len());
         let ratio = |found: &[f32], expected: &[f64]| {
-            let gap: f64 =
-                found.iter().zip(expected).map(|(&found, expected)| (f64::from(found) - expected).powi(2)).sum();
-            let ratio =
-                if gap == 0.0 { 0.0 } else { (gap / expected.iter().map(|value| value * value).sum::<f64>()).sqrt() };
+            let gap: f64 = found
+                .iter()
+                .zip(expected)
+                .map(|(&found, expected)| (f64::from(found) - expected).powi(2))
+                .sum();
+            let ratio = if gap == 0.0 {
+                0.0
+            } else {
+                (gap / expected.iter().map(|value| value * value).sum::<f64>()).sqrt()
+            };
             if ratio.is_nan() { f64::INFINITY } else { ratio }
         };
         let tokens = found.chunks(width).zip(expected.chunks(width));
         Self {
             whole: ratio(found, expected),
-            worst: tokens.map(|(found, expected)| ratio(found, expected)).fold(0.0, f64::max),
+            worst: tokens
+                .map(|(found, expected)| ratio(found, expected))
+                .fold(0.0, f64::max),
         }
     }
 
@@ -123,6 +164,10 @@ impl Errors {
 
 impl std::fmt::Display for Errors {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "error {:.1e}, worst token {:.1e}", self.whole, self.worst)
+        write!(
+            f,
+            "error {:.1e}, worst token {:.1e}",
+            self.whole, self.worst
+        )
     }
 }

@@ -11,8 +11,13 @@ pub fn allowed() -> Vec<usize> {
     {
         let mut mask: Mask = [0; _];
         // SAFETY: the call writes at most the size given.
-        if unsafe { libc::sched_getaffinity(libc::getpid(), size_of::<Mask>(), mask.as_mut_ptr().cast()) } == 0 {
-            return (0..64 * mask.len()).filter(|cpu| mask[cpu / 64] >> (cpu % 64) & 1 == 1).collect();
+        if unsafe {
+            libc::sched_getaffinity(libc::getpid(), size_of::<Mask>(), mask.as_mut_ptr().cast())
+        } == 0
+        {
+            return (0..64 * mask.len())
+                .filter(|cpu| mask[cpu / 64] >> (cpu % 64) & 1 == 1)
+                .collect();
         }
     }
     (0..std::thread::available_parallelism().map_or(1, usize::from)).collect()
@@ -23,7 +28,9 @@ pub fn confine(cpus: &[usize]) {
     #[cfg(target_os = "linux")]
     {
         let mut mask: Mask = [0; _];
-        cpus.iter().filter(|&&cpu| cpu < 8 * size_of::<Mask>()).for_each(|cpu| mask[cpu / 64] |= 1 << (cpu % 64));
+        cpus.iter()
+            .filter(|&&cpu| cpu < 8 * size_of::<Mask>())
+            .for_each(|cpu| mask[cpu / 64] |= 1 << (cpu % 64));
         // SAFETY: the call reads at most the size given.
         unsafe { libc::sched_setaffinity(0, size_of::<Mask>(), mask.as_ptr().cast()) };
     }

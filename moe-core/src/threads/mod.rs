@@ -57,12 +57,18 @@ impl Threads {
     #[doc(hidden)]
     pub fn on(machine: Arc<Machine>, count: usize) -> Result<Self> {
         let pool = pool::Pool::new(within("threads", count, limits::THREADS)?, machine.clone())?;
-        Ok(Self { executor: Arc::new(pool), machine })
+        Ok(Self {
+            executor: Arc::new(pool),
+            machine,
+        })
     }
 
     #[doc(hidden)]
     pub fn lent(executor: impl Executor + 'static) -> Self {
-        Self { executor: Arc::new(executor), machine: Machine::host() }
+        Self {
+            executor: Arc::new(executor),
+            machine: Machine::host(),
+        }
     }
 
     #[doc(hidden)]
@@ -77,8 +83,12 @@ impl Threads {
             if worker < workers
                 && let Err(panic) = catch_unwind(AssertUnwindSafe(|| work(worker)))
             {
-                let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-                let message = format_args!("a worker panicked: {}", message.unwrap_or("no message"));
+                let message = panic
+                    .downcast_ref::<String>()
+                    .map(String::as_str)
+                    .or(panic.downcast_ref().copied());
+                let message =
+                    format_args!("a worker panicked: {}", message.unwrap_or("no message"));
                 let _ = failure.set(Error::new(ErrorKind::Internal, message));
             }
         };
@@ -91,18 +101,41 @@ impl Threads {
     }
 
     /// Calls `run(worker, task, likely next task)` for each task. There is one queue for each worker.
-    pub(crate) fn tasks(&self, queues: &[Queue], tasks: usize, run: impl Fn(usize, usize, usize) + Sync) -> Result<()> {
+    pub(crate) fn tasks(
+        &self,
+        queues: &[Queue],
+        tasks: usize,
+        run: impl Fn(usize, usize, usize) + Sync,
+    ) -> Result<()> {
         let queues = if tasks > 1 { queues } else { &queues[..1] };
         queue::deal(queues, tasks);
-        self.round(queues.len(), |worker| queue::drain(queues, worker, |task, next| run(worker, task, next)))
+        self.round(queues.len(), |worker| {
+            queue::drain(queues, worker, |task, next| run(worker, task, next))
+        })
     }
 
     /// Calls `run` on each item, and stops at the first error in the items' order.
     #[doc(hidden)]
-    pub fn each<I: Iterator + Send>(&self, items: I, run: impl Fn(I::Item) -> Result<()> + Sync) -> Result<()> {
-        let workers = if items.size_hint().1.is_some_and(|count| count <= 1) { 1 } else { self.count() };
+    pub fn each<I: Iterator + Send>(
+        &self,
+        items: I,
+        run: impl Fn(I::Item) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let workers = if items.size_hint().1.is_some_and(|count| count <= 1) {
+            1
+        } else {
+            self.count()
+        };
         let state = Mutex::new((items.enumerate(), None::<(usize, Error)>));
-        let next = || state.lock().ok().and_then(|mut state| if state.1.is_none() { state.0.next() } else { None });
+        let next = || {
+            state.lock().ok().and_then(|mut state| {
+                if state.1.is_none() {
+                    state.0.next()
+                } else {
+                    None
+                }
+            })
+        };
         self.round(workers, |_| {
             while let Some((index, item)) = next() {
                 if let Err(error) = run(item)
@@ -113,7 +146,11 @@ impl Threads {
                 }
             }
         })?;
-        state.into_inner().ok().and_then(|state| state.1).map_or(Ok(()), |(_, error)| Err(error))
+        state
+            .into_inner()
+            .ok()
+            .and_then(|state| state.1)
+            .map_or(Ok(()), |(_, error)| Err(error))
     }
 }
 
@@ -122,7 +159,9 @@ impl Default for Threads {
         // Where threads cannot be started, the caller works alone.
         static SHARED: LazyLock<Threads> = LazyLock::new(|| {
             let count = Machine::host().default_threads().min(limits::THREADS);
-            Threads::new(count).or_else(|_| Threads::new(1)).expect("a pool of one starts no thread")
+            Threads::new(count)
+                .or_else(|_| Threads::new(1))
+                .expect("a pool of one starts no thread")
         });
         SHARED.clone()
     }
@@ -147,7 +186,12 @@ unsafe impl Executor for Rayon {
         fn split(first: usize, count: usize, work: &Work) {
             match count / 2 {
                 0 => work(first),
-                half => _ = rayon::join(|| split(first, half, work), || split(first + half, count - half, work)),
+                half => {
+                    _ = rayon::join(
+                        || split(first, half, work),
+                        || split(first + half, count - half, work),
+                    )
+                }
             }
         }
         split(0, workers, work)

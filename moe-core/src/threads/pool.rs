@@ -42,17 +42,28 @@ pub(super) struct Pool {
 
 impl Pool {
     pub fn new(count: usize, machine: Arc<Machine>) -> Result<Self> {
-        let pool = Self { count, machine, process: std::process::id(), board: Arc::default(), forked: OnceLock::new() };
+        let pool = Self {
+            count,
+            machine,
+            process: std::process::id(),
+            board: Arc::default(),
+            forked: OnceLock::new(),
+        };
         for worker in 1..count {
             let board = pool.board.clone();
             let node = pool.machine.node_for(worker, count).cloned();
-            let thread = std::thread::Builder::new().name(format!("moe-{worker}")).stack_size(1 << 20);
+            let thread = std::thread::Builder::new()
+                .name(format!("moe-{worker}"))
+                .stack_size(1 << 20);
             let started = thread.spawn(move || {
                 node.inspect(|node| affinity::confine(&node.cpus));
                 board.serve(worker)
             });
             started.map_err(|cause| {
-                Error::new(ErrorKind::OutOfMemory, format_args!("cannot start {count} threads: {cause}"))
+                Error::new(
+                    ErrorKind::OutOfMemory,
+                    format_args!("cannot start {count} threads: {cause}"),
+                )
             })?;
         }
         Ok(pool)
@@ -69,7 +80,11 @@ unsafe impl Executor for Pool {
         if self.process == std::process::id() {
             return self.board.run(work);
         }
-        match self.forked.get_or_init(|| Self::new(self.count, self.machine.clone()).ok().map(Box::new)) {
+        match self.forked.get_or_init(|| {
+            Self::new(self.count, self.machine.clone())
+                .ok()
+                .map(Box::new)
+        }) {
             Some(pool) => pool.broadcast(self.count, work),
             None => work(0),
         }
@@ -112,7 +127,11 @@ impl Board {
             let since = Instant::now();
             while !spin(fresh) {
                 // While others are still in the round, the next one is near.
-                let patience = if self.state.load(SeqCst) & (OPEN | BUSY) == 0 { SPIN } else { 10 * SPIN };
+                let patience = if self.state.load(SeqCst) & (OPEN | BUSY) == 0 {
+                    SPIN
+                } else {
+                    10 * SPIN
+                };
                 if since.elapsed() > patience {
                     self.sleepers.fetch_add(1, SeqCst);
                     let bed = self.bed.lock().unwrap_or_else(PoisonError::into_inner);
@@ -120,7 +139,9 @@ impl Board {
                     self.sleepers.fetch_sub(1, SeqCst);
                 }
             }
-            let joined = self.state.fetch_update(SeqCst, SeqCst, |state| (state & OPEN != 0).then_some(state + 1));
+            let joined = self.state.fetch_update(SeqCst, SeqCst, |state| {
+                (state & OPEN != 0).then_some(state + 1)
+            });
             seen = joined.unwrap_or_else(|state| state) / ROUND;
             if joined.is_ok() {
                 // SAFETY: this worker is counted in the round, so the caller is still in `run` and `work` is alive.

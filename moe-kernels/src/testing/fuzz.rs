@@ -12,16 +12,26 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 pub type Target = fn(&[u8]) -> bool;
-pub const TARGETS: [(&str, Target); 4] =
-    [("config", config), ("tensors", tensors), ("cache", cache), ("forward", forward)];
+pub const TARGETS: [(&str, Target); 4] = [
+    ("config", config),
+    ("tensors", tensors),
+    ("cache", cache),
+    ("forward", forward),
+];
 
 /// Reads choices from the input. Past its end, every choice is the first.
 struct Choices<'a>(&'a [u8]);
 
 impl Choices<'_> {
     fn below(&mut self, end: usize) -> usize {
-        let bytes = self.0.split_off(..self.0.len().min(if end > 256 { 3 } else { 1 })).unwrap_or(&[]);
-        bytes.iter().fold(0, |value, &byte| value << 8 | usize::from(byte)) % end
+        let bytes = self
+            .0
+            .split_off(..self.0.len().min(if end > 256 { 3 } else { 1 }))
+            .unwrap_or(&[]);
+        bytes
+            .iter()
+            .fold(0, |value, &byte| value << 8 | usize::from(byte))
+            % end
     }
 
     fn pick<T: Clone>(&mut self, items: &[T]) -> T {
@@ -30,8 +40,19 @@ impl Choices<'_> {
 
     /// Mostly small, and sometimes at an edge.
     fn size(&mut self) -> usize {
-        let edges = [0, 255, 65_536, 1 << 18, 1 << 31, 1 << 32, usize::MAX / 2 + 1, usize::MAX];
-        self.below(48).checked_sub(edges.len()).unwrap_or_else(|| self.pick(&edges))
+        let edges = [
+            0,
+            255,
+            65_536,
+            1 << 18,
+            1 << 31,
+            1 << 32,
+            usize::MAX / 2 + 1,
+            usize::MAX,
+        ];
+        self.below(48)
+            .checked_sub(edges.len())
+            .unwrap_or_else(|| self.pick(&edges))
     }
 
     fn value(&mut self) -> Value {
@@ -51,7 +72,15 @@ impl Choices<'_> {
             "dense",
         ];
         match self.below(8) {
-            0 => self.pick(&[Value::Null, json!(true), json!(false), json!(-1), json!(0.5), json!(1e300), json!({})]),
+            0 => self.pick(&[
+                Value::Null,
+                json!(true),
+                json!(false),
+                json!(-1),
+                json!(0.5),
+                json!(1e300),
+                json!({}),
+            ]),
             1 => json!(self.pick(&words)),
             2 => json!([self.size(), self.size()]),
             _ => json!(self.size()),
@@ -62,7 +91,11 @@ impl Choices<'_> {
         match (self.below(8), self.below(bytes.len().max(1))) {
             (0, at) => bytes.truncate(at),
             (1, at) => bytes.insert(at, self.below(256) as u8),
-            (_, at) => bytes.iter_mut().skip(at).take(1).for_each(|byte| *byte = self.below(256) as u8),
+            (_, at) => bytes
+                .iter_mut()
+                .skip(at)
+                .take(1)
+                .for_each(|byte| *byte = self.below(256) as u8),
         }
     }
 }
@@ -70,21 +103,35 @@ impl Choices<'_> {
 fn accepted<T>(outcome: Result<T>) -> Option<T> {
     outcome
         .inspect_err(|error| {
-            assert!(error.kind() != ErrorKind::Internal && !error.to_string().contains(char::is_control), "{error}")
+            assert!(
+                error.kind() != ErrorKind::Internal
+                    && !error.to_string().contains(char::is_control),
+                "{error}"
+            )
         })
         .ok()
 }
 
 fn options() -> Options {
-    Options::new().threads(Threads::new(1).expect("no thread to start")).parts(1)
+    Options::new()
+        .threads(Threads::new(1).expect("no thread to start"))
+        .parts(1)
 }
 
 fn run(folder: &Path, options: Options) -> Option<(Vec<f32>, bool)> {
-    let layer = accepted(Model::open(folder).and_then(|model| model.layer(1).options(options).load()))?;
+    let layer =
+        accepted(Model::open(folder).and_then(|model| model.layer(1).options(options).load()))?;
     let hidden = Rng(1).normals(6 * layer.experts().hidden_size());
     let mut output = hidden.clone();
     accepted(layer.forward_with_ids(&mut Workspace::new(), &hidden, &[0; 6], &mut output))?;
-    Some((output, layer.experts().cache_notes().iter().any(|note| note.starts_with("cache hit"))))
+    Some((
+        output,
+        layer
+            .experts()
+            .cache_notes()
+            .iter()
+            .any(|note| note.starts_with("cache hit")),
+    ))
 }
 
 /// A tiny model of each family, and one in each format.
@@ -93,7 +140,9 @@ static MODELS: LazyLock<Vec<Generated>> = LazyLock::new(|| {
         .map(|family| (family, variant("bf16")))
         .into_iter()
         .chain(variants().into_iter().map(|variant| ("qwen3_moe", variant)));
-    pairs.map(|(family, variant)| Generated::new(family, variant, [4, 2, 32, 32])).collect()
+    pairs
+        .map(|(family, variant)| Generated::new(family, variant, [4, 2, 32, 32]))
+        .collect()
 });
 
 /// From a config to a layer's plan: changes values anywhere in it, then its text.
@@ -118,10 +167,16 @@ pub fn config(input: &[u8]) -> bool {
     ];
     fn change(value: &mut Value, choices: &mut Choices) {
         match value.as_object_mut().filter(|object| !object.is_empty()) {
-            Some(object) if choices.below(4) == 0 => _ = object.insert(choices.pick(&KEYS).into(), choices.value()),
+            Some(object) if choices.below(4) == 0 => {
+                _ = object.insert(choices.pick(&KEYS).into(), choices.value())
+            }
             Some(object) => {
                 let at = choices.below(object.len());
-                object.values_mut().skip(at).take(1).for_each(|value| change(value, choices))
+                object
+                    .values_mut()
+                    .skip(at)
+                    .take(1)
+                    .for_each(|value| change(value, choices))
             }
             None => *value = choices.value(),
         }
@@ -149,20 +204,29 @@ pub fn tensors(input: &[u8]) -> bool {
     let generated = &MODELS[choices.below(MODELS.len())];
     let mut tensors = generated.tensors.clone();
     for _ in 0..choices.below(4) {
-        let name = tensors.keys().nth(choices.below(tensors.len())).cloned().expect("a tensor");
+        let name = tensors
+            .keys()
+            .nth(choices.below(tensors.len()))
+            .cloned()
+            .expect("a tensor");
         let mut tensor = tensors.remove(&name).expect("a tensor");
         let axis = choices.below(tensor.shape.len());
         match choices.below(6) {
             0 => continue,
             1 => {
-                tensor.dtype = choices.pick(&[F64, F32, F16, BF16, F8E4M3, F8E5M2, F8E8M0, I64, I32, U32, I16, I8, U8])
+                tensor.dtype = choices.pick(&[
+                    F64, F32, F16, BF16, F8E4M3, F8E5M2, F8E8M0, I64, I32, U32, I16, I8, U8,
+                ])
             }
             2 => tensor.shape[axis] = choices.below(70),
             3 => tensor.shape.insert(axis, 1 + choices.below(2)),
             4 => tensor.shape.reverse(),
             _ => tensor.bytes.fill(choices.below(256) as u8),
         }
-        tensor.bytes.resize(tensor.shape.iter().product::<usize>() * tensor.dtype.size(), 0);
+        tensor.bytes.resize(
+            tensor.shape.iter().product::<usize>() * tensor.dtype.size(),
+            0,
+        );
         tensors.insert(name, tensor);
     }
     let mut bytes = files::safetensors(&tensors);
@@ -172,12 +236,18 @@ pub fn tensors(input: &[u8]) -> bool {
         .and_then(|()| fs::write(folder.path().join("model.safetensors"), bytes))
         .expect("a writable folder");
     if choices.below(4) == 3 {
-        let files: serde_json::Map<_, _> = tensors.keys().map(|name| (name.clone(), json!("shard"))).collect();
+        let files: serde_json::Map<_, _> = tensors
+            .keys()
+            .map(|name| (name.clone(), json!("shard")))
+            .collect();
         let mut index = json!({"weight_map": files}).to_string().into_bytes();
         (0..choices.below(3)).for_each(|_| choices.damage(&mut index));
-        fs::rename(folder.path().join("model.safetensors"), folder.path().join("shard"))
-            .and_then(|()| fs::write(folder.path().join("model.safetensors.index.json"), index))
-            .expect("a writable folder");
+        fs::rename(
+            folder.path().join("model.safetensors"),
+            folder.path().join("shard"),
+        )
+        .and_then(|()| fs::write(folder.path().join("model.safetensors.index.json"), index))
+        .expect("a writable folder");
     }
     run(folder.path(), options().parts(1 + choices.below(3))).is_some()
 }
@@ -186,7 +256,9 @@ pub fn tensors(input: &[u8]) -> bool {
 pub fn cache(input: &[u8]) -> bool {
     let mut choices = Choices(input);
     let folder = tempfile::tempdir().expect("a folder");
-    MODELS[choices.below(MODELS.len())].save(folder.path()).expect("a writable folder");
+    MODELS[choices.below(MODELS.len())]
+        .save(folder.path())
+        .expect("a writable folder");
     let load = || run(folder.path(), options().cache(folder.path())).expect("a valid model");
     let path = folder.path().join("_layer_1/_numa_0/experts.pack");
     let (clean, mut payload) = (load().0, fs::read(&path).expect("a cache file"));
@@ -208,25 +280,37 @@ pub fn forward(input: &[u8]) -> bool {
     }
     let variant = choices.pick(&variants());
     let (_, activation) = choices.pick(&Activation::NAMED);
-    let [experts, top_k, hidden, width, tokens] = [3, 3, 80, 80, 14].map(|most| 1 + choices.below(most));
+    let [experts, top_k, hidden, width, tokens] =
+        [3, 3, 80, 80, 14].map(|most| 1 + choices.below(most));
     let samples = SampleExperts::new(variant, 1, experts, hidden, width);
     let precision = choices.pick(&[Precision::Accurate, Precision::Fast]);
     let isa = choices.pick(&Vec::from_iter(Isa::all()));
     let config = Config::new(experts, top_k, hidden, width)
         .activation(activation)
-        .options(options().isa(isa).precision(precision).parts(choices.below(5)));
+        .options(
+            options()
+                .isa(isa)
+                .precision(precision)
+                .parts(choices.below(5)),
+        );
     let backend = super::subjects()
         .into_iter()
         .find(|subject| subject.variants.iter().any(|own| own.name == variant.name))
         .expect("its backend")
         .backend;
-    let Some(layer) =
-        accepted(config.plan().and_then(|plan| plan.check(backend, &samples.weights(activation))?.load()))
-    else {
+    let Some(layer) = accepted(
+        config
+            .plan()
+            .and_then(|plan| plan.check(backend, &samples.weights(activation))?.load()),
+    ) else {
         return false;
     };
     let id = |choices: &mut Choices| {
-        if choices.below(200) == 199 { choices.size() as i32 } else { choices.below(experts + 1) as i32 - 1 }
+        if choices.below(200) == 199 {
+            choices.size() as i32
+        } else {
+            choices.below(experts + 1) as i32 - 1
+        }
     };
     let ids: Vec<_> = (0..tokens * top_k).map(|_| id(&mut choices)).collect();
     let mut states = Rng(2).normals(tokens * hidden);
@@ -235,17 +319,29 @@ pub fn forward(input: &[u8]) -> bool {
     let ordinary = choices.below(3) != 2;
     if !ordinary {
         (0..6).for_each(|_| {
-            states[choices.below(tokens * hidden)] = f32::from_bits((choices.below(1 << 16) as u32) << 16)
+            states[choices.below(tokens * hidden)] =
+                f32::from_bits((choices.below(1 << 16) as u32) << 16)
         });
     }
-    let Some(()) = accepted(layer.forward(&mut Workspace::new(), Batch::new(&states, &ids, &weights), &mut output))
-    else {
+    let Some(()) = accepted(layer.forward(
+        &mut Workspace::new(),
+        Batch::new(&states, &ids, &weights),
+        &mut output,
+    )) else {
         return false;
     };
     // Layers this small have too few values for the budget's averages, so this looks only for gross errors.
     if ordinary && hidden.min(width) >= 24 {
-        let errors = Errors::of(&output, &samples.expected(activation, &states, &ids, &weights), hidden);
-        assert!(errors.whole < 5.0 * precision.budget().0, "{}: {errors}", variant.name);
+        let errors = Errors::of(
+            &output,
+            &samples.expected(activation, &states, &ids, &weights),
+            hidden,
+        );
+        assert!(
+            errors.whole < 5.0 * precision.budget().0,
+            "{}: {errors}",
+            variant.name
+        );
     }
     true
 }
@@ -256,15 +352,36 @@ fn strided(choices: &mut Choices) -> Option<()> {
     let [hidden, width] = [(); 2].map(|()| choices.size());
     let mut matrix = |shape: [usize; 2]| {
         let dtype = choices.pick(&[Dtype::BF16, Dtype::F32, Dtype::F8E4M3, Dtype::I8]);
-        let weight =
-            Projection::new(accepted(Tensor::strided(&bytes, dtype, &shape, &[choices.size(), choices.size()]))?);
-        let scales = accepted(Tensor::strided(&bytes, Dtype::F16, &[shape[0], 1], &[choices.size(), 0]))?;
-        Some(if dtype.size() == 1 { weight.scales(scales).group_size(choices.size()) } else { weight })
+        let weight = Projection::new(accepted(Tensor::strided(
+            &bytes,
+            dtype,
+            &shape,
+            &[choices.size(), choices.size()],
+        ))?);
+        let scales = accepted(Tensor::strided(
+            &bytes,
+            Dtype::F16,
+            &[shape[0], 1],
+            &[choices.size(), 0],
+        ))?;
+        Some(if dtype.size() == 1 {
+            weight.scales(scales).group_size(choices.size())
+        } else {
+            weight
+        })
     };
-    let mlp = Mlp::halves(matrix([width.wrapping_mul(2), hidden])?, matrix([hidden, width])?);
+    let mlp = Mlp::halves(
+        matrix([width.wrapping_mul(2), hidden])?,
+        matrix([hidden, width])?,
+    );
     let plan = accepted(Config::new(1, 1, hidden, width).options(options()).plan())?;
-    let checked = accepted(plan.check(&AnyFormat::new(), &Weights::per_expert(|_| Ok(mlp.clone()))))?;
-    let experts = accepted(Some(checked).filter(|checked| checked.weight_bytes() < 1 << 20)?.load())?;
+    let checked =
+        accepted(plan.check(&AnyFormat::new(), &Weights::per_expert(|_| Ok(mlp.clone()))))?;
+    let experts = accepted(
+        Some(checked)
+            .filter(|checked| checked.weight_bytes() < 1 << 20)?
+            .load(),
+    )?;
     accepted(experts.forward(
         &mut Workspace::new(),
         Batch::new(&vec![1f32; hidden], &[0], &[1.0]),

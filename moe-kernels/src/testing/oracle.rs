@@ -26,7 +26,14 @@ fn ranked(values: &[f64]) -> Vec<usize> {
 impl Routing {
     /// Renormalized softmax.
     pub fn new(top_k: usize) -> Self {
-        Self { top_k, scoring: Scoring::Softmax, bias: Vec::new(), groups: [1, 1], renormalize: true, scale: 1.0 }
+        Self {
+            top_k,
+            scoring: Scoring::Softmax,
+            bias: Vec::new(),
+            groups: [1, 1],
+            renormalize: true,
+            scale: 1.0,
+        }
     }
 
     /// The experts and weights of one token.
@@ -45,14 +52,27 @@ impl Routing {
             .collect();
         let size = logits.len() / self.groups[0];
         let summed = if self.bias.is_empty() { 1 } else { 2 };
-        let groups: Vec<f64> =
-            biased.chunks(size).map(|group| ranked(group).iter().take(summed).map(|&at| group[at]).sum()).collect();
+        let groups: Vec<f64> = biased
+            .chunks(size)
+            .map(|group| ranked(group).iter().take(summed).map(|&at| group[at]).sum())
+            .collect();
         let kept = &ranked(&groups)[..self.groups[1]];
-        let chosen =
-            || ranked(&biased).into_iter().filter(|expert| kept.contains(&(expert / size))).take(self.top_k).collect();
+        let chosen = || {
+            ranked(&biased)
+                .into_iter()
+                .filter(|expert| kept.contains(&(expert / size)))
+                .take(self.top_k)
+                .collect()
+        };
         let ids: Vec<_> = given.map_or_else(chosen, <[usize]>::to_vec);
-        let sum = if self.renormalize { ids.iter().map(|&id| scores[id]).sum::<f64>() + 1e-20 } else { 1.0 };
-        ids.into_iter().map(|id| (id, scores[id] / sum * self.scale)).collect()
+        let sum = if self.renormalize {
+            ids.iter().map(|&id| scores[id]).sum::<f64>() + 1e-20
+        } else {
+            1.0
+        };
+        ids.into_iter()
+            .map(|id| (id, scores[id] / sum * self.scale))
+            .collect()
     }
 }
 
@@ -93,11 +113,15 @@ impl Oracle {
             let mut add = |expert: &[Dense; 3], before: f64, after: f64| {
                 let input: Vec<_> = token.iter().map(|value| value * before).collect();
                 let result = reference::expert(expert.each_ref(), self.activation, &input);
-                output.iter_mut().zip(result).for_each(|(sum, value)| *sum += after * value);
+                output
+                    .iter_mut()
+                    .zip(result)
+                    .for_each(|(sum, value)| *sum += after * value);
             };
-            for (id, weight) in
-                self.routing.route(&self.router.times(&token), self.table.get(position).map(Vec::as_slice))
-            {
+            for (id, weight) in self.routing.route(
+                &self.router.times(&token),
+                self.table.get(position).map(Vec::as_slice),
+            ) {
                 if self.weight_on_input {
                     add(&self.experts[id], weight, 1.0)
                 } else {
@@ -105,7 +129,13 @@ impl Oracle {
                 }
             }
             if let Some(shared) = &self.shared {
-                add(shared, 1.0, self.shared_gate.as_ref().map_or(1.0, |gate| sigmoid(gate.times(&token)[0])));
+                add(
+                    shared,
+                    1.0,
+                    self.shared_gate
+                        .as_ref()
+                        .map_or(1.0, |gate| sigmoid(gate.times(&token)[0])),
+                );
             }
             output
         };

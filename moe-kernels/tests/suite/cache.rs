@@ -6,7 +6,12 @@ use std::{fs, path::Path};
 const FILE: &str = "_layer_1/_numa_0/experts.pack";
 
 fn cached(model: &Path, cache: &Path, options: Options) -> (Vec<f32>, String) {
-    let layer = Model::open(model).unwrap().layer(1).options(options.cache(cache)).load().unwrap();
+    let layer = Model::open(model)
+        .unwrap()
+        .layer(1)
+        .options(options.cache(cache))
+        .load()
+        .unwrap();
     (output(&layer), layer.experts().cache_notes().join("\n"))
 }
 
@@ -44,13 +49,29 @@ fn another_model_or_a_changed_weight_is_never_served() {
     let mut generated = Generated::small("qwen3_moe", "fp8");
     let cache = tempfile::tempdir().unwrap();
     cached(saved(&generated).path(), cache.path(), one_part());
-    generated.tensors.get_mut("model.layers.1.mlp.experts.4.down_proj.weight").unwrap().bytes[3001] ^= 0x80;
-    for (model, why) in
-        [(saved(&generated), "other weights"), (saved(&Generated::small("qwen3_moe", "int8")), "another shape")]
-    {
+    generated
+        .tensors
+        .get_mut("model.layers.1.mlp.experts.4.down_proj.weight")
+        .unwrap()
+        .bytes[3001] ^= 0x80;
+    for (model, why) in [
+        (saved(&generated), "other weights"),
+        (
+            saved(&Generated::small("qwen3_moe", "int8")),
+            "another shape",
+        ),
+    ] {
         let (found, notes) = cached(model.path(), cache.path(), one_part());
         assert!(
-            found == output(&Model::open(model.path()).unwrap().layer(1).options(one_part()).load().unwrap())
+            found
+                == output(
+                    &Model::open(model.path())
+                        .unwrap()
+                        .layer(1)
+                        .options(one_part())
+                        .load()
+                        .unwrap()
+                )
                 && notes.contains(why),
             "{notes}"
         );
@@ -72,7 +93,12 @@ fn every_instruction_set_packs_the_same_bytes() {
         fs::read(cache.path().join(FILE)).unwrap()
     };
     for quantize in [None, Some(Quantize::Int4)] {
-        isas().for_each(|isa| assert!(pack(isa, quantize) == pack(Isa::Portable, quantize), "{isa}"));
+        isas().for_each(|isa| {
+            assert!(
+                pack(isa, quantize) == pack(Isa::Portable, quantize),
+                "{isa}"
+            )
+        });
     }
 }
 
@@ -85,7 +111,9 @@ fn writers_of_different_models_can_race() {
                 let model = saved(&Generated::small("qwen3_moe", format));
                 let options = one_part().threads(Threads::new(1).unwrap());
                 let clean = cached(model.path(), cache.path(), options.clone()).0;
-                (0..20).for_each(|_| assert_eq!(cached(model.path(), cache.path(), options.clone()).0, clean));
+                (0..20).for_each(|_| {
+                    assert_eq!(cached(model.path(), cache.path(), options.clone()).0, clean)
+                });
             });
         }
     });
@@ -98,10 +126,15 @@ fn a_disk_that_takes_no_file_is_reported_and_the_layer_still_runs() {
     let (model, path) = (saved(&generated), cache.path().join(FILE));
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     std::os::unix::fs::symlink("/dev/full", path.with_extension("tmp")).unwrap();
-    for (cache, why) in [(cache.path(), "No space left"), (&model.path().join("config.json"), "Not a directory")] {
+    for (cache, why) in [
+        (cache.path(), "No space left"),
+        (&model.path().join("config.json"), "Not a directory"),
+    ] {
         let (found, notes) = cached(model.path(), cache, one_part());
         assert!(
-            notes.contains("cache not saved") && notes.contains(why) && found.iter().all(|value| value.is_finite()),
+            notes.contains("cache not saved")
+                && notes.contains(why)
+                && found.iter().all(|value| value.is_finite()),
             "{notes}"
         );
     }
@@ -112,9 +145,12 @@ fn a_disk_that_takes_no_file_is_reported_and_the_layer_still_runs() {
 fn each_part_has_a_folder() {
     let model = saved(&Generated::small("qwen3_moe", "k2"));
     let cache = tempfile::tempdir().unwrap();
-    let [first, second] = [(); 2].map(|()| cached(model.path(), cache.path(), Options::new().parts(2)));
+    let [first, second] =
+        [(); 2].map(|()| cached(model.path(), cache.path(), Options::new().parts(2)));
     assert!(
-        first.0 == second.0 && second.1.matches("cache hit").count() == 2 && second.1.contains("_layer_1/_numa_1/")
+        first.0 == second.0
+            && second.1.matches("cache hit").count() == 2
+            && second.1.contains("_layer_1/_numa_1/")
     );
 }
 
@@ -127,5 +163,8 @@ fn a_version_1_file_is_still_a_hit() {
     fs::copy(data.join(FILE), cache.path().join(FILE)).unwrap();
     let (found, notes) = cached(&data, cache.path(), one_part());
     assert!(notes.starts_with("cache hit"), "{notes}");
-    assert_eq!(found, cached(&data, &cache.path().join("fresh"), one_part()).0);
+    assert_eq!(
+        found,
+        cached(&data, &cache.path().join("fresh"), one_part()).0
+    );
 }

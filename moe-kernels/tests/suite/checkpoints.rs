@@ -10,12 +10,15 @@ use std::path::Path;
 
 #[test]
 fn every_family_in_every_format() {
-    for (family, variant) in
-        FAMILIES.iter().flat_map(|family| variants().into_iter().map(move |variant| (*family, variant)))
-    {
+    for (family, variant) in FAMILIES.iter().flat_map(|family| {
+        variants()
+            .into_iter()
+            .map(move |variant| (*family, variant))
+    }) {
         if family != "gpt_oss" || variant.config == "null" || variant.name == "mxfp4-compressed" {
             let generated = Generated::small(family, variant.name);
-            let layer = load(&saved(&generated)).unwrap_or_else(|error| panic!("{family} {}: {error}", variant.name));
+            let layer = load(&saved(&generated))
+                .unwrap_or_else(|error| panic!("{family} {}: {error}", variant.name));
             assert_accurate(errors(&generated, &layer), (family, variant.name));
         }
     }
@@ -24,38 +27,65 @@ fn every_family_in_every_format() {
 #[test]
 fn long_batches_and_a_single_expert() {
     let generated = Generated::new("qwen2_moe", variant("f32"), [1, 1, 1100, 32]);
-    assert_accurate(errors(&generated, &load(&saved(&generated)).unwrap()), "one expert");
+    assert_accurate(
+        errors(&generated, &load(&saved(&generated)).unwrap()),
+        "one expert",
+    );
     let generated = Generated::new("qwen2_moe", variant("f32"), [1000, 2, 16, 8]);
     let layer = load(&saved(&generated)).unwrap();
     let hidden = Rng(1).normals(5000 * 16);
     let (mut output, mut workspace) = (vec![0f32; hidden.len()], Workspace::new());
     layer.forward(&mut workspace, &hidden, &mut output).unwrap();
     assert_accurate(
-        Errors::of(&output[4900 * 16..], &generated.oracle.forward(&hidden[4900 * 16..]), 16),
+        Errors::of(
+            &output[4900 * 16..],
+            &generated.oracle.forward(&hidden[4900 * 16..]),
+            16,
+        ),
         "the second chunk",
     );
     let folder = saved(&generated);
-    assert_eq!(Model::open(folder.path()).unwrap().layer(1).check().unwrap().scratch_bytes(5000), workspace.bytes());
+    assert_eq!(
+        Model::open(folder.path())
+            .unwrap()
+            .layer(1)
+            .check()
+            .unwrap()
+            .scratch_bytes(5000),
+        workspace.bytes()
+    );
 }
 
 #[test]
 fn hash_layers_need_valid_token_ids() {
     let layer = load(&saved(&Generated::small("deepseek_v4_hash", "bf16"))).unwrap();
     let (hidden, workspace) = ([0f32; 96], &mut Workspace::new());
-    assert_refused(layer.forward(workspace, &hidden, &mut [0f32; 96]), &["input_ids", "none"]);
-    assert_refused(layer.forward_with_ids(workspace, &hidden, &[64], &mut [0f32; 96]), &["input_ids", "0 to 63", "64"]);
+    assert_refused(
+        layer.forward(workspace, &hidden, &mut [0f32; 96]),
+        &["input_ids", "none"],
+    );
+    assert_refused(
+        layer.forward_with_ids(workspace, &hidden, &[64], &mut [0f32; 96]),
+        &["input_ids", "0 to 63", "64"],
+    );
 }
 
 #[test]
 fn formats_mix_within_a_layer() {
     let mut generated = Generated::small("kimi_k25", "k2");
     let floats = Generated::small("kimi_k25", "bf16");
-    let other = |name: &String| name.contains("shared_experts") || name.contains("experts.2.up_proj");
+    let other =
+        |name: &String| name.contains("shared_experts") || name.contains("experts.2.up_proj");
     generated.tensors.retain(|name, _| !other(name));
-    generated.tensors.extend(floats.tensors.into_iter().filter(|(name, _)| other(name)));
+    generated
+        .tensors
+        .extend(floats.tensors.into_iter().filter(|(name, _)| other(name)));
     (generated.oracle.shared, generated.oracle.experts[2][1]) =
         (floats.oracle.shared, floats.oracle.experts[2][1].clone());
-    assert_accurate(errors(&generated, &load(&saved(&generated)).unwrap()), "int4 with bf16");
+    assert_accurate(
+        errors(&generated, &load(&saved(&generated)).unwrap()),
+        "int4 with bf16",
+    );
 }
 
 #[test]
@@ -67,16 +97,28 @@ fn a_subset_loads_without_the_rest_and_the_shares_add_up() {
         let map = Vec::from_iter((0..16).map(|expert| (expert / 4 == rank).then_some(expert)));
         let mut own = generated.clone();
         own.tensors.retain(|name, _| {
-            (0..16).all(|expert| expert / 4 == rank || !name.contains(&format!(".experts.{expert}.")))
+            (0..16)
+                .all(|expert| expert / 4 == rank || !name.contains(&format!(".experts.{expert}.")))
         });
         let folder = saved(&own);
         let model = Model::open(folder.path()).unwrap();
-        let layer =
-            if rank == 0 { model.layer(1) } else { model.layer(1).without_shared() }.expert_map(&map).load().unwrap();
-        sum.iter_mut().zip(output(&layer)).for_each(|(sum, value)| *sum += f64::from(value));
+        let layer = if rank == 0 {
+            model.layer(1)
+        } else {
+            model.layer(1).without_shared()
+        }
+        .expert_map(&map)
+        .load()
+        .unwrap();
+        sum.iter_mut()
+            .zip(output(&layer))
+            .for_each(|(sum, value)| *sum += f64::from(value));
         assert_refused(
             model.layer(1).load(),
-            &[&format!("experts.{}.gate_proj.weight is missing", if rank == 0 { 4 } else { 0 })],
+            &[&format!(
+                "experts.{}.gate_proj.weight is missing",
+                if rank == 0 { 4 } else { 0 }
+            )],
         );
     }
     assert!(Errors::of(&whole, &sum, 64).worst < 1e-6);
@@ -85,10 +127,18 @@ fn a_subset_loads_without_the_rest_and_the_shares_add_up() {
 #[test]
 fn equivalent_tensors_and_configs_give_the_same_bits() {
     fn retype(generated: &mut Generated, suffix: &str, change: impl Fn(&mut Owned)) {
-        generated.tensors.iter_mut().filter(|(name, _)| name.ends_with(suffix)).for_each(|(_, tensor)| change(tensor));
+        generated
+            .tensors
+            .iter_mut()
+            .filter(|(name, _)| name.ends_with(suffix))
+            .for_each(|(_, tensor)| change(tensor));
     }
     fn widen(tensor: &mut Owned) {
-        *tensor = Owned::floats(Dtype::F32, &tensor.shape, &mut tensor.view().to_f32().unwrap());
+        *tensor = Owned::floats(
+            Dtype::F32,
+            &tensor.shape,
+            &mut tensor.view().to_f32().unwrap(),
+        );
     }
     fn rename(generated: &mut Generated, from: &str, to: &str) {
         generated.tensors = std::mem::take(&mut generated.tensors)
@@ -98,20 +148,42 @@ fn equivalent_tensors_and_configs_give_the_same_bits() {
     }
     type Change = fn(&mut Generated);
     let changes: [(&str, Change); 13] = [
-        ("k2", |it| retype(it, "packed", |tensor| (tensor.dtype, tensor.shape[1]) = (Dtype::U8, 4 * tensor.shape[1]))),
-        ("k2", |it| retype(it, "packed", |tensor| tensor.dtype = Dtype::U32)),
+        ("k2", |it| {
+            retype(it, "packed", |tensor| {
+                (tensor.dtype, tensor.shape[1]) = (Dtype::U8, 4 * tensor.shape[1])
+            })
+        }),
+        ("k2", |it| {
+            retype(it, "packed", |tensor| tensor.dtype = Dtype::U32)
+        }),
         ("k2", |it| retype(it, "weight_scale", widen)),
         ("k2", |it| retype(it, "gate.weight", widen)),
-        ("k2", |it| retype(it, "correction_bias", |tensor| tensor.shape.insert(0, 1))),
-        ("fp8-channel", |it| retype(it, "scale_inv", |tensor| tensor.shape.truncate(1))),
-        ("fp8-tensor", |it| retype(it, "weight_scale", |tensor| tensor.shape.clear())),
-        ("fp8", |it| retype(it, "proj.weight", |tensor| tensor.dtype = Dtype::U8)),
+        ("k2", |it| {
+            retype(it, "correction_bias", |tensor| tensor.shape.insert(0, 1))
+        }),
+        ("fp8-channel", |it| {
+            retype(it, "scale_inv", |tensor| tensor.shape.truncate(1))
+        }),
+        ("fp8-tensor", |it| {
+            retype(it, "weight_scale", |tensor| tensor.shape.clear())
+        }),
+        ("fp8", |it| {
+            retype(it, "proj.weight", |tensor| tensor.dtype = Dtype::U8)
+        }),
         ("fp8", |it| rename(it, "weight_scale_inv", "weight_scale")),
-        ("gptq-v1-row", |it| it.tensors.retain(|name, _| !name.ends_with("g_idx"))),
-        ("bf16", |it| rename(it, "model.layers", "wrapper.llm.layers")),
+        ("gptq-v1-row", |it| {
+            it.tensors.retain(|name, _| !name.ends_with("g_idx"))
+        }),
         ("bf16", |it| {
-            it.tensors
-                .extend(it.tensors.clone().into_iter().map(|(name, tensor)| (name.replace("model.", "mtp."), tensor)))
+            rename(it, "model.layers", "wrapper.llm.layers")
+        }),
+        ("bf16", |it| {
+            it.tensors.extend(
+                it.tensors
+                    .clone()
+                    .into_iter()
+                    .map(|(name, tensor)| (name.replace("model.", "mtp."), tensor)),
+            )
         }),
         ("bf16", |it| {
             for (key, value) in [
@@ -128,7 +200,11 @@ fn equivalent_tensors_and_configs_give_the_same_bits() {
         let mut generated = Generated::small("deepseek_v3", format);
         let clean = output(&load(&saved(&generated)).unwrap());
         change(&mut generated);
-        assert_eq!(output(&load(&saved(&generated)).unwrap()), clean, "change {index}");
+        assert_eq!(
+            output(&load(&saved(&generated)).unwrap()),
+            clean,
+            "change {index}"
+        );
     }
 }
 
@@ -138,12 +214,22 @@ pub fn sharded(generated: &Generated) -> TempDir {
     let file = |at: usize| format!("model-{}.safetensors", at % 3);
     fs::remove_file(folder.path().join("model.safetensors")).unwrap();
     (0..3).for_each(|at| {
-        fs::write(folder.path().join(file(at)), files::safetensors(generated.tensors.iter().skip(at).step_by(3)))
-            .unwrap()
+        fs::write(
+            folder.path().join(file(at)),
+            files::safetensors(generated.tensors.iter().skip(at).step_by(3)),
+        )
+        .unwrap()
     });
-    let mut map: serde_json::Map<_, _> =
-        generated.tensors.keys().enumerate().map(|(at, name)| (name.clone(), file(at).into())).collect();
-    map.insert("lm_head.weight".into(), "never-downloaded.safetensors".into());
+    let mut map: serde_json::Map<_, _> = generated
+        .tensors
+        .keys()
+        .enumerate()
+        .map(|(at, name)| (name.clone(), file(at).into()))
+        .collect();
+    map.insert(
+        "lm_head.weight".into(),
+        "never-downloaded.safetensors".into(),
+    );
     fs::write(
         folder.path().join("model.safetensors.index.json"),
         json!({"metadata": null, "weight_map": map}).to_string(),
@@ -157,15 +243,21 @@ pub fn edit_header(path: &Path, gap: u64, edit: impl FnOnce(&mut Value)) {
     let bytes = fs::read(path).unwrap();
     let end = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
     let mut header: Value = serde_json::from_slice(&bytes[8..end]).unwrap();
-    for offset in
-        header.as_object_mut().unwrap().values_mut().flat_map(|entry| entry["data_offsets"].as_array_mut().unwrap())
+    for offset in header
+        .as_object_mut()
+        .unwrap()
+        .values_mut()
+        .flat_map(|entry| entry["data_offsets"].as_array_mut().unwrap())
     {
         *offset = json!(offset.as_u64().unwrap() + gap);
     }
     edit(&mut header);
     let (header, mut file) = (header.to_string(), fs::File::create(path).unwrap());
-    file.write_all(&[&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat()).unwrap();
-    file.seek(SeekFrom::Current(gap as i64)).and_then(|_| file.write_all(&bytes[end..])).unwrap();
+    file.write_all(&[&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat())
+        .unwrap();
+    file.seek(SeekFrom::Current(gap as i64))
+        .and_then(|_| file.write_all(&bytes[end..]))
+        .unwrap();
 }
 
 #[test]
@@ -185,20 +277,31 @@ fn unusual_files_give_the_same_bits() {
             std::os::unix::fs::symlink("blob", folder.join("model-1.safetensors")).unwrap();
         },
         |folder| {
-            edit_header(&folder.join("model-0.safetensors"), (5 << 30) + 1, |header| {
-                header["__metadata__"] = json!({"shape": "any"});
-                header["unrelated"] = json!({"dtype": "F6_E2M3", "shape": [4], "data_offsets": [0, 3]});
-            })
+            edit_header(
+                &folder.join("model-0.safetensors"),
+                (5 << 30) + 1,
+                |header| {
+                    header["__metadata__"] = json!({"shape": "any"});
+                    header["unrelated"] =
+                        json!({"dtype": "F6_E2M3", "shape": [4], "data_offsets": [0, 3]});
+                },
+            )
         },
         |folder| {
             fs::write(
                 folder.join("config.json"),
-                format!("\u{feff}{}\r\n", fs::read_to_string(folder.join("config.json")).unwrap()),
+                format!(
+                    "\u{feff}{}\r\n",
+                    fs::read_to_string(folder.join("config.json")).unwrap()
+                ),
             )
             .unwrap()
         },
         |folder| {
-            let text = format!("\u{feff}{}", fs::read_to_string(folder.join("model.safetensors.index.json")).unwrap());
+            let text = format!(
+                "\u{feff}{}",
+                fs::read_to_string(folder.join("model.safetensors.index.json")).unwrap()
+            );
             fs::write(
                 folder.join("model.safetensors.index.json"),
                 Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes)),
@@ -218,9 +321,21 @@ fn one_backend_reads_a_checkpoint_alone() {
     let generated = Generated::small("qwen3_moe", "awq");
     let folder = saved(&generated);
     let checkpoint = Checkpoint::open(folder.path()).unwrap();
-    let weights = checkpoint.experts("model.layers.1.mlp.experts", ["gate_proj", "up_proj", "down_proj"]);
+    let weights = checkpoint.experts(
+        "model.layers.1.mlp.experts",
+        ["gate_proj", "up_proj", "down_proj"],
+    );
     let plan = Config::new(8, 2, 96, 64).plan().unwrap();
-    assert_eq!(plan.check(&moe_awq::Awq, &weights).unwrap().formats(), ["awq"]);
-    assert_refused(plan.check(&moe_k2::K2, &weights), &["qweight: zero points", "expected none", "found asymmetric"]);
-    assert_refused(plan.check(&moe_fp8::Fp8, &weights), &["qweight", "expected F8_E4M3", "found I32"]);
+    assert_eq!(
+        plan.check(&moe_awq::Awq, &weights).unwrap().formats(),
+        ["awq"]
+    );
+    assert_refused(
+        plan.check(&moe_k2::K2, &weights),
+        &["qweight: zero points", "expected none", "found asymmetric"],
+    );
+    assert_refused(
+        plan.check(&moe_fp8::Fp8, &weights),
+        &["qweight", "expected F8_E4M3", "found I32"],
+    );
 }

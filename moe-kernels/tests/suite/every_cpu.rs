@@ -20,26 +20,48 @@ fn every_entry_of_every_kernel_table() {
             Outcome::Failed(why) => panic!("{} {method} {target}: {why}", codec.name()),
         });
     }
-    for target in required.split(',').filter(|name| !name.is_empty()).chain(["portable"]) {
-        assert!(ran.iter().any(|name| name == target), "no {target} kernel ran");
+    for target in required
+        .split(',')
+        .filter(|name| !name.is_empty())
+        .chain(["portable"])
+    {
+        assert!(
+            ran.iter().any(|name| name == target),
+            "no {target} kernel ran"
+        );
     }
     let count = skipped.len();
     skipped.sort();
     skipped.dedup();
     // The test harness would hide `eprintln!`.
-    writeln!(std::io::stderr(), "{} kernels passed; SKIPPED {count}: {}", ran.len(), skipped.join(", ")).unwrap();
+    writeln!(
+        std::io::stderr(),
+        "{} kernels passed; SKIPPED {count}: {}",
+        ran.len(),
+        skipped.join(", ")
+    )
+    .unwrap();
 }
 
 #[test]
 fn a_set_runs_its_own_kernels_or_is_refused() {
     for isa in Isa::all() {
         let Ok(isa) = isa.resolve() else {
-            assert_refused(Config::new(1, 1, 1, 1).options(Options::new().isa(isa)).plan(), &[&isa.to_string()]);
+            assert_refused(
+                Config::new(1, 1, 1, 1)
+                    .options(Options::new().isa(isa))
+                    .plan(),
+                &[&isa.to_string()],
+            );
             continue;
         };
         for codec in subjects().into_iter().flat_map(|subject| subject.codecs) {
             for precision in [Precision::Accurate, Precision::Fast] {
-                let (_, _, target) = *Selection::new(codec, isa, precision, None).unwrap().switches().last().unwrap();
+                let (_, _, target) = *Selection::new(codec, isa, precision, None)
+                    .unwrap()
+                    .switches()
+                    .last()
+                    .unwrap();
                 assert_eq!(Isa::of(target), isa, "{} {precision}", codec.name());
                 assert_eq!(target == Target::Portable, isa == Isa::Portable);
             }
@@ -66,8 +88,12 @@ fn whole_layers_from_a_thread_that_is_not_the_main_one() {
                 .options(Options::new().precision(precision))
                 .load()
                 .unwrap();
-            let errors = std::thread::scope(|scope| scope.spawn(|| errors(&generated, &layer)).join().unwrap());
-            errors.within(precision).unwrap_or_else(|why| panic!("{family} {format}: {why}"));
+            let errors = std::thread::scope(|scope| {
+                scope.spawn(|| errors(&generated, &layer)).join().unwrap()
+            });
+            errors
+                .within(precision)
+                .unwrap_or_else(|why| panic!("{family} {format}: {why}"));
         }
     }
 }
@@ -77,9 +103,18 @@ fn loud_channels_and_ragged_widths() {
     for subject in subjects() {
         let fixture = Fixture::new(subject.name, [2, 1, 168, 33]);
         let mut hidden = Rng(1).normals(40 * 168);
-        hidden.chunks_mut(168).for_each(|token| [5, 70, 167].into_iter().for_each(|loud| token[loud] *= 300.0));
+        hidden.chunks_mut(168).for_each(|token| {
+            [5, 70, 167]
+                .into_iter()
+                .for_each(|loud| token[loud] *= 300.0)
+        });
         let ids: Vec<_> = (0..40).map(|token| i32::from(token < 2)).collect();
-        assert_accurate(fixture.run_on(&fixture.load(Options::new()), &hidden, &ids).1, subject.name);
+        assert_accurate(
+            fixture
+                .run_on(&fixture.load(Options::new()), &hidden, &ids)
+                .1,
+            subject.name,
+        );
     }
 }
 
@@ -100,10 +135,18 @@ mod tiles {
     #[test]
     fn another_librarys_configuration_is_survived_and_kept() {
         if let Err(why) = Isa::Amx.resolve() {
-            return writeln!(std::io::stderr(), "SKIPPED the test of tile configuration: {why}").unwrap();
+            return writeln!(
+                std::io::stderr(),
+                "SKIPPED the test of tile configuration: {why}"
+            )
+            .unwrap();
         }
         let fixture = Fixture::new("k2", [1, 1, 64, 64]);
-        let experts = fixture.load(Options::new().isa(Isa::Amx).threads(Threads::new(1).unwrap()));
+        let experts = fixture.load(
+            Options::new()
+                .isa(Isa::Amx)
+                .threads(Threads::new(1).unwrap()),
+        );
         let clean = fixture.run(&experts, &[0; 20]).0;
         let mut foreign = Configuration([0; 64]);
         let mut after = Configuration([0; 64]);
@@ -120,18 +163,35 @@ mod tiles {
     #[test]
     fn a_refusal_falls_back_and_says_why() {
         if std::env::var_os("MOE_SMALL_SIGNAL_STACK").is_some() {
-            let stack =
-                libc::stack_t { ss_sp: Vec::leak(vec![0u8; 4096]).as_mut_ptr().cast(), ss_flags: 0, ss_size: 4096 };
+            let stack = libc::stack_t {
+                ss_sp: Vec::leak(vec![0u8; 4096]).as_mut_ptr().cast(),
+                ss_flags: 0,
+                ss_size: 4096,
+            };
             // SAFETY: the stack is leaked, so it outlives the thread.
-            assert_eq!(unsafe { libc::sigaltstack(&stack, std::ptr::null_mut()) }, 0);
+            assert_eq!(
+                unsafe { libc::sigaltstack(&stack, std::ptr::null_mut()) },
+                0
+            );
             assert_refused(Isa::Amx.resolve(), &["Linux refused", "signal stack"]);
             return assert_eq!(Isa::Auto.resolve().unwrap(), Isa::Avx512);
         }
         if let Err(why) = Isa::Amx.resolve() {
-            return writeln!(std::io::stderr(), "SKIPPED the test of refused tiles: {why}").unwrap();
+            return writeln!(
+                std::io::stderr(),
+                "SKIPPED the test of refused tiles: {why}"
+            )
+            .unwrap();
         }
         let mut child = std::process::Command::new(std::env::current_exe().unwrap());
-        let done = child.arg("a_refusal_falls_back").env("MOE_SMALL_SIGNAL_STACK", "1").output().unwrap();
-        assert!(String::from_utf8_lossy(&done.stdout).contains("1 passed"), "{done:?}");
+        let done = child
+            .arg("a_refusal_falls_back")
+            .env("MOE_SMALL_SIGNAL_STACK", "1")
+            .output()
+            .unwrap();
+        assert!(
+            String::from_utf8_lossy(&done.stdout).contains("1 passed"),
+            "{done:?}"
+        );
     }
 }

@@ -13,8 +13,15 @@ fn read_back(projection: Projection, [outputs, inputs]: [usize; 2]) -> Result<Ve
     let config = Config::new(1, 1, inputs, outputs)
         .activation(Activation::Relu2NoMul)
         .options(Options::new().isa(Isa::Portable).parts(1));
-    let experts = config.plan()?.check(&AnyFormat::new(), &Weights::per_expert(|_| Ok(mlp.clone())))?.load()?;
-    Ok(product(&experts, &Vec::from_iter((0..inputs * inputs).map(|at| f32::from(at % (inputs + 1) == 0)))).unwrap())
+    let experts = config
+        .plan()?
+        .check(&AnyFormat::new(), &Weights::per_expert(|_| Ok(mlp.clone())))?
+        .load()?;
+    Ok(product(
+        &experts,
+        &Vec::from_iter((0..inputs * inputs).map(|at| f32::from(at % (inputs + 1) == 0))),
+    )
+    .unwrap())
 }
 
 fn tensor<'a, T: Element>(values: &'a [T], shape: &[usize]) -> Tensor<'a> {
@@ -24,33 +31,69 @@ fn tensor<'a, T: Element>(values: &'a [T], shape: &[usize]) -> Tensor<'a> {
 #[test]
 fn words_written_by_the_formats_own_tools() {
     let half = [0.5f32; 8];
-    let awq =
-        Projection::new(tensor(&[0x7654_3210u32, 0xfedc_ba98], &[2, 1])).zeros(tensor(&[0x8888_8821u32], &[1, 1]));
-    let expected = [-0.5, -2.0, -0.5, -1.5, -3.0, -1.0, -2.5, -0.5, 3.5, 2.0, 3.5, 2.5, 1.0, 3.0, 1.5, 3.5];
-    assert_eq!(read_back(awq.scales(tensor(&half, &[1, 8])).packing(Packing::AwqGemm), [8, 2]).unwrap(), expected);
+    let awq = Projection::new(tensor(&[0x7654_3210u32, 0xfedc_ba98], &[2, 1]))
+        .zeros(tensor(&[0x8888_8821u32], &[1, 1]));
+    let expected = [
+        -0.5, -2.0, -0.5, -1.5, -3.0, -1.0, -2.5, -0.5, 3.5, 2.0, 3.5, 2.5, 1.0, 3.0, 1.5, 3.5,
+    ];
+    assert_eq!(
+        read_back(
+            awq.scales(tensor(&half, &[1, 8])).packing(Packing::AwqGemm),
+            [8, 2]
+        )
+        .unwrap(),
+        expected
+    );
 
     let word = [0xfba9_8710u32; 2];
     let symmetric = [-4.0, -3.5, -0.5, 0.0, 0.5, 1.0, 1.5, 3.5];
     let one = Projection::new(tensor(&word[..1], &[1, 1])).scales(tensor(&half[..1], &[1, 1]));
     assert_eq!(read_back(one.clone(), [1, 8]).unwrap(), symmetric);
     assert_eq!(
-        read_back(one.clone().zeros(tensor(&[0x7777_7777u32], &[1, 1])).packing(Packing::GptqV1), [1, 8]).unwrap(),
+        read_back(
+            one.clone()
+                .zeros(tensor(&[0x7777_7777u32], &[1, 1]))
+                .packing(Packing::GptqV1),
+            [1, 8]
+        )
+        .unwrap(),
         symmetric
     );
     assert_eq!(
-        read_back(one.clone().zeros(tensor(&[0x8888_8888u32], &[1, 1])).packing(Packing::GptqV2), [1, 8]).unwrap(),
+        read_back(
+            one.clone()
+                .zeros(tensor(&[0x8888_8888u32], &[1, 1]))
+                .packing(Packing::GptqV2),
+            [1, 8]
+        )
+        .unwrap(),
         symmetric
     );
-    assert_eq!(read_back(one.zeros(tensor(&[-3i8], &[1, 1])), [1, 8]).unwrap()[0], -2.5);
+    assert_eq!(
+        read_back(one.zeros(tensor(&[-3i8], &[1, 1])), [1, 8]).unwrap()[0],
+        -2.5
+    );
     let two = Projection::new(tensor(&word, &[2, 1]))
         .scales(tensor(&half[..2], &[2, 1]))
         .zeros(tensor(&[0x8888_88a5u32], &[1, 1]));
-    assert_eq!(read_back(two, [2, 8]).unwrap()[..6], [-2.5, -5.0, -2.0, -4.5, 1.0, -1.5]);
+    assert_eq!(
+        read_back(two, [2, 8]).unwrap()[..6],
+        [-2.5, -5.0, -2.0, -4.5, 1.0, -1.5]
+    );
 
-    let mxfp4 = Projection::new(tensor(&[0x21u8, 0x73, 0xf8, 0x9c], &[1, 4])).scales(tensor(&[0x7du8], &[1, 1]));
-    assert_eq!(read_back(mxfp4, [1, 8]).unwrap(), [0.125, 0.25, 0.375, 1.5, 0.0, -1.5, -0.5, -0.125]);
+    let mxfp4 = Projection::new(tensor(&[0x21u8, 0x73, 0xf8, 0x9c], &[1, 4]))
+        .scales(tensor(&[0x7du8], &[1, 1]));
+    assert_eq!(
+        read_back(mxfp4, [1, 8]).unwrap(),
+        [0.125, 0.25, 0.375, 1.5, 0.0, -1.5, -0.5, -0.125]
+    );
     let fp8 = Projection::new(
-        Tensor::from_bytes(&[0x01, 0x07, 0x08, 0x38, 0x3c, 0x7e, 0x80, 0xc4], Dtype::F8E4M3, &[1, 8]).unwrap(),
+        Tensor::from_bytes(
+            &[0x01, 0x07, 0x08, 0x38, 0x3c, 0x7e, 0x80, 0xc4],
+            Dtype::F8E4M3,
+            &[1, 8],
+        )
+        .unwrap(),
     );
     assert_eq!(
         read_back(fp8.scales(tensor(&[512f32], &[])), [1, 8]).unwrap(),
@@ -69,18 +112,28 @@ fn every_mxfp4_scale_byte() {
         read_back(rows(255), [255, 32]).unwrap()[..255],
         Vec::from_iter((0..255).map(|byte| 2f64.powi(byte - 127) as f32))
     );
-    assert_refused(read_back(rows(256), [256, 32]), &["s: expected finite scales", "0xff"]);
+    assert_refused(
+        read_back(rows(256), [256, 32]),
+        &["s: expected finite scales", "0xff"],
+    );
 }
 
 #[test]
 fn every_finite_16_bit_float() {
     for (dtype, value) in [
-        (Dtype::BF16, (|bits| bf16::from_bits(bits).into()) as fn(u16) -> f32),
+        (
+            Dtype::BF16,
+            (|bits| bf16::from_bits(bits).into()) as fn(u16) -> f32,
+        ),
         (Dtype::F16, |bits| f16::from_bits(bits).into()),
     ] {
-        let codes: Vec<u16> = (0..=u16::MAX).map(|bits| if value(bits).is_finite() { bits } else { 0 }).collect();
+        let codes: Vec<u16> = (0..=u16::MAX)
+            .map(|bits| if value(bits).is_finite() { bits } else { 0 })
+            .collect();
         for codes in codes.chunks(256 * 64) {
-            let weights = Projection::new(Tensor::from_bytes(bytemuck::cast_slice(codes), dtype, &[64, 256]).unwrap());
+            let weights = Projection::new(
+                Tensor::from_bytes(bytemuck::cast_slice(codes), dtype, &[64, 256]).unwrap(),
+            );
             assert_eq!(
                 read_back(weights.orientation(Orientation::InputsFirst), [256, 64]).unwrap(),
                 Vec::from_iter(codes.iter().map(|&bits| value(bits)))
@@ -93,18 +146,46 @@ fn every_finite_16_bit_float() {
 fn what_is_not_read_is_refused_by_name() {
     let groups = |format: &str, bits: u32| json!({"quant_method": "compressed-tensors", "format": format, "config_groups": {"a": {"weights": {"num_bits": bits}}}});
     for (format, config, word) in [
-        ("awq", json!({"quant_method": "awq", "version": "marlin"}), "marlin"),
-        ("awq", json!({"quant_method": "awq", "version": "gemv_fast"}), "gemv_fast"),
-        ("awq", json!({"quant_method": "gptq", "checkpoint_format": "marlin"}), "marlin"),
+        (
+            "awq",
+            json!({"quant_method": "awq", "version": "marlin"}),
+            "marlin",
+        ),
+        (
+            "awq",
+            json!({"quant_method": "awq", "version": "gemv_fast"}),
+            "gemv_fast",
+        ),
+        (
+            "awq",
+            json!({"quant_method": "gptq", "checkpoint_format": "marlin"}),
+            "marlin",
+        ),
         ("awq", json!({"quant_method": "gptq", "bits": 8}), "8-bit"),
-        ("awq", json!({"quant_method": "awq", "bits": 4, "group_size": 32}), "group size 32"),
+        (
+            "awq",
+            json!({"quant_method": "awq", "bits": 4, "group_size": 32}),
+            "group size 32",
+        ),
         ("awq", json!(null), "quantization_config"),
         ("k2", groups("pack-quantized", 3), "3-bit"),
         ("k2", groups("nvfp4-pack-quantized", 4), "NVFP4"),
-        ("k2", json!({"quant_method": "modelopt", "quant_algo": "NVFP4"}), "NVFP4"),
-        ("k2", json!({"quant_method": "bitsandbytes"}), "bitsandbytes"),
+        (
+            "k2",
+            json!({"quant_method": "modelopt", "quant_algo": "NVFP4"}),
+            "NVFP4",
+        ),
+        (
+            "k2",
+            json!({"quant_method": "bitsandbytes"}),
+            "bitsandbytes",
+        ),
         ("fp8", json!({"quant_method": "fp8", "fmt": "e5m2"}), "e5m2"),
-        ("fp8", json!({"quant_method": "fp8", "weight_block_size": [32, 32]}), "blocks of [32, 32]"),
+        (
+            "fp8",
+            json!({"quant_method": "fp8", "weight_block_size": [32, 32]}),
+            "blocks of [32, 32]",
+        ),
     ] {
         let mut generated = Generated::small("qwen3_moe", format);
         generated.config["quantization_config"] = config;
@@ -113,7 +194,8 @@ fn what_is_not_read_is_refused_by_name() {
     let short_row = Projection::new(tensor(&[0i32], &[1, 1])).scales(tensor(&[1f32], &[1, 1]));
     assert_refused(read_back(short_row, [1, 4]), &["fits both 4 and 8"]);
     let fp8 = |dtype| {
-        Projection::new(Tensor::from_bytes(&[0; 128], dtype, &[2, 64]).unwrap()).scales(tensor(&[127u8; 4], &[2, 2]))
+        Projection::new(Tensor::from_bytes(&[0; 128], dtype, &[2, 64]).unwrap())
+            .scales(tensor(&[127u8; 4], &[2, 2]))
     };
     assert_refused(read_back(fp8(Dtype::F8E5M2), [2, 64]), &["e5m2"]);
     assert_refused(read_back(fp8(Dtype::F8E4M3), [2, 64]), &["MXFP8"]);
@@ -124,16 +206,32 @@ fn nan_in_weights_scales_and_routers_names_the_tensor() {
     for (format, name, bytes) in [
         ("fp8", "experts.3.up_proj.weight", &[0x7f][..]),
         ("fp8", "experts.3.down_proj.weight", &[0xff]),
-        ("fp8", "experts.7.up_proj.weight_scale_inv", &f32::INFINITY.to_le_bytes()),
+        (
+            "fp8",
+            "experts.7.up_proj.weight_scale_inv",
+            &f32::INFINITY.to_le_bytes(),
+        ),
         ("awq", "experts.0.down_proj.scales", &[0xff, 0x7f]),
         ("k2", "shared_experts.up_proj.weight_scale", &[0xc0, 0x7f]),
         ("bf16", "experts.1.gate_proj.weight", &[0x80, 0x7f]),
         ("bf16", "gate.weight", &[0xc0, 0x7f]),
-        ("bf16", "gate.e_score_correction_bias", &f32::NAN.to_le_bytes()),
+        (
+            "bf16",
+            "gate.e_score_correction_bias",
+            &f32::NAN.to_le_bytes(),
+        ),
     ] {
         let mut generated = Generated::small("deepseek_v3", format);
         let name = format!("model.layers.1.mlp.{name}");
-        generated.tensors.get_mut(&name).unwrap().bytes.rchunks_mut(bytes.len()).next().unwrap().copy_from_slice(bytes);
+        generated
+            .tensors
+            .get_mut(&name)
+            .unwrap()
+            .bytes
+            .rchunks_mut(bytes.len())
+            .next()
+            .unwrap()
+            .copy_from_slice(bytes);
         assert_refused(load(&saved(&generated)), &[&name, "finite"]);
     }
 }
@@ -148,17 +246,37 @@ fn quantizing_beats_round_to_nearest_and_reports_its_error() {
         let generated = Generated::new("qwen3_moe", variant(format), [4, 2, 640, 256]);
         let (folder, cache) = (saved(&generated), tempfile::tempdir().unwrap());
         let (mut error, mut total) = (0.0, 0.0);
-        for group in generated.oracle.experts.iter().flatten().flat_map(|dense| dense.weights.chunks(group)) {
-            let scale = group.iter().fold(0f32, |peak, weight| peak.max(weight.abs())) / (half - 0.5);
+        for group in generated
+            .oracle
+            .experts
+            .iter()
+            .flatten()
+            .flat_map(|dense| dense.weights.chunks(group))
+        {
+            let scale = group
+                .iter()
+                .fold(0f32, |peak, weight| peak.max(weight.abs()))
+                / (half - 0.5);
             error += group
                 .iter()
-                .map(|weight| f64::from(weight - (weight / scale).round().clamp(-half, half - 1.0) * scale).powi(2))
+                .map(|weight| {
+                    f64::from(weight - (weight / scale).round().clamp(-half, half - 1.0) * scale)
+                        .powi(2)
+                })
                 .sum::<f64>();
-            total += group.iter().map(|&weight| f64::from(weight).powi(2)).sum::<f64>();
+            total += group
+                .iter()
+                .map(|&weight| f64::from(weight).powi(2))
+                .sum::<f64>();
         }
         let model = Model::open(folder.path()).unwrap();
         let [first, cached] = [(); 2].map(|()| {
-            model.layer(1).options(Options::new().parts(2).cache(cache.path())).quantize(quantize).load().unwrap()
+            model
+                .layer(1)
+                .options(Options::new().parts(2).cache(cache.path()))
+                .quantize(quantize)
+                .load()
+                .unwrap()
         });
         let reported = first.experts().weight_error().unwrap();
         let found = errors(&generated, &first).whole;
@@ -166,12 +284,25 @@ fn quantizing_beats_round_to_nearest_and_reports_its_error() {
             reported < 0.95 * (error / total).sqrt() && reported < found && found < most,
             "{format}: {reported} {found}"
         );
-        assert_eq!((cached.experts().weight_error(), output(&cached)), (Some(reported), output(&first)));
-        assert!(cached.experts().cache_notes().iter().all(|note| note.starts_with("cache hit")));
+        assert_eq!(
+            (cached.experts().weight_error(), output(&cached)),
+            (Some(reported), output(&first))
+        );
+        assert!(
+            cached
+                .experts()
+                .cache_notes()
+                .iter()
+                .all(|note| note.starts_with("cache hit"))
+        );
     }
     let folder = saved(&Generated::small("qwen3_moe", "k2"));
     assert_refused(
-        Model::open(folder.path()).unwrap().layer(1).quantize(Quantize::Int8).load(),
+        Model::open(folder.path())
+            .unwrap()
+            .layer(1)
+            .quantize(Quantize::Int8)
+            .load(),
         &["weight_packed", "to quantize"],
     );
 }
@@ -186,7 +317,14 @@ fn quantizing_keeps_zeros() {
         .for_each(|(_, Owned { bytes, .. })| bytes.fill(0));
     let folder = saved(&generated);
     assert_eq!(
-        output(&Model::open(folder.path()).unwrap().layer(1).quantize(Quantize::Int4).load().unwrap()),
+        output(
+            &Model::open(folder.path())
+                .unwrap()
+                .layer(1)
+                .quantize(Quantize::Int4)
+                .load()
+                .unwrap()
+        ),
         [0.0; 960]
     );
 }
@@ -203,10 +341,21 @@ fn a_bad_scale_of_any_type_is_refused_before_anything_is_packed() {
         (Dtype::F64, &1e39f64.to_le_bytes()),
     ] {
         let bytes = [&vec![0; (shape[0] * shape[1] - 1) * dtype.size()], bad].concat();
-        generated.tensors.insert(name.into(), Owned { dtype, shape: shape.clone(), bytes });
+        generated.tensors.insert(
+            name.into(),
+            Owned {
+                dtype,
+                shape: shape.clone(),
+                bytes,
+            },
+        );
         let folder = saved(&generated);
         let model = Model::open(folder.path()).unwrap();
-        let outcome = model.layer(1).check().unwrap().load_with(&|_| panic!("packing began"));
+        let outcome = model
+            .layer(1)
+            .check()
+            .unwrap()
+            .load_with(&|_| panic!("packing began"));
         assert_refused(outcome, &[name, "finite scales"]);
     }
 }
@@ -217,17 +366,29 @@ fn codes_with_any_strides_give_the_same_bits() {
     for variant in variants().into_iter().flat_map(|variant| [variant; 4]) {
         let shape = [8 * (1 + rng.below(9)), 8 * (1 + rng.below(12))];
         let sample = (variant.make)(&mut Draw::new(5), shape);
-        let Owned { dtype, shape: stored, bytes } = &sample.tensors[0].1;
+        let Owned {
+            dtype,
+            shape: stored,
+            bytes,
+        } = &sample.tensors[0].1;
         let (size, step, gap) = (dtype.size(), 1 + rng.below(3), rng.below(4));
-        let strides = if rng.below(2) == 0 { [step * stored[1] + gap, step] } else { [step, step * stored[0] + gap] };
+        let strides = if rng.below(2) == 0 {
+            [step * stored[1] + gap, step]
+        } else {
+            [step, step * stored[0] + gap]
+        };
         let place = |at: usize| (at / stored[1] * strides[0] + at % stored[1] * strides[1]) * size;
         let mut spread = vec![0xff; place(stored[0] * stored[1] - 1) + size];
         for (at, element) in bytes.chunks(size).enumerate() {
             spread[place(at)..][..size].copy_from_slice(element);
         }
         let codes = Tensor::strided(&spread, *dtype, stored, &strides).unwrap();
-        let [plain, strided] =
-            [sample.projection(), sample.projection_of(codes)].map(|it| read_back(it, shape).unwrap());
-        assert!(plain == strided, "{} {shape:?} with strides {strides:?}", variant.name);
+        let [plain, strided] = [sample.projection(), sample.projection_of(codes)]
+            .map(|it| read_back(it, shape).unwrap());
+        assert!(
+            plain == strided,
+            "{} {shape:?} with strides {strides:?}",
+            variant.name
+        );
     }
 }

@@ -8,9 +8,13 @@ use std::time::Duration;
 fn machine(cpus: usize, files: &[(&str, &str)]) -> (TempDir, Arc<Machine>) {
     let root = tempfile::tempdir().unwrap();
     for (name, text) in files {
-        let path =
-            root.path().join(name.replace("NODES", "sys/devices/system/node").replace("CGROUP", "sys/fs/cgroup"));
-        std::fs::create_dir_all(path.parent().unwrap()).and_then(|()| std::fs::write(path, text)).unwrap();
+        let path = root.path().join(
+            name.replace("NODES", "sys/devices/system/node")
+                .replace("CGROUP", "sys/fs/cgroup"),
+        );
+        std::fs::create_dir_all(path.parent().unwrap())
+            .and_then(|()| std::fs::write(path, text))
+            .unwrap();
     }
     let machine = Arc::new(Machine::at(root.path(), (0..cpus).collect()));
     (root, machine)
@@ -22,18 +26,44 @@ fn any_topology_runs_with_a_part_for_each_usable_node() {
     // This machine has no node 2 or 900, so binding memory to them is refused, as are CPUs that it lacks.
     for (files, nodes) in [
         (&[][..], &[][..]),
-        (&[("NODES/node0/cpulist", "0\n"), ("NODES/node2/cpulist", "1-3\n"), ("NODES/online", "0,2")], &[0, 2]),
-        (&[("NODES/node0/cpulist", "\n"), ("NODES/node1/cpulist", "0-1,3")], &[1]),
         (
-            &[("NODES/node0/cpulist", "64-127"), ("NODES/node10/cpulist", "0"), ("NODES/node900/cpulist", "3")],
+            &[
+                ("NODES/node0/cpulist", "0\n"),
+                ("NODES/node2/cpulist", "1-3\n"),
+                ("NODES/online", "0,2"),
+            ],
+            &[0, 2],
+        ),
+        (
+            &[
+                ("NODES/node0/cpulist", "\n"),
+                ("NODES/node1/cpulist", "0-1,3"),
+            ],
+            &[1],
+        ),
+        (
+            &[
+                ("NODES/node0/cpulist", "64-127"),
+                ("NODES/node10/cpulist", "0"),
+                ("NODES/node900/cpulist", "3"),
+            ],
             &[10, 900],
         ),
     ] {
         let (_root, machine) = machine(4, files);
         let cache = tempfile::tempdir().unwrap();
-        assert_eq!(Vec::from_iter(machine.nodes().iter().map(|node| node.id)), nodes);
+        assert_eq!(
+            Vec::from_iter(machine.nodes().iter().map(|node| node.id)),
+            nodes
+        );
         let options = Options::new().threads(Threads::on(machine, 4).unwrap());
-        assert_eq!(fixture.load(options.clone().cache(cache.path())).cache_notes().len(), nodes.len().max(1));
+        assert_eq!(
+            fixture
+                .load(options.clone().cache(cache.path()))
+                .cache_notes()
+                .len(),
+            nodes.len().max(1)
+        );
         for options in [options.clone(), options.parts(5)] {
             assert_accurate(fixture.run(&fixture.load(options), &[0, 1]).1, nodes);
         }
@@ -42,15 +72,39 @@ fn any_topology_runs_with_a_part_for_each_usable_node() {
 
 #[test]
 fn default_threads_follow_cores_masks_and_quotas() {
-    let siblings = |cpu: usize| format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
+    let siblings =
+        |cpu: usize| format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
     let v1 = ("proc/self/cgroup", "4:cpu,cpuacct:/a\n");
     let v2 = ("proc/self/cgroup", "0::/a/b\n");
     for (files, threads) in [
         (&[][..], 8),
-        (&[(siblings(0).as_str(), "0,4"), (&siblings(4), "0,4"), (&siblings(7), "7,15")], 7),
-        (&[v2, ("CGROUP/a/b/cpu.max", "max 100000\n"), ("CGROUP/a/cpu.max", "350000 100000\n")], 3),
+        (
+            &[
+                (siblings(0).as_str(), "0,4"),
+                (&siblings(4), "0,4"),
+                (&siblings(7), "7,15"),
+            ],
+            7,
+        ),
+        (
+            &[
+                v2,
+                ("CGROUP/a/b/cpu.max", "max 100000\n"),
+                ("CGROUP/a/cpu.max", "350000 100000\n"),
+            ],
+            3,
+        ),
         (&[v2, ("CGROUP/cpu.max", "20000 100000")], 1),
-        (&[("proc/self/limits", "Max address space  1073741824  unlimited"), ("proc/self/status", "VmSize: 9 kB")], 4),
+        (
+            &[
+                (
+                    "proc/self/limits",
+                    "Max address space  1073741824  unlimited",
+                ),
+                ("proc/self/status", "VmSize: 9 kB"),
+            ],
+            4,
+        ),
         (
             &[
                 v1,
@@ -77,14 +131,31 @@ fn weights_that_would_not_fit_are_refused_with_both_figures() {
     let fixture = Fixture::new("bf16", [4, 1, 256, 256]);
     let load = |files: &[(&str, &str)]| {
         let (_root, machine) = machine(1, files);
-        fixture.checked(Options::new().threads(Threads::on(machine, 1)?))?.load()
+        fixture
+            .checked(Options::new().threads(Threads::on(machine, 1)?))?
+            .load()
     };
-    let limited =
-        [("proc/self/cgroup", "0::/\n"), ("CGROUP/memory.max", "4194304\n"), ("CGROUP/memory.current", "3145728\n")];
+    let limited = [
+        ("proc/self/cgroup", "0::/\n"),
+        ("CGROUP/memory.max", "4194304\n"),
+        ("CGROUP/memory.current", "3145728\n"),
+    ];
     assert_refused(load(&limited), &["1.51 MiB", "cgroup", "1.00 MiB"]);
-    assert!(load(&[&limited[..], &[("CGROUP/memory.stat", "anon 5\ninactive_file 2097152\n")]].concat()).is_ok());
+    assert!(
+        load(
+            &[
+                &limited[..],
+                &[("CGROUP/memory.stat", "anon 5\ninactive_file 2097152\n")]
+            ]
+            .concat()
+        )
+        .is_ok()
+    );
     assert_refused(
-        load(&[("proc/self/cgroup", "3:memory:/"), ("CGROUP/memory/memory.limit_in_bytes", "1024")]),
+        load(&[
+            ("proc/self/cgroup", "3:memory:/"),
+            ("CGROUP/memory/memory.limit_in_bytes", "1024"),
+        ]),
         &["1.00 KiB"],
     );
     let capped = [
@@ -95,8 +166,19 @@ fn weights_that_would_not_fit_are_refused_with_both_figures() {
         ("proc/self/status", "VmPeak:  9999 kB\nVmSize:  2048 kB\n"),
     ];
     assert_refused(load(&capped), &["1.51 MiB", "address space", "1.00 MiB"]);
-    assert!(load(&[("proc/self/limits", "Max address space  unlimited  unlimited  bytes\n")]).is_ok());
-    assert_eq!(load(&[("proc/meminfo", "MemAvailable:   100 kB\n")]).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert!(
+        load(&[(
+            "proc/self/limits",
+            "Max address space  unlimited  unlimited  bytes\n"
+        )])
+        .is_ok()
+    );
+    assert_eq!(
+        load(&[("proc/meminfo", "MemAvailable:   100 kB\n")])
+            .unwrap_err()
+            .kind(),
+        ErrorKind::OutOfMemory
+    );
 }
 
 #[test]
@@ -109,7 +191,12 @@ fn a_panic_in_a_worker_is_an_error_and_the_pool_lives_on() {
             .load_with(&|_| panic!("on purpose"))
             .unwrap_err();
         assert!(error.kind() == ErrorKind::Internal && error.to_string().contains("on purpose"));
-        assert_accurate(fixture.run(&fixture.load(Options::new().threads(threads)), &[0, 3]).1, "after a panic");
+        assert_accurate(
+            fixture
+                .run(&fixture.load(Options::new().threads(threads)), &[0, 3])
+                .1,
+            "after a panic",
+        );
     }
 }
 
@@ -124,8 +211,12 @@ fn ten_thousand_rounds_with_random_gaps_lose_no_wake_up() {
         }
         // Neither task can end unless the worker has woken up for the other.
         let leaders = std::sync::atomic::AtomicUsize::new(0);
-        let meet =
-            |_| Ok(_ = leaders.fetch_add(barrier.wait().is_leader().into(), std::sync::atomic::Ordering::Relaxed));
+        let meet = |_| {
+            Ok(_ = leaders.fetch_add(
+                barrier.wait().is_leader().into(),
+                std::sync::atomic::Ordering::Relaxed,
+            ))
+        };
         threads.each(0..2, meet).unwrap();
         assert_eq!(leaders.into_inner(), 1);
     }
@@ -138,6 +229,8 @@ fn loaded_layers_can_be_shared() {
     shared(&(&layer, Workspace::new(), Rule::new(1, 1).build()));
     let first = output(&layer);
     std::thread::scope(|scope| {
-        (0..4).for_each(|_| _ = scope.spawn(|| (0..50).for_each(|_| assert_eq!(output(&layer), first))))
+        (0..4).for_each(|_| {
+            _ = scope.spawn(|| (0..50).for_each(|_| assert_eq!(output(&layer), first)))
+        })
     });
 }

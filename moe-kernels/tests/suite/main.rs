@@ -1,5 +1,12 @@
 //! Tests of the whole library. Those in `every_cpu` also run on emulated CPUs.
-#![cfg(all(feature = "bf16", feature = "fp8", feature = "awq", feature = "k2", feature = "mxfp4", feature = "int8"))]
+#![cfg(all(
+    feature = "bf16",
+    feature = "fp8",
+    feature = "awq",
+    feature = "k2",
+    feature = "mxfp4",
+    feature = "int8"
+))]
 
 mod cache;
 mod checkpoints;
@@ -31,13 +38,24 @@ fn saved(generated: &Generated) -> TempDir {
 fn output(layer: &Layer) -> Vec<f32> {
     let hidden = Rng(5).normals(10 * layer.experts().hidden_size());
     let mut output = vec![f32::NAN; hidden.len()];
-    layer.forward_with_ids(&mut Workspace::new(), &hidden, &Vec::from_iter(0..10), &mut output).unwrap();
+    layer
+        .forward_with_ids(
+            &mut Workspace::new(),
+            &hidden,
+            &Vec::from_iter(0..10),
+            &mut output,
+        )
+        .unwrap();
     output
 }
 
 fn errors(generated: &Generated, layer: &Layer) -> Errors {
     let width = layer.experts().hidden_size();
-    Errors::of(&output(layer), &generated.oracle.forward(&Rng(5).normals(10 * width)), width)
+    Errors::of(
+        &output(layer),
+        &generated.oracle.forward(&Rng(5).normals(10 * width)),
+        width,
+    )
 }
 
 fn load(folder: &TempDir) -> Result<Layer> {
@@ -46,8 +64,14 @@ fn load(folder: &TempDir) -> Result<Layer> {
 
 #[track_caller]
 fn assert_refused<T>(outcome: Result<T>, words: &[&str]) {
-    let message = outcome.err().unwrap_or_else(|| panic!("accepted, though it should say {words:?}")).to_string();
-    assert!(words.iter().all(|word| message.contains(word)), "`{message}` should say {words:?}");
+    let message = outcome
+        .err()
+        .unwrap_or_else(|| panic!("accepted, though it should say {words:?}"))
+        .to_string();
+    assert!(
+        words.iter().all(|word| message.contains(word)),
+        "`{message}` should say {words:?}"
+    );
 }
 
 /// Generated experts in memory.
@@ -60,7 +84,11 @@ struct Fixture {
 impl Fixture {
     fn new(name: &str, [experts, top_k, hidden, width]: [usize; 4]) -> Self {
         let samples = SampleExperts::new(variant(name), 3, experts, hidden, width);
-        Self { samples, config: Config::new(experts, top_k, hidden, width), activation: Activation::Silu }
+        Self {
+            samples,
+            config: Config::new(experts, top_k, hidden, width),
+            activation: Activation::Silu,
+        }
     }
 
     fn checked(&self, options: Options) -> Result<Checked<'_>> {
@@ -78,24 +106,43 @@ impl Fixture {
 
     /// Runs random tokens, and returns the output with its errors.
     fn run(&self, experts: &Experts, ids: &[i32]) -> (Vec<f32>, Errors) {
-        self.run_on(experts, &Rng(6).normals(ids.len() / experts.top_k() * experts.hidden_size()), ids)
+        self.run_on(
+            experts,
+            &Rng(6).normals(ids.len() / experts.top_k() * experts.hidden_size()),
+            ids,
+        )
     }
 
     fn run_on(&self, experts: &Experts, hidden: &[f32], ids: &[i32]) -> (Vec<f32>, Errors) {
-        let weights: Vec<_> = (0..ids.len()).map(|at| 0.3 + (at % 5) as f32 / 10.0).collect();
+        let weights: Vec<_> = (0..ids.len())
+            .map(|at| 0.3 + (at % 5) as f32 / 10.0)
+            .collect();
         let mut workspace = Workspace::new();
         let mut output = vec![f32::NAN; hidden.len()];
         for _ in 0..2 {
             workspace.fill(0xff);
-            experts.forward(&mut workspace, Batch::new(hidden, ids, &weights), &mut output).unwrap();
+            experts
+                .forward(
+                    &mut workspace,
+                    Batch::new(hidden, ids, &weights),
+                    &mut output,
+                )
+                .unwrap();
         }
-        let errors =
-            Errors::of(&output, &self.samples.expected(self.activation, hidden, ids, &weights), self.samples.hidden);
+        let errors = Errors::of(
+            &output,
+            &self
+                .samples
+                .expected(self.activation, hidden, ids, &weights),
+            self.samples.hidden,
+        );
         (output, errors)
     }
 }
 
 #[track_caller]
 fn assert_accurate(errors: Errors, case: impl std::fmt::Debug) {
-    errors.within(Precision::Accurate).unwrap_or_else(|why| panic!("{case:?}: {why}"));
+    errors
+        .within(Precision::Accurate)
+        .unwrap_or_else(|why| panic!("{case:?}: {why}"));
 }

@@ -10,9 +10,13 @@ fn seeded_inputs() {
         for _ in 0..400 {
             let input: Vec<_> = (0..rng.below(48)).map(|_| rng.bits() as u8).collect();
             accepted += usize::from(
-                std::panic::catch_unwind(|| target(&input)).unwrap_or_else(|_| panic!("{name}: {input:?}")),
+                std::panic::catch_unwind(|| target(&input))
+                    .unwrap_or_else(|_| panic!("{name}: {input:?}")),
             );
         }
-        assert!((4..396).contains(&accepted), "{name} accepted {accepted} inputs, so one of its sides goes untested");
+        assert!(
+            (4..396).contains(&accepted),
+            "{name} accepted {accepted} inputs, so one of its sides goes untested"
+        );
     }
 }

@@ -10,7 +10,9 @@ use std::marker::PhantomData;
 pub(super) fn request() -> Result<(), &'static str> {
     const BF16_TILE_INT8: u32 = 1 << 22 | 1 << 24 | 1 << 25;
     const TILE_STATE: u64 = 1 << 17 | 1 << 18;
-    if !is_x86_feature_detected!("avx512f") || __cpuid_count(7, 0).edx & BF16_TILE_INT8 != BF16_TILE_INT8 {
+    if !is_x86_feature_detected!("avx512f")
+        || __cpuid_count(7, 0).edx & BF16_TILE_INT8 != BF16_TILE_INT8
+    {
         return Err("this CPU lacks AMX");
     }
     // SAFETY: AVX-512 was detected, so the system has enabled XSAVE and with it this instruction.
@@ -25,12 +27,23 @@ fn permission() -> Result<(), &'static str> {
     const ARCH_REQ_XCOMP_PERM: libc::c_long = 0x1023;
     const XFEATURE_XTILEDATA: libc::c_long = 18;
     // SAFETY: this request takes two integers and touches no memory.
-    if unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) } == 0 {
+    if unsafe {
+        libc::syscall(
+            libc::SYS_arch_prctl,
+            ARCH_REQ_XCOMP_PERM,
+            XFEATURE_XTILEDATA,
+        )
+    } == 0
+    {
         return Ok(());
     }
     Err(match std::io::Error::last_os_error().raw_os_error() {
-        Some(libc::ENOSPC) => "Linux refused permission to use AMX tiles: a thread's signal stack is too small",
-        _ => "Linux refused permission to use AMX tiles (it needs version 5.16, and arch_prctl allowed)",
+        Some(libc::ENOSPC) => {
+            "Linux refused permission to use AMX tiles: a thread's signal stack is too small"
+        }
+        _ => {
+            "Linux refused permission to use AMX tiles (it needs version 5.16, and arch_prctl allowed)"
+        }
     })
 }
 
@@ -71,7 +84,10 @@ impl Tiles {
                 out("tmm0") _, out("tmm1") _, out("tmm2") _, out("tmm3") _,
                 out("tmm4") _, out("tmm5") _, out("tmm6") _, out("tmm7") _, options(nostack, preserves_flags));
         }
-        Self { found, one_thread: PhantomData }
+        Self {
+            found,
+            one_thread: PhantomData,
+        }
     }
 
     #[inline(always)]
@@ -178,6 +194,8 @@ impl Drop for Tiles {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the CPU wrote this record. If no tiles were in use its palette is 0, which releases them.
-        unsafe { asm!("ldtilecfg [{}]", in(reg) &raw const self.found, options(readonly, nostack, preserves_flags)) }
+        unsafe {
+            asm!("ldtilecfg [{}]", in(reg) &raw const self.found, options(readonly, nostack, preserves_flags))
+        }
     }
 }

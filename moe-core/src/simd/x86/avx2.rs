@@ -41,7 +41,13 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
         // SAFETY: `self` proves that the CPU has the features.
-        unsafe { if VNNI { super::enter_avx_vnni(body) } else { super::enter_avx2(body) } }
+        unsafe {
+            if VNNI {
+                super::enter_avx_vnni(body)
+            } else {
+                super::enter_avx2(body)
+            }
+        }
     }
 
     primitives! {

@@ -66,9 +66,13 @@ pub fn check(target: Target) -> Result<(), &'static str> {
 pub fn dispatch<R: Routine>(isa: Isa, routine: R) -> R::Output {
     match isa {
         // SAFETY: the guard has just detected the features.
-        Isa::Avx512 | Isa::Amx if detect(Target::Avx512).is_ok() => run(unsafe { Avx512::assume() }, routine),
+        Isa::Avx512 | Isa::Amx if detect(Target::Avx512).is_ok() => {
+            run(unsafe { Avx512::assume() }, routine)
+        }
         // SAFETY: likewise.
-        Isa::Avx2 | Isa::AvxVnni if detect(Target::Avx2).is_ok() => run(unsafe { Avx2::assume() }, routine),
+        Isa::Avx2 | Isa::AvxVnni if detect(Target::Avx2).is_ok() => {
+            run(unsafe { Avx2::assume() }, routine)
+        }
         _ => run(Portable, routine),
     }
 }
