@@ -18,14 +18,17 @@
 //! # Ok::<(), moe_awq::Error>(())
 //! ```
 
-#[cfg(feature = "testing")]
+#[cfg(feature = "selftest")]
 #[doc(hidden)]
 #[allow(missing_docs)]
 pub mod samples;
 
 moe_core::export_api!();
 
-use moe_core::internal::{Along, Codec, Grid, Integer, Simd, Source, View, Zeros, bare_nibbles};
+use moe_core::backend::{
+    Along, CodeView, Grouped, GroupedMatrix, GroupedTables, IntegerCode, KernelTable, Simd, Source,
+    View, Zeros, bare_nibbles,
+};
 use std::sync::LazyLock;
 
 /// The backend for int4 with a zero point for each group. The stated [`Packing`] gives the shapes of the tensors.
@@ -38,58 +41,60 @@ const GEMM: Along = Along::ShuffledRows([0, 4, 1, 5, 2, 6, 3, 7]);
 impl Backend for Awq {
     fn read<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>> {
         view.require_integers(4)?;
-        let (packing, [rows, _]) = (view.stated.packing, view.shape);
-        let gptq = matches!(packing, Packing::GptqV1 | Packing::GptqV2);
-        // GEMM and GPTQ tensors have the inputs first of themselves.
-        let transposed = gptq || packing == Packing::AwqGemm || view.transposed;
-        let codes = Grid::new(
-            view.weight,
-            4,
-            if packing == Packing::AwqGemm {
-                GEMM
-            } else {
-                Along::Columns
-            },
-            view.shape,
-            transposed,
-        )?;
+        let packing = view.stated.packing;
         let trimmed = if packing == Packing::AwqGemv {
             without_padding(view)
         } else {
             None
         };
-        let (scales, zeros) = trimmed
-            .as_ref()
-            .map_or((view.scales, view.zeros), |(scales, zeros)| {
-                (Some(scales), Some(zeros))
-            });
-        let (scales, group) = View { scales, ..*view }.group_scales(transposed)?;
-        let shape = [rows, view.shape[1].div_ceil(group)];
-        let zeros = match zeros {
-            None if gptq && view.stated.zero_point == Some(false) => Zeros::Fixed(8),
-            None => return Err(view.refuse("zero points", "a tensor of them", "none")),
-            Some(zeros) if !zeros.dtype().is_integer() => {
-                return Err(zeros.unexpected("zero points in integers"));
-            }
-            Some(zeros) => match packing {
-                Packing::AwqGemm => Zeros::Stored(Grid::new(zeros, 4, GEMM, shape, transposed)?, 0),
-                Packing::AwqGemv => {
-                    Zeros::Stored(Grid::new(zeros, 4, Along::Columns, shape, transposed)?, 0)
-                }
-                // compressed-tensors once left them unpacked and signed.
-                _ if !gptq && zeros.dtype() == Dtype::I8 => {
-                    Zeros::Stored(Grid::plain(zeros, shape, transposed)?, 8)
-                }
-                _ => Zeros::Stored(
-                    Grid::new(zeros, 4, Along::Rows, shape, transposed)?,
-                    (packing == Packing::GptqV1).into(),
-                ),
-            },
+        let mut view = *view;
+        if let Some((scales, zeros)) = &trimmed {
+            view.scales = Some(scales);
+            view.zeros = Some(zeros);
+        }
+        // GEMM and GPTQ tensors have the inputs first of themselves.
+        view.transposed |= is_gptq(packing) || packing == Packing::AwqGemm;
+        let along = if packing == Packing::AwqGemm {
+            GEMM
+        } else {
+            Along::Columns
         };
-        Source::new(&CODEC, codes)
-            .with_zeros(zeros)
-            .scaled(scales, [1, group], view.group_index)
+        let codes = CodeView::new(view.weight, 4, along, view.shape, view.transposed)?;
+        let (scales, group) = view.group_scales(view.transposed)?;
+        let matrix = GroupedMatrix::new(codes).with_zeros(zero_points(&view, scales.shape())?);
+        Ok(TABLES.source(matrix.scaled(scales, [1, group], view.group_index)?))
     }
+}
+
+fn is_gptq(packing: Packing) -> bool {
+    matches!(packing, Packing::GptqV1 | Packing::GptqV2)
+}
+
+/// The zero points of `shape`: outputs and groups.
+fn zero_points<'a>(view: &View<'_, 'a>, shape: [usize; 2]) -> Result<Zeros<'a>> {
+    let packing = view.stated.packing;
+    let zeros = match view.zeros {
+        None if is_gptq(packing) && view.stated.zero_point == Some(false) => {
+            return Ok(Zeros::Fixed(8));
+        }
+        None => return Err(view.refuse("zero points", "a tensor of them", "none")),
+        Some(zeros) if !zeros.dtype().is_integer() => {
+            return Err(zeros.unexpected("zero points in integers"));
+        }
+        Some(zeros) => zeros,
+    };
+    let packed = |along| CodeView::new(zeros, 4, along, shape, view.transposed);
+    Ok(match packing {
+        Packing::AwqGemm => Zeros::Stored(packed(GEMM)?, 0),
+        Packing::AwqGemv => Zeros::Stored(packed(Along::Columns)?, 0),
+        Packing::GptqV1 => Zeros::Stored(packed(Along::Rows)?, 1),
+        Packing::GptqV2 => Zeros::Stored(packed(Along::Rows)?, 0),
+        // compressed-tensors once left them unpacked and signed.
+        _ if zeros.dtype() == Dtype::I8 => {
+            Zeros::Stored(CodeView::plain(zeros, shape, view.transposed)?, 8)
+        }
+        _ => Zeros::Stored(packed(Along::Rows)?, 0),
+    })
 }
 
 /// The GEMV layout pads its groups to a multiple of 8, 16 or 32. Gives its scales and zero points without that.
@@ -106,33 +111,40 @@ fn without_padding<'a>(view: &View<'_, 'a>) -> Option<(Tensor<'a>, Tensor<'a>)> 
     ))
 }
 
-static CODEC: LazyLock<Codec> =
-    LazyLock::new(|| Codec::new::<Asymmetric>("awq").bytes::<Asymmetric>());
+static TABLES: LazyLock<GroupedTables> = LazyLock::new(|| GroupedTables {
+    whole_steps: KernelTable::of::<Grouped<Asymmetric>>("awq")
+        .bytes()
+        .build(),
+    by_16: KernelTable::of::<Grouped<Asymmetric, 16>>("awq")
+        .bytes()
+        .build(),
+    by_8: KernelTable::of::<Grouped<Asymmetric, 8>>("awq").build(),
+});
 
 struct Asymmetric;
 
-impl Integer for Asymmetric {
+impl IntegerCode for Asymmetric {
     const BITS: usize = 4;
-    const ZEROS: bool = true;
-    const FILL: i32 = 3;
-    const OFFSET: f32 = 0.0;
-    const PEAK: usize = 15;
+    const ZERO_POINTS: bool = true;
+    const SIGNED_SHIFT: i32 = 3;
+    const UNSIGNED_OFFSET: f32 = 0.0;
+    const LARGEST_UNSIGNED: usize = 15;
 
     #[inline(always)]
-    fn unsigned<S: Simd>(s: S, words: S::V, half: usize) -> S::V {
-        bare_nibbles(s, words, half)
+    fn unsigned<S: Simd>(s: S, words: S::V, nibble: usize) -> S::V {
+        bare_nibbles(s, words, nibble)
     }
 
     #[inline(always)]
-    fn signed<S: Simd>(s: S, words: S::V, zeros: S::V, half: usize) -> S::V {
-        let eightfold = s.and(
-            if half == 0 {
-                s.shl(words, 3)
-            } else {
-                s.shr(words, 1)
-            },
-            s.splat_bits(0x7878_7878),
-        );
-        s.sub_i8(eightfold, s.pick(s.shl(zeros, 3), [0; 4]))
+    fn signed<S: Simd>(s: S, words: S::V, zero_point: S::V, nibble: usize) -> S::V {
+        // Either nibble goes to bits 3 to 6, which makes it eight times as large.
+        let shifted = if nibble == 0 {
+            s.shl(words, 3)
+        } else {
+            s.shr(words, 1)
+        };
+        let eightfold = s.and(shifted, s.splat_bits(0x7878_7878));
+        let in_each_byte = s.pick_bytes(s.shl(zero_point, 3), [0; 4]);
+        s.sub_i8(eightfold, in_each_byte)
     }
 }

@@ -1,16 +1,17 @@
 //! Generated weights in each form that this backend reads.
 
 use crate::{Dtype, Packing};
+use moe_core::backend::QuantConfig;
 use moe_core::compressed_tensors;
-use moe_core::internal::Stated;
-use moe_core::testing::sample::{Draw, Owned, Sample, Subject, Variant};
+use moe_core::internal::selftest::sample::{Draw, Owned, Sample, Subject, Variant};
 
 pub fn subject() -> Subject {
     Subject {
         name: "awq",
         backend: &crate::Awq,
-        codecs: vec![&crate::CODEC],
+        tables: crate::TABLES.all(),
         variants: VARIANTS,
+        input_multiple: 1,
     }
 }
 
@@ -42,6 +43,21 @@ const VARIANTS: &[Variant] = &[
             r#""num_bits":4,"symmetric":false,"group_size":64,"actorder":"group""#
         ),
         make: |draw, shape| make(draw, shape, Packing::CompressedTensors, 64, true),
+    },
+    Variant {
+        name: "awq-group-16",
+        config: r#"{"quant_method":"awq","bits":4,"group_size":16}"#,
+        make: |draw, shape| make(draw, shape, Packing::AwqGemm, 16, false),
+    },
+    Variant {
+        name: "awq-group-8",
+        config: r#"{"quant_method":"awq","bits":4,"group_size":8}"#,
+        make: |draw, shape| make(draw, shape, Packing::AwqGemm, 8, false),
+    },
+    Variant {
+        name: "gptq-group-16-desc-act",
+        config: r#"{"quant_method":"gptq","bits":4,"group_size":16,"desc_act":true}"#,
+        make: |draw, shape| make(draw, shape, Packing::GptqV1, 16, true),
     },
 ];
 
@@ -133,10 +149,10 @@ fn make(
     };
     Sample::new(
         tensors,
-        Stated {
+        QuantConfig {
             packing,
             group: Some(group),
-            ..Stated::default()
+            ..QuantConfig::default()
         },
         [rows, columns],
         |row, column| {

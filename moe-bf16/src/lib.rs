@@ -15,14 +15,14 @@
 //! # Ok::<(), moe_bf16::Error>(())
 //! ```
 
-#[cfg(feature = "testing")]
+#[cfg(feature = "selftest")]
 #[doc(hidden)]
 #[allow(missing_docs)]
 pub mod samples;
 
 moe_core::export_api!();
 
-use moe_core::internal::{Codec, Format, Grid, Simd, Source, View};
+use moe_core::backend::{Code, CodeView, Grouped, GroupedMatrix, KernelTable, Simd, Source, View};
 use std::sync::LazyLock;
 
 /// The backend for float weights `[N, K]` or `[K, N]`, without scales.
@@ -31,38 +31,34 @@ pub struct Bf16;
 
 impl Backend for Bf16 {
     fn read<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>> {
-        let codec = match view.weight.dtype() {
+        let table = match view.weight.dtype() {
             Dtype::BF16 => &BF16,
             Dtype::F16 => &F16,
             Dtype::F32 => &F32,
             _ => return Err(view.weight.unexpected("BF16, F16 or F32 weights")),
         };
-        if let Some(extra) = view.scales.or(view.zeros).or(view.group_index) {
-            return Err(view.refuse(
-                "float weights",
-                "no scales, zero points or groups",
-                extra.name(),
-            ));
-        }
-        Ok(Source::new(
-            codec,
-            Grid::plain(view.weight, view.shape, view.transposed)?,
-        ))
+        view.require_weight_alone("float weights")?;
+        let codes = CodeView::plain(view.weight, view.shape, view.transposed)?;
+        Ok(Source::new(table, GroupedMatrix::new(codes)))
     }
 }
 
-static BF16: LazyLock<Codec> = LazyLock::new(|| Codec::new::<Brain>("bf16"));
-static F16: LazyLock<Codec> = LazyLock::new(|| Codec::new::<Half>("f16"));
-static F32: LazyLock<Codec> = LazyLock::new(|| Codec::new::<Single>("f32"));
+static BF16: LazyLock<KernelTable> =
+    LazyLock::new(|| KernelTable::of::<Grouped<Brain>>("bf16").build());
+static F16: LazyLock<KernelTable> =
+    LazyLock::new(|| KernelTable::of::<Grouped<Half>>("f16").build());
+static F32: LazyLock<KernelTable> =
+    LazyLock::new(|| KernelTable::of::<Grouped<Single>>("f32").build());
 
+/// A bf16 is the upper half of an f32.
 struct Brain;
 
-impl Format for Brain {
+impl Code for Brain {
     const BITS: usize = 16;
     const PLAIN_BF16: bool = true;
 
     #[inline(always)]
-    fn float<S: Simd>(s: S, words: S::V, _: S::V, k: usize) -> S::V {
+    fn value<S: Simd>(s: S, words: S::V, _: S::V, k: usize) -> S::V {
         if k == 0 {
             s.shl(words, 16)
         } else {
@@ -73,22 +69,23 @@ impl Format for Brain {
 
 struct Half;
 
-impl Format for Half {
+impl Code for Half {
     const BITS: usize = 16;
 
     #[inline(always)]
-    fn float<S: Simd>(s: S, words: S::V, _: S::V, k: usize) -> S::V {
-        s.widen_f16(&s.narrow_u16(if k == 0 { words } else { s.shr(words, 16) }))
+    fn value<S: Simd>(s: S, words: S::V, _: S::V, k: usize) -> S::V {
+        let low = if k == 0 { words } else { s.shr(words, 16) };
+        s.widen_f16(&s.narrow_u16(low))
     }
 }
 
 struct Single;
 
-impl Format for Single {
+impl Code for Single {
     const BITS: usize = 32;
 
     #[inline(always)]
-    fn float<S: Simd>(_: S, words: S::V, _: S::V, _: usize) -> S::V {
+    fn value<S: Simd>(_: S, words: S::V, _: S::V, _: usize) -> S::V {
         words
     }
 }

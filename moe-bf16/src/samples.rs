@@ -1,15 +1,16 @@
 //! Generated weights in each form that this backend reads.
 
 use crate::Dtype;
-use moe_core::internal::Stated;
-use moe_core::testing::sample::{Draw, Owned, Sample, Subject, Variant};
+use moe_core::backend::QuantConfig;
+use moe_core::internal::selftest::sample::{Draw, Owned, Sample, Subject, Variant};
 
 pub fn subject() -> Subject {
     Subject {
         name: "bf16",
         backend: &crate::Bf16,
-        codecs: vec![&crate::BF16, &crate::F16, &crate::F32],
+        tables: vec![&crate::BF16, &crate::F16, &crate::F32],
         variants: VARIANTS,
+        input_multiple: 1,
     }
 }
 
@@ -37,7 +38,7 @@ fn make(draw: &mut Draw, shape: [usize; 2], dtype: Dtype) -> Sample {
         .map(|_| draw.rng.normal() * size)
         .collect();
     let tensors = vec![("weight", Owned::floats(dtype, &shape, &mut values))];
-    Sample::new(tensors, Stated::default(), shape, |row, column| {
+    Sample::new(tensors, QuantConfig::default(), shape, |row, column| {
         values[row * shape[1] + column]
     })
 }

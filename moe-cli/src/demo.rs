@@ -1,11 +1,11 @@
 //! `moe` without a command: one layer of a released model, timed and checked.
 
 use crate::bench::measure::{Ceilings, Work, median, time};
-use crate::{hub, run};
+use crate::{hub, run, stand_in};
 use anyhow::{Error, Result};
 use moe_kernels::internal::Escaped;
-use moe_kernels::testing::reference::{Dense, Errors};
-use moe_kernels::testing::{Generated, Oracle, Rng, variant};
+use moe_kernels::selftest::reference::{Dense, Errors};
+use moe_kernels::selftest::{Oracle, Rng};
 use moe_kernels::{Model, Precision, Workspace};
 use std::io::Write;
 
@@ -16,11 +16,10 @@ const CHECKED: usize = 16;
 
 pub fn demo(out: &mut impl Write) -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let (model, index, oracle) = match hub::open(MODEL, Some(LAYER)) {
+    let (model, index) = match hub::open(MODEL, Some(LAYER)) {
         Ok(model) => {
             writeln!(out, "{MODEL}, layer {LAYER}")?;
-            let oracle = granite(&model)?;
-            (model, LAYER, oracle)
+            (model, LAYER)
         }
         Err(why) => {
             writeln!(
@@ -29,11 +28,11 @@ pub fn demo(out: &mut impl Write) -> Result<()> {
                 Escaped(&format!("{why:#}"))
             )?;
             writeln!(out, "A generated checkpoint of the same shape, layer 1")?;
-            let generated = Generated::new("mixtral", variant("bf16"), [32, 8, 1024, 512]);
-            generated.save(folder.path())?;
-            (Model::open(folder.path())?, 1, generated.oracle)
+            stand_in::save(folder.path(), 1)?;
+            (Model::open(folder.path())?, 1)
         }
     };
+    let oracle = granite(&model, index)?;
     // Copies of the layer take turns, so that weights come from DRAM as they do in a whole model.
     let mut layers = vec![run::load(model.layer(index).check()?)?];
     let bytes = layers[0].experts().weight_bytes();
@@ -98,13 +97,13 @@ pub fn demo(out: &mut impl Write) -> Result<()> {
     Ok(())
 }
 
-/// The reference for the released layer, read straight from its tensors.
-fn granite(model: &Model) -> Result<Oracle> {
+/// The reference for a layer of Granite, read straight from its tensors.
+fn granite(model: &Model, layer: usize) -> Result<Oracle> {
     let read = |name: &str| {
         model
             .checkpoint()
             .tensor(&format!(
-                "model.layers.{LAYER}.block_sparse_moe.{name}.weight"
+                "model.layers.{layer}.block_sparse_moe.{name}.weight"
             ))?
             .to_f32()
     };

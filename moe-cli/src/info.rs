@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use moe_kernels::internal::{Machine, Selection, Size, Target};
-use moe_kernels::testing::subjects;
+use moe_kernels::selftest::subjects;
 use moe_kernels::{Isa, Precision, Threads};
 use std::io::Write;
 
@@ -37,21 +37,16 @@ pub fn info(out: &mut impl Write) -> Result<()> {
         writeln!(out, "free memory      {}, by {limit}", Size(free))?;
     }
     writeln!(out, "kernels, from each count of tokens in an expert")?;
-    for codec in subjects().into_iter().flat_map(|subject| subject.codecs) {
+    for table in subjects().into_iter().flat_map(|subject| subject.tables) {
         let mut previous = Vec::new();
         for precision in [Precision::Accurate, Precision::Fast] {
-            let switches = Selection::new(codec, isa, precision, None)?.switches();
+            let switches = Selection::new(table, isa, precision, None)?.switches();
             let text: Vec<_> = switches
                 .iter()
                 .map(|(from, method, target)| format!("{from}: {method} ({target})"))
                 .collect();
             if std::mem::replace(&mut previous, switches) != previous {
-                writeln!(
-                    out,
-                    "  {:<5} {precision:<8} {}",
-                    codec.name(),
-                    text.join(", ")
-                )?;
+                writeln!(out, "  {table:<7} {precision:<8} {}", text.join(", "))?;
             }
         }
     }

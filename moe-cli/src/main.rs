@@ -13,6 +13,7 @@ mod info;
 mod inspect;
 mod run;
 mod selftest;
+mod stand_in;
 
 use clap::{Parser, Subcommand};
 use moe_kernels::internal::Escaped;

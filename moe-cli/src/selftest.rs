@@ -2,8 +2,8 @@
 
 use anyhow::{Result, bail};
 use moe_kernels::internal::{Target, choose};
-use moe_kernels::testing::conformance::{self, Outcome};
-use moe_kernels::testing::subjects;
+use moe_kernels::selftest::conformance::{self, Outcome};
+use moe_kernels::selftest::subjects;
 use std::io::Write;
 
 pub fn selftest(out: &mut impl Write, required: &[String]) -> Result<()> {
@@ -14,7 +14,7 @@ pub fn selftest(out: &mut impl Write, required: &[String]) -> Result<()> {
     let (mut passed, mut skipped, mut failed) = (0, 0, 0);
     for subject in subjects() {
         let mut lines = Vec::new();
-        conformance::run(&subject, |codec, method, target, outcome| {
+        conformance::run(&subject, |table, method, target, outcome| {
             let (count, said) = match outcome {
                 Outcome::Passed(error) => (&mut passed, format!("ok, error {error:.1e}")),
                 Outcome::Skipped(why) if !required.contains(&target) => {
@@ -24,10 +24,7 @@ pub fn selftest(out: &mut impl Write, required: &[String]) -> Result<()> {
                 Outcome::Failed(why) => (&mut failed, format!("FAILED: {why}")),
             };
             *count += 1;
-            lines.push(format!(
-                "{:<6} {method:<11} {target:<12} {said}",
-                codec.name()
-            ));
+            lines.push(format!("{table:<7} {method:<13} {target:<12} {said}"));
         });
         writeln!(out, "{}", lines.join("\n"))?;
     }

@@ -1,159 +1,79 @@
-//! The interface to a backend: its hook, and the view of a projection that the hook checks.
+//! All that the author of a backend needs. It is not for users, and changes with the workspace.
+//!
+//! A backend implements [`Backend::read`](crate::Backend): it checks the [`View`] of one projection,
+//! and returns a [`Source`], which pairs the stored tensors with the [`KernelTable`] of their format.
+//!
+//! | The checkpoint holds | Implement | Table | Source |
+//! |---|---|---|---|
+//! | Whole blocks in each row | [`Format`], [`BlockFormat`] | `KernelTable::of::<F>` | [`View::blocks`] |
+//! | Codes, and scales apart | [`Code`] or [`IntegerCode`] | `KernelTable::of::<Grouped<C>>` | [`GroupedMatrix`] |
+//! | Anything else | [`Format`], [`Storage`] | `KernelTable::of::<F>` | [`StoredMatrix`] |
+//!
+//! [`Format::value`] alone runs on every instruction set. [`Format::group`] and [`ByteFormat`] make a
+//! format faster, and [`TableBuilder`] adds the kernels that use them. If checkpoints have a new
+//! `quant_method` or tensor suffix, `Backend::conventions` gives the [`Conventions`] for them.
+//!
+//! This format has blocks of 32 weights, each a byte that counts sixteenths:
+//!
+//! ```
+//! use moe_core::backend::{Block, BlockFormat, Format, Group, KernelTable, LINE, Simd, Source, Step, View};
+//! use moe_core::{Backend, LinearConfig, Result, Tensor, Workspace};
+//! use std::sync::LazyLock;
+//!
+//! struct Sixteenths;
+//!
+//! impl Format for Sixteenths {
+//!     const BLOCK: Block = Block::Fixed { columns: 32, header_bytes: 0 };
+//!     const STEP_BYTES: usize = 8 * LINE; // a line has four columns of each of 16 rows
+//!
+//!     #[inline(always)]
+//!     fn value<S: Simd>(s: S, step: Step, _: &Group<S>, column: usize) -> S::V {
+//!         let shifted = s.shr(step.line(s, column / 4), 8 * (column % 4) as u32);
+//!         let code = s.and(shifted, s.splat_bits(0xff));
+//!         s.mul(s.float_from_i32(code), s.splat(1.0 / 16.0))
+//!     }
+//! }
+//!
+//! fn place(lane: usize, column: usize) -> usize {
+//!     column / 4 * LINE + lane * 4 + column % 4
+//! }
+//!
+//! impl BlockFormat for Sixteenths {
+//!     const STORED_BYTES: usize = 32;
+//!
+//!     fn pack(stored: &[u8], lane: usize, _: &mut [u8], steps: &mut [u8]) {
+//!         (0..32).for_each(|column| steps[place(lane, column)] = stored[column]);
+//!     }
+//!
+//!     fn unpack(_: &[u8], steps: &[u8], lane: usize, stored: &mut [u8]) {
+//!         (0..32).for_each(|column| stored[column] = steps[place(lane, column)]);
+//!     }
+//! }
+//!
+//! static TABLE: LazyLock<KernelTable> = LazyLock::new(|| KernelTable::of::<Sixteenths>("sixteenths").build());
+//!
+//! impl Backend for Sixteenths {
+//!     fn read<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>> {
+//!         Ok(Source::new(&TABLE, view.blocks::<Self>()?))
+//!     }
+//! }
+//!
+//! let weight = Tensor::new(&[8u8; 32], &[1, 32])?;
+//! let linear = LinearConfig::new(32, 1).check(&Sixteenths, weight)?.load()?;
+//! let mut output = [0f32];
+//! linear.forward(&mut Workspace::new(), &[1f32; 32], &mut output)?;
+//! assert_eq!(output, [16.0]);
+//! # Ok::<(), moe_core::Error>(())
+//! ```
 
-use crate::pack::grid::{Along, Grid};
-use crate::pack::{quantize::Quantizer, source::Source};
-use crate::projection::Stated;
-use crate::{Dtype, Error, Orientation, Packing, Projection, Result, Tensor};
-
-/// A quantization scheme. Each backend crate has one; its methods are not for users.
-pub trait Backend: Sync {
-    /// The phase-two hook: checks one projection's settings and tensors, and says where its codes are.
-    #[doc(hidden)]
-    fn read<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>>;
-
-    /// The format that routed experts are turned into as they load.
-    #[doc(hidden)]
-    fn quantizer(&self) -> Option<Quantizer> {
-        None
-    }
-}
-
-/// One expert's projection, with the shape that phase one has fixed for it.
-#[derive(Clone, Copy)]
-#[allow(missing_docs)]
-pub struct View<'p, 'a> {
-    pub weight: &'p Tensor<'a>,
-    pub scales: Option<&'p Tensor<'a>>,
-    pub zeros: Option<&'p Tensor<'a>>,
-    pub group_index: Option<&'p Tensor<'a>>,
-    pub transposed: bool,
-    /// Whether the outputs are all of gate, then all of up.
-    pub halves: bool,
-    pub stated: Stated,
-    /// Outputs and inputs.
-    pub shape: [usize; 2],
-}
-
-impl<'p, 'a> View<'p, 'a> {
-    pub(crate) fn new(projection: &'p Projection<'a>, stated: Stated, shape: [usize; 2]) -> Self {
-        Self {
-            weight: &projection.weight,
-            scales: projection.scales.as_ref(),
-            zeros: projection.zeros.as_ref(),
-            group_index: projection.group_index.as_ref(),
-            transposed: projection.orientation == Orientation::InputsFirst,
-            halves: false,
-            stated,
-            shape,
-        }
-    }
-
-    /// The error for a setting that the backend cannot take.
-    pub fn refuse(
-        &self,
-        setting: &str,
-        expected: impl std::fmt::Display,
-        found: impl std::fmt::Display,
-    ) -> Error {
-        Error::mismatch(
-            format_args!("{}: {setting}", self.weight.name()),
-            expected,
-            found,
-        )
-    }
-
-    /// Codes of `bits` bits in integers, in order along the inputs.
-    pub fn packed_codes(&self, bits: usize) -> Result<Grid<'a>> {
-        self.require_integers(bits)?;
-        if !matches!(
-            self.stated.packing,
-            Packing::Plain | Packing::CompressedTensors
-        ) {
-            return Err(self.refuse(
-                "packing",
-                "codes in order along the inputs",
-                format_args!("{:?}", self.stated.packing),
-            ));
-        }
-        Grid::new(
-            self.weight,
-            bits,
-            Along::Columns,
-            self.shape,
-            self.transposed,
-        )
-    }
-
-    /// Refuses weights that are not integer words, or that are stated to have another width.
-    pub fn require_integers(&self, bits: usize) -> Result<()> {
-        match self.stated.bits {
-            Some(stated) if stated != bits => Err(self.refuse("bits", bits, stated)),
-            _ if !self.weight.dtype().is_integer() => Err(self
-                .weight
-                .unexpected(format_args!("{bits}-bit codes in integers"))),
-            _ => Ok(()),
-        }
-    }
-
-    /// The scales, which must be there.
-    pub fn required_scales(&self) -> Result<&'p Tensor<'a>> {
-        let scales = self
-            .scales
-            .ok_or_else(|| self.refuse("scales", "a tensor of scales", "none"))?;
-        match scales.dtype() {
-            Dtype::F8E4M3 => Err(Error::unsupported(format_args!(
-                "{}: NVFP4 (F8_E4M3 scales) is not supported",
-                scales.name()
-            ))),
-            _ => Ok(scales),
-        }
-    }
-
-    /// Float scales for each output and group, with the size of a group.
-    pub fn group_scales(&self, transposed: bool) -> Result<(Grid<'a>, usize)> {
-        let (scales, [rows, columns]) = (self.required_scales()?, self.shape);
-        if !scales.dtype().is_float() {
-            return Err(scales.unexpected("scales in BF16, F16 or F32"));
-        }
-        if self.stated.scattered && self.group_index.is_none() {
-            return Err(self.refuse("activation order", "a g_idx tensor", "none"));
-        }
-        let groups = (scales.byte_count() / scales.dtype().size() / rows).max(1);
-        let group = match self.stated.group {
-            Some(0) => return Err(self.refuse("group size", "at least 1", 0)),
-            Some(group) => group.min(columns),
-            None if columns.is_multiple_of(groups) => columns / groups,
-            None => {
-                return Err(self.refuse(
-                    "group size",
-                    "a stated one",
-                    format_args!("{groups} groups in {columns} inputs"),
-                ));
-            }
-        };
-        let grid = Grid::plain(scales, [rows, columns.div_ceil(group)], transposed);
-        Ok((
-            grid.map_err(|error| error.about(format_args!("group size {group}")))?,
-            group,
-        ))
-    }
-
-    /// Refuses zero points. Some writers save a tensor of them for symmetric weights too, which passes if it is zero.
-    pub fn require_symmetric(&self) -> Result<()> {
-        let mut nonzero = false;
-        if let Some(zeros) = self.zeros {
-            let packed = self.stated.packing != Packing::Plain && zeros.dtype().size() == 4
-                || self.stated.zero_point.is_none();
-            nonzero = packed;
-            zeros.each(|bits| nonzero |= bits != 0)?;
-        }
-        match nonzero || self.stated.zero_point == Some(true) {
-            true => Err(self.refuse(
-                "zero points",
-                "none (symmetric weights)",
-                "asymmetric weights",
-            )),
-            false => Ok(()),
-        }
-    }
-}
+pub use crate::format::{
+    Block, BlockFormat, ByteFormat, Code, ColumnOrder, Format, Group, Grouped, GroupedMatrix,
+    IndexMap, IntegerCode, Layout, MatrixPart, Quantizer, STEP, STRIP, Step, Storage, StoredMatrix,
+    View, WHOLE_BLOCK, Zeros, bare_nibbles, nibbles,
+};
+pub use crate::matmul::{GroupedTables, KernelTable, QuantizeInto, Source, TableBuilder};
+pub use crate::simd::{LANES, LINE, Simd, ZERO_BYTE};
+pub use crate::tensor::{
+    Along, CodeView, CodeWriter, Conventions, QuantConfig, QuantMethod, Role, Schemes, Settings,
+    Window, WindowMut,
+};

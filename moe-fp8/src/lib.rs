@@ -16,14 +16,16 @@
 //! # Ok::<(), moe_fp8::Error>(())
 //! ```
 
-#[cfg(feature = "testing")]
+#[cfg(feature = "selftest")]
 #[doc(hidden)]
 #[allow(missing_docs)]
 pub mod samples;
 
 moe_core::export_api!();
 
-use moe_core::internal::{Codec, Format, Grid, Simd, Source, View};
+use moe_core::backend::{
+    Code, CodeView, Grouped, GroupedMatrix, GroupedTables, KernelTable, Simd, Source, View,
+};
 use std::sync::LazyLock;
 
 /// The backend for e4m3fn weights, as `F8_E4M3` or as the same bytes in `U8`.
@@ -45,79 +47,81 @@ impl Backend for Fp8 {
             }
             _ => return Err(view.weight.unexpected("F8_E4M3 weights")),
         }
-        let codes = Grid::plain(view.weight, view.shape, view.transposed)?;
-        let scales = view.required_scales()?;
-        let ([rows, columns], stated) = (view.shape, view.stated);
-        let grid = |block: [usize; 2]| {
-            Grid::plain(
-                scales,
-                [rows.div_ceil(block[0]), columns.div_ceil(block[1])],
-                view.transposed,
-            )
-        };
-        let block = stated
-            .block
-            .or(stated.group.map(|group| [1, group.min(columns)]));
-        if let Some(block) = block.filter(|block| block.contains(&0)) {
-            return Err(view.refuse(
-                "block",
-                "at least one output and one input",
-                format_args!("{block:?}"),
-            ));
-        }
-        if scales.dtype().size() == 1
-            && columns > 32
-            && block.is_none_or(|block| block == [1, 32] || grid(block).is_err())
-            && grid([1, 32]).is_ok()
-        {
-            return Err(Error::unsupported(format_args!(
-                "{}: MXFP8 is not supported",
-                scales.name()
-            )));
-        }
-        let halves = (view.halves && block.is_none()).then_some([rows / 2, columns]);
-        // Beside a stated block, scales of another shape are taken only where their own shape leaves no doubt.
-        let candidates = block
-            .into_iter()
-            .chain([[1, columns]])
-            .chain(block.is_none().then_some([rows, columns]))
-            .chain(halves);
-        match candidates
-            .into_iter()
-            .find_map(|block| Some((grid(block).ok()?, block)))
-        {
-            Some((scales, block)) => Source::new(&CODEC, codes).scaled(scales, block, None),
-            None => Err(scales.unexpected(match block {
-                Some([down, across]) => format!(
-                    "{:?} scales for blocks of {:?}",
-                    [rows.div_ceil(down), columns.div_ceil(across)],
-                    [down, across]
-                ),
-                None => format!("1 or {rows} scales, as no block size is stated"),
-            })),
-        }
+        let codes = CodeView::plain(view.weight, view.shape, view.transposed)?;
+        let (scales, block) = scales_and_block(view)?;
+        Ok(TABLES.source(GroupedMatrix::new(codes).scaled(scales, block, None)?))
     }
 }
 
-static CODEC: LazyLock<Codec> = LazyLock::new(|| Codec::new::<E4m3>("fp8").lifted::<E4m3>());
+/// The scales, with the outputs and inputs that share each of them.
+fn scales_and_block<'a>(view: &View<'_, 'a>) -> Result<(CodeView<'a>, [usize; 2])> {
+    const MXFP8_BLOCK: [usize; 2] = [1, 32];
+    let scales = view.required_scales()?;
+    let [rows, columns] = view.shape;
+    let count = |block: [usize; 2]| [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
+    let fit = |block| {
+        Some((
+            CodeView::plain(scales, count(block), view.transposed).ok()?,
+            block,
+        ))
+    };
+    let stated_group = view.stated.group.map(|group| [1, group.min(columns)]);
+    let stated = view.stated.block.or(stated_group);
+    if let Some(block) = stated.filter(|block| block.contains(&0)) {
+        let found = format!("{block:?}");
+        return Err(view.refuse("block", "at least one output and one input", found));
+    }
+    let fits_another_block =
+        stated.is_some_and(|block| block != MXFP8_BLOCK && fit(block).is_some());
+    let fits_mxfp8 = scales.dtype().size() == 1 && columns > 32 && fit(MXFP8_BLOCK).is_some();
+    if fits_mxfp8 && !fits_another_block {
+        return Err(Error::unsupported(format_args!(
+            "{}: MXFP8 is not supported",
+            scales.name()
+        )));
+    }
+    let by_channel = || fit([1, columns]);
+    let Some(block) = stated else {
+        let by_tensor = || fit([rows, columns]);
+        let by_halves = || view.halves.then(|| fit([rows / 2, columns]))?;
+        let expected = format!("1 or {rows} scales, as no block size is stated");
+        return by_channel()
+            .or_else(by_tensor)
+            .or_else(by_halves)
+            .ok_or_else(|| scales.unexpected(expected));
+    };
+    // Beside a stated block, scales of another shape are taken only where that leaves no doubt.
+    let expected = format!("{:?} scales for blocks of {block:?}", count(block));
+    fit(block)
+        .or_else(by_channel)
+        .ok_or_else(|| scales.unexpected(expected))
+}
+
+static TABLES: LazyLock<GroupedTables> = LazyLock::new(|| GroupedTables {
+    whole_steps: KernelTable::of::<Grouped<E4m3>>("fp8").prescaled().build(),
+    by_16: KernelTable::of::<Grouped<E4m3, 16>>("fp8")
+        .prescaled()
+        .build(),
+    by_8: KernelTable::of::<Grouped<E4m3, 8>>("fp8").build(),
+});
 
 /// Moving a code's sign to bit 31 and the rest to bits 26 to 20 gives its value times 2^-120, subnormals included.
 struct E4m3;
 
-impl Format for E4m3 {
+impl Code for E4m3 {
     const BITS: usize = 8;
-    const SHIFT: i32 = -120;
+    const VALUE_SHIFT: i32 = -120;
     // The two NaN codes decode to 480.
-    const LARGEST: f32 = 448.0;
-    const HEADROOM: f32 = 255.0;
+    const LARGEST_VALUE: f32 = 448.0;
+    // Times 2^120, any more would not be a finite f32.
+    const LARGEST_I16_FACTOR: f32 = 255.0;
 
     #[inline(always)]
-    fn float<S: Simd>(s: S, words: S::V, _: S::V, k: usize) -> S::V {
-        // One shift of halfwords serves two codes.
-        let pair = s.shr_i16(if k % 2 == 1 { words } else { s.shl(words, 8) }, 4);
-        s.and(
-            if k >= 2 { pair } else { s.shl(pair, 16) },
-            s.splat_bits(0x87f0_0000),
-        )
+    fn value<S: Simd>(s: S, words: S::V, _: S::V, k: usize) -> S::V {
+        // The code goes to the top of its 16 bits, where a shift that keeps the sign moves the rest down.
+        let at_top = if k % 2 == 1 { words } else { s.shl(words, 8) };
+        let pair = s.shr_i16(at_top, 4);
+        let in_place = if k >= 2 { pair } else { s.shl(pair, 16) };
+        s.and(in_place, s.splat_bits(0x87f0_0000))
     }
 }

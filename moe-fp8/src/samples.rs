@@ -1,16 +1,17 @@
 //! Generated weights in each form that this backend reads.
 
 use crate::Dtype;
+use moe_core::backend::QuantConfig;
 use moe_core::compressed_tensors;
-use moe_core::internal::Stated;
-use moe_core::testing::sample::{Draw, Owned, Sample, Subject, Variant};
+use moe_core::internal::selftest::sample::{Draw, Owned, Sample, Subject, Variant};
 
 pub fn subject() -> Subject {
     Subject {
         name: "fp8",
         backend: &crate::Fp8,
-        codecs: vec![&crate::CODEC],
+        tables: crate::TABLES.all(),
         variants: VARIANTS,
+        input_multiple: 1,
     }
 }
 
@@ -54,6 +55,16 @@ const VARIANTS: &[Variant] = &[
         config: r#"{"quant_method":"fp8"}"#,
         make: |draw, shape| make(draw, shape, None, "weight_scale", Dtype::F32),
     },
+    Variant {
+        name: "fp8-group-16",
+        config: r#"{"quant_method":"fp8","weight_block_size":[1,16]}"#,
+        make: |draw, shape| make(draw, shape, Some([1, 16]), "weight_scale", Dtype::BF16),
+    },
+    Variant {
+        name: "fp8-group-8",
+        config: r#"{"quant_method":"fp8","weight_block_size":[1,8]}"#,
+        make: |draw, shape| make(draw, shape, Some([1, 8]), "weight_scale", Dtype::BF16),
+    },
 ];
 
 fn value(code: u32) -> f32 {
@@ -91,9 +102,9 @@ fn make(
     });
     Sample::new(
         vec![("weight", weight), (suffix, stored)],
-        Stated {
+        QuantConfig {
             block: stated,
-            ..Stated::default()
+            ..QuantConfig::default()
         },
         [rows, columns],
         |row, column| {

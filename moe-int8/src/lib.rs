@@ -15,14 +15,17 @@
 //! # Ok::<(), moe_int8::Error>(())
 //! ```
 
-#[cfg(feature = "testing")]
+#[cfg(feature = "selftest")]
 #[doc(hidden)]
 #[allow(missing_docs)]
 pub mod samples;
 
 moe_core::export_api!();
 
-use moe_core::internal::{Codec, Grid, Integer, Quantizer, Simd, Source, View};
+use moe_core::backend::{
+    CodeView, Grouped, GroupedMatrix, GroupedTables, IntegerCode, KernelTable, QuantizeInto,
+    Quantizer, Simd, Source, View,
+};
 use std::sync::LazyLock;
 
 /// The backend for `I8` weights, or for [`Packing::CompressedTensors`] words. Scales are `[N, groups]`, or just one.
@@ -32,40 +35,54 @@ pub struct Int8;
 impl Backend for Int8 {
     fn read<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>> {
         view.require_symmetric()?;
-        let source = match (view.packed_codes(8)?, view.stated.packing) {
-            (codes, Packing::CompressedTensors) => Source::new(&CODEC, codes).flipped(0x8080_8080),
-            (codes, _) if view.weight.dtype() == Dtype::I8 => Source::new(&CODEC, codes),
+        let codes = GroupedMatrix::new(view.packed_codes(8)?);
+        let codes = match view.stated.packing {
+            // Flipping a byte's top bit takes 128 off it.
+            Packing::CompressedTensors => codes.flipped(0x8080_8080),
+            _ if view.weight.dtype() == Dtype::I8 => codes,
             _ => return Err(view.weight.unexpected("I8 weights")),
         };
-        let one = Some(view.required_scales()?)
-            .filter(|scales| scales.dtype().is_float() && view.stated.group.is_none());
-        if let Some(scale) = one.and_then(|scales| Grid::plain(scales, [1, 1], false).ok()) {
-            return source.scaled(scale, view.shape, None);
+        let scales = view.required_scales()?;
+        let may_be_one = scales.dtype().is_float() && view.stated.group.is_none();
+        if may_be_one && let Ok(scale) = CodeView::plain(scales, [1, 1], false) {
+            return Ok(TABLES.source(codes.scaled(scale, view.shape, None)?));
         }
         let (scales, group) = view.group_scales(view.transposed)?;
-        source.scaled(scales, [1, group], view.group_index)
+        Ok(TABLES.source(codes.scaled(scales, [1, group], view.group_index)?))
     }
 }
 
 /// What `--quantize int8` makes.
 #[doc(hidden)]
-pub fn quantizer() -> Quantizer {
-    Quantizer::new(&CODEC, 128, 0)
+pub fn quantize_into() -> QuantizeInto {
+    QuantizeInto {
+        table: &TABLES.whole_steps,
+        quantizer: Quantizer {
+            bits: 8,
+            group: 128,
+            offset: 0,
+        },
+    }
 }
 
-static CODEC: LazyLock<Codec> = LazyLock::new(|| {
-    Codec::new::<Signed>("int8")
-        .lifted::<Signed>()
-        .bytes::<Signed>()
+static TABLES: LazyLock<GroupedTables> = LazyLock::new(|| GroupedTables {
+    whole_steps: KernelTable::of::<Grouped<Signed>>("int8")
+        .prescaled()
+        .bytes()
+        .build(),
+    by_16: KernelTable::of::<Grouped<Signed, 16>>("int8")
+        .prescaled()
+        .build(),
+    by_8: KernelTable::of::<Grouped<Signed, 8>>("int8").build(),
 });
 
 struct Signed;
 
-impl Integer for Signed {
+impl IntegerCode for Signed {
     const BITS: usize = 8;
-    const FILL: i32 = 0;
-    const OFFSET: f32 = 128.0;
-    const PEAK: usize = 255;
+    const SIGNED_SHIFT: i32 = 0;
+    const UNSIGNED_OFFSET: f32 = 128.0;
+    const LARGEST_UNSIGNED: usize = 255;
 
     #[inline(always)]
     fn unsigned<S: Simd>(s: S, words: S::V, _: usize) -> S::V {

@@ -2,14 +2,15 @@
 
 use crate::Dtype;
 use moe_core::compressed_tensors;
-use moe_core::testing::sample::{Grouped, Subject, Variant};
+use moe_core::internal::selftest::sample::{GroupedForm, Subject, Variant};
 
 pub fn subject() -> Subject {
     Subject {
         name: "int8",
         backend: &crate::Int8,
-        codecs: vec![&crate::CODEC],
+        tables: crate::TABLES.all(),
         variants: VARIANTS,
+        input_multiple: 1,
     }
 }
 
@@ -27,9 +28,25 @@ const VARIANTS: &[Variant] = &[
         config: compressed_tensors!("pack-quantized", r#""num_bits":8,"group_size":64"#),
         make: |draw, shape| PACKED.make(draw, shape),
     },
+    Variant {
+        name: "int8-group-16",
+        config: compressed_tensors!("pack-quantized", r#""num_bits":8,"group_size":16"#),
+        make: |draw, shape| {
+            GroupedForm {
+                group: 16,
+                ..PACKED
+            }
+            .make(draw, shape)
+        },
+    },
+    Variant {
+        name: "int8-group-8",
+        config: compressed_tensors!("pack-quantized", r#""num_bits":8,"group_size":8"#),
+        make: |draw, shape| GroupedForm { group: 8, ..PACKED }.make(draw, shape),
+    },
 ];
 
-const CHANNEL: Grouped = Grouped {
+const CHANNEL: GroupedForm = GroupedForm {
     bits: 8,
     tensors: [("weight", Dtype::I8), ("weight_scale", Dtype::BF16)],
     group: usize::MAX,
@@ -38,7 +55,7 @@ const CHANNEL: Grouped = Grouped {
     decode: |code| (code as i8).into(),
 };
 
-const PACKED: Grouped = Grouped {
+const PACKED: GroupedForm = GroupedForm {
     tensors: [("weight_packed", Dtype::I32), ("weight_scale", Dtype::F16)],
     group: 64,
     encode: |value| ((value + 128.5) as u8).into(),

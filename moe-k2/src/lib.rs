@@ -15,14 +15,17 @@
 //! # Ok::<(), moe_k2::Error>(())
 //! ```
 
-#[cfg(feature = "testing")]
+#[cfg(feature = "selftest")]
 #[doc(hidden)]
 #[allow(missing_docs)]
 pub mod samples;
 
 moe_core::export_api!();
 
-use moe_core::internal::{Codec, Integer, Quantizer, Simd, Source, View, bare_nibbles, nibbles};
+use moe_core::backend::{
+    Grouped, GroupedMatrix, GroupedTables, IntegerCode, KernelTable, QuantizeInto, Quantizer, Simd,
+    Source, View, bare_nibbles, nibbles,
+};
 use std::sync::LazyLock;
 
 /// The backend for int4 stored as `value + 8`, low nibble first, in integers of any width. Scales are `[N, groups]`.
@@ -34,37 +37,50 @@ impl Backend for K2 {
         view.require_symmetric()?;
         let codes = view.packed_codes(4)?;
         let (scales, group) = view.group_scales(view.transposed)?;
-        Source::new(&CODEC, codes).scaled(scales, [1, group], view.group_index)
+        let matrix = GroupedMatrix::new(codes).scaled(scales, [1, group], view.group_index)?;
+        Ok(TABLES.source(matrix))
     }
 }
 
 /// What `--quantize int4` makes.
 #[doc(hidden)]
-pub fn quantizer() -> Quantizer {
-    Quantizer::new(&CODEC, 32, 8)
+pub fn quantize_into() -> QuantizeInto {
+    QuantizeInto {
+        table: &TABLES.whole_steps,
+        quantizer: Quantizer {
+            bits: 4,
+            group: 32,
+            offset: 8,
+        },
+    }
 }
 
-static CODEC: LazyLock<Codec> =
-    LazyLock::new(|| Codec::new::<Symmetric>("k2").bytes::<Symmetric>());
+static TABLES: LazyLock<GroupedTables> = LazyLock::new(|| GroupedTables {
+    whole_steps: KernelTable::of::<Grouped<Symmetric>>("k2").bytes().build(),
+    by_16: KernelTable::of::<Grouped<Symmetric, 16>>("k2")
+        .bytes()
+        .build(),
+    by_8: KernelTable::of::<Grouped<Symmetric, 8>>("k2").build(),
+});
 
 struct Symmetric;
 
-impl Integer for Symmetric {
+impl IntegerCode for Symmetric {
     const BITS: usize = 4;
-    const FILL: i32 = 3;
-    const OFFSET: f32 = 8.0;
-    const PEAK: usize = 15;
+    const SIGNED_SHIFT: i32 = 3;
+    const UNSIGNED_OFFSET: f32 = 8.0;
+    const LARGEST_UNSIGNED: usize = 15;
 
     #[inline(always)]
-    fn unsigned<S: Simd>(s: S, words: S::V, half: usize) -> S::V {
-        bare_nibbles(s, words, half)
+    fn unsigned<S: Simd>(s: S, words: S::V, nibble: usize) -> S::V {
+        bare_nibbles(s, words, nibble)
     }
 
     #[inline(always)]
-    fn signed<S: Simd>(s: S, words: S::V, _: S::V, half: usize) -> S::V {
+    fn signed<S: Simd>(s: S, words: S::V, _: S::V, nibble: usize) -> S::V {
         const EIGHTFOLD: [i8; 16] = [
             -64, -56, -48, -40, -32, -24, -16, -8, 0, 8, 16, 24, 32, 40, 48, 56,
         ];
-        s.lookup_nibbles(EIGHTFOLD, nibbles(s, words, half))
+        s.lookup_nibbles(EIGHTFOLD, nibbles(s, words, nibble))
     }
 }

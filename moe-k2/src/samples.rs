@@ -2,14 +2,15 @@
 
 use crate::Dtype;
 use moe_core::compressed_tensors;
-use moe_core::testing::sample::{Grouped, Subject, Variant};
+use moe_core::internal::selftest::sample::{GroupedForm, Subject, Variant};
 
 pub fn subject() -> Subject {
     Subject {
         name: "k2",
         backend: &crate::K2,
-        codecs: vec![&crate::CODEC],
+        tables: crate::TABLES.all(),
         variants: VARIANTS,
+        input_multiple: 1,
     }
 }
 
@@ -32,11 +33,16 @@ const VARIANTS: &[Variant] = &[
         config: compressed_tensors!("pack-quantized", r#""num_bits":4,"group_size":16"#),
         make: |draw, shape| form(Dtype::I32, Dtype::F16, 16).make(draw, shape),
     },
+    Variant {
+        name: "k2-group-8",
+        config: compressed_tensors!("pack-quantized", r#""num_bits":4,"group_size":8"#),
+        make: |draw, shape| form(Dtype::I32, Dtype::BF16, 8).make(draw, shape),
+    },
 ];
 
-fn form(container: Dtype, scales: Dtype, group: usize) -> Grouped {
+fn form(container: Dtype, scales: Dtype, group: usize) -> GroupedForm {
     let tensors = [("weight_packed", container), ("weight_scale", scales)];
-    Grouped {
+    GroupedForm {
         bits: 4,
         tensors,
         group,

@@ -1,21 +1,30 @@
 //! The registry of backends, and the choice among them.
 
-use moe_core::internal::{Quantizer, Source, View, choose};
-use moe_core::{Backend, Dtype, Error, Packing, Result};
+use moe_core::backend::{Conventions, QuantizeInto, Source, View};
+use moe_core::internal::choose;
+use moe_core::{Backend, Dtype, Error, Result};
+
+/// One row of the registry.
+struct Registration {
+    /// The backend's feature. A scheme whose `format` is this name goes to the backend.
+    feature: &'static str,
+    /// `None` if this build lacks it.
+    backend: Option<&'static dyn Backend>,
+}
 
 /// Registers each backend by the name of its feature.
 macro_rules! register {
     ($($feature:literal $backend:ident::$name:ident,)*) => {
-        fn named(feature: &str) -> Option<&'static dyn Backend> {
-            match feature {
-                $(#[cfg(feature = $feature)] $feature => Some(&$backend::$name),)*
-                _ => None,
-            }
-        }
+        const REGISTRY: &[Registration] = &[$(
+            #[cfg(feature = $feature)]
+            Registration { feature: $feature, backend: Some(&$backend::$name) },
+            #[cfg(not(feature = $feature))]
+            Registration { feature: $feature, backend: None },
+        )*];
 
         /// The backends of this build.
-        #[cfg(feature = "testing")]
-        pub fn subjects() -> Vec<moe_core::testing::sample::Subject> {
+        #[cfg(feature = "selftest")]
+        pub fn subjects() -> Vec<crate::selftest::sample::Subject> {
             vec![$(#[cfg(feature = $feature)] $backend::samples::subject(),)*]
         }
     };
@@ -30,44 +39,57 @@ register! {
     "int8" moe_int8::Int8,
 }
 
-/// The backend that a projection's tensors call for. Its own checks then decide whether they are valid.
+/// The backend that a projection's tensors call for, where its config names no format. The backend's
+/// own checks then decide whether they are valid.
 fn feature_for(view: &View) -> Result<&'static str> {
-    let dtype = view.weight.dtype();
+    match view.weight.dtype() {
+        dtype if dtype.is_float() => Ok("bf16"),
+        Dtype::F8E4M3 | Dtype::F8E5M2 => Ok("fp8"),
+        _ => feature_for_integers(view),
+    }
+}
+
+fn feature_for_integers(view: &View) -> Result<&'static str> {
     let stated = view.stated;
-    let [rows, columns] = view.shape;
-    let bytes = view.weight.byte_count() / rows;
-    let power_scales = view
-        .scales
-        .is_some_and(|scales| matches!(scales.dtype(), Dtype::U8 | Dtype::F8E8M0));
-    // A row of one element can be as long in 4 bits as in 8.
-    let either = stated.bits.is_none() && (columns..=dtype.size()).contains(&bytes);
-    let eight_bits = stated
-        .bits
-        .map_or(bytes >= columns && !either, |bits| bits == 8);
-    let own_layout = !matches!(stated.packing, Packing::Plain | Packing::CompressedTensors);
-    Ok(match dtype {
-        _ if dtype.is_float() => "bf16",
-        Dtype::F8E4M3 | Dtype::F8E5M2 => "fp8",
-        _ if stated
-            .bits
-            .is_some_and(|bits| bits != 4 && (bits != 8 || own_layout)) =>
-        {
-            let (name, bits) = (view.weight.name(), stated.bits.unwrap_or(0));
-            return Err(Error::unsupported(format_args!(
+    match (stated.bits, view.has_plain_order()) {
+        (None | Some(4), false) => return Ok("awq"),
+        (None | Some(4 | 8), true) => {}
+        (Some(bits), _) => {
+            let name = view.weight.name();
+            let message = format!(
                 "{name}: {bits}-bit {:?} weights are not supported",
                 stated.packing
-            )));
+            );
+            return Err(Error::unsupported(message));
         }
-        _ if own_layout => "awq",
-        Dtype::U8 if eight_bits && stated.float == Some(true) => "fp8",
-        _ if eight_bits => "int8",
-        _ if power_scales || stated.float == Some(true) => "mxfp4",
-        _ if view.require_symmetric().is_err() => "awq",
-        _ if either => {
-            return Err(view.refuse("bits", "a stated number", "a row that fits both 4 and 8"));
-        }
-        _ => "k2",
-    })
+    }
+    let dtype = view.weight.dtype();
+    let [rows, columns] = view.shape;
+    let row_bytes = view.weight.byte_count() / rows;
+    // A row of one element can be as long in 4 bits as in 8.
+    let fits_both = stated.bits.is_none() && (columns..=dtype.size()).contains(&row_bytes);
+    let has_8_bits = stated
+        .bits
+        .map_or(row_bytes >= columns && !fits_both, |bits| bits == 8);
+    let has_float_codes = stated.float == Some(true);
+    let has_power_scales = view
+        .scales
+        .is_some_and(|scales| matches!(scales.dtype(), Dtype::U8 | Dtype::F8E8M0));
+    if has_8_bits {
+        Ok(if dtype == Dtype::U8 && has_float_codes {
+            "fp8"
+        } else {
+            "int8"
+        })
+    } else if has_power_scales || has_float_codes {
+        Ok("mxfp4")
+    } else if !view.is_symmetric()? {
+        Ok("awq")
+    } else if fits_both {
+        Err(view.refuse("bits", "a stated number", "a row that fits both 4 and 8"))
+    } else {
+        Ok("k2")
+    }
 }
 
 /// A format that float or FP8 experts can be turned into as they load. It parses from `int8` or `int4`.
@@ -104,7 +126,7 @@ impl AnyFormat {
         Self::default()
     }
 
-    /// Quantizes the routed experts as they load, which loses accuracy. A shared expert is kept as it is.
+    /// Quantizes routed experts and dense layers as they load, which loses accuracy. A shared expert is kept as it is.
     pub fn quantize(self, quantize: impl Into<Option<Quantize>>) -> Self {
         Self {
             quantize: quantize.into(),
@@ -120,28 +142,33 @@ fn compiled_out(what: impl std::fmt::Display, feature: &str) -> Error {
 
 impl Backend for AnyFormat {
     fn read<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>> {
-        if let (Some(quantize), None) = (self.quantize, self.quantizer()) {
-            return Err(compiled_out(
-                "quantizing",
-                if quantize == Quantize::Int8 {
-                    "int8"
-                } else {
-                    "k2"
-                },
-            ));
+        if let (Some(quantize), None) = (self.quantize, self.quantize_into()) {
+            let feature = if quantize == Quantize::Int8 {
+                "int8"
+            } else {
+                "k2"
+            };
+            return Err(compiled_out("quantizing", feature));
         }
-        let feature = feature_for(view)?;
-        named(feature)
-            .ok_or_else(|| compiled_out(view.weight.name(), feature))?
-            .read(view)
+        let feature = view.stated.format.map_or_else(|| feature_for(view), Ok)?;
+        let row = REGISTRY.iter().find(|row| row.feature == feature);
+        match row.and_then(|row| row.backend) {
+            Some(backend) => backend.read(view),
+            None => Err(compiled_out(view.weight.name(), feature)),
+        }
     }
 
-    fn quantizer(&self) -> Option<Quantizer> {
+    fn conventions(&self) -> Vec<&'static Conventions> {
+        let backends = REGISTRY.iter().filter_map(|row| row.backend);
+        backends.flat_map(|backend| backend.conventions()).collect()
+    }
+
+    fn quantize_into(&self) -> Option<QuantizeInto> {
         match self.quantize {
             #[cfg(feature = "int8")]
-            Some(Quantize::Int8) => Some(moe_int8::quantizer()),
+            Some(Quantize::Int8) => Some(moe_int8::quantize_into()),
             #[cfg(feature = "k2")]
-            Some(Quantize::Int4) => Some(moe_k2::quantizer()),
+            Some(Quantize::Int4) => Some(moe_k2::quantize_into()),
             _ => None,
         }
     }

@@ -1,9 +1,9 @@
-//! Loading one layer of a model, in the phases of `moe-core`.
+//! Loading one layer of a model, in the stages of `moe-core`.
 
 use crate::block::Block;
-use crate::layer::Routing;
+use crate::routing::{Routing, logits_layer};
 use crate::{AnyFormat, Layer, Model, Quantize};
-use moe_core::internal::{Linear, reserve};
+use moe_core::internal::reserve;
 use moe_core::{Checked, Config, Error, Options, Result, Tensor};
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -104,7 +104,7 @@ impl<'a> LayerBuilder<'a> {
             ));
         }
         let (weight, bias) = block.router()?;
-        let logits = Linear::new(&weight, bias.as_ref(), [experts, hidden])?;
+        let logits = logits_layer(&weight, bias, [experts, hidden], plan.router_options())?;
         let table = model
             .hash_layers
             .contains(&self.index)
@@ -118,12 +118,13 @@ impl<'a> LayerBuilder<'a> {
                     .to_finite()?,
             );
         }
-        let (mut weights, mut shared_gate) = (block.routed()?, None);
+        let mut weights = block.routed()?;
+        let mut shared_gate = None;
         if let Some(shared) = self.shared.then(|| block.shared()).transpose()?.flatten() {
             weights = weights.shared(shared, model.shared_width);
             shared_gate = block
                 .shared_gate()?
-                .map(|gate| Linear::new(&gate, None, [1, hidden]))
+                .map(|gate| logits_layer(&gate, None, [1, hidden], plan.router_options()))
                 .transpose()?;
         }
         let router = rule.isa(plan.isa()).build()?;
@@ -132,7 +133,6 @@ impl<'a> LayerBuilder<'a> {
             router,
             table,
             shared_gate,
-            experts,
             top_k: model.top_k(),
         };
         Ok(CheckedLayer {
@@ -193,7 +193,13 @@ impl<'a> CheckedLayer<'a> {
 
     /// Bytes of [`Workspace`](crate::Workspace) that a batch of `tokens` needs, the router's share included.
     pub fn scratch_bytes(&self, tokens: usize) -> usize {
-        self.experts.scratch_bytes(self.routing.chunk(tokens)) + self.routing.scratch_bytes(tokens)
+        let chunk = self.routing.chunk(tokens);
+        // The router's product and the experts take turns at one scratch.
+        let of_products = self
+            .experts
+            .scratch_bytes(chunk)
+            .max(self.routing.logits.scratch_bytes(chunk));
+        of_products + self.routing.result_bytes(tokens)
     }
 
     /// See [`Checked::load`].

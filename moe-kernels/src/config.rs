@@ -1,7 +1,8 @@
 //! What a model's `config.json` says of its MoE layers, read through its family's row.
 
 use crate::family::{FAMILIES, Family, Setting, Shared, Sparse};
-use moe_core::internal::{Settings, limits};
+use moe_core::backend::Settings;
+use moe_core::internal::limits;
 use moe_core::{Activation, Error, Result};
 use moe_router::{Rule, Scoring};
 

@@ -26,6 +26,11 @@ mod config;
 mod family;
 mod layer;
 mod model;
+mod routing;
+#[cfg(feature = "selftest")]
+#[doc(hidden)]
+#[allow(missing_docs)]
+pub mod selftest;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 #[allow(missing_docs)]
@@ -36,7 +41,7 @@ pub use builder::{CheckedLayer, LayerBuilder};
 pub use layer::Layer;
 pub use model::Model;
 #[doc(hidden)]
-pub use moe_core::internal;
+pub use moe_core::{backend, internal};
 pub use moe_router::{Router, Rule, Scoring};
 
 moe_core::export_api!();

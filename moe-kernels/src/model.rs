@@ -1,10 +1,10 @@
 //! A released model, before any of its layers is loaded.
 
-use crate::LayerBuilder;
 use crate::config::{activation, family, hash_layers, rule, shared_width, sparse};
 use crate::family::Family;
+use crate::{AnyFormat, LayerBuilder};
 use moe_core::internal::limits;
-use moe_core::{Activation, Checkpoint, Error, Result};
+use moe_core::{Activation, Backend, Checkpoint, Error, Result};
 use moe_router::Rule;
 use std::path::Path;
 
@@ -28,7 +28,7 @@ pub struct Model {
 impl Model {
     /// Opens a model's folder.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
-        let checkpoint = Checkpoint::open(folder)?;
+        let checkpoint = Checkpoint::open_with(folder.as_ref(), &AnyFormat::new().conventions())?;
         let config = checkpoint.settings();
         let family = family(config)?;
         let layers = config.size(&["num_hidden_layers"], limits::LAYERS)?;

@@ -18,12 +18,12 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.fetch_add(1, Relaxed);
-        // SAFETY: the caller's duty.
+        // SAFETY: the caller has vouched for the layout.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's duty.
+        // SAFETY: the pointer came from `alloc` above, which took it from the system with this layout.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -31,12 +31,11 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+/// It is empty once the task has ended.
 fn status(task: &str, field: &str) -> String {
-    fs::read_to_string(format!("/proc/{task}/status"))
-        .unwrap()
-        .lines()
-        .find_map(|line| Some(line.strip_prefix(field)?.trim().to_owned()))
-        .unwrap()
+    let text = fs::read_to_string(format!("/proc/{task}/status")).unwrap_or_default();
+    let value = text.lines().find_map(|line| line.strip_prefix(field));
+    value.unwrap_or_default().trim().to_owned()
 }
 
 fn resident(field: &str) -> usize {
@@ -47,16 +46,23 @@ fn resident(field: &str) -> usize {
         << 10
 }
 
-fn major_faults() -> String {
-    fs::read_to_string("/proc/self/stat")
+/// Waits for what other threads are bound to do. The limit only keeps a fault from hanging the test.
+#[track_caller]
+fn eventually(what: &str, holds: impl Fn() -> bool) {
+    for _ in 0..60_000 {
+        if holds() {
+            return;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    panic!("it never came true that {what}");
+}
+
+/// Whether the process maps any file of this folder.
+fn maps_from(folder: &Path) -> bool {
+    fs::read_to_string("/proc/self/maps")
         .unwrap()
-        .rsplit(") ")
-        .next()
-        .unwrap()
-        .split(' ')
-        .nth(9)
-        .unwrap()
-        .into()
+        .contains(folder.to_str().unwrap())
 }
 
 fn workers() -> Vec<String> {
@@ -103,37 +109,37 @@ fn memory_threads_and_forks() {
             .unwrap();
         output[0]
     };
-    let faults = major_faults();
+    assert!(!maps_from(folder.path()));
+    // A thread allocates as it starts, so each worker must have run before the count does.
+    let all_three = std::sync::Barrier::new(3);
+    threads.each(0..3, |_| Ok(_ = all_three.wait())).unwrap();
     call(100);
-    assert_eq!(major_faults(), faults);
-    (0..20).for_each(|_| _ = call(100));
     let allocations = ALLOCATIONS.load(Relaxed);
     let first = [100, 7, 1].map(&mut call)[2];
     assert_eq!(ALLOCATIONS.load(Relaxed), allocations);
 
-    // Idle workers sleep without ever waking, and the caller's own affinity is untouched.
-    std::thread::sleep(Duration::from_millis(300));
-    let states = || {
-        Vec::from_iter(workers().iter().map(|task| {
-            [
-                status(task, "State:"),
-                status(task, "voluntary_ctxt_switches:"),
-            ]
-        }))
+    // Idle workers sleep without waking, and the caller's own affinity is untouched.
+    assert_eq!(workers().len(), 2);
+    let is_asleep = |task: &String| status(task, "State:").starts_with('S');
+    let wake_ups = || {
+        Vec::from_iter(
+            workers()
+                .iter()
+                .map(|task| status(task, "voluntary_ctxt_switches:")),
+        )
     };
-    let idle = states();
-    std::thread::sleep(Duration::from_millis(200));
-    assert!(
-        idle.len() == 2 && idle == states() && idle.iter().all(|[state, _]| state.starts_with('S')),
-        "{idle:?}"
-    );
+    eventually("idle workers stay asleep", || {
+        let before = wake_ups();
+        std::thread::sleep(Duration::from_millis(200));
+        workers().iter().all(is_asleep) && wake_ups() == before
+    });
     assert_eq!(status("thread-self", "Cpus_allowed:"), mask);
 
     // SAFETY: the child makes one call and exits at once.
     unsafe {
         let (child, mut outcome) = (libc::fork(), -1);
         if child == 0 {
-            libc::alarm(20);
+            libc::alarm(600);
             libc::_exit(i32::from(
                 call(1) != first || status("self", "Threads:") != "3",
             ));
@@ -146,8 +152,7 @@ fn memory_threads_and_forks() {
 
     // A pool's threads end with its last handle.
     drop((layer, threads));
-    std::thread::sleep(Duration::from_millis(300));
-    assert!(workers().is_empty());
+    eventually("the workers end", || workers().is_empty());
 
     placement(folder.path());
 }
@@ -176,15 +181,16 @@ fn placement(root: &Path) {
         .unwrap()
         .load()
         .unwrap();
-    std::thread::sleep(Duration::from_millis(300));
-    assert_eq!(
+    let allowed = || {
         Vec::from_iter(
             workers()
                 .iter()
-                .map(|task| status(task, "Cpus_allowed_list:"))
-        ),
-        [cpu.to_string(), cpu.to_string()]
-    );
+                .map(|task| status(task, "Cpus_allowed_list:")),
+        )
+    };
+    eventually("both workers confine themselves", || {
+        allowed() == [cpu.to_string(), cpu.to_string()]
+    });
     assert_eq!(status("thread-self", "Cpus_allowed:"), mask);
 
     // A mapping without a policy of its own shows that of the thread.

@@ -15,14 +15,16 @@
 //! # Ok::<(), moe_mxfp4::Error>(())
 //! ```
 
-#[cfg(feature = "testing")]
+#[cfg(feature = "selftest")]
 #[doc(hidden)]
 #[allow(missing_docs)]
 pub mod samples;
 
 moe_core::export_api!();
 
-use moe_core::internal::{Codec, Grid, Integer, Simd, Source, View, nibbles};
+use moe_core::backend::{
+    CodeView, Grouped, GroupedMatrix, IntegerCode, KernelTable, Simd, Source, View, nibbles,
+};
 use std::sync::LazyLock;
 
 /// The backend for codes `[N, K/2]` or `[N, K/32, 16]`, low nibble first, with scales `[N, K/32]` in `U8` or `F8_E8M0`.
@@ -33,7 +35,8 @@ const GROUP: usize = 32;
 
 impl Backend for Mxfp4 {
     fn read<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>> {
-        let (scales, [rows, columns]) = (view.required_scales()?, view.shape);
+        let scales = view.required_scales()?;
+        let [rows, columns] = view.shape;
         if let Some(group) = view.stated.group.filter(|&group| group != GROUP) {
             return Err(view.refuse("group size", GROUP, group));
         }
@@ -50,42 +53,40 @@ impl Backend for Mxfp4 {
             transposed: view.transposed && blocks.is_none(),
             ..*view
         };
-        let scales = Grid::plain(scales, [rows, columns.div_ceil(GROUP)], view.transposed)?;
-        Source::new(&CODEC, view.packed_codes(4)?).scaled(scales, [1, GROUP], None)
+        let scales = CodeView::plain(scales, [rows, columns.div_ceil(GROUP)], view.transposed)?;
+        let codes = GroupedMatrix::new(view.packed_codes(4)?);
+        Ok(Source::new(&TABLE, codes.scaled(scales, [1, GROUP], None)?))
     }
 }
 
-static CODEC: LazyLock<Codec> = LazyLock::new(|| {
-    Codec::new::<E2m1>("mxfp4")
-        .bytes::<E2m1>()
-        .looked_up::<E2m1>()
+static TABLE: LazyLock<KernelTable> = LazyLock::new(|| {
+    KernelTable::of::<Grouped<E2m1>>("mxfp4")
+        .bytes()
+        .looked_up()
+        .build()
 });
 
 /// Twice an E2M1 value is an integer from -12 to 12.
 struct E2m1;
 
-impl Integer for E2m1 {
+impl IntegerCode for E2m1 {
     const BITS: usize = 4;
-    const FILL: i32 = 4;
-    const UNIT: f32 = 2.0;
-    const OFFSET: f32 = 12.0;
-    const PEAK: usize = 24;
+    const SIGNED_SHIFT: i32 = 4;
+    const UNSIGNED_SCALE: f32 = 2.0;
+    const UNSIGNED_OFFSET: f32 = 12.0;
+    const LARGEST_UNSIGNED: usize = 24;
 
     #[inline(always)]
-    fn unsigned<S: Simd>(s: S, words: S::V, half: usize) -> S::V {
-        s.lookup_nibbles(
-            [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0],
-            nibbles(s, words, half),
-        )
+    fn unsigned<S: Simd>(s: S, words: S::V, nibble: usize) -> S::V {
+        const TWICE_PLUS_12: [i8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
+        s.lookup_nibbles(TWICE_PLUS_12, nibbles(s, words, nibble))
     }
 
     #[inline(always)]
-    fn signed<S: Simd>(s: S, words: S::V, _: S::V, half: usize) -> S::V {
-        s.lookup_nibbles(
-            [
-                0, 8, 16, 24, 32, 48, 64, 96, 0, -8, -16, -24, -32, -48, -64, -96,
-            ],
-            nibbles(s, words, half),
-        )
+    fn signed<S: Simd>(s: S, words: S::V, _: S::V, nibble: usize) -> S::V {
+        const SIXTEENFOLD: [i8; 16] = [
+            0, 8, 16, 24, 32, 48, 64, 96, 0, -8, -16, -24, -32, -48, -64, -96,
+        ];
+        s.lookup_nibbles(SIXTEENFOLD, nibbles(s, words, nibble))
     }
 }

@@ -2,14 +2,15 @@
 
 use crate::Dtype;
 use moe_core::compressed_tensors;
-use moe_core::testing::sample::{Grouped, Subject, Variant};
+use moe_core::internal::selftest::sample::{GroupedForm, Subject, Variant};
 
 pub fn subject() -> Subject {
     Subject {
         name: "mxfp4",
         backend: &crate::Mxfp4,
-        codecs: vec![&crate::CODEC],
+        tables: vec![&crate::TABLE],
         variants: VARIANTS,
+        input_multiple: 1,
     }
 }
 
@@ -35,7 +36,7 @@ const VARIANTS: &[Variant] = &[
 
 const SIZES: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 
-fn form(tensors: [(&'static str, Dtype); 2]) -> Grouped {
+fn form(tensors: [(&'static str, Dtype); 2]) -> GroupedForm {
     let encode = |value: f32| {
         SIZES[1..]
             .iter()
@@ -44,7 +45,7 @@ fn form(tensors: [(&'static str, Dtype); 2]) -> Grouped {
             | u32::from(value < 0.0) << 3
     };
     let decode = |code: u32| SIZES[code as usize % 8] * if code < 8 { 1.0 } else { -1.0 };
-    Grouped {
+    GroupedForm {
         bits: 4,
         tensors,
         group: 32,

@@ -1,46 +1,20 @@
 //! Tensors borrowed through DLPack.
-//!
-//! The capsule is held but never consumed, so its producer frees the tensor when the capsule goes.
 #![allow(unsafe_code)]
 
 use crate::Raise;
-use moe_kernels::internal::{Floats, FloatsMut};
+use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDeviceType};
+use dlpark::python::{ImportedDlpack, from_dlpack};
+use dlpark::{DlpackFlags, TensorRef};
+use moe_kernels::internal::{FloatSlice, FloatSliceMut};
 use moe_kernels::{Dtype, Tensor};
 use pyo3::exceptions::{PyTypeError, PyValueError};
-use pyo3::{ffi, prelude::*};
+use pyo3::prelude::*;
 use std::fmt::Display;
-
-/// `DLTensor`, which also starts a `DLManagedTensor`.
-#[repr(C)]
-struct Description {
-    data: usize,
-    device: [i32; 2],
-    dimensions: i32,
-    code: u8,
-    bits: u8,
-    lanes: u16,
-    shape: *const i64,
-    strides: *const i64,
-    offset: usize,
-}
-
-/// `DLManagedTensorVersioned`.
-#[repr(C)]
-struct Versioned {
-    version: [u32; 2],
-    manager: [usize; 2],
-    flags: u64,
-    description: Description,
-}
-
-/// The flags for a tensor that is read-only, and for one that is a copy.
-const NOT_WRITABLE: u64 = 1 | 2;
-/// The device types for ordinary and for pinned host memory.
-const HOST: [i32; 2] = [1, 3];
 
 #[pyclass(frozen)]
 pub struct Array {
-    _capsule: Py<PyAny>,
+    /// Keeps the memory alive.
+    _imported: ImportedDlpack,
     name: String,
     dtype: Dtype,
     #[pyo3(get)]
@@ -57,102 +31,9 @@ impl Array {
     /// `dtype` names the true type of a tensor that its library can export only as integers.
     #[new]
     fn new(capsule: Bound<PyAny>, name: String, dtype: Option<&str>) -> PyResult<Self> {
-        let pointer = |kind: &std::ffi::CStr| {
-            // SAFETY: both calls take any object, and the second follows only on the first's success.
-            unsafe {
-                (ffi::PyCapsule_IsValid(capsule.as_ptr(), kind.as_ptr()) == 1)
-                    .then(|| ffi::PyCapsule_GetPointer(capsule.as_ptr(), kind.as_ptr()))
-            }
-        };
-        // SAFETY: by the protocol, a capsule of either name points to that record for as long as it lives.
-        let (tensor, flags) = unsafe {
-            match (
-                pointer(c"dltensor_versioned").map(|to| &*to.cast::<Versioned>()),
-                pointer(c"dltensor"),
-            ) {
-                (Some(managed), _) if managed.version[0] == 1 => {
-                    (&managed.description, managed.flags)
-                }
-                (_, Some(managed)) => (&*managed.cast::<Description>(), 0),
-                _ => {
-                    return Err(PyTypeError::new_err(format!(
-                        "{name}: expected a DLPack capsule of version 0 or 1"
-                    )));
-                }
-            }
-        };
-        if !HOST.contains(&tensor.device[0]) {
-            return Err(PyValueError::new_err(format!(
-                "{name}: expected a CPU tensor, found DLPack device type {}",
-                tensor.device[0]
-            )));
-        }
-        let kind = ["I", "U", "F", "?", "BF", "complex", "U"]
-            .get(usize::from(tensor.code))
-            .unwrap_or(&"?");
-        let stored = format!(
-            "{kind}{}",
-            usize::from(tensor.bits) * usize::from(tensor.lanes)
-        );
-        let parsed = stored
-            .parse::<Dtype>()
-            .ok()
-            .zip(dtype.unwrap_or(&stored).parse::<Dtype>().ok());
-        let dtype = parsed
-            .filter(|(stored, stated)| stored.size() == stated.size())
-            .map(|(_, stated)| stated);
-        let dtype = dtype.ok_or_else(|| {
-            PyTypeError::new_err(format!(
-                "{name}: expected floats or integers, found {stored}"
-            ))
-        })?;
-        let axes = 0..tensor.dimensions.max(0) as usize;
-        // SAFETY: the shape has an entry for each dimension.
-        let shape: Vec<_> = axes
-            .clone()
-            .map(|axis| unsafe { *tensor.shape.add(axis) }.max(0) as usize)
-            .collect();
-        let stride = |axis: usize| match shape[axis] {
-            1 => Ok(0),
-            // SAFETY: so have the strides, which are read only if they are not null.
-            _ => usize::try_from(unsafe { *tensor.strides.add(axis) }),
-        };
-        let strides = if tensor.strides.is_null() || shape.contains(&0) {
-            Ok(row_major(&shape))
-        } else {
-            axes.map(stride).collect()
-        };
-        let strides = strides.map_err(|_| {
-            PyValueError::new_err(format!(
-                "{name}: expected strides of 0 or more, found a negative one"
-            ))
-        })?;
-        let last: usize = shape
-            .iter()
-            .zip(&strides)
-            .map(|(len, stride)| len.saturating_sub(1) * stride)
-            .sum();
-        let span = if shape.contains(&0) {
-            0
-        } else {
-            (last + 1) * dtype.size()
-        };
-        let address = tensor.data + tensor.offset;
-        let writable = flags & NOT_WRITABLE == 0;
-        if span > 0 && tensor.data == 0 {
-            return Err(PyValueError::new_err(format!(
-                "{name}: the tensor has no memory"
-            )));
-        }
-        Ok(Self {
-            _capsule: capsule.unbind(),
-            name,
-            dtype,
-            shape,
-            strides,
-            address,
-            span,
-            writable,
+        Self::import(&capsule, &name, dtype).map_err(|error| {
+            let py = capsule.py();
+            PyErr::from_type(error.get_type(py), format!("{name}: {}", error.value(py)))
         })
     }
 
@@ -168,7 +49,93 @@ fn row_major(shape: &[usize]) -> Vec<usize> {
         .collect()
 }
 
+/// The type of a tensor's elements, or the `stated` one of the same size.
+fn element_type(stored: DLDataType, stated: Option<&str>) -> PyResult<Dtype> {
+    let kind = match stored.code {
+        DLDataTypeCode::INT => "I",
+        DLDataTypeCode::UINT | DLDataTypeCode::BOOL => "U",
+        DLDataTypeCode::FLOAT => "F",
+        DLDataTypeCode::BFLOAT => "BF",
+        DLDataTypeCode::COMPLEX => "complex",
+        _ => "?",
+    };
+    let stored = format!(
+        "{kind}{}",
+        usize::from(stored.bits) * usize::from(stored.lanes)
+    );
+    match (
+        stored.parse::<Dtype>(),
+        stated.unwrap_or(&stored).parse::<Dtype>(),
+    ) {
+        (Ok(stored), Ok(stated)) if stored.size() == stated.size() => Ok(stated),
+        _ => Err(PyTypeError::new_err(format!(
+            "expected floats or integers, found {stored}"
+        ))),
+    }
+}
+
+/// In elements. The stride of a dimension that has one index means nothing, and may be anything.
+fn strides_of(tensor: &TensorRef, shape: &[usize]) -> PyResult<Vec<usize>> {
+    let Some(strides) = tensor.strides().filter(|_| tensor.num_elements() > 0) else {
+        return Ok(row_major(shape));
+    };
+    let stride = |(&len, &stride): (&usize, &i64)| {
+        if len == 1 {
+            Ok(0)
+        } else {
+            usize::try_from(stride)
+        }
+    };
+    let strides: Result<_, _> = shape.iter().zip(strides).map(stride).collect();
+    strides
+        .map_err(|_| PyValueError::new_err("expected strides of 0 or more, found a negative one"))
+}
+
 impl Array {
+    fn import(capsule: &Bound<PyAny>, name: &str, dtype: Option<&str>) -> PyResult<Self> {
+        let imported = from_dlpack(capsule.as_borrowed(), None, None)?;
+        let tensor = imported
+            .validate()
+            .map_err(|cause| PyValueError::new_err(cause.to_string()))?;
+        let device = tensor.device().device_type;
+        if ![DLDeviceType::CPU, DLDeviceType::CUDAHOST].contains(&device) {
+            let message = format!(
+                "expected a CPU tensor, found DLPack device type {}",
+                device.0
+            );
+            return Err(PyValueError::new_err(message));
+        }
+        let is_empty = tensor.num_elements() == 0;
+        if !is_empty && tensor.data_ptr().is_null() {
+            return Err(PyValueError::new_err("the tensor has no memory"));
+        }
+        let dtype = element_type(tensor.dtype(), dtype)?;
+        let shape: Vec<_> = tensor.shape().iter().map(|&len| len as usize).collect();
+        let strides = strides_of(&tensor, &shape)?;
+        let offsets = shape
+            .iter()
+            .zip(&strides)
+            .map(|(len, stride)| len.saturating_sub(1) * stride);
+        let span = if is_empty {
+            0
+        } else {
+            (offsets.sum::<usize>() + 1) * dtype.size()
+        };
+        Ok(Self {
+            name: name.into(),
+            dtype,
+            shape,
+            strides,
+            address: tensor.data_ptr().expose_provenance() + tensor.byte_offset() as usize,
+            span,
+            // What is written to a copy would be lost.
+            writable: !imported
+                .flags()
+                .intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED),
+            _imported: imported,
+        })
+    }
+
     pub fn wrong(&self, expected: impl Display, found: impl std::fmt::Debug) -> PyErr {
         PyValueError::new_err(format!(
             "{}: expected {expected}, found {found:?}",
@@ -184,12 +151,12 @@ impl Array {
     }
 
     /// Where the elements start. An empty tensor may have no address, so it is given an aligned one.
-    pub fn start(&self) -> *mut u8 {
+    fn start(&self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(if self.span == 0 { 64 } else { self.address })
     }
 
     fn bytes(&self) -> &[u8] {
-        // SAFETY: the capsule keeps this memory alive. As with any array library, the caller must not change or
+        // SAFETY: `_imported` keeps this memory alive. As with any array library, the caller must not change or
         // resize a tensor from another thread during a call.
         unsafe { std::slice::from_raw_parts(self.start(), self.span) }
     }
@@ -225,8 +192,8 @@ impl Array {
         Ok(self.bytes())
     }
 
-    pub fn floats(&self) -> PyResult<Floats<'_>> {
-        Floats::from_bytes(self.dtype, self.dense()?)
+    pub fn floats(&self) -> PyResult<FloatSlice<'_>> {
+        FloatSlice::from_bytes(self.dtype, self.dense()?)
             .ok_or_else(|| self.wrong_type("F32, BF16 or F16"))
     }
 
@@ -237,18 +204,18 @@ impl Array {
         if !self.writable {
             return Err(self.wrong("a writable tensor", format_args!("a read-only one")));
         }
-        if let Some(other) = others.iter().find(|other| {
-            self.address.max(other.address)
-                < (self.address + self.span).min(other.address + other.span)
-        }) {
+        let end = |array: &Self| array.address + array.span;
+        let overlaps = |other: &&&Self| self.address.max(other.address) < end(self).min(end(other));
+        if let Some(other) = others.iter().find(overlaps) {
             return Err(self.wrong("memory of its own", format_args!("that of {}", other.name)));
         }
-        // SAFETY: as in `bytes`; and callers list every other tensor that they hold a slice of.
+        // SAFETY: `_imported` keeps this memory alive, and it is writable. Callers list every other tensor
+        // that they hold a slice of, and none of those overlaps it.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.start(), self.span) })
     }
 
-    pub fn floats_mut(&self, others: &[&Self]) -> PyResult<FloatsMut<'_>> {
-        FloatsMut::from_bytes(self.dtype, self.output(others)?)
+    pub fn floats_mut(&self, others: &[&Self]) -> PyResult<FloatSliceMut<'_>> {
+        FloatSliceMut::from_bytes(self.dtype, self.output(others)?)
             .ok_or_else(|| self.wrong_type("F32, BF16 or F16"))
     }
 

@@ -11,6 +11,7 @@
 
 mod array;
 mod handoff;
+mod linear;
 mod model;
 mod pack;
 mod router;
@@ -43,7 +44,8 @@ mod _native {
     #[pymodule_export]
     use crate::{
         array::Array,
-        handoff::{Station, callbacks, drain, stop},
+        handoff::{Mask, Registration, callbacks, drain, stop},
+        linear::Linear,
         model::Model,
         pack::pack,
         router::grouped_topk,

@@ -3,8 +3,8 @@
 use crate::run::{Experts, Layer};
 use crate::spec::{Options, Spec};
 use crate::{Raise, array::Array};
-use moe_kernels::AnyFormat;
-use moe_kernels::internal::dequantize;
+use moe_kernels::internal::{KernelChoice, MatrixPlan};
+use moe_kernels::{AnyFormat, Isa, Precision};
 use pyo3::prelude::*;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -97,12 +97,15 @@ impl Model {
             return Err(output.wrong("a matrix of F32", &output.shape));
         };
         py.detach(|| {
-            dequantize(
+            let projection = self.0.checkpoint().projection(name)?;
+            let mut kernels = KernelChoice::new(Isa::Auto, Precision::Accurate)?;
+            MatrixPlan::new(
                 &AnyFormat::new(),
-                &self.0.checkpoint().projection(name)?,
+                &projection,
                 [rows, columns],
-                values,
-            )
+                &mut kernels,
+            )?
+            .dequantize(values)
         })
         .raise()
     }

@@ -20,13 +20,11 @@ fn tokens(hidden: &Array, width: usize) -> PyResult<usize> {
 }
 
 /// Packed bytes, the instruction set, the error of quantizing, the cache's notes, and why it could not be saved.
-type Facts = (usize, String, Option<f64>, Vec<String>, Option<String>);
+pub type Facts = (usize, String, Option<f64>, Vec<String>, Option<String>);
 
 fn facts(experts: &moe_kernels::Experts) -> Facts {
-    let (notes, failure) = (
-        experts.cache_notes().to_vec(),
-        experts.cache_failure().map(ToString::to_string),
-    );
+    let notes = experts.cache_notes().to_vec();
+    let failure = experts.cache_failure().map(ToString::to_string);
     (
         experts.weight_bytes(),
         experts.isa().to_string(),

@@ -65,10 +65,12 @@ impl Spec {
                 set("limit", limit)
             }
             Activation::SwigluOai { alpha, limit } => {
-                _ = (set("alpha", alpha), set("limit", limit))
+                set("alpha", alpha);
+                set("limit", limit);
             }
             Activation::Situ { beta, linear_beta } => {
-                _ = (set("beta", beta), set("linear_beta", linear_beta))
+                set("beta", beta);
+                set("linear_beta", linear_beta);
             }
             _ => {}
         }

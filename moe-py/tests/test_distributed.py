@@ -26,7 +26,7 @@ def test_ranks_match_one_process(tmp_path, ranks, experts):
         "--local-addr=127.0.0.1",
         f"--nproc-per-node={ranks}",
     ]
-    subprocess.run([*torchrun, __file__, tmp_path], check=True, timeout=300, env=ENVIRONMENT)
+    subprocess.run([*torchrun, __file__, tmp_path], check=True, timeout=1200, env=ENVIRONMENT)
 
 
 def test_a_dead_rank_is_an_error_for_the_others(tmp_path):

@@ -133,8 +133,9 @@ def test_layer_options(tmp_path):
         *(Layer.from_pretrained(str(tmp_path), 0, **options) for _ in "12"),
     )
     assert second.cache_notes[0].startswith("cache hit") and torch.equal(first(x), second(x))
+    # The peak of 128 normal values is about 2.7, so rounding errs by 2.7 / 128 / sqrt(12), less what the search saves.
     assert (
-        0 < first.weight_error < 0.01
+        0.005 < first.weight_error < 0.0062
         and first.nbytes < 0.7 * exact.nbytes
         and error(first(x), exact(x).double()) < 0.02
     )

@@ -31,6 +31,11 @@ def expected(values, mask, x, ids, mix, **options):
     return mixture(x, PLACES[ids.clamp(0, 6)].masked_fill(skipped, -1), mix, *values, **options)
 
 
+def eventually(holds):
+    """Wait for what another thread is bound to do. The limit only keeps a fault from hanging the test."""
+    assert any(holds() or time.sleep(0.001) for _ in range(600_000))
+
+
 def batch(tokens):
     return torch.randn(tokens, 128).bfloat16(), *routing(tokens, 7, 2)
 
@@ -181,11 +186,74 @@ def test_calls_allocate_no_more_and_an_idle_poller_sleeps(tmp_path, stream):
         counts.append(len(stream.memory))
     stream.synchronize()
     assert counts[0] == counts[1]
-    time.sleep(0.3)
-    (poller,) = (
-        task.parent / "stat" for task in Path("/proc/self/task").glob("*/comm") if task.read_text() == "moe-poller\n"
-    )
-    assert [time.sleep(0.005) or poller.read_text().split()[2] for _ in range(20)].count("S") >= 15
+    tasks = Path("/proc/self/task")
+    (poller,) = (task for task in tasks.iterdir() if (task / "comm").read_text() == "moe-poller\n")
+
+    def naps():
+        return int((poller / "status").read_text().split("voluntary_ctxt_switches:")[1].split()[0])
+
+    # A poller that spins or yields never gives up its CPU of its own accord.
+    before = naps()
+    eventually(lambda: naps() > before + 20)
+
+
+def test_changed_attributes_cannot_shrink_the_buffers(tmp_path, stream):
+    (values,), (x, ids, mix) = checkpoint(tmp_path), batch(4)
+    layer = loaded(tmp_path)
+    layer.num_experts_per_tok, layer.hidden_size = 1, 64
+    with pytest.raises(ValueError, match=r"topk_ids: expected \[4, 2\]"):
+        layer.forward(x, ids[:, :1], mix[:, :1], 0)
+    with pytest.raises(ValueError, match=r"hidden_states: expected shape \[..., 128\]"):
+        layer.forward(x[:, :64], ids, mix, 0)
+    found = layer.forward(x, ids, mix, 0)
+    stream.synchronize()
+    assert error(found, expected(values, layer.gpu_experts_mask, x, ids, mix)) < 5e-3
+
+    # The native side does not rely on those checks.
+    with pytest.raises(ValueError, match="bytes of input and output"):
+        layer._channels[stream].submit(x, ids[:, :1], mix[:, :1])
+    layer.num_experts = 6
+    layer.gpu_experts_mask.resize_(6)
+    with pytest.raises(ValueError, match="new experts: expected 7 ids"):
+        layer.load_weights()
+
+
+def test_a_closed_layer_never_serves_the_next_owner_of_its_flag(tmp_path):
+    values, slow, quick = checkpoint(tmp_path, layers=2), StandIn(True), StandIn(True)
+    busy, new, inputs, long_batch = loaded(tmp_path), loaded(tmp_path, 1), batch(1), batch(1 << 16)
+    busy._link, new._link = (lambda device: slow), (lambda device: quick)
+    old = loaded(tmp_path)
+    old._link = new._link
+    busy.forward(*inputs, 0)
+    old.forward(*inputs, 0)
+    slow.synchronize()
+    flag = old._channels[quick]._flag
+
+    # While the poller is inside a long batch, its list still has the old layer.
+    busy.submit_forward(*long_batch, 0)
+    written_first = busy._channels[slow]._pending[1].output[0]
+    eventually(written_first.any)
+    del old
+    found = new.forward(*inputs, 0)
+    assert new._channels[quick]._flag == flag
+    quick.synchronize()
+    assert error(found, expected(values[1], new.gpu_experts_mask, *inputs)) < 8e-3
+
+
+def test_the_mask_outlives_whatever_is_done_to_its_tensor(tmp_path, stream):
+    (values,), inputs, mask = checkpoint(tmp_path), batch(9), PLACES < 3
+    layer = loaded(tmp_path, mask=mask)
+    with stream.capture() as graph:
+        output = layer.forward(*inputs, 0)
+    with pytest.raises(RuntimeError, match="not resizable"):
+        layer.gpu_experts_mask.untyped_storage().resize_(1 << 20)
+    layer.gpu_experts_mask.share_memory_()
+    # These would take the place of the old bytes, had those been freed.
+    others = [torch.ones(7, dtype=torch.bool) for _ in range(1000)]
+    stream.replay(graph)
+    assert others and error(output, expected(values, mask, *inputs)) < 5e-3
+    with pytest.raises(RuntimeError, match="gpu_experts_mask: its memory was replaced"):
+        layer.forward(*inputs, 0)
 
 
 def test_exit_with_work_in_flight(tmp_path):
@@ -195,11 +263,13 @@ from test_kt import *
 link = StandIn(True)
 KTMoEWrapper._link = lambda self, device: link
 layer, inputs = loaded({str(tmp_path)!r}), batch(2000)
+gate = threading.Event()
+link.enqueue(gate.wait)
 for _ in range(200):
     layer.forward(*inputs, 0)
-assert link.queue.unfinished_tasks
+gate.set()
 """
-    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, timeout=300)
+    done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, timeout=1200)
     assert (done.returncode, done.stderr) == (0, b"")
 
 

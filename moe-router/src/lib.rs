@@ -17,7 +17,8 @@ mod token;
 
 pub use moe_core::{Error, ErrorKind, Float, Isa, Result, bf16, f16};
 
-use moe_core::internal::{Floats, LANES, limits, within};
+use moe_core::backend::LANES;
+use moe_core::internal::{FloatSlice, limits, with_default_float_mode, within};
 
 /// What turns a logit into a score.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -172,11 +173,16 @@ impl Router {
         ids: &mut [i32],
         weights: &mut [f32],
     ) -> Result<()> {
-        self.route_erased(Floats::new(logits), ids, weights)
+        self.route_erased(FloatSlice::new(logits), ids, weights)
     }
 
     #[doc(hidden)]
-    pub fn route_erased(&self, logits: Floats, ids: &mut [i32], weights: &mut [f32]) -> Result<()> {
+    pub fn route_erased(
+        &self,
+        logits: FloatSlice,
+        ids: &mut [i32],
+        weights: &mut [f32],
+    ) -> Result<()> {
         self.run(logits, token::Ids::Chosen(ids), weights)
     }
 
@@ -191,11 +197,11 @@ impl Router {
                 format_args!("0 to {}", self.0.experts - 1),
                 id,
             )),
-            None => self.run(Floats::new(logits), token::Ids::Given(ids), weights),
+            None => self.run(FloatSlice::new(logits), token::Ids::Given(ids), weights),
         }
     }
 
-    fn run(&self, logits: Floats, ids: token::Ids, weights: &mut [f32]) -> Result<()> {
+    fn run(&self, logits: FloatSlice, ids: token::Ids, weights: &mut [f32]) -> Result<()> {
         let (experts, count) = (self.0.experts, logits.count());
         if !count.is_multiple_of(experts) {
             return Err(Error::mismatch(
@@ -211,7 +217,7 @@ impl Router {
         {
             return Err(Error::mismatch(name, format_args!("{pairs} values"), found));
         }
-        token::route(&self.0, logits, ids, weights);
+        with_default_float_mode(|| token::route(&self.0, logits, ids, weights));
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! Picks the largest of a row of keys, without sorting and with few branches.
 
-use moe_core::internal::{LANES, Simd};
+use moe_core::backend::{LANES, Simd};
 
 /// The key of padding, and of experts in groups that were not kept.
 pub const EXCLUDED: i32 = i32::MIN;

@@ -3,7 +3,8 @@
 
 use crate::select::{EXCLUDED, best_two, keys_of, largest, load, rank, ranks, value_of};
 use crate::{Rule, Scoring};
-use moe_core::internal::{Floats, LANES, Routine, Simd, dispatch, math, widen};
+use moe_core::backend::{LANES, Simd};
+use moe_core::internal::{FloatSlice, Routine, dispatch, math, widen};
 use std::cell::RefCell;
 
 pub enum Ids<'a> {
@@ -25,7 +26,7 @@ impl Ids<'_> {
 const ROWS: usize = 4;
 
 /// Routes checked arguments.
-pub fn route(rule: &Rule, logits: Floats, ids: Ids, weights: &mut [f32]) {
+pub fn route(rule: &Rule, logits: FloatSlice, ids: Ids, weights: &mut [f32]) {
     thread_local!(static SCRATCH: RefCell<Vec<i32>> = const { RefCell::new(Vec::new()) });
     macro_rules! counts {
         ($($count:literal)*) => {
@@ -44,7 +45,7 @@ pub fn route(rule: &Rule, logits: Floats, ids: Ids, weights: &mut [f32]) {
 /// `EXPERTS` is 0 where the count is known only at run time.
 struct Tokens<'a, 'b, const EXPERTS: usize> {
     rule: &'a Rule,
-    logits: Floats<'a>,
+    logits: FloatSlice<'a>,
     ids: Ids<'b>,
     weights: &'a mut [f32],
     scratch: &'a mut [i32],

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 /// A kernel, as words in its symbol; then the multiplication that it must hold, and the registers that this must use.
 const HOT: [(&[&str], &str, &str); 19] = [
-    (&["enter_avx2:", "::Floats<"], "vfmadd", "ymm"),
+    (&["enter_avx2:", "::FloatSlice<"], "vfmadd", "ymm"),
     (&["enter_avx2:", "::Bytes<"], "vpmaddubsw", "ymm"),
     (&["enter_avx2:", "Words>::multiply"], "vpmaddwd", "ymm"),
     (&["enter_avx2:", "::Tokens<"], "vfmadd", "ymm"),
@@ -18,7 +18,7 @@ const HOT: [(&[&str], &str, &str); 19] = [
         "{vex} vpdpwssd",
         "ymm",
     ),
-    (&["enter_avx512:", "::Floats<"], "vfmadd", "zmm"),
+    (&["enter_avx512:", "::FloatSlice<"], "vfmadd", "zmm"),
     (&["enter_avx512:", "::Bytes<"], "vpmaddubsw", "zmm"),
     (&["enter_avx512:", "Words>::multiply"], "vpmaddwd", "zmm"),
     (&["enter_avx512:", "::Tokens<"], "vfmadd", "zmm"),

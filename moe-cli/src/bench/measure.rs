@@ -1,7 +1,7 @@
 //! Timing, and the ceilings that times are compared with.
 
 use anyhow::Result;
-use moe_kernels::testing::ceiling;
+use moe_kernels::selftest::ceiling;
 use moe_kernels::{Experts, Precision};
 use std::time::Instant;
 

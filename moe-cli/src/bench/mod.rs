@@ -7,8 +7,8 @@ use crate::compute::Compute;
 use anyhow::{Result, ensure};
 use measure::{Ceilings, Work, median};
 use moe_kernels::internal::{Selection, Size, choose, within};
-use moe_kernels::testing::sample::Subject;
-use moe_kernels::testing::subjects;
+use moe_kernels::selftest::sample::Subject;
+use moe_kernels::selftest::subjects;
 use stack::{Routing, Shape, Stack, Tokens};
 use std::io::Write;
 use std::time::Instant;
@@ -196,7 +196,7 @@ impl Bench {
 
     fn switches(&self, out: &mut impl Write, subject: &Subject, stack: &mut Stack) -> Result<()> {
         let (isa, precision) = (self.compute.isa.resolve()?, self.compute.precision);
-        let switches = Selection::new(subject.codecs[0], isa, precision, None)?.switches();
+        let switches = Selection::new(subject.tables[0], isa, precision, None)?.switches();
         if switches.len() == 1 {
             writeln!(
                 out,

@@ -3,9 +3,9 @@
 use super::measure::{Work, time};
 use anyhow::{Error, Result, bail};
 use moe_kernels::internal::Machine;
-use moe_kernels::testing::Rng;
-use moe_kernels::testing::reference::Errors;
-use moe_kernels::testing::sample::{SampleExperts, Subject};
+use moe_kernels::selftest::Rng;
+use moe_kernels::selftest::reference::Errors;
+use moe_kernels::selftest::sample::{SampleExperts, Subject};
 use moe_kernels::{Activation, Batch, Config, Experts, Options, Precision, Workspace, bf16};
 use std::collections::BTreeSet;
 

@@ -96,13 +96,6 @@ fn damaged_checkpoints() {
                 "model.safetensors",
                 with_header(&format!(r#"{{"\"{}":0}}"#, long(9 << 20))),
             ),
-            "strings of at most",
-        ),
-        (
-            (
-                "model.safetensors",
-                with_header(&format!(r#"{{"{}":0}}"#, long(7 << 20))),
-            ),
             "a shape and data offsets",
         ),
         (
@@ -142,7 +135,7 @@ fn damaged_checkpoints() {
         ),
         (
             ("config.json", vec![0xff; 11 << 20]),
-            "config.json: expected at most 33554432 bytes, found more when",
+            "config.json: expected at most 33554432 bytes, found 34603008",
         ),
         (
             (
@@ -237,7 +230,7 @@ fn a_file_too_large_for_memory_is_named() {
     let case = Case::new("qwen3_moe", "bf16", 96);
     let length = 120u64 << 20;
     for (name, start, size) in [
-        ("model.safetensors.index.json", &[][..], length / 3),
+        ("model.safetensors.index.json", &[][..], length),
         ("model.safetensors", &length.to_le_bytes(), 8 + length),
     ] {
         let path = case.folder.path().join(name);

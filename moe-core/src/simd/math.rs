@@ -6,6 +6,12 @@ use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 /// Adding this to a float below 2^22 leaves the nearest integer in the low bits.
 pub const ROUNDER: f32 = 12_582_912.0;
 
+/// `2^exponent`, for the exponents of normal floats.
+#[inline(always)]
+pub const fn power_of_two(exponent: i32) -> f32 {
+    f32::from_bits(((127 + exponent) as u32) << 23)
+}
+
 /// Evaluates a polynomial whose coefficients are given highest first.
 #[inline(always)]
 fn polynomial<S: Simd, const N: usize>(s: S, x: S::V, coefficients: [f32; N]) -> S::V {
@@ -23,6 +29,7 @@ pub fn exp<S: Simd>(s: S, x: S::V) -> S::V {
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
     let x = s.max(s.splat(-127.0 * LN_2), s.min(s.splat(128.0 * LN_2), x));
+    // e^x = 2^n · e^rest. The low bits of `rounded` are n + 127, the exponent field of 2^n.
     let rounded = s.mul_add(x, s.splat(LOG2_E), s.splat(ROUNDER + 127.0));
     let n = s.sub(rounded, s.splat(ROUNDER + 127.0));
     let rest = s.mul_add(n, s.splat(-LN_2_LOW), s.mul_add(n, s.splat(-LN_2_HIGH), x));
@@ -52,6 +59,7 @@ pub fn sigmoid<S: Simd>(s: S, x: S::V) -> S::V {
 /// The hyperbolic tangent.
 #[inline(always)]
 pub fn tanh<S: Simd>(s: S, x: S::V) -> S::V {
+    // 2σ(2x) - 1 cancels near zero, where the Taylor series takes over.
     let far = s.mul_add(sigmoid(s, s.add(x, x)), s.splat(2.0), s.splat(-1.0));
     let near = s.mul(
         x,

@@ -1,7 +1,6 @@
 //! The scalar definition of every primitive. It runs on any CPU.
 
-use super::{LANES, LINE, Simd};
-use crate::cpu::Target;
+use super::{LANES, LINE, Simd, Target};
 use bytemuck::cast;
 use std::array::from_fn;
 
@@ -27,7 +26,6 @@ macro_rules! lanewise {
 impl Simd for Portable {
     type V = V;
     const TARGET: Target = Target::Portable;
-    const REGISTERS: usize = 4;
     const WIDE_DOT: bool = true;
 
     unsafe fn assume() -> Self {
@@ -55,7 +53,7 @@ impl Simd for Portable {
         min_i32: i32 = i32::min;
         sub_i8: i8 = i8::wrapping_sub;
         scale_i16: i16 = |a, b| ((i32::from(a) * i32::from(b) + 0x4000) >> 15) as i16;
-        merge_halves: u32 = |low, high| low & 0xffff | high & 0xffff_0000;
+        merge_u16: u32 = |low, high| low & 0xffff | high & 0xffff_0000;
     }
 
     #[inline(always)]
@@ -109,6 +107,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn mul_sub(self, a: V, b: V, c: V) -> V {
+        self.sub(self.mul(a, b), c)
+    }
+
+    #[inline(always)]
     fn float_from_i32(self, v: V) -> V {
         v.map(|lane| (lane as i32 as f32).to_bits())
     }
@@ -151,7 +154,7 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn pick(self, v: V, bytes: [u8; 4]) -> V {
+    fn pick_bytes(self, v: V, bytes: [u8; 4]) -> V {
         v.map(|lane| {
             u32::from_le_bytes(bytes.map(|from| {
                 if from < 4 {
@@ -187,7 +190,7 @@ impl Simd for Portable {
     }
 
     #[inline]
-    fn dot_words(self, sum: V, a: V, b: V) -> V {
+    fn dot_i16(self, sum: V, a: V, b: V) -> V {
         let (a, b): ([[i16; 2]; LANES], [[i16; 2]; LANES]) = (cast(a), cast(b));
         from_fn(|i| {
             (0..2).fold(sum[i], |sum, j| {

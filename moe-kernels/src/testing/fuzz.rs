@@ -6,32 +6,24 @@ use super::reference::Errors;
 use super::sample::SampleExperts;
 use super::{FAMILIES, Generated, Rng, files, variant, variants};
 use crate::*;
+use arbitrary::Unstructured;
 use serde_json::{Value, json};
 use std::fs;
 use std::path::Path;
 use std::sync::LazyLock;
 
 pub type Target = fn(&[u8]) -> bool;
-pub const TARGETS: [(&str, Target); 4] = [
-    ("config", config),
-    ("tensors", tensors),
-    ("cache", cache),
-    ("forward", forward),
-];
 
 /// Reads choices from the input. Past its end, every choice is the first.
-struct Choices<'a>(&'a [u8]);
+struct Choices<'a>(Unstructured<'a>);
 
-impl Choices<'_> {
+impl<'a> Choices<'a> {
+    fn new(input: &'a [u8]) -> Self {
+        Self(Unstructured::new(input))
+    }
+
     fn below(&mut self, end: usize) -> usize {
-        let bytes = self
-            .0
-            .split_off(..self.0.len().min(if end > 256 { 3 } else { 1 }))
-            .unwrap_or(&[]);
-        bytes
-            .iter()
-            .fold(0, |value, &byte| value << 8 | usize::from(byte))
-            % end
+        self.0.choose_index(end).expect("something to choose from")
     }
 
     fn pick<T: Clone>(&mut self, items: &[T]) -> T {
@@ -181,7 +173,7 @@ pub fn config(input: &[u8]) -> bool {
             None => *value = choices.value(),
         }
     }
-    let mut choices = Choices(input);
+    let mut choices = Choices::new(input);
     let folder = tempfile::tempdir().expect("a folder");
     let generated = &MODELS[choices.below(MODELS.len())];
     let mut config = generated.config.clone();
@@ -199,7 +191,7 @@ pub fn config(input: &[u8]) -> bool {
 /// or of an index.
 pub fn tensors(input: &[u8]) -> bool {
     use Dtype::*;
-    let mut choices = Choices(input);
+    let mut choices = Choices::new(input);
     let folder = tempfile::tempdir().expect("a folder");
     let generated = &MODELS[choices.below(MODELS.len())];
     let mut tensors = generated.tensors.clone();
@@ -254,7 +246,7 @@ pub fn tensors(input: &[u8]) -> bool {
 
 /// Cache files: whatever is done to one, the result stays the same. It is accepted if it is still a hit.
 pub fn cache(input: &[u8]) -> bool {
-    let mut choices = Choices(input);
+    let mut choices = Choices::new(input);
     let folder = tempfile::tempdir().expect("a folder");
     MODELS[choices.below(MODELS.len())]
         .save(folder.path())
@@ -274,7 +266,7 @@ pub fn cache(input: &[u8]) -> bool {
 
 /// The safe API: any views, shapes, options, maps and ids.
 pub fn forward(input: &[u8]) -> bool {
-    let mut choices = Choices(input);
+    let mut choices = Choices::new(input);
     if choices.below(4) == 0 {
         return strided(&mut choices).is_some();
     }
@@ -348,7 +340,11 @@ pub fn forward(input: &[u8]) -> bool {
 
 /// Weights with arbitrary shapes and strides, over the input's own bytes.
 fn strided(choices: &mut Choices) -> Option<()> {
-    let bytes = choices.0.repeat(64);
+    let bytes = choices
+        .0
+        .peek_bytes(choices.0.len())
+        .unwrap_or(&[])
+        .repeat(64);
     let [hidden, width] = [(); 2].map(|()| choices.size());
     let mut matrix = |shape: [usize; 2]| {
         let dtype = choices.pick(&[Dtype::BF16, Dtype::F32, Dtype::F8E4M3, Dtype::I8]);

@@ -1,11 +1,11 @@
 //! Checkpoints with one MoE layer, number 1, named as each family's released files are.
 
+use super::files;
 use super::maker::{Maker, unfuse};
-use super::oracle::{Oracle, Routing};
+use super::reference::Dense;
+use super::sample::{Draw, Owned, Variant};
+use super::{Oracle, Routing};
 use crate::{Activation, Dtype, Scoring};
-use moe_core::testing::files;
-use moe_core::testing::reference::Dense;
-use moe_core::testing::sample::{Draw, Owned, Variant};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::path::Path;

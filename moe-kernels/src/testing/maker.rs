@@ -1,8 +1,8 @@
 //! Draws the tensors of a generated checkpoint, and returns the values that they stand for.
 
+use super::reference::Dense;
+use super::sample::{Draw, Owned, Sample, Variant};
 use crate::Dtype;
-use moe_core::testing::reference::Dense;
-use moe_core::testing::sample::{Draw, Owned, Sample, Variant};
 use std::collections::BTreeMap;
 
 /// The makings of a checkpoint.

@@ -154,17 +154,72 @@ fn each_part_has_a_folder() {
     );
 }
 
-/// `data/cache-v1` holds a tiny model, and what format version 1 made of it.
-#[test]
-fn a_version_1_file_is_still_a_hit() {
-    let data = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/cache-v1");
+/// A folder of `data` holds a tiny model, and what format version 1 made of it. Gives the notes of two loads.
+fn loads_from_version_1(name: &str) -> [String; 2] {
+    let data = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/data")
+        .join(name);
     let cache = tempfile::tempdir().unwrap();
     fs::create_dir_all(cache.path().join(FILE).parent().unwrap()).unwrap();
     fs::copy(data.join(FILE), cache.path().join(FILE)).unwrap();
-    let (found, notes) = cached(&data, cache.path(), one_part());
-    assert!(notes.starts_with("cache hit"), "{notes}");
-    assert_eq!(
-        found,
-        cached(&data, &cache.path().join("fresh"), one_part()).0
+    let fresh = cached(&data, &cache.path().join("fresh"), one_part()).0;
+    [(); 2].map(|()| {
+        let (found, notes) = cached(&data, cache.path(), one_part());
+        assert_eq!(found, fresh);
+        notes
+    })
+}
+
+#[test]
+fn a_version_1_file_is_still_a_hit() {
+    let notes = loads_from_version_1("cache-v1");
+    assert!(
+        notes.iter().all(|note| note.starts_with("cache hit")),
+        "{notes:?}"
     );
+}
+
+#[test]
+fn a_version_1_file_with_padded_groups_is_migrated() {
+    let [first, second] = loads_from_version_1("cache-v1-group-16");
+    assert!(
+        first.starts_with("cache migrated to version 2") && second.starts_with("cache hit"),
+        "{first} {second}"
+    );
+}
+
+#[test]
+fn every_other_variant_has_the_key_and_the_bytes_of_version_1() {
+    let recorded = include_str!("../data/cache-v1-headers.txt").lines().skip(1);
+    for line in recorded.filter(|line| !line.starts_with("k2-group-16")) {
+        let [name, quantize, part, key, checksum] = Vec::from_iter(line.split(' '))[..] else {
+            panic!("{line}")
+        };
+        let folder = saved(&Generated::new(
+            "qwen3_moe",
+            variant(name),
+            [2, 1, 168, 136],
+        ));
+        let model = Model::open(folder.path()).unwrap();
+        let layer = model
+            .layer(1)
+            .options(Options::new().parts(2).cache(folder.path()));
+        layer
+            .quantize(quantize.parse::<Quantize>().ok())
+            .load()
+            .unwrap();
+        let file = fs::read(
+            folder
+                .path()
+                .join(format!("_layer_1/_numa_{part}/experts.pack")),
+        )
+        .unwrap();
+        let word = |at: usize| {
+            format!(
+                "{:016x}",
+                u64::from_le_bytes(file[at..at + 8].try_into().unwrap())
+            )
+        };
+        assert_eq!([word(16), word(56)], [key, checksum], "{line}");
+    }
 }

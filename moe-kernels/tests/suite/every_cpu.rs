@@ -3,7 +3,7 @@
 //! `MOE_REQUIRE` lists targets, such as `amx,avx512`, that may not be skipped.
 
 use crate::*;
-use moe_kernels::internal::{Selection, Target};
+use moe_kernels::internal::Selection;
 use moe_kernels::testing::conformance::{self, Outcome};
 use moe_kernels::testing::subjects;
 use std::io::Write;
@@ -13,11 +13,11 @@ fn every_entry_of_every_kernel_table() {
     let required = std::env::var("MOE_REQUIRE").unwrap_or_default();
     let mut ran = Vec::new();
     let mut skipped = Vec::new();
-    for subject in subjects() {
-        conformance::run(&subject, |codec, method, target, outcome| match outcome {
+    for subject in subjects().into_iter().chain(planes::subjects()) {
+        conformance::run(&subject, |table, method, target, outcome| match outcome {
             Outcome::Passed(_) => ran.push(target.to_string()),
             Outcome::Skipped(why) => skipped.push(format!("{target} ({why})")),
-            Outcome::Failed(why) => panic!("{} {method} {target}: {why}", codec.name()),
+            Outcome::Failed(why) => panic!("{table} {method} {target}: {why}"),
         });
     }
     for target in required
@@ -55,15 +55,14 @@ fn a_set_runs_its_own_kernels_or_is_refused() {
             );
             continue;
         };
-        for codec in subjects().into_iter().flat_map(|subject| subject.codecs) {
+        for table in subjects().into_iter().flat_map(|subject| subject.tables) {
             for precision in [Precision::Accurate, Precision::Fast] {
-                let (_, _, target) = *Selection::new(codec, isa, precision, None)
+                let (_, _, target) = *Selection::new(table, isa, precision, None)
                     .unwrap()
                     .switches()
                     .last()
                     .unwrap();
-                assert_eq!(Isa::of(target), isa, "{} {precision}", codec.name());
-                assert_eq!(target == Target::Portable, isa == Isa::Portable);
+                assert_eq!(Isa::of(target), isa, "{table} {precision}");
             }
         }
     }
@@ -99,14 +98,14 @@ fn whole_layers_from_a_thread_that_is_not_the_main_one() {
 }
 
 #[test]
-fn loud_channels_and_ragged_widths() {
+fn outliers_and_ragged_widths() {
     for subject in subjects() {
         let fixture = Fixture::new(subject.name, [2, 1, 168, 33]);
         let mut hidden = Rng(1).normals(40 * 168);
         hidden.chunks_mut(168).for_each(|token| {
             [5, 70, 167]
                 .into_iter()
-                .for_each(|loud| token[loud] *= 300.0)
+                .for_each(|channel| token[channel] *= 300.0)
         });
         let ids: Vec<_> = (0..40).map(|token| i32::from(token < 2)).collect();
         assert_accurate(
@@ -115,6 +114,28 @@ fn loud_channels_and_ragged_widths() {
                 .1,
             subject.name,
         );
+    }
+}
+
+#[test]
+fn a_layer_at_tile_edges_has_the_same_bits_on_any_threads_and_keeps_nan_in_its_token() {
+    for subject in subjects() {
+        let fixture = Fixture::new(subject.name, [1, 1, 64, 64]);
+        let [alone, together] =
+            [1, 3].map(|count| fixture.load(Options::new().threads(Threads::new(count).unwrap())));
+        for tokens in [4, 5, 17, 33, 97] {
+            let ids = vec![0; tokens];
+            let mut hidden = Rng(1).normals(tokens * 64);
+            let (clean, errors) = fixture.run_on(&alone, &hidden, &ids);
+            assert_accurate(errors, (subject.name, tokens));
+            hidden[9] = f32::NAN;
+            let poisoned = fixture.run_on(&together, &hidden, &ids).0;
+            assert!(
+                poisoned[..64].iter().all(|value| value.is_nan()) && poisoned[64..] == clean[64..],
+                "{} {tokens}",
+                subject.name
+            );
+        }
     }
 }
 

@@ -1,27 +1,18 @@
 //! Known bytes with known values, refusals by name, and quantizing.
 
 use crate::*;
-use moe_kernels::testing::conformance::product;
 use moe_kernels::testing::sample::{Draw, Owned};
 use moe_kernels::testing::variants;
 use serde_json::json;
 
 /// The weights of a projection, `[input][output]`, as the exact kernel reads them.
 fn read_back(projection: Projection, [outputs, inputs]: [usize; 2]) -> Result<Vec<f32>> {
-    let down = vec![0f32; outputs * inputs];
-    let mlp = Mlp::ungated(projection, Tensor::new(&down, &[inputs, outputs])?);
-    let config = Config::new(1, 1, inputs, outputs)
-        .activation(Activation::Relu2NoMul)
-        .options(Options::new().isa(Isa::Portable).parts(1));
-    let experts = config
-        .plan()?
-        .check(&AnyFormat::new(), &Weights::per_expert(|_| Ok(mlp.clone())))?
-        .load()?;
-    Ok(product(
-        &experts,
-        &Vec::from_iter((0..inputs * inputs).map(|at| f32::from(at % (inputs + 1) == 0))),
-    )
-    .unwrap())
+    let config = LinearConfig::new(inputs, outputs).options(Options::new().isa(Isa::Portable));
+    let linear = config.check(&AnyFormat::new(), projection)?.load()?;
+    let identity = Vec::from_iter((0..inputs * inputs).map(|at| f32::from(at % (inputs + 1) == 0)));
+    let mut weights = vec![f32::NAN; inputs * outputs];
+    linear.forward(&mut Workspace::new(), &identity, &mut weights)?;
+    Ok(weights)
 }
 
 fn tensor<'a, T: Element>(values: &'a [T], shape: &[usize]) -> Tensor<'a> {
@@ -280,8 +271,13 @@ fn quantizing_beats_round_to_nearest_and_reports_its_error() {
         });
         let reported = first.experts().weight_error().unwrap();
         let found = errors(&generated, &first).whole;
+        // Each of an expert's three matrices adds the weights' error, and SiLU a little more.
         assert!(
-            reported < 0.95 * (error / total).sqrt() && reported < found && found < most,
+            (1.5..2.3).contains(&(found / reported)),
+            "{format}: {reported} {found}"
+        );
+        assert!(
+            reported < 0.95 * (error / total).sqrt() && found < most,
             "{format}: {reported} {found}"
         );
         assert_eq!(
@@ -391,4 +387,31 @@ fn codes_with_any_strides_give_the_same_bits() {
             variant.name
         );
     }
+}
+
+/// Rows and columns of padding are stored as zero bytes, which stand for -128 here.
+#[test]
+fn offset_int8_with_one_scale_and_a_ragged_width() {
+    let ones =
+        Projection::new(tensor(&[0x81u8; 40 * 40], &[40, 40])).scales(tensor(&[0.025f32], &[1]));
+    let ones = ones.packing(Packing::CompressedTensors);
+    let weights =
+        Weights::per_expert(|_| Ok(Mlp::separate(ones.clone(), ones.clone(), ones.clone())));
+    let checked = Config::new(1, 1, 40, 40)
+        .plan()
+        .unwrap()
+        .check(&AnyFormat::new(), &weights);
+    let mut output = [0f32; 40];
+    let batch = Batch::new(&[-1f32; 40], &[0], &[1.0]);
+    checked
+        .unwrap()
+        .load()
+        .unwrap()
+        .forward(&mut Workspace::new(), batch, &mut output)
+        .unwrap();
+    // silu(-1) · -1
+    assert!(
+        output.iter().all(|value| (value - 0.268_94).abs() < 1e-3),
+        "{output:?}"
+    );
 }

@@ -127,7 +127,7 @@ fn extreme_tokens_stay_in_budget_and_nan_stays_in_its_token() {
 }
 
 #[test]
-fn rows_too_uneven_for_words_run_exactly() {
+fn rows_too_uneven_for_i16_run_exactly() {
     let mut fixture = Fixture::new("f32", [1, 1, 64, 64]);
     let mut hidden = Rng(1).normals(20 * 64);
     hidden.chunks_mut(64).for_each(|token| token[3] *= 1e-6);
@@ -292,7 +292,7 @@ fn deepseek_v3_needs_under_400_mib_of_scratch_and_little_more_than_its_checkpoin
 }
 
 #[test]
-fn one_token_gives_64_threads_work_in_two_rounds() {
+fn one_token_gives_64_threads_work_in_both_products() {
     for (hidden, width) in [(2048, 768), (1024, 512)] {
         let fixture = Fixture {
             config: Config::new(8, 8, hidden, width),
@@ -300,6 +300,7 @@ fn one_token_gives_64_threads_work_in_two_rounds() {
         };
         let [encode, up, down] = fixture
             .load(Options::new().parts(1))
+            .set()
             .task_counts(&[0, 1, 2, 3, 4, 5, 6, 7], 64)
             .unwrap();
         assert!(

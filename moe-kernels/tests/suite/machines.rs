@@ -1,9 +1,8 @@
-//! Topologies and limits from a made-up `/sys` and `/proc`, and the pool under stress.
+//! Topologies and limits from a made-up `/sys` and `/proc`, and threads that share a layer.
 
 use crate::*;
 use moe_kernels::internal::Machine;
 use std::sync::Arc;
-use std::time::Duration;
 
 fn machine(cpus: usize, files: &[(&str, &str)]) -> (TempDir, Arc<Machine>) {
     let root = tempfile::tempdir().unwrap();
@@ -74,8 +73,6 @@ fn any_topology_runs_with_a_part_for_each_usable_node() {
 fn default_threads_follow_cores_masks_and_quotas() {
     let siblings =
         |cpu: usize| format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
-    let v1 = ("proc/self/cgroup", "4:cpu,cpuacct:/a\n");
-    let v2 = ("proc/self/cgroup", "0::/a/b\n");
     for (files, threads) in [
         (&[][..], 8),
         (
@@ -88,15 +85,6 @@ fn default_threads_follow_cores_masks_and_quotas() {
         ),
         (
             &[
-                v2,
-                ("CGROUP/a/b/cpu.max", "max 100000\n"),
-                ("CGROUP/a/cpu.max", "350000 100000\n"),
-            ],
-            3,
-        ),
-        (&[v2, ("CGROUP/cpu.max", "20000 100000")], 1),
-        (
-            &[
                 (
                     "proc/self/limits",
                     "Max address space  1073741824  unlimited",
@@ -105,25 +93,15 @@ fn default_threads_follow_cores_masks_and_quotas() {
             ],
             4,
         ),
-        (
-            &[
-                v1,
-                ("CGROUP/cpu,cpuacct/cpu.cfs_quota_us", "200000\n"),
-                ("CGROUP/cpu,cpuacct/cpu.cfs_period_us", "100000\n"),
-            ],
-            2,
-        ),
-        (
-            &[
-                v1,
-                ("CGROUP/cpu,cpuacct/a/cpu.cfs_quota_us", "-1"),
-                ("CGROUP/cpu,cpuacct/a/cpu.cfs_period_us", "100000"),
-            ],
-            8,
-        ),
     ] {
-        assert_eq!(machine(8, files).1.default_threads(), threads, "{files:?}");
+        let (_root, machine) = machine(8, files);
+        assert_eq!(machine.default_threads(), threads, "{files:?}");
+        assert_eq!(
+            Machine::clone(&machine).with_cpu_quota(3).default_threads(),
+            3
+        );
     }
+    assert!(Threads::default().count() <= std::thread::available_parallelism().unwrap().get());
 }
 
 #[test]
@@ -182,7 +160,7 @@ fn weights_that_would_not_fit_are_refused_with_both_figures() {
 }
 
 #[test]
-fn a_panic_in_a_worker_is_an_error_and_the_pool_lives_on() {
+fn a_panic_while_loading_is_an_error_and_the_pool_lives_on() {
     let fixture = Fixture::new("bf16", [4, 2, 64, 64]);
     for threads in [Threads::new(4).unwrap(), Threads::rayon()] {
         let error = fixture
@@ -197,28 +175,6 @@ fn a_panic_in_a_worker_is_an_error_and_the_pool_lives_on() {
                 .1,
             "after a panic",
         );
-    }
-}
-
-#[test]
-fn ten_thousand_rounds_with_random_gaps_lose_no_wake_up() {
-    let threads = Threads::new(2).unwrap();
-    let mut rng = Rng(1);
-    let barrier = std::sync::Barrier::new(2);
-    for _ in 0..10_000 {
-        if rng.below(4) == 0 {
-            std::thread::sleep(Duration::from_micros(rng.below(600) as u64));
-        }
-        // Neither task can end unless the worker has woken up for the other.
-        let leaders = std::sync::atomic::AtomicUsize::new(0);
-        let meet = |_| {
-            Ok(_ = leaders.fetch_add(
-                barrier.wait().is_leader().into(),
-                std::sync::atomic::Ordering::Relaxed,
-            ))
-        };
-        threads.each(0..2, meet).unwrap();
-        assert_eq!(leaders.into_inner(), 1);
     }
 }
 

@@ -14,9 +14,13 @@ mod damaged;
 mod every_cpu;
 mod formats;
 mod forward;
+mod linear;
 mod machines;
+mod matrices;
+mod planes;
 mod properties;
 mod router;
+mod soundness;
 
 use moe_kernels::testing::reference::Errors;
 use moe_kernels::testing::sample::SampleExperts;
@@ -145,4 +149,14 @@ fn assert_accurate(errors: Errors, case: impl std::fmt::Debug) {
     errors
         .within(Precision::Accurate)
         .unwrap_or_else(|why| panic!("{case:?}: {why}"));
+}
+
+/// Makes a property test run the same `cases` every time.
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        cases,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
 }

@@ -1,22 +1,39 @@
-//! The fuzz targets on seeded inputs, and on each input that once broke one.
+//! The fuzz targets on seeded inputs. An input that breaks one is shrunk, and printed.
 
-use moe_kernels::testing::Rng;
-use moe_kernels::testing::fuzz::TARGETS;
+use moe_kernels::testing::fuzz::{self, Target};
+use proptest::{collection::vec, prelude::any, test_runner::TestRunner};
+use std::cell::Cell;
+
+fn run(target: Target) {
+    let accepted = Cell::new(0);
+    let outcome = TestRunner::new(crate::seeded(400)).run(&vec(any::<u8>(), 0..48), |input| {
+        accepted.set(accepted.get() + usize::from(target(&input)));
+        Ok(())
+    });
+    outcome.unwrap();
+    let accepted = accepted.get();
+    assert!(
+        (4..396).contains(&accepted),
+        "{accepted} inputs were accepted, so one side goes untested"
+    );
+}
 
 #[test]
-fn seeded_inputs() {
-    for (name, target) in TARGETS {
-        let (mut rng, mut accepted) = (Rng(9), 0);
-        for _ in 0..400 {
-            let input: Vec<_> = (0..rng.below(48)).map(|_| rng.bits() as u8).collect();
-            accepted += usize::from(
-                std::panic::catch_unwind(|| target(&input))
-                    .unwrap_or_else(|_| panic!("{name}: {input:?}")),
-            );
-        }
-        assert!(
-            (4..396).contains(&accepted),
-            "{name} accepted {accepted} inputs, so one of its sides goes untested"
-        );
-    }
+fn config() {
+    run(fuzz::config);
+}
+
+#[test]
+fn tensors() {
+    run(fuzz::tensors);
+}
+
+#[test]
+fn cache() {
+    run(fuzz::cache);
+}
+
+#[test]
+fn forward() {
+    run(fuzz::forward);
 }

@@ -4,10 +4,12 @@ Tensors are NumPy arrays, PyTorch tensors, or anything else with ``__dlpack__``.
 PyTorch inputs, and otherwise NumPy arrays. The submodules ``transformers``, ``distributed`` and ``kt`` need PyTorch.
 """
 
-from ._experts import Experts, Projection
+from ._experts import Experts
 from ._fused import fused_moe
 from ._layer import Layer
+from ._linear import Linear
 from ._native import VERSION as __version__
+from ._projection import Projection
 from ._topk import grouped_topk
 
-__all__ = ["Experts", "Layer", "Projection", "__version__", "fused_moe", "grouped_topk"]
+__all__ = ["Experts", "Layer", "Linear", "Projection", "__version__", "fused_moe", "grouped_topk"]

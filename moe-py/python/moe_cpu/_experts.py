@@ -1,7 +1,6 @@
 """Routed experts, packed once from tensors."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
 from enum import Enum
 from typing import Literal
 
@@ -9,38 +8,8 @@ from . import _native
 from ._arrays import Tensor, borrow, dense, empty, optional, refuse_gradients
 from ._loaded import Loaded
 from ._options import PathLike, options
-from ._spec import Matrix, Spec, activation_name, count, slots
-
-
-@dataclass(frozen=True, eq=False)
-class Projection:
-    """A weight with the tensors that go with it. Each has the experts along its first dimension.
-
-    The format follows from the types and shapes, which ``docs/formats.md`` lists.
-
-    Args:
-        packing: plain, compressed-tensors, awq-gemm, awq-gemv, gptq-v1 or gptq-v2.
-        group_size: Inputs that share a scale. Without it, the scales must divide each row evenly.
-        block: Outputs and inputs that share a scale of FP8 weights.
-    """
-
-    weight: Tensor
-    _: KW_ONLY
-    scales: Tensor | None = None
-    zeros: Tensor | None = None
-    group_index: Tensor | None = None
-    bias: Tensor | None = None
-    packing: str = "plain"
-    group_size: int | None = None
-    block: tuple[int, int] | None = None
-
-
-def _matrix(name: str, given: Projection | Tensor, inputs_first: bool) -> Matrix:
-    it = given if isinstance(given, Projection) else Projection(given)
-    extras = [optional(f"{name}.{key}", getattr(it, key)) for key in ("scales", "zeros", "group_index", "bias")]
-    group = None if it.group_size is None else count(f"{name}.group_size", it.group_size)
-    block = it.block and (count(f"{name}.block", it.block[0]), count(f"{name}.block", it.block[1]))
-    return Matrix(borrow(name, it.weight), extras, inputs_first, it.packing, group, block)
+from ._projection import Projection, matrix
+from ._spec import Spec, activation_name, slots
 
 
 def run(
@@ -110,7 +79,7 @@ class Experts(Loaded):
         arrangement = {"gate up": "separate", "gate_up": order, "up": "ungated"}.get(" ".join(given))
         if arrangement is None:
             raise TypeError(f"expected gate and up, gate_up, or up alone, found {list(given)}")
-        matrices = [_matrix(name, it, layout == "EKN") for name, it in (*given.items(), ("down", down))]
+        matrices = [matrix(name, it, layout == "EKN") for name, it in (*given.items(), ("down", down))]
         spec = Spec(top_k, hidden_size, intermediate_size, activation_name(activation), layer=layer)
         spec.parameters, spec.weight_on_input = dict(activation_parameters or {}), weight_on_input
         spec.expert_map = None if expert_map is None else slots("expert_map", expert_map)

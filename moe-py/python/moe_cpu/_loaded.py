@@ -15,9 +15,9 @@ class Loaded:
     weight_error: float | None
     """If the weights were quantized at load, the relative L2 error that this caused in them."""
     cache_notes: list[str]
-    """A line for each hit or miss of the cache."""
+    """A line for each hit, migration or miss of the cache."""
 
-    def _describe(self, native: _native.Experts | _native.Layer) -> None:
+    def _describe(self, native: _native.Experts | _native.Layer | _native.Linear) -> None:
         self.nbytes, self.isa, self.weight_error, self.cache_notes, failure = native.facts()
         if failure:
             warnings.warn(f"cache not saved: {failure}", RuntimeWarning, stacklevel=3)

@@ -63,12 +63,12 @@ struct Configuration {
 /// This thread's tiles, set up for 2x2 blocking: sums in 0 to 3, activations in 4 and 5, weights in 6 and 7.
 ///
 /// Any library may configure tiles, so each kernel call does so anew, and puts back what it found.
-pub struct Tiles {
+pub struct AmxGuard {
     found: Configuration,
     one_thread: PhantomData<*const ()>,
 }
 
-impl Tiles {
+impl AmxGuard {
     /// One product takes `depth` bytes, 32 or 64, from each row of activations.
     #[inline(always)]
     pub fn configure(_proof: Amx, depth: u16) -> Self {
@@ -90,6 +90,7 @@ impl Tiles {
         }
     }
 
+    /// Clears the four tiles of sums.
     #[inline(always)]
     pub fn zero_sums(&self) {
         // SAFETY: the tiles are configured.
@@ -108,7 +109,7 @@ impl Tiles {
     /// 32 rows of 128 bytes, `pitch` bytes apart from `address`, must be readable.
     #[inline(always)]
     pub unsafe fn load_sums(&self, address: *const u8, pitch: usize) {
-        // SAFETY: the caller's duty.
+        // SAFETY: each tile is one quarter of the rows that the caller vouches for.
         unsafe {
             self.load::<0>(address, pitch);
             self.load::<1>(address.add(64), pitch);
@@ -121,7 +122,7 @@ impl Tiles {
     /// 32 rows of 128 bytes, `pitch` bytes apart from `address`, must be writable.
     #[inline(always)]
     pub unsafe fn store_sums(&self, address: *mut u8, pitch: usize) {
-        // SAFETY: the caller's duty.
+        // SAFETY: each tile is one quarter of the rows that the caller vouches for.
         unsafe {
             self.store::<0>(address, pitch);
             self.store::<1>(address.add(64), pitch);
@@ -134,7 +135,7 @@ impl Tiles {
     /// Every row of the tile, `pitch` bytes apart from `address`, must be readable.
     #[inline(always)]
     pub unsafe fn load<const T: u8>(&self, address: *const u8, pitch: usize) {
-        // SAFETY: the tiles are configured, and the memory is the caller's duty.
+        // SAFETY: the tiles are configured, and the caller vouches for every row of this one.
         unsafe {
             asm!("tileloadd tmm{}, [{} + {}]", const T, in(reg) address, in(reg) pitch,
                 options(readonly, nostack, preserves_flags));
@@ -145,7 +146,7 @@ impl Tiles {
     /// Every row of the tile, `pitch` bytes apart from `address`, must be writable.
     #[inline(always)]
     unsafe fn store<const T: u8>(&self, address: *mut u8, pitch: usize) {
-        // SAFETY: the tiles are configured, and the memory is the caller's duty.
+        // SAFETY: the tiles are configured, and the caller vouches for every row of this one.
         unsafe {
             asm!("tilestored [{} + {}], tmm{}", in(reg) address, in(reg) pitch, const T, options(nostack, preserves_flags));
         }
@@ -160,26 +161,6 @@ impl Tiles {
         }
     }
 
-    /// Keeps the tile unit busy on values like those of real layers, and returns the FLOP done.
-    #[cfg(any(test, feature = "testing"))]
-    pub fn busy(&self, rounds: usize) -> usize {
-        let mut rng = crate::testing::Rng(1);
-        let values = [(); 512].map(|()| half::bf16::from_f32(rng.normal()));
-        self.zero_sums();
-        // SAFETY: `values` is as large as a tile.
-        unsafe {
-            self.load::<4>(values.as_ptr().cast(), 64);
-            self.load::<6>(values.as_ptr().cast(), 64);
-        }
-        for _ in 0..rounds {
-            self.dot_bf16::<0, 4, 6>();
-            self.dot_bf16::<1, 4, 6>();
-            self.dot_bf16::<2, 4, 6>();
-            self.dot_bf16::<3, 4, 6>();
-        }
-        rounds * 4 * 2 * 16 * 16 * 32
-    }
-
     /// `SUM += X · W` on signed bytes.
     #[inline(always)]
     pub fn dot_i8<const SUM: u8, const X: u8, const W: u8>(&self) {
@@ -190,7 +171,7 @@ impl Tiles {
     }
 }
 
-impl Drop for Tiles {
+impl Drop for AmxGuard {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the CPU wrote this record. If no tiles were in use its palette is 0, which releases them.

@@ -1,8 +1,7 @@
 //! Vectors as pairs of 256-bit registers.
 
 use super::{pinned, primitives};
-use crate::cpu::Target;
-use crate::simd::{LINE, Simd};
+use crate::simd::{LINE, Simd, Target};
 use bytemuck::cast;
 use std::arch::x86_64::*;
 
@@ -14,9 +13,9 @@ type V = [__m256i; 2];
 
 pinned! {
     ymm_reg __m256i;
-    dot_words "avx2": "vpmaddwd {t}, {a}, {b}", "vpaddd {sum}, {sum}, {t}", t;
+    dot_i16 "avx2": "vpmaddwd {t}, {a}, {b}", "vpaddd {sum}, {sum}, {t}", t;
     dot_bytes "avx2": "vpmaddubsw {t}, {a}, {b}", "vpaddw {sum}, {sum}, {t}", t;
-    dot_words_vnni "avxvnni": "{{vex}} vpdpwssd {sum}, {a}, {b}";
+    dot_i16_vnni "avxvnni": "{{vex}} vpdpwssd {sum}, {a}, {b}";
     dot_bytes_vnni "avxvnni": "{{vex}} vpdpbusd {sum}, {a}, {b}";
 }
 
@@ -30,7 +29,6 @@ macro_rules! both {
 impl<const VNNI: bool> Simd for Ymm<VNNI> {
     type V = V;
     const TARGET: Target = if VNNI { Target::AvxVnni } else { Target::Avx2 };
-    const REGISTERS: usize = 8;
     const WIDE_DOT: bool = VNNI;
 
     #[inline(always)]
@@ -63,15 +61,16 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
         fn widen_u16(bytes: &[u8; 32]) -> V { both!(_mm256_cvtepu16_epi32, cast::<_, [__m128i; 2]>(*bytes)) }
         fn widen_f16(bytes: &[u8; 32]) -> V { both!(_mm256_cvtph_ps, cast::<_, [__m128i; 2]>(*bytes)) }
         fn narrow_u8(v: V) -> [u8; 16] {
+            // Packing saturates, hence the mask. It works within each 128 bits, hence the shuffle.
             let low = _mm256_set1_epi32(0xff);
-            let words = _mm256_packus_epi32(_mm256_and_si256(v[0], low), _mm256_and_si256(v[1], low));
-            let bytes = _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words));
+            let narrow = _mm256_packus_epi32(_mm256_and_si256(v[0], low), _mm256_and_si256(v[1], low));
+            let bytes = _mm_packus_epi16(_mm256_castsi256_si128(narrow), _mm256_extracti128_si256::<1>(narrow));
             cast(_mm_shuffle_epi32::<0b11_01_10_00>(bytes))
         }
         fn narrow_u16(v: V) -> [u8; 32] {
             let low = _mm256_set1_epi32(0xffff);
-            let words = _mm256_packus_epi32(_mm256_and_si256(v[0], low), _mm256_and_si256(v[1], low));
-            cast(_mm256_permute4x64_epi64::<0b11_01_10_00>(words))
+            let narrow = _mm256_packus_epi32(_mm256_and_si256(v[0], low), _mm256_and_si256(v[1], low));
+            cast(_mm256_permute4x64_epi64::<0b11_01_10_00>(narrow))
         }
 
         fn add(a: V, b: V) -> V { both!(_mm256_add_ps, a, b) }
@@ -80,6 +79,7 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
         fn div(a: V, b: V) -> V { both!(_mm256_div_ps, a, b) }
         fn sqrt(v: V) -> V { both!(_mm256_sqrt_ps, v) }
         fn mul_add(a: V, b: V, c: V) -> V { both!(_mm256_fmadd_ps, a, b, c) }
+        fn mul_sub(a: V, b: V, c: V) -> V { both!(_mm256_fmsub_ps, a, b, c) }
         fn max(a: V, b: V) -> V { both!(_mm256_max_ps, a, b) }
         fn min(a: V, b: V) -> V { both!(_mm256_min_ps, a, b) }
         fn float_from_i32(v: V) -> V { both!(_mm256_cvtepi32_ps, v) }
@@ -98,7 +98,7 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
         fn min_i32(a: V, b: V) -> V { both!(_mm256_min_epi32, a, b) }
         fn sub_i8(a: V, b: V) -> V { both!(_mm256_sub_epi8, a, b) }
         fn scale_i16(a: V, b: V) -> V { both!(_mm256_mulhrs_epi16, a, b) }
-        fn merge_halves(low: V, high: V) -> V { both!(_mm256_blend_epi16::<0xaa>, low, high) }
+        fn merge_u16(low: V, high: V) -> V { both!(_mm256_blend_epi16::<0xaa>, low, high) }
         fn shuffle(table: V, index: V) -> V { both!(_mm256_shuffle_epi8, table, index) }
         fn greater_i32(a: V, b: V) -> u32 {
             let [low, high]: [__m256; 2] = both!(_mm256_cmpgt_epi32, a, b);
@@ -117,8 +117,8 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
             }
         }
 
-        fn dot_words(sum: V, a: V, b: V) -> V {
-            if VNNI { both!(dot_words_vnni, sum, a, b) } else { both!(dot_words, sum, a, b) }
+        fn dot_i16(sum: V, a: V, b: V) -> V {
+            if VNNI { both!(dot_i16_vnni, sum, a, b) } else { both!(dot_i16, sum, a, b) }
         }
         fn dot_bytes(sum: V, a: V, b: V) -> V {
             if VNNI { both!(dot_bytes_vnni, sum, a, b) } else { both!(dot_bytes, sum, a, b) }

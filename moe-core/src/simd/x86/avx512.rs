@@ -1,8 +1,7 @@
 //! Vectors as 512-bit registers.
 
 use super::{pinned, primitives};
-use crate::cpu::Target;
-use crate::simd::{LINE, Simd};
+use crate::simd::{LINE, Simd, Target};
 use bytemuck::cast;
 use std::arch::x86_64::*;
 
@@ -14,9 +13,9 @@ type V = __m512i;
 
 pinned! {
     zmm_reg V;
-    dot_words "avx512bw": "vpmaddwd {t}, {a}, {b}", "vpaddd {sum}, {sum}, {t}", t;
+    dot_i16 "avx512bw": "vpmaddwd {t}, {a}, {b}", "vpaddd {sum}, {sum}, {t}", t;
     dot_bytes "avx512bw": "vpmaddubsw {t}, {a}, {b}", "vpaddw {sum}, {sum}, {t}", t;
-    dot_words_vnni "avx512vnni": "vpdpwssd {sum}, {a}, {b}";
+    dot_i16_vnni "avx512vnni": "vpdpwssd {sum}, {a}, {b}";
     dot_bytes_vnni "avx512vnni": "vpdpbusd {sum}, {a}, {b}";
     dot_bf16 "avx512bf16": "vdpbf16ps {sum}, {a}, {b}";
 }
@@ -37,7 +36,6 @@ impl<const T: u8> Zmm<T> {
 impl<const T: u8> Simd for Zmm<T> {
     type V = V;
     const TARGET: Target = Target::NAMED[T as usize].1;
-    const REGISTERS: usize = 32;
     const WIDE_DOT: bool = Self::VNNI;
 
     #[inline(always)]
@@ -79,6 +77,7 @@ impl<const T: u8> Simd for Zmm<T> {
         fn div(a: V, b: V) -> V { float!(_mm512_div_ps, a, b) }
         fn sqrt(v: V) -> V { float!(_mm512_sqrt_ps, v) }
         fn mul_add(a: V, b: V, c: V) -> V { float!(_mm512_fmadd_ps, a, b, c) }
+        fn mul_sub(a: V, b: V, c: V) -> V { float!(_mm512_fmsub_ps, a, b, c) }
         fn max(a: V, b: V) -> V { float!(_mm512_max_ps, a, b) }
         fn min(a: V, b: V) -> V { float!(_mm512_min_ps, a, b) }
         fn float_from_i32(v: V) -> V { float!(_mm512_cvtepi32_ps, v) }
@@ -97,7 +96,8 @@ impl<const T: u8> Simd for Zmm<T> {
         fn min_i32(a: V, b: V) -> V { _mm512_min_epi32(a, b) }
         fn sub_i8(a: V, b: V) -> V { _mm512_sub_epi8(a, b) }
         fn scale_i16(a: V, b: V) -> V { _mm512_mulhrs_epi16(a, b) }
-        fn merge_halves(low: V, high: V) -> V { _mm512_ternarylogic_epi32::<0xca>(_mm512_set1_epi32(0xffff), low, high) }
+        // The truth table 0xca takes the second operand where the first has ones, and else the third.
+        fn merge_u16(low: V, high: V) -> V { _mm512_ternarylogic_epi32::<0xca>(_mm512_set1_epi32(0xffff), low, high) }
         fn shuffle(table: V, index: V) -> V { _mm512_shuffle_epi8(table, index) }
         fn lookup_nibbles(table: [i8; 16], index: V) -> V {
             let table = cast([table; 4]);
@@ -120,7 +120,7 @@ impl<const T: u8> Simd for Zmm<T> {
             }
         }
 
-        fn dot_words(sum: V, a: V, b: V) -> V { if Self::VNNI { dot_words_vnni(sum, a, b) } else { dot_words(sum, a, b) } }
+        fn dot_i16(sum: V, a: V, b: V) -> V { if Self::VNNI { dot_i16_vnni(sum, a, b) } else { dot_i16(sum, a, b) } }
         fn dot_bytes(sum: V, a: V, b: V) -> V { if Self::VNNI { dot_bytes_vnni(sum, a, b) } else { dot_bytes(sum, a, b) } }
         fn first_dot_bytes(a: V, b: V) -> V {
             if Self::VNNI { dot_bytes_vnni(_mm512_setzero_si512(), a, b) } else { _mm512_maddubs_epi16(a, b) }

@@ -4,8 +4,7 @@ pub mod amx;
 mod avx2;
 mod avx512;
 
-use super::{Portable, Routine, Simd, run};
-use crate::cpu::{Isa, Target};
+use super::{Isa, Portable, Routine, Simd, Target, TargetVisitor, run};
 use std::sync::OnceLock;
 
 pub type Avx2 = avx2::Ymm<false>;
@@ -16,6 +15,7 @@ pub type Avx512Vbmi = avx512::Zmm<{ Target::Avx512Vbmi as u8 }>;
 pub type Avx512Bf16 = avx512::Zmm<{ Target::Avx512Bf16 as u8 }>;
 pub type Amx = avx512::Zmm<{ Target::Amx as u8 }>;
 
+/// For each target, defines the function that turns its features on, and their detection.
 macro_rules! targets {
     ($($target:ident $enter:ident: [$($feature:tt)*];)*) => {
         $(
@@ -30,6 +30,12 @@ macro_rules! targets {
                 apart(body)
             }
         )*
+
+        /// Shows `visitor` every target of this build.
+        pub fn visit_targets(visitor: &mut impl TargetVisitor) {
+            visitor.visit::<Portable>();
+            $(visitor.visit::<$target>();)*
+        }
 
         fn detect(target: Target) -> Result<(), &'static str> {
             match target {
@@ -55,6 +61,7 @@ targets! {
     Amx enter_amx: ["avx512f" "avx512bw" "avx512vl" "popcnt" "bmi1" "avx512vnni" "avx512vbmi" "avx512bf16"];
 }
 
+/// Whether this process can run `target`, and if not, why.
 pub fn check(target: Target) -> Result<(), &'static str> {
     static TILES: OnceLock<Result<(), &'static str>> = OnceLock::new();
     if target == Target::Amx {
@@ -63,16 +70,11 @@ pub fn check(target: Target) -> Result<(), &'static str> {
     detect(target)
 }
 
+/// Runs `routine` on the widest vectors of a resolved `isa`.
 pub fn dispatch<R: Routine>(isa: Isa, routine: R) -> R::Output {
     match isa {
-        // SAFETY: the guard has just detected the features.
-        Isa::Avx512 | Isa::Amx if detect(Target::Avx512).is_ok() => {
-            run(unsafe { Avx512::assume() }, routine)
-        }
-        // SAFETY: likewise.
-        Isa::Avx2 | Isa::AvxVnni if detect(Target::Avx2).is_ok() => {
-            run(unsafe { Avx2::assume() }, routine)
-        }
+        Isa::Avx512 | Isa::Amx if let Some(s) = Avx512::detect() => run(s, routine),
+        Isa::Avx2 | Isa::AvxVnni if let Some(s) = Avx2::detect() => run(s, routine),
         _ => run(Portable, routine),
     }
 }

@@ -14,7 +14,6 @@ from weakref import WeakKeyDictionary
 import torch
 
 from .. import _native
-from .._arrays import borrow
 from ._cuda import Link
 
 DTYPES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}
@@ -64,14 +63,14 @@ def release_buffers() -> None:
 class Channel:
     """One layer's exchange with one device. It carries one batch at a time."""
 
-    def __init__(self, link: Link, experts: _native.Experts, mask: torch.Tensor, layer: int, callbacks: bool) -> None:
+    def __init__(self, link: Link, experts: _native.Experts, mask: _native.Mask, layer: int, callbacks: bool) -> None:
         global _PROCESS
         _PROCESS = os.getpid()
         if not _FLAGS[link]:
             page = link.allocate(4096).data_ptr()
             _FLAGS[link] += range(page, page + 4096, _FLAG_PITCH)
         self.link, self._flag, self._parity = link, _FLAGS[link].pop(), layer % 2
-        self.station = _native.Station(experts, borrow("gpu_experts_mask", mask), self._flag)
+        self.registration = _native.Registration(experts, mask, self._flag)
         self._callbacks = _native.callbacks() if callbacks or not link.has_memory_operations else None
         self._numbers: WeakKeyDictionary[_Buffer, int] = WeakKeyDictionary()
         self._pending: tuple[_Key, _Buffer, int, Any] | None = None
@@ -92,8 +91,8 @@ class Channel:
                 buffer = _Buffer(link.allocate(12 * capacity * top_k + size), output, result)
         if buffer not in self._numbers:
             number = min(set(range(len(self._numbers) + 1)) - set(self._numbers.values()))
-            addresses = buffer.input.data_ptr(), buffer.output.data_ptr()
-            self.station.set_buffer(number, *addresses, capacity, DTYPES[hidden.dtype])
+            memory = [(tensor.data_ptr(), tensor.nbytes) for tensor in (buffer.input, buffer.output)]
+            self.registration.set_buffer(number, memory[0], memory[1], capacity, DTYPES[hidden.dtype])
             self._numbers[buffer] = number
         if link.is_capturing():
             _CAPTURED.add(self)
@@ -104,7 +103,7 @@ class Channel:
         link.send([ids.to(torch.int64), weights.to(torch.float32), hidden], buffer.input)
         request = self._numbers[buffer] << 24 | tokens
         if self._callbacks:
-            link.call(self._callbacks[0], self.station.number << 32 | request)
+            link.call(self._callbacks[0], self.registration.number << 32 | request)
         else:
             link.write(self._flag, request)
         self._pending = key, buffer, tokens, stream
@@ -115,7 +114,7 @@ class Channel:
         if submitted != link.stream():
             link.follow(submitted)
         if self._callbacks:
-            link.call(self._callbacks[1], self.station.number << 32)
+            link.call(self._callbacks[1], self.registration.number << 32)
         else:
             link.wait(self._flag)
         link.receive(buffer.output[:tokens], buffer.result[:tokens])
@@ -133,5 +132,5 @@ class Channel:
                 with self.link.on(None):
                     self.sync()
             self.link.synchronize()
-            del self.station
+            self.registration.close()
             _FLAGS[self.link].append(self._flag)

@@ -1,5 +1,6 @@
 """`KTMoEWrapper`: kt-kernel's arguments and calls, on our experts."""
 
+import ctypes
 import math
 import weakref
 from collections.abc import Sequence
@@ -33,6 +34,14 @@ _METHODS: dict[str, tuple[set[str], str | None]] = {
 
 def _lacks(option: str, why: str) -> NoReturn:
     raise NotImplementedError(f"{option}: moe_cpu.kt does not support {why}")
+
+
+def _view_of(mask: _native.Mask, ids: int) -> torch.Tensor:
+    """A tensor of booleans on the mask's own bytes, which it keeps alive."""
+    memory = (ctypes.c_uint8 * ids).from_address(mask.address)
+    memory.owner = mask  # type: ignore[attr-defined]
+    with torch.inference_mode(False):
+        return torch.frombuffer(memory, dtype=torch.bool)
 
 
 class KTMoEWrapper(Loaded):
@@ -108,8 +117,8 @@ class KTMoEWrapper(Loaded):
         self.layer_idx, self.num_experts, self.num_experts_per_tok = layer_idx, num_experts, num_experts_per_tok
         self.hidden_size, self.moe_intermediate_size, self.method = hidden_size, moe_intermediate_size, method
         self.weight_path, self.chunked_prefill_size = weight_path, chunked_prefill_size
-        with torch.inference_mode(False):
-            self._mask = torch.zeros(count("num_experts", num_experts), dtype=torch.bool, device="cpu")
+        self._mask_bytes = _native.Mask(count("num_experts", num_experts))
+        self._mask = _view_of(self._mask_bytes, num_experts)
         if gpu_experts_mask is not None:
             self.gpu_experts_mask = gpu_experts_mask
         self._spec = Spec(num_experts_per_tok, hidden_size, moe_intermediate_size, layer=layer_idx)
@@ -172,11 +181,11 @@ class KTMoEWrapper(Loaded):
     def _adopt(self, experts: _native.Experts) -> None:
         if not _METHODS[self.method][0].issuperset(experts.formats):
             raise ValueError(f"method: {self.method} does not fit these weights, which are {experts.formats}")
+        for channel in self._channels.values():
+            channel.registration.replace(experts)
         self._experts = experts
         self._absent = [at for at, slot in enumerate(self._spec.expert_map or []) if slot is None]
         self._describe(experts)
-        for channel in self._channels.values():
-            channel.station.replace(experts)
 
     def submit_forward(
         self, hidden_states: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, cuda_stream: int | None
@@ -188,16 +197,16 @@ class KTMoEWrapper(Loaded):
         if self._experts is None or self._submitted is not None:
             raise RuntimeError(f"call {'load_weights' if self._experts is None else 'sync_forward'} first")
         self._check()
-        if hidden_states.shape[-1:] != (self.hidden_size,):
-            raise ValueError(
-                f"hidden_states: expected shape [..., {self.hidden_size}], found {list(hidden_states.shape)}"
-            )
+        # The public attributes may have been changed since the weights were loaded.
+        width, top_k = self._spec.hidden_size, self._spec.top_k
+        if hidden_states.shape[-1:] != (width,):
+            raise ValueError(f"hidden_states: expected shape [..., {width}], found {list(hidden_states.shape)}")
         if hidden_states.dtype not in DTYPES or topk_ids.is_floating_point():
             raise TypeError(
                 f"expected float hidden_states and integer topk_ids, found {hidden_states.dtype} and {topk_ids.dtype}"
             )
-        hidden = hidden_states.detach().reshape(-1, self.hidden_size)
-        shape = [len(hidden), self.num_experts_per_tok]
+        hidden = hidden_states.detach().reshape(-1, width)
+        shape = [len(hidden), top_k]
         for name, tensor in {"topk_ids": topk_ids, "topk_weights": topk_weights}.items():
             if list(tensor.shape) != shape or tensor.device != hidden.device:
                 raise ValueError(
@@ -213,10 +222,12 @@ class KTMoEWrapper(Loaded):
                 )
             self._submitted = run(self._experts, hidden, topk_ids, topk_weights.detach(), self._mask, lenient=True)
         else:
+            if self._mask.data_ptr() != self._mask_bytes.address:
+                raise RuntimeError("gpu_experts_mask: its memory was replaced, so changes to it would not be seen")
             with link.on(cuda_stream):
                 if link not in self._channels:
                     self._channels[link] = Channel(
-                        link, self._experts, self._mask, self.layer_idx, self._host_callbacks
+                        link, self._experts, self._mask_bytes, self.layer_idx, self._host_callbacks
                     )
                     weakref.finalize(self, self._channels[link].close).atexit = False
                 self._channels[link].submit(hidden, topk_ids, topk_weights.detach())
@@ -247,7 +258,7 @@ class KTMoEWrapper(Loaded):
 
     def _check(self) -> None:
         for channel in self._channels.values():
-            channel.station.check()
+            channel.registration.check()
 
     def submit_write_weight_scale_to_buffer(self, *arguments: object, **keywords: object) -> NoReturn:
         _lacks("submit_write_weight_scale_to_buffer", "weight export; set --kt-gpu-prefill-token-threshold to 0")

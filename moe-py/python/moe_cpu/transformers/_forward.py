@@ -6,7 +6,8 @@ from weakref import WeakKeyDictionary
 import torch
 
 from .._arrays import refuse_gradients
-from .._experts import Experts, Projection, run
+from .._experts import Experts, run
+from .._projection import Projection
 from ._gate import identify
 
 # For each module: what its parameters looked like when they were packed, and the result.

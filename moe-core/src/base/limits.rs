@@ -1,0 +1,40 @@
+//! Size limits, far above any released model. `docs/formats.md` states them.
+
+/// Experts in a layer.
+pub const EXPERTS: usize = 1 << 16;
+/// The hidden size, the width of an expert, and the inputs of a dense layer.
+pub const WIDTH: usize = 1 << 18;
+/// Outputs of a dense layer, which may be a whole vocabulary.
+pub const OUTPUTS: usize = 1 << 24;
+/// Experts per token.
+pub const TOP_K: usize = 256;
+/// Layers in a model.
+pub const LAYERS: usize = 1 << 12;
+/// Parts that an expert is cut into.
+pub const PARTS: usize = 64;
+/// Threads in a pool.
+pub const THREADS: usize = 1 << 11;
+/// Shards that an index names.
+pub const SHARDS: usize = 1 << 14;
+/// Different quantization schemes in one config.
+pub const SCHEMES: usize = 64;
+
+/// The size of a JSON text.
+#[derive(Clone, Copy)]
+pub struct Json {
+    /// Bytes of text.
+    pub bytes: u64,
+    /// Commas and opening brackets, of which each member of an object or array has one.
+    pub values: usize,
+}
+
+/// `config.json`.
+pub const CONFIG: Json = Json {
+    bytes: 32 << 20,
+    values: 1 << 19,
+};
+/// A shard index, or the header of one safetensors file.
+pub const INDEX: Json = Json {
+    bytes: 128 << 20,
+    values: 1 << 20,
+};

@@ -1,0 +1,27 @@
+//! Errors, limits, element types and display: what every other folder builds on.
+
+mod display;
+mod dtype;
+mod error;
+mod floats;
+pub mod limits;
+mod precision;
+mod runs;
+
+pub use display::{Escaped, Size};
+pub use dtype::{Dtype, Element};
+pub use error::{Error, ErrorKind, Result, choose, within};
+pub use floats::{Float, FloatSlice, FloatSliceMut};
+pub use precision::Precision;
+pub(crate) use runs::even_runs;
+
+/// Makes a property test run the same `cases` every time.
+#[cfg(test)]
+pub(crate) fn seeded(cases: u32) -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        cases,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

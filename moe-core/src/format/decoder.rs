@@ -1,0 +1,203 @@
+//! How kernels decode a format's blocks.
+//!
+//! A decoder is safe code on vectors of 16 lanes, one lane for each row of a panel. Every method must
+//! be `#[inline(always)]`. Kernels call it with `column % 8` constant, so tests on that cost nothing.
+
+use super::STEP;
+use crate::simd::math::{ROUNDER, power_of_two};
+use crate::simd::{LINE, Simd};
+
+/// As a [`Format::GROUP`], says that all columns of a block share their scale.
+pub const WHOLE_BLOCK: usize = usize::MAX;
+
+/// The shape of a format's blocks.
+#[derive(Clone, Copy, Debug)]
+pub enum Block {
+    /// The same in every matrix.
+    Fixed {
+        /// A multiple of 32, up to 256.
+        columns: usize,
+        /// Bytes for all 16 rows.
+        header_bytes: usize,
+    },
+    /// Set by each matrix's [`Layout`](super::Layout), as where a checkpoint chooses its group size.
+    PerMatrix {
+        /// About how many bytes of header go with a step. It only paces prefetching.
+        header_bytes_per_step: usize,
+    },
+}
+
+/// One step of a panel: the codes of 32 columns of 16 rows, with the header of their block.
+#[derive(Clone, Copy)]
+pub struct Step<'a> {
+    /// The header of the block.
+    pub header: &'a [u8],
+    /// [`Format::STEP_BYTES`] of codes.
+    pub codes: &'a [u8],
+    /// How many steps of the block come before this one.
+    pub index: usize,
+    /// A number that the format's storage has chosen for the whole matrix, such as a type of scales.
+    pub variant: u8,
+}
+
+impl Step<'_> {
+    /// The 64 bytes of codes with this index.
+    #[inline(always)]
+    pub fn line<S: Simd>(&self, s: S, index: usize) -> S::V {
+        s.load_bytes(&self.codes.as_chunks::<LINE>().0[index])
+    }
+
+    /// The `N` bytes of the header from `offset` on.
+    #[inline(always)]
+    pub fn header_bytes<const N: usize>(&self, offset: usize) -> &[u8; N] {
+        self.header[offset..]
+            .first_chunk()
+            .expect("a header holds what its decoder reads")
+    }
+}
+
+/// What a group of columns shares, for each row. A weight is `value · scale + minimum`.
+#[derive(Clone, Copy)]
+pub struct Group<S: Simd> {
+    /// As f32.
+    pub scale: S::V,
+    /// As f32. Kernels read it only if [`Format::HAS_MINIMUM`].
+    pub minimum: S::V,
+    /// Anything that the format's other methods want worked out once, such as zero points.
+    pub zero_point: S::V,
+}
+
+impl<S: Simd> Group<S> {
+    /// A group with just a scale.
+    #[inline(always)]
+    pub fn scaled(s: S, scale: S::V) -> Self {
+        Self {
+            scale,
+            minimum: s.zero(),
+            zero_point: s.zero(),
+        }
+    }
+
+    /// The weights that unshifted `values` stand for. Nothing is fused, so they are the same on
+    /// every instruction set.
+    #[inline(always)]
+    pub(crate) fn weights<F: Format>(&self, s: S, values: S::V) -> S::V {
+        let scaled = s.mul(values, self.scale);
+        if F::HAS_MINIMUM {
+            s.add(scaled, self.minimum)
+        } else {
+            scaled
+        }
+    }
+}
+
+/// The packed blocks of one format. With [`Self::value`] alone it runs on every instruction set; all
+/// else makes it faster.
+///
+/// So that every instruction set packs the same bytes, a decoder must not round in `mul_add`, which
+/// is fused on only some of them.
+pub trait Format: 'static {
+    /// The columns and the header of a block.
+    const BLOCK: Block;
+    /// Bytes of codes in a step, for all 16 rows.
+    const STEP_BYTES: usize;
+    /// Columns that share what [`Self::group`] gives: 8, 16, 32 or [`WHOLE_BLOCK`].
+    const GROUP: usize = WHOLE_BLOCK;
+    /// Whether groups have a minimum.
+    const HAS_MINIMUM: bool = false;
+    /// [`Self::value`] gives values times `2^VALUE_SHIFT`, where that is cheaper.
+    const VALUE_SHIFT: i32 = 0;
+    /// Values of greater magnitude stand for NaN or infinity, and are refused.
+    const LARGEST_VALUE: f32 = f32::MAX;
+    /// The largest factor that [`Self::i16_factor`] can take.
+    const LARGEST_I16_FACTOR: f32 = f32::INFINITY;
+    /// Whether the codes are floats, which may be quantized further as they load.
+    const IS_FLOAT: bool = false;
+    /// Whether blocks have no header, and each line holds two columns as bf16. BF16 instructions
+    /// then read them as they are.
+    const PLAIN_BF16: bool = false;
+
+    /// The values in one of the step's 32 columns, as f32. Without [`Self::group`], they are the weights.
+    fn value<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V;
+
+    /// The group that `column` of the step is in. Kernels then scale sums rather than weights.
+    #[inline(always)]
+    fn group<S: Simd>(s: S, _step: Step, _column: usize) -> Group<S> {
+        Group::scaled(s, s.splat(1.0))
+    }
+
+    /// Prepares for [`Self::i16_pair`] the factor that turns a group's values into i16.
+    #[inline(always)]
+    fn i16_factor<S: Simd>(s: S, factor: S::V) -> S::V {
+        s.mul(factor, s.splat(power_of_two(-Self::VALUE_SHIFT)))
+    }
+
+    /// An even `column` and the next as a pair of i16. In `group`, the scale is the result of
+    /// [`Self::i16_factor`], and the minimum is in the units of the i16.
+    #[inline(always)]
+    fn i16_pair<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
+        let low = rounded::<S, Self>(s, Self::value(s, step, group, column), group);
+        let high = rounded::<S, Self>(s, Self::value(s, step, group, column + 1), group);
+        s.merge_u16(low, s.shl(high, 16))
+    }
+}
+
+/// The integer nearest to a scaled value, in the low 16 bits.
+#[inline(always)]
+fn rounded<S: Simd, F: Format + ?Sized>(s: S, value: S::V, group: &Group<S>) -> S::V {
+    let rounder = s.splat(ROUNDER);
+    if F::HAS_MINIMUM {
+        s.add(s.mul_add(value, group.scale, group.minimum), rounder)
+    } else {
+        s.mul_add(value, group.scale, rounder)
+    }
+}
+
+/// A format whose values are small multiples of one unit, so that they can be multiplied as bytes.
+///
+/// A *quad* is four columns, which fill a lane. A step has eight.
+pub trait ByteFormat: Format {
+    /// [`Self::unsigned`] gives `value · UNSIGNED_SCALE + offset`.
+    const UNSIGNED_SCALE: f32 = 1.0;
+    /// The largest byte that [`Self::unsigned`] gives. It decides how long sums can stay in 16 bits.
+    const LARGEST_UNSIGNED: usize;
+    /// [`Self::signed`] gives values times `2^SIGNED_SHIFT`.
+    const SIGNED_SHIFT: i32 = 0;
+
+    /// Each row's offset in [`Self::unsigned`], as f32.
+    fn unsigned_offset<S: Simd>(s: S, group: &Group<S>) -> S::V;
+
+    /// A quad as unsigned bytes.
+    fn unsigned<S: Simd>(s: S, step: Step, quad: usize) -> S::V;
+
+    /// A quad as signed bytes.
+    fn signed<S: Simd>(s: S, step: Step, group: &Group<S>, quad: usize) -> S::V;
+}
+
+/// The values of a column, without the decoder's shift.
+#[inline(always)]
+pub fn true_values<S: Simd, F: Format>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
+    let shifted = F::value(s, step, group, column);
+    match F::VALUE_SHIFT {
+        0 => shifted,
+        shift => s.mul(shifted, s.splat(power_of_two(-shift))),
+    }
+}
+
+/// The weights of a column.
+#[inline(always)]
+pub fn weights<S: Simd, F: Format>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
+    group.weights::<F>(s, true_values::<S, F>(s, step, group, column))
+}
+
+/// The columns of a step that share a group.
+pub const fn group_columns<F: Format>() -> usize {
+    if F::GROUP < STEP { F::GROUP } else { STEP }
+}
+
+/// Whether a group starts at `column` of a step, given whether that step starts a block.
+#[inline(always)]
+pub fn starts_group<F: Format>(starts_block: bool, column: usize) -> bool {
+    let step_may_start_one = starts_block || F::GROUP != WHOLE_BLOCK;
+    step_may_start_one && column.is_multiple_of(group_columns::<F>())
+}

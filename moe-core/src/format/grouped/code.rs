@@ -1,0 +1,117 @@
+//! What a backend of a grouped format writes: the meaning of the codes in a line of 16 words. Every
+//! method must be `#[inline(always)]`.
+
+use crate::simd::math::{ROUNDER, power_of_two};
+use crate::simd::{Simd, ZERO_BYTE};
+
+/// A kind of code. A weight is its code's value times its group's scale.
+///
+/// The constants that it shares with [`Format`](crate::format::Format) mean the same.
+pub trait Code: 'static {
+    /// Bits in a code: 4, 8, 16 or 32. Wider codes than 8 bits have no scales.
+    const BITS: usize;
+    /// Whether each group has zero points.
+    const ZERO_POINTS: bool = false;
+    /// [`Self::value`] gives values times `2^VALUE_SHIFT`, where that is cheaper.
+    const VALUE_SHIFT: i32 = 0;
+    /// Codes of greater magnitude stand for NaN or infinity.
+    const LARGEST_VALUE: f32 = f32::MAX;
+    /// The largest factor that [`Self::i16_factor`] can take.
+    const LARGEST_I16_FACTOR: f32 = f32::INFINITY;
+    /// Whether the codes are floats.
+    const IS_FLOAT: bool = true;
+    /// Whether the codes are bf16.
+    const PLAIN_BF16: bool = false;
+
+    /// Code `k` of each word, as f32. `zero_point` is an i32 for each row.
+    fn value<S: Simd>(s: S, words: S::V, zero_point: S::V, k: usize) -> S::V;
+
+    /// Prepares a group's factor for [`Self::i16_pair`].
+    #[inline(always)]
+    fn i16_factor<S: Simd>(s: S, factor: S::V) -> S::V {
+        s.mul(factor, s.splat(power_of_two(-Self::VALUE_SHIFT)))
+    }
+
+    /// Code `k` of `words[0]` and the code after it, which is in `words[1]`, times the factor, as a
+    /// pair of i16. The two words differ only for codes of 32 bits.
+    #[inline(always)]
+    fn i16_pair<S: Simd>(s: S, words: [S::V; 2], zero_point: S::V, k: usize, factor: S::V) -> S::V {
+        let low = Self::value(s, words[0], zero_point, k);
+        let high = Self::value(s, words[1], zero_point, (k + 1) % (32 / Self::BITS));
+        let low = s.mul_add(low, factor, s.splat(ROUNDER));
+        let high = s.mul_add(high, factor, s.splat(ROUNDER));
+        s.merge_u16(low, s.shl(high, 16))
+    }
+}
+
+/// A kind of code whose values are small multiples of one unit. It is also a [`Code`].
+///
+/// A word holds one quad of 8-bit codes, or two of 4-bit ones, which `nibble` tells apart.
+pub trait IntegerCode: 'static {
+    /// Bits in a code: 4 or 8.
+    const BITS: usize;
+    /// Whether each group has zero points. They then stand in for [`Self::UNSIGNED_OFFSET`].
+    const ZERO_POINTS: bool = false;
+    /// [`Self::signed`] gives values times `2^SIGNED_SHIFT`. The more of a byte they fill, the more
+    /// bits their i16 can have.
+    const SIGNED_SHIFT: i32;
+    /// [`Self::unsigned`] gives `value · UNSIGNED_SCALE + UNSIGNED_OFFSET`.
+    const UNSIGNED_SCALE: f32 = 1.0;
+    /// What [`Self::unsigned`] gives for a value of zero.
+    const UNSIGNED_OFFSET: f32;
+    /// The largest byte that [`Self::unsigned`] gives.
+    const LARGEST_UNSIGNED: usize;
+
+    /// A quad of each word, as unsigned bytes.
+    fn unsigned<S: Simd>(s: S, words: S::V, nibble: usize) -> S::V;
+
+    /// The same quad as signed bytes, with the zero point taken off.
+    fn signed<S: Simd>(s: S, words: S::V, zero_point: S::V, nibble: usize) -> S::V;
+}
+
+impl<I: IntegerCode> Code for I {
+    const BITS: usize = I::BITS;
+    const ZERO_POINTS: bool = I::ZERO_POINTS;
+    const VALUE_SHIFT: i32 = 24 + I::SIGNED_SHIFT;
+    // Any more would not fit the i16 that `i16_factor` makes.
+    const LARGEST_I16_FACTOR: f32 = 255.0 * power_of_two(I::SIGNED_SHIFT);
+    const IS_FLOAT: bool = false;
+
+    #[inline(always)]
+    fn value<S: Simd>(s: S, words: S::V, zero_point: S::V, k: usize) -> S::V {
+        let bytes = I::signed(s, words, zero_point, k / 4);
+        // At the top of its lane a byte keeps its sign, and is 2^24 times as large.
+        let top = s.pick_bytes(bytes, [ZERO_BYTE, ZERO_BYTE, ZERO_BYTE, (k % 4) as u8]);
+        s.float_from_i32(top)
+    }
+
+    #[inline(always)]
+    fn i16_factor<S: Simd>(s: S, factor: S::V) -> S::V {
+        // `i16_pair` has values times 2^(8 + SIGNED_SHIFT), and `scale_i16` divides by 2^15.
+        let correction = s.splat(power_of_two(15 - 8 - I::SIGNED_SHIFT));
+        let rounded = s.mul_add(factor, correction, s.splat(ROUNDER));
+        // The integer is in the low 16 bits of each lane, and both i16 need it.
+        s.pick_bytes(rounded, [0, 1, 0, 1])
+    }
+
+    #[inline(always)]
+    fn i16_pair<S: Simd>(s: S, words: [S::V; 2], zero_point: S::V, k: usize, factor: S::V) -> S::V {
+        let bytes = I::signed(s, words[0], zero_point, k / 4);
+        let first = (k % 4) as u8;
+        // Each byte goes to the top of an i16.
+        let pair = s.pick_bytes(bytes, [ZERO_BYTE, first, ZERO_BYTE, first + 1]);
+        s.scale_i16(pair, factor)
+    }
+}
+
+/// Brings the low (0) or the high (1) nibble of each byte to its low end. The rest is arbitrary.
+#[inline(always)]
+pub fn nibbles<S: Simd>(s: S, words: S::V, nibble: usize) -> S::V {
+    if nibble == 0 { words } else { s.shr(words, 4) }
+}
+
+/// As [`nibbles`], with the rest of each byte zero.
+#[inline(always)]
+pub fn bare_nibbles<S: Simd>(s: S, words: S::V, nibble: usize) -> S::V {
+    s.and(nibbles(s, words, nibble), s.splat_bits(0x0f0f_0f0f))
+}

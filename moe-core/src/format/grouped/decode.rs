@@ -1,0 +1,120 @@
+//! The decoder of the grouped block, for any kind of code.
+
+use super::{Code, IntegerCode, ScaleKind};
+use crate::format::{Block, ByteFormat, Format, Group, STEP, Step, WHOLE_BLOCK};
+use crate::simd::{LANES, LINE, Simd};
+use std::marker::PhantomData;
+
+/// The format with codes of kind `C`: in groups of 8 or 16, or by default in groups of whole steps.
+pub struct Grouped<C, const GROUP: usize = WHOLE_BLOCK>(PhantomData<C>);
+
+impl<C: Code, const GROUP: usize> Grouped<C, GROUP> {
+    const CODES_PER_WORD: usize = 32 / C::BITS;
+    const GROUPS_PER_BLOCK: usize = STEP.div_ceil(GROUP);
+    const HAS_SCALES: bool = C::BITS <= 8;
+
+    /// The words that hold `column`.
+    #[inline(always)]
+    fn words<S: Simd>(s: S, step: Step, column: usize) -> S::V {
+        step.line(s, column / Self::CODES_PER_WORD)
+    }
+}
+
+impl<C: Code, const GROUP: usize> Format for Grouped<C, GROUP> {
+    const BLOCK: Block = Block::PerMatrix {
+        // Scales of 16 bits are the usual ones.
+        header_bytes_per_step: Self::GROUPS_PER_BLOCK
+            * LANES
+            * (2 * Self::HAS_SCALES as usize + C::ZERO_POINTS as usize),
+    };
+    const STEP_BYTES: usize = C::BITS * LINE;
+    const GROUP: usize = GROUP;
+    const VALUE_SHIFT: i32 = C::VALUE_SHIFT;
+    const LARGEST_VALUE: f32 = C::LARGEST_VALUE;
+    const LARGEST_I16_FACTOR: f32 = C::LARGEST_I16_FACTOR;
+    const IS_FLOAT: bool = C::IS_FLOAT;
+    const PLAIN_BF16: bool = C::PLAIN_BF16;
+
+    #[inline(always)]
+    fn value<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
+        let words = Self::words(s, step, column);
+        C::value(s, words, group.zero_point, column % Self::CODES_PER_WORD)
+    }
+
+    #[inline(always)]
+    fn group<S: Simd>(s: S, step: Step, column: usize) -> Group<S> {
+        if !Self::HAS_SCALES {
+            return Group::scaled(s, s.splat(1.0));
+        }
+        let group_bytes = step.header.len() / Self::GROUPS_PER_BLOCK;
+        let start = column / GROUP * group_bytes;
+        let mut group = Group::scaled(s, scales(s, step, start));
+        if C::ZERO_POINTS {
+            group.zero_point = s.widen_u8(step.header_bytes(start + group_bytes - LANES));
+        }
+        group
+    }
+
+    #[inline(always)]
+    fn i16_factor<S: Simd>(s: S, factor: S::V) -> S::V {
+        C::i16_factor(s, factor)
+    }
+
+    #[inline(always)]
+    fn i16_pair<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
+        let words = [
+            Self::words(s, step, column),
+            Self::words(s, step, column + 1),
+        ];
+        let k = column % Self::CODES_PER_WORD;
+        C::i16_pair(s, words, group.zero_point, k, group.scale)
+    }
+}
+
+/// The scales at `offset` of the header, as f32.
+#[inline(always)]
+fn scales<S: Simd>(s: S, step: Step, offset: usize) -> S::V {
+    const BF16: u8 = ScaleKind::Bf16 as u8;
+    const F16: u8 = ScaleKind::F16 as u8;
+    const F32: u8 = ScaleKind::F32 as u8;
+    const E8M0: u8 = ScaleKind::E8m0 as u8;
+    match step.variant {
+        BF16 => s.shl(s.widen_u16(step.header_bytes(offset)), 16),
+        F16 => s.widen_f16(step.header_bytes(offset)),
+        F32 => s.load_bytes(step.header_bytes(offset)),
+        E8M0 => {
+            // The byte is an f32's exponent field, except that 0 is the subnormal 2^-127.
+            let exponents = s.shl(s.widen_u8(step.header_bytes(offset)), 23);
+            s.max_i32(exponents, s.splat_bits(1 << 22))
+        }
+        // Codes this narrow always have scales, so it is one for the panel.
+        _ => s.splat_bits(u32::from_le_bytes(*step.header_bytes(offset))),
+    }
+}
+
+impl<C: IntegerCode, const GROUP: usize> ByteFormat for Grouped<C, GROUP> {
+    const UNSIGNED_SCALE: f32 = C::UNSIGNED_SCALE;
+    const LARGEST_UNSIGNED: usize = C::LARGEST_UNSIGNED;
+    const SIGNED_SHIFT: i32 = C::SIGNED_SHIFT;
+
+    #[inline(always)]
+    fn unsigned_offset<S: Simd>(s: S, group: &Group<S>) -> S::V {
+        if C::ZERO_POINTS {
+            s.float_from_i32(group.zero_point)
+        } else {
+            s.splat(C::UNSIGNED_OFFSET)
+        }
+    }
+
+    #[inline(always)]
+    fn unsigned<S: Simd>(s: S, step: Step, quad: usize) -> S::V {
+        let nibble = quad % (8 / C::BITS);
+        C::unsigned(s, Self::words(s, step, 4 * quad), nibble)
+    }
+
+    #[inline(always)]
+    fn signed<S: Simd>(s: S, step: Step, group: &Group<S>, quad: usize) -> S::V {
+        let nibble = quad % (8 / C::BITS);
+        C::signed(s, Self::words(s, step, 4 * quad), group.zero_point, nibble)
+    }
+}

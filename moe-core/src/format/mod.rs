@@ -1,0 +1,28 @@
+//! What a backend implements: a block's bytes, how to pack it, and how to decode it.
+//!
+//! A format is a [`Format`], which decodes packed blocks, and a [`Storage`], which makes them from a
+//! checkpoint's tensors. Two kinds of storage are ready made: [`BlockFormat`] for checkpoints that hold
+//! whole blocks, and [`GroupedMatrix`] for those that hold codes and scales in tensors of their own.
+
+mod blocks;
+mod cursor;
+mod decoder;
+mod grouped;
+mod layout;
+mod part;
+mod storage;
+mod view;
+
+pub use blocks::BlockFormat;
+pub(crate) use cursor::Cursor;
+pub use decoder::{Block, ByteFormat, Format, Group, Step, WHOLE_BLOCK};
+pub(crate) use decoder::{group_columns, starts_group, true_values, weights};
+pub(crate) use grouped::Loss;
+pub use grouped::{
+    Code, Grouped, GroupedMatrix, IntegerCode, Quantizer, Zeros, bare_nibbles, nibbles,
+};
+pub(crate) use layout::GAINS_BYTES;
+pub use layout::{Layout, STEP, STRIP};
+pub use part::{ColumnOrder, IndexMap, MatrixPart};
+pub use storage::{Storage, StoredMatrix};
+pub use view::View;

@@ -1,0 +1,12 @@
+//! For the other crates of this workspace. It is not for users, and changes without notice.
+
+#[cfg(any(test, feature = "selftest"))]
+#[allow(missing_docs)]
+pub mod selftest;
+
+pub use crate::base::{Escaped, FloatSlice, FloatSliceMut, Size, choose, limits, within};
+pub use crate::matmul::{Forced, Kernel, KernelChoice, MatrixPlan, PackedMatrix, Selection};
+pub use crate::moe::{Assembly, ExpertSet, Place};
+pub use crate::simd::{Method, Routine, Target, dispatch, math, widen};
+pub use crate::sys::{Buffer, Executor, Machine, Work, reserve, with_default_float_mode};
+pub use crate::tensor::{CONFIG, INDEX, Prefix, SINGLE, Shard};

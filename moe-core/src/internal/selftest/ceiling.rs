@@ -1,0 +1,122 @@
+//! Measures what the machine can do at best: read from DRAM, and multiply.
+
+use crate::simd::{LINE, Routine, Simd, dispatch};
+use crate::{Experts, Isa, Result, Threads};
+use std::hint::black_box;
+use std::time::Instant;
+
+/// Bytes a second, reading the packed weights of `layers` once in `streams` prefetched streams for each thread.
+pub fn bandwidth(layers: &[&Experts], streams: usize) -> Result<f64> {
+    let (isa, threads) = (layers[0].isa(), layers[0].threads());
+    let buffers = layers.iter().flat_map(|layer| layer.buffers());
+    let pieces: Vec<_> = buffers.flat_map(|buffer| buffer.chunks(8 << 20)).collect();
+    let start = Instant::now();
+    threads.each(pieces.iter(), |bytes| {
+        match streams {
+            1 => dispatch(isa, Read::<1>(bytes)),
+            2 => dispatch(isa, Read::<2>(bytes)),
+            _ => dispatch(isa, Read::<4>(bytes)),
+        }
+        Ok(())
+    })?;
+    Ok(
+        pieces.iter().map(|bytes| bytes.len()).sum::<usize>() as f64
+            / start.elapsed().as_secs_f64(),
+    )
+}
+
+struct Read<'a, const STREAMS: usize>(&'a [u8]);
+
+impl<const STREAMS: usize> Routine for Read<'_, STREAMS> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let (lines, mut sum) = (self.0.as_chunks::<LINE>().0, s.zero());
+        // An odd length keeps the streams in different cache sets.
+        let length = ((lines.len() / STREAMS).max(1) - 1) | 1;
+        for index in 0..length.min(lines.len() / STREAMS) {
+            for stream in 0..STREAMS {
+                let line = &lines[stream * length + index];
+                s.prefetch(line.as_ptr().wrapping_add(1024));
+                sum = s.xor(sum, s.load_bytes(line));
+            }
+        }
+        black_box(s.to_bytes(sum));
+    }
+}
+
+/// Operations a second from tasks that each return how many they did.
+fn rate(threads: &Threads, task: impl Fn() -> usize + Sync) -> Result<f64> {
+    let (start, done) = (Instant::now(), std::sync::atomic::AtomicUsize::new(0));
+    threads.each(0..64 * threads.count(), |_| {
+        done.fetch_add(task(), std::sync::atomic::Ordering::Relaxed);
+        Ok(())
+    })?;
+    Ok(done.into_inner() as f64 / start.elapsed().as_secs_f64())
+}
+
+/// FLOP a second of f32 multiply-adds, on the vectors of a resolved `isa`.
+pub fn float_peak(isa: Isa, threads: &Threads) -> Result<f64> {
+    rate(threads, || dispatch(isa, Multiply))
+}
+
+struct Multiply;
+
+impl Routine for Multiply {
+    type Output = usize;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) -> usize {
+        const PASSES: usize = 100_000;
+        let chains = S::TUNING.busy_sums;
+        let factor = s.splat(black_box(0.5));
+        let mut sums = [s.zero(); 12];
+        for chain in 0..chains {
+            sums[chain] = s.splat(black_box(1.0));
+        }
+        for _ in 0..PASSES {
+            for chain in 0..chains {
+                sums[chain] = s.mul_add(sums[chain], factor, factor);
+            }
+        }
+        for chain in 1..chains {
+            sums[0] = s.add(sums[0], sums[chain]);
+        }
+        black_box(s.to_bytes(sums[0]));
+        PASSES * chains * 32
+    }
+}
+
+/// FLOP a second of BF16 tile products, if `isa` is AMX.
+pub fn tile_peak(isa: Isa, threads: &Threads) -> Result<Option<f64>> {
+    #[cfg(x86_kernels)]
+    if let (Isa::Amx, Some(proof)) = (isa, crate::simd::x86::Amx::detect()) {
+        return rate(threads, || multiply_tiles(proof)).map(Some);
+    }
+    let _ = (isa, threads);
+    Ok(None)
+}
+
+/// Keeps the tile unit busy on values like those of real layers, and returns the FLOP done.
+#[cfg(x86_kernels)]
+#[allow(unsafe_code)]
+fn multiply_tiles(proof: crate::simd::x86::Amx) -> usize {
+    const PASSES: usize = 10_000;
+    let mut rng = super::Rng(1);
+    let values = [(); 512].map(|()| half::bf16::from_f32(rng.normal()));
+    let tiles = crate::simd::x86::amx::AmxGuard::configure(proof, LINE as u16);
+    tiles.zero_sums();
+    // SAFETY: `values` has the 16 lines of a tile.
+    unsafe {
+        tiles.load::<4>(values.as_ptr().cast(), LINE);
+        tiles.load::<6>(values.as_ptr().cast(), LINE);
+    }
+    for _ in 0..PASSES {
+        tiles.dot_bf16::<0, 4, 6>();
+        tiles.dot_bf16::<1, 4, 6>();
+        tiles.dot_bf16::<2, 4, 6>();
+        tiles.dot_bf16::<3, 4, 6>();
+    }
+    PASSES * 4 * 2 * 16 * 16 * 32
+}

@@ -1,0 +1,335 @@
+//! Checks each entry of a kernel table against the reference: on lone matrices, then inside a layer.
+
+use super::Rng;
+use super::reference::Errors;
+use super::sample::{Draw, Sample, SampleExperts, Subject, Variant};
+use super::tolerance::{Expected, OUTLIER};
+use crate::base::{FloatSlice, Precision};
+use crate::format::STRIP;
+use crate::matmul::{
+    Forced, KernelChoice, KernelTable, MOST_TOKENS, MatrixPlan, PackedMatrix, SCRATCH_BYTES,
+    Staging, StripProduct, Workspace,
+};
+use crate::moe::{Activation, Batch, Config, Options};
+use crate::simd::{Isa, Method, Target};
+use crate::sys::{Buffer, Threads};
+use std::ops::Range;
+
+/// Outputs and inputs that are ragged both ways, and deeper than any kernel's slab.
+const DEEP: [usize; 2] = [40, 552];
+/// The most strips that a call can have.
+const WIDE: [usize; 2] = [24 * STRIP, 40];
+/// More columns than any block has.
+const READ_BACK: [usize; 2] = [16, 288];
+/// Every shape of tile, and both sides of AMX's edges.
+const TOKEN_COUNTS: [usize; 16] = [
+    1,
+    2,
+    3,
+    4,
+    5,
+    6,
+    7,
+    8,
+    9,
+    10,
+    11,
+    16,
+    17,
+    33,
+    49,
+    MOST_TOKENS,
+];
+
+/// What came of one entry.
+pub enum Outcome {
+    /// With the error of a layer's output.
+    Passed(f64),
+    /// With what the CPU lacks.
+    Skipped(&'static str),
+    Failed(String),
+}
+
+type Verdict<T> = Result<T, Box<dyn std::error::Error>>;
+
+/// Runs every entry of every table of `subject`, and reports each as it finishes.
+pub fn run(subject: &Subject, mut report: impl FnMut(&KernelTable, Method, Target, Outcome)) {
+    for &table in &subject.tables {
+        let cases = Cases::new(subject, table);
+        for kernel in table.kernels() {
+            let (method, target) = (kernel.method(), kernel.target());
+            let outcome = match target.check().map(|()| cases.check(method, target)) {
+                Err(why) => Outcome::Skipped(why),
+                Ok(Ok(error)) => Outcome::Passed(error),
+                Ok(Err(why)) => Outcome::Failed(why.to_string()),
+            };
+            report(table, method, target, outcome);
+        }
+    }
+}
+
+/// All that the kernels of one table must pass.
+struct Cases<'a> {
+    subject: &'a Subject,
+    matrices: Vec<MatrixCase>,
+    layer: LayerCase,
+}
+
+impl<'a> Cases<'a> {
+    fn new(subject: &'a Subject, table: &KernelTable) -> Self {
+        let fit =
+            |[rows, columns]: [usize; 2]| [rows, columns.next_multiple_of(subject.input_multiple)];
+        let is_of_table = |variant: &&Variant| {
+            let sample = (variant.make)(&mut Draw::new(0), fit([8, DEEP[1]]));
+            let mut kernels =
+                KernelChoice::new(Isa::Portable, Precision::Accurate).expect("any CPU has it");
+            let plan = MatrixPlan::new(
+                subject.backend,
+                &sample.projection(),
+                fit([8, DEEP[1]]),
+                &mut kernels,
+            );
+            std::ptr::eq(
+                plan.expect("a backend reads its own samples").table(),
+                table,
+            )
+        };
+        let variants: Vec<_> = subject.variants.iter().filter(is_of_table).collect();
+        let (first, others) = variants.split_first().expect("a variant for each table");
+        // Variants of one table differ in their scales and groups, which no shape of tile depends on.
+        let mut matrices = vec![
+            MatrixCase::products(first, fit(DEEP), &TOKEN_COUNTS),
+            MatrixCase::products(first, fit(WIDE), &[1, 7, 32]),
+            MatrixCase::read_back(first, fit(READ_BACK)),
+        ];
+        matrices.extend(
+            others
+                .iter()
+                .map(|other| MatrixCase::products(other, fit(DEEP), &[1, 2, 19])),
+        );
+        Self {
+            subject,
+            matrices,
+            layer: LayerCase::new(first, subject.input_multiple),
+        }
+    }
+
+    fn check(&self, method: Method, target: Target) -> Verdict<f64> {
+        let isa = Isa::of(target);
+        let threads = Threads::new(1)?;
+        let forced = Forced {
+            method,
+            target: Some(target),
+        };
+        let mut kernels = KernelChoice::new(isa, method.precision())?.force(Some(forced));
+        for case in &self.matrices {
+            let plan = MatrixPlan::new(
+                self.subject.backend,
+                &case.sample.projection(),
+                case.shape,
+                &mut kernels,
+            )?;
+            let mut memory = poisoned(plan.bytes())?;
+            let matrix = plan.pack_into(&threads, &mut memory)?;
+            let outcome = case.check(&matrix, method);
+            outcome.map_err(|why| format!("{} {:?}, {why}", case.name, case.shape))?;
+        }
+        let options = Options::new()
+            .isa(isa)
+            .threads(threads)
+            .parts(1)
+            .force(method, target);
+        let errors = self
+            .layer
+            .errors(self.subject, options)?
+            .within(method.precision());
+        Ok(errors.map_err(|why| format!("layer: {why}"))?.whole)
+    }
+}
+
+/// One matrix, some tokens, and the calls to make with them.
+struct MatrixCase {
+    name: &'static str,
+    sample: Sample,
+    shape: [usize; 2],
+    tokens: Vec<f32>,
+    expected: Expected,
+    calls: Vec<Range<usize>>,
+}
+
+impl MatrixCase {
+    fn new(
+        variant: &Variant,
+        sample: Sample,
+        shape: [usize; 2],
+        tokens: Vec<f32>,
+        calls: Vec<Range<usize>>,
+    ) -> Self {
+        let expected = Expected::new(&sample.dense, shape[1], &tokens);
+        Self {
+            name: variant.name,
+            sample,
+            shape,
+            tokens,
+            expected,
+            calls,
+        }
+    }
+
+    /// Ordinary weights, with ordinary and extreme tokens. `counts` are in rising order.
+    fn products(variant: &Variant, shape: [usize; 2], counts: &[usize]) -> Self {
+        let columns = shape[1];
+        let sample = (variant.make)(&mut Draw::new(1), shape);
+        let mut tokens = Rng(2).normals(counts[counts.len() - 1] * columns);
+        for (index, token) in tokens.chunks_mut(columns).enumerate() {
+            match index % 8 {
+                1 => {
+                    token[3] = OUTLIER;
+                    token[(100 + index) % columns] = -OUTLIER;
+                    token[columns - 1] = OUTLIER;
+                }
+                2 => token.iter_mut().for_each(|value| *value *= 1e15),
+                3 => token.iter_mut().for_each(|value| *value *= 1e-20),
+                4 => token.fill(0.0),
+                // The largest sum that the first row can give.
+                5 => token.copy_from_slice(&sample.dense.weights[..columns]),
+                _ => {}
+            }
+        }
+        Self::new(
+            variant,
+            sample,
+            shape,
+            tokens,
+            counts.iter().map(|&count| 0..count).collect(),
+        )
+    }
+
+    /// Every code, with two tokens that single out each column. In the first that column is an outlier.
+    /// In the second it is just too small to be one.
+    fn read_back(variant: &Variant, shape: [usize; 2]) -> Self {
+        let columns = shape[1];
+        let sample = (variant.make)(
+            &mut Draw {
+                every_code: true,
+                ..Draw::new(3)
+            },
+            shape,
+        );
+        let mut rng = Rng(4);
+        let mut tokens = vec![0.0; 2 * columns * columns];
+        for (column, pair) in tokens.chunks_mut(2 * columns).enumerate() {
+            let (alone, among_others) = pair.split_at_mut(columns);
+            alone[column] = OUTLIER;
+            among_others.fill_with(|| (2.0 * rng.unit() - 1.0) / 12.0);
+            among_others[column] = 1.0;
+        }
+        let calls = crate::base::even_runs(2 * columns, MOST_TOKENS).collect();
+        Self::new(variant, sample, shape, tokens, calls)
+    }
+
+    fn check(&self, matrix: &PackedMatrix, method: Method) -> Verdict<()> {
+        let [rows, columns] = self.shape;
+        let tokens_of =
+            |call: &Range<usize>| &self.tokens[call.start * columns..call.end * columns];
+        for call in &self.calls {
+            let outcome =
+                self.expected
+                    .check(method, call.start, &product(matrix, tokens_of(call))?);
+            outcome.map_err(|why| format!("{} tokens: {why}", call.len()))?;
+        }
+        // A token that is not finite gives no finite output, and changes no other token's.
+        let mut tokens = tokens_of(&(0..3)).to_vec();
+        let clean = product(matrix, &tokens)?;
+        for poison in [f32::NAN, f32::INFINITY] {
+            tokens[columns + 9] = poison;
+            let found = product(matrix, &tokens)?;
+            let is_contained =
+                found[..rows] == clean[..rows] && found[2 * rows..] == clean[2 * rows..];
+            if !is_contained || found[rows..2 * rows].iter().any(|value| value.is_finite()) {
+                return Err(format!("{poison} is lost, or leaves its token").into());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A small layer, with a batch for it.
+struct LayerCase {
+    config: Config,
+    samples: SampleExperts,
+    hidden: Vec<f32>,
+    ids: Vec<i32>,
+    weights: Vec<f32>,
+    output: Vec<f64>,
+}
+
+impl LayerCase {
+    fn new(variant: &Variant, input_multiple: usize) -> Self {
+        let [hidden_size, width] = [104usize, 72].map(|size| size.next_multiple_of(input_multiple));
+        let samples = SampleExperts::new(variant, 4, 3, hidden_size, width);
+        let mut rng = Rng(2);
+        let hidden = rng.normals(12 * hidden_size);
+        let (ids, weights) = rng.routing(12, 3, 2);
+        let output = samples.expected(Activation::Silu, &hidden, &ids, &weights);
+        Self {
+            config: Config::new(3, 2, hidden_size, width),
+            samples,
+            hidden,
+            ids,
+            weights,
+            output,
+        }
+    }
+
+    fn errors(&self, subject: &Subject, options: Options) -> Verdict<Errors> {
+        let plan = self.config.clone().options(options).plan()?;
+        let experts = plan
+            .check(subject.backend, &self.samples.weights(Activation::Silu))?
+            .load()?;
+        let mut workspace = Workspace::new();
+        let mut output = vec![f32::NAN; self.hidden.len()];
+        let batch = Batch::new(&self.hidden, &self.ids, &self.weights);
+        experts.forward(&mut workspace, batch, &mut output)?;
+        workspace.fill(0xff);
+        experts.forward(&mut workspace, batch, &mut output)?;
+        Ok(Errors::of(&output, &self.output, self.samples.hidden))
+    }
+}
+
+/// Bytes that start as NaN, and end at a guard page.
+fn poisoned(bytes: usize) -> Verdict<Buffer> {
+    let mut buffer = Buffer::new(bytes)?;
+    buffer.fill(0xff);
+    Ok(buffer)
+}
+
+/// One call of the matrix's kernel, on all of its strips, with every buffer [`poisoned`].
+fn product(matrix: &PackedMatrix, tokens: &[f32]) -> Verdict<Vec<f32>> {
+    let [rows, columns] = matrix.shape();
+    let count = tokens.len() / columns;
+    let steps = matrix.form.layout.steps;
+    let pitch = matrix.form.strips() * STRIP;
+    let record_bytes = matrix.encoding(count).record_bytes(steps);
+    let mut records = poisoned(count * record_bytes)?;
+    let mut staging = poisoned(Staging::bytes(steps))?;
+    let mut staging = Staging::new(bytemuck::cast_slice_mut(&mut staging));
+    for (token, record) in tokens.chunks(columns).zip(records.chunks_mut(record_bytes)) {
+        matrix.encode(count, FloatSlice::new(token), &mut staging, record);
+    }
+    let mut out = poisoned(count * pitch * size_of::<f32>())?;
+    let out: &mut [f32] = bytemuck::cast_slice_mut(&mut out);
+    matrix.multiply_strips(StripProduct {
+        strips: 0..matrix.form.strips(),
+        tokens: count,
+        records: &Vec::from_iter(records.chunks(record_bytes)),
+        next: std::ptr::null(),
+        out,
+        scratch: &mut poisoned(SCRATCH_BYTES)?,
+    });
+    Ok(out
+        .chunks(pitch)
+        .flat_map(|token| &token[..rows])
+        .copied()
+        .collect())
+}

@@ -1,0 +1,138 @@
+//! Two uses of exact weights: the products with outliers, and expanding a panel at load.
+
+use crate::format::{Cursor, Format, Group, Layout, STEP, starts_group, true_values, weights};
+use crate::matmul::call::Call;
+use crate::matmul::encoding::Encoding;
+use crate::simd::{Isa, LANES, Routine, Simd, dispatch, unroll_8};
+use std::marker::PhantomData;
+
+/// Adds the products of each token's outliers to the output of a call.
+pub(in crate::matmul) fn add_outliers<F: Format>(isa: Isa, encoding: Encoding, call: &mut Call) {
+    assert!(call.layout.known_to::<F>() == *call.layout);
+    dispatch(
+        isa,
+        AddOutliers::<F> {
+            encoding,
+            call,
+            format: PhantomData,
+        },
+    )
+}
+
+struct AddOutliers<'a, 'b, F> {
+    encoding: Encoding,
+    call: &'a mut Call<'b>,
+    format: PhantomData<F>,
+}
+
+impl<F: Format> Routine for AddOutliers<'_, '_, F> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let call = self.call;
+        let layout = &call.layout.known_to::<F>();
+        let panels = 2 * call.strips();
+        for (record, out) in call
+            .records
+            .iter()
+            .zip(call.out.chunks_exact_mut(panels * LANES))
+        {
+            for outlier in self.encoding.outliers(record, layout.steps) {
+                let step = outlier.column as usize / STEP;
+                let column = outlier.column as usize % STEP;
+                assert!(step < layout.steps);
+                let cursor = Cursor::new(layout, call.weights.as_ptr(), step);
+                for (panel, out) in out.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+                    // SAFETY: the step exists, and `out` has a vector for each panel of the weights.
+                    let step = unsafe { cursor.step(layout, panel * layout.panel_bytes) };
+                    let weights = weights::<S, F>(s, step, &F::group(s, step, column), column);
+                    *out = s.to_floats(s.mul_add(weights, s.splat(outlier.value), s.load(out)));
+                }
+            }
+        }
+    }
+}
+
+/// The largest magnitudes met in each row while expanding. NaN is the largest of all.
+#[derive(Default)]
+pub struct Peaks {
+    pub value: [f32; LANES],
+    pub scale: [f32; LANES],
+}
+
+impl Peaks {
+    pub fn merge(&mut self, other: &Self) {
+        let larger = |a: f32, b: f32| f32::from_bits(a.to_bits().max(b.to_bits()));
+        for lane in 0..LANES {
+            self.value[lane] = larger(self.value[lane], other.value[lane]);
+            self.scale[lane] = larger(self.scale[lane], other.scale[lane]);
+        }
+    }
+}
+
+/// Writes the weights of `panel`, from `first_step` on, one column to each element of `columns`.
+pub(in crate::matmul) fn expand<F: Format>(
+    isa: Isa,
+    layout: &Layout,
+    panel: &[u8],
+    first_step: usize,
+    columns: &mut [[f32; LANES]],
+) -> Peaks {
+    assert!(layout.known_to::<F>() == *layout && panel.len() == layout.panel_bytes);
+    assert!(first_step + columns.len() / STEP <= layout.steps);
+    let cursor = Cursor::new(layout, panel.as_ptr(), first_step);
+    dispatch(
+        isa,
+        Expand::<F> {
+            layout,
+            cursor,
+            columns,
+            format: PhantomData,
+        },
+    )
+}
+
+struct Expand<'a, F> {
+    layout: &'a Layout,
+    cursor: Cursor,
+    columns: &'a mut [[f32; LANES]],
+    format: PhantomData<F>,
+}
+
+impl<F: Format> Routine for Expand<'_, F> {
+    type Output = Peaks;
+
+    #[inline(always)]
+    fn run<S: Simd>(mut self, s: S) -> Peaks {
+        let layout = &self.layout.known_to::<F>();
+        let mut value_peak = s.zero();
+        let mut scale_peak = s.zero();
+        let mut group = Group::scaled(s, s.zero());
+        let mut starts_block = true;
+        for columns in self.columns.as_chunks_mut::<STEP>().0 {
+            // SAFETY: `expand` has checked that the panel has this layout and these steps.
+            let step = unsafe { self.cursor.step(layout, 0) };
+            for first in (0..4).map(|eight| 8 * eight) {
+                if starts_group::<F>(starts_block, first) {
+                    group = F::group(s, step, first);
+                    scale_peak = s.max_i32(scale_peak, s.abs(group.scale));
+                    if F::HAS_MINIMUM {
+                        // Times zero, a minimum counts only if it is not finite.
+                        scale_peak = s.max_i32(scale_peak, s.abs(s.mul(group.minimum, s.zero())));
+                    }
+                }
+                unroll_8!(K => {
+                    let values = true_values::<S, F>(s, step, &group, first + K);
+                    value_peak = s.max_i32(value_peak, s.abs(values));
+                    columns[first + K] = s.to_floats(group.weights::<F>(s, values));
+                });
+            }
+            starts_block = self.cursor.advance(layout);
+        }
+        Peaks {
+            value: s.to_floats(value_peak),
+            scale: s.to_floats(scale_peak),
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! The kernel for many tokens: decode a slab of weights to i16 once, then multiply it by all of them.
+//!
+//! Scales are folded into the i16, so the inner loop is the same for every format, and holds nothing
+//! but products.
+
+use super::prefetch::Prefetcher;
+use super::{PerTokenCount, with_token_count};
+use crate::base::even_runs;
+use crate::format::{Cursor, Format, Group, Layout, STEP, STRIP, starts_group};
+use crate::matmul::call::{Call, SCRATCH_BYTES};
+use crate::matmul::encoding::{Head, I16_RUN};
+use crate::simd::{LANES, LINE, Method, Simd, Target, TargetVisitor, unroll_4, visit_targets};
+use std::sync::LazyLock;
+
+/// A slab has a line for each pair of its columns and each of its panels: half of the first-level cache.
+const SLAB_BYTES: usize = I16_RUN / 2 * LINE;
+const _: () = assert!(SLAB_BYTES <= SCRATCH_BYTES);
+
+/// Some steps of one or two panels. It is *valid* if those and `out` lie within a checked call, whose
+/// scratch `decoded` is.
+struct Slab<'a> {
+    /// `[pair of columns][panel]`, a line each.
+    decoded: *mut u8,
+    /// The first panel.
+    panel: *const u8,
+    /// Bytes to the second, as in `stream`.
+    gap: usize,
+    layout: &'a Layout,
+    first_step: usize,
+    steps: usize,
+    /// The first token's sums for the first panel.
+    out: *mut f32,
+    out_pitch: usize,
+}
+
+/// # Safety
+/// The CPU must have `S`, and the call must be checked for `F` and for i16.
+pub(in crate::matmul) unsafe fn run<S: Simd, F: Format>(call: &mut Call) {
+    // SAFETY: the caller vouches for the CPU.
+    let s = unsafe { S::assume() };
+    let multiply = compiled_for(S::TARGET);
+    let layout = call.layout;
+    let panels = S::TUNING.panels;
+    let depth = I16_RUN / STEP / panels;
+    let slab_bytes = depth * layout.panel_bytes / layout.steps;
+    let passes = call
+        .records
+        .len()
+        .div_ceil(S::TUNING.tile_tokens(Method::I16));
+    let first_panels = 2 * call.strips() / panels;
+    let gap = call.strips() * layout.panel_bytes;
+    let out_pitch = call.strips() * STRIP;
+    for first_panel in 0..first_panels {
+        let panel = call.panel(first_panel);
+        for first_step in (0..layout.steps).step_by(depth) {
+            let steps = depth.min(layout.steps - first_step);
+            let (next, next_bytes) = match layout.steps - first_step - steps {
+                0 => (
+                    call.panel_after(first_panel, first_panels),
+                    slab_bytes.min(layout.panel_bytes),
+                ),
+                left => (
+                    Cursor::new(layout, panel, first_step + steps).codes,
+                    slab_bytes * left.min(depth) / depth,
+                ),
+            };
+            // Decoding and each pass fetch once for each eight columns of each panel.
+            let fetches = (1 + passes) * panels * steps * STEP / 8;
+            let prefetcher = match panels {
+                2 => Prefetcher::new(next, gap, next_bytes, fetches),
+                // A single panel's next slab is fetched as two halves.
+                _ => Prefetcher::new(next, next_bytes / 2, next_bytes / 2, fetches),
+            };
+            let slab = &Slab {
+                decoded: call.scratch.as_mut_ptr(),
+                panel,
+                gap,
+                layout,
+                first_step,
+                steps,
+                out: call.out.as_mut_ptr().wrapping_add(first_panel * LANES),
+                out_pitch,
+            };
+            let prefetcher = s.enter(
+                #[inline(always)]
+                // SAFETY: the loops keep the slab within the checked call, and within `SLAB_BYTES`.
+                || unsafe { decode::<S, F>(s, slab, prefetcher) },
+            );
+            // SAFETY: the function is for `S`, and the valid slab has just been decoded.
+            unsafe { multiply(slab, call.records, prefetcher) };
+        }
+    }
+}
+
+/// # Safety
+/// The slab must be valid for `F`, with the panels of `S`.
+#[inline(always)]
+unsafe fn decode<S: Simd, F: Format>(s: S, slab: &Slab, mut prefetcher: Prefetcher) -> Prefetcher {
+    let layout = &slab.layout.known_to::<F>();
+    let panels = S::TUNING.panels;
+    for panel in 0..panels {
+        let start = slab.panel.wrapping_add(panel * slab.gap);
+        // SAFETY: a panel starts with its gains.
+        let gains = unsafe { s.read(start) };
+        let mut cursor = Cursor::new(layout, start, slab.first_step);
+        let mut to = slab.decoded.wrapping_add(panel * LINE);
+        let mut group = Group::scaled(s, s.zero());
+        let mut starts_block = true;
+        for _ in 0..slab.steps {
+            // SAFETY: the cursor stays within the slab's steps.
+            let step = unsafe { cursor.step(layout, 0) };
+            unroll_4!(EIGHT => {
+                let column = 8 * EIGHT;
+                if starts_group::<F>(starts_block, column) {
+                    group = F::group(s, step, column);
+                    group.scale = F::i16_factor(s, s.mul(group.scale, gains));
+                    group.minimum = s.mul(group.minimum, gains);
+                }
+                // All loads come before the stores, which the compiler must assume to overlap them.
+                let mut pairs = [s.zero(); 4];
+                unroll_4!(PAIR => {
+                    pairs[PAIR] = F::i16_pair(s, step, &group, column + 2 * PAIR);
+                });
+                for pair in pairs {
+                    // SAFETY: a valid slab has room for a line for each pair and panel.
+                    unsafe { s.write(to, pair) };
+                    to = to.wrapping_add(panels * LINE);
+                }
+                prefetcher.fetch_far(s);
+            });
+            starts_block = cursor.advance(layout);
+        }
+    }
+    prefetcher
+}
+
+/// See [`multiply`].
+type Multiply = unsafe fn(&Slab, &[&[u8]], Prefetcher);
+
+/// [`multiply`] for a target. Going through this table compiles it once, not once for each format.
+fn compiled_for(target: Target) -> Multiply {
+    #[derive(Default)]
+    struct Table([Option<Multiply>; Target::NAMED.len()]);
+
+    impl TargetVisitor for Table {
+        fn visit<S: Simd>(&mut self) {
+            if const { S::TUNING.tile_tokens(Method::I16) > 0 } {
+                self.0[S::TARGET as usize] = Some(multiply::<S>);
+            }
+        }
+    }
+
+    static TABLE: LazyLock<Table> = LazyLock::new(|| {
+        let mut table = Table::default();
+        visit_targets(&mut table);
+        table
+    });
+    TABLE.0[target as usize].expect("the target has an i16 kernel")
+}
+
+/// # Safety
+/// The CPU must have `S`. The slab must be valid, decoded for `S`, and of the call that has `records`.
+unsafe fn multiply<S: Simd>(slab: &Slab, records: &[&[u8]], mut prefetcher: Prefetcher) {
+    // SAFETY: the caller vouches for the CPU.
+    let s = unsafe { S::assume() };
+    for tokens in even_runs(records.len(), I16Tile::<S>::MOST_TOKENS) {
+        let tile = I16Tile {
+            s,
+            slab,
+            first_token: tokens.start,
+            records: &records[tokens.clone()],
+            prefetcher: &mut prefetcher,
+        };
+        // SAFETY: the caller vouches for the slab, and these tokens are the call's.
+        unsafe { with_token_count(tokens.len(), tile) };
+    }
+}
+
+/// To run it, the slab must be valid and decoded, and `records` those of its call from `first_token` on.
+struct I16Tile<'a, S> {
+    s: S,
+    slab: &'a Slab<'a>,
+    first_token: usize,
+    records: &'a [&'a [u8]],
+    prefetcher: &'a mut Prefetcher,
+}
+
+impl<S: Simd> PerTokenCount for I16Tile<'_, S> {
+    const MOST_TOKENS: usize = S::TUNING.tile_tokens(Method::I16);
+
+    #[inline(always)]
+    unsafe fn run<const TOKENS: usize>(self) {
+        self.s.enter(
+            #[inline(always)]
+            // SAFETY: the caller vouches for the tile, and the slab was decoded with these panels.
+            || unsafe {
+                if const { S::TUNING.panels == 2 } {
+                    self.multiply::<TOKENS, 2>()
+                } else {
+                    self.multiply::<TOKENS, 1>()
+                }
+            },
+        )
+    }
+}
+
+impl<S: Simd> I16Tile<'_, S> {
+    /// # Safety
+    /// That of the type, with a slab of `PANELS`.
+    #[inline(always)]
+    unsafe fn multiply<const TOKENS: usize, const PANELS: usize>(self) {
+        let Self { s, slab, .. } = self;
+        let records = &self.records[..TOKENS];
+        let mut values = [std::ptr::null(); TOKENS];
+        for token in 0..TOKENS {
+            values[token] = records[token][LINE + 2 * STEP * slab.first_step..].as_ptr();
+        }
+        let mut sums = [[s.zero(); PANELS]; TOKENS];
+        let mut prefetcher = *self.prefetcher;
+        for eight in 0..slab.steps * STEP / 8 {
+            unroll_4!(INDEX => {
+                let pair = 4 * eight + INDEX;
+                if INDEX.is_multiple_of(4 / PANELS) {
+                    prefetcher.fetch_far(s);
+                }
+                for token in 0..TOKENS {
+                    // SAFETY: a checked record has four bytes for each pair of columns.
+                    let value = unsafe { s.read_splat(values[token].add(4 * pair)) };
+                    for panel in 0..PANELS {
+                        // SAFETY: the slab has a line for each pair and panel.
+                        let weights = unsafe { s.read(slab.decoded.add((pair * PANELS + panel) * LINE)) };
+                        sums[token][panel] = s.dot_i16(sums[token][panel], weights, value);
+                    }
+                }
+            });
+        }
+        *self.prefetcher = prefetcher;
+        for panel in 0..PANELS {
+            // SAFETY: each of the slab's panels starts with its gains.
+            let gains = unsafe { s.read(slab.panel.add(panel * slab.gap)) };
+            let inverse = s.div(s.splat(1.0), gains);
+            for token in 0..TOKENS {
+                let sum = s.mul(s.float_from_i32(sums[token][panel]), inverse);
+                let scale = s.splat(Head::of(records[token]).scale);
+                let offset =
+                    (self.first_token + token) * slab.out_pitch + panel * slab.out_pitch / 2;
+                // SAFETY: the call's output has 16 values for each of its tokens and panels.
+                unsafe {
+                    let out = slab.out.add(offset).cast::<u8>();
+                    let before = if slab.first_step == 0 {
+                        s.zero()
+                    } else {
+                        s.read(out)
+                    };
+                    s.write(out, s.mul_add(sum, scale, before));
+                }
+            }
+        }
+    }
+}

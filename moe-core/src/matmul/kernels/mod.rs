@@ -1,0 +1,53 @@
+//! The kernels: products of a few strips of packed weights with a few encoded tokens.
+//!
+//! Each arithmetic is written once, generic over the format and the target. A kernel's `run` has one
+//! duty: the CPU must have its target, and the call must be checked for its format and encoding.
+#![allow(unsafe_code)]
+
+#[cfg(x86_kernels)]
+pub(super) mod amx_bf16;
+#[cfg(x86_kernels)]
+pub(super) mod amx_i8;
+pub(super) mod bf16_stream;
+pub(super) mod exact;
+pub(super) mod f32_stream;
+pub(super) mod i16_block;
+pub(super) mod i8_stream;
+mod prefetch;
+pub(super) mod stream;
+
+use crate::simd::unroll_8;
+
+/// Code that is compiled once for each count of tokens in a tile, so that its sums stay in registers.
+trait PerTokenCount {
+    /// At most 16.
+    const MOST_TOKENS: usize;
+
+    /// # Safety
+    /// That which the implementing type states, for a tile of `TOKENS`.
+    unsafe fn run<const TOKENS: usize>(self);
+}
+
+/// Calls `tile.run::<N>()` for the constant `N` that equals `tokens`.
+///
+/// # Safety
+/// That of [`PerTokenCount::run`] for `tokens`.
+#[inline(always)]
+unsafe fn with_token_count<T: PerTokenCount>(tokens: usize, tile: T) {
+    // A constant condition keeps the counts above the limit from being compiled at all.
+    unroll_8!(INDEX => {
+        if const { INDEX < T::MOST_TOKENS } {
+            if tokens == INDEX + 1 {
+                // SAFETY: the constant is the count that the caller vouches for.
+                return unsafe { tile.run::<{ INDEX + 1 }>() };
+            }
+        }
+        if const { INDEX + 8 < T::MOST_TOKENS } {
+            if tokens == INDEX + 9 {
+                // SAFETY: the constant is the count that the caller vouches for.
+                return unsafe { tile.run::<{ INDEX + 9 }>() };
+            }
+        }
+    });
+    unreachable!("no tile has {tokens} tokens")
+}

@@ -1,0 +1,93 @@
+//! Asking for the weights that come next, a little at a time, so that memory never idles.
+
+use crate::format::{Block, Format, STEP};
+use crate::simd::{LINE, Simd};
+use std::ptr::without_provenance;
+
+/// Lines of codes in a step.
+pub(super) const fn code_lines<F: Format>() -> usize {
+    F::STEP_BYTES.div_ceil(LINE)
+}
+
+/// Lines of header that go with a step, rounded up.
+pub(super) const fn header_lines<F: Format>() -> usize {
+    let bytes = match F::BLOCK {
+        Block::Fixed {
+            columns,
+            header_bytes,
+        } => header_bytes.div_ceil(columns / STEP),
+        Block::PerMatrix {
+            header_bytes_per_step,
+        } => header_bytes_per_step,
+    };
+    bytes.div_ceil(LINE)
+}
+
+/// How many of `fetches` fall to place `index`, when they are spread over `places`, early ones first.
+pub(super) const fn fetches_at(index: usize, places: usize, fetches: usize) -> usize {
+    ((index + 1) * fetches).div_ceil(places) - (index * fetches).div_ceil(places)
+}
+
+/// Prefetches one stream of bytes for each panel in use. Its addresses need not be valid.
+#[derive(Clone, Copy)]
+pub(super) struct Prefetcher {
+    at: usize,
+    stride: usize,
+    /// From the first stream to the second.
+    gap: usize,
+    /// On reaching `end`, the stream goes on at `then`.
+    end: usize,
+    then: usize,
+}
+
+impl Prefetcher {
+    /// Covers `bytes` from `at` in `fetches` fetches, as far as that skips no line.
+    #[inline(always)]
+    pub fn new(at: *const u8, gap: usize, bytes: usize, fetches: usize) -> Self {
+        Self {
+            at: at.addr(),
+            stride: bytes.div_ceil(fetches).min(LINE),
+            gap,
+            end: usize::MAX,
+            then: 0,
+        }
+    }
+
+    /// Makes the stream go on at `then` once it has reached `end`.
+    #[inline(always)]
+    pub fn jumping(self, end: *const u8, then: *const u8) -> Self {
+        Self {
+            end: end.addr(),
+            then: then.addr(),
+            ..self
+        }
+    }
+
+    /// Takes that jump if it is due. It is called at least once a step.
+    #[inline(always)]
+    pub fn jump_if_due(&mut self) {
+        if self.at >= self.end {
+            self.at = self.then;
+            self.end = usize::MAX;
+        }
+    }
+
+    /// Makes `count` fetches in each of the first `STREAMS`.
+    #[inline(always)]
+    pub fn fetch<S: Simd, const STREAMS: usize>(&mut self, s: S, count: usize) {
+        for _ in 0..count {
+            for stream in 0..STREAMS {
+                s.prefetch(without_provenance(self.at.wrapping_add(stream * self.gap)));
+            }
+            self.at = self.at.wrapping_add(self.stride);
+        }
+    }
+
+    /// One fetch in both streams, of bytes that would crowd the first-level cache until they are wanted.
+    #[inline(always)]
+    pub fn fetch_far<S: Simd>(&mut self, s: S) {
+        s.prefetch_far(without_provenance(self.at));
+        s.prefetch_far(without_provenance(self.at.wrapping_add(self.gap)));
+        self.at = self.at.wrapping_add(self.stride);
+    }
+}

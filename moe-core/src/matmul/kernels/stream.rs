@@ -1,0 +1,157 @@
+//! The loop of the kernels that decode in registers: one or two panels and a few tokens a pass.
+
+use super::prefetch::Prefetcher;
+use super::{PerTokenCount, with_token_count};
+use crate::base::even_runs;
+use crate::format::{Layout, STRIP};
+use crate::matmul::call::Call;
+use crate::matmul::encoding::Head;
+use crate::simd::{LANES, LINE, Simd};
+use std::marker::PhantomData;
+
+/// One pass over one or two panels.
+pub struct Pass<'a> {
+    pub(super) layout: &'a Layout,
+    pub(super) panel: *const u8,
+    /// Bytes from the first panel to the second, which is half of the call further on. Memory is
+    /// faster in long streams that are far apart.
+    pub(super) gap: usize,
+    pub(super) prefetcher: Prefetcher,
+    records: &'a [&'a [u8]],
+    /// The first token's sums for the first panel.
+    out: *mut f32,
+    /// Values from one token's sums to the next's.
+    out_pitch: usize,
+}
+
+impl Pass<'_> {
+    /// Where the values of each token start.
+    #[inline(always)]
+    pub(super) fn values<const TOKENS: usize>(&self) -> [*const u8; TOKENS] {
+        let mut values = [std::ptr::null(); TOKENS];
+        for token in 0..TOKENS {
+            values[token] = self.records[token][LINE..].as_ptr();
+        }
+        values
+    }
+
+    /// Writes `totals · factor ·` each token's scale.
+    ///
+    /// # Safety
+    /// The pass must cover this many tokens and panels.
+    #[inline(always)]
+    pub(super) unsafe fn finish<S: Simd, const TOKENS: usize, const PANELS: usize>(
+        &self,
+        s: S,
+        totals: &[[S::V; PANELS]; TOKENS],
+        factor: f32,
+    ) {
+        for token in 0..TOKENS {
+            let scale = s.splat(Head::of(self.records[token]).scale);
+            for panel in 0..PANELS {
+                let value = s.mul(s.mul(totals[token][panel], s.splat(factor)), scale);
+                let offset = token * self.out_pitch + panel * self.out_pitch / 2;
+                // SAFETY: the output has 16 values for each token and panel that the pass covers.
+                unsafe { s.write(self.out.add(offset).cast(), value) };
+            }
+        }
+    }
+}
+
+/// One kind of arithmetic on a tile of tokens and panels, on the target `S`.
+pub trait MicroKernel<S: Simd> {
+    /// Fetches in a step, for each panel.
+    const FETCHES: usize;
+    /// The most tokens in a tile.
+    const TOKENS: usize;
+
+    /// # Safety
+    /// `pass` must cover this many tokens and panels of a call that is checked for this kernel.
+    unsafe fn multiply<const TOKENS: usize, const PANELS: usize>(s: S, pass: &Pass);
+}
+
+/// # Safety
+/// The CPU must have `S`, and the call must be checked for the format and encoding of `K`.
+pub(in crate::matmul) unsafe fn run<S: Simd, K: MicroKernel<S>>(call: &mut Call) {
+    // SAFETY: the caller vouches for the CPU.
+    let s = unsafe { S::assume() };
+    let layout = call.layout;
+    let panel_bytes = layout.panel_bytes;
+    let strips = call.strips();
+    let token_runs = even_runs(call.records.len(), K::TOKENS);
+    let fetches = (layout.steps * K::FETCHES).max(1);
+    let panels = if call.records.len() == 1 {
+        2
+    } else {
+        S::TUNING.panels
+    };
+    let gap = strips * panel_bytes;
+    let out_pitch = strips * STRIP;
+    let first_panels = 2 * strips / panels;
+    for first_panel in 0..first_panels {
+        let panel = call.panel(first_panel);
+        for (index, tokens) in token_runs.clone().enumerate() {
+            let prefetcher = if token_runs.len() == 1 {
+                // A single pass runs just behind its own prefetches.
+                let ahead = panel.wrapping_add(S::TUNING.prefetch_bytes / panels);
+                let end = call.panel(first_panels - 1).wrapping_add(panel_bytes);
+                Prefetcher::new(ahead, gap, panel_bytes, fetches).jumping(end, call.next)
+            } else {
+                // Several passes share the prefetches of the next panels.
+                let share = panel_bytes / token_runs.len();
+                let next = call.panel_after(first_panel, first_panels);
+                Prefetcher::new(next.wrapping_add(index * share), gap, share, fetches)
+            };
+            let out_offset = tokens.start * out_pitch + first_panel * LANES;
+            let pass = &Pass {
+                layout,
+                panel,
+                gap,
+                prefetcher,
+                records: &call.records[tokens.clone()],
+                out: call.out.as_mut_ptr().wrapping_add(out_offset),
+                out_pitch,
+            };
+            let tile = Tile::<S, K> {
+                s,
+                pass,
+                panels,
+                kernel: PhantomData,
+            };
+            // SAFETY: the pass has these tokens of the checked call, and one of its first panels, so
+            // that a second lies `gap` further on.
+            unsafe { with_token_count(tokens.len(), tile) };
+        }
+    }
+}
+
+/// To run it, `pass` must cover its tokens and `panels` panels of a call that is checked for `K`.
+struct Tile<'a, S, K> {
+    s: S,
+    pass: &'a Pass<'a>,
+    panels: usize,
+    kernel: PhantomData<K>,
+}
+
+impl<S: Simd, K: MicroKernel<S>> PerTokenCount for Tile<'_, S, K> {
+    const MOST_TOKENS: usize = K::TOKENS;
+
+    #[inline(always)]
+    unsafe fn run<const TOKENS: usize>(self) {
+        let Self {
+            s, pass, panels, ..
+        } = self;
+        s.enter(
+            #[inline(always)]
+            // SAFETY: the caller vouches for the tokens, and each branch takes `panels` panels.
+            || unsafe {
+                // The constants rule out the shapes that `run` never asks for.
+                if const { S::TUNING.panels == 2 } || (const { TOKENS == 1 } && panels == 2) {
+                    K::multiply::<TOKENS, 2>(s, pass)
+                } else {
+                    K::multiply::<TOKENS, 1>(s, pass)
+                }
+            },
+        )
+    }
+}

@@ -1,0 +1,172 @@
+//! A matrix that has been checked and sized, but not yet packed.
+
+use super::packed::Origin;
+use super::{
+    Backend, CheckedSource, KernelChoice, KernelTable, MatrixForm, Memory, PackedMatrix,
+    QuantizeInto,
+};
+use super::{check_sources, pack_all, row_gains};
+use crate::base::{Error, Result, limits, within};
+use crate::format::{IndexMap, MatrixPart, STRIP};
+use crate::sys::Threads;
+use crate::tensor::Projection;
+use std::sync::Arc;
+
+/// Some rows and columns of a projection, and the kernels that will multiply them.
+pub struct MatrixPlan<'a> {
+    pub(super) source: Arc<CheckedSource<'a>>,
+    pub(super) part: MatrixPart,
+    pub(super) quantize: Option<QuantizeInto>,
+    pub(crate) form: MatrixForm,
+}
+
+impl<'a> MatrixPlan<'a> {
+    /// Has `backend` check a whole matrix of `shape` (outputs, inputs). No weight is read.
+    pub fn new(
+        backend: &dyn Backend,
+        projection: &Projection<'a>,
+        shape: [usize; 2],
+        kernels: &mut KernelChoice,
+    ) -> Result<Self> {
+        let outputs = within("out_features", shape[0], limits::OUTPUTS)?;
+        within("in_features", shape[1], limits::WIDTH)?;
+        let source = Arc::new(CheckedSource::new(backend, projection, shape, false)?);
+        let part = MatrixPart {
+            rows: IndexMap::new(0..outputs, None),
+            columns: source.columns(),
+        };
+        Self::of_part(source, part, backend.quantize_into(), kernels)
+    }
+
+    /// A part whose tokens have all of the source's inputs.
+    pub(crate) fn of_part(
+        source: Arc<CheckedSource<'a>>,
+        part: MatrixPart,
+        quantize: Option<QuantizeInto>,
+        kernels: &mut KernelChoice,
+    ) -> Result<Self> {
+        let (table, layout) = match quantize {
+            Some(_) if !source.table.is_float => {
+                return Err(source
+                    .weight()
+                    .unexpected("BF16, F16, F32 or FP8 weights to quantize"));
+            }
+            Some(into) => (into.table, into.quantizer.layout(part.columns.range.len())),
+            None => (source.table, source.stored.storage.layout(&part)),
+        };
+        let outputs = part.rows.range.len();
+        let padded_bias = |bias: &Vec<f32>| {
+            let rows = part.rows.map(0..outputs.next_multiple_of(STRIP));
+            rows.map(|row| row.map_or(0.0, |row| bias[row])).collect()
+        };
+        let form = MatrixForm {
+            outputs,
+            inputs: source.shape[1],
+            layout,
+            kernels: kernels.select(table)?,
+            order: part.columns.order.clone(),
+            bias: source.bias.as_ref().map(padded_bias),
+        };
+        Ok(Self {
+            source,
+            part,
+            quantize,
+            form,
+        })
+    }
+
+    /// Says that tokens come with just the part's columns, in their packed order.
+    pub(crate) fn with_packed_inputs(mut self) -> Self {
+        self.form.inputs = self.part.columns.range.len();
+        self.form.order = None;
+        self
+    }
+
+    /// Bytes that the packed matrix takes.
+    pub fn bytes(&self) -> usize {
+        self.form.bytes()
+    }
+
+    /// The kernels of the packed format.
+    pub fn table(&self) -> &'static KernelTable {
+        self.form.kernels.table()
+    }
+
+    pub(crate) fn source(&self) -> &CheckedSource<'a> {
+        &self.source
+    }
+
+    pub(crate) fn is_quantized(&self) -> bool {
+        self.quantize.is_some()
+    }
+
+    /// Packs the matrix into `memory`, which may hold anything and needs no alignment, though it is
+    /// faster at a multiple of 64 bytes.
+    pub fn pack_into<'m>(
+        &self,
+        threads: &Threads,
+        memory: &'m mut [u8],
+    ) -> Result<PackedMatrix<'m>> {
+        if memory.len() != self.bytes() {
+            let what = format!("memory for {}", self.source.weight().name());
+            return Err(Error::mismatch(
+                what,
+                format_args!("{} bytes", self.bytes()),
+                memory.len(),
+            ));
+        }
+        check_sources(threads, &[self.source()])?;
+        pack_all(threads, &[self], memory, &|_| Ok(()))?;
+        Ok(self.attach(Memory::Borrowed(memory)))
+    }
+
+    /// The matrix in memory that this plan has been packed into.
+    pub(crate) fn attach<'m>(&self, memory: Memory<'m>) -> PackedMatrix<'m> {
+        let origin = Origin {
+            storage: self.source.stored.storage.clone(),
+            part: self.part.clone(),
+            forms: self.source.forms.clone(),
+        };
+        PackedMatrix::new(
+            self.form.clone(),
+            self.quantize.is_none().then_some(origin),
+            memory,
+        )
+    }
+
+    /// Bytes that differ between any two plans that pack the same tensors differently, given their
+    /// [recipes](Self::recipes). Cache files keep a hash of them.
+    pub(crate) fn description(&self) -> Vec<u8> {
+        let stored = &self.source.stored;
+        let layout = &self.form.layout;
+        let mut names = format!("{} {}", self.source.table.name(), self.table().name());
+        let mut numbers = vec![
+            layout.variant.into(),
+            layout.steps,
+            layout.block_steps,
+            layout.panel_bytes,
+        ];
+        numbers.extend(stored.storage.settings());
+        self.part.rows.describe(&mut numbers);
+        self.part.columns.describe(&mut numbers);
+        for view in &stored.views {
+            names += &format!(" {}", view.tensor().dtype());
+            numbers.extend(view.description());
+        }
+        [names.as_bytes(), bytemuck::cast_slice(&numbers)].concat()
+    }
+
+    /// The constants and revisions of this library that the packed bytes depend on, in words.
+    pub(crate) fn recipes(&self) -> Vec<String> {
+        let mut recipes = vec![row_gains::recipe(self.table())];
+        recipes.extend(self.quantize.map(|into| into.quantizer.recipe()));
+        recipes.extend(self.source.stored.storage.revision(&self.part));
+        recipes
+    }
+}
+
+impl AsRef<MatrixForm> for MatrixPlan<'_> {
+    fn as_ref(&self) -> &MatrixForm {
+        &self.form
+    }
+}

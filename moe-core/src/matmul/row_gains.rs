@@ -1,0 +1,123 @@
+//! Chooses each row's *gain*: the factor that makes its weights the largest i16 whose sums cannot
+//! overflow.
+//!
+//! A gain of zero marks a row whose weights are so extreme or so uneven that i16 would lose them. A
+//! matrix with such a row always runs in f32.
+//!
+//! Nothing here is fused, so packed bytes are the same on every instruction set.
+
+use super::KernelTable;
+use super::encoding::{I16_NORM, I16_PEAK, I16_RUN};
+use super::kernels::exact::Peaks;
+use crate::format::{GAINS_BYTES, Layout, STEP};
+use crate::simd::math::power_of_two;
+use crate::simd::{Isa, LANES, Routine, Simd, dispatch};
+
+/// The i16 that a row's geometric mean must reach.
+const LEAST_TYPICAL_I16: f32 = 64.0;
+/// A row's peak must lie between the inverse of this and this.
+const RANGE: f32 = power_of_two(40);
+
+/// The constants that decide a format's gains, for the cache's key.
+pub(super) fn recipe(table: &KernelTable) -> String {
+    let name = table.name();
+    let factor = table.largest_i16_factor;
+    format!(
+        "{name}: {I16_RUN} columns to {I16_NORM}, {LEAST_TYPICAL_I16} to {I16_PEAK} each, {RANGE:e}, {factor}"
+    )
+}
+
+/// Writes a panel's gains, and returns its peaks. `run` is scratch for [`I16_RUN`] columns.
+pub(super) fn write(
+    isa: Isa,
+    table: &KernelTable,
+    layout: &Layout,
+    panel: &mut [u8],
+    run: &mut [[f32; LANES]],
+) -> Peaks {
+    let mut peaks = Peaks::default();
+    let mut rows = [RowSummary::default(); LANES];
+    for step in (0..layout.steps).step_by(I16_RUN / STEP) {
+        let run = &mut run[..I16_RUN.min(layout.columns() - step * STEP)];
+        peaks.merge(&(table.expand)(isa, layout, panel, step, run));
+        for (row, of_run) in rows.iter_mut().zip(dispatch(isa, Summarize(run))) {
+            row.merge(of_run);
+        }
+    }
+    let gain = |lane: usize| rows[lane].gain(peaks.scale[lane], table.largest_i16_factor);
+    let gains: [f32; LANES] = std::array::from_fn(gain);
+    panel[..GAINS_BYTES].copy_from_slice(bytemuck::bytes_of(&gains));
+    peaks
+}
+
+/// Whether any row of a packed matrix has a gain of zero.
+pub(super) fn needs_f32(layout: &Layout, matrix: &[u8]) -> bool {
+    let has_zero = |panel: &[u8]| panel[..GAINS_BYTES].as_chunks().0.contains(&[0; 4]);
+    matrix.chunks_exact(layout.panel_bytes).any(has_zero)
+}
+
+/// What matters of a row's weights.
+#[derive(Clone, Copy, Default)]
+struct RowSummary {
+    peak: f32,
+    /// The largest sum of squares of any run.
+    squares: f32,
+    /// The sum of the weights' bits. Read as an integer, a float's bits are close to its logarithm.
+    logarithms: f32,
+    nonzero: f32,
+}
+
+impl RowSummary {
+    fn merge(&mut self, other: Self) {
+        self.peak = self.peak.max(other.peak);
+        self.squares = self.squares.max(other.squares);
+        self.logarithms += other.logarithms;
+        self.nonzero += other.nonzero;
+    }
+
+    fn gain(self, largest_scale: f32, largest_factor: f32) -> f32 {
+        let by_decoder = largest_factor / largest_scale;
+        if self.peak == 0.0 && largest_scale <= RANGE {
+            return by_decoder.min(1.0);
+        }
+        let by_norm = I16_NORM / self.squares.sqrt();
+        let gain = by_norm.min(I16_PEAK / self.peak).min(by_decoder);
+        let geometric_mean = f32::from_bits((self.logarithms / self.nonzero) as u32);
+        let is_in_range = (1.0 / RANGE..=RANGE).contains(&self.peak);
+        if is_in_range && geometric_mean * gain >= LEAST_TYPICAL_I16 {
+            gain
+        } else {
+            0.0
+        }
+    }
+}
+
+struct Summarize<'a>(&'a [[f32; LANES]]);
+
+impl Routine for Summarize<'_> {
+    type Output = [RowSummary; LANES];
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) -> Self::Output {
+        // Without their low bits, the bits of a run's weights add up within an i32.
+        const DROPPED_BITS: u32 = 10;
+        let [mut peak, mut squares, mut logarithms, mut nonzero] = [s.zero(); 4];
+        for column in self.0 {
+            let size = s.abs(s.load(column));
+            peak = s.max_i32(peak, size);
+            squares = s.add(squares, s.mul(size, size));
+            logarithms = s.add_i32(logarithms, s.shr(size, DROPPED_BITS));
+            nonzero = s.add_i32(nonzero, s.min_i32(size, s.splat_bits(1)));
+        }
+        let peak = s.to_floats(peak);
+        let squares = s.to_floats(squares);
+        let logarithms = s.to_i32s(logarithms);
+        let nonzero = s.to_i32s(nonzero);
+        std::array::from_fn(|lane| RowSummary {
+            peak: peak[lane],
+            squares: squares[lane],
+            logarithms: logarithms[lane] as f32 * (1 << DROPPED_BITS) as f32,
+            nonzero: nonzero[lane] as f32,
+        })
+    }
+}

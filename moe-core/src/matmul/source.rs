@@ -1,0 +1,179 @@
+//! The hook of a backend, which pairs a projection's storage with the kernels for its format.
+
+use super::KernelTable;
+use crate::base::{Error, Result};
+use crate::format::{ColumnOrder, GroupedMatrix, IndexMap, Quantizer, StoredMatrix, View};
+use crate::tensor::{Conventions, Projection, Role, StoredForm, Tensor};
+use std::sync::Arc;
+
+/// A quantization scheme. Each backend crate has one; its methods are not for users.
+pub trait Backend: Sync {
+    /// Checks one projection's settings and tensors, and says how to pack and multiply it.
+    #[doc(hidden)]
+    fn read<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>>;
+
+    /// Its rows for the table of `quant_method`s and tensor suffixes.
+    #[doc(hidden)]
+    fn conventions(&self) -> Vec<&'static Conventions> {
+        Vec::new()
+    }
+
+    /// The format that weights are turned into as they load.
+    #[doc(hidden)]
+    fn quantize_into(&self) -> Option<QuantizeInto> {
+        None
+    }
+}
+
+/// An integer format that float weights can be turned into.
+#[derive(Clone, Copy)]
+pub struct QuantizeInto {
+    /// The kernels of a grouped format without zero points.
+    pub table: &'static KernelTable,
+    /// Its codes.
+    pub quantizer: Quantizer,
+}
+
+/// What a backend makes of one projection.
+pub struct Source<'a> {
+    table: &'static KernelTable,
+    stored: StoredMatrix<'a>,
+}
+
+impl<'a> Source<'a> {
+    /// `table` must be of the format that `stored` packs into.
+    pub fn new(table: &'static KernelTable, stored: impl Into<StoredMatrix<'a>>) -> Self {
+        Self {
+            table,
+            stored: stored.into(),
+        }
+    }
+
+    /// The kernels that will multiply it.
+    pub fn table(&self) -> &'static KernelTable {
+        self.table
+    }
+}
+
+/// The tables of one kind of code, for each size of group.
+pub struct GroupedTables {
+    /// For groups of 32 columns or more.
+    pub whole_steps: KernelTable,
+    /// For groups of 16.
+    pub by_16: KernelTable,
+    /// For groups of 8.
+    pub by_8: KernelTable,
+}
+
+impl GroupedTables {
+    /// `matrix` with the table for its groups.
+    pub fn source<'a>(&'static self, matrix: GroupedMatrix<'a>) -> Source<'a> {
+        let table = match matrix.group() {
+            8 => &self.by_8,
+            16 => &self.by_16,
+            _ => &self.whole_steps,
+        };
+        Source::new(table, matrix)
+    }
+
+    /// All three, the usual one first.
+    pub fn all(&self) -> Vec<&KernelTable> {
+        vec![&self.whole_steps, &self.by_16, &self.by_8]
+    }
+}
+
+/// A projection that its backend has accepted.
+pub(crate) struct CheckedSource<'a> {
+    pub(super) table: &'static KernelTable,
+    pub stored: StoredMatrix<'a>,
+    /// Outputs and inputs.
+    pub(super) shape: [usize; 2],
+    /// How each of the stored views lies in its tensor.
+    pub(super) forms: Arc<[(Role, StoredForm)]>,
+    pub(super) bias: Option<Vec<f32>>,
+}
+
+impl<'a> CheckedSource<'a> {
+    /// Has `backend` read a matrix of `shape`. See [`View::halves`].
+    pub fn new(
+        backend: &dyn Backend,
+        projection: &Projection<'a>,
+        shape: [usize; 2],
+        halves: bool,
+    ) -> Result<Self> {
+        if let Some(declared) = &projection.declared_shape {
+            let found = declared.expect_shape(&[2])?.to_i64()?;
+            if found != shape.map(|len| len as i64) {
+                return Err(Error::mismatch(
+                    declared.name(),
+                    format_args!("{shape:?}"),
+                    format_args!("{found:?}"),
+                ));
+            }
+        }
+        let Source { table, stored } = read(backend, projection, shape, halves)?;
+        let is_unused = |(role, _): &&(Role, Tensor)| !stored.roles.contains(role);
+        if let Some((_, extra)) = projection.extras.iter().find(is_unused) {
+            let message = format!(
+                "{}: {} weights have no use for this tensor",
+                extra.name(),
+                table.name()
+            );
+            return Err(Error::unsupported(message));
+        }
+        let mut forms = Vec::new();
+        for (&role, view) in stored.roles.iter().zip(&stored.views) {
+            let whole = projection.tensor(role).unwrap_or(view.tensor());
+            forms.push((role, view.stored_form(whole)));
+        }
+        let bias = projection
+            .bias
+            .as_ref()
+            .map(|bias| bias.expect_shape(&shape[..1])?.to_finite());
+        Ok(Self {
+            table,
+            stored,
+            shape,
+            forms: forms.into(),
+            bias: bias.transpose()?,
+        })
+    }
+
+    /// The tensor of codes.
+    pub(super) fn weight(&self) -> &Tensor<'a> {
+        self.stored.views[0].tensor()
+    }
+
+    /// Every tensor that packing reads.
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor<'a>> {
+        self.stored.views.iter().map(|view| view.tensor())
+    }
+
+    /// All columns, in the order in which they are packed.
+    pub fn columns(&self) -> IndexMap {
+        let order = self.stored.storage.column_order();
+        let count = order.as_ref().map_or(self.shape[1], ColumnOrder::len);
+        IndexMap::new(0..count, order)
+    }
+}
+
+/// Tries each scheme of the projection. If none fits, the error is the first one's.
+fn read<'a>(
+    backend: &dyn Backend,
+    projection: &Projection<'a>,
+    shape: [usize; 2],
+    halves: bool,
+) -> Result<Source<'a>> {
+    let mut first_error = None;
+    for &stated in &projection.schemes {
+        let view = View {
+            halves,
+            ..View::new(projection, stated, shape)
+        };
+        match backend.read(&view) {
+            Ok(source) => return Ok(source),
+            Err(error) => first_error = first_error.or(Some(error)),
+        }
+    }
+    Err(first_error.expect("a projection has a scheme"))
+}

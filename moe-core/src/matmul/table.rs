@@ -1,0 +1,228 @@
+//! A format's kernel table. A backend builds one for each of its formats, which compiles the kernels
+//! in its own crate, for every target whose tuning record lists their method.
+#![allow(unsafe_code)]
+
+use super::call::Call;
+use super::encoding::Encoding;
+use super::kernels::bf16_stream::Bf16Tile;
+use super::kernels::exact::{self, Peaks};
+use super::kernels::f32_stream::F32Tile;
+use super::kernels::i8_stream::I8Tile;
+#[cfg(x86_kernels)]
+use super::kernels::{amx_bf16, amx_i8};
+use super::kernels::{i16_block, stream};
+use crate::format::{Block, ByteFormat, Format, Layout, STEP, WHOLE_BLOCK};
+use crate::simd::{Isa, LANES, LINE, Method, Simd, Target, TargetVisitor, visit_targets};
+use std::fmt;
+use std::marker::PhantomData;
+
+/// One entry of a table.
+pub struct Kernel {
+    pub(super) method: Method,
+    pub(super) target: Target,
+    pub(super) encoding: Encoding,
+    /// The CPU must have `target`, and the call must be checked for the table and `encoding`.
+    pub(super) entry: unsafe fn(&mut Call),
+}
+
+impl Kernel {
+    /// Its arithmetic.
+    pub fn method(&self) -> Method {
+        self.method
+    }
+
+    /// The CPU features that it needs.
+    pub fn target(&self) -> Target {
+        self.target
+    }
+}
+
+type Expand = fn(Isa, &Layout, &[u8], usize, &mut [[f32; LANES]]) -> Peaks;
+
+/// The kernels of one [`Format`]. It prints as its name, with its group if that is under 32.
+pub struct KernelTable {
+    name: &'static str,
+    group: usize,
+    kernels: Vec<Kernel>,
+    pub(super) largest_value: f32,
+    pub(super) largest_i16_factor: f32,
+    pub(super) is_float: bool,
+    pub(super) reads: fn(&Layout) -> bool,
+    pub(super) add_outliers: fn(Isa, Encoding, &mut Call),
+    pub(super) expand: Expand,
+}
+
+impl KernelTable {
+    /// Starts with the kernels that need only [`Format::value`]: f32, i16, and BF16 tiles.
+    ///
+    /// Cache files record `name`.
+    pub fn of<F: Format>(name: &'static str) -> TableBuilder<F> {
+        const {
+            assert!(matches!(F::GROUP, 8 | 16 | 32 | WHOLE_BLOCK));
+            assert!(!F::PLAIN_BF16 || F::STEP_BYTES == STEP / 2 * LINE);
+            if let Block::Fixed { columns, .. } = F::BLOCK {
+                assert!(columns.is_multiple_of(STEP) && STEP <= columns && columns <= 256);
+            }
+        };
+        let table = Self {
+            name,
+            group: F::GROUP,
+            kernels: Vec::new(),
+            largest_value: F::LARGEST_VALUE,
+            largest_i16_factor: F::LARGEST_I16_FACTOR,
+            is_float: F::IS_FLOAT,
+            reads: |layout| layout.known_to::<F>() == *layout,
+            add_outliers: exact::add_outliers::<F>,
+            expand: exact::expand::<F>,
+        };
+        let mut builder = TableBuilder {
+            table,
+            format: PhantomData,
+        };
+        visit_targets(&mut Required(&mut builder));
+        #[cfg(x86_kernels)]
+        builder.add(
+            Method::AmxBf16,
+            Target::Amx,
+            Encoding::Bf16,
+            amx_bf16::run::<F>,
+        );
+        builder
+    }
+
+    /// The name of the format.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// Every entry.
+    pub fn kernels(&self) -> &[Kernel] {
+        &self.kernels
+    }
+}
+
+impl fmt::Display for KernelTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.group {
+            ..STEP => f.pad(&format!("{}/{}", self.name, self.group)),
+            _ => f.pad(self.name),
+        }
+    }
+}
+
+/// A [`KernelTable`] to which faster kernels can be added.
+pub struct TableBuilder<F> {
+    table: KernelTable,
+    format: PhantomData<F>,
+}
+
+impl<F: Format> TableBuilder<F> {
+    /// Adds the f32 kernel that leaves [`Format::VALUE_SHIFT`] in the weights.
+    pub fn prescaled(mut self) -> Self {
+        const { assert!(!F::HAS_MINIMUM, "a minimum has no shift") };
+        visit_targets(&mut Prescaled(&mut self));
+        self
+    }
+
+    /// The finished table.
+    pub fn build(self) -> KernelTable {
+        self.table
+    }
+
+    fn add(
+        &mut self,
+        method: Method,
+        target: Target,
+        encoding: Encoding,
+        entry: unsafe fn(&mut Call),
+    ) {
+        self.table.kernels.push(Kernel {
+            method,
+            target,
+            encoding,
+            entry,
+        });
+    }
+}
+
+impl<F: ByteFormat> TableBuilder<F> {
+    /// Adds the kernels that multiply bytes, on each target whose sums they cannot overflow.
+    pub fn bytes(mut self) -> Self {
+        const { assert!(F::GROUP >= 16, "smaller groups are faster in f32") };
+        visit_targets(&mut Bytes::<F, false>(&mut self));
+        #[cfg(x86_kernels)]
+        if const { F::GROUP >= STEP && !F::HAS_MINIMUM } {
+            self.add(Method::AmxI8, Target::Amx, Encoding::I8, amx_i8::run::<F>);
+        }
+        self
+    }
+
+    /// Adds them on the targets with faster look-ups too, where [`ByteFormat::unsigned`] uses a table.
+    pub fn looked_up(mut self) -> Self {
+        const { assert!(F::GROUP >= 16, "smaller groups are faster in f32") };
+        visit_targets(&mut Bytes::<F, true>(&mut self));
+        self
+    }
+}
+
+// Each condition below is a constant, so that a kernel is not compiled for the other targets.
+
+const fn runs<S: Simd>(method: Method) -> bool {
+    S::TUNING.kernel(method).is_some()
+}
+
+struct Required<'a, F>(&'a mut TableBuilder<F>);
+
+impl<F: Format> TargetVisitor for Required<'_, F> {
+    fn visit<S: Simd>(&mut self) {
+        if const { runs::<S>(Method::F32) } {
+            let entry = stream::run::<S, F32Tile<F, false>>;
+            self.0.add(Method::F32, S::TARGET, Encoding::F32, entry);
+        }
+        if const { runs::<S>(Method::I16) } {
+            let entry = i16_block::run::<S, F>;
+            self.0.add(Method::I16, S::TARGET, Encoding::I16, entry);
+        }
+        if const { runs::<S>(Method::Bf16) && F::PLAIN_BF16 } {
+            let entry = stream::run::<S, Bf16Tile>;
+            self.0.add(Method::Bf16, S::TARGET, Encoding::Bf16, entry);
+        }
+    }
+}
+
+struct Prescaled<'a, F>(&'a mut TableBuilder<F>);
+
+impl<F: Format> TargetVisitor for Prescaled<'_, F> {
+    fn visit<S: Simd>(&mut self) {
+        if const { runs::<S>(Method::F32Prescaled) } {
+            let entry = stream::run::<S, F32Tile<F, true>>;
+            self.0
+                .add(Method::F32Prescaled, S::TARGET, Encoding::Prescaled, entry);
+        }
+    }
+}
+
+/// Visits the targets that are only for look-ups, or else all the others.
+struct Bytes<'a, F, const LOOKUPS: bool>(&'a mut TableBuilder<F>);
+
+impl<F: ByteFormat, const LOOKUPS: bool> Bytes<'_, F, LOOKUPS> {
+    fn add<S: Simd, const BYTES: usize>(&mut self) {
+        if const {
+            let is_wanted =
+                S::TUNING.only_for_lookups == LOOKUPS && runs::<S>(I8Tile::<F, BYTES>::METHOD);
+            is_wanted && I8Tile::<F, BYTES>::quads_per_widening::<S>() > 0
+        } {
+            let entry = stream::run::<S, I8Tile<F, BYTES>>;
+            let method = I8Tile::<F, BYTES>::METHOD;
+            self.0
+                .add(method, S::TARGET, I8Tile::<F, BYTES>::ENCODING, entry);
+        }
+    }
+}
+
+impl<F: ByteFormat, const LOOKUPS: bool> TargetVisitor for Bytes<'_, F, LOOKUPS> {
+    fn visit<S: Simd>(&mut self) {
+        self.add::<S, 2>();
+        self.add::<S, 1>();
+    }
+}

@@ -1,0 +1,45 @@
+//! The matrices of one expert. They are plans before a layer loads, and packed matrices after.
+
+use crate::matmul::MatrixForm;
+
+/// One part's share of an expert's width.
+pub(super) struct Slice<M> {
+    pub gate: Option<M>,
+    pub up: M,
+    pub down: M,
+}
+
+/// A slice for each part, except that a narrow expert leaves out the last parts.
+pub(super) type Expert<M> = Vec<Slice<M>>;
+
+impl<M> Slice<M> {
+    /// The matrices that read the hidden states.
+    pub fn readers(&self) -> impl Iterator<Item = &M> {
+        self.gate.iter().chain([&self.up])
+    }
+
+    /// In the order of their packed bytes.
+    pub fn matrices(&self) -> impl Iterator<Item = &M> {
+        self.readers().chain([&self.down])
+    }
+
+    /// Converts each matrix, in the order of [`Self::matrices`].
+    pub fn map<N>(&self, mut convert: impl FnMut(&M) -> N) -> Slice<N> {
+        Slice {
+            gate: self.gate.as_ref().map(&mut convert),
+            up: convert(&self.up),
+            down: convert(&self.down),
+        }
+    }
+}
+
+impl<M: AsRef<MatrixForm>> Slice<M> {
+    /// The most steps that a token takes on its way from up into down.
+    pub fn inner_steps(&self) -> usize {
+        // A strip of up's outputs is as long as a step of down's inputs.
+        self.up
+            .as_ref()
+            .strips()
+            .max(self.down.as_ref().layout.steps)
+    }
+}

@@ -1,0 +1,171 @@
+//! A loaded layer of experts, and the arguments of a call.
+
+use super::ExpertSet;
+use super::cache::Report;
+use crate::base::{Error, Float, FloatSlice, FloatSliceMut, Result};
+use crate::matmul::Workspace;
+use crate::simd::Isa;
+use crate::sys::{Buffer, Threads};
+use std::sync::Arc;
+
+/// The tokens of one call, and where each is routed.
+#[derive(Clone, Copy)]
+pub struct Batch<'a> {
+    pub(crate) hidden: FloatSlice<'a>,
+    pub(crate) ids: &'a [i32],
+    pub(crate) weights: &'a [f32],
+    pub(crate) mask: Option<&'a [bool]>,
+    pub(crate) shared_weights: Option<&'a [f32]>,
+}
+
+impl<'a> Batch<'a> {
+    /// Hidden states `[T, H]`, with expert ids and routing weights `[T, k]`. An id of -1 adds nothing.
+    pub fn new<T: Float>(hidden: &'a [T], ids: &'a [i32], weights: &'a [f32]) -> Self {
+        Self::erased(FloatSlice::new(hidden), ids, weights)
+    }
+
+    /// Skips the ids for which `mask` is true, such as those that run on a GPU.
+    pub fn mask(self, mask: &'a [bool]) -> Self {
+        Self {
+            mask: Some(mask),
+            ..self
+        }
+    }
+
+    /// Gives each token's weight for the shared expert, which is otherwise 1.
+    pub fn shared_weights(self, weights: &'a [f32]) -> Self {
+        Self {
+            shared_weights: Some(weights),
+            ..self
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn erased(hidden: FloatSlice<'a>, ids: &'a [i32], weights: &'a [f32]) -> Self {
+        Self {
+            hidden,
+            ids,
+            weights,
+            mask: None,
+            shared_weights: None,
+        }
+    }
+}
+
+impl std::fmt::Debug for Batch<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Batch")
+            .field("ids", &self.ids)
+            .field("weights", &self.weights)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The experts of one layer, packed and ready to run. Any number of threads may share them.
+pub struct Experts {
+    pub(super) set: ExpertSet<'static>,
+    /// The memory of each part, which the matrices of `set` share.
+    pub(super) buffers: Vec<Arc<Buffer>>,
+    pub(super) weight_error: Option<f64>,
+    pub(super) cache: Report,
+}
+
+impl Experts {
+    /// Overwrites `output`, `[T, H]`, with each token's weighted sum of its experts.
+    ///
+    /// On one instruction set and number of parts, the same call gives the same bits with any number of threads.
+    pub fn forward<T: Float>(
+        &self,
+        workspace: &mut Workspace,
+        batch: Batch,
+        output: &mut [T],
+    ) -> Result<()> {
+        self.forward_erased(workspace, batch, FloatSliceMut::new(output))
+    }
+
+    #[doc(hidden)]
+    pub fn forward_erased(
+        &self,
+        workspace: &mut Workspace,
+        batch: Batch,
+        output: FloatSliceMut,
+    ) -> Result<()> {
+        self.set.forward(workspace, batch, output)
+    }
+
+    #[doc(hidden)]
+    pub fn set(&self) -> &ExpertSet<'static> {
+        &self.set
+    }
+
+    /// The packed bytes of each part.
+    pub(crate) fn buffers(&self) -> impl Iterator<Item = &[u8]> {
+        self.buffers.iter().map(|buffer| &buffer[..])
+    }
+
+    /// Values in a token.
+    pub fn hidden_size(&self) -> usize {
+        self.set.plan.config.hidden
+    }
+
+    /// Ids for each token.
+    pub fn top_k(&self) -> usize {
+        self.set.plan.config.top_k
+    }
+
+    /// Valid ids are below this.
+    #[doc(hidden)]
+    pub fn id_count(&self) -> usize {
+        self.set.layout.slots.len()
+    }
+
+    /// Whether an id runs an expert, rather than being mapped to nothing.
+    #[doc(hidden)]
+    pub fn is_loaded(&self, id: usize) -> bool {
+        self.set.layout.slots.get(id).is_some_and(Option::is_some)
+    }
+
+    /// The instruction set that runs.
+    pub fn isa(&self) -> Isa {
+        self.set.plan.isa()
+    }
+
+    /// The threads that run.
+    pub fn threads(&self) -> &Threads {
+        &self.set.plan.options.threads
+    }
+
+    /// Bytes of packed weights.
+    pub fn weight_bytes(&self) -> usize {
+        self.buffers().map(<[u8]>::len).sum()
+    }
+
+    /// Bytes of [`Workspace`] that a batch of `tokens` needs.
+    pub fn scratch_bytes(&self, tokens: usize) -> usize {
+        self.set.scratch(tokens).bytes()
+    }
+
+    /// If the weights were quantized at load, the relative L2 error that this caused in them.
+    pub fn weight_error(&self) -> Option<f64> {
+        self.weight_error
+    }
+
+    /// What the cache did: a line for each hit, each migration, each miss with its reason, and each file that could not be saved.
+    pub fn cache_notes(&self) -> &[String] {
+        &self.cache.notes
+    }
+
+    /// The first reason why a file of the cache could not be saved.
+    #[doc(hidden)]
+    pub fn cache_failure(&self) -> Option<&Error> {
+        self.cache.failure.as_ref()
+    }
+}
+
+impl std::fmt::Debug for Experts {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Experts")
+            .field("config", &self.set.plan.config)
+            .finish_non_exhaustive()
+    }
+}

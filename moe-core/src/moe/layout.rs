@@ -1,0 +1,103 @@
+//! The sizes of a layer, as plain numbers. Its scratch and its schedule follow from these alone.
+
+use super::Plan;
+use super::expert::{Expert, Slice};
+use crate::format::STRIP;
+use crate::matmul::{Encoding, MatrixForm};
+
+/// The sizes of one part's share of an expert.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct SliceSize {
+    /// Strips of gate and of up.
+    pub strips: usize,
+    /// Bytes for a token's activations, first as f32 and then encoded in their place.
+    pub record_bytes: usize,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct LayerLayout {
+    pub hidden: usize,
+    pub top_k: usize,
+    pub parts: usize,
+    /// For each id, its place in `experts`.
+    pub slots: Vec<Option<u32>>,
+    pub experts: Vec<Vec<SliceSize>>,
+    /// Whether the last expert is shared.
+    pub has_shared: bool,
+    /// Bytes of one token's activations in all of its experts, at most.
+    pub activation_bytes: usize,
+    /// The set of encodings in which the hidden states may be wanted.
+    pub encodings: u8,
+    /// The most steps of any token that a worker holds.
+    pub most_steps: usize,
+    /// The most steps of any matrix that reorders the hidden states, or 0.
+    pub reordered_steps: usize,
+}
+
+impl LayerLayout {
+    pub fn new<M: AsRef<MatrixForm>>(
+        plan: &Plan,
+        parts: usize,
+        experts: &[Expert<M>],
+        has_shared: bool,
+    ) -> Self {
+        let size = |slice: &Slice<M>| SliceSize {
+            strips: slice.up.as_ref().strips(),
+            record_bytes: Encoding::F32.record_bytes(slice.inner_steps()),
+        };
+        let mut layout = Self {
+            hidden: plan.config.hidden,
+            top_k: plan.config.top_k,
+            parts,
+            slots: plan.slots.clone(),
+            experts: experts
+                .iter()
+                .map(|slices| slices.iter().map(size).collect())
+                .collect(),
+            has_shared,
+            ..Self::default()
+        };
+        layout.activation_bytes = layout.most_activation_bytes();
+        for slice in experts.iter().flatten() {
+            layout.most_steps = layout.most_steps.max(slice.inner_steps());
+            slice
+                .readers()
+                .for_each(|reader| layout.add_reader(reader.as_ref()));
+        }
+        layout
+    }
+
+    /// Makes room for what a matrix that reads the hidden states needs.
+    fn add_reader(&mut self, reader: &MatrixForm) {
+        let steps = reader.layout.steps;
+        self.most_steps = self.most_steps.max(steps);
+        match reader.order {
+            Some(_) => self.reordered_steps = self.reordered_steps.max(steps),
+            None => self.encodings |= reader.kernels.encodings(),
+        }
+    }
+
+    /// The value for [`Self::activation_bytes`].
+    pub fn most_activation_bytes(&self) -> usize {
+        let bytes = |expert: usize| self.bytes_before(expert, self.parts);
+        let routed = self.shared().unwrap_or(self.experts.len());
+        let widest = (0..routed).map(bytes).max().unwrap_or(0);
+        self.top_k * widest + self.shared().map_or(0, bytes)
+    }
+
+    /// The place in `experts` of the shared one.
+    pub fn shared(&self) -> Option<usize> {
+        self.has_shared.then(|| self.experts.len() - 1)
+    }
+
+    /// Bytes of a token's activations in an expert's parts before `part`.
+    pub fn bytes_before(&self, expert: usize, part: usize) -> usize {
+        let slices = self.experts[expert].iter().take(part);
+        slices.map(|slice| slice.record_bytes).sum()
+    }
+
+    /// Strips of down's outputs, and also steps of the hidden states.
+    pub fn hidden_strips(&self) -> usize {
+        self.hidden.div_ceil(STRIP)
+    }
+}

@@ -1,0 +1,118 @@
+//! The options that every kind of layer takes.
+
+use crate::base::{Precision, Result, limits, within};
+use crate::matmul::{Forced, KernelChoice};
+use crate::simd::{Isa, Method, Target};
+use crate::sys::Threads;
+use std::path::PathBuf;
+
+/// How a layer is loaded and run, whatever its shape.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    isa: Isa,
+    precision: Precision,
+    threads: Option<Threads>,
+    parts: Option<usize>,
+    cache: Option<PathBuf>,
+    forced: Option<Forced>,
+}
+
+impl Options {
+    /// The best instruction set, accurate results, the default threads, a part for each NUMA node, and no cache.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Forces an instruction set. Planning fails if the CPU lacks it.
+    pub fn isa(self, isa: Isa) -> Self {
+        Self { isa, ..self }
+    }
+
+    /// Sets the error budget.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// Loads and runs on these threads.
+    pub fn threads(self, threads: Threads) -> Self {
+        Self {
+            threads: Some(threads),
+            ..self
+        }
+    }
+
+    /// Cuts the weights into this many parts, which are dealt to the NUMA nodes. An expert is cut
+    /// along its width, and a dense layer along its outputs.
+    pub fn parts(self, parts: usize) -> Self {
+        Self {
+            parts: Some(parts),
+            ..self
+        }
+    }
+
+    /// Keeps packed weights under this folder, and loads them from it when they are still valid.
+    pub fn cache(self, folder: impl Into<PathBuf>) -> Self {
+        Self {
+            cache: Some(folder.into()),
+            ..self
+        }
+    }
+
+    /// Runs one entry of the kernel table at every token count.
+    #[doc(hidden)]
+    pub fn force(self, method: Method, target: Target) -> Self {
+        Self {
+            forced: Some(Forced {
+                method,
+                target: Some(target),
+            }),
+            ..self
+        }
+    }
+}
+
+/// [`Options`] as they apply to this machine.
+#[derive(Clone, Debug)]
+pub(crate) struct Resolved {
+    pub isa: Isa,
+    pub threads: Threads,
+    pub parts: usize,
+    pub cache: Option<PathBuf>,
+    precision: Precision,
+    forced: Option<Forced>,
+}
+
+impl Resolved {
+    pub fn new(options: &Options) -> Result<Self> {
+        let isa = options.isa.resolve()?;
+        let threads = options.threads.clone().unwrap_or_default();
+        let nodes = threads.machine().nodes().len().clamp(1, limits::PARTS);
+        Ok(Self {
+            isa,
+            threads,
+            parts: within("parts", options.parts.unwrap_or(nodes), limits::PARTS)?,
+            cache: options.cache.clone(),
+            precision: options.precision,
+            forced: options.forced,
+        })
+    }
+
+    pub fn kernels(&self) -> Result<KernelChoice> {
+        Ok(KernelChoice::new(self.isa, self.precision)?.force(self.forced))
+    }
+
+    /// The same instruction set and threads, for a small matrix whose products are not to be rounded.
+    pub fn in_f32(&self) -> Options {
+        let options = Options::new()
+            .isa(self.isa)
+            .threads(self.threads.clone())
+            .parts(1);
+        Options {
+            forced: Some(Forced {
+                method: Method::F32,
+                target: None,
+            }),
+            ..options
+        }
+    }
+}

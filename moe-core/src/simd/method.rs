@@ -1,0 +1,53 @@
+//! The kinds of arithmetic that kernels do.
+
+use crate::base::Precision;
+use std::fmt;
+
+/// The arithmetic of a kernel, named after the form of its activations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    /// f32 products. Weights are decoded in registers.
+    F32,
+    /// The same, on activations that are scaled so that weights can keep their decoder's shift.
+    F32Prescaled,
+    /// Byte products, with each activation as two bytes.
+    I8x2,
+    /// i16 products. A block of weights is decoded once for all tokens.
+    I16,
+    /// The BF16 dot product, on weights as they are stored.
+    Bf16,
+    /// Byte products, with each activation as one byte.
+    I8,
+    /// AMX tiles of BF16.
+    AmxBf16,
+    /// AMX tiles of bytes.
+    AmxI8,
+}
+
+impl Method {
+    /// Every method, with its name. Where the switches of two claim a token count, the later runs.
+    pub const NAMED: [(&str, Self); 8] = [
+        ("f32", Self::F32),
+        ("f32-prescaled", Self::F32Prescaled),
+        ("i8x2", Self::I8x2),
+        ("i16", Self::I16),
+        ("bf16", Self::Bf16),
+        ("i8", Self::I8),
+        ("amx-bf16", Self::AmxBf16),
+        ("amx-i8", Self::AmxI8),
+    ];
+
+    /// The tightest budget that this method keeps.
+    pub fn precision(self) -> Precision {
+        match self {
+            Self::I8 | Self::AmxI8 => Precision::Fast,
+            _ => Precision::Accurate,
+        }
+    }
+}
+
+impl fmt::Display for Method {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(Self::NAMED[*self as usize].0)
+    }
+}

@@ -1,0 +1,271 @@
+//! One record for each target: the methods that it runs, their tile shapes, and their switch points.
+//!
+//! A *tile* is the tokens by panels whose sums a kernel keeps in registers. Its shape follows from
+//! the count of registers. The switch points of AVX2 and AVX-512 were measured on Zen 4 with
+//! `moe bench --switches`; those of AVX-VNNI and AMX are estimates.
+
+use super::Method;
+
+/// How kernels are shaped and chosen on one target.
+#[derive(Debug)]
+pub struct Tuning {
+    /// Panels in a tile: 1 or 2. A lone token always takes 2, or its sums would wait on each other.
+    pub(crate) panels: usize,
+    /// How many bytes a streaming kernel prefetches ahead, over all of its panels.
+    pub(crate) prefetch_bytes: usize,
+    /// Tokens in a tile of [`Method::F32`] where that only backs up a format's faster kernels.
+    pub(crate) fallback_tokens: usize,
+    /// Independent vectors of sums that keep the multipliers busy, for measuring their peak.
+    #[cfg_attr(not(feature = "selftest"), allow(dead_code))]
+    pub(crate) busy_sums: usize,
+    /// Whether the target differs from another only in faster table look-ups, so that its kernels
+    /// are built just for the formats that use a table.
+    pub(crate) only_for_lookups: bool,
+    /// The kernels that are built for this target.
+    pub(crate) kernels: &'static [KernelTuning],
+}
+
+/// The shape of one method on one target, and when it runs.
+#[derive(Debug)]
+pub(crate) struct KernelTuning {
+    pub method: Method,
+    /// The most tokens in a tile. Longer calls take several passes.
+    pub tile_tokens: usize,
+    pub switches: &'static [Switch],
+}
+
+/// Token counts of a call at which a method takes over.
+#[derive(Debug)]
+pub(crate) struct Switch {
+    pub from_tokens: usize,
+    pub to_tokens: usize,
+    /// The method that it beats at these counts, or `None` for all that come before it.
+    pub replaces: Option<Method>,
+}
+
+impl Tuning {
+    /// The record of `method`, if this target runs it.
+    pub(crate) const fn kernel(&self, method: Method) -> Option<&'static KernelTuning> {
+        // Iterators and `==` are not available in constants.
+        let mut index = 0;
+        while index < self.kernels.len() {
+            if self.kernels[index].method as u8 == method as u8 {
+                return Some(&self.kernels[index]);
+            }
+            index += 1;
+        }
+        None
+    }
+
+    /// The most tokens in a tile of `method`, or 0 if this target does not run it.
+    pub(crate) const fn tile_tokens(&self, method: Method) -> usize {
+        match self.kernel(method) {
+            Some(kernel) => kernel.tile_tokens,
+            None => 0,
+        }
+    }
+}
+
+const fn from(tokens: usize) -> Switch {
+    Switch {
+        from_tokens: tokens,
+        to_tokens: usize::MAX,
+        replaces: None,
+    }
+}
+
+const fn beats(method: Method, from_tokens: usize) -> Switch {
+    Switch {
+        replaces: Some(method),
+        ..from(from_tokens)
+    }
+}
+
+const ALWAYS: &[Switch] = &[from(1)];
+
+pub(super) const PORTABLE: Tuning = Tuning {
+    // The compiler has 16 or 32 registers of four lanes, so one panel already takes four a token.
+    panels: 1,
+    // The portable primitives do not prefetch.
+    prefetch_bytes: 0,
+    fallback_tokens: 4,
+    busy_sums: 6,
+    only_for_lookups: false,
+    kernels: &[KernelTuning {
+        method: Method::F32,
+        // More tokens spill, but decoding in plain Rust costs more than a spill.
+        tile_tokens: 6,
+        switches: ALWAYS,
+    }],
+};
+
+/// A vector is two of 16 registers.
+pub(super) const AVX2: Tuning = Tuning {
+    // Two panels would leave room for only three tokens.
+    panels: 1,
+    // About the bytes that one core reads during the latency of DRAM.
+    prefetch_bytes: 1024,
+    // Every further shape is compiled for every format, and seldom runs.
+    fallback_tokens: 4,
+    // Twelve registers cover the latency of two multipliers.
+    busy_sums: 6,
+    only_for_lookups: false,
+    kernels: &[
+        KernelTuning {
+            method: Method::F32,
+            // 12 registers of sums, 2 of weights and 1 of activations.
+            tile_tokens: 6,
+            switches: ALWAYS,
+        },
+        KernelTuning {
+            method: Method::F32Prescaled,
+            // One token fewer than for plain floats, since the decoder needs registers too.
+            tile_tokens: 5,
+            // It saves a multiplication on every weight.
+            switches: ALWAYS,
+        },
+        YMM_I8X2,
+        YMM_I16,
+        YMM_I8,
+    ],
+};
+
+const YMM_I8X2: KernelTuning = KernelTuning {
+    method: Method::I8x2,
+    // Each token has a vector of sums for each of its two bytes: 8 registers.
+    tile_tokens: 2,
+    // One product takes four columns, where f32 takes one.
+    switches: ALWAYS,
+};
+
+const YMM_I16: KernelTuning = KernelTuning {
+    method: Method::I16,
+    // 12 registers of sums, and the other 4 for operands and the product.
+    tile_tokens: 6,
+    // Decoding to memory is repaid once the other method needs a second pass, or a third for bytes.
+    switches: &[
+        beats(Method::F32, 7),
+        beats(Method::F32Prescaled, 6),
+        beats(Method::I8x2, 5),
+    ],
+};
+
+const YMM_I8: KernelTuning = KernelTuning {
+    method: Method::I8,
+    // 8 registers of sums, beside the totals and the decoder's.
+    tile_tokens: 4,
+    // It does half the multiplications of i16 at any count.
+    switches: ALWAYS,
+};
+
+/// The registers of AVX2, and so its shapes. Only the integer products differ.
+pub(super) const AVX_VNNI: Tuning = Tuning {
+    kernels: &[YMM_I8X2, YMM_I16, YMM_I8],
+    ..AVX2
+};
+
+/// A vector is one of 32 registers.
+pub(super) const AVX512: Tuning = Tuning {
+    // Two panels share each load of activations, and read memory in two streams.
+    panels: 2,
+    // As on AVX2: it follows from the memory, not from the vectors.
+    prefetch_bytes: 1024,
+    fallback_tokens: 4,
+    // Twelve registers cover the latency of two multipliers.
+    busy_sums: 12,
+    only_for_lookups: false,
+    kernels: &[
+        KernelTuning {
+            method: Method::F32,
+            // 16 registers of sums. From 9 tokens on, i16 runs.
+            tile_tokens: 8,
+            switches: ALWAYS,
+        },
+        KernelTuning {
+            method: Method::F32Prescaled,
+            // 16 registers of sums, which leaves the decoder as many.
+            tile_tokens: 8,
+            // It saves a multiplication on every weight.
+            switches: ALWAYS,
+        },
+        ZMM_I8X2,
+        ZMM_I16,
+        ZMM_I8,
+    ],
+};
+
+const ZMM_I8X2: KernelTuning = KernelTuning {
+    method: Method::I8x2,
+    // 20 registers of sums: two panels by two bytes for each token.
+    tile_tokens: 5,
+    // One product takes four columns, where f32 takes one.
+    switches: ALWAYS,
+};
+
+const ZMM_I16: KernelTuning = KernelTuning {
+    method: Method::I16,
+    // 20 registers of sums. Each token also takes one of 15 general registers, for its address.
+    tile_tokens: 10,
+    // Plain floats hold out for one pass and bytes for two. Prescaled f32 loses within its first,
+    // since it does twice the multiplications and saves no decoding.
+    switches: &[
+        beats(Method::F32, 9),
+        beats(Method::F32Prescaled, 7),
+        beats(Method::I8x2, 11),
+    ],
+};
+
+const ZMM_I8: KernelTuning = KernelTuning {
+    method: Method::I8,
+    // 12 registers of sums and 12 of totals.
+    tile_tokens: 6,
+    // It does half the multiplications of i16 at any count.
+    switches: ALWAYS,
+};
+
+/// The registers of AVX-512, and so its shapes. Only the integer products differ.
+pub(super) const AVX512_VNNI: Tuning = Tuning {
+    kernels: &[ZMM_I8X2, ZMM_I16, ZMM_I8],
+    ..AVX512
+};
+
+/// VNNI with a byte permutation, which looks a nibble up without masking it first.
+pub(super) const AVX512_VBMI: Tuning = Tuning {
+    only_for_lookups: true,
+    kernels: &[ZMM_I8X2, ZMM_I8],
+    ..AVX512
+};
+
+pub(super) const AVX512_BF16: Tuning = Tuning {
+    kernels: &[KernelTuning {
+        method: Method::Bf16,
+        // As for i16, whose loop has the same form.
+        tile_tokens: 10,
+        // Up to two tokens, memory is the limit, and f32 rounds nothing.
+        switches: &[from(3)],
+    }],
+    ..AVX512
+};
+
+pub(super) const AMX: Tuning = Tuning {
+    kernels: &[
+        KernelTuning {
+            method: Method::AmxBf16,
+            // Four tiles of sums: two of 16 tokens, by two panels.
+            tile_tokens: 32,
+            // KTransformers reports that tiles pay from about 4 tokens on.
+            switches: &[from(5)],
+        },
+        KernelTuning {
+            method: Method::AmxI8,
+            tile_tokens: 32,
+            // Vectors scale every sum after every step, which costs more than BF16's decoding
+            // once there is a second tile of tokens.
+            switches: &[Switch {
+                to_tokens: 16,
+                ..from(5)
+            }],
+        },
+    ],
+    ..AVX512
+};

@@ -1,0 +1,140 @@
+//! The NUMA nodes and the cores that this process may use.
+
+use super::affinity;
+use crate::base::{Error, Result};
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
+
+/// A NUMA node, with those of its CPUs that this process may use.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    /// The system's number for it.
+    pub id: usize,
+    /// Never empty.
+    pub cpus: Vec<usize>,
+}
+
+/// The topology and limits found under one root of `/sys` and `/proc`.
+#[derive(Clone, Debug)]
+pub struct Machine {
+    pub(super) root: PathBuf,
+    cpus: Vec<usize>,
+    nodes: Vec<Node>,
+    /// Whether threads and memory are to be tied to the nodes.
+    placed: bool,
+    /// The CPUs' worth of time that the process is granted.
+    cpu_quota: usize,
+}
+
+impl Machine {
+    /// This machine, as it was at first use.
+    pub fn host() -> Arc<Self> {
+        static HOST: LazyLock<Arc<Machine>> = LazyLock::new(|| {
+            // The standard library reads the cgroup's CPU quota.
+            let quota = std::thread::available_parallelism().map_or(usize::MAX, usize::from);
+            let machine = Machine::at(Path::new("/"), affinity::allowed());
+            Arc::new(machine.with_cpu_quota(quota))
+        });
+        HOST.clone()
+    }
+
+    /// The machine described under `root`, for a process that may use `cpus`.
+    pub fn at(root: &Path, cpus: Vec<usize>) -> Self {
+        let entries = root
+            .join("sys/devices/system/node")
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten();
+        let node = |entry: std::fs::DirEntry| {
+            let id = entry
+                .file_name()
+                .to_str()?
+                .strip_prefix("node")?
+                .parse()
+                .ok()?;
+            let cpus = listed(&text(&entry.path().join("cpulist")), &cpus);
+            (!cpus.is_empty()).then_some(Node { id, cpus })
+        };
+        let mut nodes: Vec<_> = entries.filter_map(node).collect();
+        nodes.sort_by_key(|node| node.id);
+        Self {
+            root: root.into(),
+            placed: nodes.len() > 1,
+            cpu_quota: usize::MAX,
+            cpus,
+            nodes,
+        }
+    }
+
+    /// The same machine for a process that is granted `cpus` CPUs' worth of time.
+    pub fn with_cpu_quota(self, cpus: usize) -> Self {
+        Self {
+            cpu_quota: cpus,
+            ..self
+        }
+    }
+
+    /// The same machine with only these nodes, in this order.
+    pub fn with_nodes(&self, ids: &[usize]) -> Result<Self> {
+        let known: Vec<_> = self.nodes.iter().map(|node| node.id).collect();
+        let find = |id: &usize| {
+            let unknown = || Error::mismatch("NUMA node", format_args!("one of {known:?}"), id);
+            self.nodes
+                .iter()
+                .find(|node| node.id == *id)
+                .cloned()
+                .ok_or_else(unknown)
+        };
+        let nodes = ids.iter().map(find).collect::<Result<Vec<_>>>()?;
+        Ok(Self {
+            placed: self.placed && !nodes.is_empty(),
+            nodes,
+            ..self.clone()
+        })
+    }
+
+    /// The nodes that have a usable CPU. It is empty where the system does not say.
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    /// The node for item `index` of `count`, when items are dealt to nodes in runs.
+    pub(crate) fn node_for(&self, index: usize, count: usize) -> Option<&Node> {
+        (self.placed && count >= self.nodes.len())
+            .then(|| &self.nodes[index * self.nodes.len() / count])
+    }
+
+    /// One thread for each usable core, within any cgroup quota and any limit on address space.
+    pub fn default_threads(&self) -> usize {
+        let cores: BTreeSet<_> = self.cpus.iter().map(|&cpu| self.core_of(cpu)).collect();
+        let room = self.room_for_threads().unwrap_or(usize::MAX);
+        cores.len().min(self.cpu_quota).min(room).max(1)
+    }
+
+    /// A core goes by the first of its usable CPUs.
+    fn core_of(&self, cpu: usize) -> usize {
+        let path = format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
+        let siblings = listed(&text(&self.root.join(path)), &self.cpus);
+        siblings.first().copied().unwrap_or(cpu)
+    }
+}
+
+/// A file that is absent describes nothing.
+pub(super) fn text(path: &Path) -> String {
+    std::fs::read_to_string(path).unwrap_or_default()
+}
+
+/// Those of `cpus` that are in a list such as `0-3,8`.
+fn listed(list: &str, cpus: &[usize]) -> Vec<usize> {
+    let range = |item: &str| {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        Some(first.parse::<usize>().ok()?..=last.parse().ok()?)
+    };
+    let ranges: Vec<_> = list.trim().split(',').filter_map(range).collect();
+    cpus.iter()
+        .copied()
+        .filter(|cpu| ranges.iter().any(|range| range.contains(cpu)))
+        .collect()
+}

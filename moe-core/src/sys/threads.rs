@@ -1,0 +1,261 @@
+//! The threads that load and run layers.
+
+use super::pool::Pool;
+use super::{Machine, Queue, queue, with_default_float_mode};
+use crate::base::{Error, ErrorKind, Result, limits, within};
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
+
+/// Items for each thread in one turn of long work. Threads idle for about one at the end of a turn.
+const ITEMS_PER_TURN: usize = 32;
+
+/// What every worker of a broadcast runs, given its number.
+pub type Work<'a> = dyn Fn(usize) + Sync + 'a;
+
+/// Something that lends threads.
+///
+/// # Safety
+/// `broadcast` must call `work` at least once with a number below `workers`, never twice at once with the same number,
+/// and must return only when every call has.
+#[allow(unsafe_code)]
+pub unsafe trait Executor: Send + Sync {
+    /// How many threads it has.
+    fn count(&self) -> usize;
+
+    /// Runs `work`, which does not unwind, on up to `workers` threads.
+    fn broadcast(&self, workers: usize, work: &Work);
+}
+
+/// A handle to a set of threads. Clones share them, and the caller of a layer always works too.
+///
+/// The default is one pool for the whole process, with a thread for each core that the affinity mask and any cgroup
+/// quota allow.
+#[derive(Clone)]
+pub struct Threads {
+    executor: Arc<dyn Executor>,
+    machine: Arc<Machine>,
+}
+
+impl Threads {
+    /// Starts a pool of `count` threads, the caller included. They sleep when idle, and end with the last handle.
+    pub fn new(count: usize) -> Result<Self> {
+        Self::on(Machine::host(), count)
+    }
+
+    /// Runs on whichever rayon pool the caller is in.
+    pub fn rayon() -> Self {
+        Self::lent(Rayon)
+    }
+
+    /// How many threads there are.
+    pub fn count(&self) -> usize {
+        self.executor.count().clamp(1, limits::THREADS)
+    }
+
+    /// A pool on a machine that may be made up, or cut down to some nodes.
+    #[doc(hidden)]
+    pub fn on(machine: Arc<Machine>, count: usize) -> Result<Self> {
+        let pool = Pool::new(within("threads", count, limits::THREADS)?, machine.clone())?;
+        Ok(Self {
+            executor: Arc::new(pool),
+            machine,
+        })
+    }
+
+    /// Runs on a host's own threads.
+    #[doc(hidden)]
+    pub fn lent(executor: impl Executor + 'static) -> Self {
+        Self {
+            executor: Arc::new(executor),
+            machine: Machine::host(),
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn machine(&self) -> &Machine {
+        &self.machine
+    }
+
+    /// Runs `work` on up to `workers` threads, and turns a panic in it into an error.
+    fn broadcast(&self, workers: usize, work: impl Fn(usize) + Sync) -> Result<()> {
+        let failure = OnceLock::new();
+        let guarded = |worker: usize| {
+            if worker >= workers {
+                return;
+            }
+            if let Err(error) = catch_panic(|| with_default_float_mode(|| work(worker))) {
+                failure.get_or_init(|| error);
+            }
+        };
+        if workers == 1 {
+            guarded(0)
+        } else {
+            self.executor.broadcast(workers, &guarded)
+        }
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    /// Calls `run(worker, task, likely next task)` once for each task. Each worker has one of the
+    /// `queues`, and runs one task at a time.
+    pub(crate) fn tasks(
+        &self,
+        queues: &[Queue],
+        tasks: usize,
+        run: impl Fn(usize, usize, usize) + Sync,
+    ) -> Result<()> {
+        let queues = if tasks > 1 { queues } else { &queues[..1] };
+        queue::deal(queues, tasks);
+        self.broadcast(queues.len(), |worker| {
+            queue::drain(queues, worker, |task, next| run(worker, task, next))
+        })
+    }
+
+    /// Calls `run` on each item, and stops at the first error in the items' order.
+    #[doc(hidden)]
+    pub fn each<I: Iterator + Send>(
+        &self,
+        items: I,
+        run: impl Fn(I::Item) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let is_single = matches!(items.size_hint(), (_, Some(0 | 1)));
+        let workers = if is_single { 1 } else { self.count() };
+        let items = Mutex::new(Items {
+            rest: items.enumerate(),
+            first_failure: None,
+        });
+        let lock = || items.lock().unwrap_or_else(PoisonError::into_inner);
+        // A function of its own, so that the lock is released before the item runs.
+        let next = || lock().next();
+        self.broadcast(workers, |_| {
+            while let Some((index, item)) = next() {
+                if let Err(error) = run(item) {
+                    lock().fail(index, error);
+                }
+            }
+        })?;
+        lock()
+            .first_failure
+            .take()
+            .map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    /// As [`Self::each`] for long work, which takes turns with the pool's other callers.
+    ///
+    /// `report` gets each turn's items once they are done. It runs while the pool is free, so it may
+    /// be a user's code, and may use the pool itself.
+    pub(crate) fn each_in_turns<T: Send>(
+        &self,
+        items: &mut [T],
+        run: impl Fn(&mut T) -> Result<()> + Sync,
+        mut report: impl FnMut(&[T]) -> Result<()>,
+    ) -> Result<()> {
+        for turn in items.chunks_mut(ITEMS_PER_TURN * self.count()) {
+            self.each(turn.iter_mut(), &run)?;
+            report(turn)?;
+        }
+        Ok(())
+    }
+
+    /// What `run` gives for each item, in turns as [`Self::each_in_turns`] takes them.
+    pub(crate) fn map_in_turns<T: Send, R: Default + Send>(
+        &self,
+        items: impl IntoIterator<Item = T>,
+        run: impl Fn(&mut T) -> Result<R> + Sync,
+    ) -> Result<Vec<R>> {
+        let mut pairs: Vec<_> = items.into_iter().map(|item| (item, R::default())).collect();
+        let fill = |(item, result): &mut (T, R)| run(item).map(|value| *result = value);
+        self.each_in_turns(&mut pairs, fill, |_| Ok(()))?;
+        Ok(pairs.into_iter().map(|(_, result)| result).collect())
+    }
+}
+
+/// What the workers of [`Threads::each`] share.
+struct Items<I> {
+    rest: std::iter::Enumerate<I>,
+    /// With the index of its item.
+    first_failure: Option<(usize, Error)>,
+}
+
+impl<I: Iterator> Items<I> {
+    fn next(&mut self) -> Option<(usize, I::Item)> {
+        match self.first_failure {
+            Some(_) => None,
+            None => self.rest.next(),
+        }
+    }
+
+    fn fail(&mut self, index: usize, error: Error) {
+        let known = self.first_failure.as_ref();
+        if known.is_none_or(|(first, _)| index < *first) {
+            self.first_failure = Some((index, error));
+        }
+    }
+}
+
+/// Turns a panic in `body` into an error. It never unwinds itself.
+pub fn catch_panic(body: impl FnOnce()) -> Result<()> {
+    catch_unwind(AssertUnwindSafe(body)).map_err(|payload| {
+        let message = format!("a worker panicked: {}", message_of(payload));
+        Error::new(ErrorKind::Internal, message)
+    })
+}
+
+fn message_of(payload: Box<dyn Any + Send>) -> String {
+    let payload = match payload.downcast::<String>() {
+        Ok(message) => return *message,
+        Err(other) => other,
+    };
+    match payload.downcast::<&str>() {
+        Ok(message) => message.to_string(),
+        Err(other) => {
+            // Dropping a value of an unknown type could panic again, where nothing would catch it.
+            std::mem::forget(other);
+            "no message".into()
+        }
+    }
+}
+
+impl Default for Threads {
+    fn default() -> Self {
+        // Where threads cannot be started, the caller works alone.
+        static SHARED: LazyLock<Threads> = LazyLock::new(|| {
+            let count = Machine::host().default_threads().min(limits::THREADS);
+            Threads::new(count)
+                .or_else(|_| Threads::new(1))
+                .expect("a pool of one starts no thread")
+        });
+        SHARED.clone()
+    }
+}
+
+impl std::fmt::Debug for Threads {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Threads({})", self.count())
+    }
+}
+
+struct Rayon;
+
+#[allow(unsafe_code)]
+// SAFETY: the recursion visits each number once, and `join` waits for both sides.
+unsafe impl Executor for Rayon {
+    fn count(&self) -> usize {
+        rayon::current_num_threads()
+    }
+
+    fn broadcast(&self, workers: usize, work: &Work) {
+        fn split(first: usize, count: usize, work: &Work) {
+            match count / 2 {
+                0 => work(first),
+                half => {
+                    _ = rayon::join(
+                        || split(first, half, work),
+                        || split(first + half, count - half, work),
+                    )
+                }
+            }
+        }
+        split(0, workers, work)
+    }
+}

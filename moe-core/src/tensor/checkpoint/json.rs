@@ -1,0 +1,77 @@
+//! JSON from strangers, parsed only if it is within the limits.
+
+use crate::base::limits::Json;
+use crate::base::{Error, Result};
+use crate::sys::{open_file, reserve};
+use serde::Deserialize;
+use std::io::Read;
+use std::path::Path;
+
+/// The bytes of a file.
+pub(super) fn read(path: &Path, limit: Json) -> Result<Vec<u8>> {
+    let mut file = open_file(path)?;
+    let size = file
+        .metadata()
+        .map_err(|cause| Error::io(path, cause))?
+        .len();
+    check_size(path, size, limit)?;
+    let mut bytes = Vec::new();
+    reserve(&mut bytes, size as usize, path.display())?;
+    file.read_to_end(&mut bytes)
+        .map_err(|cause| Error::io(path, cause))?;
+    if bytes.starts_with(b"version https://git-lfs") {
+        let error = Error::invalid("this is a Git LFS pointer; run `git lfs pull`");
+        return Err(error.about(path.display()));
+    }
+    Ok(bytes)
+}
+
+/// The text in a file's bytes. Editors may save it with a byte order mark, or as UTF-16.
+pub(super) fn text(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
+}
+
+/// Parses the `text` of the file at `path`.
+pub(super) fn parse<'a, T: Deserialize<'a>>(path: &Path, text: &'a [u8], limit: Json) -> Result<T> {
+    check_size(path, text.len() as u64, limit)?;
+    // serde_json has no limit on memory, and a parsed value can take a hundred times its text.
+    let values = text.iter().filter(|byte| b",{[".contains(byte)).count();
+    if values > limit.values {
+        let expected = format!("at most {} values", limit.values);
+        return Err(Error::mismatch(path.display(), expected, values));
+    }
+    serde_json::from_slice(text)
+        .map_err(|cause| Error::invalid(format_args!("{}: invalid JSON: {cause}", path.display())))
+}
+
+fn check_size(path: &Path, size: u64, limit: Json) -> Result<()> {
+    if size > limit.bytes {
+        let expected = format!("at most {} bytes", limit.bytes);
+        return Err(Error::mismatch(path.display(), expected, size));
+    }
+    Ok(())
+}
+
+/// Python writes three numbers that JSON lacks. As strings they do no harm in a key that is not
+/// read, and are refused in one that is.
+///
+/// A lenient parser cannot serve: serde_json's `Value` would hold them as `null`, which means a default.
+pub(super) fn quote_non_finite(mut text: &[u8]) -> Vec<u8> {
+    const NUMBERS: [&[u8]; 3] = [b"NaN", b"Infinity", b"-Infinity"];
+    let mut quoted = Vec::with_capacity(text.len());
+    let mut in_string = false;
+    while let Some(&byte) = text.first() {
+        let length;
+        if !in_string && let Some(number) = NUMBERS.iter().find(|number| text.starts_with(number)) {
+            length = number.len();
+            quoted.extend([b"\"", *number, b"\""].concat());
+        } else {
+            // An escape takes the next byte with it, which may be a quote.
+            length = if byte == b'\\' { text.len().min(2) } else { 1 };
+            in_string ^= byte == b'"';
+            quoted.extend_from_slice(&text[..length]);
+        }
+        text = &text[length..];
+    }
+    quoted
+}

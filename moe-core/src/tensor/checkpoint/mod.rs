@@ -1,0 +1,220 @@
+//! A model's folder: its config, and its tensors in one or more safetensors files.
+
+mod conventions;
+mod json;
+mod listing;
+mod methods;
+mod prefix;
+mod projections;
+mod settings;
+mod shard;
+
+pub(crate) use conventions::Dialect;
+pub use conventions::{Conventions, QuantMethod, Schemes};
+pub use prefix::Prefix;
+pub use settings::Settings;
+pub use shard::Shard;
+
+use super::Tensor;
+use crate::base::{Error, Result, limits};
+use listing::{Listing, Text};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Component, Path, PathBuf};
+use std::sync::OnceLock;
+
+/// The names of a checkpoint's files.
+pub const CONFIG: &str = "config.json";
+/// See [`CONFIG`].
+pub const INDEX: &str = "model.safetensors.index.json";
+/// See [`CONFIG`].
+pub const SINGLE: &str = "model.safetensors";
+
+/// A checkpoint as released. Opening it reads no weights, and a shard is opened only when one of its tensors is used.
+pub struct Checkpoint {
+    folder: PathBuf,
+    config: serde_json::Value,
+    config_name: String,
+    dialect: Dialect,
+    contents: Contents,
+}
+
+/// Where the tensors are.
+#[derive(Default)]
+struct Contents {
+    /// The file of each tensor.
+    files: BTreeMap<String, String>,
+    /// By the names of their files.
+    shards: BTreeMap<String, OnceLock<Result<Shard>>>,
+}
+
+impl Contents {
+    fn from_index(path: &Path) -> Result<Self> {
+        let bytes = json::read(path, limits::INDEX)?;
+        let text = json::text(&bytes);
+        let index: Index = json::parse(path, text.as_bytes(), limits::INDEX)?;
+        let listed = index.weight_map.0.into_iter();
+        let files = listed
+            .map(|(name, Text(file))| (name, file.into_owned()))
+            .collect();
+        let named = indexed_shards(&files).map_err(|error| error.about(path.display()))?;
+        let shards = named
+            .into_iter()
+            .map(|file| (file.to_owned(), OnceLock::new()))
+            .collect();
+        Ok(Self { files, shards })
+    }
+
+    fn from_headers(folder: &Path) -> Result<Self> {
+        let mut contents = Self::default();
+        for file in shard_names(folder)? {
+            let shard = Shard::open(&folder.join(&file))?;
+            for name in shard.names() {
+                if let Some(other) = contents.files.insert(name.clone(), file.clone()) {
+                    let both = format!("tensor {name} is in both {other} and {file}");
+                    return Err(Error::invalid(both).about(folder.display()));
+                }
+            }
+            contents.shards.insert(file, OnceLock::from(Ok(shard)));
+        }
+        Ok(contents)
+    }
+}
+
+impl Checkpoint {
+    /// Opens a folder that holds `config.json`, and `model.safetensors`, an index of shards, or just the shards.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(folder.as_ref(), &[])
+    }
+
+    /// As [`Self::open`], with the rows that backends add to the table of conventions.
+    #[doc(hidden)]
+    pub fn open_with(folder: &Path, conventions: &[&'static Conventions]) -> Result<Self> {
+        let path = folder.join(CONFIG);
+        let bytes = json::read(&path, limits::CONFIG)?;
+        let text = json::quote_non_finite(json::text(&bytes).as_bytes());
+        let config = json::parse(&path, &text, limits::CONFIG)?;
+        let config_name = path.display().to_string();
+        let index = folder.join(INDEX);
+        let contents = match index.exists() && !folder.join(SINGLE).exists() {
+            true => Contents::from_index(&index)?,
+            false => Contents::from_headers(folder)?,
+        };
+        let dialect = Dialect::new(Settings::new(&config, &config_name), conventions);
+        Ok(Self {
+            folder: folder.into(),
+            config,
+            config_name,
+            dialect,
+            contents,
+        })
+    }
+
+    /// The table of conventions with these rows added, if there are any.
+    pub(crate) fn dialect_with(&self, conventions: &[&'static Conventions]) -> Option<Dialect> {
+        (!conventions.is_empty()).then(|| Dialect::new(self.settings(), conventions))
+    }
+
+    /// Whether a tensor of this name is listed.
+    pub fn contains(&self, name: &str) -> bool {
+        self.contents.files.contains_key(name)
+    }
+
+    /// The tensor of this name.
+    pub fn tensor(&self, name: &str) -> Result<Tensor<'static>> {
+        let Some(file) = self.contents.files.get(name) else {
+            return Err(self.blame(format_args!("tensor {name} is missing")));
+        };
+        let open = || Shard::open(&self.folder.join(file));
+        match self.contents.shards[file].get_or_init(open) {
+            Ok(shard) => shard.tensor(name),
+            Err(error) => Err(error.clone()),
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn settings(&self) -> Settings<'_> {
+        Settings::new(&self.config, &self.config_name)
+    }
+
+    #[doc(hidden)]
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.contents.files.keys().map(String::as_str)
+    }
+
+    /// Every file that may be read.
+    #[doc(hidden)]
+    pub fn paths(&self) -> impl Iterator<Item = PathBuf> {
+        [CONFIG, INDEX]
+            .into_iter()
+            .chain(self.contents.shards.keys().map(String::as_str))
+            .map(|file| self.folder.join(file))
+    }
+
+    /// The file that holds a tensor, relative to the folder.
+    #[doc(hidden)]
+    pub fn file_of(&self, name: &str) -> Option<&Path> {
+        self.contents.files.get(name).map(Path::new)
+    }
+
+    #[doc(hidden)]
+    pub fn blame(&self, message: impl std::fmt::Display) -> Error {
+        Error::invalid(message).about(self.folder.display())
+    }
+}
+
+impl std::fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Checkpoint").field(&self.folder).finish()
+    }
+}
+
+#[derive(serde::Deserialize)]
+struct Index<'a> {
+    #[serde(borrow)]
+    weight_map: Listing<Text<'a>>,
+}
+
+/// The files that an index names, which must be inside its folder.
+fn indexed_shards(files: &BTreeMap<String, String>) -> Result<BTreeSet<&str>> {
+    let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    let mut shards = BTreeSet::new();
+    for (name, file) in files {
+        if shards.insert(file.as_str()) && !Path::new(file).components().all(is_inside) {
+            return Err(Error::invalid(format_args!(
+                "{name} is in {file}, outside the folder"
+            )));
+        } else if shards.len() > limits::SHARDS {
+            return Err(Error::mismatch(
+                "weight_map",
+                format_args!("at most {} shards", limits::SHARDS),
+                "more",
+            ));
+        }
+    }
+    Ok(shards)
+}
+
+/// The safetensors files of a folder without an index.
+fn shard_names(folder: &Path) -> Result<Vec<String>> {
+    if folder.join(SINGLE).symlink_metadata().is_ok() {
+        return Ok(vec![SINGLE.into()]);
+    }
+    let entries = folder
+        .read_dir()
+        .map_err(|cause| Error::io(folder, cause))?
+        .flatten();
+    let is_shard = |name: &String| name.ends_with(".safetensors") && !name.starts_with('.');
+    let mut names: Vec<_> = entries
+        .map(|entry| entry.file_name().to_string_lossy().into_owned())
+        .filter(is_shard)
+        .collect();
+    names.sort();
+    if names.is_empty() {
+        Err(Error::io(
+            folder,
+            format_args!("found neither {SINGLE} nor {INDEX}"),
+        ))
+    } else {
+        Ok(names)
+    }
+}

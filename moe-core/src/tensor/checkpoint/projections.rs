@@ -1,0 +1,110 @@
+//! Finds the tensors of one projection, under the suffixes that quantizing tools give them.
+
+use super::conventions::{QWEIGHT, WEIGHT_PACKED};
+use super::{Checkpoint, Dialect};
+use crate::base::{Error, Result};
+use crate::tensor::{Packing, Projection, QuantConfig, Role, Tensor};
+
+impl Checkpoint {
+    /// The tensors of the projection whose names start with `name`, such as
+    /// `model.layers.3.mlp.experts.0.up_proj`, with what the config says of their quantization.
+    pub fn projection(&self, name: &str) -> Result<Projection<'static>> {
+        self.projection_in(&self.dialect, name)
+    }
+
+    pub(crate) fn projection_in(
+        &self,
+        dialect: &Dialect,
+        name: &str,
+    ) -> Result<Projection<'static>> {
+        let find = |role: Role| {
+            let found = self.one_of(name, &dialect.suffixes_of(role))?;
+            Ok::<_, Error>(found.map(|(_, tensor)| tensor))
+        };
+        let weight = self.one_of(name, &dialect.suffixes_of(Role::Weight))?;
+        let scales = find(Role::Scales)?;
+        // A config that cannot be read is no reason to refuse plain floats.
+        let mut schemes = match &weight {
+            Some((_, weight)) if scales.is_none() && weight.dtype().is_float() => {
+                vec![QuantConfig::default()]
+            }
+            _ => dialect.schemes.clone()?,
+        };
+        let Some((suffix, weight)) = weight else {
+            return Err(self.blame(format_args!(
+                "tensor {name}.weight is missing, and no quantized form of it is there"
+            )));
+        };
+        let mut extras = Vec::new();
+        for &(_, role) in &dialect.suffixes {
+            match role {
+                Role::Unsupported(format) if let Some(tensor) = find(role)? => {
+                    let message = format!("{}: {format} is not supported", tensor.name());
+                    return Err(Error::unsupported(message));
+                }
+                // Several suffixes may have one role, which is looked up once.
+                Role::Extra(_) if extras.iter().all(|(known, _)| *known != role) => {
+                    extras.extend(find(role)?.map(|tensor| (role, tensor)));
+                }
+                _ => {}
+            }
+        }
+        for scheme in &mut schemes {
+            scheme.packing = packing_under(name, suffix, &weight, scheme.packing)?;
+        }
+        Ok(Projection {
+            scales,
+            zeros: find(Role::Zeros)?,
+            group_index: find(Role::GroupIndex)?,
+            bias: find(Role::Bias)?,
+            declared_shape: find(Role::DeclaredShape)?,
+            extras,
+            schemes,
+            ..Projection::new(weight)
+        })
+    }
+
+    /// The tensor under `name` with one of these suffixes. Two of them would be ambiguous.
+    #[doc(hidden)]
+    pub fn one_of(
+        &self,
+        name: &str,
+        suffixes: &[&'static str],
+    ) -> Result<Option<(&'static str, Tensor<'static>)>> {
+        let mut present = suffixes
+            .iter()
+            .filter(|suffix| self.contains(&format!("{name}{suffix}")));
+        let Some(&first) = present.next() else {
+            return Ok(None);
+        };
+        if let Some(second) = present.next() {
+            return Err(self.blame(format_args!(
+                "expected one of {name}{first} and {name}{second}, found both"
+            )));
+        }
+        Ok(Some((first, self.tensor(&format!("{name}{first}"))?)))
+    }
+
+    /// Whether a projection of this name is there, in any format.
+    #[doc(hidden)]
+    pub fn has_projection(&self, name: &str) -> bool {
+        let suffixes = self.dialect.suffixes_of(Role::Weight);
+        suffixes
+            .iter()
+            .any(|suffix| self.contains(&format!("{name}{suffix}")))
+    }
+}
+
+/// The packing of codes that have this suffix, given the one that the config states.
+fn packing_under(name: &str, suffix: &str, weight: &Tensor, stated: Packing) -> Result<Packing> {
+    match (suffix, stated) {
+        (WEIGHT_PACKED, Packing::Plain) => Ok(Packing::CompressedTensors),
+        (QWEIGHT, Packing::Plain) => {
+            Err(weight.unexpected("a quantization_config for AWQ or GPTQ to explain it"))
+        }
+        (QWEIGHT, _) | (_, Packing::Plain) => Ok(stated),
+        _ => Err(weight.unexpected(format_args!(
+            "{name}{QWEIGHT}, as the config says {stated:?}"
+        ))),
+    }
+}

@@ -1,0 +1,17 @@
+//! Checked views of tensors, and the containers that they come from.
+
+mod checkpoint;
+mod code_view;
+mod data;
+mod projection;
+mod view;
+mod window;
+
+pub use checkpoint::{
+    CONFIG, Checkpoint, Conventions, INDEX, Prefix, QuantMethod, SINGLE, Schemes, Settings, Shard,
+};
+pub(crate) use code_view::StoredForm;
+pub use code_view::{Along, CodeView, CodeWriter};
+pub use projection::{Orientation, Packing, Projection, QuantConfig, Role};
+pub use view::Tensor;
+pub use window::{Window, WindowMut};

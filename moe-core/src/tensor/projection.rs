@@ -1,0 +1,219 @@
+//! The tensors of one weight matrix, and what is stated about them.
+
+use super::Tensor;
+use crate::base::Result;
+
+/// The order of a weight's last two dimensions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Orientation {
+    /// `[N, K]`: outputs, then inputs, as in `torch.nn.Linear`.
+    #[default]
+    OutputsFirst,
+    /// `[K, N]`. Scales and zero points are then transposed too.
+    InputsFirst,
+}
+
+/// The tool whose conventions integer codes follow. `docs/formats.md` gives the shapes of each.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Packing {
+    /// Codes in order along the inputs, low bits first. Int4 is offset by 8; int8 is signed.
+    #[default]
+    Plain,
+    /// compressed-tensors' `weight_packed`: as `Plain`, but int8 is offset by 128.
+    CompressedTensors,
+    /// AutoAWQ's GEMM layout.
+    AwqGemm,
+    /// AutoAWQ's GEMV layout.
+    AwqGemv,
+    /// GPTQ with zero points stored minus one.
+    GptqV1,
+    /// GPTQ with zero points stored as they are.
+    GptqV2,
+}
+
+/// What a config or a caller states about quantization. `None` is not stated.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct QuantConfig {
+    /// The name of the format, where a backend's own conventions have given one.
+    pub format: Option<&'static str>,
+    /// How integer codes are packed.
+    pub packing: Packing,
+    /// Bits in a code.
+    pub bits: Option<usize>,
+    /// Whether codes are floats.
+    pub float: Option<bool>,
+    /// Inputs that share a scale. `usize::MAX` is a whole row.
+    pub group: Option<usize>,
+    /// Outputs and inputs that share a scale.
+    pub block: Option<[usize; 2]>,
+    /// Whether there are zero points.
+    pub zero_point: Option<bool>,
+    /// Whether groups are scattered, so that a group index must be there.
+    pub scattered: bool,
+}
+
+/// What one of a projection's tensors is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// The weights, or their codes.
+    Weight,
+    /// The scales of groups or blocks.
+    Scales,
+    /// The zero points of groups.
+    Zeros,
+    /// The group of each input.
+    GroupIndex,
+    /// A bias for each output.
+    Bias,
+    /// The shape of the matrix, as two integers.
+    DeclaredShape,
+    /// Something of this name that one format needs, such as a second level of scales.
+    Extra(&'static str),
+    /// A sign of the format of this name, which is refused.
+    Unsupported(&'static str),
+}
+
+/// A weight matrix, or a stack of one for each expert, with the tensors that go with it.
+///
+/// A [`Tensor`] of float weights converts into one as it is.
+#[derive(Clone, Debug)]
+pub struct Projection<'a> {
+    pub(crate) weight: Tensor<'a>,
+    pub(crate) scales: Option<Tensor<'a>>,
+    pub(crate) zeros: Option<Tensor<'a>>,
+    pub(crate) group_index: Option<Tensor<'a>>,
+    pub(crate) bias: Option<Tensor<'a>>,
+    /// compressed-tensors' `weight_shape`.
+    pub(crate) declared_shape: Option<Tensor<'a>>,
+    /// Each has a [`Role::Extra`].
+    pub(crate) extras: Vec<(Role, Tensor<'a>)>,
+    pub(crate) orientation: Orientation,
+    /// A config may describe several schemes. The first that the tensors fit applies.
+    pub(crate) schemes: Vec<QuantConfig>,
+}
+
+impl<'a> From<Tensor<'a>> for Projection<'a> {
+    fn from(weight: Tensor<'a>) -> Self {
+        Self::new(weight)
+    }
+}
+
+impl<'a> Projection<'a> {
+    /// Weights or codes alone, outputs first.
+    pub fn new(weight: Tensor<'a>) -> Self {
+        Self {
+            weight,
+            scales: None,
+            zeros: None,
+            group_index: None,
+            bias: None,
+            declared_shape: None,
+            extras: Vec::new(),
+            orientation: Orientation::default(),
+            schemes: vec![QuantConfig::default()],
+        }
+    }
+
+    /// Adds the scales of quantized weights.
+    pub fn scales(self, scales: Tensor<'a>) -> Self {
+        Self {
+            scales: Some(scales),
+            ..self
+        }
+    }
+
+    /// Adds zero points.
+    pub fn zeros(self, zeros: Tensor<'a>) -> Self {
+        Self {
+            zeros: Some(zeros),
+            ..self
+        }
+    }
+
+    /// Adds the group of each input, as in GPTQ's `g_idx`.
+    pub fn group_index(self, index: Tensor<'a>) -> Self {
+        Self {
+            group_index: Some(index),
+            ..self
+        }
+    }
+
+    /// Adds a bias for each output.
+    pub fn bias(self, bias: Tensor<'a>) -> Self {
+        Self {
+            bias: Some(bias),
+            ..self
+        }
+    }
+
+    /// States the order of the dimensions.
+    pub fn orientation(self, orientation: Orientation) -> Self {
+        Self {
+            orientation,
+            ..self
+        }
+    }
+
+    /// States how integer codes are packed.
+    pub fn packing(self, packing: Packing) -> Self {
+        self.stating(|stated| stated.packing = packing)
+    }
+
+    /// States how many inputs share a scale. Without it, the scales must divide each row evenly.
+    pub fn group_size(self, inputs: usize) -> Self {
+        self.stating(|stated| stated.group = Some(inputs))
+    }
+
+    /// States the block of FP8 weights that shares a scale.
+    pub fn block(self, outputs: usize, inputs: usize) -> Self {
+        self.stating(|stated| stated.block = Some([outputs, inputs]))
+    }
+
+    /// Changes what is stated in each scheme.
+    #[doc(hidden)]
+    pub fn stating(mut self, change: impl FnMut(&mut QuantConfig)) -> Self {
+        self.schemes.iter_mut().for_each(change);
+        self
+    }
+
+    /// The tensor that has this role.
+    pub(crate) fn tensor(&self, role: Role) -> Option<&Tensor<'a>> {
+        match role {
+            Role::Weight => Some(&self.weight),
+            Role::Scales => self.scales.as_ref(),
+            Role::Zeros => self.zeros.as_ref(),
+            Role::GroupIndex => self.group_index.as_ref(),
+            Role::Bias => self.bias.as_ref(),
+            Role::DeclaredShape => self.declared_shape.as_ref(),
+            Role::Extra(_) | Role::Unsupported(_) => {
+                let found = self.extras.iter().find(|(own, _)| *own == role);
+                found.map(|(_, tensor)| tensor)
+            }
+        }
+    }
+
+    /// The projection of one of `count` stacked experts.
+    pub(crate) fn unstack(&self, expert: usize, count: usize) -> Result<Self> {
+        let one = |tensor: &Option<Tensor<'a>>| {
+            tensor
+                .as_ref()
+                .map(|tensor| tensor.unstack(expert, count))
+                .transpose()
+        };
+        let extra =
+            |(role, tensor): &(Role, Tensor<'a>)| Ok((*role, tensor.unstack(expert, count)?));
+        Ok(Self {
+            weight: self.weight.unstack(expert, count)?,
+            scales: one(&self.scales)?,
+            zeros: one(&self.zeros)?,
+            group_index: one(&self.group_index)?,
+            bias: one(&self.bias)?,
+            declared_shape: None,
+            extras: self.extras.iter().map(extra).collect::<Result<_>>()?,
+            orientation: self.orientation,
+            schemes: self.schemes.clone(),
+        })
+    }
+}

@@ -1,0 +1,351 @@
+//! A checked, read-only view of a tensor in memory or in a file.
+
+use super::data::Data;
+use crate::base::{Dtype, Element, Error, Result};
+use crate::sys::{reserve, with_default_float_mode};
+use std::borrow::Cow;
+use std::{fmt, ops::Range, sync::Arc};
+
+/// A read-only view of a tensor: element type, shape and strides over little-endian bytes.
+#[derive(Clone)]
+pub struct Tensor<'a> {
+    name: Arc<str>,
+    dtype: Dtype,
+    shape: Vec<usize>,
+    /// In bytes.
+    strides: Vec<usize>,
+    /// From the first element on.
+    data: Data<'a>,
+}
+
+/// A tensor in a file is read in pieces of about this size, which bounds the memory that it takes.
+const PIECE_BYTES: usize = 1 << 20;
+
+impl<'a> Tensor<'a> {
+    /// Views `values` as a row-major tensor of this shape.
+    pub fn new<T: Element>(values: &'a [T], shape: &[usize]) -> Result<Self> {
+        Self::from_bytes(bytemuck::cast_slice(values), T::DTYPE, shape)
+    }
+
+    /// Views `bytes`, which need no alignment, as a row-major tensor.
+    pub fn from_bytes(bytes: &'a [u8], dtype: Dtype, shape: &[usize]) -> Result<Self> {
+        Self::row_major(Data::Memory(bytes), bytes.len(), dtype, shape)
+    }
+
+    /// Views `bytes` with one stride per dimension, counted in elements.
+    pub fn strided(
+        bytes: &'a [u8],
+        dtype: Dtype,
+        shape: &[usize],
+        strides: &[usize],
+    ) -> Result<Self> {
+        if strides.len() != shape.len() {
+            return Err(Error::mismatch(
+                "strides",
+                format_args!("one for each of {shape:?}"),
+                strides.len(),
+            ));
+        }
+        byte_count(dtype, shape)?;
+        // A dimension of one element never moves, whatever its stride says.
+        let in_bytes = |(&stride, &len): (&usize, &usize)| {
+            if len > 1 {
+                stride.saturating_mul(dtype.size())
+            } else {
+                0
+            }
+        };
+        let strides: Vec<_> = strides.iter().zip(shape).map(in_bytes).collect();
+        let steps = strides
+            .iter()
+            .zip(shape)
+            .map(|(stride, len)| stride.saturating_mul(len.saturating_sub(1)));
+        let end = steps.fold(dtype.size(), usize::saturating_add);
+        if end > bytes.len() {
+            let what = format_args!("{dtype} {shape:?} with these strides");
+            return Err(Error::mismatch(
+                what,
+                format_args!("at least {end} bytes"),
+                bytes.len(),
+            ));
+        }
+        Ok(Self {
+            name: "tensor".into(),
+            dtype,
+            shape: shape.to_vec(),
+            strides,
+            data: Data::Memory(bytes),
+        })
+    }
+
+    pub(super) fn row_major(
+        data: Data<'a>,
+        len: usize,
+        dtype: Dtype,
+        shape: &[usize],
+    ) -> Result<Self> {
+        let needed = byte_count(dtype, shape)?;
+        if needed != len {
+            return Err(Error::mismatch(
+                format_args!("{dtype} {shape:?}"),
+                format_args!("{needed} bytes"),
+                len,
+            ));
+        }
+        let mut strides = vec![dtype.size(); shape.len()];
+        for axis in (1..shape.len()).rev() {
+            strides[axis - 1] = strides[axis] * shape[axis];
+        }
+        Ok(Self {
+            name: "tensor".into(),
+            dtype,
+            shape: shape.to_vec(),
+            strides,
+            data,
+        })
+    }
+
+    /// Sets the name that error messages use.
+    pub fn named(mut self, name: &str) -> Self {
+        self.name = name.into();
+        self
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    /// The length of each dimension.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+}
+
+/// For backends and loaders.
+#[doc(hidden)]
+impl<'a> Tensor<'a> {
+    /// The name that errors use.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The error for a tensor that is not what `expected` describes.
+    pub fn unexpected(&self, expected: impl fmt::Display) -> Error {
+        Error::mismatch(
+            &self.name,
+            expected,
+            format_args!("{} {:?}", self.dtype, self.shape),
+        )
+    }
+
+    /// Bytes that the elements take, gaps not counted.
+    pub fn byte_count(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.size()
+    }
+
+    /// The same elements in `shape`, which may differ only by dimensions of length one.
+    pub fn shaped(&self, shape: &[usize]) -> Option<Self> {
+        // Each dimension that is longer than one takes the stride of the next such one here.
+        let mut long = self
+            .shape
+            .iter()
+            .zip(&self.strides)
+            .filter(|(len, _)| **len != 1);
+        let stride = |&len: &usize| match len {
+            1 => Some(0),
+            _ => long
+                .next()
+                .filter(|(own, _)| **own == len)
+                .map(|(_, stride)| *stride),
+        };
+        let strides = shape.iter().map(stride).collect::<Option<Vec<_>>>()?;
+        long.next().is_none().then(|| Self {
+            shape: shape.to_vec(),
+            strides,
+            ..self.clone()
+        })
+    }
+
+    /// As [`Self::shaped`], with an error for any other shape.
+    pub fn expect_shape(&self, shape: &[usize]) -> Result<Self> {
+        self.shaped(shape)
+            .ok_or_else(|| self.unexpected(format_args!("shape {shape:?}")))
+    }
+
+    /// The first `len` elements along `axis`, if there are that many.
+    pub fn narrowed(&self, axis: usize, len: usize) -> Option<Self> {
+        let mut narrowed = self.clone();
+        *narrowed
+            .shape
+            .get_mut(axis)
+            .filter(|own| **own >= len && len > 0)? = len;
+        Some(narrowed)
+    }
+
+    /// Joins the last two dimensions if they lie one after the other in memory.
+    pub fn join_last(&self) -> Option<Self> {
+        let [.., outer, inner] = self.shape[..] else {
+            return None;
+        };
+        let mut joined = self.clone();
+        joined.shape.pop();
+        let inner_stride = joined.strides.pop()?;
+        let outer_stride = joined.strides.pop()?;
+        joined.strides.push(inner_stride);
+        *joined.shape.last_mut()? = outer * inner;
+        (outer == 1 || outer_stride == inner * inner_stride).then_some(joined)
+    }
+
+    /// The same elements with the dimensions reversed.
+    pub fn transposed(mut self) -> Self {
+        self.shape.reverse();
+        self.strides.reverse();
+        self
+    }
+
+    /// One of the `count` tensors that are stacked along the first dimension.
+    pub fn unstack(&self, index: usize, count: usize) -> Result<Self> {
+        if self.shape.first() != Some(&count) || index >= count {
+            return Err(self.unexpected(format_args!("{count} experts along the first dimension")));
+        }
+        let (shape, strides) = (self.shape[1..].to_vec(), self.strides[1..].to_vec());
+        Ok(Self {
+            shape,
+            strides,
+            data: self.data.skip(index * self.strides[0]),
+            ..self.clone()
+        })
+    }
+
+    /// In bytes.
+    pub(crate) fn stride(&self, axis: usize) -> usize {
+        self.strides[axis]
+    }
+
+    /// Bytes from the first element to the end of the last.
+    pub(crate) fn span(&self) -> usize {
+        self.shape
+            .iter()
+            .zip(&self.strides)
+            .map(|(len, stride)| (len - 1) * stride)
+            .sum::<usize>()
+            + self.dtype.size()
+    }
+
+    pub(super) fn data(&self) -> &Data<'a> {
+        &self.data
+    }
+
+    /// The bytes in `range`, counted from the first element.
+    pub(crate) fn bytes(&self, range: Range<usize>) -> Result<Cow<'a, [u8]>> {
+        self.data.read(&[range])
+    }
+
+    /// Calls `visit` with the bits of each element, in row-major order.
+    pub(crate) fn each(&self, mut visit: impl FnMut(u64)) -> Result<()> {
+        let size = self.dtype.size();
+        let (&len, outer) = self.shape.split_last().unwrap_or((&1, &[]));
+        let stride = *self.strides.last().unwrap_or(&0);
+        let at_once = (PIECE_BYTES / stride.max(1)).clamp(1, len);
+        let mut held = 0..0;
+        let mut bytes = Cow::default();
+        for row in 0..outer.iter().product() {
+            let row_start = self.row_start(row);
+            for first in (0..len).step_by(at_once) {
+                let count = at_once.min(len - first);
+                let start = row_start + first * stride;
+                let end = start + (count - 1) * stride + size;
+                if start < held.start || end > held.end {
+                    // Reading on serves the rows that follow.
+                    held = start..self.span().min(end + PIECE_BYTES);
+                    bytes = self.bytes(held.clone())?;
+                }
+                let bytes = &bytes[start - held.start..];
+                for index in 0..count {
+                    visit(read_bits(&bytes[index * stride..], 8 * size));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The offset of a run along the last dimension, by its number in row-major order.
+    fn row_start(&self, mut row: usize) -> usize {
+        let mut start = 0;
+        for axis in (0..self.shape.len().saturating_sub(1)).rev() {
+            start += row % self.shape[axis] * self.strides[axis];
+            row /= self.shape[axis];
+        }
+        start
+    }
+
+    /// The elements in row-major order. They must be floats.
+    pub fn to_f32(&self) -> Result<Vec<f32>> {
+        if !self.dtype.is_float() {
+            return Err(self.unexpected("BF16, F16 or F32"));
+        }
+        self.collect(|value| value as f32)
+    }
+
+    /// As [`Self::to_f32`], refusing NaN and infinities.
+    pub fn to_finite(&self) -> Result<Vec<f32>> {
+        let values = self.to_f32()?;
+        match values.iter().position(|value| !value.is_finite()) {
+            Some(at) => Err(Error::mismatch(
+                &self.name,
+                "finite values",
+                format_args!("{} at index {at}", values[at]),
+            )),
+            None => Ok(values),
+        }
+    }
+
+    /// The elements in row-major order. They must be integers.
+    pub fn to_i64(&self) -> Result<Vec<i64>> {
+        if !self.dtype.is_integer() {
+            return Err(self.unexpected("integers"));
+        }
+        self.collect(|value| value as i64)
+    }
+
+    fn collect<T>(&self, convert: impl Fn(f64) -> T) -> Result<Vec<T>> {
+        let mut values = Vec::new();
+        reserve(&mut values, self.shape.iter().product(), &self.name)?;
+        let push = |bits| values.push(convert(self.dtype.value(bits)));
+        with_default_float_mode(|| self.each(push))?;
+        Ok(values)
+    }
+}
+
+impl fmt::Debug for Tensor<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} {} {:?}", self.name, self.dtype, self.shape)
+    }
+}
+
+/// The little-endian value of `bits` bits (at least one byte) at the start of `bytes`.
+#[inline]
+pub(super) fn read_bits(bytes: &[u8], bits: usize) -> u64 {
+    match bits {
+        ..=8 => bytes[0].into(),
+        16 => bytemuck::pod_read_unaligned::<u16>(&bytes[..2]).into(),
+        32 => bytemuck::pod_read_unaligned::<u32>(&bytes[..4]).into(),
+        _ => bytemuck::pod_read_unaligned(&bytes[..8]),
+    }
+}
+
+fn byte_count(dtype: Dtype, shape: &[usize]) -> Result<usize> {
+    let bytes = shape
+        .iter()
+        .try_fold(dtype.size(), |bytes, &len| bytes.checked_mul(len));
+    bytes
+        .filter(|bytes| (1..1 << 56).contains(bytes))
+        .ok_or_else(|| {
+            Error::mismatch(
+                "shape",
+                "at least one element and less than 2^56 bytes",
+                format_args!("{dtype} {shape:?}"),
+            )
+        })
+}

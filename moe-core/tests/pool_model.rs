@@ -1,0 +1,136 @@
+//! The pool's protocol under loom, which tries every order of its threads' steps, up to a bound.
+//!
+//! Loom reports a lost wake-up as a deadlock, and a worker that outlives its broadcast as a data race.
+
+#[path = "../src/sys/protocol.rs"]
+mod protocol;
+
+/// Stands in for `src/sys/sync.rs`.
+mod sync {
+    pub use loom::sync::atomic::{AtomicPtr, AtomicU64};
+    pub use loom::sync::{Condvar, Mutex};
+
+    pub fn poll(done: impl Fn() -> bool) -> bool {
+        let is_done = done();
+        if !is_done {
+            loom::thread::yield_now();
+        }
+        is_done
+    }
+
+    /// A worker sleeps at its first chance, since that is the hard case.
+    pub struct Idle;
+
+    impl Idle {
+        pub fn start() -> Self {
+            Self
+        }
+
+        pub fn should_sleep(&self, _others_work: bool) -> bool {
+            true
+        }
+    }
+}
+
+use loom::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use loom::thread;
+use protocol::Protocol;
+use std::sync::Arc;
+
+/// Memory that only the protocol protects.
+struct Unlocked(loom::cell::UnsafeCell<()>);
+
+#[allow(unsafe_code)]
+// SAFETY: it holds no data, and is only ever reached to let loom record the access.
+unsafe impl Sync for Unlocked {}
+
+impl Unlocked {
+    fn new() -> Self {
+        Self(loom::cell::UnsafeCell::new(()))
+    }
+
+    fn write(&self) {
+        self.0.with_mut(|_| ());
+    }
+}
+
+/// Runs `caller` beside some workers, and then stops them.
+fn model(workers: usize, preemptions: usize, caller: fn(&Arc<Protocol>)) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(preemptions);
+    builder.check(move || {
+        let protocol = Arc::new(Protocol::default());
+        let start = |worker| {
+            let protocol = protocol.clone();
+            thread::spawn(move || protocol.serve(worker))
+        };
+        let workers = Vec::from_iter((1..=workers).map(start));
+        caller(&protocol);
+        protocol.stop();
+        workers
+            .into_iter()
+            .for_each(|worker| worker.join().unwrap());
+    });
+}
+
+/// A broadcast whose workers each write memory that the caller writes before and after it.
+fn broadcast_with_frame(protocol: &Protocol) {
+    let frame = [(); 3].map(|()| Unlocked::new());
+    let calls = [(); 3].map(|()| AtomicUsize::new(0));
+    frame.iter().for_each(Unlocked::write);
+    protocol.broadcast(&|worker| {
+        frame[worker].write();
+        calls[worker].fetch_add(1, Relaxed);
+    });
+    frame.iter().for_each(Unlocked::write);
+    let calls = calls.map(|count| count.load(Relaxed));
+    assert!(calls[0] == 1 && calls[1] <= 1 && calls[2] <= 1);
+}
+
+#[test]
+fn a_worker_runs_at_most_once_and_only_within_a_broadcast() {
+    model(1, 4, |protocol| {
+        (0..2).for_each(|_| broadcast_with_frame(protocol))
+    });
+    model(2, 2, |protocol| broadcast_with_frame(protocol));
+}
+
+#[test]
+fn no_wake_up_is_lost() {
+    model(1, 4, |protocol| {
+        for _ in 0..2 {
+            // The caller's share cannot end until the worker has come.
+            let (arrive, arrival) = loom::sync::mpsc::channel();
+            let arrive = std::sync::Mutex::new(Some(arrive));
+            let arrival = std::sync::Mutex::new(Some(arrival));
+            protocol.broadcast(&|worker| match worker {
+                0 => take(&arrival).recv().unwrap(),
+                _ => take(&arrive).send(()).unwrap(),
+            });
+        }
+    });
+}
+
+fn take<T>(slot: &std::sync::Mutex<Option<T>>) -> T {
+    slot.lock().unwrap().take().unwrap()
+}
+
+#[test]
+fn two_callers_take_turns() {
+    model(1, 2, |protocol| {
+        let shared = Arc::new(Unlocked::new());
+        let call = {
+            let protocol = protocol.clone();
+            move || {
+                protocol.broadcast(&|worker| {
+                    if worker == 0 {
+                        shared.write()
+                    }
+                })
+            }
+        };
+        let other = thread::spawn(call.clone());
+        call();
+        other.join().unwrap();
+    });
+}

@@ -1,0 +1,211 @@
+//! One layer as the poller sees it: its flag, its buffers, and how a request is run.
+
+use super::lock;
+use crate::run::WORKSPACE;
+use moe_kernels::internal::{FloatSlice, FloatSliceMut, within};
+use moe_kernels::{Batch, Dtype, Error, ErrorKind, Experts, Result};
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+use std::{ptr, slice};
+
+/// A request has the count of tokens in its low bits, and the number of a buffer above them.
+const TOKEN_BITS: u32 = 24;
+const ID_BYTES: usize = size_of::<i64>();
+const WEIGHT_BYTES: usize = size_of::<f32>();
+
+/// The addresses of host memory for batches of up to `capacity` tokens.
+#[derive(Clone)]
+pub struct Buffer {
+    /// A batch's ids, then its weights, then its hidden states.
+    pub input: Range<usize>,
+    pub output: Range<usize>,
+    pub capacity: usize,
+    pub dtype: Dtype,
+}
+
+/// The poller's own scratch.
+#[derive(Default)]
+pub struct Scratch {
+    ids: Vec<i32>,
+    mask: Vec<bool>,
+}
+
+pub struct Endpoint {
+    pub flag: &'static AtomicU32,
+    /// It is locked while a request runs.
+    is_open: Mutex<bool>,
+    mask: Arc<[AtomicU8]>,
+    experts: Mutex<Arc<Experts>>,
+    buffers: Mutex<BTreeMap<u8, Buffer>>,
+    failure: Mutex<Option<Error>>,
+}
+
+/// The bytes of input and of output for some tokens.
+fn batch_bytes(experts: &Experts, tokens: usize, dtype: Dtype) -> [usize; 2] {
+    let states = tokens * experts.hidden_size() * dtype.size();
+    [
+        tokens * experts.top_k() * (ID_BYTES + WEIGHT_BYTES) + states,
+        states,
+    ]
+}
+
+impl Endpoint {
+    pub fn new(
+        flag: &'static AtomicU32,
+        mask: Arc<[AtomicU8]>,
+        experts: Arc<Experts>,
+    ) -> Result<Self> {
+        if mask.len() != experts.id_count() {
+            return Err(Error::mismatch(
+                "gpu_experts_mask",
+                format_args!("{} values", experts.id_count()),
+                mask.len(),
+            ));
+        }
+        Ok(Self {
+            flag,
+            is_open: Mutex::new(true),
+            mask,
+            experts: Mutex::new(experts),
+            buffers: Mutex::default(),
+            failure: Mutex::default(),
+        })
+    }
+
+    pub fn replace(&self, experts: Arc<Experts>) -> Result<()> {
+        let shape = |experts: &Experts| {
+            format!(
+                "{} ids, {} a token, and hidden size {}",
+                experts.id_count(),
+                experts.top_k(),
+                experts.hidden_size()
+            )
+        };
+        let mut current = lock(&self.experts);
+        if shape(&experts) != shape(&current) {
+            return Err(Error::mismatch(
+                "new experts",
+                shape(&current),
+                shape(&experts),
+            ));
+        }
+        *current = experts;
+        Ok(())
+    }
+
+    /// Refuses a buffer that was laid out for another shape than that of the experts.
+    ///
+    /// # Safety
+    /// Whenever a request names `number`, both ranges must be allocated, and nothing else may reach
+    /// them until the flag is zero again.
+    pub unsafe fn set_buffer(&self, number: u8, buffer: Buffer) -> Result<()> {
+        within("tokens in a batch", buffer.capacity, 1 << (TOKEN_BITS - 1))?;
+        let expected = batch_bytes(&lock(&self.experts), buffer.capacity, buffer.dtype);
+        let found = [buffer.input.len(), buffer.output.len()];
+        if found != expected {
+            return Err(Error::mismatch(
+                "bytes of input and output",
+                format_args!("{expected:?}"),
+                format_args!("{found:?}"),
+            ));
+        }
+        lock(&self.buffers).insert(number, buffer);
+        Ok(())
+    }
+
+    pub fn take_failure(&self) -> Result<()> {
+        lock(&self.failure).take().map_or(Ok(()), Err)
+    }
+
+    /// Waits for any request that is running.
+    pub fn close(&self) {
+        *lock(&self.is_open) = false;
+    }
+
+    /// Answers the request in the flag, if there is one, and says whether there was. While `draining` it
+    /// is only released.
+    pub fn poll(&self, draining: bool, scratch: &mut Scratch) -> bool {
+        let request = self.flag.load(Ordering::Acquire);
+        if request == 0 {
+            return false;
+        }
+        // The poller's list may be out of date, and the flag another layer's by now. A flag is passed on
+        // only after `close`, so if this is still open, the request that was seen is its own.
+        let is_open = lock(&self.is_open);
+        if !*is_open {
+            return false;
+        }
+        if !draining && let Err(error) = self.serve(request, scratch) {
+            lock(&self.failure).get_or_insert(error);
+        }
+        self.flag.store(0, Ordering::Release);
+        true
+    }
+
+    /// On any failure of a known request, the output is NaN.
+    fn serve(&self, request: u32, scratch: &mut Scratch) -> Result<()> {
+        let experts = lock(&self.experts).clone();
+        let tokens = (request % (1 << TOKEN_BITS)) as usize;
+        let buffer = lock(&self.buffers)
+            .get(&((request >> TOKEN_BITS) as u8))
+            .cloned();
+        let Some(buffer) = buffer.filter(|buffer| tokens <= buffer.capacity) else {
+            return Err(Error::new(
+                ErrorKind::Internal,
+                format_args!("unknown request {request:#x}"),
+            ));
+        };
+        let at = ptr::with_exposed_provenance_mut::<u8>;
+        // SAFETY: a request names this buffer, so by the duty of `set_buffer` these bytes are ours for now.
+        let input = unsafe { slice::from_raw_parts(at(buffer.input.start), buffer.input.len()) };
+        // SAFETY: that duty covers the output too.
+        let output =
+            unsafe { slice::from_raw_parts_mut(at(buffer.output.start), buffer.output.len()) };
+        let [input_bytes, output_bytes] = batch_bytes(&experts, tokens, buffer.dtype);
+        let run = || {
+            let (ids, rest) = input[..input_bytes].split_at(tokens * experts.top_k() * ID_BYTES);
+            let (weights, hidden) = rest.split_at(tokens * experts.top_k() * WEIGHT_BYTES);
+            self.read_routing(&experts, bytemuck::cast_slice(ids), scratch)?;
+            let hidden = FloatSlice::from_bytes(buffer.dtype, hidden);
+            let output = FloatSliceMut::from_bytes(buffer.dtype, &mut output[..output_bytes]);
+            let Some((hidden, output)) = hidden.zip(output) else {
+                return Err(Error::mismatch(
+                    "hidden_states",
+                    "F32, BF16 or F16",
+                    buffer.dtype,
+                ));
+            };
+            let batch = Batch::erased(hidden, &scratch.ids, bytemuck::cast_slice(weights))
+                .mask(&scratch.mask);
+            WORKSPACE.with_borrow_mut(|workspace| experts.forward_erased(workspace, batch, output))
+        };
+        let panicked = |_| Err(Error::new(ErrorKind::Internal, "the poller panicked"));
+        let outcome = catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(panicked);
+        outcome.inspect_err(|_| output.fill(0xff))
+    }
+
+    /// Copies the mask as it is now, and the ids, of which any that is out of range is skipped.
+    fn read_routing(&self, experts: &Experts, ids: &[i64], scratch: &mut Scratch) -> Result<()> {
+        let valid = 0..self.mask.len() as i64;
+        scratch.ids.clear();
+        scratch.ids.extend(
+            ids.iter()
+                .map(|id| if valid.contains(id) { *id as i32 } else { -1 }),
+        );
+        scratch.mask.clear();
+        scratch.mask.extend(
+            self.mask
+                .iter()
+                .map(|byte| byte.load(Ordering::Relaxed) != 0),
+        );
+        match (0..scratch.mask.len()).find(|&id| !scratch.mask[id] && !experts.is_loaded(id)) {
+            Some(id) => Err(Error::invalid(format_args!(
+                "gpu_experts_mask: expert {id} is unmasked, but load_masked_experts=False left it out"
+            ))),
+            None => Ok(()),
+        }
+    }
+}
