@@ -7,33 +7,25 @@ use std::collections::BTreeMap;
 
 /// A kernel, as words in its symbol; then the multiplication that it must hold, and the registers that this must use.
 const HOT: [(&[&str], &str, &str); 19] = [
-    (&["enter_avx2:", "::FloatSlice<"], "vfmadd", "ymm"),
-    (&["enter_avx2:", "::Bytes<"], "vpmaddubsw", "ymm"),
-    (&["enter_avx2:", "Words>::multiply"], "vpmaddwd", "ymm"),
+    (&["enter_avx2:", "::F32Tile<"], "vfmadd", "ymm"),
+    (&["enter_avx2:", "::I8Tile<"], "vpmaddubsw", "ymm"),
+    (&["enter_avx2:", "::I16Tile<"], "vpmaddwd", "ymm"),
     (&["enter_avx2:", "::Tokens<"], "vfmadd", "ymm"),
     (&["enter_avx2:", "::Activate>"], "vfmadd", "ymm"),
-    (&["enter_avx_vnni:", "::Bytes<"], "{vex} vpdpbusd", "ymm"),
-    (
-        &["enter_avx_vnni:", "Words>::multiply"],
-        "{vex} vpdpwssd",
-        "ymm",
-    ),
-    (&["enter_avx512:", "::FloatSlice<"], "vfmadd", "zmm"),
-    (&["enter_avx512:", "::Bytes<"], "vpmaddubsw", "zmm"),
-    (&["enter_avx512:", "Words>::multiply"], "vpmaddwd", "zmm"),
+    (&["enter_avx_vnni:", "::I8Tile<"], "{vex} vpdpbusd", "ymm"),
+    (&["enter_avx_vnni:", "::I16Tile<"], "{vex} vpdpwssd", "ymm"),
+    (&["enter_avx512:", "::F32Tile<"], "vfmadd", "zmm"),
+    (&["enter_avx512:", "::I8Tile<"], "vpmaddubsw", "zmm"),
+    (&["enter_avx512:", "::I16Tile<"], "vpmaddwd", "zmm"),
     (&["enter_avx512:", "::Tokens<"], "vfmadd", "zmm"),
     (&["enter_avx512:", "::Activate>"], "vfmadd", "zmm"),
     (&["enter_avx512:", "::Accumulate>"], "vfmadd", "zmm"),
-    (&["enter_avx512_vnni:", "::Bytes<"], "vpdpbusd", "zmm"),
-    (
-        &["enter_avx512_vnni:", "Words>::multiply"],
-        "vpdpwssd",
-        "zmm",
-    ),
-    (&["enter_avx512_vbmi:", "::Bytes<"], "vpdpbusd", "zmm"),
-    (&["enter_avx512_bf16:", "::DotBf16"], "vdpbf16ps", "zmm"),
-    (&["enter_amx:", "tiles_bf16"], "tdpbf16ps", "tmm"),
-    (&["enter_amx:", "tiles_int8"], "tdpbssd", "tmm"),
+    (&["enter_avx512_vnni:", "::I8Tile<"], "vpdpbusd", "zmm"),
+    (&["enter_avx512_vnni:", "::I16Tile<"], "vpdpwssd", "zmm"),
+    (&["enter_avx512_vbmi:", "::I8Tile<"], "vpdpbusd", "zmm"),
+    (&["enter_avx512_bf16:", "::Bf16Tile"], "vdpbf16ps", "zmm"),
+    (&["enter_amx:", "amx_bf16"], "tdpbf16ps", "tmm"),
+    (&["enter_amx:", "amx_i8"], "tdpbssd", "tmm"),
 ];
 
 struct Function<'a> {

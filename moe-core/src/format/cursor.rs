@@ -10,8 +10,8 @@ use std::slice;
 pub struct Cursor {
     header: *const u8,
     pub codes: *const u8,
-    /// Of the step within its block.
-    index: usize,
+    /// In the block, this one included.
+    steps_left: usize,
 }
 
 impl Cursor {
@@ -19,6 +19,18 @@ impl Cursor {
     #[inline(always)]
     pub fn start(layout: &Layout, panel: *const u8) -> Self {
         Self::at_block(layout, panel.wrapping_add(GAINS_BYTES))
+    }
+
+    /// Where [`Self::advance`] leads to the first step of `panel`.
+    #[inline(always)]
+    pub fn before(layout: &Layout, panel: *const u8) -> Self {
+        Self {
+            header: panel,
+            codes: panel
+                .wrapping_add(GAINS_BYTES)
+                .wrapping_sub(layout.step_bytes),
+            steps_left: 1,
+        }
     }
 
     /// Any step of `panel`.
@@ -29,7 +41,7 @@ impl Cursor {
         let index = step % layout.block_steps;
         Self {
             codes: first.codes.wrapping_add(index * layout.step_bytes),
-            index,
+            steps_left: layout.block_steps - index,
             ..first
         }
     }
@@ -39,7 +51,7 @@ impl Cursor {
         Self {
             header,
             codes: header.wrapping_add(layout.header_bytes),
-            index: 0,
+            steps_left: layout.block_steps,
         }
     }
 
@@ -47,10 +59,13 @@ impl Cursor {
     #[inline(always)]
     pub fn advance(&mut self, layout: &Layout) -> bool {
         self.codes = self.codes.wrapping_add(layout.step_bytes);
-        self.index += 1;
-        let is_past_block = self.index == layout.block_steps;
+        self.steps_left -= 1;
+        let is_past_block = self.steps_left == 0;
         if is_past_block {
             *self = Self::at_block(layout, self.codes);
+        } else {
+            // The hint keeps this a branch, which is predicted, rather than several conditional moves.
+            std::hint::cold_path();
         }
         is_past_block
     }
@@ -62,14 +77,50 @@ impl Cursor {
     #[inline(always)]
     pub unsafe fn step<'a>(&self, layout: &Layout, offset: usize) -> Step<'a> {
         // SAFETY: the cursor has followed the layout, so both lie within the panel that the caller
-        // vouches for.
+        // vouches for: every block has at least one step.
         unsafe {
             Step {
-                header: slice::from_raw_parts(self.header.add(offset), layout.header_bytes),
+                block: slice::from_raw_parts(
+                    self.header.add(offset),
+                    layout.header_bytes.unchecked_add(layout.step_bytes),
+                ),
+                header_len: layout.header_bytes,
                 codes: slice::from_raw_parts(self.codes.add(offset), layout.step_bytes),
-                index: self.index,
+                index: layout.block_steps - self.steps_left,
                 variant: layout.variant,
             }
         }
+    }
+
+    /// Of the codes from this step on, the piece with this `index`, where each step has `per_step`.
+    ///
+    /// # Safety
+    /// That of [`Self::step`], and the piece must lie within this step's block.
+    #[inline(always)]
+    pub unsafe fn piece<'a>(
+        &self,
+        layout: &Layout,
+        offset: usize,
+        per_step: usize,
+        index: usize,
+    ) -> Step<'a> {
+        let bytes = layout.step_bytes / per_step;
+        // SAFETY: the caller vouches for this step.
+        let first = unsafe { self.step(layout, offset) };
+        // SAFETY: a block's steps follow each other, and the caller keeps the piece within them.
+        let codes = unsafe { slice::from_raw_parts(self.codes.add(offset + index * bytes), bytes) };
+        Step {
+            codes,
+            index: first.index + index / per_step,
+            ..first
+        }
+    }
+
+    /// Moves past `steps`, which end at or before the end of the block.
+    #[inline(always)]
+    pub fn skip(&mut self, layout: &Layout, steps: usize) {
+        self.codes = self.codes.wrapping_add((steps - 1) * layout.step_bytes);
+        self.steps_left -= steps - 1;
+        self.advance(layout);
     }
 }

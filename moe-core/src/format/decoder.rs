@@ -30,8 +30,11 @@ pub enum Block {
 /// One step of a panel: the codes of 32 columns of 16 rows, with the header of their block.
 #[derive(Clone, Copy)]
 pub struct Step<'a> {
-    /// The header of the block.
-    pub header: &'a [u8],
+    /// The header of the block, and then its first step. The compiler knows the step's length, so it
+    /// drops the bounds checks of reads at the header's start. Their branches would reorder a kernel.
+    pub(super) block: &'a [u8],
+    /// Bytes in the header of the block.
+    pub header_len: usize,
     /// [`Format::STEP_BYTES`] of codes.
     pub codes: &'a [u8],
     /// How many steps of the block come before this one.
@@ -50,7 +53,8 @@ impl Step<'_> {
     /// The `N` bytes of the header from `offset` on.
     #[inline(always)]
     pub fn header_bytes<const N: usize>(&self, offset: usize) -> &[u8; N] {
-        self.header[offset..]
+        debug_assert!(offset + N <= self.header_len);
+        self.block[offset..]
             .first_chunk()
             .expect("a header holds what its decoder reads")
     }
@@ -103,6 +107,9 @@ pub trait Format: 'static {
     const STEP_BYTES: usize;
     /// Columns that share what [`Self::group`] gives: 8, 16, 32 or [`WHOLE_BLOCK`].
     const GROUP: usize = WHOLE_BLOCK;
+    /// Whether each eight columns have a quarter of a step's bytes, all arranged alike. A kernel may then
+    /// give [`Self::value`] just that quarter, with a column below 8, which makes its loop shorter.
+    const HAS_EQUAL_QUARTERS: bool = false;
     /// Whether groups have a minimum.
     const HAS_MINIMUM: bool = false;
     /// [`Self::value`] gives values times `2^VALUE_SHIFT`, where that is cheaper.

@@ -103,6 +103,7 @@ impl Layout {
     }
 
     /// The steps of a block.
+    #[inline(always)]
     pub fn steps_of(&self, block: usize) -> Range<usize> {
         block * self.block_steps..self.steps.min((block + 1) * self.block_steps)
     }

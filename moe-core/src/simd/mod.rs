@@ -95,3 +95,11 @@ macro_rules! unroll_4 {
     };
 }
 pub(crate) use unroll_4;
+
+/// As [`unroll_8`], from 0 to 15.
+macro_rules! unroll_16 {
+    ($index:ident => $body:block) => {
+        $crate::simd::unroll_8!($index, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+    };
+}
+pub(crate) use unroll_16;

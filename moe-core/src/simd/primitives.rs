@@ -104,6 +104,13 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// A sum from [`Self::dot_bytes`] as i32 lanes, times `2^shift`.
     fn finish_dot_bytes(self, sum: Self::V, shift: u32) -> Self::V;
 
+    /// Gives `v` back, but makes the compiler have it in a register by this point of the program. With
+    /// few registers it otherwise works ahead, and then keeps a kernel's sums in memory.
+    #[inline(always)]
+    fn anchor(self, v: Self::V) -> Self::V {
+        v
+    }
+
     /// Asks for the cache line at `address`, which need not be valid.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}

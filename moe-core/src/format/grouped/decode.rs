@@ -29,6 +29,8 @@ impl<C: Code, const GROUP: usize> Format for Grouped<C, GROUP> {
     };
     const STEP_BYTES: usize = C::BITS * LINE;
     const GROUP: usize = GROUP;
+    // It holds for plain floats too, but they have no header to fetch, and are faster by whole steps.
+    const HAS_EQUAL_QUARTERS: bool = Self::HAS_SCALES;
     const VALUE_SHIFT: i32 = C::VALUE_SHIFT;
     const LARGEST_VALUE: f32 = C::LARGEST_VALUE;
     const LARGEST_I16_FACTOR: f32 = C::LARGEST_I16_FACTOR;
@@ -46,7 +48,7 @@ impl<C: Code, const GROUP: usize> Format for Grouped<C, GROUP> {
         if !Self::HAS_SCALES {
             return Group::scaled(s, s.splat(1.0));
         }
-        let group_bytes = step.header.len() / Self::GROUPS_PER_BLOCK;
+        let group_bytes = step.header_len / Self::GROUPS_PER_BLOCK;
         let start = column / GROUP * group_bytes;
         let mut group = Group::scaled(s, scales(s, step, start));
         if C::ZERO_POINTS {
@@ -74,21 +76,18 @@ impl<C: Code, const GROUP: usize> Format for Grouped<C, GROUP> {
 /// The scales at `offset` of the header, as f32.
 #[inline(always)]
 fn scales<S: Simd>(s: S, step: Step, offset: usize) -> S::V {
-    const BF16: u8 = ScaleKind::Bf16 as u8;
-    const F16: u8 = ScaleKind::F16 as u8;
-    const F32: u8 = ScaleKind::F32 as u8;
-    const E8M0: u8 = ScaleKind::E8m0 as u8;
-    match step.variant {
-        BF16 => s.shl(s.widen_u16(step.header_bytes(offset)), 16),
-        F16 => s.widen_f16(step.header_bytes(offset)),
-        F32 => s.load_bytes(step.header_bytes(offset)),
-        E8M0 => {
+    // A match on an enum needs no check of its range, so its jump is worked out before a kernel's loop.
+    match ScaleKind::BY_VARIANT[usize::from(step.variant % 8)] {
+        ScaleKind::None => s.splat(1.0),
+        ScaleKind::Bf16 => s.shl(s.widen_u16(step.header_bytes(offset)), 16),
+        ScaleKind::F16 => s.widen_f16(step.header_bytes(offset)),
+        ScaleKind::F32 => s.load_bytes(step.header_bytes(offset)),
+        ScaleKind::E8m0 => {
             // The byte is an f32's exponent field, except that 0 is the subnormal 2^-127.
             let exponents = s.shl(s.widen_u8(step.header_bytes(offset)), 23);
             s.max_i32(exponents, s.splat_bits(1 << 22))
         }
-        // Codes this narrow always have scales, so it is one for the panel.
-        _ => s.splat_bits(u32::from_le_bytes(*step.header_bytes(offset))),
+        ScaleKind::PerPanel => s.splat_bits(u32::from_le_bytes(*step.header_bytes(offset))),
     }
 }
 

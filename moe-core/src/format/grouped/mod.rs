@@ -41,6 +41,18 @@ enum ScaleKind {
 }
 
 impl ScaleKind {
+    /// Each kind at its number, with an entry for every value of three bits.
+    const BY_VARIANT: [Self; 8] = [
+        Self::None,
+        Self::Bf16,
+        Self::F16,
+        Self::F32,
+        Self::E8m0,
+        Self::PerPanel,
+        Self::None,
+        Self::None,
+    ];
+
     fn bytes(self) -> usize {
         match self {
             Self::None => 0,

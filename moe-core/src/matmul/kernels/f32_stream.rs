@@ -1,9 +1,9 @@
 //! The micro-kernel that sums in f32. It is exact for any weights, and every format has it.
 
 use super::prefetch::{code_lines, fetches_at, header_lines};
-use super::stream::{MicroKernel, Pass};
+use super::stream::{MicroKernel, Pass, PassState};
 use crate::format::{
-    Cursor, Format, Group, STEP, WHOLE_BLOCK, group_columns, true_values, weights,
+    Cursor, Format, Group, STEP, Step, WHOLE_BLOCK, group_columns, true_values, weights,
 };
 use crate::matmul::encoding::PRESCALE_EXPONENT;
 use crate::simd::math::power_of_two;
@@ -16,6 +16,70 @@ pub struct F32Tile<F, const PRESCALED: bool>(PhantomData<F>);
 impl<F: Format, const PRESCALED: bool> F32Tile<F, PRESCALED> {
     /// Fetches of codes for each eight columns.
     const CODE_FETCHES: usize = code_lines::<F>().div_ceil(4);
+    /// The pieces in which the decoder gets a step.
+    const PIECES: usize = if F::HAS_EQUAL_QUARTERS && F::GROUP >= STEP {
+        4
+    } else {
+        1
+    };
+
+    /// The unscaled sums of the group that starts at `first_column` of a step, and covers `steps`.
+    ///
+    /// # Safety
+    /// The cursor must be at `first_step` of the pass's panels, and its block must have the steps.
+    #[inline(always)]
+    unsafe fn group_sums<S: Simd, const TOKENS: usize, const PANELS: usize>(
+        s: S,
+        pass: &mut PassState<TOKENS>,
+        first_step: usize,
+        steps: usize,
+        first_column: usize,
+    ) -> [[S::V; PANELS]; TOKENS] {
+        let mut groups = [Group::scaled(s, s.zero()); PANELS];
+        for panel in 0..PANELS {
+            // SAFETY: the caller vouches for the step, in each panel.
+            let step = unsafe { pass.cursor.step(&pass.layout, panel * pass.gap) };
+            groups[panel] = F::group(s, step, first_column);
+        }
+        let mut sums = [[s.zero(); PANELS]; TOKENS];
+        for piece in 0..steps * Self::PIECES {
+            if first_column == 0 && piece % Self::PIECES == 0 {
+                pass.prefetcher.jump_if_due();
+                pass.prefetcher.fetch::<S, PANELS>(s, header_lines::<F>());
+            }
+            for eight in 0..group_columns::<F>() / 8 / Self::PIECES {
+                unroll_8!(K => {
+                    let column = first_column + 8 * eight + K;
+                    let offset = 4 * (first_step * STEP + piece * (STEP / Self::PIECES) + column);
+                    pass.prefetcher.fetch::<S, PANELS>(s, const { fetches_at(K, 8, Self::CODE_FETCHES) });
+                    for panel in 0..PANELS {
+                        // SAFETY: the caller vouches for the steps, in each panel.
+                        let step = unsafe { pass.cursor.piece(&pass.layout, panel * pass.gap, Self::PIECES, piece) };
+                        let factors = Self::factors(s, step, &groups[panel], column);
+                        for token in 0..TOKENS {
+                            // SAFETY: a checked record has an f32 for each column of each step.
+                            let value = unsafe { s.read_splat(pass.values[token].add(offset)) };
+                            let sum = &mut sums[token][panel];
+                            *sum = s.anchor(s.mul_add(factors, value, *sum));
+                        }
+                    }
+                });
+            }
+        }
+        sums
+    }
+
+    /// What a column's activations are multiplied by.
+    #[inline(always)]
+    fn factors<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
+        if const { F::HAS_MINIMUM } {
+            weights::<S, F>(s, step, group, column)
+        } else if const { PRESCALED } {
+            F::value(s, step, group, column)
+        } else {
+            true_values::<S, F>(s, step, group, column)
+        }
+    }
 }
 
 impl<S: Simd, F: Format, const PRESCALED: bool> MicroKernel<S> for F32Tile<F, PRESCALED> {
@@ -32,69 +96,37 @@ impl<S: Simd, F: Format, const PRESCALED: bool> MicroKernel<S> for F32Tile<F, PR
     #[inline(always)]
     unsafe fn multiply<const TOKENS: usize, const PANELS: usize>(s: S, pass: &Pass) {
         let layout = &pass.layout.known_to::<F>();
-        let values = pass.values::<TOKENS>();
-        let mut prefetcher = pass.prefetcher;
-        let mut cursor = Cursor::start(layout, pass.panel);
+        let mut state = PassState::<TOKENS>::new(pass, *layout, Cursor::start(layout, pass.panel));
         let mut totals = [[s.zero(); PANELS]; TOKENS];
-        // A *span* is the steps whose sums are scaled together, unless they hold several groups.
         let span_steps = if F::GROUP == WHOLE_BLOCK {
             layout.block_steps
         } else {
             1
         };
-        let eights = group_columns::<F>() / 8;
         let mut first_step = 0;
         while first_step < layout.steps {
-            let end_step = layout.steps.min(first_step + span_steps);
+            let steps = span_steps.min(layout.steps - first_step);
             for group_index in 0..STEP / group_columns::<F>() {
                 let first_column = group_index * group_columns::<F>();
-                let mut groups = [Group::scaled(s, s.zero()); PANELS];
+                // SAFETY: the cursor is at `first_step`, and its block and the records have these steps.
+                let sums = unsafe {
+                    Self::group_sums::<S, TOKENS, PANELS>(
+                        s,
+                        &mut state,
+                        first_step,
+                        steps,
+                        first_column,
+                    )
+                };
                 for panel in 0..PANELS {
                     // SAFETY: the cursor is at `first_step`, and the pass covers this panel.
-                    let step = unsafe { cursor.step(layout, panel * pass.gap) };
-                    groups[panel] = F::group(s, step, first_column);
-                }
-                let mut sums = [[s.zero(); PANELS]; TOKENS];
-                for step_index in first_step..end_step {
-                    if group_index == 0 {
-                        prefetcher.jump_if_due();
-                        prefetcher.fetch::<S, PANELS>(s, header_lines::<F>());
-                    }
-                    for eight in 0..eights {
-                        unroll_8!(K => {
-                            let column = first_column + 8 * eight + K;
-                            prefetcher.fetch::<S, PANELS>(s, const { fetches_at(K, 8, Self::CODE_FETCHES) });
-                            for panel in 0..PANELS {
-                                // SAFETY: the cursor is at `step_index`, and the pass covers this panel.
-                                let step = unsafe { cursor.step(layout, panel * pass.gap) };
-                                let group = &groups[panel];
-                                let factors = if const { F::HAS_MINIMUM } {
-                                    weights::<S, F>(s, step, group, column)
-                                } else if const { PRESCALED } {
-                                    F::value(s, step, group, column)
-                                } else {
-                                    true_values::<S, F>(s, step, group, column)
-                                };
-                                let offset = 4 * (step_index * STEP + column);
-                                for token in 0..TOKENS {
-                                    // SAFETY: a checked record has an f32 for each column of each step.
-                                    let value = unsafe { s.read_splat(values[token].add(offset)) };
-                                    sums[token][panel] = s.mul_add(factors, value, sums[token][panel]);
-                                }
-                            }
-                        });
-                    }
-                    let ends_step = first_column + group_columns::<F>() == STEP;
-                    if ends_step {
-                        cursor.advance(layout);
-                    }
-                }
-                for panel in 0..PANELS {
-                    // With a minimum, the sums are of whole weights already.
+                    let step = unsafe { state.cursor.step(layout, panel * pass.gap) };
+                    // With a minimum, the sums are of whole weights already. Otherwise the scale is read
+                    // only now, so that it takes no registers during the products.
                     let scale = if F::HAS_MINIMUM {
                         s.splat(1.0)
                     } else {
-                        groups[panel].scale
+                        F::group(s, step, first_column).scale
                     };
                     for token in 0..TOKENS {
                         totals[token][panel] =
@@ -102,7 +134,8 @@ impl<S: Simd, F: Format, const PRESCALED: bool> MicroKernel<S> for F32Tile<F, PR
                     }
                 }
             }
-            first_step = end_step;
+            state.cursor.skip(layout, steps);
+            first_step += steps;
         }
         let factor = if PRESCALED {
             power_of_two(-F::VALUE_SHIFT - PRESCALE_EXPONENT)

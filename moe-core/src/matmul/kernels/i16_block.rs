@@ -9,7 +9,9 @@ use crate::base::even_runs;
 use crate::format::{Cursor, Format, Group, Layout, STEP, STRIP, starts_group};
 use crate::matmul::call::{Call, SCRATCH_BYTES};
 use crate::matmul::encoding::{Head, I16_RUN};
-use crate::simd::{LANES, LINE, Method, Simd, Target, TargetVisitor, unroll_4, visit_targets};
+use crate::simd::{
+    LANES, LINE, Method, Simd, Target, TargetVisitor, unroll_4, unroll_16, visit_targets,
+};
 use std::sync::LazyLock;
 
 /// A slab has a line for each pair of its columns and each of its panels: half of the first-level cache.
@@ -31,6 +33,34 @@ struct Slab<'a> {
     /// The first token's sums for the first panel.
     out: *mut f32,
     out_pitch: usize,
+}
+
+impl Slab<'_> {
+    /// Adds `sum · scale` to what the slabs before have left.
+    ///
+    /// # Safety
+    /// The slab must be valid and have this panel, and its call must have this token.
+    #[inline(always)]
+    unsafe fn add_to_output<S: Simd>(
+        &self,
+        s: S,
+        token: usize,
+        panel: usize,
+        sum: S::V,
+        scale: S::V,
+    ) {
+        let offset = token * self.out_pitch + panel * self.out_pitch / 2;
+        // SAFETY: the call's output has 16 values for each of its tokens and panels.
+        unsafe {
+            let out = self.out.add(offset).cast::<u8>();
+            let before = if self.first_step == 0 {
+                s.zero()
+            } else {
+                s.read(out)
+            };
+            s.write(out, s.mul_add(sum, scale, before));
+        }
+    }
 }
 
 /// # Safety
@@ -110,24 +140,25 @@ unsafe fn decode<S: Simd, F: Format>(s: S, slab: &Slab, mut prefetcher: Prefetch
             // SAFETY: the cursor stays within the slab's steps.
             let step = unsafe { cursor.step(layout, 0) };
             unroll_4!(EIGHT => {
-                let column = 8 * EIGHT;
-                if starts_group::<F>(starts_block, column) {
-                    group = F::group(s, step, column);
-                    group.scale = F::i16_factor(s, s.mul(group.scale, gains));
-                    group.minimum = s.mul(group.minimum, gains);
-                }
-                // All loads come before the stores, which the compiler must assume to overlap them.
-                let mut pairs = [s.zero(); 4];
-                unroll_4!(PAIR => {
-                    pairs[PAIR] = F::i16_pair(s, step, &group, column + 2 * PAIR);
-                });
-                for pair in pairs {
-                    // SAFETY: a valid slab has room for a line for each pair and panel.
-                    unsafe { s.write(to, pair) };
-                    to = to.wrapping_add(panels * LINE);
-                }
-                prefetcher.fetch_far(s);
-            });
+                           let column = 8 * EIGHT;
+                           if starts_group::<F>(starts_block, column) {
+                               group = F::group(s, step, column);
+                               group.scale = F::i16_factor(s, s.mul(group.scale, gains));
+                               group.minimum = s.mul(group.minimum, gains);
+                           }
+                           // All loads come before the stores, which the compiler must assume to overlap them.
+                           let mut pairs = [s.zero(); 4];
+                           unroll_4!(PAIR => {
+                               pairs[PAIR] = F::i16_pair(s, step, &group, column + 2 * PAIR);
+                           });
+                           // An iterator over the array would be compiled to a loop through memory.
+            for pair in 0..4 {
+                               // SAFETY: a valid slab has room for a line for each pair and panel.
+                               unsafe { s.write(to, pairs[pair]) };
+                               to = to.wrapping_add(panels * LINE);
+                           }
+                           prefetcher.fetch_far(s);
+                       });
             starts_block = cursor.advance(layout);
         }
     }
@@ -235,26 +266,22 @@ impl<S: Simd> I16Tile<'_, S> {
             });
         }
         *self.prefetcher = prefetcher;
+        let mut inverse_gains = [s.zero(); PANELS];
         for panel in 0..PANELS {
             // SAFETY: each of the slab's panels starts with its gains.
             let gains = unsafe { s.read(slab.panel.add(panel * slab.gap)) };
-            let inverse = s.div(s.splat(1.0), gains);
-            for token in 0..TOKENS {
-                let sum = s.mul(s.float_from_i32(sums[token][panel]), inverse);
-                let scale = s.splat(Head::of(records[token]).scale);
-                let offset =
-                    (self.first_token + token) * slab.out_pitch + panel * slab.out_pitch / 2;
-                // SAFETY: the call's output has 16 values for each of its tokens and panels.
-                unsafe {
-                    let out = slab.out.add(offset).cast::<u8>();
-                    let before = if slab.first_step == 0 {
-                        s.zero()
-                    } else {
-                        s.read(out)
-                    };
-                    s.write(out, s.mul_add(sum, scale, before));
+            inverse_gains[panel] = s.div(s.splat(1.0), gains);
+        }
+        // A loop that the compiler did not unroll would keep the sums in memory, in the loop above too.
+        unroll_16!(TOKEN => {
+            if const { TOKEN < TOKENS } {
+                let scale = s.splat(Head::of(records[TOKEN]).scale);
+                for panel in 0..PANELS {
+                    let sum = s.mul(s.float_from_i32(sums[TOKEN][panel]), inverse_gains[panel]);
+                    // SAFETY: the slab is valid, and the call has this token.
+                    unsafe { slab.add_to_output(s, self.first_token + TOKEN, panel, sum, scale) };
                 }
             }
-        }
+        });
     }
 }

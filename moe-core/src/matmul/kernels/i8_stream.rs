@@ -1,8 +1,8 @@
 //! The micro-kernel that multiplies codes as bytes, and scales its sums after each group or step.
 
-use super::prefetch::{Prefetcher, code_lines, fetches_at, header_lines};
-use super::stream::{MicroKernel, Pass};
-use crate::format::{ByteFormat, Cursor, Layout, STEP, group_columns};
+use super::prefetch::{code_lines, header_lines};
+use super::stream::{MicroKernel, Pass, PassState};
+use crate::format::{ByteFormat, Cursor, Group, STEP, group_columns};
 use crate::matmul::encoding::{Encoding, GROUP_TAIL_BYTES, UPPER_BYTE_PEAK, UPPER_BYTE_SHIFT};
 use crate::simd::{Method, Simd, unroll_8};
 use std::marker::PhantomData;
@@ -17,8 +17,8 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
     const COLUMNS: usize = group_columns::<F>();
     const QUADS: usize = Self::COLUMNS / 4;
     const GROUPS: usize = STEP / Self::COLUMNS;
-    /// Fetches of codes for each group.
-    const CODE_FETCHES: usize = code_lines::<F>().div_ceil(Self::GROUPS);
+    /// Lines of a panel that go with a step.
+    const LINES: usize = header_lines::<F>() + code_lines::<F>();
 
     /// How many quads `S` can sum before it must widen to 32 bits. It is 0 if even one may overflow.
     pub const fn quads_per_widening<S: Simd>() -> usize {
@@ -39,7 +39,7 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
     #[inline(always)]
     unsafe fn group_sums<S: Simd, const TOKENS: usize, const PANELS: usize>(
         s: S,
-        pass: &mut PassState<TOKENS>,
+        pass: &PassState<TOKENS>,
         group: usize,
         offset: usize,
     ) -> [[S::V; PANELS]; TOKENS] {
@@ -48,8 +48,6 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
         let mut wide = [[s.zero(); PANELS]; TOKENS];
         unroll_8!(QUAD => {
             if const { QUAD < Self::QUADS } {
-                let fetches = const { fetches_at(QUAD, Self::QUADS, Self::CODE_FETCHES) };
-                pass.prefetcher.fetch::<S, PANELS>(s, fetches);
                 for panel in 0..PANELS {
                     // SAFETY: the caller vouches for the step, in each panel.
                     let step = unsafe { pass.cursor.step(&pass.layout, panel * pass.gap) };
@@ -79,44 +77,36 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
     }
 }
 
-/// What a pass keeps in registers.
-struct PassState<const TOKENS: usize> {
-    layout: Layout,
-    gap: usize,
-    cursor: Cursor,
-    prefetcher: Prefetcher,
-    values: [*const u8; TOKENS],
-}
-
 impl<S: Simd, F: ByteFormat, const BYTES: usize> MicroKernel<S> for I8Tile<F, BYTES> {
-    const FETCHES: usize = header_lines::<F>() + Self::GROUPS * Self::CODE_FETCHES;
+    const FETCHES: usize = Self::LINES;
     const TOKENS: usize = S::TUNING.tile_tokens(Self::METHOD);
 
     #[inline(always)]
     unsafe fn multiply<const TOKENS: usize, const PANELS: usize>(s: S, pass: &Pass) {
         let layout = pass.layout.known_to::<F>();
-        let mut state = PassState {
-            layout,
-            gap: pass.gap,
-            cursor: Cursor::start(&layout, pass.panel),
-            prefetcher: pass.prefetcher,
-            values: pass.values::<TOKENS>(),
-        };
+        let mut state = PassState::new(pass, layout, Cursor::before(&layout, pass.panel));
         let group_bytes = BYTES * Self::COLUMNS + GROUP_TAIL_BYTES;
         let mut totals = [[s.zero(); PANELS]; TOKENS];
         for step_index in 0..layout.steps {
+            // At the end of the loop, this would come between the products and their scaling.
+            state.cursor.advance(&layout);
             state.prefetcher.jump_if_due();
-            state.prefetcher.fetch::<S, PANELS>(s, header_lines::<F>());
+            state.prefetcher.fetch::<S, PANELS>(s, Self::LINES);
             for group_index in 0..Self::GROUPS {
                 let offset = (step_index * Self::GROUPS + group_index) * group_bytes;
-                // SAFETY: the cursor is at `step_index`, and checked records have all groups of all steps.
-                let sums = unsafe {
-                    Self::group_sums::<S, TOKENS, PANELS>(s, &mut state, group_index, offset)
-                };
+                // A decoder may branch here. After the products, that would take the sums out of their registers.
+                let mut groups = [Group::scaled(s, s.zero()); PANELS];
                 for panel in 0..PANELS {
                     // SAFETY: the cursor is at `step_index`, and the pass covers this panel.
                     let step = unsafe { state.cursor.step(&layout, panel * pass.gap) };
-                    let group = F::group(s, step, group_index * Self::COLUMNS);
+                    groups[panel] = F::group(s, step, group_index * Self::COLUMNS);
+                }
+                // SAFETY: the cursor is at `step_index`, and checked records have all groups of all steps.
+                let sums = unsafe {
+                    Self::group_sums::<S, TOKENS, PANELS>(s, &state, group_index, offset)
+                };
+                for panel in 0..PANELS {
+                    let group = groups[panel];
                     let offsets = F::unsigned_offset(s, &group);
                     for token in 0..TOKENS {
                         let tail = state.values[token].wrapping_add(offset + BYTES * Self::COLUMNS);
@@ -136,7 +126,6 @@ impl<S: Simd, F: ByteFormat, const BYTES: usize> MicroKernel<S> for I8Tile<F, BY
                     }
                 }
             }
-            state.cursor.advance(&layout);
         }
         // SAFETY: the caller vouches that the pass covers these tokens and panels.
         unsafe { pass.finish(s, &totals, 1.0 / F::UNSIGNED_SCALE) };

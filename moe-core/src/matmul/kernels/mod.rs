@@ -16,7 +16,7 @@ pub(super) mod i8_stream;
 mod prefetch;
 pub(super) mod stream;
 
-use crate::simd::unroll_8;
+use crate::simd::unroll_16;
 
 /// Code that is compiled once for each count of tokens in a tile, so that its sums stay in registers.
 trait PerTokenCount {
@@ -35,19 +35,13 @@ trait PerTokenCount {
 #[inline(always)]
 unsafe fn with_token_count<T: PerTokenCount>(tokens: usize, tile: T) {
     // A constant condition keeps the counts above the limit from being compiled at all.
-    unroll_8!(INDEX => {
-        if const { INDEX < T::MOST_TOKENS } {
-            if tokens == INDEX + 1 {
-                // SAFETY: the constant is the count that the caller vouches for.
-                return unsafe { tile.run::<{ INDEX + 1 }>() };
-            }
+    unroll_16!(INDEX => {
+    if const { INDEX < T::MOST_TOKENS } {
+        if tokens == INDEX + 1 {
+            // SAFETY: the constant is the count that the caller vouches for.
+            return unsafe { tile.run::<{ INDEX + 1 }>() };
         }
-        if const { INDEX + 8 < T::MOST_TOKENS } {
-            if tokens == INDEX + 9 {
-                // SAFETY: the constant is the count that the caller vouches for.
-                return unsafe { tile.run::<{ INDEX + 9 }>() };
-            }
-        }
+    }
     });
     unreachable!("no tile has {tokens} tokens")
 }

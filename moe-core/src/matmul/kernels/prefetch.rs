@@ -53,6 +53,15 @@ impl Prefetcher {
         }
     }
 
+    /// The same pace from another place.
+    #[inline(always)]
+    pub fn starting_at(self, at: *const u8) -> Self {
+        Self {
+            at: at.addr(),
+            ..self
+        }
+    }
+
     /// Makes the stream go on at `then` once it has reached `end`.
     #[inline(always)]
     pub fn jumping(self, end: *const u8, then: *const u8) -> Self {
@@ -75,12 +84,15 @@ impl Prefetcher {
     /// Makes `count` fetches in each of the first `STREAMS`.
     #[inline(always)]
     pub fn fetch<S: Simd, const STREAMS: usize>(&mut self, s: S, count: usize) {
-        for _ in 0..count {
+        // They are whole lines apart, which needs no arithmetic. With a shorter stride, some are repeats.
+        for line in 0..count {
             for stream in 0..STREAMS {
-                s.prefetch(without_provenance(self.at.wrapping_add(stream * self.gap)));
+                s.prefetch(without_provenance(
+                    self.at.wrapping_add(stream * self.gap + line * LINE),
+                ));
             }
-            self.at = self.at.wrapping_add(self.stride);
         }
+        self.at = self.at.wrapping_add(count * self.stride);
     }
 
     /// One fetch in both streams, of bytes that would crowd the first-level cache until they are wanted.

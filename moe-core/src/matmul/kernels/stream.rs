@@ -3,7 +3,7 @@
 use super::prefetch::Prefetcher;
 use super::{PerTokenCount, with_token_count};
 use crate::base::even_runs;
-use crate::format::{Layout, STRIP};
+use crate::format::{Cursor, Layout, STRIP};
 use crate::matmul::call::Call;
 use crate::matmul::encoding::Head;
 use crate::simd::{LANES, LINE, Simd};
@@ -58,6 +58,28 @@ impl Pass<'_> {
     }
 }
 
+/// What a pass keeps in registers.
+pub(super) struct PassState<const TOKENS: usize> {
+    pub layout: Layout,
+    pub gap: usize,
+    pub cursor: Cursor,
+    pub prefetcher: Prefetcher,
+    pub values: [*const u8; TOKENS],
+}
+
+impl<const TOKENS: usize> PassState<TOKENS> {
+    #[inline(always)]
+    pub fn new(pass: &Pass, layout: Layout, cursor: Cursor) -> Self {
+        Self {
+            layout,
+            gap: pass.gap,
+            cursor,
+            prefetcher: pass.prefetcher,
+            values: pass.values(),
+        }
+    }
+}
+
 /// One kind of arithmetic on a tile of tokens and panels, on the target `S`.
 pub trait MicroKernel<S: Simd> {
     /// Fetches in a step, for each panel.
@@ -88,19 +110,22 @@ pub(in crate::matmul) unsafe fn run<S: Simd, K: MicroKernel<S>>(call: &mut Call)
     let gap = strips * panel_bytes;
     let out_pitch = strips * STRIP;
     let first_panels = 2 * strips / panels;
+    let end = call.panel(first_panels - 1).wrapping_add(panel_bytes);
+    // The passes over a panel share its prefetches.
+    let share = panel_bytes / token_runs.len();
+    let paced = Prefetcher::new(std::ptr::null(), gap, share, fetches);
+    let ahead = S::TUNING.prefetch_bytes / panels;
     for first_panel in 0..first_panels {
         let panel = call.panel(first_panel);
         for (index, tokens) in token_runs.clone().enumerate() {
             let prefetcher = if token_runs.len() == 1 {
-                // A single pass runs just behind its own prefetches.
-                let ahead = panel.wrapping_add(S::TUNING.prefetch_bytes / panels);
-                let end = call.panel(first_panels - 1).wrapping_add(panel_bytes);
-                Prefetcher::new(ahead, gap, panel_bytes, fetches).jumping(end, call.next)
+                // A single pass runs just behind its own prefetches. Several fetch the next panel.
+                paced
+                    .starting_at(panel.wrapping_add(ahead))
+                    .jumping(end, call.next)
             } else {
-                // Several passes share the prefetches of the next panels.
-                let share = panel_bytes / token_runs.len();
                 let next = call.panel_after(first_panel, first_panels);
-                Prefetcher::new(next.wrapping_add(index * share), gap, share, fetches)
+                paced.starting_at(next.wrapping_add(index * share))
             };
             let out_offset = tokens.start * out_pitch + first_panel * LANES;
             let pass = &Pass {

@@ -19,6 +19,16 @@ pinned! {
     dot_bytes_vnni "avxvnni": "{{vex}} vpdpbusd {sum}, {a}, {b}";
 }
 
+#[inline]
+#[target_feature(enable = "avx2")]
+fn anchor(mut v: __m256i) -> __m256i {
+    // SAFETY: there is no instruction. Without `pure`, the compiler keeps such blocks in their order.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(ymm_reg) v, options(nomem, nostack, preserves_flags))
+    };
+    v
+}
+
 /// Applies an intrinsic to both registers of each vector, and to the other arguments as they are.
 macro_rules! both {
     ($op:expr, $($v:expr),+ $(; $rest:expr)?) => {
@@ -53,6 +63,7 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
         fn load_bytes(bytes: &[u8; LINE]) -> V {
             [_mm256_loadu_si256(bytes.as_ptr().cast()), _mm256_loadu_si256(bytes[32..].as_ptr().cast())]
         }
+        fn anchor(v: V) -> V { [anchor(v[0]), anchor(v[1])] }
         fn to_bytes(v: V) -> [u8; LINE] { cast(v) }
         fn widen_u8(bytes: &[u8; 16]) -> V {
             let halves = [_mm_loadl_epi64(bytes.as_ptr().cast()), _mm_loadl_epi64(bytes[8..].as_ptr().cast())];
