@@ -1,4 +1,5 @@
-//! Mixture-of-Experts layers with int4 weights and zero points: AutoAWQ, GPTQ and asymmetric compressed-tensors.
+//! Mixture-of-Experts layers with int4 weights and zero points: AutoAWQ, GPTQ and asymmetric
+//! compressed-tensors.
 //!
 //! ```
 //! use moe_awq::{Awq, Batch, Config, Mlp, Packing, Projection, Tensor, Weights, Workspace};
@@ -31,7 +32,8 @@ use moe_core::backend::{
 };
 use std::sync::LazyLock;
 
-/// The backend for int4 with a zero point for each group. The stated [`Packing`] gives the shapes of the tensors.
+/// The backend for int4 with a zero point for each group. The stated [`Packing`] gives the shapes
+/// of the tensors.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Awq;
 
@@ -97,7 +99,8 @@ fn zero_points<'a>(view: &View<'_, 'a>, shape: [usize; 2]) -> Result<Zeros<'a>> 
     })
 }
 
-/// The GEMV layout pads its groups to a multiple of 8, 16 or 32. Gives its scales and zero points without that.
+/// The GEMV layout pads its groups to a multiple of 8, 16 or 32. Gives its scales and zero points
+/// without that.
 fn without_padding<'a>(view: &View<'_, 'a>) -> Option<(Tensor<'a>, Tensor<'a>)> {
     let groups = view.shape[1].div_ceil(view.stated.group?.max(1));
     let zeros = view.zeros?;

@@ -1,6 +1,7 @@
 //! Opens a model from a folder, or from the Hugging Face hub through its usual cache.
 //!
-//! The `hf-hub` crate is not used: it takes a file's commit from a ranged request, which mirrors do not always answer.
+//! The `hf-hub` crate is not used: it takes a file's commit from a ranged request, which mirrors do
+//! not always answer.
 
 use crate::files::{progress_bar, save_whole};
 use anyhow::{Context, Result, bail};
@@ -10,7 +11,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs, io};
 
-/// Opens `name`. From the hub, only the files that hold `layer`, or else the first MoE layer, are fetched.
+/// Opens `name`. From the hub, only the files that hold `layer`, or else the first MoE layer, are
+/// fetched.
 pub fn open(name: &str, layer: Option<usize>) -> Result<Model> {
     if Path::new(name).exists() {
         return Ok(Model::open(name)?);

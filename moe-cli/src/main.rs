@@ -21,7 +21,8 @@ use std::{io, process::ExitCode};
 
 /// Mixture-of-Experts layers of open LLMs on CPUs.
 ///
-/// Without a command, it fetches a small released model (2.5 GiB), runs one of its layers and checks the result.
+/// Without a command, it fetches a small released model (2.5 GiB), runs one of its layers and
+/// checks the result.
 #[derive(Parser)]
 #[command(name = "moe", version)]
 struct Cli {

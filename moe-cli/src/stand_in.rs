@@ -1,4 +1,5 @@
-//! A checkpoint of random weights with the shape of the demo's model, for when that cannot be fetched.
+//! A checkpoint of random weights with the shape of the demo's model, for when that cannot be
+//! fetched.
 
 use anyhow::Result;
 use moe_kernels::bf16;

@@ -1,7 +1,8 @@
 //! All that the author of a backend needs. It is not for users, and changes with the workspace.
 //!
-//! A backend implements [`Backend::read`](crate::Backend): it checks the [`View`] of one projection,
-//! and returns a [`Source`], which pairs the stored tensors with the [`KernelTable`] of their format.
+//! A backend implements [`Backend::read`](crate::Backend): it checks the [`View`] of one
+//! projection, and returns a [`Source`], which pairs the stored tensors with the [`KernelTable`] of
+//! their format.
 //!
 //! | The checkpoint holds | Implement | Table | Source |
 //! |---|---|---|---|
@@ -9,8 +10,8 @@
 //! | Codes, and scales apart | [`Code`] or [`IntegerCode`] | `KernelTable::of::<Grouped<C>>` | [`GroupedMatrix`] |
 //! | Anything else | [`Format`], [`Storage`] | `KernelTable::of::<F>` | [`StoredMatrix`] |
 //!
-//! [`Format::value`] alone runs on every instruction set. [`Format::group`] and [`ByteFormat`] make a
-//! format faster, and [`TableBuilder`] adds the kernels that use them. If checkpoints have a new
+//! [`Format::value`] alone runs on every instruction set. [`Format::group`] and [`ByteFormat`] make
+//! a format faster, and [`TableBuilder`] adds the kernels that use them. If checkpoints have a new
 //! `quant_method` or tensor suffix, `Backend::conventions` gives the [`Conventions`] for them.
 //!
 //! This format has blocks of 32 weights, each a byte that counts sixteenths:

@@ -1,5 +1,5 @@
-//! The machinery that every backend of moe-kernels shares. Depend on a backend, such as `moe-bf16`, or on
-//! `moe-kernels` for whole layers; both re-export what is here.
+//! The machinery that every backend of moe-kernels shares. Depend on a backend, such as `moe-bf16`,
+//! or on `moe-kernels` for whole layers; both re-export what is here.
 //!
 //! A layer is built in stages, and each gives the only value that the next can start from:
 //!

@@ -1,6 +1,7 @@
 //! The pool's protocol under loom, which tries every order of its threads' steps, up to a bound.
 //!
-//! Loom reports a lost wake-up as a deadlock, and a worker that outlives its broadcast as a data race.
+//! Loom reports a lost wake-up as a deadlock, and a worker that outlives its broadcast as a data
+//! race.
 
 #[path = "../src/sys/protocol.rs"]
 mod protocol;

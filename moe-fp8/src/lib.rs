@@ -30,8 +30,9 @@ use std::sync::LazyLock;
 
 /// The backend for e4m3fn weights, as `F8_E4M3` or as the same bytes in `U8`.
 ///
-/// The scales' shape gives their granularity: one for each stated [block](Projection::block), one for each output,
-/// or one in all. Gate and up may have one each when they are halves of one tensor.
+/// The scales' shape gives their granularity: one for each stated [block](Projection::block), one
+/// for each output, or one in all. Gate and up may have one each when they are halves of one
+/// tensor.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Fp8;
 
@@ -105,7 +106,8 @@ static TABLES: LazyLock<GroupedTables> = LazyLock::new(|| GroupedTables {
     by_8: KernelTable::of::<Grouped<E4m3, 8>>("fp8").build(),
 });
 
-/// Moving a code's sign to bit 31 and the rest to bits 26 to 20 gives its value times 2^-120, subnormals included.
+/// Moving a code's sign to bit 31 and the rest to bits 26 to 20 gives its value times 2^-120,
+/// subnormals included.
 struct E4m3;
 
 impl Code for E4m3 {
@@ -118,7 +120,8 @@ impl Code for E4m3 {
 
     #[inline(always)]
     fn value<S: Simd>(s: S, words: S::V, _: S::V, k: usize) -> S::V {
-        // The code goes to the top of its 16 bits, where a shift that keeps the sign moves the rest down.
+        // The code goes to the top of its 16 bits, where a shift that keeps the sign moves the rest
+        // down.
         let at_top = if k % 2 == 1 { words } else { s.shl(words, 8) };
         let pair = s.shr_i16(at_top, 4);
         let in_place = if k >= 2 { pair } else { s.shl(pair, 16) };

@@ -28,7 +28,8 @@ use moe_core::backend::{
 };
 use std::sync::LazyLock;
 
-/// The backend for `I8` weights, or for [`Packing::CompressedTensors`] words. Scales are `[N, groups]`, or just one.
+/// The backend for `I8` weights, or for [`Packing::CompressedTensors`] words. Scales are
+/// `[N, groups]`, or just one.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Int8;
 

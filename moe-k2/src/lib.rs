@@ -28,7 +28,8 @@ use moe_core::backend::{
 };
 use std::sync::LazyLock;
 
-/// The backend for int4 stored as `value + 8`, low nibble first, in integers of any width. Scales are `[N, groups]`.
+/// The backend for int4 stored as `value + 8`, low nibble first, in integers of any width. Scales
+/// are `[N, groups]`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct K2;
 

@@ -1,4 +1,5 @@
-//! Criterion benchmarks of what `moe bench` leaves out: the router alone, and a whole layer beside its routed experts.
+//! Criterion benchmarks of what `moe bench` leaves out: the router alone, and a whole layer beside
+//! its routed experts.
 #![allow(missing_docs)]
 
 use criterion::{Criterion, criterion_group, criterion_main};
@@ -43,7 +44,8 @@ fn grouped_top_k(criterion: &mut Criterion) {
     }
 }
 
-/// Qwen3-Next's widths with 64 experts. The shared expert and the router add 10.4% to the FLOP of the routed experts.
+/// Qwen3-Next's widths with 64 experts. The shared expert and the router add 10.4% to the FLOP of
+/// the routed experts.
 fn whole_layer(criterion: &mut Criterion) {
     let generated = Generated::new("qwen3_next", variant("bf16"), [64, 10, 2048, 512]);
     let folder = tempfile::tempdir().unwrap();

@@ -46,7 +46,8 @@ impl Setting {
         })
     }
 
-    /// The mean seconds of a call, stalls included. The first token of the last call is checked against f64.
+    /// The mean seconds of a call, stalls included. The first token of the last call is checked
+    /// against f64.
     fn burst(&mut self, samples: &SampleExperts, hidden: &[f32], mut rng: Rng) -> Outcome<f64> {
         let (mut output, mut spent) = (vec![0f32; hidden.len()], Duration::ZERO);
         for calls in 1.. {

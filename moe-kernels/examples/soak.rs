@@ -1,6 +1,8 @@
-//! `cargo xtask soak`: many small calls from several threads on shared layers, with loads and drops in between.
+//! `cargo xtask soak`: many small calls from several threads on shared layers, with loads and drops
+//! in between.
 //!
-//! Every result must have the bits of a first one that was checked against f64, and resident memory must stay flat.
+//! Every result must have the bits of a first one that was checked against f64, and resident memory
+//! must stay flat.
 
 use moe_kernels::testing::reference::Errors;
 use moe_kernels::testing::{Generated, Rng, subjects};

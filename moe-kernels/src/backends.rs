@@ -39,8 +39,8 @@ register! {
     "int8" moe_int8::Int8,
 }
 
-/// The backend that a projection's tensors call for, where its config names no format. The backend's
-/// own checks then decide whether they are valid.
+/// The backend that a projection's tensors call for, where its config names no format. The
+/// backend's own checks then decide whether they are valid.
 fn feature_for(view: &View) -> Result<&'static str> {
     match view.weight.dtype() {
         dtype if dtype.is_float() => Ok("bf16"),
@@ -92,7 +92,8 @@ fn feature_for_integers(view: &View) -> Result<&'static str> {
     }
 }
 
-/// A format that float or FP8 experts can be turned into as they load. It parses from `int8` or `int4`.
+/// A format that float or FP8 experts can be turned into as they load. It parses from `int8` or
+/// `int4`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Quantize {
@@ -126,7 +127,8 @@ impl AnyFormat {
         Self::default()
     }
 
-    /// Quantizes routed experts and dense layers as they load, which loses accuracy. A shared expert is kept as it is.
+    /// Quantizes routed experts and dense layers as they load, which loses accuracy. A shared
+    /// expert is kept as it is.
     pub fn quantize(self, quantize: impl Into<Option<Quantize>>) -> Self {
         Self {
             quantize: quantize.into(),

@@ -164,7 +164,8 @@ impl<'a> Block<'a> {
     }
 }
 
-/// An expert with a tensor for each projection. If none is there, the error uses the `usual` row of names.
+/// An expert with a tensor for each projection. If none is there, the error uses the `usual` row of
+/// names.
 fn separate(checkpoint: &Checkpoint, expert: &Prefix, usual: usize) -> Result<Mlp<'static>> {
     let names = SEPARATE.iter().find(|names| {
         names

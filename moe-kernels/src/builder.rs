@@ -57,7 +57,8 @@ impl<'a> LayerBuilder<'a> {
         }
     }
 
-    /// See [`Config::expert_map`]. For a whole layer it must have an entry for each of the router's experts.
+    /// See [`Config::expert_map`]. For a whole layer it must have an entry for each of the router's
+    /// experts.
     pub fn expert_map(self, map: &[Option<usize>]) -> Self {
         Self {
             config: self.config.expert_map(map.iter().copied()),
@@ -191,7 +192,8 @@ impl<'a> CheckedLayer<'a> {
         &self.experts
     }
 
-    /// Bytes of [`Workspace`](crate::Workspace) that a batch of `tokens` needs, the router's share included.
+    /// Bytes of [`Workspace`](crate::Workspace) that a batch of `tokens` needs, the router's share
+    /// included.
     pub fn scratch_bytes(&self, tokens: usize) -> usize {
         let chunk = self.routing.chunk(tokens);
         // The router's product and the experts take turns at one scratch.

@@ -26,7 +26,8 @@ impl Layer {
         )
     }
 
-    /// As [`Self::forward`], given each token's id in the vocabulary. Layers that do not route by it ignore it.
+    /// As [`Self::forward`], given each token's id in the vocabulary. Layers that do not route by
+    /// it ignore it.
     pub fn forward_with_ids<I: Float, O: Float>(
         &self,
         workspace: &mut Workspace,

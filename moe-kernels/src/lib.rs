@@ -1,4 +1,5 @@
-//! Whole Mixture-of-Experts layers (router, experts and shared expert) from checkpoints as they were released.
+//! Whole Mixture-of-Experts layers (router, experts and shared expert) from checkpoints as they
+//! were released.
 //!
 //! ```
 //! use moe_kernels::{Model, Workspace};
@@ -16,8 +17,8 @@
 //! # Ok::<(), moe_kernels::Error>(())
 //! ```
 //!
-//! Each backend is a feature: `bf16`, `fp8`, `awq`, `k2`, `mxfp4` and `int8`. All are on by default. For weights in
-//! memory, use [`Config`] with [`AnyFormat`].
+//! Each backend is a feature: `bf16`, `fp8`, `awq`, `k2`, `mxfp4` and `int8`. All are on by
+//! default. For weights in memory, use [`Config`] with [`AnyFormat`].
 
 mod backends;
 mod block;

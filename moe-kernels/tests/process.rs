@@ -1,4 +1,5 @@
-//! What can be seen only from a process that does nothing else. It has one test, so that nothing runs beside it.
+//! What can be seen only from a process that does nothing else. It has one test, so that nothing
+//! runs beside it.
 #![cfg(all(target_os = "linux", feature = "bf16", feature = "k2"))]
 #![allow(unsafe_code)]
 
@@ -23,7 +24,8 @@ unsafe impl GlobalAlloc for Counting {
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the pointer came from `alloc` above, which took it from the system with this layout.
+        // SAFETY: the pointer came from `alloc` above, which took it from the system with this
+        // layout.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -46,7 +48,8 @@ fn resident(field: &str) -> usize {
         << 10
 }
 
-/// Waits for what other threads are bound to do. The limit only keeps a fault from hanging the test.
+/// Waits for what other threads are bound to do. The limit only keeps a fault from hanging the
+/// test.
 #[track_caller]
 fn eventually(what: &str, holds: impl Fn() -> bool) {
     for _ in 0..60_000 {
@@ -157,7 +160,8 @@ fn memory_threads_and_forks() {
     placement(folder.path());
 }
 
-/// On two nodes, workers stay within their node's share of the affinity mask, and only the weights prefer a node.
+/// On two nodes, workers stay within their node's share of the affinity mask, and only the weights
+/// prefer a node.
 fn placement(root: &Path) {
     let (id, cpu) = Machine::host()
         .nodes()

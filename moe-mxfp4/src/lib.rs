@@ -1,4 +1,5 @@
-//! Mixture-of-Experts layers with MXFP4 weights: E2M1 codes, and a power of two for each 32 of them.
+//! Mixture-of-Experts layers with MXFP4 weights: E2M1 codes, and a power of two for each 32 of
+//! them.
 //!
 //! ```
 //! use moe_mxfp4::{Batch, Config, Mlp, Mxfp4, Projection, Tensor, Weights, Workspace};
@@ -27,7 +28,8 @@ use moe_core::backend::{
 };
 use std::sync::LazyLock;
 
-/// The backend for codes `[N, K/2]` or `[N, K/32, 16]`, low nibble first, with scales `[N, K/32]` in `U8` or `F8_E8M0`.
+/// The backend for codes `[N, K/2]` or `[N, K/32, 16]`, low nibble first, with scales `[N, K/32]`
+/// in `U8` or `F8_E8M0`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Mxfp4;
 
@@ -44,7 +46,8 @@ impl Backend for Mxfp4 {
             return Err(scales.unexpected("power-of-two scales in U8 or F8_E8M0"));
         }
         view.require_symmetric()?;
-        // gpt-oss keeps each group in a dimension of its own, and the outputs first whatever its BF16 form does.
+        // gpt-oss keeps each group in a dimension of its own, and the outputs first whatever its
+        // BF16 form does.
         let blocks = Some(view.weight)
             .filter(|weight| weight.shape().len() == 3)
             .and_then(Tensor::join_last);

@@ -150,14 +150,15 @@ impl Array {
         ))
     }
 
-    /// Where the elements start. An empty tensor may have no address, so it is given an aligned one.
+    /// Where the elements start. An empty tensor may have no address, so it is given an aligned
+    /// one.
     fn start(&self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(if self.span == 0 { 64 } else { self.address })
     }
 
     fn bytes(&self) -> &[u8] {
-        // SAFETY: `_imported` keeps this memory alive. As with any array library, the caller must not change or
-        // resize a tensor from another thread during a call.
+        // SAFETY: `_imported` keeps this memory alive. As with any array library, the caller must
+        // not change or resize a tensor from another thread during a call.
         unsafe { std::slice::from_raw_parts(self.start(), self.span) }
     }
 
@@ -209,8 +210,8 @@ impl Array {
         if let Some(other) = others.iter().find(overlaps) {
             return Err(self.wrong("memory of its own", format_args!("that of {}", other.name)));
         }
-        // SAFETY: `_imported` keeps this memory alive, and it is writable. Callers list every other tensor
-        // that they hold a slice of, and none of those overlaps it.
+        // SAFETY: `_imported` keeps this memory alive, and it is writable. Callers list every other
+        // tensor that they hold a slice of, and none of those overlaps it.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.start(), self.span) })
     }
 

@@ -1,4 +1,5 @@
-//! `moe_cpu._native`. The Python package around it is the public interface; `_native.pyi` describes this one.
+//! `moe_cpu._native`. The Python package around it is the public interface; `_native.pyi` describes
+//! this one.
 //!
 //! ```python
 //! import moe_cpu, numpy as np

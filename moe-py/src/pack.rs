@@ -5,7 +5,8 @@ use crate::{Raise, run::Experts};
 use moe_kernels::{Activation, AnyFormat, Error, Mlp, Weights};
 use pyo3::prelude::*;
 
-/// Packs stacked tensors. `matrices` ends with down; with two of them, `order` says what the first is.
+/// Packs stacked tensors. `matrices` ends with down; with two of them, `order` says what the first
+/// is.
 #[pyfunction]
 pub fn pack(
     py: Python,

@@ -4,7 +4,8 @@ use crate::{Raise, array::Array};
 use moe_kernels::{Rule, Scoring};
 use pyo3::prelude::*;
 
-/// Sigmoid scores with a selection bias. `groups` is all of them and those kept; `ids` and `weights` are filled.
+/// Sigmoid scores with a selection bias. `groups` is all of them and those kept; `ids` and
+/// `weights` are filled.
 #[pyfunction]
 #[allow(clippy::too_many_arguments)]
 pub fn grouped_topk(

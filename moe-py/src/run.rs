@@ -19,7 +19,8 @@ fn tokens(hidden: &Array, width: usize) -> PyResult<usize> {
     }
 }
 
-/// Packed bytes, the instruction set, the error of quantizing, the cache's notes, and why it could not be saved.
+/// Packed bytes, the instruction set, the error of quantizing, the cache's notes, and why it could
+/// not be saved.
 pub type Facts = (usize, String, Option<f64>, Vec<String>, Option<String>);
 
 fn facts(experts: &moe_kernels::Experts) -> Facts {

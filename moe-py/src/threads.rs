@@ -55,7 +55,8 @@ struct Team {
     process: u32,
 }
 
-// SAFETY: a parallel region numbers its threads from 0, gives each one call, and ends with a barrier.
+// SAFETY: a parallel region numbers its threads from 0, gives each one call, and ends with a
+// barrier.
 unsafe impl Executor for Team {
     fn count(&self) -> usize {
         // GNU OpenMP hangs in a forked child, which therefore works alone.

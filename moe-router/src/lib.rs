@@ -49,7 +49,8 @@ pub struct Rule {
 }
 
 impl Rule {
-    /// Takes the `top_k` of `experts` with the highest softmax scores, which are also their weights.
+    /// Takes the `top_k` of `experts` with the highest softmax scores, which are also their
+    /// weights.
     pub fn new(experts: usize, top_k: usize) -> Self {
         let (scoring, isa) = Default::default();
         Self {
@@ -81,7 +82,8 @@ impl Rule {
 
     /// Cuts the experts into `groups` runs, and chooses only from the best `kept` of them.
     ///
-    /// With a bias, a group scores the sum of its best two experts; without, or if it has only one, its best.
+    /// With a bias, a group scores the sum of its best two experts; without, or if it has only one,
+    /// its best.
     pub fn groups(self, groups: usize, kept: usize) -> Self {
         Self {
             groups,
@@ -98,7 +100,8 @@ impl Rule {
         }
     }
 
-    /// Replaces the 1e-20 of renormalizing, to follow a family's own code. If the divisor is zero, so are the weights.
+    /// Replaces the 1e-20 of renormalizing, to follow a family's own code. If the divisor is zero,
+    /// so are the weights.
     #[doc(hidden)]
     pub fn epsilon(self, epsilon: f32) -> Self {
         Self { epsilon, ..self }
@@ -166,7 +169,8 @@ pub struct Router(Rule);
 impl Router {
     /// Fills `ids` and `weights`, `[T, k]`, from `logits`, `[T, E]`.
     ///
-    /// A token's ids are distinct and best first. Ties go to the lowest id, and NaN ranks below every number.
+    /// A token's ids are distinct and best first. Ties go to the lowest id, and NaN ranks below
+    /// every number.
     pub fn route<T: Float>(
         &self,
         logits: &[T],

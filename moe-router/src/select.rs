@@ -59,7 +59,8 @@ pub fn best_two<S: Simd>(s: S, keys: &[i32]) -> (i32, i32) {
     best
 }
 
-/// How many of `keys` come before the one at `index`: those that are greater, and those that are equal but earlier.
+/// How many of `keys` come before the one at `index`: those that are greater, and those that are
+/// equal but earlier.
 #[inline(always)]
 pub fn rank<S: Simd>(s: S, keys: &[[i32; LANES]], index: usize) -> usize {
     let (key, mut rank) = (s.splat_bits(keys.as_flattened()[index] as u32), 0);
@@ -91,10 +92,12 @@ pub fn ranks<S: Simd>(s: S, keys: &[i32; LANES], count: usize) -> [i32; LANES] {
     s.to_i32s(ranks)
 }
 
-/// Fills `ids` with the places of the largest keys, best first. `shortlist` is scratch, twice as long as `keys`.
+/// Fills `ids` with the places of the largest keys, best first. `shortlist` is scratch, twice as
+/// long as `keys`.
 #[inline(always)]
 pub fn largest<S: Simd>(s: S, keys: &[[i32; LANES]], shortlist: &mut [i32], ids: &mut [i32]) {
-    // The k-th largest of the 16 lanes' maxima is a bar that at least k keys clear, and seldom many more.
+    // The k-th largest of the 16 lanes' maxima is a bar that at least k keys clear, and seldom many
+    // more.
     let mut maxima = s.splat_bits(NAN as u32);
     for vector in keys {
         maxima = s.max_i32(maxima, load(s, vector));

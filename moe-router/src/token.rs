@@ -1,5 +1,5 @@
-//! One body for every rule, type of logits and instruction set, compiled for the expert counts of released models and
-//! once more for any other.
+//! One body for every rule, type of logits and instruction set, compiled for the expert counts of
+//! released models and once more for any other.
 
 use crate::select::{EXCLUDED, best_two, keys_of, largest, load, rank, ranks, value_of};
 use crate::{Rule, Scoring};

@@ -1,11 +1,12 @@
-//! Reads the release build's disassembly. A kernel that is not inlined into its entry is still right, but far slower,
-//! so no test would notice.
+//! Reads the release build's disassembly. A kernel that is not inlined into its entry is still
+//! right, but far slower, so no test would notice.
 
 use crate::shell::{cargo, command, moe, read, run};
 use anyhow::{Result, ensure};
 use std::collections::BTreeMap;
 
-/// A kernel, as words in its symbol; then the multiplication that it must hold, and the registers that this must use.
+/// A kernel, as words in its symbol; then the multiplication that it must hold, and the registers
+/// that this must use.
 const HOT: [(&[&str], &str, &str); 19] = [
     (&["enter_avx2:", "::F32Tile<"], "vfmadd", "ymm"),
     (&["enter_avx2:", "::I8Tile<"], "vpmaddubsw", "ymm"),
@@ -47,7 +48,8 @@ impl<'a> Function<'a> {
         })
     }
 
-    /// The shortest loop that holds most of the multiplications that any loop holds, and any prefetches.
+    /// The shortest loop that holds most of the multiplications that any loop holds, and any
+    /// prefetches.
     fn hot_loop(&self, multiplies: impl Fn(&str) -> bool) -> Option<Vec<&'a str>> {
         let body = |&(end, jump): &(u64, &str)| {
             let start = u64::from_str_radix(jump.strip_prefix('j')?.split_whitespace().nth(1)?, 16)
@@ -115,6 +117,15 @@ pub fn check(print_counts: bool) -> Result<()> {
             let spills = count(&|text| {
                 is_vector(text) && text.split(',').next().is_some_and(|to| to.contains("[rsp"))
             });
+            // Sums that are kept in memory are stored after every multiplication.
+            let keeps_sums = ["F32Tile<", "Bf16Tile", "I8Tile<", "I16Tile<"]
+                .iter()
+                .any(|tile| function.name.contains(tile));
+            ensure!(
+                !keeps_sums || 2 * spills <= count(&multiplies),
+                "{} stores {spills} vectors on the stack in its loop",
+                function.name
+            );
             let name = function
                 .name
                 .rsplit_once("::{closure")

@@ -44,7 +44,8 @@ impl Outside {
         format!("file://{}/repository", self.folder.display())
     }
 
-    /// Commits the working tree to a repository of its own, so that changes not yet committed are installed too.
+    /// Commits the working tree to a repository of its own, so that changes not yet committed are
+    /// installed too.
     fn commit(&self) -> Result<()> {
         self.run(
             &self.folder,
@@ -133,7 +134,7 @@ impl Outside {
 
     /// With NumPy alone. `cargo xtask test` runs the same wheel beside PyTorch.
     fn wheels(&self) -> Result<()> {
-        let file = crate::checks::wheel(&python_environment("dev")?)?.into_os_string();
+        let file = crate::test::wheel(&python_environment("dev")?)?.into_os_string();
         for (name, source) in [
             ("by-file", file),
             ("by-url", format!("git+{}", self.url()).into()),

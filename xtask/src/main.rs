@@ -2,9 +2,11 @@
 
 mod api;
 mod asm;
-mod checks;
 mod install;
+mod layers;
+mod lint;
 mod shell;
+mod test;
 
 use anyhow::Result;
 use clap::Parser;
@@ -12,17 +14,15 @@ use shell::{cargo, python_environment, run};
 
 #[derive(Parser)]
 enum Task {
-    /// Set up what the tests need, and run them all
-    Test {
-        /// Also test the kernels under a runner, which must offer these targets: "amx,avx512=sde -spr --"
-        #[arg(long, value_name = "TARGETS=COMMAND")]
-        runner: Vec<String>,
-    },
-    /// Run rustfmt, clippy, rustdoc, ruff and mypy, and compare the public API with its record
+    /// Set up what the tests need, and run the quick ones
+    Test(test::Test),
+    /// Run rustfmt, clippy, rustdoc, ruff and mypy, and check moe-core's layers and the public API
     Lint,
-    /// Run `moe bench` in every format, and the benchmarks of whole layers and of threads
+    /// Run `moe bench` in every format, and the benchmarks of whole layers, threads and dense
+    /// layers
     Bench {
-        /// Instead, time kt-kernel, ONNX Runtime and PyTorch in turn with us, and draw the roofline plot
+        /// Instead, time kt-kernel, ONNX Runtime and PyTorch in turn with us, and draw the roofline
+        /// plot
         #[arg(long)]
         peers: bool,
         /// Passed on to `moe bench`, or to benchmarks/peers.py
@@ -66,7 +66,10 @@ fn bench(peers: bool, flags: &[String]) -> Result<()> {
     }
     run(&mut cargo(
         "bench -p moe-kernels --bench layer --bench threads",
-    ))
+    ))?;
+    let python = python_environment("dev")?;
+    test::install_wheel(&python)?;
+    run(&mut python.command("python benchmarks/linear.py"))
 }
 
 /// Sanitizers need a nightly compiler, so guard pages and debug assertions stand in for them.
@@ -88,8 +91,8 @@ fn fuzz(seconds: usize) -> Result<()> {
 fn main() -> Result<()> {
     std::env::set_current_dir(shell::root())?;
     match Task::parse() {
-        Task::Test { runner } => checks::test(&runner),
-        Task::Lint => checks::lint(),
+        Task::Test(test) => test.run(),
+        Task::Lint => lint::lint(),
         Task::Bench { peers, flags } => bench(peers, &flags),
         Task::Soak { calls } => run(&mut cargo(&format!(
             "run --release -p moe-kernels --example soak {calls}"

@@ -91,6 +91,7 @@ impl Environment {
 pub fn python_environment(group: &str) -> Result<Environment> {
     let environment = Environment::at(target().join("python").join(group))?;
     run(&mut environment.command("pip install --quiet pip>=25.1"))?;
-    run(&mut environment.command(&format!("pip install --quiet --group {group}")))?;
+    // Compiling all of PyTorch's modules takes far longer than compiling those that are imported.
+    run(&mut environment.command(&format!("pip install --quiet --no-compile --group {group}")))?;
     Ok(environment)
 }

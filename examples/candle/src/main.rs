@@ -1,4 +1,5 @@
-//! A MoE block of candle tensors on moe-kernels, checked against the loop over experts that candle's models use.
+//! A MoE block of candle tensors on moe-kernels, checked against the loop over experts that
+//! candle's models use.
 //!
 //!     cargo run --release --manifest-path examples/candle/Cargo.toml
 
@@ -8,7 +9,8 @@ use std::time::Instant;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-// The shape of Qwen3-30B-A3B, with half its experts: 1.1 GiB in f32, as candle has no BF16 product on CPUs.
+// The shape of Qwen3-30B-A3B, with half its experts: 1.1 GiB in f32, as candle has no BF16 product
+// on CPUs.
 const EXPERTS: usize = 64;
 const TOP_K: usize = 8;
 const HIDDEN: usize = 2048;

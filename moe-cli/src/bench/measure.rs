@@ -34,7 +34,8 @@ pub struct Ceilings {
 }
 
 impl Ceilings {
-    /// Measures on the layers' own threads and instruction set, reading their weights in the best of three ways.
+    /// Measures on the layers' own threads and instruction set, reading their weights in the best
+    /// of three ways.
     pub fn measure(layers: &[&Experts]) -> Result<Self> {
         let (isa, threads) = (layers[0].isa(), layers[0].threads());
         let read = [1, 2, 4].into_iter().try_fold(0.0, |best: f64, streams| {
@@ -65,7 +66,8 @@ impl Ceilings {
         }
     }
 
-    /// The least seconds that `work` can take. Integer multiplies outrun f32 ones, hence the factors.
+    /// The least seconds that `work` can take. Integer multiplies outrun f32 ones, hence the
+    /// factors.
     pub fn floor(self, work: Work, precision: Precision) -> f64 {
         let peak = self.tiles.unwrap_or(
             self.float

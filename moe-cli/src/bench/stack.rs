@@ -11,7 +11,8 @@ use std::collections::BTreeSet;
 
 /// Bytes of weights in rotation, at least and at most.
 const ROTATION: [usize; 2] = [1 << 30, 6 << 30];
-/// Distinct experts that are generated. Each expert of a layer is a copy of one of them, in memory of its own.
+/// Distinct experts that are generated. Each expert of a layer is a copy of one of them, in memory
+/// of its own.
 const DISTINCT: usize = 3;
 /// Tokens of a call that are compared with the reference.
 const CHECKED: usize = 4;

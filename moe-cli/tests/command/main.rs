@@ -50,7 +50,8 @@ impl Case {
         }
     }
 
-    /// The exit code, stdout and stderr, without a hub and, unless `roomy`, with 1 GiB of address space.
+    /// The exit code, stdout and stderr, without a hub and, unless `roomy`, with 1 GiB of address
+    /// space.
     fn moe(&self, arguments: &str, roomy: bool) -> (i32, String, String) {
         self.moe_under(
             if roomy { "--core=0" } else { "--as=1073741824" },

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-/// Cuts `count` into the fewest runs of at most `most`, as evenly as possible. Longer runs come first.
+/// Cuts `count` into the fewest runs of at most `most`, as evenly as possible. Longer runs come
+/// first.
 #[inline(always)]
 pub fn even_runs(count: usize, most: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
     let runs = count.div_ceil(most);

@@ -64,7 +64,8 @@ impl Cursor {
         if is_past_block {
             *self = Self::at_block(layout, self.codes);
         } else {
-            // The hint keeps this a branch, which is predicted, rather than several conditional moves.
+            // The hint keeps this a branch, which is predicted, rather than several conditional
+            // moves.
             std::hint::cold_path();
         }
         is_past_block

@@ -1,7 +1,8 @@
 //! How kernels decode a format's blocks.
 //!
-//! A decoder is safe code on vectors of 16 lanes, one lane for each row of a panel. Every method must
-//! be `#[inline(always)]`. Kernels call it with `column % 8` constant, so tests on that cost nothing.
+//! A decoder is safe code on vectors of 16 lanes, one lane for each row of a panel. Every method
+//! must be `#[inline(always)]`. Kernels call it with `column % 8` constant, so tests on that cost
+//! nothing.
 
 use super::STEP;
 use crate::simd::math::{ROUNDER, power_of_two};
@@ -20,7 +21,8 @@ pub enum Block {
         /// Bytes for all 16 rows.
         header_bytes: usize,
     },
-    /// Set by each matrix's [`Layout`](super::Layout), as where a checkpoint chooses its group size.
+    /// Set by each matrix's [`Layout`](super::Layout), as where a checkpoint chooses its group
+    /// size.
     PerMatrix {
         /// About how many bytes of header go with a step. It only paces prefetching.
         header_bytes_per_step: usize,
@@ -30,8 +32,9 @@ pub enum Block {
 /// One step of a panel: the codes of 32 columns of 16 rows, with the header of their block.
 #[derive(Clone, Copy)]
 pub struct Step<'a> {
-    /// The header of the block, and then its first step. The compiler knows the step's length, so it
-    /// drops the bounds checks of reads at the header's start. Their branches would reorder a kernel.
+    /// The header of the block, and then its first step. The compiler knows the step's length, so
+    /// it drops the bounds checks of reads at the header's start. Their branches would reorder a
+    /// kernel.
     pub(super) block: &'a [u8],
     /// Bytes in the header of the block.
     pub header_len: usize,
@@ -39,7 +42,8 @@ pub struct Step<'a> {
     pub codes: &'a [u8],
     /// How many steps of the block come before this one.
     pub index: usize,
-    /// A number that the format's storage has chosen for the whole matrix, such as a type of scales.
+    /// A number that the format's storage has chosen for the whole matrix, such as a type of
+    /// scales.
     pub variant: u8,
 }
 
@@ -95,8 +99,8 @@ impl<S: Simd> Group<S> {
     }
 }
 
-/// The packed blocks of one format. With [`Self::value`] alone it runs on every instruction set; all
-/// else makes it faster.
+/// The packed blocks of one format. With [`Self::value`] alone it runs on every instruction set;
+/// all else makes it faster.
 ///
 /// So that every instruction set packs the same bytes, a decoder must not round in `mul_add`, which
 /// is fused on only some of them.
@@ -107,8 +111,9 @@ pub trait Format: 'static {
     const STEP_BYTES: usize;
     /// Columns that share what [`Self::group`] gives: 8, 16, 32 or [`WHOLE_BLOCK`].
     const GROUP: usize = WHOLE_BLOCK;
-    /// Whether each eight columns have a quarter of a step's bytes, all arranged alike. A kernel may then
-    /// give [`Self::value`] just that quarter, with a column below 8, which makes its loop shorter.
+    /// Whether each eight columns have a quarter of a step's bytes, all arranged alike. A kernel
+    /// may then give [`Self::value`] just that quarter, with a column below 8, which makes its loop
+    /// shorter.
     const HAS_EQUAL_QUARTERS: bool = false;
     /// Whether groups have a minimum.
     const HAS_MINIMUM: bool = false;
@@ -124,7 +129,8 @@ pub trait Format: 'static {
     /// then read them as they are.
     const PLAIN_BF16: bool = false;
 
-    /// The values in one of the step's 32 columns, as f32. Without [`Self::group`], they are the weights.
+    /// The values in one of the step's 32 columns, as f32. Without [`Self::group`], they are the
+    /// weights.
     fn value<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V;
 
     /// The group that `column` of the step is in. Kernels then scale sums rather than weights.
@@ -166,7 +172,8 @@ fn rounded<S: Simd, F: Format + ?Sized>(s: S, value: S::V, group: &Group<S>) -> 
 pub trait ByteFormat: Format {
     /// [`Self::unsigned`] gives `value · UNSIGNED_SCALE + offset`.
     const UNSIGNED_SCALE: f32 = 1.0;
-    /// The largest byte that [`Self::unsigned`] gives. It decides how long sums can stay in 16 bits.
+    /// The largest byte that [`Self::unsigned`] gives. It decides how long sums can stay in 16
+    /// bits.
     const LARGEST_UNSIGNED: usize;
     /// [`Self::signed`] gives values times `2^SIGNED_SHIFT`.
     const SIGNED_SHIFT: i32 = 0;

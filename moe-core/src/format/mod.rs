@@ -1,8 +1,9 @@
 //! What a backend implements: a block's bytes, how to pack it, and how to decode it.
 //!
-//! A format is a [`Format`], which decodes packed blocks, and a [`Storage`], which makes them from a
-//! checkpoint's tensors. Two kinds of storage are ready made: [`BlockFormat`] for checkpoints that hold
-//! whole blocks, and [`GroupedMatrix`] for those that hold codes and scales in tensors of their own.
+//! A format is a [`Format`], which decodes packed blocks, and a [`Storage`], which makes them from
+//! a checkpoint's tensors. Two kinds of storage are ready made: [`BlockFormat`] for checkpoints
+//! that hold whole blocks, and [`GroupedMatrix`] for those that hold codes and scales in tensors of
+//! their own.
 
 mod blocks;
 mod cursor;

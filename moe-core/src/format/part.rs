@@ -37,7 +37,8 @@ impl ColumnOrder {
     }
 }
 
-/// Maps packed rows or columns to stored ones: through `range`, then `order`, then `first + step · _`.
+/// Maps packed rows or columns to stored ones: through `range`, then `order`, then
+/// `first + step · _`.
 #[derive(Clone, Debug)]
 pub struct IndexMap {
     pub(crate) range: Range<usize>,

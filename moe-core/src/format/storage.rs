@@ -25,8 +25,8 @@ pub trait Storage: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Writes every byte of every block of `panels`, which hold the part's rows from `first_row` on.
-    /// Rows of padding must decode to zero, and columns of padding to anything finite.
+    /// Writes every byte of every block of `panels`, which hold the part's rows from `first_row`
+    /// on. Rows of padding must decode to zero, and columns of padding to anything finite.
     fn pack(
         &self,
         isa: Isa,

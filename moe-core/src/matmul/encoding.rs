@@ -4,8 +4,8 @@
 //! record = head (64 bytes), values, list of outliers
 //! ```
 //!
-//! Integers cannot carry a channel that is hundreds of times its neighbours. Such outliers are zeroed
-//! in the values and listed apart, to be multiplied in f32.
+//! Integers cannot carry a channel that is hundreds of times its neighbours. Such outliers are
+//! zeroed in the values and listed apart, to be multiplied in f32.
 
 use crate::base::FloatSlice;
 use crate::format::{ColumnOrder, STEP};
@@ -15,8 +15,8 @@ use bytemuck::{Pod, Zeroable};
 
 /// Columns that the i16 kernel sums in 32 bits.
 pub(super) const I16_RUN: usize = 512;
-/// The greatest L2 norm of such a run, in weights and in activations. By Cauchy-Schwarz their product
-/// fits an i32.
+/// The greatest L2 norm of such a run, in weights and in activations. By Cauchy-Schwarz their
+/// product fits an i32.
 pub(super) const I16_NORM: f32 = 46_000.0;
 /// The greatest single i16.
 pub(super) const I16_PEAK: f32 = 32_000.0;
@@ -233,7 +233,8 @@ impl Routine for Encode<'_> {
                 largest = peak(s, values);
             }
         }
-        // Dividing by a power of two brings the peak near 1, exactly, so nothing below can overflow.
+        // Dividing by a power of two brings the peak near 1, exactly, so nothing below can
+        // overflow.
         let exponent = ((largest.to_bits() >> 23) as i32 - 127).clamp(-126, 126);
         let unit = power_of_two(-exponent);
         let scale = power_of_two(exponent);

@@ -1,7 +1,7 @@
 //! A packed matrix times some tokens: encodings, kernels, and the choice among them.
 //!
-//! A [`Backend`] turns a projection into a [`Source`]. A [`MatrixPlan`] sizes and packs some of that,
-//! and gives a [`PackedMatrix`].
+//! A [`Backend`] turns a projection into a [`Source`]. A [`MatrixPlan`] sizes and packs some of
+//! that, and gives a [`PackedMatrix`].
 
 mod call;
 mod encoding;

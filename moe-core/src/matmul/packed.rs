@@ -74,7 +74,8 @@ pub(super) struct Origin {
     pub forms: Arc<[(Role, StoredForm)]>,
 }
 
-/// Weights in the packed layout of their format. It refers to none of the tensors that they came from.
+/// Weights in the packed layout of their format. It refers to none of the tensors that they came
+/// from.
 #[derive(Clone)]
 pub struct PackedMatrix<'m> {
     pub(crate) form: MatrixForm,
@@ -121,8 +122,8 @@ impl<'m> PackedMatrix<'m> {
         self.memory.bytes()
     }
 
-    /// Some rows, on the same memory, such as gate or up of a matrix that holds both. They must start
-    /// at a multiple of 32, and end at one or with the matrix.
+    /// Some rows, on the same memory, such as gate or up of a matrix that holds both. They must
+    /// start at a multiple of 32, and end at one or with the matrix.
     pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
         let outputs = self.form.outputs;
         let is_edge = |row: usize| row == outputs || (row < outputs && row.is_multiple_of(STRIP));
@@ -162,8 +163,9 @@ impl<'m> PackedMatrix<'m> {
         forms.find(|(own, _)| *own == role).map(|(_, form)| form)
     }
 
-    /// Writes the codes, scales or zero points into a row-major tensor of the type and shape that the
-    /// checkpoint had. Bits that held no value of this matrix, such as padding, are left as they are.
+    /// Writes the codes, scales or zero points into a row-major tensor of the type and shape that
+    /// the checkpoint had. Bits that held no value of this matrix, such as padding, are left as
+    /// they are.
     pub fn unpack(&self, role: Role, tensor: &mut [u8]) -> Result<()> {
         let Some(origin) = &self.origin else {
             return Err(Error::unsupported(

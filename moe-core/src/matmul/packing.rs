@@ -10,10 +10,12 @@ use crate::sys::{Threads, with_default_float_mode};
 
 /// Bytes of stored weights in a task, which each thread holds beside the packed ones.
 const TASK_BYTES: usize = 1 << 20;
-/// The same where a task reads a stretch of each column, which would otherwise be too short for a read.
+/// The same where a task reads a stretch of each column, which would otherwise be too short for a
+/// read.
 const COLUMN_MAJOR_TASK_BYTES: usize = 8 << 20;
 
-/// Runs the cheap checks of each source, so that a bad scale need not wait for the weights before it.
+/// Runs the cheap checks of each source, so that a bad scale need not wait for the weights before
+/// it.
 pub fn check_sources(threads: &Threads, sources: &[&CheckedSource]) -> Result<()> {
     threads.map_in_turns(sources, |source| {
         source.stored.storage.check(&source.stored.views)

@@ -1,8 +1,8 @@
 //! One packed matrix times any number of tokens, on all threads.
 //!
-//! A batch is cut into chunks. Each is encoded in one phase, and multiplied in the next, where a task
-//! is a block of tokens by a run of strips. Blocks and kernels follow from the batch alone, so the
-//! bits are the same on any number of threads.
+//! A batch is cut into chunks. Each is encoded in one phase, and multiplied in the next, where a
+//! task is a block of tokens by a run of strips. Blocks and kernels follow from the batch alone, so
+//! the bits are the same on any number of threads.
 #![allow(unsafe_code)]
 
 use super::{
@@ -77,8 +77,8 @@ impl MatrixForm {
     }
 }
 
-/// The tasks of a chunk's second phase, in order of part, then of tokens, then of strips. So a worker
-/// stays in one part's memory, and keeps its tokens in cache while the weights stream past.
+/// The tasks of a chunk's second phase, in order of part, then of tokens, then of strips. So a
+/// worker stays in one part's memory, and keeps its tokens in cache while the weights stream past.
 struct Tasks {
     tokens: usize,
     token_blocks: usize,
@@ -137,7 +137,8 @@ impl Tasks {
 }
 
 impl PackedMatrix<'_> {
-    /// Overwrites `output`, `[T, outputs]`, with `input`, `[T, inputs]`, times the matrix, plus any bias.
+    /// Overwrites `output`, `[T, outputs]`, with `input`, `[T, inputs]`, times the matrix, plus any
+    /// bias.
     pub fn multiply(
         &self,
         threads: &Threads,

@@ -1,5 +1,5 @@
-//! A format's kernel table. A backend builds one for each of its formats, which compiles the kernels
-//! in its own crate, for every target whose tuning record lists their method.
+//! A format's kernel table. A backend builds one for each of its formats, which compiles the
+//! kernels in its own crate, for every target whose tuning record lists their method.
 #![allow(unsafe_code)]
 
 use super::call::Call;
@@ -157,7 +157,8 @@ impl<F: ByteFormat> TableBuilder<F> {
         self
     }
 
-    /// Adds them on the targets with faster look-ups too, where [`ByteFormat::unsigned`] uses a table.
+    /// Adds them on the targets with faster look-ups too, where [`ByteFormat::unsigned`] uses a
+    /// table.
     pub fn looked_up(mut self) -> Self {
         const { assert!(F::GROUP >= 16, "smaller groups are faster in f32") };
         visit_targets(&mut Bytes::<F, true>(&mut self));

@@ -5,8 +5,9 @@ use std::str::FromStr;
 
 /// Turns an expert's gate value `a` and up value `u` into the input of its down projection.
 ///
-/// It parses from an exact name in any letter case: `silu`, `clamped_swiglu`, `swigluoai`, `swiglustep`, `gelu`,
-/// `gelu_tanh`, `relu2_no_mul` or `situ`. Parameters then take the values given below.
+/// It parses from an exact name in any letter case: `silu`, `clamped_swiglu`, `swigluoai`,
+/// `swiglustep`, `gelu`, `gelu_tanh`, `relu2_no_mul` or `situ`. Parameters then take the values
+/// given below.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub enum Activation {

@@ -35,8 +35,8 @@ impl<'m> Assembly<'m> {
         })
     }
 
-    /// Adds a matrix, which will run on the plan's instruction set and precision. One of an expert that
-    /// no id runs is left out.
+    /// Adds a matrix, which will run on the plan's instruction set and precision. One of an expert
+    /// that no id runs is left out.
     pub fn insert(&mut self, expert: usize, place: Place, matrix: PackedMatrix<'m>) -> Result<()> {
         let config = &self.plan.config;
         let name = format!("{place:?} of expert {expert}");

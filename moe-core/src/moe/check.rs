@@ -1,5 +1,5 @@
-//! The second stage of building a layer: the backend checks every projection, and each expert is cut
-//! into parts. That fixes the place of every packed byte.
+//! The second stage of building a layer: the backend checks every projection, and each expert is
+//! cut into parts. That fixes the place of every packed byte.
 
 use super::expert::{Expert, Slice};
 use super::layout::LayerLayout;
@@ -121,7 +121,8 @@ impl<'a> Checker<'_, 'a> {
         let all_columns = down.columns();
         let mut slices = Vec::new();
         for range in cut(all_columns.range.len(), unit, self.plan.options.parts) {
-            // The rows of gate and up take the order of down's columns, so activations need no reordering.
+            // The rows of gate and up take the order of down's columns, so activations need no
+            // reordering.
             let inner = IndexMap {
                 range,
                 ..all_columns.clone()

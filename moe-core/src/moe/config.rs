@@ -1,4 +1,5 @@
-//! The first stage of building a layer: its shape and options, checked without looking at any weight.
+//! The first stage of building a layer: its shape and options, checked without looking at any
+//! weight.
 
 use super::options::Resolved;
 use super::{Activation, Options};
@@ -21,7 +22,8 @@ pub struct Config {
 }
 
 impl Config {
-    /// `experts` experts of which each token uses `top_k`, with hidden size H and width I. The activation is SiLU.
+    /// `experts` experts of which each token uses `top_k`, with hidden size H and width I. The
+    /// activation is SiLU.
     pub fn new(experts: usize, top_k: usize, hidden: usize, width: usize) -> Self {
         Self {
             experts,
@@ -42,7 +44,8 @@ impl Config {
         Self { activation, ..self }
     }
 
-    /// Before the activation, caps gate values at `limit`, and up values at `±limit`, as vLLM's fused call can.
+    /// Before the activation, caps gate values at `limit`, and up values at `±limit`, as vLLM's
+    /// fused call can.
     #[doc(hidden)]
     pub fn clamp(self, limit: f32) -> Self {
         Self {
@@ -59,7 +62,8 @@ impl Config {
         }
     }
 
-    /// Makes id `i` run expert `map[i]` of the weights, or nothing for `None`. Only the experts named are loaded.
+    /// Makes id `i` run expert `map[i]` of the weights, or nothing for `None`. Only the experts
+    /// named are loaded.
     pub fn expert_map(self, map: impl IntoIterator<Item = Option<usize>>) -> Self {
         Self {
             map: Some(map.into_iter().take(limits::EXPERTS + 1).collect()),

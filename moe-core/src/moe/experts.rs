@@ -19,7 +19,8 @@ pub struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    /// Hidden states `[T, H]`, with expert ids and routing weights `[T, k]`. An id of -1 adds nothing.
+    /// Hidden states `[T, H]`, with expert ids and routing weights `[T, k]`. An id of -1 adds
+    /// nothing.
     pub fn new<T: Float>(hidden: &'a [T], ids: &'a [i32], weights: &'a [f32]) -> Self {
         Self::erased(FloatSlice::new(hidden), ids, weights)
     }
@@ -73,7 +74,8 @@ pub struct Experts {
 impl Experts {
     /// Overwrites `output`, `[T, H]`, with each token's weighted sum of its experts.
     ///
-    /// On one instruction set and number of parts, the same call gives the same bits with any number of threads.
+    /// On one instruction set and number of parts, the same call gives the same bits with any
+    /// number of threads.
     pub fn forward<T: Float>(
         &self,
         workspace: &mut Workspace,
@@ -150,7 +152,8 @@ impl Experts {
         self.weight_error
     }
 
-    /// What the cache did: a line for each hit, each migration, each miss with its reason, and each file that could not be saved.
+    /// What the cache did: a line for each hit, each migration, each miss with its reason, and each
+    /// file that could not be saved.
     pub fn cache_notes(&self) -> &[String] {
         &self.cache.notes
     }

@@ -10,7 +10,8 @@ use crate::base::{Error, FloatSliceMut, Result, even_runs};
 use crate::matmul::{PackedMatrix, TOKENS_PER_ENCODING_TASK, Workspace};
 use crate::sys::Buffer;
 
-/// Experts whose packed matrices may lie in borrowed memory. [`Experts`](super::Experts) owns its own.
+/// Experts whose packed matrices may lie in borrowed memory. [`Experts`](super::Experts) owns its
+/// own.
 pub struct ExpertSet<'m> {
     pub(super) plan: Plan,
     pub(super) layout: LayerLayout,

@@ -68,7 +68,8 @@ impl CheckedLinear<'_> {
             .scratch_bytes(tokens, self.options.threads.count())
     }
 
-    /// Packs the weights, or takes them from the cache. It refuses at once if they would not fit in memory.
+    /// Packs the weights, or takes them from the cache. It refuses at once if they would not fit in
+    /// memory.
     pub fn load(self) -> Result<Linear> {
         let plan = &self.plan;
         let threads = &self.options.threads;
@@ -110,8 +111,8 @@ impl CheckedLinear<'_> {
     }
 }
 
-/// A dense layer, `y = x·Wᵀ + bias`, in any format and within the error budget of its options. Any number
-/// of threads may share it. [`LinearConfig`] builds one.
+/// A dense layer, `y = x·Wᵀ + bias`, in any format and within the error budget of its options. Any
+/// number of threads may share it. [`LinearConfig`] builds one.
 pub struct Linear {
     matrix: PackedMatrix<'static>,
     options: Resolved,

@@ -1,4 +1,5 @@
-//! The last stage of building a layer: allocating its weights, and packing them or reading the cache.
+//! The last stage of building a layer: allocating its weights, and packing them or reading the
+//! cache.
 
 use super::cache::{Cache, Report};
 use super::expert::{Expert, Slice};
@@ -47,7 +48,8 @@ impl Checked<'_> {
         tensors.map(|tensor| tensor.byte_count()).sum()
     }
 
-    /// Bytes of [`Workspace`](crate::Workspace) that a batch of `tokens` needs. It stops growing at a few thousand.
+    /// Bytes of [`Workspace`](crate::Workspace) that a batch of `tokens` needs. It stops growing at
+    /// a few thousand.
     pub fn scratch_bytes(&self, tokens: usize) -> usize {
         Scratch::new(&self.layout, tokens, self.plan.options.threads.count()).bytes()
     }
@@ -64,13 +66,14 @@ impl Checked<'_> {
         names
     }
 
-    /// Packs the weights, or takes them from the cache. It refuses at once if they would not fit in memory.
+    /// Packs the weights, or takes them from the cache. It refuses at once if they would not fit in
+    /// memory.
     pub fn load(self) -> Result<Experts> {
         self.load_with(&|_| {})
     }
 
-    /// As [`Self::load`], calling `progress` with the packed bytes done so far. The threads are free
-    /// meanwhile, so it may run other layers. If it panics, loading fails.
+    /// As [`Self::load`], calling `progress` with the packed bytes done so far. The threads are
+    /// free meanwhile, so it may run other layers. If it panics, loading fails.
     pub fn load_with(self, progress: &(dyn Fn(usize) + Sync)) -> Result<Experts> {
         let options = &self.plan.options;
         let threads = &options.threads;

@@ -1,7 +1,7 @@
 //! Layers: their config, the stages of loading, the cache, and the schedule of a call.
 //!
-//! `config`, `check` and `load` are the three stages. `forward` runs a call: `schedule` cuts it into
-//! tasks, `scratch` sizes their memory, and `phases` has what they do.
+//! `config`, `check` and `load` are the three stages. `forward` runs a call: `schedule` cuts it
+//! into tasks, `scratch` sizes their memory, and `phases` has what they do.
 
 mod activation;
 mod assembly;

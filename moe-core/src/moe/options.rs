@@ -18,7 +18,8 @@ pub struct Options {
 }
 
 impl Options {
-    /// The best instruction set, accurate results, the default threads, a part for each NUMA node, and no cache.
+    /// The best instruction set, accurate results, the default threads, a part for each NUMA node,
+    /// and no cache.
     pub fn new() -> Self {
         Self::default()
     }
@@ -101,7 +102,8 @@ impl Resolved {
         Ok(KernelChoice::new(self.isa, self.precision)?.force(self.forced))
     }
 
-    /// The same instruction set and threads, for a small matrix whose products are not to be rounded.
+    /// The same instruction set and threads, for a small matrix whose products are not to be
+    /// rounded.
     pub fn in_f32(&self) -> Options {
         let options = Options::new()
             .isa(self.isa)

@@ -1,6 +1,7 @@
 //! What the tasks of a call's three phases do: encode the tokens, run gate and up, run down.
 //!
-//! A barrier separates the phases. Within one, tasks write the disjoint bytes that the schedule gives them.
+//! A barrier separates the phases. Within one, tasks write the disjoint bytes that the schedule
+//! gives them.
 #![allow(unsafe_code)]
 
 use super::ExpertSet;
@@ -74,7 +75,8 @@ impl<'a> Phases<'a> {
         })?;
         threads.tasks(queues, schedule.up_tasks(), |worker, task, next| {
             let task = schedule.up_task(task).expect("a counted task");
-            // SAFETY: `tasks` runs each task once, one at a time on each worker, and encoding has ended.
+            // SAFETY: `tasks` runs each task once, one at a time on each worker, and encoding has
+            // ended.
             unsafe { self.up(self.scratch_of(worker), &task, schedule.up_task(next)) }
         })?;
         threads.tasks(queues, schedule.down_tasks(), |worker, task, next| {
@@ -142,7 +144,8 @@ impl<'a> Phases<'a> {
         }
     }
 
-    /// Multiplies a job's hidden states by the task's strips of gate or up. `next` is to be prefetched.
+    /// Multiplies a job's hidden states by the task's strips of gate or up. `next` is to be
+    /// prefetched.
     ///
     /// # Safety
     /// Encoding must have ended.
@@ -157,7 +160,8 @@ impl<'a> Phases<'a> {
         let tokens = task.job.tokens;
         let encoding = matrix.encoding(tokens);
         let pitch = task.strips.len() * STRIP;
-        // A matrix with an order of its own shares no records, so each task makes them, a few at a time.
+        // A matrix with an order of its own shares no records, so each task makes them, a few at a
+        // time.
         let is_reordered = matrix.form.order.is_some();
         let at_once = if is_reordered {
             REORDERED_TOKENS
@@ -199,7 +203,8 @@ impl<'a> Phases<'a> {
         first.strips(&task.strips).as_ptr()
     }
 
-    /// Runs gate, up and the activation. The last task of a job and part encodes the result for down.
+    /// Runs gate, up and the activation. The last task of a job and part encodes the result for
+    /// down.
     ///
     /// # Safety
     /// Encoding must have ended, and only other up tasks may run meanwhile.
@@ -306,7 +311,8 @@ impl<'a> Phases<'a> {
             .filter_map(move |job| Some((job, &self.slice(job, part)?.down)))
     }
 
-    /// Sums down's products over a run of jobs. The last task for some strips writes them to the output.
+    /// Sums down's products over a run of jobs. The last task for some strips writes them to the
+    /// output.
     ///
     /// # Safety
     /// Up must have ended, and only other down tasks may run meanwhile.
@@ -366,7 +372,8 @@ impl<'a> Phases<'a> {
             }
         }
         if self.schedule.finish_down(task) {
-            // SAFETY: every other task with these strips has finished, and `sums` is not used again.
+            // SAFETY: every other task with these strips has finished, and `sums` is not used
+            // again.
             unsafe { self.write_output(&task.strips) };
         }
     }

@@ -1,5 +1,5 @@
-//! The sizes of a call's scratch. They depend on the size of the batch, but not on how it is routed or
-//! how many experts there are.
+//! The sizes of a call's scratch. They depend on the size of the batch, but not on how it is routed
+//! or how many experts there are.
 
 use super::layout::LayerLayout;
 use super::schedule::{self, TableLengths};

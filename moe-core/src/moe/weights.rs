@@ -90,8 +90,8 @@ impl<'a> Mlp<'a> {
 pub(super) enum Routed<'a> {
     Stacked(Box<Mlp<'a>>),
     PerExpert(Box<dyn Fn(usize) -> Result<Mlp<'a>> + Send + Sync + 'a>),
-    /// See [`Checkpoint::experts`]. The tensors are looked up only once the backend is known, since it
-    /// may add to the table of conventions.
+    /// See [`Checkpoint::experts`]. The tensors are looked up only once the backend is known, since
+    /// it may add to the table of conventions.
     Named {
         checkpoint: &'a Checkpoint,
         prefix: String,

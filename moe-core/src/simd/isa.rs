@@ -36,7 +36,8 @@ const NAMES: [(&str, Isa); 6] = [
 const PREFERRED: [Isa; 4] = [Isa::Amx, Isa::Avx512, Isa::AvxVnni, Isa::Avx2];
 
 impl Isa {
-    /// The set that will run: the best available for [`Isa::Auto`], otherwise `self` or the reason why it cannot.
+    /// The set that will run: the best available for [`Isa::Auto`], otherwise `self` or the reason
+    /// why it cannot.
     pub fn resolve(self) -> Result<Self> {
         if self == Self::Auto {
             let available = PREFERRED

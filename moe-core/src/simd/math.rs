@@ -68,7 +68,8 @@ pub fn tanh<S: Simd>(s: S, x: S::V) -> S::V {
     s.select_greater_i32(s.abs(x), s.splat(0.2), far, near)
 }
 
-/// The standard normal distribution function, by formula 7.1.26 of Abramowitz and Stegun (absolute error 1e-7).
+/// The standard normal distribution function, by formula 7.1.26 of Abramowitz and Stegun (absolute
+/// error 1e-7).
 #[inline(always)]
 pub fn normal_cdf<S: Simd>(s: S, x: S::V) -> S::V {
     let (one, z) = (s.splat(1.0), s.mul(s.abs(x), s.splat(FRAC_1_SQRT_2)));

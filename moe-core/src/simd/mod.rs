@@ -1,10 +1,13 @@
-//! Instruction sets, their primitives, and a record of tile shapes and switch points for each target.
+//! Instruction sets, their primitives, and a record of tile shapes and switch points for each
+//! target.
 //!
-//! A vector always has 16 lanes of 32 bits: one register on AVX-512, two on AVX2, an array elsewhere.
-//! So packed weights, decoders and kernels are the same on all of them, and only tile shapes differ.
+//! A vector always has 16 lanes of 32 bits: one register on AVX-512, two on AVX2, an array
+//! elsewhere. So packed weights, decoders and kernels are the same on all of them, and only tile
+//! shapes differ.
 //!
-//! CPU features follow inlining, not calls. Everything between [`Simd::enter`] and a primitive must be
-//! `#[inline(always)]`, and must use plain loops rather than closures. `cargo xtask asm` catches a miss.
+//! CPU features follow inlining, not calls. Everything between [`Simd::enter`] and a primitive must
+//! be `#[inline(always)]`, and must use plain loops rather than closures. `cargo xtask asm` catches
+//! a miss.
 #![allow(unsafe_code)]
 
 mod convert;

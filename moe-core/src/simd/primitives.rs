@@ -12,7 +12,8 @@ pub const ZERO_BYTE: u8 = 0x80;
 
 /// A proof that the CPU has an instruction set, and the operations on its vectors.
 ///
-/// Vectors are untyped. Operations without a suffix treat lanes as `f32`; the others say what they see.
+/// Vectors are untyped. Operations without a suffix treat lanes as `f32`; the others say what they
+/// see.
 #[allow(missing_docs)]
 pub trait Simd: Copy + Send + Sync + 'static {
     type V: Copy;
@@ -37,7 +38,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
             .map(|()| unsafe { Self::assume() })
     }
 
-    /// Calls `body`, which must be `#[inline(always)]`, in a function of its own with the features turned on.
+    /// Calls `body`, which must be `#[inline(always)]`, in a function of its own with the features
+    /// turned on.
     fn enter<R>(self, body: impl FnOnce() -> R) -> R;
 
     fn splat_bits(self, bits: u32) -> Self::V;
@@ -104,8 +106,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// A sum from [`Self::dot_bytes`] as i32 lanes, times `2^shift`.
     fn finish_dot_bytes(self, sum: Self::V, shift: u32) -> Self::V;
 
-    /// Gives `v` back, but makes the compiler have it in a register by this point of the program. With
-    /// few registers it otherwise works ahead, and then keeps a kernel's sums in memory.
+    /// Gives `v` back, but makes the compiler have it in a register by this point of the program.
+    /// With few registers it otherwise works ahead, and then keeps a kernel's sums in memory.
     #[inline(always)]
     fn anchor(self, v: Self::V) -> Self::V {
         v
@@ -186,7 +188,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.add_i32(self.add_i32(v, self.splat_bits(0x7fff)), odd)
     }
 
-    /// The nearest bf16 of each lane of `low` and `high`, as pairs. Ties go away from zero, which takes fewer steps.
+    /// The nearest bf16 of each lane of `low` and `high`, as pairs. Ties go away from zero, which
+    /// takes fewer steps.
     #[inline(always)]
     fn pack_bf16(self, low: Self::V, high: Self::V) -> Self::V {
         let half = self.splat_bits(0x8000);

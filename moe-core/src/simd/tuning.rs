@@ -1,4 +1,5 @@
-//! One record for each target: the methods that it runs, their tile shapes, and their switch points.
+//! One record for each target: the methods that it runs, their tile shapes, and their switch
+//! points.
 //!
 //! A *tile* is the tokens by panels whose sums a kernel keeps in registers. Its shape follows from
 //! the count of registers. The switch points of AVX2 and AVX-512 were measured on Zen 4 with

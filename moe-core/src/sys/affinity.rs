@@ -22,7 +22,8 @@ pub fn allowed() -> Vec<usize> {
     (0..std::thread::available_parallelism().map_or(1, usize::from)).collect()
 }
 
-/// Keeps the calling thread on `cpus`. If the system refuses, the thread keeps the mask that it has.
+/// Keeps the calling thread on `cpus`. If the system refuses, the thread keeps the mask that it
+/// has.
 pub fn confine(cpus: &[usize]) {
     #[cfg(target_os = "linux")]
     {

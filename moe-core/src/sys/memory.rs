@@ -19,7 +19,8 @@ fn out_of_memory(bytes: usize, cause: impl Display) -> Error {
     )
 }
 
-/// Makes room for `count` more values, with an error where `Vec` would abort or the system would kill the process.
+/// Makes room for `count` more values, with an error where `Vec` would abort or the system would
+/// kill the process.
 ///
 /// The error names `subject`, the file or tensor that the values are for.
 pub fn reserve<T>(values: &mut Vec<T>, count: usize, subject: impl Display) -> Result<()> {
@@ -42,7 +43,8 @@ pub fn take<'a, T: bytemuck::Pod>(bytes: &mut &'a mut [u8], len: usize) -> &'a m
     bytemuck::cast_slice_mut(taken)
 }
 
-/// Zeroed bytes that end at a guard page, so an overrun faults. The start is as aligned as the length.
+/// Zeroed bytes that end at a guard page, so an overrun faults. The start is as aligned as the
+/// length.
 ///
 /// They come straight from the system: dropping a layer gives its memory back.
 #[derive(Default)]
@@ -99,7 +101,8 @@ impl Buffer {
             mask[node / 64] = 1 << (node % 64);
             let start = (self.range.start + bytes.start) / PAGE * PAGE;
             let pages = &map[start..self.range.start + bytes.end];
-            // SAFETY: this sets a policy on our own mapping, and reads no more bits than `mask` has.
+            // SAFETY: this sets a policy on our own mapping, and reads no more bits than `mask`
+            // has.
             unsafe {
                 libc::syscall(
                     libc::SYS_mbind,

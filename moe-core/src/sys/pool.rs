@@ -53,8 +53,8 @@ impl Pool {
     }
 }
 
-// SAFETY: the caller is worker 0, each thread has one other number, and `Protocol::broadcast` returns
-// or unwinds only once all of them have left.
+// SAFETY: the caller is worker 0, each thread has one other number, and `Protocol::broadcast`
+// returns or unwinds only once all of them have left.
 unsafe impl Executor for Pool {
     fn count(&self) -> usize {
         self.count

@@ -1,9 +1,11 @@
 //! How a caller hands work to the pool's threads. `tests/pool_model.rs` checks it with loom.
 //!
 //! The caller *opens* a broadcast, does its own share, *closes* it, and waits for the workers that
-//! joined in between. So a worker that is asleep or without a CPU delays nobody unless it has joined.
+//! joined in between. So a worker that is asleep or without a CPU delays nobody unless it has
+//! joined.
 //!
-//! All state is in one word that only read-modify-writes change, which puts any two events in order.
+//! All state is in one word that only read-modify-writes change, which puts any two events in
+//! order.
 #![allow(unsafe_code)]
 
 use super::sync::{AtomicPtr, AtomicU64, Condvar, Idle, Mutex, poll};
@@ -122,7 +124,8 @@ impl Protocol {
         while !poll(is_new) {
             let others_work = self.state.load(Relaxed) & (OPEN | ALL_JOINED) != 0;
             if idle.should_sleep(others_work) {
-                // Either the next announcement sees this sleeper, or `is_new` sees the announcement.
+                // Either the next announcement sees this sleeper, or `is_new` sees the
+                // announcement.
                 self.state.fetch_add(SLEEPER, AcqRel);
                 let mut lock = self
                     .sleep_lock

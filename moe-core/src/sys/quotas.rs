@@ -5,7 +5,8 @@ use crate::base::{Error, ErrorKind, Result, Size};
 use std::path::{Path, PathBuf};
 
 impl Machine {
-    /// The threads that leave most of a limited address space free. glibc reserves 64 MiB of it for each.
+    /// The threads that leave most of a limited address space free. glibc reserves 64 MiB of it for
+    /// each.
     pub(super) fn room_for_threads(&self) -> Option<usize> {
         self.address_space()
             .map(|room| 1 + (room / (256 << 20)) as usize)

@@ -16,8 +16,8 @@ pub type Work<'a> = dyn Fn(usize) + Sync + 'a;
 /// Something that lends threads.
 ///
 /// # Safety
-/// `broadcast` must call `work` at least once with a number below `workers`, never twice at once with the same number,
-/// and must return only when every call has.
+/// `broadcast` must call `work` at least once with a number below `workers`, never twice at once
+/// with the same number, and must return only when every call has.
 #[allow(unsafe_code)]
 pub unsafe trait Executor: Send + Sync {
     /// How many threads it has.
@@ -29,8 +29,8 @@ pub unsafe trait Executor: Send + Sync {
 
 /// A handle to a set of threads. Clones share them, and the caller of a layer always works too.
 ///
-/// The default is one pool for the whole process, with a thread for each core that the affinity mask and any cgroup
-/// quota allow.
+/// The default is one pool for the whole process, with a thread for each core that the affinity
+/// mask and any cgroup quota allow.
 #[derive(Clone)]
 pub struct Threads {
     executor: Arc<dyn Executor>,
@@ -38,7 +38,8 @@ pub struct Threads {
 }
 
 impl Threads {
-    /// Starts a pool of `count` threads, the caller included. They sleep when idle, and end with the last handle.
+    /// Starts a pool of `count` threads, the caller included. They sleep when idle, and end with
+    /// the last handle.
     pub fn new(count: usize) -> Result<Self> {
         Self::on(Machine::host(), count)
     }
@@ -142,8 +143,8 @@ impl Threads {
 
     /// As [`Self::each`] for long work, which takes turns with the pool's other callers.
     ///
-    /// `report` gets each turn's items once they are done. It runs while the pool is free, so it may
-    /// be a user's code, and may use the pool itself.
+    /// `report` gets each turn's items once they are done. It runs while the pool is free, so it
+    /// may be a user's code, and may use the pool itself.
     pub(crate) fn each_in_turns<T: Send>(
         &self,
         items: &mut [T],

@@ -199,7 +199,8 @@ impl<'a> CodeView<'a> {
     }
 }
 
-/// How a checkpoint's tensor held a matrix. It outlives the tensor, so that it can be written again.
+/// How a checkpoint's tensor held a matrix. It outlives the tensor, so that it can be written
+/// again.
 #[derive(Clone, Debug)]
 pub(crate) struct StoredForm {
     addressing: Addressing,

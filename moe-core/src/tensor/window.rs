@@ -88,7 +88,8 @@ fn join(ranges: impl Iterator<Item = Range<usize>>, gap: usize) -> Vec<Range<usi
     joined
 }
 
-/// Some rows and columns of a [`CodeWriter`](super::CodeWriter). Its fields are those of [`Window`].
+/// Some rows and columns of a [`CodeWriter`](super::CodeWriter). Its fields are those of
+/// [`Window`].
 pub struct WindowMut<'a> {
     pub(super) bytes: &'a mut [u8],
     pub(super) rows: Vec<Option<usize>>,

@@ -1,4 +1,5 @@
-//! The bodies of the fuzz targets. Each turns any bytes into an input, and says whether that was accepted.
+//! The bodies of the fuzz targets. Each turns any bytes into an input, and says whether that was
+//! accepted.
 //!
 //! A panic is a finding, as is an error from a worker that panicked, or a wrong result.
 
@@ -187,8 +188,8 @@ pub fn config(input: &[u8]) -> bool {
     run(folder.path(), options()).is_some()
 }
 
-/// Tensor views: changes the types, shapes and contents of a checkpoint's tensors, then the bytes of the file
-/// or of an index.
+/// Tensor views: changes the types, shapes and contents of a checkpoint's tensors, then the bytes
+/// of the file or of an index.
 pub fn tensors(input: &[u8]) -> bool {
     use Dtype::*;
     let mut choices = Choices::new(input);
@@ -244,7 +245,8 @@ pub fn tensors(input: &[u8]) -> bool {
     run(folder.path(), options().parts(1 + choices.below(3))).is_some()
 }
 
-/// Cache files: whatever is done to one, the result stays the same. It is accepted if it is still a hit.
+/// Cache files: whatever is done to one, the result stays the same. It is accepted if it is still a
+/// hit.
 pub fn cache(input: &[u8]) -> bool {
     let mut choices = Choices::new(input);
     let folder = tempfile::tempdir().expect("a folder");
@@ -322,7 +324,8 @@ pub fn forward(input: &[u8]) -> bool {
     )) else {
         return false;
     };
-    // Layers this small have too few values for the budget's averages, so this looks only for gross errors.
+    // Layers this small have too few values for the budget's averages, so this looks only for gross
+    // errors.
     if ordinary && hidden.min(width) >= 24 {
         let errors = Errors::of(
             &output,

@@ -43,7 +43,8 @@ impl Generated {
         Self::new(family, super::variant(variant), [8, 2, 96, 64])
     }
 
-    /// gpt-oss takes float or MXFP4 weights. Qwen3.5 and Llama-4 are fused in floats, and otherwise by expert.
+    /// gpt-oss takes float or MXFP4 weights. Qwen3.5 and Llama-4 are fused in floats, and otherwise
+    /// by expert.
     pub fn new(
         family: &str,
         variant: &Variant,

@@ -1,4 +1,5 @@
-//! Generated checkpoints of every family, with their function in f64. None of it uses the loader's tables.
+//! Generated checkpoints of every family, with their function in f64. None of it uses the loader's
+//! tables.
 
 pub mod files;
 pub mod fuzz;

@@ -154,7 +154,8 @@ fn each_part_has_a_folder() {
     );
 }
 
-/// A folder of `data` holds a tiny model, and what format version 1 made of it. Gives the notes of two loads.
+/// A folder of `data` holds a tiny model, and what format version 1 made of it. Gives the notes of
+/// two loads.
 fn loads_from_version_1(name: &str) -> [String; 2] {
     let data = Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("tests/data")

@@ -190,10 +190,8 @@ mod tiles {
                 ss_size: 4096,
             };
             // SAFETY: the stack is leaked, so it outlives the thread.
-            assert_eq!(
-                unsafe { libc::sigaltstack(&stack, std::ptr::null_mut()) },
-                0
-            );
+            let outcome = unsafe { libc::sigaltstack(&stack, std::ptr::null_mut()) };
+            assert_eq!(outcome, 0);
             assert_refused(Isa::Amx.resolve(), &["Linux refused", "signal stack"]);
             return assert_eq!(Isa::Auto.resolve().unwrap(), Isa::Avx512);
         }

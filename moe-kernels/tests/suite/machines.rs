@@ -22,7 +22,8 @@ fn machine(cpus: usize, files: &[(&str, &str)]) -> (TempDir, Arc<Machine>) {
 #[test]
 fn any_topology_runs_with_a_part_for_each_usable_node() {
     let fixture = Fixture::new("k2", [2, 2, 64, 256]);
-    // This machine has no node 2 or 900, so binding memory to them is refused, as are CPUs that it lacks.
+    // This machine has no node 2 or 900, so binding memory to them is refused, as are CPUs that it
+    // lacks.
     for (files, nodes) in [
         (&[][..], &[][..]),
         (

@@ -1,6 +1,7 @@
 //! A format that core knows nothing of, with bit planes, two levels of scales and float minimums.
 //!
-//! A stored block has 256 weights in groups of 16: `weight = scale · factor · code - minimum · offset`.
+//! A stored block has 256 weights in groups of 16:
+//! `weight = scale · factor · code - minimum · offset`.
 //!
 //! ```text
 //! scale, minimum    f16 each
@@ -22,9 +23,11 @@ const LOW_PLANE_AT: usize = BYTES_AT + 2 * GROUPS;
 const HIGH_PLANE_AT: usize = LOW_PLANE_AT + COLUMNS / 2;
 const STORED_BYTES: usize = HIGH_PLANE_AT + COLUMNS / 8;
 
-/// With `TUNED` it tells the kernels of its groups. Without, it has only the decoder that is required.
+/// With `TUNED` it tells the kernels of its groups. Without, it has only the decoder that is
+/// required.
 ///
-/// A packed header is the stored one, lane by lane. A step has four lines of nibbles and one of bits.
+/// A packed header is the stored one, lane by lane. A step has four lines of nibbles and one of
+/// bits.
 pub struct Planes<const TUNED: bool>;
 
 impl<const TUNED: bool> Planes<TUNED> {
@@ -113,7 +116,8 @@ fn header_place(lane: usize, byte: usize) -> usize {
     }
 }
 
-/// For each plane of a column: its bits, their first in the stored block, and their first in the steps.
+/// For each plane of a column: its bits, their first in the stored block, and their first in the
+/// steps.
 fn plane_places(lane: usize, column: usize) -> [[usize; 3]; 2] {
     let quad = column % STEP / 4;
     let byte = column / STEP * 5 * LINE + 4 * lane + column % 4;

@@ -88,7 +88,8 @@ fn every_worker_wakes_for_every_broadcast_whatever_the_gap() {
         let arrived = AtomicUsize::new(0);
         let meet = |_| {
             arrived.fetch_add(1, Relaxed);
-            // A lost wake-up would otherwise hang the test. No load is heavy enough to take this long.
+            // A lost wake-up would otherwise hang the test. No load is heavy enough to take this
+            // long.
             let start = std::time::Instant::now();
             while arrived.load(Relaxed) < 4 {
                 assert!(

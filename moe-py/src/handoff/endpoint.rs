@@ -125,15 +125,16 @@ impl Endpoint {
         *lock(&self.is_open) = false;
     }
 
-    /// Answers the request in the flag, if there is one, and says whether there was. While `draining` it
-    /// is only released.
+    /// Answers the request in the flag, if there is one, and says whether there was. While
+    /// `draining` it is only released.
     pub fn poll(&self, draining: bool, scratch: &mut Scratch) -> bool {
         let request = self.flag.load(Ordering::Acquire);
         if request == 0 {
             return false;
         }
-        // The poller's list may be out of date, and the flag another layer's by now. A flag is passed on
-        // only after `close`, so if this is still open, the request that was seen is its own.
+        // The poller's list may be out of date, and the flag another layer's by now. A flag is
+        // passed on only after `close`, so if this is still open, the request that was seen is its
+        // own.
         let is_open = lock(&self.is_open);
         if !*is_open {
             return false;
@@ -159,7 +160,8 @@ impl Endpoint {
             ));
         };
         let at = ptr::with_exposed_provenance_mut::<u8>;
-        // SAFETY: a request names this buffer, so by the duty of `set_buffer` these bytes are ours for now.
+        // SAFETY: a request names this buffer, so by the duty of `set_buffer` these bytes are ours
+        // for now.
         let input = unsafe { slice::from_raw_parts(at(buffer.input.start), buffer.input.len()) };
         // SAFETY: that duty covers the output too.
         let output =

@@ -1,8 +1,8 @@
 //! The CPU's side of the exchange with a GPU stream. `docs/hybrid.md` describes the protocol.
 //!
-//! Each layer has a flag in host memory. The stream copies a batch into a buffer, writes a request to
-//! the flag, and later waits for it to be zero. One thread polls all flags, runs the batch and writes
-//! that zero. No Python runs on that thread.
+//! Each layer has a flag in host memory. The stream copies a batch into a buffer, writes a request
+//! to the flag, and later waits for it to be zero. One thread polls all flags, runs the batch and
+//! writes that zero. No Python runs on that thread.
 #![allow(unsafe_code)]
 
 mod endpoint;
@@ -22,8 +22,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A byte for each id, which the host may overwrite at any time. The bytes are ours, and the host has
-/// only a view, so nothing that it does to its tensor can free them.
+/// A byte for each id, which the host may overwrite at any time. The bytes are ours, and the host
+/// has only a view, so nothing that it does to its tensor can free them.
 #[pyclass(frozen)]
 pub struct Mask(Arc<[AtomicU8]>);
 
@@ -55,7 +55,8 @@ impl Registration {
     /// `flag` is the address of four aligned zero bytes that are never freed.
     #[new]
     fn new(experts: &Experts, mask: &Mask, flag: usize) -> PyResult<Self> {
-        // SAFETY: the package passes such an address, and the stream writes the flag only as a whole.
+        // SAFETY: the package passes such an address, and the stream writes the flag only as a
+        // whole.
         let flag = unsafe { AtomicU32::from_ptr(std::ptr::with_exposed_provenance_mut(flag)) };
         let endpoint =
             Arc::new(Endpoint::new(flag, mask.0.clone(), experts.inner.clone()).raise()?);
@@ -70,8 +71,8 @@ impl Registration {
         self.endpoint.replace(experts.inner.clone()).raise()
     }
 
-    /// Says which buffer requests mean by `number`. `input` and `output` are each an address and a count
-    /// of bytes, which must stay allocated for as long as such requests come.
+    /// Says which buffer requests mean by `number`. `input` and `output` are each an address and a
+    /// count of bytes, which must stay allocated for as long as such requests come.
     fn set_buffer(
         &self,
         number: u8,
@@ -87,8 +88,8 @@ impl Registration {
             capacity,
             dtype: dtype.parse().raise()?,
         };
-        // SAFETY: the package passes the pinned memory of a buffer, and frees it only when its stream is
-        // idle and no graph has captured it.
+        // SAFETY: the package passes the pinned memory of a buffer, and frees it only when its
+        // stream is idle and no graph has captured it.
         unsafe { self.endpoint.set_buffer(number, buffer) }.raise()
     }
 

@@ -29,7 +29,8 @@ impl<C: Code, const GROUP: usize> Format for Grouped<C, GROUP> {
     };
     const STEP_BYTES: usize = C::BITS * LINE;
     const GROUP: usize = GROUP;
-    // It holds for plain floats too, but they have no header to fetch, and are faster by whole steps.
+    // It holds for plain floats too, but they have no header to fetch, and are faster by whole
+    // steps.
     const HAS_EQUAL_QUARTERS: bool = Self::HAS_SCALES;
     const VALUE_SHIFT: i32 = C::VALUE_SHIFT;
     const LARGEST_VALUE: f32 = C::LARGEST_VALUE;
@@ -76,7 +77,8 @@ impl<C: Code, const GROUP: usize> Format for Grouped<C, GROUP> {
 /// The scales at `offset` of the header, as f32.
 #[inline(always)]
 fn scales<S: Simd>(s: S, step: Step, offset: usize) -> S::V {
-    // A match on an enum needs no check of its range, so its jump is worked out before a kernel's loop.
+    // A match on an enum needs no check of its range, so its jump is worked out before a kernel's
+    // loop.
     match ScaleKind::BY_VARIANT[usize::from(step.variant % 8)] {
         ScaleKind::None => s.splat(1.0),
         ScaleKind::Bf16 => s.shl(s.widen_u16(step.header_bytes(offset)), 16),

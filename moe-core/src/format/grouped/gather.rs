@@ -5,7 +5,8 @@ use crate::simd::{Isa, LANES, LINE, Routine, Simd, dispatch};
 use crate::tensor::Window;
 use bytemuck::{cast, cast_ref};
 
-/// Columns lie too far apart for the CPU to see a stream in them, so they are prefetched this far ahead.
+/// Columns lie too far apart for the CPU to see a stream in them, so they are prefetched this far
+/// ahead.
 const COLUMNS_AHEAD: usize = 16;
 
 /// The words of some rows of a window.
@@ -74,8 +75,9 @@ impl<'a> Words<'a> {
 
 /// Builds the words of some columns, as `[line][row]`, a column at a time.
 ///
-/// Where the inputs come first, as in AWQ, 32 bits of a column hold the codes of several rows, each in
-/// a *slot*. So those bits are read once, and then every slot is shifted into place for all rows.
+/// Where the inputs come first, as in AWQ, 32 bits of a column hold the codes of several rows, each
+/// in a *slot*. So those bits are read once, and then every slot is shifted into place for all
+/// rows.
 struct Gather<'a> {
     bytes: &'a [u8],
     bits: usize,

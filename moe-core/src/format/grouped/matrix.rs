@@ -63,8 +63,8 @@ impl<'a> GroupedMatrix<'a> {
         self
     }
 
-    /// Adds a scale for each `block` of `[rows, columns]`. `index` gives each column's group, if they
-    /// may be scattered.
+    /// Adds a scale for each `block` of `[rows, columns]`. `index` gives each column's group, if
+    /// they may be scattered.
     pub fn scaled(
         mut self,
         scales: CodeView<'a>,

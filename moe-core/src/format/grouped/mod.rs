@@ -9,7 +9,8 @@
 //! line   = 16 words of 4 bytes        one word a row, holding its next 32 / `bits` codes
 //! ```
 //!
-//! Codes fill a word from its low end, except that 4-bit code `k` is in byte `k % 4`, nibble `k / 4`.
+//! Codes fill a word from its low end, except that 4-bit code `k` is in byte `k % 4`, nibble
+//! `k / 4`.
 
 mod code;
 mod decode;

@@ -149,7 +149,8 @@ impl QuantizeGroup<'_> {
         s.add(errors[0], errors[1])
     }
 
-    /// The best scale and its squared error. That is in units of `largest`, so that it stays in range.
+    /// The best scale and its squared error. That is in units of `largest`, so that it stays in
+    /// range.
     #[inline(always)]
     fn search<S: Simd>(&self, s: S, largest: S::V) -> (S::V, S::V) {
         let mut best = s.zero();

@@ -5,7 +5,8 @@ use crate::{Experts, Isa, Result, Threads};
 use std::hint::black_box;
 use std::time::Instant;
 
-/// Bytes a second, reading the packed weights of `layers` once in `streams` prefetched streams for each thread.
+/// Bytes a second, reading the packed weights of `layers` once in `streams` prefetched streams for
+/// each thread.
 pub fn bandwidth(layers: &[&Experts], streams: usize) -> Result<f64> {
     let (isa, threads) = (layers[0].isa(), layers[0].threads());
     let buffers = layers.iter().flat_map(|layer| layer.buffers());

@@ -1,4 +1,5 @@
-//! Checks each entry of a kernel table against the reference: on lone matrices, then inside a layer.
+//! Checks each entry of a kernel table against the reference: on lone matrices, then inside a
+//! layer.
 
 use super::Rng;
 use super::reference::Errors;
@@ -96,7 +97,8 @@ impl<'a> Cases<'a> {
         };
         let variants: Vec<_> = subject.variants.iter().filter(is_of_table).collect();
         let (first, others) = variants.split_first().expect("a variant for each table");
-        // Variants of one table differ in their scales and groups, which no shape of tile depends on.
+        // Variants of one table differ in their scales and groups, which no shape of tile depends
+        // on.
         let mut matrices = vec![
             MatrixCase::products(first, fit(DEEP), &TOKEN_COUNTS),
             MatrixCase::products(first, fit(WIDE), &[1, 7, 32]),
@@ -205,8 +207,8 @@ impl MatrixCase {
         )
     }
 
-    /// Every code, with two tokens that single out each column. In the first that column is an outlier.
-    /// In the second it is just too small to be one.
+    /// Every code, with two tokens that single out each column. In the first that column is an
+    /// outlier. In the second it is just too small to be one.
     fn read_back(variant: &Variant, shape: [usize; 2]) -> Self {
         let columns = shape[1];
         let sample = (variant.make)(

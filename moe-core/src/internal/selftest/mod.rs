@@ -1,4 +1,5 @@
-//! Generated weights, an f64 reference and the conformance suite, for tests, `moe selftest` and `moe bench`.
+//! Generated weights, an f64 reference and the conformance suite, for tests, `moe selftest` and
+//! `moe bench`.
 
 pub mod ceiling;
 pub mod conformance;

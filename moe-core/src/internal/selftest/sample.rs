@@ -16,7 +16,8 @@ pub struct Owned {
 }
 
 impl Owned {
-    /// Packs `values` of `bits` bits, low bits first. Each run along the last dimension starts a fresh element.
+    /// Packs `values` of `bits` bits, low bits first. Each run along the last dimension starts a
+    /// fresh element.
     pub fn packed(
         dtype: Dtype,
         bits: usize,
@@ -218,7 +219,8 @@ pub struct Variant {
     pub make: fn(&mut Draw, [usize; 2]) -> Sample,
 }
 
-/// Everything that the suite needs to know of a backend. The first variant is the one that benchmarks use.
+/// Everything that the suite needs to know of a backend. The first variant is the one that
+/// benchmarks use.
 #[derive(Clone)]
 pub struct Subject {
     pub name: &'static str,
@@ -295,7 +297,8 @@ macro_rules! compressed_tensors {
     };
 }
 
-/// Codes in order along the inputs, with a scale for each output and group: the form of three backends.
+/// Codes in order along the inputs, with a scale for each output and group: the form of three
+/// backends.
 pub struct GroupedForm {
     pub bits: usize,
     /// The suffix and type of the codes, and of the scales.

@@ -1,8 +1,8 @@
 //! How far a kernel's product may lie from the reference, given what its method rounds.
 //!
 //! Rounding to a step `d` errs uniformly, with a variance of `d² / 12`, and the errors of different
-//! columns are independent. That gives each output a standard deviation. None may be off by more than
-//! [`MOST_DEVIATIONS`] of them, and their root mean square may not pass one.
+//! columns are independent. That gives each output a standard deviation. None may be off by more
+//! than [`MOST_DEVIATIONS`] of them, and their root mean square may not pass one.
 //!
 //! The steps are stated here anew, so that a kernel that starts to round more is caught.
 
@@ -41,8 +41,8 @@ impl Size {
 
 struct Output {
     value: f64,
-    /// What a relative error in each term is multiplied by: the L2 norm of the terms, and some of their
-    /// sum too, since equal weights round alike.
+    /// What a relative error in each term is multiplied by: the L2 norm of the terms, and some of
+    /// their sum too, since equal weights round alike.
     spread: f64,
 }
 

@@ -170,13 +170,14 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
         if slab.strip == 0 {
             gather(call, slab, planes);
         }
-        // SAFETY: the slab has steps. It was decoded during the one before, and its tokens gathered.
+        // SAFETY: the slab has steps. It was decoded during the one before, and its tokens
+        // gathered.
         unsafe { multiply_slab::<F>(s, &tiles, call, slab, planes) };
     }
 }
 
-/// Copies a slab's steps of each token into whole tiles. Rows past the last token keep stale values,
-/// whose sums go unread.
+/// Copies a slab's steps of each token into whole tiles. Rows past the last token keep stale
+/// values, whose sums go unread.
 #[inline(always)]
 fn gather(call: &mut Call, slab: Slab, planes: usize) {
     for (token, record) in call.records.iter().enumerate() {
@@ -240,8 +241,8 @@ unsafe fn multiply_slab<F: Format>(
         let first_token = token_block * TOKEN_BLOCK;
         let has_second_tile = tokens > first_token + LANES;
         // SAFETY: the sums have room for the call's tokens rounded up to whole blocks. Each tile of
-        // weights is a step of the slab, and each of activations lies in a band of one of two planes.
-        // The decoders are of this call.
+        // weights is a step of the slab, and each of activations lies in a band of one of two
+        // planes. The decoders are of this call.
         unsafe {
             let sums =
                 scratch.add(SUMS_AT + first_token * pitch + slab.strip * STRIP * size_of::<f32>());
@@ -268,7 +269,8 @@ unsafe fn multiply_slab<F: Format>(
                 for _ in 0..fetches {
                     prefetcher.fetch_far(s);
                 }
-                // The two panels are decoded beside the first two blocks of tokens, if there are two.
+                // The two panels are decoded beside the first two blocks of tokens, if there are
+                // two.
                 for panel in 0..2 {
                     if token_block == panel.min(token_blocks - 1) {
                         decoders[panel].step::<F>(s, layout);

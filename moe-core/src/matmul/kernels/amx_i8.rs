@@ -1,7 +1,8 @@
 //! The AMX kernel on int8 tiles, for formats whose groups are whole steps and have no minimum.
 //!
-//! Activations have a scale for each step, so each step is a product of its own, which vectors scale
-//! while the tile unit works on the next. Weights are decoded a *slab* at a time: some steps of a strip.
+//! Activations have a scale for each step, so each step is a product of its own, which vectors
+//! scale while the tile unit works on the next. Weights are decoded a *slab* at a time: some steps
+//! of a strip.
 
 use super::prefetch::{Prefetcher, code_lines};
 use crate::format::{ByteFormat, Cursor, Layout, STEP, STRIP};
@@ -108,10 +109,11 @@ unsafe fn multiply_slab<F: ByteFormat>(
                 .wrapping_add((first_token * strips + strip) * STRIP),
             out_pitch: strips * STRIP,
         };
-        // A pipeline of three stages: decode a step, multiply the one before, scale the one before that.
+        // A pipeline of three stages: decode a step, multiply the one before, scale the one before
+        // that.
         for turn in 0..steps + 2 {
-            // SAFETY: the block is of this call, each stage gets a step below `steps`, and the cursor
-            // is at the step that it decodes.
+            // SAFETY: the block is of this call, each stage gets a step below `steps`, and the
+            // cursor is at the step that it decodes.
             unsafe {
                 if (1..=steps).contains(&turn) {
                     block.multiply(tiles, turn - 1);
@@ -138,7 +140,8 @@ unsafe fn multiply_slab<F: ByteFormat>(
 #[inline(always)]
 unsafe fn decode<F: ByteFormat>(s: Amx, layout: &Layout, cursor: Cursor, to: *mut u8) {
     for panel in 0..2 {
-        // SAFETY: the strip's second panel follows its first, and the writes stay within one decoded step.
+        // SAFETY: the strip's second panel follows its first, and the writes stay within one
+        // decoded step.
         unsafe {
             let step = cursor.step(layout, panel * layout.panel_bytes);
             let to = to.add(panel * DECODED_BYTES);

@@ -44,7 +44,8 @@ impl<F: Format> Routine for AddOutliers<'_, '_, F> {
                 assert!(step < layout.steps);
                 let cursor = Cursor::new(layout, call.weights.as_ptr(), step);
                 for (panel, out) in out.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
-                    // SAFETY: the step exists, and `out` has a vector for each panel of the weights.
+                    // SAFETY: the step exists, and `out` has a vector for each panel of the
+                    // weights.
                     let step = unsafe { cursor.step(layout, panel * layout.panel_bytes) };
                     let weights = weights::<S, F>(s, step, &F::group(s, step, column), column);
                     *out = s.to_floats(s.mul_add(weights, s.splat(outlier.value), s.load(out)));

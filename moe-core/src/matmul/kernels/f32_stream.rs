@@ -108,7 +108,8 @@ impl<S: Simd, F: Format, const PRESCALED: bool> MicroKernel<S> for F32Tile<F, PR
             let steps = span_steps.min(layout.steps - first_step);
             for group_index in 0..STEP / group_columns::<F>() {
                 let first_column = group_index * group_columns::<F>();
-                // SAFETY: the cursor is at `first_step`, and its block and the records have these steps.
+                // SAFETY: the cursor is at `first_step`, and its block and the records have these
+                // steps.
                 let sums = unsafe {
                     Self::group_sums::<S, TOKENS, PANELS>(
                         s,
@@ -121,8 +122,8 @@ impl<S: Simd, F: Format, const PRESCALED: bool> MicroKernel<S> for F32Tile<F, PR
                 for panel in 0..PANELS {
                     // SAFETY: the cursor is at `first_step`, and the pass covers this panel.
                     let step = unsafe { state.cursor.step(layout, panel * pass.gap) };
-                    // With a minimum, the sums are of whole weights already. Otherwise the scale is read
-                    // only now, so that it takes no registers during the products.
+                    // With a minimum, the sums are of whole weights already. Otherwise the scale is
+                    // read only now, so that it takes no registers during the products.
                     let scale = if F::HAS_MINIMUM {
                         s.splat(1.0)
                     } else {

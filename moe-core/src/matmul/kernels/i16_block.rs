@@ -1,7 +1,8 @@
-//! The kernel for many tokens: decode a slab of weights to i16 once, then multiply it by all of them.
+//! The kernel for many tokens: decode a slab of weights to i16 once, then multiply it by all of
+//! them.
 //!
-//! Scales are folded into the i16, so the inner loop is the same for every format, and holds nothing
-//! but products.
+//! Scales are folded into the i16, so the inner loop is the same for every format, and holds
+//! nothing but products.
 
 use super::prefetch::Prefetcher;
 use super::{PerTokenCount, with_token_count};
@@ -14,12 +15,13 @@ use crate::simd::{
 };
 use std::sync::LazyLock;
 
-/// A slab has a line for each pair of its columns and each of its panels: half of the first-level cache.
+/// A slab has a line for each pair of its columns and each of its panels: half of the first-level
+/// cache.
 const SLAB_BYTES: usize = I16_RUN / 2 * LINE;
 const _: () = assert!(SLAB_BYTES <= SCRATCH_BYTES);
 
-/// Some steps of one or two panels. It is *valid* if those and `out` lie within a checked call, whose
-/// scratch `decoded` is.
+/// Some steps of one or two panels. It is *valid* if those and `out` lie within a checked call,
+/// whose scratch `decoded` is.
 struct Slab<'a> {
     /// `[pair of columns][panel]`, a line each.
     decoded: *mut u8,
@@ -146,7 +148,8 @@ unsafe fn decode<S: Simd, F: Format>(s: S, slab: &Slab, mut prefetcher: Prefetch
                                group.scale = F::i16_factor(s, s.mul(group.scale, gains));
                                group.minimum = s.mul(group.minimum, gains);
                            }
-                           // All loads come before the stores, which the compiler must assume to overlap them.
+                           // All loads come before the stores, which the compiler must assume to
+                           // overlap them.
                            let mut pairs = [s.zero(); 4];
                            unroll_4!(PAIR => {
                                pairs[PAIR] = F::i16_pair(s, step, &group, column + 2 * PAIR);
@@ -190,7 +193,8 @@ fn compiled_for(target: Target) -> Multiply {
 }
 
 /// # Safety
-/// The CPU must have `S`. The slab must be valid, decoded for `S`, and of the call that has `records`.
+/// The CPU must have `S`. The slab must be valid, decoded for `S`, and of the call that has
+/// `records`.
 unsafe fn multiply<S: Simd>(slab: &Slab, records: &[&[u8]], mut prefetcher: Prefetcher) {
     // SAFETY: the caller vouches for the CPU.
     let s = unsafe { S::assume() };
@@ -207,7 +211,8 @@ unsafe fn multiply<S: Simd>(slab: &Slab, records: &[&[u8]], mut prefetcher: Pref
     }
 }
 
-/// To run it, the slab must be valid and decoded, and `records` those of its call from `first_token` on.
+/// To run it, the slab must be valid and decoded, and `records` those of its call from
+/// `first_token` on.
 struct I16Tile<'a, S> {
     s: S,
     slab: &'a Slab<'a>,
@@ -272,7 +277,8 @@ impl<S: Simd> I16Tile<'_, S> {
             let gains = unsafe { s.read(slab.panel.add(panel * slab.gap)) };
             inverse_gains[panel] = s.div(s.splat(1.0), gains);
         }
-        // A loop that the compiler did not unroll would keep the sums in memory, in the loop above too.
+        // A loop that the compiler did not unroll would keep the sums in memory, in the loop above
+        // too.
         unroll_16!(TOKEN => {
             if const { TOKEN < TOKENS } {
                 let scale = s.splat(Head::of(records[TOKEN]).scale);

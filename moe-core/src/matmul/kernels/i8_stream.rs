@@ -20,7 +20,8 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
     /// Lines of a panel that go with a step.
     const LINES: usize = header_lines::<F>() + code_lines::<F>();
 
-    /// How many quads `S` can sum before it must widen to 32 bits. It is 0 if even one may overflow.
+    /// How many quads `S` can sum before it must widen to 32 bits. It is 0 if even one may
+    /// overflow.
     pub const fn quads_per_widening<S: Simd>() -> usize {
         let largest_activation = if BYTES == 1 { 127 } else { UPPER_BYTE_PEAK };
         // Each i16 takes two of a quad's four products.
@@ -35,7 +36,8 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
     /// The integer sums of one group, whose activations start at `offset` of each token's `values`.
     ///
     /// # Safety
-    /// The cursor must be at a step of the pass's panels, and the records must have its group there.
+    /// The cursor must be at a step of the pass's panels, and the records must have its group
+    /// there.
     #[inline(always)]
     unsafe fn group_sums<S: Simd, const TOKENS: usize, const PANELS: usize>(
         s: S,
@@ -94,14 +96,16 @@ impl<S: Simd, F: ByteFormat, const BYTES: usize> MicroKernel<S> for I8Tile<F, BY
             state.prefetcher.fetch::<S, PANELS>(s, Self::LINES);
             for group_index in 0..Self::GROUPS {
                 let offset = (step_index * Self::GROUPS + group_index) * group_bytes;
-                // A decoder may branch here. After the products, that would take the sums out of their registers.
+                // A decoder may branch here. After the products, that would take the sums out of
+                // their registers.
                 let mut groups = [Group::scaled(s, s.zero()); PANELS];
                 for panel in 0..PANELS {
                     // SAFETY: the cursor is at `step_index`, and the pass covers this panel.
                     let step = unsafe { state.cursor.step(&layout, panel * pass.gap) };
                     groups[panel] = F::group(s, step, group_index * Self::COLUMNS);
                 }
-                // SAFETY: the cursor is at `step_index`, and checked records have all groups of all steps.
+                // SAFETY: the cursor is at `step_index`, and checked records have all groups of all
+                // steps.
                 let sums = unsafe {
                     Self::group_sums::<S, TOKENS, PANELS>(s, &state, group_index, offset)
                 };
@@ -113,7 +117,8 @@ impl<S: Simd, F: ByteFormat, const BYTES: usize> MicroKernel<S> for I8Tile<F, BY
                         // SAFETY: the group's bytes are followed by these two f32.
                         let (scale, activation_sum) =
                             unsafe { (s.read_splat(tail), s.read_splat(tail.add(4))) };
-                        // Every code was too large by its offset, so take off that times the activations.
+                        // Every code was too large by its offset, so take off that times the
+                        // activations.
                         let excess = s.mul(offsets, activation_sum);
                         let product =
                             s.mul_sub(s.float_from_i32(sums[token][panel]), scale, excess);

@@ -1,7 +1,8 @@
 //! The kernels: products of a few strips of packed weights with a few encoded tokens.
 //!
-//! Each arithmetic is written once, generic over the format and the target. A kernel's `run` has one
-//! duty: the CPU must have its target, and the call must be checked for its format and encoding.
+//! Each arithmetic is written once, generic over the format and the target. A kernel's `run` has
+//! one duty: the CPU must have its target, and the call must be checked for its format and
+//! encoding.
 #![allow(unsafe_code)]
 
 #[cfg(x86_kernels)]
@@ -18,7 +19,8 @@ pub(super) mod stream;
 
 use crate::simd::unroll_16;
 
-/// Code that is compiled once for each count of tokens in a tile, so that its sums stay in registers.
+/// Code that is compiled once for each count of tokens in a tile, so that its sums stay in
+/// registers.
 trait PerTokenCount {
     /// At most 16.
     const MOST_TOKENS: usize;
@@ -36,12 +38,10 @@ trait PerTokenCount {
 unsafe fn with_token_count<T: PerTokenCount>(tokens: usize, tile: T) {
     // A constant condition keeps the counts above the limit from being compiled at all.
     unroll_16!(INDEX => {
-    if const { INDEX < T::MOST_TOKENS } {
-        if tokens == INDEX + 1 {
+    if const { INDEX < T::MOST_TOKENS } && tokens == INDEX + 1 {
             // SAFETY: the constant is the count that the caller vouches for.
             return unsafe { tile.run::<{ INDEX + 1 }>() };
         }
-    }
     });
     unreachable!("no tile has {tokens} tokens")
 }

@@ -23,7 +23,8 @@ pub(super) const fn header_lines<F: Format>() -> usize {
     bytes.div_ceil(LINE)
 }
 
-/// How many of `fetches` fall to place `index`, when they are spread over `places`, early ones first.
+/// How many of `fetches` fall to place `index`, when they are spread over `places`, early ones
+/// first.
 pub(super) const fn fetches_at(index: usize, places: usize, fetches: usize) -> usize {
     ((index + 1) * fetches).div_ceil(places) - (index * fetches).div_ceil(places)
 }
@@ -84,7 +85,8 @@ impl Prefetcher {
     /// Makes `count` fetches in each of the first `STREAMS`.
     #[inline(always)]
     pub fn fetch<S: Simd, const STREAMS: usize>(&mut self, s: S, count: usize) {
-        // They are whole lines apart, which needs no arithmetic. With a shorter stride, some are repeats.
+        // They are whole lines apart, which needs no arithmetic. With a shorter stride, some are
+        // repeats.
         for line in 0..count {
             for stream in 0..STREAMS {
                 s.prefetch(without_provenance(
@@ -95,7 +97,8 @@ impl Prefetcher {
         self.at = self.at.wrapping_add(count * self.stride);
     }
 
-    /// One fetch in both streams, of bytes that would crowd the first-level cache until they are wanted.
+    /// One fetch in both streams, of bytes that would crowd the first-level cache until they are
+    /// wanted.
     #[inline(always)]
     pub fn fetch_far<S: Simd>(&mut self, s: S) {
         s.prefetch_far(without_provenance(self.at));

@@ -143,8 +143,8 @@ pub(in crate::matmul) unsafe fn run<S: Simd, K: MicroKernel<S>>(call: &mut Call)
                 panels,
                 kernel: PhantomData,
             };
-            // SAFETY: the pass has these tokens of the checked call, and one of its first panels, so
-            // that a second lies `gap` further on.
+            // SAFETY: the pass has these tokens of the checked call, and one of its first panels,
+            // so that a second lies `gap` further on.
             unsafe { with_token_count(tokens.len(), tile) };
         }
     }

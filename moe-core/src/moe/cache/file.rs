@@ -1,6 +1,7 @@
 //! One file of the cache: a header, then packed bytes.
 //!
-//! It is trusted only after all of it has been read and found to match, and is replaced only by renaming.
+//! It is trusted only after all of it has been read and found to match, and is replaced only by
+//! renaming.
 
 use crate::base::{Error, Result};
 use crate::format::Loss;
@@ -23,7 +24,8 @@ pub(super) const HASHED_BYTES: usize = 4 << 20;
 #[repr(C)]
 pub(super) struct Key {
     pub version: u64,
-    /// A hash of the formats, shapes and parts of the matrices, and from version 2 on of their recipes.
+    /// A hash of the formats, shapes and parts of the matrices, and from version 2 on of their
+    /// recipes.
     pub layout: u64,
     /// A hash of the source tensors' bytes.
     pub fingerprint: u64,

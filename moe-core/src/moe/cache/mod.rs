@@ -13,8 +13,8 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
-/// The key of version 1 leaves out the [recipes](MatrixPlan::recipes), so it stands for these, for ever.
-/// A layer with any other recipe has files of version 2, whose key includes them all.
+/// The key of version 1 leaves out the [recipes](MatrixPlan::recipes), so it stands for these, for
+/// ever. A layer with any other recipe has files of version 2, whose key includes them all.
 const VERSION_1_RECIPES: [&str; 10] = [
     "bf16: 512 columns to 46000, 64 to 32000 each, 1.0995116e12, inf",
     "f16: 512 columns to 46000, 64 to 32000 each, 1.0995116e12, inf",
@@ -142,7 +142,8 @@ fn fingerprint(threads: &Threads, sources: &[&CheckedSource]) -> Result<u64> {
 pub(super) struct Entry<'a>(CacheFile<'a>);
 
 impl Entry<'_> {
-    /// Fills `buffer` from the file if that is valid. Otherwise `pack` fills it, and the result is saved.
+    /// Fills `buffer` from the file if that is valid. Otherwise `pack` fills it, and the result is
+    /// saved.
     pub fn read_or(
         &self,
         buffer: &mut [u8],

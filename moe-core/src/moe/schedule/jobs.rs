@@ -29,7 +29,8 @@ pub struct Job {
     pub(super) activations: usize,
 }
 
-/// Lists in `room` the experts that each of `tokens` goes through, in order of expert and then of token.
+/// Lists in `room` the experts that each of `tokens` goes through, in order of expert and then of
+/// token.
 pub(super) fn assign<'a>(
     layout: &LayerLayout,
     batch: &Batch,

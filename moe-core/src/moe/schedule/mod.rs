@@ -1,10 +1,10 @@
 //! Cuts a chunk's work into tasks, and gives each the bytes that it may write.
 //!
-//! The driver's `unsafe` rests on two facts, which `tests` checks: the tasks of a phase write disjoint
-//! bytes, and exactly one task is told that it is the last of its kind.
+//! The driver's `unsafe` rests on two facts, which `tests` checks: the tasks of a phase write
+//! disjoint bytes, and exactly one task is told that it is the last of its kind.
 //!
-//! Jobs, kernels and the order of every sum follow from the batch alone. Only the size of tasks follows
-//! the number of threads, and no result depends on it.
+//! Jobs, kernels and the order of every sum follow from the batch alone. Only the size of tasks
+//! follows the number of threads, and no result depends on it.
 
 mod jobs;
 mod tables;
@@ -175,8 +175,8 @@ impl<'a> Schedule<'a> {
         })
     }
 
-    /// Records that a task is done, and says whether it was the last of its job and part. If so, the
-    /// caller sees all that the others wrote.
+    /// Records that a task is done, and says whether it was the last of its job and part. If so,
+    /// the caller sees all that the others wrote.
     pub fn finish_up(&self, task: &UpTask) -> bool {
         self.up_pending[task.job_part].fetch_sub(1, AcqRel) == 1
     }

@@ -1,4 +1,5 @@
-//! AMX tiles: permission, configuration and instructions. Stable Rust reaches them only through `asm!`.
+//! AMX tiles: permission, configuration and instructions. Stable Rust reaches them only through
+//! `asm!`.
 //!
 //! The compiler never allocates tile registers, so their contents survive between these blocks.
 
@@ -60,7 +61,8 @@ struct Configuration {
     rows: [u8; 16],
 }
 
-/// This thread's tiles, set up for 2x2 blocking: sums in 0 to 3, activations in 4 and 5, weights in 6 and 7.
+/// This thread's tiles, set up for 2x2 blocking: sums in 0 to 3, activations in 4 and 5, weights in
+/// 6 and 7.
 ///
 /// Any library may configure tiles, so each kernel call does so anew, and puts back what it found.
 pub struct AmxGuard {
@@ -174,7 +176,8 @@ impl AmxGuard {
 impl Drop for AmxGuard {
     #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: the CPU wrote this record. If no tiles were in use its palette is 0, which releases them.
+        // SAFETY: the CPU wrote this record. If no tiles were in use its palette is 0, which
+        // releases them.
         unsafe {
             asm!("ldtilecfg [{}]", in(reg) &raw const self.found, options(readonly, nostack, preserves_flags))
         }

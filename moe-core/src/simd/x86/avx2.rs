@@ -22,7 +22,8 @@ pinned! {
 #[inline]
 #[target_feature(enable = "avx2")]
 fn anchor(mut v: __m256i) -> __m256i {
-    // SAFETY: there is no instruction. Without `pure`, the compiler keeps such blocks in their order.
+    // SAFETY: there is no instruction. Without `pure`, the compiler keeps such blocks in their
+    // order.
     unsafe {
         std::arch::asm!("/* {} */", inout(ymm_reg) v, options(nomem, nostack, preserves_flags))
     };

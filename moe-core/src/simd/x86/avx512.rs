@@ -45,7 +45,8 @@ impl<const T: u8> Simd for Zmm<T> {
 
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
-        // SAFETY: `self` proves that the CPU has the features. Constant conditions keep the other copies unbuilt.
+        // SAFETY: `self` proves that the CPU has the features. Constant conditions keep the other
+        // copies unbuilt.
         unsafe {
             if const { Self::VBMI && Self::BF16 } {
                 super::enter_amx(body)
@@ -96,7 +97,8 @@ impl<const T: u8> Simd for Zmm<T> {
         fn min_i32(a: V, b: V) -> V { _mm512_min_epi32(a, b) }
         fn sub_i8(a: V, b: V) -> V { _mm512_sub_epi8(a, b) }
         fn scale_i16(a: V, b: V) -> V { _mm512_mulhrs_epi16(a, b) }
-        // The truth table 0xca takes the second operand where the first has ones, and else the third.
+        // The truth table 0xca takes the second operand where the first has ones, and else the
+        // third.
         fn merge_u16(low: V, high: V) -> V { _mm512_ternarylogic_epi32::<0xca>(_mm512_set1_epi32(0xffff), low, high) }
         fn shuffle(table: V, index: V) -> V { _mm512_shuffle_epi8(table, index) }
         fn lookup_nibbles(table: [i8; 16], index: V) -> V {

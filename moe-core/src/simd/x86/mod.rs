@@ -21,7 +21,8 @@ macro_rules! targets {
         $(
             $(#[target_feature(enable = $feature)])*
             fn $enter<R>(body: impl FnOnce() -> R) -> R {
-                // The compiler ignores `inline(never)` on a function with features; this has the same effect.
+                // The compiler ignores `inline(never)` on a function with features; this has the
+                // same effect.
                 #[inline(never)]
                 $(#[target_feature(enable = $feature)])*
                 fn apart<R>(body: impl FnOnce() -> R) -> R {
@@ -85,15 +86,16 @@ macro_rules! primitives {
         #[inline(always)]
         #[allow(unused_unsafe)]
         fn $name(self, $($argument: $type),*) -> $result {
-            // SAFETY: `self` proves that the CPU has the features, and memory is reached only through references.
+            // SAFETY: `self` proves that the CPU has the features, and memory is reached only
+            // through references.
             unsafe { $body }
         }
     )*};
 }
 use primitives;
 
-/// Defines multiply-adds as `asm!`. Left to itself the compiler regroups integer sums, which spills registers, and
-/// splits VNNI instructions in two.
+/// Defines multiply-adds as `asm!`. Left to itself the compiler regroups integer sums, which spills
+/// registers, and splits VNNI instructions in two.
 macro_rules! pinned {
     ($register:ident $type:ty; $($name:ident $features:literal: $($line:literal),+ $(, $temporary:ident)?;)*) => {$(
         #[inline]

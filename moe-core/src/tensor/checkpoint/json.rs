@@ -55,7 +55,8 @@ fn check_size(path: &Path, size: u64, limit: Json) -> Result<()> {
 /// Python writes three numbers that JSON lacks. As strings they do no harm in a key that is not
 /// read, and are refused in one that is.
 ///
-/// A lenient parser cannot serve: serde_json's `Value` would hold them as `null`, which means a default.
+/// A lenient parser cannot serve: serde_json's `Value` would hold them as `null`, which means a
+/// default.
 pub(super) fn quote_non_finite(mut text: &[u8]) -> Vec<u8> {
     const NUMBERS: [&[u8]; 3] = [b"NaN", b"Infinity", b"-Infinity"];
     let mut quoted = Vec::with_capacity(text.len());

@@ -1,4 +1,5 @@
-//! A JSON object that says something of each tensor: a safetensors header, or an index's `weight_map`.
+//! A JSON object that says something of each tensor: a safetensors header, or an index's
+//! `weight_map`.
 
 use serde::Deserialize;
 use serde::de::{Deserializer, Error, IgnoredAny, MapAccess, Visitor};
@@ -10,7 +11,8 @@ use std::marker::PhantomData;
 /// serde's maps cannot serve: they keep the last of two tensors of one name.
 pub(super) struct Listing<T>(pub Vec<(String, T)>);
 
-/// A string that is not copied yet. A million of them are far quicker to search and free if copied in sorted order.
+/// A string that is not copied yet. A million of them are far quicker to search and free if copied
+/// in sorted order.
 #[derive(Deserialize)]
 #[serde(transparent)]
 pub(super) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);

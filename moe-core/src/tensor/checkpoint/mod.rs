@@ -29,7 +29,8 @@ pub const INDEX: &str = "model.safetensors.index.json";
 /// See [`CONFIG`].
 pub const SINGLE: &str = "model.safetensors";
 
-/// A checkpoint as released. Opening it reads no weights, and a shard is opened only when one of its tensors is used.
+/// A checkpoint as released. Opening it reads no weights, and a shard is opened only when one of
+/// its tensors is used.
 pub struct Checkpoint {
     folder: PathBuf,
     config: serde_json::Value,
@@ -81,7 +82,8 @@ impl Contents {
 }
 
 impl Checkpoint {
-    /// Opens a folder that holds `config.json`, and `model.safetensors`, an index of shards, or just the shards.
+    /// Opens a folder that holds `config.json`, and `model.safetensors`, an index of shards, or
+    /// just the shards.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         Self::open_with(folder.as_ref(), &[])
     }

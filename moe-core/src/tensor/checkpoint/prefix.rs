@@ -4,7 +4,8 @@ use super::Checkpoint;
 use crate::base::Result;
 use std::collections::BTreeSet;
 
-/// The start of the names of one layer's tensors, such as `model.layers.3`, or of something within it.
+/// The start of the names of one layer's tensors, such as `model.layers.3`, or of something within
+/// it.
 #[derive(Clone, Debug)]
 pub struct Prefix(String);
 

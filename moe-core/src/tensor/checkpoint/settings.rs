@@ -3,7 +3,8 @@
 use crate::base::{Error, Result};
 use serde_json::Value;
 
-/// An object in a config. A key that is absent or `null` has no value, and unknown keys are never looked at.
+/// An object in a config. A key that is absent or `null` has no value, and unknown keys are never
+/// looked at.
 #[derive(Clone, Copy)]
 pub struct Settings<'a> {
     /// Searched in order.
@@ -12,7 +13,8 @@ pub struct Settings<'a> {
 }
 
 impl<'a> Settings<'a> {
-    /// A model's settings: those under `text_config`, then those at the top. `file` names them in errors.
+    /// A model's settings: those under `text_config`, then those at the top. `file` names them in
+    /// errors.
     pub fn new(config: &'a Value, file: &'a str) -> Self {
         Self {
             scopes: [&config["text_config"], config],

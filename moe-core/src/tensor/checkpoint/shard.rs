@@ -1,6 +1,8 @@
-//! One safetensors file. Only its header is read; tensors are read piece by piece when they are used.
+//! One safetensors file. Only its header is read; tensors are read piece by piece when they are
+//! used.
 //!
-//! The `safetensors` crate wants the whole file in memory, and refuses it for one unknown dtype, so it cannot serve.
+//! The `safetensors` crate wants the whole file in memory, and refuses it for one unknown dtype, so
+//! it cannot serve.
 
 use super::json;
 use super::listing::Listing;

@@ -1,0 +1,151 @@
+//! `cargo xtask test`. The quick tests all share one build, since compiling is most of their time.
+
+use crate::shell::{Environment, cargo, command, python_environment, read, root, run, target};
+use anyhow::{Context, Result};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs, thread};
+
+#[derive(clap::Args)]
+pub struct Test {
+    /// Also run the slow checks: other feature sets, the release build, the wheel and the installs
+    #[arg(long)]
+    all: bool,
+    /// Also test the kernels under a runner, which must offer these targets: "amx,avx512=sde -spr
+    /// --"
+    #[arg(long, value_name = "TARGETS=COMMAND")]
+    runner: Vec<String>,
+}
+
+/// Builds the command, the Python module and every test. One call keeps their features the same.
+pub fn build() -> Result<()> {
+    run(&mut cargo(
+        "build --locked --workspace --lib --bins --tests --examples",
+    ))
+}
+
+impl Test {
+    pub fn run(self) -> Result<()> {
+        let installing = thread::spawn(|| python_environment("dev"));
+        let built = build();
+        let python = installing.join().expect("installing does not panic")?;
+        built?;
+        run(&mut cargo("test --locked --workspace"))?;
+        run(python
+            .command("pytest --quiet")
+            .env("PYTHONPATH", python_package()?))?;
+        self.under_runners(&suite("--workspace")?)?;
+        if self.runner.is_empty() {
+            eprintln!(
+                "SKIPPED the kernels that this CPU lacks, as listed above; --runner can run them on an emulator"
+            );
+        }
+        if !self.all {
+            eprintln!("SKIPPED the slow checks; --all runs them");
+            return Ok(());
+        }
+        other_features()?;
+        self.release_build()?;
+        install_wheel(&python)?;
+        run(&mut python.command("pytest --quiet"))?;
+        crate::install::all()
+    }
+
+    fn under_runners(&self, suite: &Path) -> Result<()> {
+        for runner in &self.runner {
+            let (targets, line) = runner
+                .split_once('=')
+                .context("a runner is TARGETS=COMMAND")?;
+            run(command(line)
+                .arg(suite)
+                .args(["every_cpu", "--test-threads=1"])
+                .env("MOE_REQUIRE", targets))?;
+        }
+        Ok(())
+    }
+
+    /// Checks the code that users run: its disassembly, its kernels, and a long run.
+    fn release_build(&self) -> Result<()> {
+        crate::asm::check(false)?;
+        let suite = suite("--release -p moe-kernels")?;
+        run(Command::new(&suite).arg("every_cpu"))?;
+        if command("valgrind --version").output().is_ok() {
+            run(
+                command("valgrind --quiet --error-exitcode=1 --fair-sched=yes")
+                    .arg(&suite)
+                    .arg("every_cpu"),
+            )?;
+        } else {
+            eprintln!("SKIPPED the kernels under valgrind, which is not installed");
+        }
+        self.under_runners(&suite)?;
+        run(&mut cargo(
+            "run --release -p moe-kernels --example soak 100000",
+        ))
+    }
+}
+
+/// Each backend alone, and all of them without the x86 modules.
+fn other_features() -> Result<()> {
+    for feature in ["bf16", "fp8", "awq", "k2", "mxfp4", "int8"] {
+        run(&mut cargo(&format!(
+            "test -p moe-kernels --no-default-features --features {feature} --test features"
+        )))?;
+    }
+    run(&mut cargo(
+        "test -p moe-kernels --features no-x86 --test suite",
+    ))
+}
+
+/// The binary of the library's tests, built with these flags.
+fn suite(flags: &str) -> Result<PathBuf> {
+    let messages = read(&mut cargo(&format!(
+        "test --locked {flags} --test suite --no-run --message-format json"
+    )))?;
+    for line in messages.lines() {
+        let message: serde_json::Value = serde_json::from_str(line)?;
+        if let (Some("suite"), Some(path)) = (
+            message["target"]["name"].as_str(),
+            message["executable"].as_str(),
+        ) {
+            return Ok(path.into());
+        }
+    }
+    anyhow::bail!("cargo named no test binary")
+}
+
+/// A folder that holds the Python package, with the module that [`build`] made.
+fn python_package() -> Result<PathBuf> {
+    let folder = target().join("python/package");
+    let _ = fs::remove_dir_all(&folder);
+    run(command("cp -R")
+        .arg(root().join("moe-py/python"))
+        .arg(&folder))?;
+    let module = format!(
+        "debug/{}moe_py{}",
+        env::consts::DLL_PREFIX,
+        env::consts::DLL_SUFFIX
+    );
+    fs::copy(
+        target().join(module),
+        folder.join("moe_cpu/_native.abi3.so"),
+    )?;
+    Ok(folder)
+}
+
+pub fn install_wheel(python: &Environment) -> Result<()> {
+    run(python
+        .command("pip install --quiet --force-reinstall --no-deps")
+        .arg(wheel(python)?))
+}
+
+/// Builds the wheel, and returns its path.
+pub fn wheel(python: &Environment) -> Result<PathBuf> {
+    let folder = target().join("wheels");
+    let _ = fs::remove_dir_all(&folder);
+    run(python
+        .command("maturin build --release --locked --out")
+        .arg(&folder))?;
+    let mut wheels = folder.read_dir()?;
+    Ok(wheels.next().context("maturin built no wheel")??.path())
+}
