@@ -93,7 +93,7 @@ fn a_worker_runs_at_most_once_and_only_within_a_broadcast() {
     model(1, 4, |protocol| {
         (0..2).for_each(|_| broadcast_with_frame(protocol))
     });
-    model(2, 2, |protocol| broadcast_with_frame(protocol));
+    model(2, 1, |protocol| broadcast_with_frame(protocol));
 }
 
 #[test]

@@ -28,18 +28,36 @@ const ROWS: usize = 4;
 /// Routes checked arguments.
 pub fn route(rule: &Rule, logits: FloatSlice, ids: Ids, weights: &mut [f32]) {
     thread_local!(static SCRATCH: RefCell<Vec<i32>> = const { RefCell::new(Vec::new()) });
-    macro_rules! counts {
-        ($($count:literal)*) => {
-            match rule.experts {
-                $($count => dispatch(rule.isa, Tokens::<$count> { rule, logits, ids, weights, scratch: &mut [0; ROWS * $count] }),)*
-                _ => SCRATCH.with_borrow_mut(|scratch| {
-                    scratch.resize(ROWS * rule.experts.next_multiple_of(LANES), 0);
-                    dispatch(rule.isa, Tokens::<0> { rule, logits, ids, weights, scratch })
-                }),
-            }
+    // The usual counts are compiled in, and others run as 0.
+    macro_rules! run {
+        ($count:literal, $scratch:expr) => {
+            dispatch(
+                rule.isa,
+                Tokens::<$count> {
+                    rule,
+                    logits,
+                    ids,
+                    weights,
+                    scratch: $scratch,
+                },
+            )
         };
     }
-    counts!(32 64 128 160 256 384 512)
+    match rule.experts {
+        32 => run!(32, &mut [0; ROWS * 32]),
+        64 => run!(64, &mut [0; ROWS * 64]),
+        128 => run!(128, &mut [0; ROWS * 128]),
+        160 => run!(160, &mut [0; ROWS * 160]),
+        256 => run!(256, &mut [0; ROWS * 256]),
+        384 => run!(384, &mut [0; ROWS * 384]),
+        512 => run!(512, &mut [0; ROWS * 512]),
+        ..=1024 => run!(0, &mut [0; ROWS * 1024]),
+        // Only here does a thread allocate, once.
+        experts => SCRATCH.with_borrow_mut(|scratch| {
+            scratch.resize(ROWS * experts.next_multiple_of(LANES), 0);
+            run!(0, scratch)
+        }),
+    }
 }
 
 /// `EXPERTS` is 0 where the count is known only at run time.
