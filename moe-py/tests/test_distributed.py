@@ -32,7 +32,7 @@ def test_ranks_match_one_process(tmp_path, ranks, experts):
 def test_a_dead_rank_is_an_error_for_the_others(tmp_path):
     checkpoint(tmp_path)
     ranks = [subprocess.Popen([sys.executable, __file__, tmp_path, str(rank)], env=ENVIRONMENT) for rank in range(3)]
-    assert [rank.wait(300) for rank in ranks] == [0, 9, 0]
+    assert [rank.wait(1200) for rank in ranks] == [0, 9, 0]
 
 
 def agree(folder):

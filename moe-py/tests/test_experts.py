@@ -156,15 +156,18 @@ def test_the_gil_is_released():
         top_k=1,
         threads=1,
     )
-    x, output = np.ones((20_000, 1024), "float32"), np.zeros((20_000, 1024), "float32")
-    thread = threading.Thread(
-        target=experts, args=(x, np.zeros((20_000, 1), "int32"), x[:, :1].copy()), kwargs={"output": output}
-    )
-    thread.start()
-    seen = set()
-    while thread.is_alive():
-        seen.add((bool(output[0, 0]), bool(output[-1, -1])))
-    assert (True, False) in seen, "Python never ran while the output was half written"
+    x, ids = np.ones((5000, 1024), "float32"), np.zeros((5000, 1), "int32")
+
+    def sees_a_half_written_output():
+        output, seen = np.zeros_like(x), set()
+        thread = threading.Thread(target=experts, args=(x, ids, x[:, :1].copy()), kwargs={"output": output})
+        thread.start()
+        while thread.is_alive():
+            seen.add((bool(output[0, 0]), bool(output[-1, -1])))
+        return (True, False) in seen
+
+    # On a busy machine this thread may get no CPU during one call.
+    assert any(sees_a_half_written_output() for _ in range(100)), "Python never ran during a call"
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
@@ -174,7 +177,7 @@ def test_a_forked_child_works(weights, threads):
     arguments = [tensor.numpy() for tensor in (torch.randn(50, 64), *routing(50, 4, 2))]
     before = experts(*arguments)
     if (child := os.fork()) == 0:
-        signal.alarm(30)
+        signal.alarm(600)
         os._exit(int(not np.array_equal(experts(*arguments), before)))
     assert os.waitpid(child, 0)[1] == 0
 

@@ -14,7 +14,9 @@ def projection(kind):
     tensors, values, _ = stored(kind, (72, 160))
     if kind in ("awq", "gptq"):
         packing = "awq-gemm" if kind == "awq" else "gptq-v1"
-        return Projection(tensors["qweight"], scales=tensors["scales"], zeros=tensors["qzeros"], packing=packing), values
+        return Projection(
+            tensors["qweight"], scales=tensors["scales"], zeros=tensors["qzeros"], packing=packing
+        ), values
     weight, *scales = tensors.values()
     block = (128, 128) if kind == "block_fp8" else None
     return (Projection(weight, scales=scales[0], block=block) if scales else weight), values

@@ -82,6 +82,8 @@ impl Environment {
         command
             .args(words)
             .env_remove("PYTHONPATH")
+            // Without bytecode, each process that a test starts would compile PyTorch anew.
+            .env_remove("PYTHONDONTWRITEBYTECODE")
             .env("PIP_DISABLE_PIP_VERSION_CHECK", "1");
         command
     }

@@ -1,7 +1,7 @@
 //! `cargo xtask test`. The quick tests all share one build, since compiling is most of their time.
 
 use crate::shell::{Environment, cargo, command, python_environment, read, root, run, target};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, thread};
@@ -30,10 +30,7 @@ impl Test {
         let built = build();
         let python = installing.join().expect("installing does not panic")?;
         built?;
-        run(&mut cargo("test --locked --workspace"))?;
-        run(python
-            .command("pytest --quiet")
-            .env("PYTHONPATH", python_package()?))?;
+        both_languages(&python)?;
         self.under_runners(&suite("--workspace")?)?;
         if self.runner.is_empty() {
             eprintln!(
@@ -85,6 +82,22 @@ impl Test {
     }
 }
 
+/// Runs Rust's tests and Python's side by side, since Python's mostly use one core.
+fn both_languages(python: &Environment) -> Result<()> {
+    let mut pytest = python.command("pytest --quiet");
+    pytest.env("PYTHONPATH", python_package()?);
+    let pytest = thread::spawn(move || pytest.output());
+    let of_rust = run(&mut cargo("test --locked --workspace"));
+    let done = pytest.join().expect("waiting does not panic")?;
+    eprintln!(
+        "$ pytest --quiet\n{}",
+        String::from_utf8_lossy(&[done.stdout, done.stderr].concat())
+    );
+    of_rust?;
+    ensure!(done.status.success(), "pytest failed: {}", done.status);
+    Ok(())
+}
+
 /// Each backend alone, and all of them without the x86 modules.
 fn other_features() -> Result<()> {
     for feature in ["bf16", "fp8", "awq", "k2", "mxfp4", "int8"] {
@@ -111,7 +124,7 @@ fn suite(flags: &str) -> Result<PathBuf> {
             return Ok(path.into());
         }
     }
-    anyhow::bail!("cargo named no test binary")
+    bail!("cargo named no test binary")
 }
 
 /// A folder that holds the Python package, with the module that [`build`] made.
