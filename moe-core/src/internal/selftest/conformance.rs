@@ -8,8 +8,8 @@ use super::tolerance::{Expected, OUTLIER};
 use crate::base::{FloatSlice, Precision};
 use crate::format::STRIP;
 use crate::matmul::{
-    Forced, KernelChoice, KernelTable, MOST_TOKENS, MatrixPlan, PackedMatrix, SCRATCH_BYTES,
-    Staging, StripProduct, Workspace,
+    Forced, KernelChoice, KernelTable, MOST_TOKENS, MatrixPlan, Memory, PackedMatrix,
+    SCRATCH_BYTES, Staging, StripProduct, Workspace,
 };
 use crate::moe::{Activation, Batch, Config, Options};
 use crate::simd::{Isa, Method, Target};
@@ -59,7 +59,13 @@ pub fn run(subject: &Subject, mut report: impl FnMut(&KernelTable, Method, Targe
         let cases = Cases::new(subject, table);
         for kernel in table.kernels() {
             let (method, target) = (kernel.method(), kernel.target());
-            let outcome = match target.check().map(|()| cases.check(method, target)) {
+            let check = |()| {
+                cases
+                    .as_ref()
+                    .map_err(ToString::to_string)?
+                    .check(method, target)
+            };
+            let outcome = match target.check().map(check) {
                 Err(why) => Outcome::Skipped(why),
                 Ok(Ok(error)) => Outcome::Passed(error),
                 Ok(Err(why)) => Outcome::Failed(why.to_string()),
@@ -72,12 +78,13 @@ pub fn run(subject: &Subject, mut report: impl FnMut(&KernelTable, Method, Targe
 /// All that the kernels of one table must pass.
 struct Cases<'a> {
     subject: &'a Subject,
-    matrices: Vec<MatrixCase>,
+    /// Each with its packed bytes, which are the same for every kernel.
+    matrices: Vec<(MatrixCase, Buffer)>,
     layer: LayerCase,
 }
 
 impl<'a> Cases<'a> {
-    fn new(subject: &'a Subject, table: &KernelTable) -> Self {
+    fn new(subject: &'a Subject, table: &KernelTable) -> Verdict<Self> {
         let fit =
             |[rows, columns]: [usize; 2]| [rows, columns.next_multiple_of(subject.input_multiple)];
         let is_of_table = |variant: &&Variant| {
@@ -109,11 +116,12 @@ impl<'a> Cases<'a> {
                 .iter()
                 .map(|other| MatrixCase::products(other, fit(DEEP), &[1, 2, 19])),
         );
-        Self {
+        let pack = |case: MatrixCase| case.pack(subject).map(|packed| (case, packed));
+        Ok(Self {
             subject,
-            matrices,
+            matrices: matrices.into_iter().map(pack).collect::<Verdict<_>>()?,
             layer: LayerCase::new(first, subject.input_multiple),
-        }
+        })
     }
 
     fn check(&self, method: Method, target: Target) -> Verdict<f64> {
@@ -124,16 +132,12 @@ impl<'a> Cases<'a> {
             target: Some(target),
         };
         let mut kernels = KernelChoice::new(isa, method.precision())?.force(Some(forced));
-        for case in &self.matrices {
-            let plan = MatrixPlan::new(
-                self.subject.backend,
-                &case.sample.projection(),
-                case.shape,
-                &mut kernels,
-            )?;
-            let mut memory = poisoned(plan.bytes())?;
-            let matrix = plan.pack_into(&threads, &mut memory)?;
-            let outcome = case.check(&matrix, method);
+        let mut scratch = Buffer::new(SCRATCH_BYTES)?;
+        for (case, packed) in &self.matrices {
+            let matrix = case
+                .plan(self.subject, &mut kernels)?
+                .attach(Memory::Borrowed(packed));
+            let outcome = case.check(&matrix, method, &mut scratch);
             outcome.map_err(|why| format!("{} {:?}, {why}", case.name, case.shape))?;
         }
         let options = Options::new()
@@ -230,22 +234,43 @@ impl MatrixCase {
         Self::new(variant, sample, shape, tokens, calls)
     }
 
-    fn check(&self, matrix: &PackedMatrix, method: Method) -> Verdict<()> {
+    fn plan(&self, subject: &Subject, kernels: &mut KernelChoice) -> Verdict<MatrixPlan<'_>> {
+        Ok(MatrixPlan::new(
+            subject.backend,
+            &self.sample.projection(),
+            self.shape,
+            kernels,
+        )?)
+    }
+
+    fn pack(&self, subject: &Subject) -> Verdict<Buffer> {
+        let plan = self.plan(
+            subject,
+            &mut KernelChoice::new(Isa::Auto, Precision::Accurate)?,
+        )?;
+        let mut memory = poisoned(plan.bytes())?;
+        plan.pack_into(&Threads::new(1)?, &mut memory)?;
+        Ok(memory)
+    }
+
+    fn check(&self, matrix: &PackedMatrix, method: Method, scratch: &mut [u8]) -> Verdict<()> {
         let [rows, columns] = self.shape;
         let tokens_of =
             |call: &Range<usize>| &self.tokens[call.start * columns..call.end * columns];
         for call in &self.calls {
-            let outcome =
-                self.expected
-                    .check(method, call.start, &product(matrix, tokens_of(call))?);
+            let outcome = self.expected.check(
+                method,
+                call.start,
+                &product(matrix, tokens_of(call), scratch)?,
+            );
             outcome.map_err(|why| format!("{} tokens: {why}", call.len()))?;
         }
         // A token that is not finite gives no finite output, and changes no other token's.
         let mut tokens = tokens_of(&(0..3)).to_vec();
-        let clean = product(matrix, &tokens)?;
+        let clean = product(matrix, &tokens, scratch)?;
         for poison in [f32::NAN, f32::INFINITY] {
             tokens[columns + 9] = poison;
-            let found = product(matrix, &tokens)?;
+            let found = product(matrix, &tokens, scratch)?;
             let is_contained =
                 found[..rows] == clean[..rows] && found[2 * rows..] == clean[2 * rows..];
             if !is_contained || found[rows..2 * rows].iter().any(|value| value.is_finite()) {
@@ -307,7 +332,7 @@ fn poisoned(bytes: usize) -> Verdict<Buffer> {
 }
 
 /// One call of the matrix's kernel, on all of its strips, with every buffer [`poisoned`].
-fn product(matrix: &PackedMatrix, tokens: &[f32]) -> Verdict<Vec<f32>> {
+fn product(matrix: &PackedMatrix, tokens: &[f32], scratch: &mut [u8]) -> Verdict<Vec<f32>> {
     let [rows, columns] = matrix.shape();
     let count = tokens.len() / columns;
     let steps = matrix.form.layout.steps;
@@ -321,13 +346,14 @@ fn product(matrix: &PackedMatrix, tokens: &[f32]) -> Verdict<Vec<f32>> {
     }
     let mut out = poisoned(count * pitch * size_of::<f32>())?;
     let out: &mut [f32] = bytemuck::cast_slice_mut(&mut out);
+    scratch.fill(0xff);
     matrix.multiply_strips(StripProduct {
         strips: 0..matrix.form.strips(),
         tokens: count,
         records: &Vec::from_iter(records.chunks(record_bytes)),
         next: std::ptr::null(),
         out,
-        scratch: &mut poisoned(SCRATCH_BYTES)?,
+        scratch,
     });
     Ok(out
         .chunks(pitch)
