@@ -40,7 +40,7 @@ use x86 as arch;
 
 #[cfg(not(x86_kernels))]
 mod arch {
-    use super::{Isa, Portable, Routine, Target, TargetVisitor};
+    use crate::simd::{Isa, Portable, Routine, Target, TargetVisitor, run};
 
     pub fn check(_: Target) -> Result<(), &'static str> {
         Err("this build has no x86 kernels")
@@ -48,7 +48,7 @@ mod arch {
 
     /// Runs `routine` on the portable vectors.
     pub fn dispatch<R: Routine>(_: Isa, routine: R) -> R::Output {
-        super::run(Portable, routine)
+        run(Portable, routine)
     }
 
     pub fn visit_targets(visitor: &mut impl TargetVisitor) {

@@ -1,7 +1,9 @@
 //! Measures what the machine can do at best: read from DRAM, and multiply.
 
-use crate::simd::{LINE, Routine, Simd, dispatch};
-use crate::{Experts, Isa, Result, Threads};
+use crate::base::Result;
+use crate::moe::Experts;
+use crate::simd::{Isa, LINE, Routine, Simd, dispatch};
+use crate::sys::Threads;
 use std::hint::black_box;
 use std::time::Instant;
 

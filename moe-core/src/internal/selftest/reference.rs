@@ -1,6 +1,7 @@
 //! The function of a layer in plain f64. It shares no code with the kernels.
 
-use crate::{Activation, Precision};
+use crate::base::Precision;
+use crate::moe::Activation;
 
 /// A row-major matrix `[outputs, inputs]`, and its bias if that is not empty.
 #[derive(Clone, Default)]

@@ -5,7 +5,11 @@
 use super::Rng;
 use super::reference::{self, Dense};
 use crate::backend::{KernelTable, QuantConfig};
-use crate::{Activation, Backend, Dtype, Mlp, Projection, Tensor, Weights, bf16, f16};
+use crate::base::Dtype;
+use crate::matmul::Backend;
+use crate::moe::{Activation, Mlp, Weights};
+use crate::tensor::{Packing, Projection, Tensor};
+use half::{bf16, f16};
 
 /// A tensor that owns its bytes.
 #[derive(Clone)]
@@ -323,9 +327,9 @@ impl GroupedForm {
             codes[row * columns + column]
         });
         let packing = if weight == "weight_packed" {
-            crate::Packing::CompressedTensors
+            Packing::CompressedTensors
         } else {
-            crate::Packing::Plain
+            Packing::Plain
         };
         let stated = QuantConfig {
             packing,
