@@ -19,6 +19,7 @@
 //! # Ok::<(), moe_awq::Error>(())
 //! ```
 
+mod gptq;
 #[cfg(feature = "selftest")]
 #[doc(hidden)]
 #[allow(missing_docs)]
@@ -63,7 +64,7 @@ impl Backend for Awq {
         };
         let codes = CodeView::new(view.weight, 4, along, view.shape, view.transposed)?;
         let (scales, group) = view.group_scales(view.transposed)?;
-        let matrix = GroupedMatrix::new(codes).with_zeros(zero_points(&view, scales.shape())?);
+        let matrix = with_zeros(GroupedMatrix::new(codes), &view, scales.shape())?;
         Ok(TABLES.source(matrix.scaled(scales, [1, group], view.group_index)?))
     }
 }
@@ -72,12 +73,16 @@ fn is_gptq(packing: Packing) -> bool {
     matches!(packing, Packing::GptqV1 | Packing::GptqV2)
 }
 
-/// The zero points of `shape`: outputs and groups.
-fn zero_points<'a>(view: &View<'_, 'a>, shape: [usize; 2]) -> Result<Zeros<'a>> {
+/// Gives `matrix` its zero points, of `shape`: outputs and groups.
+fn with_zeros<'a>(
+    matrix: GroupedMatrix<'a>,
+    view: &View<'_, 'a>,
+    shape: [usize; 2],
+) -> Result<GroupedMatrix<'a>> {
     let packing = view.stated.packing;
     let zeros = match view.zeros {
         None if is_gptq(packing) && view.stated.zero_point == Some(false) => {
-            return Ok(Zeros::Fixed(8));
+            return Ok(matrix.with_zeros(Zeros::Fixed(8)));
         }
         None => return Err(view.refuse("zero points", "a tensor of them", "none")),
         Some(zeros) if !zeros.dtype().is_integer() => {
@@ -86,17 +91,17 @@ fn zero_points<'a>(view: &View<'_, 'a>, shape: [usize; 2]) -> Result<Zeros<'a>> 
         Some(zeros) => zeros,
     };
     let packed = |along| CodeView::new(zeros, 4, along, shape, view.transposed);
-    Ok(match packing {
+    let zeros = match packing {
         Packing::AwqGemm => Zeros::Stored(packed(GEMM)?, 0),
         Packing::AwqGemv => Zeros::Stored(packed(Along::Columns)?, 0),
-        Packing::GptqV1 => Zeros::Stored(packed(Along::Rows)?, 1),
-        Packing::GptqV2 => Zeros::Stored(packed(Along::Rows)?, 0),
+        _ if is_gptq(packing) => return gptq::with_zeros(matrix, view, packed(Along::Rows)?),
         // compressed-tensors once left them unpacked and signed.
         _ if zeros.dtype() == Dtype::I8 => {
             Zeros::Stored(CodeView::plain(zeros, shape, view.transposed)?, 8)
         }
         _ => Zeros::Stored(packed(Along::Rows)?, 0),
-    })
+    };
+    Ok(matrix.with_zeros(zeros))
 }
 
 /// The GEMV layout pads its groups to a multiple of 8, 16 or 32. Gives its scales and zero points

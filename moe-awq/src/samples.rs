@@ -156,7 +156,15 @@ fn make(
         },
         [rows, columns],
         |row, column| {
-            let zero = zero(row, group_of[column]) + u32::from(packing == Packing::GptqV1);
+            let group = group_of[column];
+            // GPTQ v1 has taken 0x11111111 off each word of eight zero points.
+            let of_word = (row / 8 * 8..=row).map(|row| zero(row, group) << (row % 8 * 4));
+            let added = if packing == Packing::GptqV1 {
+                0x1111_1111
+            } else {
+                0
+            };
+            let zero = of_word.sum::<u32>().wrapping_add(added) >> (row % 8 * 4) & 15;
             (code(row, column) as f32 - zero as f32) * scales[row * groups + group_of[column]]
         },
     )

@@ -1,9 +1,8 @@
 //! `moe` without a command: one layer of a released model, timed and checked.
 
 use crate::bench::measure::{Ceilings, Work, median, time};
-use crate::{hub, run, stand_in};
+use crate::{hub, report, run, stand_in};
 use anyhow::{Error, Result};
-use moe_kernels::internal::Escaped;
 use moe_kernels::selftest::reference::{Dense, Errors};
 use moe_kernels::selftest::{Oracle, Rng};
 use moe_kernels::{Model, Precision, Workspace};
@@ -16,7 +15,11 @@ const CHECKED: usize = 16;
 
 pub fn demo(out: &mut impl Write) -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let (model, index) = match hub::open(MODEL, Some(LAYER)) {
+    let source = hub::Source {
+        model: MODEL.into(),
+        revision: None,
+    };
+    let (model, index) = match source.open(Some(LAYER)) {
         Ok(model) => {
             writeln!(out, "{MODEL}, layer {LAYER}")?;
             (model, LAYER)
@@ -25,7 +28,7 @@ pub fn demo(out: &mut impl Write) -> Result<()> {
             writeln!(
                 out,
                 "The model could not be fetched, perhaps for want of a network: {}",
-                Escaped(&format!("{why:#}"))
+                report::one_line(&why)
             )?;
             writeln!(out, "A generated checkpoint of the same shape, layer 1")?;
             stand_in::save(folder.path(), 1)?;

@@ -1,11 +1,12 @@
 //! `moe inspect`.
 
+use crate::hub::Source;
 use anyhow::{Result, bail};
 use moe_kernels::internal::Size;
 use std::io::Write;
 
-pub fn inspect(out: &mut impl Write, name: &str) -> Result<()> {
-    let model = crate::hub::open(name, None)?;
+pub fn inspect(out: &mut impl Write, source: &Source) -> Result<()> {
+    let model = source.open(None)?;
     let layers = model.moe_layers();
     let runs = layers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
@@ -17,7 +18,7 @@ pub fn inspect(out: &mut impl Write, name: &str) -> Result<()> {
         .find(|&&layer| model.layer(layer).files().is_ok())
         .or(layers.first())
     else {
-        bail!("{name}: no layer has experts");
+        bail!("{}: no layer has experts", source.model);
     };
     let checked = model.layer(layer).check()?;
     let bytes = checked.experts().weight_bytes() as u64;

@@ -11,12 +11,12 @@ mod files;
 mod hub;
 mod info;
 mod inspect;
+mod report;
 mod run;
 mod selftest;
 mod stand_in;
 
 use clap::{Parser, Subcommand};
-use moe_kernels::internal::Escaped;
 use std::{io, process::ExitCode};
 
 /// Mixture-of-Experts layers of open LLMs on CPUs.
@@ -35,10 +35,7 @@ enum Command {
     /// Run one MoE layer of a model on hidden states from a file
     Run(run::Run),
     /// Describe a model without loading its weights
-    Inspect {
-        /// A folder, or a Hugging Face model id
-        model: String,
-    },
+    Inspect(hub::Source),
     /// Show the CPU's features, the kernels chosen and the threads
     Info,
     /// Time routed experts on generated weights, against this machine's ceilings
@@ -52,11 +49,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    report::print_warnings();
     let out = &mut io::stdout();
     let outcome = match Cli::parse().command {
         None => demo::demo(out),
         Some(Command::Run(run)) => run.run(),
-        Some(Command::Inspect { model }) => inspect::inspect(out, &model),
+        Some(Command::Inspect(source)) => inspect::inspect(out, &source),
         Some(Command::Info) => info::info(out),
         Some(Command::Bench(bench)) => bench.run(out),
         Some(Command::Selftest { require }) => selftest::selftest(out, &require),
@@ -64,7 +62,7 @@ fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {}", Escaped(&format!("{error:#}")));
+            eprintln!("error: {}", report::one_line(&error));
             ExitCode::FAILURE
         }
     }

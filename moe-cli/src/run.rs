@@ -11,8 +11,8 @@ use std::time::Instant;
 
 #[derive(clap::Args)]
 pub struct Run {
-    /// A folder, or a Hugging Face model id
-    model: String,
+    #[command(flatten)]
+    source: hub::Source,
     /// The layer, counted from 0
     #[arg(long, value_name = "L")]
     layer: usize,
@@ -40,7 +40,7 @@ impl Run {
         }
         let input = Shard::open(&self.input)?;
         let in_input = || self.input.display().to_string();
-        let model = hub::open(&self.model, Some(self.layer))?;
+        let model = self.source.open(Some(self.layer))?;
         spare(
             &self.output,
             model.checkpoint().paths().chain([self.input.clone()]),
@@ -52,8 +52,16 @@ impl Run {
             .quantize(self.quantize)
             .check()?;
         let width = model.hidden_size();
+        let shape = input.shape("hidden_states").unwrap_or(&[]);
         let hidden = match input.tensor("hidden_states") {
-            _ if input.shape("hidden_states") == Some(&[0, width]) => Vec::new(),
+            // A tensor cannot be empty, but a batch can.
+            _ if shape.contains(&0) && shape.last() == Some(&width) => Vec::new(),
+            _ if shape.contains(&0) => {
+                bail!(
+                    "{}: hidden_states: expected shape [tokens, {width}], found {shape:?}",
+                    in_input()
+                )
+            }
             Ok(states) if states.shape().last() == Some(&width) => {
                 states.to_f32().with_context(in_input)?
             }

@@ -106,13 +106,14 @@ static TABLES: LazyLock<GroupedTables> = LazyLock::new(|| GroupedTables {
     by_8: KernelTable::of::<Grouped<E4m3, 8>>("fp8").build(),
 });
 
-/// Moving a code's sign to bit 31 and the rest to bits 26 to 20 gives its value times 2^-120,
-/// subnormals included.
+/// Moving a code's sign to bit 31 and the rest to bits 26 to 20 gives its value times 2^-120. For
+/// the codes below 2^-6 that would be a subnormal f32, so the quick decoder drops them.
 struct E4m3;
 
 impl Code for E4m3 {
     const BITS: usize = 8;
     const VALUE_SHIFT: i32 = -120;
+    const DROPPED_BELOW: f32 = 1.0 / 64.0;
     // The two NaN codes decode to 480.
     const LARGEST_VALUE: f32 = 448.0;
     // Times 2^120, any more would not be a finite f32.
@@ -120,11 +121,28 @@ impl Code for E4m3 {
 
     #[inline(always)]
     fn value<S: Simd>(s: S, words: S::V, _: S::V, k: usize) -> S::V {
+        const EXPONENT_BITS: u8 = 0x78;
+        let words = s.keep_bytes_with(words, EXPONENT_BITS);
         // The code goes to the top of its 16 bits, where a shift that keeps the sign moves the rest
         // down.
         let at_top = if k % 2 == 1 { words } else { s.shl(words, 8) };
         let pair = s.shr_i16(at_top, 4);
         let in_place = if k >= 2 { pair } else { s.shl(pair, 16) };
         s.and(in_place, s.splat_bits(0x87f0_0000))
+    }
+
+    #[inline(always)]
+    fn exact_value<S: Simd>(s: S, words: S::V, _: S::V, k: usize) -> S::V {
+        let at_top = s.shl(words, 24 - 8 * k as u32);
+        let magnitude = s.and(at_top, s.splat_bits(0x7f00_0000));
+        // The exponents of f32 have a bias that is 120 larger.
+        let normal = s.add_i32(s.shr(magnitude, 4), s.splat_bits(120 << 23));
+        // A code below 8 counts in steps of 2^-9, and here it is 2^24 times as large.
+        let tiny = s.mul(
+            s.float_from_i32(magnitude),
+            s.splat(1.0 / (1u64 << 33) as f32),
+        );
+        let size = s.select_greater_i32(magnitude, s.splat_bits(7 << 24), normal, tiny);
+        s.or(size, s.and(at_top, s.splat_bits(1 << 31)))
     }
 }

@@ -90,17 +90,24 @@ fn make(
         ((normal.abs() * 100.0).to_bits() >> 20).saturating_sub(120 * 8)
             | u32::from(normal < 0.0) << 7
     };
-    let codes: Vec<_> = draw
+    let mut codes: Vec<_> = draw
         .codes(rows * columns, 8, nearby)
         .iter()
         .map(|&code| code - u32::from(code & 127 == 127))
         .collect();
+    if draw.every_code {
+        // Every other word is ordinary. Rows of all codes alone are too uneven for quick kernels.
+        codes
+            .chunks_mut(4)
+            .step_by(2)
+            .for_each(|word| word.fill(0x70));
+    }
     let blocks = [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
     let (stored, scales) = draw.scales(dtype, blocks, 100.0, columns);
     let weight = Owned::packed(Dtype::F8E4M3, 8, [rows, columns], |row, column| {
         codes[row * columns + column]
     });
-    Sample::new(
+    let sample = Sample::new(
         vec![("weight", weight), (suffix, stored)],
         QuantConfig {
             block: stated,
@@ -111,5 +118,10 @@ fn make(
             value(codes[row * columns + column])
                 * scales[row / block[0] * blocks[1] + column / block[1]]
         },
-    )
+    );
+    let is_subnormal = |at: &usize| codes[*at] & 127 < 8;
+    Sample {
+        dropped: (0..codes.len()).filter(is_subnormal).collect(),
+        ..sample
+    }
 }

@@ -3,7 +3,7 @@
 use crate::config::{activation, family, hash_layers, rule, shared_width, sparse};
 use crate::family::Family;
 use crate::{AnyFormat, LayerBuilder};
-use moe_core::internal::limits;
+use moe_core::internal::{CONFIG, limits};
 use moe_core::{Activation, Backend, Checkpoint, Error, Result};
 use moe_router::Rule;
 use std::path::Path;
@@ -26,7 +26,7 @@ pub struct Model {
 }
 
 impl Model {
-    /// Opens a model's folder.
+    /// Opens a model's folder, or that of one of its files.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let checkpoint = Checkpoint::open_with(folder.as_ref(), &AnyFormat::new().conventions())?;
         let config = checkpoint.settings();
@@ -100,6 +100,27 @@ impl Model {
     /// The experts' activation.
     pub fn activation(&self) -> Activation {
         self.activation
+    }
+
+    /// The experts' activation, and whether they weigh their input, by just the config in `folder`.
+    /// It is `None` without a config of a known family.
+    #[doc(hidden)]
+    pub fn expert_function(folder: &Path) -> Result<Option<(Activation, bool)>> {
+        if !folder.join(CONFIG).is_file() {
+            return Ok(None);
+        }
+        let checkpoint = Checkpoint::open_config(folder, &[])?;
+        let config = checkpoint.settings();
+        let Ok(family) = family(config) else {
+            return Ok(None);
+        };
+        Ok(Some((activation(config, &family)?, family.weight_on_input)))
+    }
+
+    /// Whether routing weights multiply the experts' input.
+    #[doc(hidden)]
+    pub fn weighs_input(&self) -> bool {
+        self.family.weight_on_input
     }
 
     /// The checkpoint's tensors.

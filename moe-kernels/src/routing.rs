@@ -31,7 +31,7 @@ pub(crate) fn logits_layer(
     let mut narrow = Vec::new();
     let tensor = if values
         .iter()
-        .all(|&value| bf16::from_f32(value).to_f32() == value)
+        .all(|&value| bf16::from_f32(value).to_f32().to_bits() == value.to_bits())
     {
         reserve(&mut narrow, values.len(), weight.name())?;
         narrow.extend(values.iter().map(|&value| bf16::from_f32(value)));

@@ -3,6 +3,10 @@
 #![cfg(all(target_os = "linux", feature = "bf16", feature = "k2"))]
 #![allow(unsafe_code)]
 
+#[path = "suite/warnings.rs"]
+#[allow(dead_code)]
+mod warnings;
+
 use moe_kernels::internal::Machine;
 use moe_kernels::testing::sample::SampleExperts;
 use moe_kernels::testing::{Generated, Rng, variant};
@@ -180,11 +184,18 @@ fn placement(root: &Path) {
         .options(Options::new().threads(threads))
         .plan()
         .unwrap();
-    let experts = plan
-        .check(&AnyFormat::new(), &samples.weights(Activation::Silu))
-        .unwrap()
-        .load()
-        .unwrap();
+    let weights = samples.weights(Activation::Silu);
+    let load = || {
+        plan.check(&AnyFormat::new(), &weights)
+            .unwrap()
+            .load()
+            .unwrap()
+    };
+    let (experts, warned) = warnings::of(|| (load(), load()).0);
+    assert!(
+        warned.len() == 1 && warned[0].contains("mbind was refused"),
+        "{warned:?}"
+    );
     let allowed = || {
         Vec::from_iter(
             workers()
@@ -223,4 +234,23 @@ fn placement(root: &Path) {
     );
     drop(experts);
     assert!(!policies().contains("prefer"), "{}", policies());
+
+    // A policy of the user's own, as `numactl --interleave` sets it, is left in force.
+    const MPOL_INTERLEAVE: usize = 3;
+    let nodes = [1u64 << id, 0];
+    // SAFETY: this reads the 128 bits of `nodes`.
+    let status = unsafe {
+        libc::syscall(
+            libc::SYS_set_mempolicy,
+            MPOL_INTERLEAVE,
+            nodes.as_ptr(),
+            128usize,
+        )
+    };
+    let _experts = load();
+    assert!(
+        status == 0 && !policies().contains("prefer"),
+        "{}",
+        policies()
+    );
 }

@@ -29,12 +29,21 @@ pub struct Array {
 #[pymethods]
 impl Array {
     /// `dtype` names the true type of a tensor that its library can export only as integers.
+    /// `read_only` is for one whose capsule does not say so.
     #[new]
-    fn new(capsule: Bound<PyAny>, name: String, dtype: Option<&str>) -> PyResult<Self> {
-        Self::import(&capsule, &name, dtype).map_err(|error| {
+    #[pyo3(signature = (capsule, name, dtype, read_only = false))]
+    fn new(
+        capsule: Bound<PyAny>,
+        name: String,
+        dtype: Option<&str>,
+        read_only: bool,
+    ) -> PyResult<Self> {
+        let mut array = Self::import(&capsule, &name, dtype).map_err(|error| {
             let py = capsule.py();
             PyErr::from_type(error.get_type(py), format!("{name}: {}", error.value(py)))
-        })
+        })?;
+        array.writable &= !read_only;
+        Ok(array)
     }
 
     #[getter]

@@ -19,10 +19,12 @@ mod router;
 mod run;
 mod spec;
 mod threads;
+mod work;
 
 use moe_kernels::{Error, ErrorKind};
-use pyo3::exceptions::{PyMemoryError, PyOSError, PyRuntimeError, PyValueError};
+use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
+use std::io;
 
 /// Turns the library's errors into Python's.
 trait Raise<T> {
@@ -33,11 +35,17 @@ impl<T> Raise<T> for Result<T, Error> {
     fn raise(self) -> PyResult<T> {
         self.map_err(|error| match error.kind() {
             ErrorKind::Invalid | ErrorKind::Unsupported => PyValueError::new_err(error.to_string()),
-            ErrorKind::Io => PyOSError::new_err(error.to_string()),
+            // The kind picks the subclass, such as `FileNotFoundError`.
+            ErrorKind::Io => io::Error::new(io_kind(&error), error.to_string()).into(),
             ErrorKind::OutOfMemory => PyMemoryError::new_err(error.to_string()),
             _ => PyRuntimeError::new_err(error.to_string()),
         })
     }
+}
+
+fn io_kind(error: &Error) -> io::ErrorKind {
+    let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref());
+    cause.map_or(io::ErrorKind::Other, io::Error::kind)
 }
 
 #[pymodule]
@@ -47,7 +55,7 @@ mod _native {
         array::Array,
         handoff::{Mask, Registration, callbacks, drain, stop},
         linear::Linear,
-        model::Model,
+        model::{Model, expert_function},
         pack::pack,
         router::grouped_topk,
         run::{Experts, Layer},
@@ -57,4 +65,10 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        crate::work::collect_warnings();
+        Ok(())
+    }
 }

@@ -1,8 +1,9 @@
 //! A dense layer. The GIL is released for the work.
 
-use crate::run::{Facts, WORKSPACE};
+use crate::array::Array;
+use crate::run::Facts;
 use crate::spec::{Matrix, Options};
-use crate::{Raise, array::Array};
+use crate::work::{detached, with_workspace};
 use moe_kernels::{AnyFormat, LinearConfig};
 use pyo3::prelude::*;
 
@@ -22,9 +23,12 @@ impl Linear {
         let projection = weight.projection()?;
         let config = LinearConfig::new(in_features, out_features).options(options.options.clone());
         let backend = AnyFormat::new().quantize(options.quantize);
-        py.detach(|| config.check(&backend, projection)?.load())
-            .map(Self)
-            .raise()
+        detached(py, || config.check(&backend, projection)?.load()).map(Self)
+    }
+
+    /// It never changes, so a copy can be the same object.
+    fn __deepcopy__(this: Py<Self>, _memo: &Bound<PyAny>) -> Py<Self> {
+        this
     }
 
     fn facts(&self) -> Facts {
@@ -49,6 +53,6 @@ impl Linear {
             .require_shape(&[leading, &[self.0.out_features()]].concat())?
             .floats_mut(&[input])?;
         let run = |workspace: &mut _| self.0.forward_erased(workspace, values, output);
-        py.detach(|| WORKSPACE.with_borrow_mut(run)).raise()
+        detached(py, || with_workspace(run))
     }
 }

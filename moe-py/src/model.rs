@@ -1,13 +1,14 @@
 //! Loading from a checkpoint.
 
 use crate::run::{Experts, Layer};
-use crate::spec::{Options, Spec};
+use crate::spec::{Function, Options, Spec};
+use crate::work::detached;
 use crate::{Raise, array::Array};
 use moe_kernels::internal::{KernelChoice, MatrixPlan};
 use moe_kernels::{AnyFormat, Isa, Precision};
 use pyo3::prelude::*;
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 #[pyclass(frozen)]
 pub struct Model(moe_kernels::Model);
@@ -16,9 +17,17 @@ pub struct Model(moe_kernels::Model);
 impl Model {
     #[new]
     fn new(py: Python, folder: PathBuf) -> PyResult<Self> {
-        py.detach(|| moe_kernels::Model::open(folder))
-            .map(Self)
-            .raise()
+        detached(py, || moe_kernels::Model::open(folder)).map(Self)
+    }
+
+    #[getter]
+    fn folder(&self) -> &Path {
+        self.0.checkpoint().folder()
+    }
+
+    /// Every file that may be read.
+    fn paths(&self) -> Vec<PathBuf> {
+        self.0.checkpoint().paths().collect()
     }
 
     /// Experts, experts per token, hidden size and expert width.
@@ -71,21 +80,22 @@ impl Model {
         if let Some(map) = &expert_map {
             builder = builder.expert_map(map);
         }
-        py.detach(|| builder.load()).map(Layer).raise()
+        detached(py, || builder.load()).map(Layer)
     }
 
     /// A layer's routed experts alone.
     fn experts(&self, py: Python, spec: Spec, options: &Options) -> PyResult<Experts> {
         let builder = self.0.layer(spec.layer);
-        let config = spec
-            .config(self.0.expert_count(), self.0.activation())
-            .raise()?;
+        let function = Function {
+            activation: self.0.activation(),
+            weighs_input: self.0.weighs_input(),
+        };
+        let config = spec.config(self.0.expert_count(), function).raise()?;
         let builder = builder
             .configure(config)
             .options(options.options.clone())
             .quantize(options.quantize);
-        py.detach(|| Experts::load(builder.check_experts()?))
-            .raise()
+        detached(py, || Experts::load(builder.check_experts()?))
     }
 
     /// Fills `output`, F32 `[outputs, inputs]`, with the weights of a quantized projection.
@@ -96,7 +106,7 @@ impl Model {
         ) else {
             return Err(output.wrong("a matrix of F32", &output.shape));
         };
-        py.detach(|| {
+        detached(py, || {
             let projection = self.0.checkpoint().projection(name)?;
             let mut kernels = KernelChoice::new(Isa::Auto, Precision::Accurate)?;
             MatrixPlan::new(
@@ -107,6 +117,15 @@ impl Model {
             )?
             .dequantize(values)
         })
-        .raise()
     }
+}
+
+/// What the config in `folder` says of its experts, if there is one of a known family.
+#[pyfunction]
+pub fn expert_function(folder: PathBuf) -> PyResult<Option<Function>> {
+    let found = moe_kernels::Model::expert_function(&folder).raise()?;
+    Ok(found.map(|(activation, weighs_input)| Function {
+        activation,
+        weighs_input,
+    }))
 }

@@ -1,19 +1,22 @@
 //! Loading from tensors.
 
-use crate::spec::{Matrix, Options, Spec};
+use crate::spec::{Function, Matrix, Options, Spec};
+use crate::work::detached;
 use crate::{Raise, run::Experts};
-use moe_kernels::{Activation, AnyFormat, Error, Mlp, Weights};
+use moe_kernels::{AnyFormat, Error, Mlp, Weights};
 use pyo3::prelude::*;
 
 /// Packs stacked tensors. `matrices` ends with down; with two of them, `order` says what the first
-/// is.
+/// is. `function` is that of the model, if one is known.
 #[pyfunction]
+#[pyo3(signature = (matrices, order, spec, options, function = None))]
 pub fn pack(
     py: Python,
     matrices: Vec<Matrix>,
     order: &str,
     spec: Spec,
     options: &Options,
+    function: Option<Py<Function>>,
 ) -> PyResult<Experts> {
     let projections = matrices
         .iter()
@@ -28,14 +31,16 @@ pub fn pack(
     };
     let experts = matrices[0].weight.get().shape.first().copied().unwrap_or(0);
     let plan = spec
-        .config(experts, Activation::Silu)
+        .config(
+            experts,
+            function.map_or(Function::default(), |it| it.get().clone()),
+        )
         .and_then(|config| config.options(options.options.clone()).plan())
         .raise()?;
-    py.detach(|| {
+    detached(py, || {
         Experts::load(plan.check(
             &AnyFormat::new().quantize(options.quantize),
             &Weights::stacked(mlp),
         )?)
     })
-    .raise()
 }

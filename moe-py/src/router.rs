@@ -34,6 +34,5 @@ pub fn grouped_topk(
         .map_err(|why| ids.wrong("I32", why))?;
     let shares = bytemuck::try_cast_slice_mut(weights.output(&[logits])?)
         .map_err(|why| weights.wrong("F32", why))?;
-    py.detach(|| router.route_erased(values, chosen, shares))
-        .raise()
+    crate::work::detached(py, || router.route_erased(values, chosen, shares))
 }

@@ -1,15 +1,10 @@
 //! Calls on loaded layers. The GIL is released for the work.
 
-use crate::{Raise, array::Array};
+use crate::array::Array;
+use crate::work::{detached, with_workspace};
 use moe_kernels::{Batch, Checked, Error, Workspace};
 use pyo3::prelude::*;
-use std::cell::RefCell;
 use std::sync::Arc;
-
-thread_local! {
-    /// All layers that a thread calls share its scratch.
-    pub static WORKSPACE: RefCell<Workspace> = RefCell::default();
-}
 
 /// The count of tokens in `[tokens, width]`.
 fn tokens(hidden: &Array, width: usize) -> PyResult<usize> {
@@ -17,6 +12,11 @@ fn tokens(hidden: &Array, width: usize) -> PyResult<usize> {
         [tokens, found] if found == width => Ok(tokens),
         _ => Err(hidden.wrong(format_args!("shape [tokens, {width}]"), &hidden.shape)),
     }
+}
+
+/// Refuses an array that has neither the `usual` shape nor the `flat` one.
+fn either_shape<'a>(array: &'a Array, usual: &[usize], flat: &[usize]) -> PyResult<&'a Array> {
+    array.require_shape(if array.shape == flat { flat } else { usual })
 }
 
 /// Packed bytes, the instruction set, the error of quantizing, the cache's notes, and why it could
@@ -57,6 +57,11 @@ impl Experts {
         facts(&self.inner)
     }
 
+    /// It never changes, so a copy can be the same object.
+    fn __deepcopy__(this: Py<Self>, _memo: &Bound<PyAny>) -> Py<Self> {
+        this
+    }
+
     /// With `lenient`, an id that is out of range is skipped rather than refused.
     #[allow(clippy::too_many_arguments)]
     fn forward(
@@ -95,11 +100,8 @@ impl Experts {
             batch = batch.mask(mask);
         }
         let output = output.require_shape(&hidden.shape)?.floats_mut(&[hidden])?;
-        py.detach(|| {
-            WORKSPACE
-                .with_borrow_mut(|workspace| self.inner.forward_erased(workspace, batch, output))
-        })
-        .raise()
+        let run = |workspace: &mut Workspace| self.inner.forward_erased(workspace, batch, output);
+        detached(py, || with_workspace(run))
     }
 }
 
@@ -112,6 +114,11 @@ impl Layer {
         facts(self.0.experts())
     }
 
+    /// It never changes, so a copy can be the same object.
+    fn __deepcopy__(this: Py<Self>, _memo: &Bound<PyAny>) -> Py<Self> {
+        this
+    }
+
     fn forward(
         &self,
         py: Python,
@@ -119,18 +126,21 @@ impl Layer {
         input_ids: Option<&Array>,
         output: &Array,
     ) -> PyResult<()> {
-        let count = tokens(hidden, self.0.experts().hidden_size())?;
+        let width = self.0.experts().hidden_size();
+        let Some(leading @ [_, ..]) = hidden.shape.strip_suffix(&[width]) else {
+            let expected = format!("shape [tokens, {width}] or [batch, length, {width}]");
+            return Err(hidden.wrong(expected, &hidden.shape));
+        };
+        let count = leading.iter().product();
         let ids = input_ids
-            .map(|ids| ids.require_shape(&[count])?.to_i64())
+            .map(|ids| either_shape(ids, leading, &[count])?.to_i64())
             .transpose()?;
         let states = hidden.floats()?;
-        let output = output.require_shape(&hidden.shape)?.floats_mut(&[hidden])?;
-        py.detach(|| {
-            WORKSPACE.with_borrow_mut(|workspace| {
-                self.0
-                    .forward_erased(workspace, states, ids.as_deref(), output)
-            })
-        })
-        .raise()
+        let output = either_shape(output, &hidden.shape, &[count, width])?.floats_mut(&[hidden])?;
+        let run = |workspace: &mut Workspace| {
+            self.0
+                .forward_erased(workspace, states, ids.as_deref(), output)
+        };
+        detached(py, || with_workspace(run))
     }
 }

@@ -39,6 +39,19 @@ impl Options {
             quantize: quantize.map(str::parse).transpose().raise()?,
         })
     }
+
+    /// It never changes, so a copy can be the same object.
+    fn __deepcopy__(this: Py<Self>, _memo: &Bound<PyAny>) -> Py<Self> {
+        this
+    }
+}
+
+/// What a model's experts compute, which a [`Spec`] keeps unless it says otherwise.
+#[pyclass(frozen)]
+#[derive(Clone, Default)]
+pub struct Function {
+    pub activation: Activation,
+    pub weighs_input: bool,
 }
 
 /// `moe_cpu._spec.Spec`.
@@ -50,14 +63,40 @@ pub struct Spec {
     activation: Option<String>,
     parameters: BTreeMap<String, f32>,
     clamp: Option<f32>,
-    weight_on_input: bool,
+    swiglu_alpha: Option<f32>,
+    swiglu_limit: Option<f32>,
+    weight_on_input: Option<bool>,
     expert_map: Option<Vec<Option<usize>>>,
     pub layer: usize,
 }
 
 impl Spec {
-    pub fn config(mut self, experts: usize, default: Activation) -> Result<Config, Error> {
-        let mut activation = self.activation.as_deref().map_or(Ok(default), str::parse)?;
+    /// Applies kt-kernel's two arguments to an activation, and keeps all else of it.
+    fn with_swiglu(&mut self, activation: Activation) -> Activation {
+        use Activation::*;
+        match (activation, self.swiglu_alpha, self.swiglu_limit) {
+            (SwigluOai { alpha, limit }, new_alpha, new_limit) => SwigluOai {
+                alpha: new_alpha.unwrap_or(alpha),
+                limit: new_limit.unwrap_or(limit),
+            },
+            // An alpha is how kt-kernel's callers ask for this one.
+            (_, Some(alpha), limit) => SwigluOai {
+                alpha,
+                limit: limit.unwrap_or(f32::INFINITY),
+            },
+            (_, None, None) => activation,
+            (Silu | ClampedSwiglu { .. }, None, Some(limit)) => ClampedSwiglu { limit },
+            (SwigluStep { .. }, None, Some(limit)) => SwigluStep { limit },
+            (_, None, Some(limit)) => {
+                self.clamp = Some(limit);
+                activation
+            }
+        }
+    }
+
+    pub fn config(mut self, experts: usize, model: Function) -> Result<Config, Error> {
+        let named = self.activation.as_deref().map(str::parse).transpose()?;
+        let mut activation = self.with_swiglu(named.unwrap_or(model.activation));
         let mut set =
             |name: &str, value: &mut f32| *value = self.parameters.remove(name).unwrap_or(*value);
         match &mut activation {
@@ -90,7 +129,7 @@ impl Spec {
         .activation(activation)
         .layer(self.layer);
         let config = config
-            .weight_on_input(self.weight_on_input)
+            .weight_on_input(self.weight_on_input.unwrap_or(model.weighs_input))
             .clamp(self.clamp.unwrap_or(f32::INFINITY));
         Ok(if let Some(map) = self.expert_map {
             config.expert_map(map)

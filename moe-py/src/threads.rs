@@ -1,7 +1,7 @@
 //! Our own pools, and PyTorch's OpenMP team as a stand-in for one.
 #![allow(unsafe_code)]
 
-use crate::Raise;
+use crate::work::detached;
 use moe_kernels::internal::{Executor, Machine, Work};
 use pyo3::prelude::*;
 use std::ffi::{c_int, c_uint, c_void};
@@ -12,24 +12,21 @@ pub struct Threads(pub moe_kernels::Threads);
 #[pymethods]
 impl Threads {
     #[new]
-    fn new(count: Option<usize>, nodes: Option<Vec<usize>>) -> PyResult<Self> {
-        let machine = nodes
-            .map_or_else(
-                || Ok(Machine::host()),
-                |nodes| Machine::host().with_nodes(&nodes).map(Into::into),
-            )
-            .raise()?;
-        Ok(Self(
-            count
-                .map_or_else(
-                    || Ok(Default::default()),
-                    |count| moe_kernels::Threads::on(machine, count),
-                )
-                .raise()?,
-        ))
+    fn new(py: Python, count: Option<usize>, nodes: Option<Vec<usize>>) -> PyResult<Self> {
+        let start = || {
+            let machine = match nodes {
+                Some(nodes) => Machine::host().with_nodes(&nodes)?.into(),
+                None => Machine::host(),
+            };
+            match count {
+                Some(count) => moe_kernels::Threads::on(machine, count),
+                None => Ok(moe_kernels::Threads::default()),
+            }
+        };
+        detached(py, start).map(Self)
     }
 
-    /// Takes the addresses of `GOMP_parallel`, `omp_get_thread_num` and `omp_get_max_threads`.
+    /// Takes the addresses of `GOMP_parallel`, `omp_get_thread_num` and `at::get_num_threads`.
     #[staticmethod]
     fn openmp(addresses: [std::num::NonZeroUsize; 3]) -> Self {
         // SAFETY: the package passes those functions, from a library that is never unloaded.
@@ -37,34 +34,45 @@ impl Threads {
             unsafe { std::mem::transmute::<[std::num::NonZeroUsize; 3], Functions>(addresses) };
         Self(moe_kernels::Threads::lent(Team {
             functions,
-            process: std::process::id(),
+            process: (!is_forked()).then(std::process::id),
         }))
     }
+}
+
+/// Whether this process is a copy of its parent, which may have used OpenMP before this module was
+/// even loaded.
+fn is_forked() -> bool {
+    const PF_FORKNOEXEC: u64 = 0x40;
+    let stat = std::fs::read_to_string("/proc/self/stat").unwrap_or_default();
+    // The flags are the seventh field after the name, which may hold anything.
+    let after_name = stat.rsplit(')').next().unwrap_or_default();
+    let flags = after_name
+        .split_whitespace()
+        .nth(6)
+        .and_then(|it| it.parse::<u64>().ok());
+    flags.is_some_and(|flags| flags & PF_FORKNOEXEC != 0)
 }
 
 #[repr(C)]
 struct Functions {
     parallel: unsafe extern "C" fn(extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint),
     number: extern "C" fn() -> c_int,
+    /// PyTorch's own, which unlike OpenMP's follows `torch.set_num_threads` on any thread.
     most: extern "C" fn() -> c_int,
 }
 
 /// With one team for both libraries, neither's idle threads spin against the other's work.
 struct Team {
     functions: Functions,
-    process: u32,
+    /// The process in which OpenMP works, if there is one.
+    process: Option<u32>,
 }
 
 // SAFETY: a parallel region numbers its threads from 0, gives each one call, and ends with a
-// barrier.
+// barrier. The pool that stands in for it is an executor itself, whose surplus workers do nothing.
 unsafe impl Executor for Team {
     fn count(&self) -> usize {
-        // GNU OpenMP hangs in a forked child, which therefore works alone.
-        if self.process == std::process::id() {
-            (self.functions.most)() as usize
-        } else {
-            1
-        }
+        (self.functions.most)() as usize
     }
 
     fn broadcast(&self, workers: usize, work: &Work) {
@@ -72,6 +80,12 @@ unsafe impl Executor for Team {
             // SAFETY: `data` is the pair below, which outlives the region.
             let (team, work) = unsafe { *data.cast::<(&Team, &Work)>() };
             work((team.functions.number)() as usize)
+        }
+        // GNU OpenMP hangs in a forked child.
+        if self.process != Some(std::process::id()) {
+            return moe_kernels::Threads::default()
+                .executor()
+                .broadcast(workers, work);
         }
         // SAFETY: `enter` matches the data, and does not unwind.
         unsafe {

@@ -1,6 +1,8 @@
 """kt-kernel's interface on CPU tensors, and the hand-off against a stand-in for the stream."""
 
+import copy
 import gc
+import json
 import subprocess
 import sys
 import threading
@@ -11,6 +13,7 @@ import pytest
 import torch
 from moe_cpu.kt import KTMoEWrapper, generate_gpu_experts_masks
 from reference import checkpoint, error, mixture, routing
+from safetensors.torch import load_file, save_file
 from stand_in import StandIn
 
 PLACES = torch.tensor([2, 0, 1, 6, 6, 3, 4])
@@ -92,6 +95,61 @@ def test_tensors_clamps_and_absent_experts(tmp_path):
 def test_what_is_lacking_is_named(option):
     with pytest.raises(NotImplementedError, match=next(iter(option))):
         wrapper("", **option)
+
+
+def reconfigure(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
+def test_the_models_own_function_survives(tmp_path):
+    (values,), (x, ids, mix), mask = checkpoint(tmp_path), batch(9), PLACES < 0
+    x = x.float() * 4
+
+    def check(want, **options):
+        from_tensors = wrapper(tmp_path, **options)
+        from_tensors.load_weights_from_tensors(*(weights.bfloat16() for weights in values), PLACES)
+        for layer in loaded(tmp_path, **options), from_tensors:
+            assert error(layer.forward(x, ids, mix, None), want) < 5e-3
+
+    reconfigure(tmp_path, hidden_act="gelu")
+    check(expected(values, mask, x, ids, mix, activation="gelu"))
+    check(expected(values, mask, x, ids, mix, activation="gelu", limit=2), swiglu_limit=2)
+    reconfigure(tmp_path, hidden_act="swigluoai")
+    check(expected(values, mask, x, ids, mix, activation="swigluoai"), swiglu_limit=7)
+    check(expected(values, mask, x, ids, mix, activation="swigluoai"), swiglu_alpha=1.702)
+    # Llama-4 weighs each expert's input.
+    reconfigure(tmp_path, model_type="llama4_text", hidden_act="silu", intermediate_size=64)
+    ones = torch.ones(9, 1)
+    check(sum(expected(values, mask, x * mix[:, [at]], ids[:, [at]], ones) for at in range(2)))
+
+
+def test_signed_nibbles_without_a_config_are_refused(tmp_path):
+    checkpoint(tmp_path, "int4")
+    reconfigure(tmp_path, quantization_config=None)
+    tensors = load_file(tmp_path / "model.safetensors").items()
+    renamed = {name.replace("_packed", ""): it.view(torch.int8) if "_packed" in name else it for name, it in tensors}
+    save_file(renamed, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="gate_proj.weight: layout: expected a quantization_config"):
+        loaded(tmp_path, method="RAWINT4")
+
+
+def test_an_assignment_takes_effect_or_raises(tmp_path):
+    values, (x, ids, mix), mask = checkpoint(tmp_path, layers=2), batch(9), PLACES < 0
+    layer = wrapper("", method="FP8")
+    layer.weight_path, layer.method = tmp_path, "BF16"
+    for index in 1, 0:
+        layer.layer_idx = index
+        with pytest.raises(RuntimeError, match="load_weights first"):
+            layer.forward(x, ids, mix, None)
+        layer.load_weights(PLACES)
+        layer.layer_idx, layer.hidden_size = index, 128
+        assert error(layer.forward(x, ids, mix, None), expected(values[index], mask, x, ids, mix)) < 5e-3
+    for name in "num_experts", "hidden_size", "swiglu_limit", "cpuinfer_threads", "precision", "isa", "nbytes":
+        with pytest.raises(AttributeError, match=name):
+            setattr(layer, name, 3)
+    other = copy.deepcopy(layer)
+    other.gpu_experts_mask = PLACES >= 0
+    assert layer.forward(x, ids, mix, None).any() and not other.forward(x, ids, mix, None).any()
 
 
 def test_misuse(tmp_path):
@@ -200,7 +258,7 @@ def test_calls_allocate_no_more_and_an_idle_poller_sleeps(tmp_path, stream):
 def test_changed_attributes_cannot_shrink_the_buffers(tmp_path, stream):
     (values,), (x, ids, mix) = checkpoint(tmp_path), batch(4)
     layer = loaded(tmp_path)
-    layer.num_experts_per_tok, layer.hidden_size = 1, 64
+    vars(layer).update(num_experts_per_tok=1, hidden_size=64)
     with pytest.raises(ValueError, match=r"topk_ids: expected \[4, 2\]"):
         layer.forward(x, ids[:, :1], mix[:, :1], 0)
     with pytest.raises(ValueError, match=r"hidden_states: expected shape \[..., 128\]"):
@@ -212,7 +270,7 @@ def test_changed_attributes_cannot_shrink_the_buffers(tmp_path, stream):
     # The native side does not rely on those checks.
     with pytest.raises(ValueError, match="bytes of input and output"):
         layer._channels[stream].submit(x, ids[:, :1], mix[:, :1])
-    layer.num_experts = 6
+    vars(layer).update(num_experts=6)
     layer.gpu_experts_mask.resize_(6)
     with pytest.raises(ValueError, match="new experts: expected 7 ids"):
         layer.load_weights()

@@ -30,8 +30,13 @@ impl Test {
         let built = build();
         let python = installing.join().expect("installing does not panic")?;
         built?;
-        both_languages(&python)?;
-        self.under_runners(&suite("--workspace")?)?;
+        let suite = suite("--workspace")?;
+        // An emulator uses one core, and takes longer than all else.
+        thread::scope(|scope| {
+            let emulating = scope.spawn(|| self.under_runners(&suite));
+            let native = both_languages(&python);
+            native.and(emulating.join().expect("waiting does not panic"))
+        })?;
         if self.runner.is_empty() {
             eprintln!(
                 "SKIPPED the kernels that this CPU lacks, as listed above; --runner can run them on an emulator"
@@ -61,11 +66,15 @@ impl Test {
         Ok(())
     }
 
-    /// Checks the code that users run: its disassembly, its kernels, and a long run.
+    /// Checks the code that users run: its disassembly, its kernels, a wide search for errors
+    /// over budget, and a long run.
     fn release_build(&self) -> Result<()> {
         crate::asm::check(false)?;
         let suite = suite("--release -p moe-kernels")?;
         run(Command::new(&suite).arg("every_cpu"))?;
+        run(Command::new(&suite)
+            .arg("a_search_among_hard")
+            .env("MOE_CASES", "300"))?;
         if command("valgrind --version").output().is_ok() {
             run(
                 command("valgrind --quiet --error-exitcode=1 --fair-sched=yes")
@@ -86,6 +95,7 @@ impl Test {
 fn both_languages(python: &Environment) -> Result<()> {
     let mut pytest = python.command("pytest --quiet");
     pytest.env("PYTHONPATH", python_package()?);
+    pytest.env("MOE_COMMAND", target().join("debug/moe"));
     let pytest = thread::spawn(move || pytest.output());
     let of_rust = run(&mut cargo("test --locked --workspace"));
     let done = pytest.join().expect("waiting does not panic")?;

@@ -69,6 +69,8 @@ const SHAPES: [(&str, Shape); 6] = [
         },
     ),
 ];
+/// Other names by which users know the formats.
+const ALIASES: [(&str, &str); 2] = [("int4", "k2"), ("gptq", "awq")];
 /// Calls and ceilings are measured in turn this many times, so that both see the same machine.
 const ROUNDS: usize = 5;
 
@@ -77,7 +79,7 @@ pub struct Bench {
     /// qwen3-30b, deepseek-v3, kimi-k2, granite-1b, gpt-oss-20b or glm-4.5-air
     #[arg(long, default_value = "qwen3-30b")]
     shape: String,
-    /// bf16, fp8, awq, k2, mxfp4 or int8
+    /// bf16, fp8, awq (or gptq), k2 (or int4), mxfp4 or int8
     #[arg(long, default_value = "bf16")]
     format: String,
     /// The batch sizes to time
@@ -104,14 +106,13 @@ pub struct Bench {
 
 impl Bench {
     pub fn run(self, out: &mut impl Write) -> Result<()> {
-        let (shape, all) = (choose("shape", &self.shape, &SHAPES)?, subjects());
-        let subject = choose(
-            "format",
-            &self.format,
-            &all.iter()
-                .map(|subject| (subject.name, subject))
-                .collect::<Vec<_>>(),
-        )?;
+        let shape = choose("shape", &self.shape, &SHAPES)?;
+        let all = subjects();
+        let mut formats: Vec<_> = all.iter().map(|subject| (subject.name, subject)).collect();
+        for (alias, name) in ALIASES {
+            formats.push((alias, choose("format", name, &formats)?));
+        }
+        let subject = choose("format", &self.format, &formats)?;
         self.tokens
             .iter()
             .try_for_each(|&tokens| within("tokens", tokens, 1 << 16).map(drop))?;

@@ -1,6 +1,7 @@
 //! The `moe` command, as a user runs it.
 
 mod hub;
+mod mock;
 mod refusals;
 mod results;
 

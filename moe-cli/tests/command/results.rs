@@ -1,7 +1,10 @@
 //! What each command prints or writes.
 
 use crate::{Case, RUN};
-use moe_kernels::Precision;
+use moe_kernels::internal::Shard;
+use moe_kernels::testing::{files, sample::Owned};
+use moe_kernels::{Dtype, Precision};
+use std::fs;
 use std::process::Command;
 
 #[test]
@@ -63,7 +66,7 @@ fn without_a_network_the_demo_runs_a_generated_model() {
 fn bench_prints_one_object_a_line_with_the_released_fields() {
     let case = Case::new("mixtral", "bf16", 96);
     let (code, printed, _) = case
-        .moe("bench --shape granite-1b --format k2 --tokens 1,3 --seconds 0 --routing skewed --outliers --json", true);
+        .moe("bench --shape granite-1b --format int4 --tokens 1,3 --seconds 0 --routing skewed --outliers --json", true);
     let rows: Vec<serde_json::Value> = printed
         .lines()
         .map(|line| serde_json::from_str(line).unwrap())
@@ -110,5 +113,61 @@ fn an_affinity_mask_sets_the_default_threads() {
     assert!(
         String::from_utf8_lossy(&done.stdout).contains("\nthreads          1\n"),
         "{done:?}"
+    );
+}
+
+#[test]
+fn more_shards_than_files_may_be_open() {
+    let case = Case::new("qwen3_moe", "awq", 96);
+    fs::remove_file(case.folder.path().join("model.safetensors")).unwrap();
+    let mut weight_map = serde_json::Map::new();
+    for (index, (name, tensor)) in case.generated.tensors.iter().enumerate() {
+        let file = format!("model-{index}.safetensors");
+        fs::write(
+            case.folder.path().join(&file),
+            files::safetensors([(name, tensor)]),
+        )
+        .unwrap();
+        weight_map.insert(name.clone(), file.into());
+    }
+    assert!(weight_map.len() > 64);
+    let index = serde_json::json!({"weight_map": weight_map}).to_string();
+    for _ in ["without an index", "with one"] {
+        let (code, _, said) = case.moe_under("--nofile=40", &format!("{RUN} --threads 2"));
+        assert_eq!(code, 0, "{said}");
+        case.errors().within(Precision::Accurate).unwrap();
+        fs::write(
+            case.folder.path().join("model.safetensors.index.json"),
+            &index,
+        )
+        .unwrap();
+    }
+}
+
+#[test]
+fn an_empty_batch_of_any_rank_and_a_config_in_place_of_its_folder() {
+    let case = Case::new("mixtral", "bf16", 96);
+    for (shape, code) in [(vec![1, 0, 96], 0), (vec![0, 3, 96], 0), (vec![0, 95], 1)] {
+        let (dtype, bytes) = (Dtype::F32, Vec::new());
+        let input = files::safetensors([(
+            &"hidden_states".into(),
+            &Owned {
+                dtype,
+                shape,
+                bytes,
+            },
+        )]);
+        fs::write(case.folder.path().join("io/in"), input).unwrap();
+        let (found, _, said) = case.moe(RUN, false);
+        assert!(
+            found == code && (code == 0 || said.contains("[tokens, 96], found [0, 95]")),
+            "{said}"
+        );
+    }
+    let output = Shard::open(&case.folder.path().join("io/out")).unwrap();
+    assert_eq!(output.shape("output").unwrap(), [0, 96]);
+    assert_eq!(
+        case.moe("inspect config.json", false),
+        case.moe("inspect .", false)
     );
 }

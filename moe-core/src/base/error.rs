@@ -2,7 +2,11 @@
 
 use super::Escaped;
 use std::fmt::Display;
+use std::io;
+use std::ops::Deref;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::Path;
+use std::sync::Arc;
 
 /// Bytes that are kept at each end of an overlong message.
 const KEPT_BYTES: usize = 600;
@@ -26,12 +30,30 @@ pub enum ErrorKind {
     Internal,
 }
 
-/// A failure, with a one-line message that names its cause.
+/// A failure, with a one-line message that names its cause. Where the system refused something, its
+/// [`io::Error`] is the [`source`](std::error::Error::source).
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    // thiserror follows `Deref` down to the `io::Error`, which nothing ever changes.
+    #[source]
+    cause: Option<SystemError>,
+}
+
+#[derive(Clone, Debug)]
+struct SystemError(Arc<io::Error>);
+
+impl UnwindSafe for SystemError {}
+impl RefUnwindSafe for SystemError {}
+
+impl Deref for SystemError {
+    type Target = io::Error;
+
+    fn deref(&self) -> &io::Error {
+        &self.0
+    }
 }
 
 impl Error {
@@ -52,6 +74,7 @@ impl Error {
         Self {
             kind,
             message: Escaped(&message).to_string(),
+            cause: None,
         }
     }
 
@@ -70,15 +93,32 @@ impl Error {
         Self::invalid(format_args!("{what}: expected {expected}, found {found}"))
     }
 
+    /// A file that cannot be used, for a reason of our own.
     #[doc(hidden)]
-    pub fn io(path: &Path, cause: impl Display) -> Self {
-        Self::new(ErrorKind::Io, format_args!("{}: {cause}", path.display()))
+    pub fn file(path: &Path, why: impl Display) -> Self {
+        Self::new(ErrorKind::Io, format_args!("{}: {why}", path.display()))
+    }
+
+    /// A file that the system would not read or write.
+    #[doc(hidden)]
+    pub fn io(path: &Path, cause: io::Error) -> Self {
+        Self::file(path, &cause).caused_by(cause)
+    }
+
+    pub(crate) fn caused_by(self, cause: io::Error) -> Self {
+        Self {
+            cause: Some(SystemError(Arc::new(cause))),
+            ..self
+        }
     }
 
     /// Puts the name of the file or tensor concerned before the message.
     #[doc(hidden)]
     pub fn about(self, subject: impl Display) -> Self {
-        Self::new(self.kind, format_args!("{subject}: {}", self.message))
+        Self {
+            cause: self.cause,
+            ..Self::new(self.kind, format_args!("{subject}: {}", self.message))
+        }
     }
 }
 

@@ -76,6 +76,14 @@ impl<'a> FloatSliceMut<'a> {
         self.bytes.len() / self.dtype.size()
     }
 
+    /// The same values, to read.
+    pub(crate) fn as_slice(&self) -> FloatSlice<'_> {
+        FloatSlice {
+            dtype: self.dtype,
+            bytes: self.bytes,
+        }
+    }
+
     /// The values in `range`.
     pub fn slice(&mut self, range: Range<usize>) -> FloatSliceMut<'_> {
         let size = self.dtype.size();

@@ -10,8 +10,8 @@ pub enum Precision {
     /// Relative L2 error at most 5e-3, and 1.2e-2 on the worst token.
     #[default]
     Accurate,
-    /// At most 2.5e-2 and 6e-2. Integer formats round activations to 8 bits; the others run as in
-    /// `Accurate`.
+    /// At most 2.5e-2 and 6e-2. Integer formats round activations to 8 bits where that keeps the
+    /// budget; the others have the kernels of `Accurate`.
     Fast,
 }
 

@@ -103,7 +103,8 @@ impl<S: Simd> Group<S> {
 /// all else makes it faster.
 ///
 /// So that every instruction set packs the same bytes, a decoder must not round in `mul_add`, which
-/// is fused on only some of them.
+/// is fused on only some of them. Nor may it make a subnormal f32 of a normal weight: Intel's cores
+/// take over a hundred cycles to multiply one.
 pub trait Format: 'static {
     /// The columns and the header of a block.
     const BLOCK: Block;
@@ -119,10 +120,15 @@ pub trait Format: 'static {
     const HAS_MINIMUM: bool = false;
     /// [`Self::value`] gives values times `2^VALUE_SHIFT`, where that is cheaper.
     const VALUE_SHIFT: i32 = 0;
+    /// [`Self::value`] gives zero for values of smaller magnitude, where that is cheaper. The error
+    /// budget allows for them, and [`Self::exact_value`] must give them.
+    const DROPPED_BELOW: f32 = 0.0;
     /// Values of greater magnitude stand for NaN or infinity, and are refused.
     const LARGEST_VALUE: f32 = f32::MAX;
     /// The largest factor that [`Self::i16_factor`] can take.
     const LARGEST_I16_FACTOR: f32 = f32::INFINITY;
+    /// The mean error of [`Self::i16_pair`], where it does not round ties to even.
+    const I16_BIAS: f32 = 0.0;
     /// Whether the codes are floats, which may be quantized further as they load.
     const IS_FLOAT: bool = false;
     /// Whether blocks have no header, and each line holds two columns as bf16. BF16 instructions
@@ -132,6 +138,12 @@ pub trait Format: 'static {
     /// The values in one of the step's 32 columns, as f32. Without [`Self::group`], they are the
     /// weights.
     fn value<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V;
+
+    /// The same values without any shift, and with none dropped.
+    #[inline(always)]
+    fn exact_value<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
+        kept_values::<S, Self>(s, step, group, column)
+    }
 
     /// The group that `column` of the step is in. Kernels then scale sums rather than weights.
     #[inline(always)]
@@ -188,20 +200,30 @@ pub trait ByteFormat: Format {
     fn signed<S: Simd>(s: S, step: Step, group: &Group<S>, quad: usize) -> S::V;
 }
 
-/// The values of a column, without the decoder's shift.
+/// What [`Format::value`] gives, without its shift.
 #[inline(always)]
-pub fn true_values<S: Simd, F: Format>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
-    let shifted = F::value(s, step, group, column);
-    match F::VALUE_SHIFT {
-        0 => shifted,
-        shift => s.mul(shifted, s.splat(power_of_two(-shift))),
+pub fn kept_values<S: Simd, F: Format + ?Sized>(
+    s: S,
+    step: Step,
+    group: &Group<S>,
+    column: usize,
+) -> S::V {
+    unshifted(s, F::value(s, step, group, column), F::VALUE_SHIFT)
+}
+
+/// `values / 2^shift`.
+#[inline(always)]
+pub fn unshifted<S: Simd>(s: S, values: S::V, shift: i32) -> S::V {
+    match shift {
+        0 => values,
+        _ => s.mul(values, s.splat(power_of_two(-shift))),
     }
 }
 
-/// The weights of a column.
+/// The exact weights of a column.
 #[inline(always)]
 pub fn weights<S: Simd, F: Format>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
-    group.weights::<F>(s, true_values::<S, F>(s, step, group, column))
+    group.weights::<F>(s, F::exact_value(s, step, group, column))
 }
 
 /// The columns of a step that share a group.

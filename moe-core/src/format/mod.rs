@@ -17,7 +17,7 @@ mod view;
 pub use blocks::BlockFormat;
 pub(crate) use cursor::Cursor;
 pub use decoder::{Block, ByteFormat, Format, Group, Step, WHOLE_BLOCK};
-pub(crate) use decoder::{group_columns, starts_group, true_values, weights};
+pub(crate) use decoder::{group_columns, kept_values, starts_group, unshifted, weights};
 pub(crate) use grouped::Loss;
 pub use grouped::{
     Code, Grouped, GroupedMatrix, IntegerCode, Quantizer, Zeros, bare_nibbles, nibbles,

@@ -35,6 +35,15 @@ impl ColumnOrder {
         }
         rest.fill(0.0);
     }
+
+    /// The reverse of [`Self::gather`].
+    pub(crate) fn scatter(&self, packed: &[f32], stored: &mut [f32]) {
+        for (&value, &column) in packed.iter().zip(self.0.iter()) {
+            if column != Self::PADDING {
+                stored[column as usize] = value;
+            }
+        }
+    }
 }
 
 /// Maps packed rows or columns to stored ones: through `range`, then `order`, then

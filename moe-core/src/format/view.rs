@@ -94,6 +94,13 @@ impl<'p, 'a> View<'p, 'a> {
                 .weight
                 .unexpected(format_args!("{bits}-bit codes in integers")));
         }
+        // Only MXFP4 has scales that are bytes.
+        let has_float_scales = self.scales.is_some_and(|scales| scales.dtype().is_float());
+        if bits == 4 && self.stated.has_unknown_nibbles && has_float_scales {
+            let expected = "a quantization_config that says whether 4-bit codes are offset by 8, \
+                            signed or FP4";
+            return Err(self.refuse("layout", expected, "none that does"));
+        }
         Ok(())
     }
 
@@ -123,7 +130,9 @@ impl<'p, 'a> View<'p, 'a> {
         let group = match self.stated.group {
             Some(0) => return Err(self.refuse("group size", "at least 1", 0)),
             Some(group) => group.min(columns),
-            None if columns.is_multiple_of(groups) => columns / groups,
+            None if columns.is_multiple_of(groups) && !self.may_be_ragged(groups) => {
+                columns / groups
+            }
             None => {
                 let found = format!("{groups} groups in {columns} inputs");
                 return Err(self.refuse("group size", "a stated one", found));
@@ -133,6 +142,14 @@ impl<'p, 'a> View<'p, 'a> {
             Ok(scales) => Ok((scales, group)),
             Err(error) => Err(error.about(format_args!("group size {group}"))),
         }
+    }
+
+    /// Whether `groups` in a row could also be those of a usual size, with a short one at the end.
+    fn may_be_ragged(&self, groups: usize) -> bool {
+        let columns = self.shape[1];
+        let usual = (columns / groups).next_power_of_two();
+        let fits = groups > 1 && usual * groups != columns && columns.div_ceil(usual) == groups;
+        self.stated.is_from_checkpoint && fits
     }
 
     /// Whether the weights have no zero points. Some writers save a tensor of them all the same.

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::encoding::{Encoding, Head};
-use super::{Kernel, KernelTable};
+use super::{Kernel, KernelTable, odd_panels};
 use crate::format::{Layout, STRIP};
 use crate::simd::{Isa, Method};
 
@@ -98,7 +98,8 @@ impl Runnable {
         self.kernel.encoding
     }
 
-    pub(super) fn run(&self, mut call: Call) {
+    /// `odd_panels` are counted from the first of the call.
+    pub(super) fn run(&self, mut call: Call, odd_panels: impl Iterator<Item = usize>) {
         let layout = call.layout;
         let strips = call.strips();
         let tokens = call.records.len();
@@ -116,6 +117,11 @@ impl Runnable {
         );
         // SAFETY: `all` has found that the CPU has the target, and the lines above check the call.
         unsafe { (self.kernel.entry)(&mut call) };
+        if self.kernel.method != Method::F32 {
+            for panel in odd_panels {
+                odd_panels::multiply(self.isa, self.table, self.encoding(), &mut call, panel);
+            }
+        }
         if call
             .records
             .iter()

@@ -3,9 +3,13 @@
 //! A [`Backend`] turns a projection into a [`Source`]. A [`MatrixPlan`] sizes and packs some of
 //! that, and gives a [`PackedMatrix`].
 
+mod budget;
 mod call;
+mod encode;
 mod encoding;
 mod kernels;
+mod multiplier;
+mod odd_panels;
 mod packed;
 mod packing;
 mod plan;
@@ -16,12 +20,19 @@ mod source;
 mod table;
 mod workspace;
 
+pub(crate) use budget::{
+    Estimate, Noise, Position, Profile, Review, Rows, SecondPasses, StripErrors, add_square,
+    survey_all, weighted_norm,
+};
 pub(crate) use call::{MOST_OUTPUTS, MOST_TOKENS, SCRATCH_BYTES, strips_per_task};
-pub(crate) use encoding::{Encode, Encoding, Staging, TOKENS_PER_ENCODING_TASK};
+pub(crate) use encode::{Encode, Staging, TOKENS_PER_ENCODING_TASK};
+pub(crate) use encoding::Encoding;
+pub(crate) use multiplier::{Multiplier, StripProduct};
 pub use packed::PackedMatrix;
-pub(crate) use packed::{MatrixForm, Memory, StripProduct};
+pub(crate) use packed::{MatrixForm, Memory, report_odd_panels};
 pub(crate) use packing::{check_sources, pack_all};
 pub use plan::MatrixPlan;
+pub(crate) use selection::Tier;
 pub use selection::{Forced, KernelChoice, Selection};
 pub(crate) use source::CheckedSource;
 pub use source::{Backend, GroupedTables, QuantizeInto, Source};

@@ -1,14 +1,20 @@
 //! A packed matrix: its bytes, and all that is needed to multiply or unpack them.
 
-use super::call::{Call, Runnable};
-use super::{Encode, Encoding, KernelChoice, Selection, Staging, row_gains};
-use crate::base::{Error, FloatSlice, Result};
-use crate::format::{ColumnOrder, Layout, MatrixPart, STRIP, Storage};
-use crate::simd::{Isa, dispatch};
-use crate::sys::{Buffer, with_default_float_mode};
+use super::{
+    KernelChoice, Multiplier, Position, Profile, SecondPasses, Selection, Tier, row_gains,
+    survey_all,
+};
+use crate::base::{Error, Result};
+use crate::format::{ColumnOrder, IndexMap, Layout, MatrixPart, STRIP, Storage};
+use crate::simd::Isa;
+use crate::sys::{Buffer, Threads, with_default_float_mode};
 use crate::tensor::{Role, StoredForm};
+use std::fmt::Display;
 use std::ops::Range;
 use std::sync::Arc;
+
+/// If over one panel in this many is odd, the exact kernel is quicker than mending them all.
+const MOST_ODD_SHARE: usize = 4;
 
 /// What is known of a matrix before it is packed.
 #[derive(Clone)]
@@ -20,6 +26,8 @@ pub struct MatrixForm {
     pub(crate) kernels: Arc<Selection>,
     /// The input that each column reads, unless that is the one in its own place.
     pub(crate) order: Option<ColumnOrder>,
+    /// The stored column of each packed one, which tells the padding.
+    pub(super) columns: IndexMap,
     /// Padded to whole strips.
     pub(crate) bias: Option<Arc<[f32]>>,
 }
@@ -80,36 +88,33 @@ pub(super) struct Origin {
 pub struct PackedMatrix<'m> {
     pub(crate) form: MatrixForm,
     pub(crate) memory: Memory<'m>,
-    /// Whether a row's range is too wide for any kernel but the f32 one.
-    needs_f32: bool,
+    /// It is empty until [`survey_all`] has run.
+    pub(crate) profile: Profile,
+    /// In order. See [`row_gains`].
+    odd_panels: Vec<usize>,
+    /// Of [`Self::multiply`].
+    pub(crate) second_passes: Arc<SecondPasses>,
     /// `None` if the weights were quantized at load.
     origin: Option<Origin>,
-}
-
-/// One call of a kernel on a [`PackedMatrix`].
-pub(crate) struct StripProduct<'a> {
-    pub strips: Range<usize>,
-    /// The count of tokens that chooses the kernel. `records` may be only some of them.
-    pub tokens: usize,
-    /// In the matrix's encoding for that count.
-    pub records: &'a [&'a [u8]],
-    /// The weights that this thread is likely to read next.
-    pub next: *const u8,
-    /// `[token][row]`, without the bias.
-    pub out: &'a mut [f32],
-    pub scratch: &'a mut [u8],
 }
 
 impl<'m> PackedMatrix<'m> {
     pub(super) fn new(form: MatrixForm, origin: Option<Origin>, memory: Memory<'m>) -> Self {
         assert_eq!(memory.bytes().len(), form.bytes());
-        let needs_f32 = row_gains::needs_f32(&form.layout, memory.bytes());
         Self {
+            odd_panels: row_gains::odd_panels(&form.layout, memory.bytes()),
+            profile: Profile::default(),
+            second_passes: Arc::default(),
             form,
             memory,
-            needs_f32,
             origin,
         }
+    }
+
+    /// The matrix with the profile for a position.
+    pub(crate) fn surveyed(mut self, threads: &Threads, position: Position) -> Result<Self> {
+        survey_all(threads, &mut [(&mut self, position)])?;
+        Ok(self)
     }
 
     /// Outputs and inputs.
@@ -140,11 +145,8 @@ impl<'m> PackedMatrix<'m> {
             let first = origin.part.rows.range.start;
             origin.part.rows.range = first + rows.start..first + rows.end;
         }
-        Ok(Self::new(
-            form,
-            origin,
-            self.memory.slice(self.strip_bytes(&strips)),
-        ))
+        let memory = self.memory.slice(self.strip_bytes(&strips));
+        Self::new(form, origin, memory).surveyed(&Threads::new(1)?, Position::Last)
     }
 
     /// The same weights, multiplied by other kernels.
@@ -181,34 +183,35 @@ impl<'m> PackedMatrix<'m> {
         with_default_float_mode(|| origin.storage.unpack(role, &origin.part, self.bytes(), to))
     }
 
-    fn kernel(&self, tokens: usize) -> &Runnable {
-        self.form.kernels.pick(tokens, self.needs_f32)
+    /// The matrix with the kernel of a tier for this many tokens.
+    #[inline]
+    pub(crate) fn multiplier(&self, tier: Tier, tokens: usize) -> Multiplier<'_> {
+        let tier = if self.is_too_odd() { Tier::Exact } else { tier };
+        Multiplier {
+            matrix: self,
+            kernel: self.form.kernels.pick(tier, tokens),
+        }
     }
 
-    /// What the kernel for this many tokens reads.
-    pub(crate) fn encoding(&self, tokens: usize) -> Encoding {
-        self.kernel(tokens).encoding()
+    fn is_too_odd(&self) -> bool {
+        self.odd_panels.len() * MOST_ODD_SHARE > self.panels()
     }
 
-    /// Encodes one of `tokens` tokens, with its inputs in this matrix's order.
-    pub(crate) fn encode(
-        &self,
-        tokens: usize,
-        token: FloatSlice,
-        staging: &mut Staging,
-        record: &mut [u8],
-    ) {
-        let isa = self.form.isa();
-        let values = staging.load(isa, token, self.form.order.as_ref(), self.form.layout.steps);
-        dispatch(
-            isa,
-            Encode {
-                encoding: self.encoding(tokens),
-                values,
-                keep_residuals: true,
-                record,
-            },
-        );
+    /// The odd ones of some panels, counted from the first of those.
+    pub(super) fn odd_panels_in(&self, panels: Range<usize>) -> impl Iterator<Item = usize> {
+        let first = self.odd_panels.partition_point(|&odd| odd < panels.start);
+        let from_first = self.odd_panels[first..].iter();
+        let within = from_first.take_while(move |&&odd| odd < panels.end);
+        within.map(move |odd| odd - panels.start)
+    }
+
+    pub(super) fn panels(&self) -> usize {
+        2 * self.form.strips()
+    }
+
+    pub(super) fn panel(&self, index: usize) -> &[u8] {
+        let bytes = self.form.layout.panel_bytes;
+        &self.bytes()[index * bytes..][..bytes]
     }
 
     fn strip_bytes(&self, strips: &Range<usize>) -> Range<usize> {
@@ -228,24 +231,27 @@ impl<'m> PackedMatrix<'m> {
         let bias = self.form.bias.as_ref()?;
         Some(&bias[strips.start * STRIP..strips.end * STRIP])
     }
+}
 
-    pub(crate) fn multiply_strips(&self, product: StripProduct) {
-        let StripProduct {
-            strips,
-            tokens,
-            records,
-            next,
-            out,
-            scratch,
-        } = product;
-        self.kernel(tokens).run(Call {
-            layout: &self.form.layout,
-            weights: self.strips(&strips),
-            next,
-            records,
-            out,
-            scratch,
-        });
+/// Warns if some of a layer's panels will run on a slower kernel than the others.
+pub fn report_odd_panels<'a>(
+    layer: impl Display,
+    matrices: impl Iterator<Item = &'a PackedMatrix<'a>>,
+) {
+    let mut panels = 0;
+    let mut slow = 0;
+    for matrix in matrices.filter(|matrix| matrix.form.kernels.rounds()) {
+        panels += matrix.panels();
+        slow += match matrix.is_too_odd() {
+            true => matrix.panels(),
+            false => matrix.odd_panels.len(),
+        };
+    }
+    if slow > 0 {
+        log::warn!(
+            "{layer}: {slow} of {panels} panels of 16 rows fall back to the slower f32 kernel, for \
+             rows whose weights are very uneven, tiny or huge"
+        );
     }
 }
 

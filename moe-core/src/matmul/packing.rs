@@ -5,7 +5,7 @@ use super::kernels::exact::Peaks;
 use super::{CheckedSource, KernelTable, MatrixPlan, row_gains};
 use crate::base::{Error, Result};
 use crate::format::{Layout, Loss, STEP, STRIP};
-use crate::simd::LANES;
+use crate::simd::{Aligned, LANES};
 use crate::sys::{Threads, with_default_float_mode};
 
 /// Bytes of stored weights in a task, which each thread holds beside the packed ones.
@@ -92,10 +92,10 @@ impl MatrixPlan<'_> {
         let isa = self.form.isa();
         let layout = &self.form.layout;
         let stored = &self.source.stored;
-        let mut run = vec![[0.0; LANES]; I16_RUN.min(layout.columns())];
+        let Aligned(run) = &mut Aligned([[0.0; LANES]; I16_RUN]);
         let mut loss = Loss::default();
         if self.is_quantized() {
-            loss = self.quantize_panels(first_row, panels, &mut run)?;
+            loss = self.quantize_panels(first_row, panels, run)?;
         } else {
             stored
                 .storage
@@ -104,7 +104,7 @@ impl MatrixPlan<'_> {
         let blocks_end = layout.block_at(layout.blocks() - 1).end;
         for (index, panel) in panels.chunks_exact_mut(layout.panel_bytes).enumerate() {
             panel[blocks_end..].fill(0);
-            let peaks = row_gains::write(isa, self.table(), layout, panel, &mut run);
+            let peaks = row_gains::write(isa, self.table(), layout, panel, run);
             self.require_finite(self.table(), &peaks, first_row + index * LANES)?;
         }
         Ok(loss)

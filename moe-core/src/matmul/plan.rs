@@ -2,7 +2,7 @@
 
 use super::packed::Origin;
 use super::{
-    Backend, CheckedSource, KernelChoice, KernelTable, MatrixForm, Memory, PackedMatrix,
+    Backend, CheckedSource, KernelChoice, KernelTable, MatrixForm, Memory, PackedMatrix, Position,
     QuantizeInto,
 };
 use super::{check_sources, pack_all, row_gains};
@@ -65,6 +65,7 @@ impl<'a> MatrixPlan<'a> {
             layout,
             kernels: kernels.select(table)?,
             order: part.columns.order.clone(),
+            columns: part.columns.clone(),
             bias: source.bias.as_ref().map(padded_bias),
         };
         Ok(Self {
@@ -117,10 +118,11 @@ impl<'a> MatrixPlan<'a> {
         }
         check_sources(threads, &[self.source()])?;
         pack_all(threads, &[self], memory, &|_| Ok(()))?;
-        Ok(self.attach(Memory::Borrowed(memory)))
+        self.attach(Memory::Borrowed(memory))
+            .surveyed(threads, Position::Last)
     }
 
-    /// The matrix in memory that this plan has been packed into.
+    /// The matrix in memory that this plan has been packed into. It is yet to be surveyed.
     pub(crate) fn attach<'m>(&self, memory: Memory<'m>) -> PackedMatrix<'m> {
         let origin = Origin {
             storage: self.source.stored.storage.clone(),

@@ -2,18 +2,18 @@
 //!
 //! A batch is cut into chunks. Each is encoded in one phase, and multiplied in the next, where a
 //! task is a block of tokens by a run of strips. Blocks and kernels follow from the batch alone, so
-//! the bits are the same on any number of threads.
+//! the bits are the same on any number of threads. Tokens that fail their review go round again.
 #![allow(unsafe_code)]
 
 use super::{
-    Encoding, MOST_OUTPUTS, MOST_TOKENS, MatrixForm, PackedMatrix, SCRATCH_BYTES, Staging,
-    StripProduct,
+    Encoding, Estimate, MOST_OUTPUTS, MOST_TOKENS, MatrixForm, Multiplier, PackedMatrix, Review,
+    SCRATCH_BYTES, Staging, StripProduct, TOKENS_PER_ENCODING_TASK, Tier, Workspace,
+    strips_per_task,
 };
-use super::{TOKENS_PER_ENCODING_TASK, Workspace, strips_per_task};
 use crate::base::{Dtype, Error, FloatSlice, FloatSliceMut, Result, even_runs};
 use crate::format::STRIP;
-use crate::simd::narrow;
-use crate::sys::{DisjointBytes, Threads, take};
+use crate::simd::{LINE, narrow};
+use crate::sys::{DisjointBytes, Queue, Threads, take};
 use std::ops::Range;
 
 /// A chunk's records take at most this, unless one token needs more.
@@ -41,7 +41,7 @@ impl Scratch {
     const PRODUCT_BYTES: usize = MOST_OUTPUTS * size_of::<f32>();
 
     fn new(form: &MatrixForm, tokens: usize) -> Self {
-        let record_bytes = Encoding::F32.record_bytes(form.layout.steps);
+        let record_bytes = Encoding::most_record_bytes(form.layout.steps);
         let most_tokens = (CHUNK_BYTES / record_bytes).clamp(1, MOST_CHUNK_TOKENS);
         Self {
             chunk: tokens.min(most_tokens),
@@ -54,10 +54,21 @@ impl Scratch {
         self.staging_bytes + Self::PRODUCT_BYTES + SCRATCH_BYTES
     }
 
+    /// Of a byte for each token, which says whether it needs a pass.
+    fn flag_bytes(&self) -> usize {
+        self.chunk.next_multiple_of(LINE)
+    }
+
+    /// Of the list of the tokens in a pass.
+    fn list_bytes(&self) -> usize {
+        self.flag_bytes() * size_of::<u32>()
+    }
+
     fn bytes(&self, workers: usize) -> usize {
+        let of_tokens = self.flag_bytes() + self.list_bytes() + self.chunk * self.record_bytes;
         match self.chunk {
             0 => 0,
-            chunk => chunk * self.record_bytes + workers * self.worker_bytes(),
+            _ => of_tokens + workers * self.worker_bytes(),
         }
     }
 
@@ -170,41 +181,114 @@ impl PackedMatrix<'_> {
         }
         let workers = threads.count();
         let scratch = Scratch::new(&self.form, tokens);
-        let (memory, queues) = workspace.lend(scratch.bytes(workers), workers)?;
-        for chunk in even_runs(tokens, scratch.chunk.max(1)) {
-            let (records, of_workers) = memory.split_at_mut(scratch.chunk * scratch.record_bytes);
-            let output = output.slice(chunk.start * outputs..chunk.end * outputs);
-            let tasks = Tasks::new(chunk.len(), self.form.strips(), parts, workers);
-            let phases = Phases {
+        let (mut memory, queues) = workspace.lend(scratch.bytes(workers), workers)?;
+        let flags = take::<u8>(&mut memory, scratch.flag_bytes());
+        let tiers = Tier::ladder(self.form.kernels.has_narrow_kernels());
+        for tokens in even_runs(tokens, scratch.chunk.max(1)) {
+            let mut chunk = Chunk {
                 matrix: self,
-                record_bytes: self
-                    .encoding(tasks.block_tokens())
-                    .record_bytes(self.form.layout.steps),
-                tasks,
+                parts,
+                threads,
+                queues,
                 scratch: &scratch,
-                input: input.slice(chunk.start * inputs..chunk.end * inputs),
-                records: DisjointBytes::new(records),
-                of_workers: DisjointBytes::new(of_workers),
-                output_dtype: output.dtype,
-                output: DisjointBytes::new(output.bytes),
+                memory,
+                input: input.slice(tokens.start * inputs..tokens.end * inputs),
+                output: output.slice(tokens.start * outputs..tokens.end * outputs),
             };
-            let encoding_tasks = chunk.len().div_ceil(TOKENS_PER_ENCODING_TASK);
-            threads.tasks(queues, encoding_tasks, |worker, task, _| {
-                // SAFETY: `tasks` runs each task once, and one at a time on each worker.
-                unsafe { phases.encode(worker, task) }
-            })?;
-            threads.tasks(queues, phases.tasks.count(), |worker, task, next| {
-                // SAFETY: the same holds here, and the first phase has ended.
-                unsafe { phases.multiply(worker, task, next) }
-            })?;
+            self.second_passes.until_done(
+                format_args!("dense layer of {outputs} by {inputs}"),
+                tiers,
+                &mut flags[..tokens.len()],
+                |tier, pending| chunk.pass(tier, pending),
+            )?;
         }
         Ok(())
     }
 }
 
-/// One chunk on its way through a matrix.
-struct Phases<'a> {
+/// Some tokens of a call, and all that a pass over them needs.
+struct Chunk<'a> {
     matrix: &'a PackedMatrix<'a>,
+    parts: usize,
+    threads: &'a Threads,
+    queues: &'a [Queue],
+    scratch: &'a Scratch,
+    memory: &'a mut [u8],
+    input: FloatSlice<'a>,
+    output: FloatSliceMut<'a>,
+}
+
+impl Chunk<'_> {
+    /// Multiplies the `pending` tokens on the kernel of a tier, and reviews them.
+    fn pass(&mut self, tier: Tier, pending: &mut [u8]) -> Result<()> {
+        let Self {
+            matrix,
+            threads,
+            queues,
+            scratch,
+            ..
+        } = *self;
+        let mut memory = &mut self.memory[..];
+        let tokens = list(pending, take(&mut memory, scratch.list_bytes()));
+        let records = take::<u8>(&mut memory, scratch.chunk * scratch.record_bytes);
+        let tasks = Tasks::new(tokens.len(), matrix.form.strips(), self.parts, queues.len());
+        let multiplier = matrix.multiplier(tier, tasks.block_tokens());
+        let record_bytes = multiplier.record_bytes();
+        let phases = Phases {
+            multiplier,
+            tokens,
+            tasks,
+            scratch,
+            input: self.input,
+            records: DisjointBytes::new(records),
+            record_bytes,
+            of_workers: DisjointBytes::new(memory),
+            output_dtype: self.output.dtype,
+            output: DisjointBytes::new(self.output.bytes),
+        };
+        let encoding_tasks = tokens.len().div_ceil(TOKENS_PER_ENCODING_TASK);
+        threads.tasks(queues, encoding_tasks, |worker, task, _| {
+            // SAFETY: `tasks` runs each task once, and one at a time on each worker.
+            unsafe { phases.encode(worker, task) }
+        })?;
+        threads.tasks(queues, phases.tasks.count(), |worker, task, next| {
+            // SAFETY: the same holds here, and the first phase has ended.
+            unsafe { phases.multiply(worker, task, next) }
+        })?;
+
+        if !multiplier.rounds() {
+            pending.fill(0);
+            return Ok(());
+        }
+        let review = Review {
+            threads,
+            isa: matrix.form.isa(),
+            precision: matrix.form.kernels.precision(),
+            input: self.input,
+            output: self.output.as_slice(),
+        };
+        review.run(pending, |token, squares| {
+            let noise = multiplier.noise(&records[token * record_bytes..][..record_bytes]);
+            Estimate::of_product(&matrix.profile, noise, squares)
+        })
+    }
+}
+
+/// Lists in `room` the tokens that are `pending`.
+fn list<'a>(pending: &[u8], room: &'a mut [u32]) -> &'a [u32] {
+    let mut count = 0;
+    for (token, _) in (0..).zip(pending).filter(|(_, flag)| **flag != 0) {
+        room[count] = token;
+        count += 1;
+    }
+    &room[..count]
+}
+
+/// One pass of a chunk through a matrix.
+struct Phases<'a> {
+    multiplier: Multiplier<'a>,
+    /// The chunk's tokens that take part, in order. Tasks count places in this list.
+    tokens: &'a [u32],
     tasks: Tasks,
     scratch: &'a Scratch,
     input: FloatSlice<'a>,
@@ -225,6 +309,10 @@ impl<'a> Phases<'a> {
         self.scratch.of_worker(own)
     }
 
+    fn tokens_at(&self, places: Range<usize>) -> impl Iterator<Item = usize> {
+        self.tokens[places].iter().map(|&token| token as usize)
+    }
+
     fn record_at(&self, token: usize) -> Range<usize> {
         token * self.record_bytes..(token + 1) * self.record_bytes
     }
@@ -234,14 +322,14 @@ impl<'a> Phases<'a> {
     unsafe fn encode(&self, worker: usize, task: usize) {
         // SAFETY: this is the worker's only task.
         let mut staging = unsafe { self.scratch_of(worker) }.staging;
-        let inputs = self.matrix.form.inputs;
+        let inputs = self.multiplier.matrix.form.inputs;
         let first = task * TOKENS_PER_ENCODING_TASK;
-        for token in first..self.tasks.tokens.min(first + TOKENS_PER_ENCODING_TASK) {
+        let end = self.tokens.len().min(first + TOKENS_PER_ENCODING_TASK);
+        for token in self.tokens_at(first..end) {
             let values = self.input.slice(token * inputs..(token + 1) * inputs);
             // SAFETY: this task alone has this token.
             let record = unsafe { self.records.write(self.record_at(token)) };
-            self.matrix
-                .encode(self.tasks.block_tokens(), values, &mut staging, record);
+            self.multiplier.encode(values, &mut staging, record);
         }
     }
 
@@ -250,41 +338,38 @@ impl<'a> Phases<'a> {
     unsafe fn multiply(&self, worker: usize, task: usize, next: usize) {
         // SAFETY: this is the worker's only task.
         let scratch = unsafe { self.scratch_of(worker) };
+        let matrix = self.multiplier.matrix;
         let Task { tokens, strips } = self.tasks.get(task).expect("a counted task");
         let next_strips = self
             .tasks
             .get(next)
             .map_or(strips.clone(), |next| next.strips);
         let mut records: [&[u8]; MOST_TOKENS] = [&[]; MOST_TOKENS];
-        for (slot, token) in records.iter_mut().zip(tokens.clone()) {
+        for (slot, token) in records.iter_mut().zip(self.tokens_at(tokens.clone())) {
             // SAFETY: no task of this phase writes records.
             *slot = unsafe { self.records.read(self.record_at(token)) };
         }
         let pitch = strips.len() * STRIP;
         let products = &mut scratch.products[..tokens.len() * pitch];
-        self.matrix.multiply_strips(StripProduct {
+        self.multiplier.multiply_strips(StripProduct {
             strips: strips.clone(),
-            tokens: self.tasks.block_tokens(),
             records: &records[..tokens.len()],
-            next: self.matrix.strips(&next_strips).as_ptr(),
+            next: matrix.strips(&next_strips).as_ptr(),
             out: products,
             scratch: scratch.kernel,
         });
 
-        let outputs = self.matrix.form.outputs;
+        let outputs = matrix.form.outputs;
         let rows = strips.start * STRIP..outputs.min(strips.end * STRIP);
         let size = self.output_dtype.size();
-        for (token, products) in tokens.zip(products.chunks_exact_mut(pitch)) {
-            for (product, bias) in products
-                .iter_mut()
-                .zip(self.matrix.bias(&strips).unwrap_or(&[]))
-            {
+        for (token, products) in self.tokens_at(tokens).zip(products.chunks_exact_mut(pitch)) {
+            for (product, bias) in products.iter_mut().zip(matrix.bias(&strips).unwrap_or(&[])) {
                 *product += bias;
             }
             let start = (token * outputs + rows.start) * size;
             // SAFETY: this task alone has these rows of this token, as the test below checks.
             let out = unsafe { self.output.write(start..start + rows.len() * size) };
-            narrow(self.matrix.form.isa(), products, self.output_dtype, out);
+            narrow(matrix.form.isa(), products, self.output_dtype, out);
         }
     }
 }

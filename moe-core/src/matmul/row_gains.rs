@@ -1,8 +1,8 @@
 //! Chooses each row's *gain*: the factor that makes its weights the largest i16 whose sums cannot
 //! overflow.
 //!
-//! A gain of zero marks a row whose weights are so extreme or so uneven that i16 would lose them. A
-//! matrix with such a row always runs in f32.
+//! A gain of zero marks a row whose weights are so extreme or so uneven that i16 would lose them. Its
+//! panel is *odd*, and is always multiplied in f32.
 //!
 //! Nothing here is fused, so packed bytes are the same on every instruction set.
 
@@ -50,10 +50,16 @@ pub(super) fn write(
     peaks
 }
 
-/// Whether any row of a packed matrix has a gain of zero.
-pub(super) fn needs_f32(layout: &Layout, matrix: &[u8]) -> bool {
-    let has_zero = |panel: &[u8]| panel[..GAINS_BYTES].as_chunks().0.contains(&[0; 4]);
-    matrix.chunks_exact(layout.panel_bytes).any(has_zero)
+/// The gains of a packed panel.
+pub(super) fn of(panel: &[u8]) -> [f32; LANES] {
+    bytemuck::pod_read_unaligned(&panel[..GAINS_BYTES])
+}
+
+/// The panels of a packed matrix that have a row with a gain of zero.
+pub(super) fn odd_panels(layout: &Layout, matrix: &[u8]) -> Vec<usize> {
+    let panels = matrix.chunks_exact(layout.panel_bytes).enumerate();
+    let odd = panels.filter(|(_, panel)| of(panel).contains(&0.0));
+    odd.map(|(index, _)| index).collect()
 }
 
 /// What matters of a row's weights.

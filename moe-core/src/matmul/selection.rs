@@ -2,11 +2,12 @@
 
 use super::KernelTable;
 use super::call::{MOST_TOKENS, Runnable};
+use super::encoding::Encoding;
 use crate::base::{Error, Precision, Result};
 use crate::simd::{Isa, Method, Target};
 use std::sync::Arc;
 
-/// One kernel that is to run at every token count.
+/// One kernel that is to be the usual one at every token count.
 #[derive(Clone, Copy, Debug)]
 pub struct Forced {
     /// Its arithmetic.
@@ -15,72 +16,92 @@ pub struct Forced {
     pub target: Option<Target>,
 }
 
-/// The kernel for each token count of one format.
+/// How wide the kernels of a pass are. A token goes on to the next tier if one has rounded it too
+/// much.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    /// The fastest that the precision allows.
+    Usual,
+    /// The [wide](Method::is_wide) one that is fastest for one token. It takes any number, so that
+    /// a token's bits do not depend on how many others came this far.
+    Wide,
+    /// Plain f32.
+    Exact,
+}
+
+impl Tier {
+    pub const ALL: [Self; 3] = [Self::Usual, Self::Wide, Self::Exact];
+
+    /// The tiers to try in turn. Wide kernels are no help if the usual ones are all wide.
+    pub fn ladder(has_narrow_kernels: bool) -> &'static [Self] {
+        match has_narrow_kernels {
+            true => &Self::ALL,
+            false => &[Self::Usual, Self::Exact],
+        }
+    }
+}
+
+/// The kernel for each tier and token count of one format.
 pub struct Selection {
     table: &'static KernelTable,
     isa: Isa,
+    precision: Precision,
     /// From one token on.
-    by_tokens: Vec<Runnable>,
-    /// Plain f32, for matrices whose range defeats the others.
+    usual: Vec<Runnable>,
+    wide: Runnable,
     exact: Runnable,
+    /// For each tier, the set of encodings that its kernels read.
+    encodings: [u8; Tier::ALL.len()],
+    has_narrow_kernels: bool,
 }
 
 impl Selection {
-    /// Applies the switch points for a resolved `isa`, or runs one `forced` kernel for every count.
+    /// Applies the switch points for a resolved `isa`, or makes one `forced` kernel the usual one.
     pub fn new(
         table: &'static KernelTable,
         isa: Isa,
         precision: Precision,
         forced: Option<Forced>,
     ) -> Result<Self> {
-        let all = |method| Runnable::all(table, method, isa);
-        let missing =
-            |method| Error::unsupported(format_args!("{table} has no {method} kernel for {isa}"));
-        let exact = all(Method::F32)
-            .next()
-            .ok_or_else(|| missing(Method::F32))?;
-        let mut selection = Self {
-            table,
-            isa,
-            by_tokens: vec![exact; MOST_TOKENS],
-            exact,
+        let find = |method, target: Option<Target>| {
+            let is_wanted = |found: &Runnable| target.is_none_or(|it| it == found.kernel().target);
+            let missing = || format!("{table} has no {method} kernel for {isa}");
+            let found = Runnable::all(table, method, isa).find(is_wanted);
+            found.ok_or_else(|| Error::unsupported(missing()))
         };
-        if let Some(Forced { method, target }) = forced {
-            let found = all(method)
-                .find(|found| target.is_none_or(|target| found.kernel().target == target));
-            selection
-                .by_tokens
-                .fill(found.ok_or_else(|| missing(method))?);
-            return Ok(selection);
-        }
-        for (_, method) in Method::NAMED {
-            let is_allowed =
-                precision == Precision::Fast || method.precision() == Precision::Accurate;
-            if is_allowed && let Some(best) = all(method).next() {
-                selection.switch_to(best);
-            }
-        }
-        Ok(selection)
-    }
-
-    /// Gives `runnable` the token counts that its target's record claims for it.
-    fn switch_to(&mut self, runnable: Runnable) {
-        let kernel = runnable.kernel();
-        let record = kernel.target.tuning().kernel(kernel.method);
-        for switch in record
-            .expect("a kernel is built only if it has a record")
-            .switches
-        {
-            let counts = switch.from_tokens - 1..switch.to_tokens.min(MOST_TOKENS);
-            for slot in &mut self.by_tokens[counts] {
-                if switch
-                    .replaces
-                    .is_none_or(|beaten| beaten == slot.kernel().method)
+        let exact = find(Method::F32, None)?;
+        let fastest = |is_allowed: &dyn Fn(Method) -> bool| {
+            let mut by_tokens = vec![exact; MOST_TOKENS];
+            for (_, method) in Method::NAMED {
+                if is_allowed(method)
+                    && let Some(best) = Runnable::all(table, method, isa).next()
                 {
-                    *slot = runnable;
+                    switch_to(&mut by_tokens, best);
                 }
             }
-        }
+            by_tokens
+        };
+        let usual = match (forced, precision) {
+            (Some(Forced { method, target }), _) => vec![find(method, target)?; MOST_TOKENS],
+            (None, Precision::Fast) => fastest(&|_| true),
+            (None, _) => fastest(&|method| method.precision() == Precision::Accurate),
+        };
+        let wide = fastest(&Method::is_wide)[0];
+        // A matrix of many odd panels runs on the exact kernel in every tier.
+        let encodings = |kernels: &[Runnable]| {
+            let bits = kernels.iter().map(|kernel| kernel.encoding().bit());
+            bits.fold(exact.encoding().bit(), |set, bit| set | bit)
+        };
+        Ok(Self {
+            table,
+            isa,
+            precision,
+            encodings: [encodings(&usual), encodings(&[wide]), encodings(&[])],
+            has_narrow_kernels: usual.iter().any(|it| !it.kernel().method.is_wide()),
+            usual,
+            wide,
+            exact,
+        })
     }
 
     pub(super) fn table(&self) -> &'static KernelTable {
@@ -91,29 +112,63 @@ impl Selection {
         self.isa
     }
 
-    pub(super) fn pick(&self, tokens: usize, needs_f32: bool) -> &Runnable {
-        if needs_f32 {
-            &self.exact
-        } else {
-            &self.by_tokens[tokens - 1]
+    pub(super) fn precision(&self) -> Precision {
+        self.precision
+    }
+
+    pub(super) fn pick(&self, tier: Tier, tokens: usize) -> &Runnable {
+        match tier {
+            Tier::Usual => &self.usual[tokens - 1],
+            Tier::Wide => &self.wide,
+            Tier::Exact => &self.exact,
         }
     }
 
-    /// The set of encodings that any kernel which may run reads.
-    pub(crate) fn encodings(&self) -> u8 {
-        let kernels = self.by_tokens.iter().chain([&self.exact]);
-        kernels.fold(0, |set, kernel| set | kernel.encoding().bit())
+    /// The set of encodings that the kernels of a tier read.
+    pub(crate) fn encodings(&self, tier: Tier) -> u8 {
+        self.encodings[tier as usize]
     }
 
-    /// Each kernel in use, with the token count from which it runs.
+    /// Whether a kernel of any tier reads `encoding`.
+    pub(super) fn may_read(&self, encoding: Encoding) -> bool {
+        self.encodings.iter().any(|set| set & encoding.bit() != 0)
+    }
+
+    /// Whether some usual kernel is not [wide](Method::is_wide).
+    pub(crate) fn has_narrow_kernels(&self) -> bool {
+        self.has_narrow_kernels
+    }
+
+    /// Whether any usual kernel is not the exact one.
+    pub(super) fn rounds(&self) -> bool {
+        self.encodings(Tier::Usual) != self.encodings(Tier::Exact)
+    }
+
+    /// Each usual kernel, with the token count from which it runs.
     pub fn switches(&self) -> Vec<(usize, Method, Target)> {
-        let kernels = self.by_tokens.iter().map(Runnable::kernel);
+        let kernels = self.usual.iter().map(Runnable::kernel);
         let mut all: Vec<_> = (1..)
             .zip(kernels)
             .map(|(from, kernel)| (from, kernel.method, kernel.target))
             .collect();
         all.dedup_by_key(|&mut (_, method, _)| method);
         all
+    }
+}
+
+/// Gives `runnable` the token counts that its target's record claims for it.
+fn switch_to(by_tokens: &mut [Runnable], runnable: Runnable) {
+    let kernel = runnable.kernel();
+    let record = kernel.target.tuning().kernel(kernel.method);
+    let record = record.expect("a kernel is built only if it has a record");
+    for switch in record.switches {
+        let counts = switch.from_tokens - 1..switch.to_tokens.min(MOST_TOKENS);
+        for slot in &mut by_tokens[counts] {
+            let so_far = slot.kernel().method;
+            if switch.replaces.is_none_or(|beaten| beaten == so_far) {
+                *slot = runnable;
+            }
+        }
     }
 }
 

@@ -84,10 +84,6 @@ impl<'m> Assembly<'m> {
             experts.push(vec![Slice { gate, up, down }]);
         }
         let layout = LayerLayout::new(&plan, 1, &experts, false);
-        Ok(ExpertSet {
-            plan,
-            layout,
-            experts,
-        })
+        ExpertSet::new(plan, layout, experts)
     }
 }

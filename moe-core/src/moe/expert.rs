@@ -24,7 +24,7 @@ impl<M> Slice<M> {
     }
 
     /// Converts each matrix, in the order of [`Self::matrices`].
-    pub fn map<N>(&self, mut convert: impl FnMut(&M) -> N) -> Slice<N> {
+    pub fn map<'a, N>(&'a self, mut convert: impl FnMut(&'a M) -> N) -> Slice<N> {
         Slice {
             gate: self.gate.as_ref().map(&mut convert),
             up: convert(&self.up),

@@ -1,14 +1,18 @@
-//! The forward pass of every backend: it checks a batch, and runs it a chunk at a time.
+//! The forward pass of every backend: it checks a batch, and runs it a chunk at a time. A chunk
+//! takes one pass, and more for those of its tokens that were rounded too much.
 
-use super::expert::Expert;
+use super::expert::{Expert, Slice};
 use super::layout::LayerLayout;
-use super::phases::Phases;
+use super::phases::{Pass, Phases};
 use super::schedule::Schedule;
 use super::scratch::Scratch;
 use super::{Batch, Plan};
-use crate::base::{Error, FloatSliceMut, Result, even_runs};
-use crate::matmul::{PackedMatrix, TOKENS_PER_ENCODING_TASK, Workspace};
-use crate::sys::Buffer;
+use crate::base::{Error, FloatSlice, FloatSliceMut, Result, even_runs};
+use crate::matmul::{
+    Estimate, PackedMatrix, Position, Review, SecondPasses, TOKENS_PER_ENCODING_TASK, Tier,
+    Workspace, report_odd_panels, survey_all,
+};
+use crate::sys::{Buffer, take};
 
 /// Experts whose packed matrices may lie in borrowed memory. [`Experts`](super::Experts) owns its
 /// own.
@@ -16,9 +20,37 @@ pub struct ExpertSet<'m> {
     pub(super) plan: Plan,
     pub(super) layout: LayerLayout,
     pub(super) experts: Vec<Expert<PackedMatrix<'m>>>,
+    second_passes: SecondPasses,
 }
 
 impl<'m> ExpertSet<'m> {
+    /// Surveys each matrix for its place in its expert.
+    pub(super) fn new(
+        plan: Plan,
+        layout: LayerLayout,
+        mut experts: Vec<Expert<PackedMatrix<'m>>>,
+    ) -> Result<Self> {
+        let mut matrices = Vec::new();
+        for Slice { gate, up, down } in experts.iter_mut().flatten() {
+            matrices.extend(gate.as_mut().map(|gate| (gate, Position::Inner)));
+            matrices.extend([(up, Position::Inner), (down, Position::Last)]);
+        }
+        survey_all(&plan.options.threads, &mut matrices)?;
+        let matrices = experts.iter().flatten().flat_map(Slice::matrices);
+        report_odd_panels(format_args!("layer {}", plan.config.layer), matrices);
+        Ok(Self {
+            plan,
+            layout,
+            experts,
+            second_passes: SecondPasses::default(),
+        })
+    }
+
+    /// The tokens so far that have needed a second pass to keep the budget.
+    pub fn second_passes(&self) -> u64 {
+        self.second_passes.count()
+    }
+
     /// See [`Experts::forward`](super::Experts::forward).
     pub fn forward(
         &self,
@@ -29,21 +61,73 @@ impl<'m> ExpertSet<'m> {
         let tokens = self.tokens_in(batch.hidden.count(), output.count())?;
         self.check_routing(&batch, tokens)?;
         let scratch = self.scratch(tokens);
-        let (memory, queues) = workspace.lend(scratch.bytes(), scratch.workers)?;
+        let (mut memory, queues) = workspace.lend(scratch.bytes(), scratch.workers)?;
+        let pending = take::<u8>(&mut memory, scratch.pending);
+        let estimates = take::<Estimate>(&mut memory, scratch.estimates);
+        let estimates_per_token = self.layout.choices() * self.layout.parts;
         for chunk in even_runs(tokens, scratch.chunk.max(1)) {
-            let mut memory = &mut memory[..];
             let values = chunk.start * self.layout.hidden..chunk.end * self.layout.hidden;
-            let schedule = Schedule::new(&self.layout, &batch, chunk, &scratch, &mut memory);
             let hidden = batch.hidden.slice(values.clone());
-            let output = output.slice(values);
-            // Beside a GPU it is common for no expert to be left.
-            if schedule.jobs.is_empty() {
-                output.bytes.fill(0);
-                continue;
-            }
-            Phases::new(self, schedule, hidden, output, &scratch, memory).run(queues)?;
+            let mut output = output.slice(values);
+            let estimates = &mut estimates[..chunk.len() * estimates_per_token];
+            let run_pass = |tier: Tier, pending: &mut [u8]| {
+                let mut memory = &mut memory[..];
+                let layout = &self.layout;
+                let schedule =
+                    Schedule::new(layout, &batch, chunk.start, pending, &scratch, &mut memory);
+                // Beside a GPU it is common for no expert to be left.
+                if schedule.jobs.is_empty() {
+                    output.bytes.fill(0);
+                    pending.fill(0);
+                    return Ok(());
+                }
+                let pass = Pass {
+                    tier,
+                    pending,
+                    hidden,
+                    output: output.slice(0..hidden.count()),
+                    estimates,
+                };
+                let phases = Phases::new(self, schedule, pass, &scratch, memory);
+                let rounds = phases.rounds();
+                phases.run(queues)?;
+                if !rounds {
+                    pending.fill(0);
+                    return Ok(());
+                }
+                self.review(hidden, output.as_slice(), estimates, pending)
+            };
+            self.second_passes.until_done(
+                format_args!("layer {}", self.plan.config.layer),
+                Tier::ladder(self.layout.has_narrow_kernels),
+                &mut pending[..chunk.len()],
+                run_pass,
+            )?;
         }
         Ok(())
+    }
+
+    /// Leaves `pending` only the tokens whose `estimates`, summed, may exceed the budget.
+    fn review(
+        &self,
+        input: FloatSlice,
+        output: FloatSlice,
+        estimates: &[Estimate],
+        pending: &mut [u8],
+    ) -> Result<()> {
+        let options = &self.plan.options;
+        let review = Review {
+            threads: &options.threads,
+            isa: options.isa,
+            precision: options.precision,
+            input,
+            output,
+        };
+        let per_token = estimates.len() / pending.len();
+        review.run(pending, |token, _| {
+            let own = &estimates[token * per_token..][..per_token];
+            own.iter().fold(Estimate::default(), Estimate::plus)
+        })
     }
 
     pub(super) fn scratch(&self, tokens: usize) -> Scratch {
@@ -96,7 +180,8 @@ impl<'m> ExpertSet<'m> {
         let schedule = Schedule::new(
             &self.layout,
             &batch,
-            0..scratch.chunk,
+            0,
+            &vec![1; scratch.chunk],
             &scratch,
             &mut &mut memory[..],
         );

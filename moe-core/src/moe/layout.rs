@@ -3,15 +3,32 @@
 use super::Plan;
 use super::expert::{Expert, Slice};
 use crate::format::STRIP;
-use crate::matmul::{Encoding, MatrixForm};
+use crate::matmul::{Encoding, MatrixForm, StripErrors, Tier};
 
 /// The sizes of one part's share of an expert.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct SliceSize {
     /// Strips of gate and of up.
     pub strips: usize,
-    /// Bytes for a token's activations, first as f32 and then encoded in their place.
+    /// Bytes for a token's activations. They come as f32, followed by the errors of each strip, and
+    /// are then encoded in their place.
     pub record_bytes: usize,
+}
+
+impl SliceSize {
+    /// `steps` are the most that a token takes on its way from up into down.
+    pub fn new(strips: usize, steps: usize) -> Self {
+        let unencoded = strips * (STRIP * size_of::<f32>() + size_of::<StripErrors>());
+        Self {
+            strips,
+            record_bytes: Encoding::pitch(unencoded).max(Encoding::most_record_bytes(steps)),
+        }
+    }
+
+    /// Where the errors of the strips start.
+    pub fn errors_at(self) -> usize {
+        self.strips * STRIP * size_of::<f32>()
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -26,8 +43,10 @@ pub(super) struct LayerLayout {
     pub has_shared: bool,
     /// Bytes of one token's activations in all of its experts, at most.
     pub activation_bytes: usize,
-    /// The set of encodings in which the hidden states may be wanted.
-    pub encodings: u8,
+    /// For each tier, the set of encodings in which the hidden states may be wanted.
+    pub encodings: [u8; Tier::ALL.len()],
+    /// Whether any matrix has a usual kernel that is not wide.
+    pub has_narrow_kernels: bool,
     /// The most steps of any token that a worker holds.
     pub most_steps: usize,
     /// The most steps of any matrix that reorders the hidden states, or 0.
@@ -41,10 +60,8 @@ impl LayerLayout {
         experts: &[Expert<M>],
         has_shared: bool,
     ) -> Self {
-        let size = |slice: &Slice<M>| SliceSize {
-            strips: slice.up.as_ref().strips(),
-            record_bytes: Encoding::F32.record_bytes(slice.inner_steps()),
-        };
+        let size =
+            |slice: &Slice<M>| SliceSize::new(slice.up.as_ref().strips(), slice.inner_steps());
         let mut layout = Self {
             hidden: plan.config.hidden,
             top_k: plan.config.top_k,
@@ -60,6 +77,8 @@ impl LayerLayout {
         layout.activation_bytes = layout.most_activation_bytes();
         for slice in experts.iter().flatten() {
             layout.most_steps = layout.most_steps.max(slice.inner_steps());
+            let mut kernels = slice.matrices().map(|matrix| &matrix.as_ref().kernels);
+            layout.has_narrow_kernels |= kernels.any(|kernels| kernels.has_narrow_kernels());
             slice
                 .readers()
                 .for_each(|reader| layout.add_reader(reader.as_ref()));
@@ -73,7 +92,11 @@ impl LayerLayout {
         self.most_steps = self.most_steps.max(steps);
         match reader.order {
             Some(_) => self.reordered_steps = self.reordered_steps.max(steps),
-            None => self.encodings |= reader.kernels.encodings(),
+            None => {
+                for tier in Tier::ALL {
+                    self.encodings[tier as usize] |= reader.kernels.encodings(tier);
+                }
+            }
         }
     }
 
@@ -83,6 +106,11 @@ impl LayerLayout {
         let routed = self.shared().unwrap_or(self.experts.len());
         let widest = (0..routed).map(bytes).max().unwrap_or(0);
         self.top_k * widest + self.shared().map_or(0, bytes)
+    }
+
+    /// The most experts that a token goes through.
+    pub fn choices(&self) -> usize {
+        self.top_k + usize::from(self.has_shared)
     }
 
     /// The place in `experts` of the shared one.

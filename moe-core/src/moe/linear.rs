@@ -5,7 +5,8 @@ use super::cache::{Cache, Report};
 use super::options::Resolved;
 use crate::base::{Error, Float, FloatSlice, FloatSliceMut, Result};
 use crate::matmul::{
-    Backend, MatrixPlan, Memory, PackedMatrix, Workspace, check_sources, pack_all,
+    Backend, MatrixPlan, Memory, PackedMatrix, Position, Workspace, check_sources, pack_all,
+    report_odd_panels,
 };
 use crate::simd::Isa;
 use crate::sys::{Buffer, Threads};
@@ -89,8 +90,13 @@ impl CheckedLinear<'_> {
             }
             None => pack(&mut buffer)?,
         };
+        let matrix = plan.attach(Memory::Owned(Arc::new(buffer), 0..plan.bytes()));
+        let matrix = matrix.surveyed(threads, Position::Last)?;
+        let [outputs, inputs] = matrix.shape();
+        let layer = format_args!("dense layer of {outputs} by {inputs}");
+        report_odd_panels(layer, [&matrix].into_iter());
         Ok(Linear {
-            matrix: plan.attach(Memory::Owned(Arc::new(buffer), 0..plan.bytes())),
+            matrix,
             weight_error: plan.is_quantized().then(|| loss.relative()),
             cache: report,
             options: self.options,
@@ -188,6 +194,12 @@ impl Linear {
     /// See [`Experts::cache_notes`](super::Experts::cache_notes).
     pub fn cache_notes(&self) -> &[String] {
         &self.cache.notes
+    }
+
+    /// The tokens so far that have needed a second pass to keep the budget.
+    #[doc(hidden)]
+    pub fn second_passes(&self) -> u64 {
+        self.matrix.second_passes.count()
     }
 
     /// The reason why the cache's file could not be saved.

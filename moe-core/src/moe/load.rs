@@ -113,11 +113,7 @@ impl Checked<'_> {
         let buffers: Vec<_> = buffers.into_iter().map(Arc::new).collect();
         let experts = attach(&self.experts, &buffers);
         Ok(Experts {
-            set: ExpertSet {
-                plan: self.plan,
-                layout: self.layout,
-                experts,
-            },
+            set: ExpertSet::new(self.plan, self.layout, experts)?,
             buffers,
             weight_error: is_quantized.then(|| loss.relative()),
             cache: report,

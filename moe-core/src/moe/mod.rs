@@ -3,6 +3,7 @@
 //! `config`, `check` and `load` are the three stages. `forward` runs a call: `schedule` cuts it
 //! into tasks, `scratch` sizes their memory, and `phases` has what they do.
 
+mod activate;
 mod activation;
 mod assembly;
 mod cache;

@@ -79,7 +79,7 @@ pub(crate) struct Resolved {
     pub threads: Threads,
     pub parts: usize,
     pub cache: Option<PathBuf>,
-    precision: Precision,
+    pub precision: Precision,
     forced: Option<Forced>,
 }
 

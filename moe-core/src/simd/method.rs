@@ -37,7 +37,15 @@ impl Method {
         ("amx-i8", Self::AmxI8),
     ];
 
-    /// The tightest budget that this method keeps.
+    /// Whether it rounds no operand to under 14 bits.
+    pub(crate) fn is_wide(self) -> bool {
+        matches!(
+            self,
+            Self::F32 | Self::F32Prescaled | Self::I8x2 | Self::I16
+        )
+    }
+
+    /// The tightest budget that this method keeps on ordinary inputs.
     pub fn precision(self) -> Precision {
         match self {
             Self::I8 | Self::AmxI8 => Precision::Fast,

@@ -28,6 +28,7 @@ pub(crate) use convert::{Widen, narrow};
 pub use isa::Isa;
 pub use method::Method;
 pub use portable::Portable;
+pub(crate) use primitives::Aligned;
 pub use primitives::{LANES, LINE, Simd, ZERO_BYTE};
 pub use target::Target;
 pub use tuning::Tuning;

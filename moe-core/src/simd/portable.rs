@@ -57,6 +57,12 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn keep_bytes_with(self, v: V, bits: u8) -> V {
+        let bytes: [u8; LINE] = cast(v);
+        cast(bytes.map(|byte| if byte & bits == 0 { 0 } else { byte }))
+    }
+
+    #[inline(always)]
     fn splat_bits(self, bits: u32) -> V {
         [bits; LANES]
     }

@@ -10,6 +10,10 @@ pub const LINE: usize = 64;
 /// In [`Simd::pick_bytes`], gives a zero byte.
 pub const ZERO_BYTE: u8 = 0x80;
 
+/// An array that starts at a cache line, so that none of its vectors straddles two.
+#[repr(C, align(64))]
+pub struct Aligned<T>(pub T);
+
 /// A proof that the CPU has an instruction set, and the operations on its vectors.
 ///
 /// Vectors are untyped. Operations without a suffix treat lanes as `f32`; the others say what they
@@ -84,6 +88,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn max_i32(self, a: Self::V, b: Self::V) -> Self::V;
     fn min_i32(self, a: Self::V, b: Self::V) -> Self::V;
     fn sub_i8(self, a: Self::V, b: Self::V) -> Self::V;
+    /// Keeps each byte that has any of `bits` set, and clears the others. `bits` is below 128.
+    fn keep_bytes_with(self, v: Self::V, bits: u8) -> Self::V;
     /// `round(a·b / 2^15)` on i16.
     fn scale_i16(self, a: Self::V, b: Self::V) -> Self::V;
     /// The low u16 of each lane of `low`, with the high u16 of `high`.

@@ -43,6 +43,7 @@ fn results<S: Simd>(s: S, inputs: &[Bytes; 3]) -> Results {
         ("max_i32", s.max_i32(a, b)),
         ("min_i32", s.min_i32(a, b)),
         ("sub_i8", s.sub_i8(a, b)),
+        ("keep_bytes_with", s.keep_bytes_with(a, 0x18)),
         ("scale_i16", s.scale_i16(a, b)),
         ("merge_u16", s.merge_u16(a, b)),
         ("shuffle", s.shuffle(a, b)),

@@ -23,10 +23,12 @@ pub fn allowed() -> Vec<usize> {
 }
 
 /// Keeps the calling thread on `cpus`. If the system refuses, the thread keeps the mask that it
-/// has.
+/// has, and that is reported once.
 pub fn confine(cpus: &[usize]) {
     #[cfg(target_os = "linux")]
     {
+        use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
         let mut mask: Mask = [0; _];
         for cpu in cpus {
             if let Some(word) = mask.get_mut(cpu / 64) {
@@ -34,7 +36,14 @@ pub fn confine(cpus: &[usize]) {
             }
         }
         // SAFETY: the call reads at most the size given.
-        unsafe { libc::sched_setaffinity(0, size_of::<Mask>(), mask.as_ptr().cast()) };
+        let status = unsafe { libc::sched_setaffinity(0, size_of::<Mask>(), mask.as_ptr().cast()) };
+        if status != 0 {
+            static REPORTED: AtomicBool = AtomicBool::new(false);
+            let cause = std::io::Error::last_os_error();
+            if !REPORTED.swap(true, Relaxed) {
+                log::warn!("threads cannot be kept on their NUMA nodes or CPUs: {cause}");
+            }
+        }
     }
     let _ = cpus;
 }

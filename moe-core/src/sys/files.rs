@@ -9,7 +9,7 @@ use std::path::Path;
 pub fn open_file(path: &Path) -> Result<File> {
     let metadata = path.metadata().map_err(|cause| Error::io(path, cause))?;
     if !metadata.is_file() {
-        return Err(Error::io(path, "not a regular file"));
+        return Err(Error::file(path, "not a regular file"));
     }
     File::open(path).map_err(|cause| Error::io(path, cause))
 }
@@ -17,7 +17,7 @@ pub fn open_file(path: &Path) -> Result<File> {
 /// Fills `to` from `offset` on. Any number of threads may read one file at once.
 pub fn read_at(file: &File, path: &Path, offset: u64, to: &mut [u8]) -> Result<()> {
     read_exact_at(file, to, offset).map_err(|cause| match cause.kind() {
-        io::ErrorKind::UnexpectedEof => Error::io(path, "the file is truncated"),
+        io::ErrorKind::UnexpectedEof => Error::file(path, "the file is truncated").caused_by(cause),
         _ => Error::io(path, cause),
     })
 }

@@ -1,6 +1,6 @@
 //! The NUMA nodes and the cores that this process may use.
 
-use super::affinity;
+use super::{affinity, openmp};
 use crate::base::{Error, Result};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -31,10 +31,11 @@ impl Machine {
     /// This machine, as it was at first use.
     pub fn host() -> Arc<Self> {
         static HOST: LazyLock<Arc<Machine>> = LazyLock::new(|| {
-            // The standard library reads the cgroup's CPU quota.
-            let quota = std::thread::available_parallelism().map_or(usize::MAX, usize::from);
-            let machine = Machine::at(Path::new("/"), affinity::allowed());
-            Arc::new(machine.with_cpu_quota(quota))
+            let (cpus, quota) = match openmp::bound_cpus() {
+                Some(cpus) => (cpus.clone(), cpu_quota_on(cpus)),
+                None => (affinity::allowed(), cpu_quota()),
+            };
+            Arc::new(Machine::at(Path::new("/"), cpus).with_cpu_quota(quota))
         });
         HOST.clone()
     }
@@ -119,6 +120,21 @@ impl Machine {
         let siblings = listed(&text(&self.root.join(path)), &self.cpus);
         siblings.first().copied().unwrap_or(cpu)
     }
+}
+
+/// The standard library reads the cgroup's quota, and caps it at the calling thread's CPUs.
+fn cpu_quota() -> usize {
+    std::thread::available_parallelism().map_or(usize::MAX, usize::from)
+}
+
+/// [`cpu_quota`] as a thread on `cpus` sees it.
+fn cpu_quota_on(cpus: Vec<usize>) -> usize {
+    let asker = std::thread::Builder::new().spawn(move || {
+        affinity::confine(&cpus);
+        cpu_quota()
+    });
+    let answer = asker.ok().and_then(|asker| asker.join().ok());
+    answer.unwrap_or_else(cpu_quota)
 }
 
 /// A file that is absent describes nothing.

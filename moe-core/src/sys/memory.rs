@@ -1,7 +1,7 @@
 //! Large buffers, and allocation that fails with an error.
 #![allow(unsafe_code)]
 
-use super::Machine;
+use super::{Machine, numa};
 use crate::base::{Error, ErrorKind, Result};
 use memmap2::MmapMut;
 use std::fmt::Display;
@@ -60,7 +60,8 @@ impl Buffer {
             return Ok(Self::default());
         }
         let end = len.min(isize::MAX as usize).next_multiple_of(PAGE);
-        let map = MmapMut::map_anon(end + PAGE).map_err(|cause| out_of_memory(len, cause))?;
+        let map = MmapMut::map_anon(end + PAGE)
+            .map_err(|cause| out_of_memory(len, &cause).caused_by(cause))?;
         // Both are refinements, and the buffer works if the system refuses them.
         #[cfg(target_os = "linux")]
         let _ = map.advise_range(memmap2::Advice::HugePage, 0, end);
@@ -88,34 +89,13 @@ impl Buffer {
         Ok(())
     }
 
-    /// Asks that the untouched pages of `bytes` come from a NUMA node. A refusal, or a full node,
-    /// leaves them to the usual policy.
+    /// Asks that the untouched pages of `bytes` come from a NUMA node.
     pub(crate) fn prefer_node(&self, bytes: Range<usize>, node: usize) {
         assert!(bytes.end <= self.len());
-        #[cfg(target_os = "linux")]
         if let Some(map) = &self.map {
-            const MPOL_PREFERRED: libc::c_long = 1;
-            const NO_FLAGS: usize = 0;
-            // Linux ignores the last bit of the mask, hence a spare word.
-            let mut mask = vec![0u64; node / 64 + 2];
-            mask[node / 64] = 1 << (node % 64);
             let start = (self.range.start + bytes.start) / PAGE * PAGE;
-            let pages = &map[start..self.range.start + bytes.end];
-            // SAFETY: this sets a policy on our own mapping, and reads no more bits than `mask`
-            // has.
-            unsafe {
-                libc::syscall(
-                    libc::SYS_mbind,
-                    pages.as_ptr(),
-                    pages.len(),
-                    MPOL_PREFERRED,
-                    mask.as_ptr(),
-                    64 * mask.len(),
-                    NO_FLAGS,
-                )
-            };
+            numa::prefer_node(&map[start..self.range.start + bytes.end], node);
         }
-        let _ = node;
     }
 }
 
@@ -123,16 +103,19 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        self.map
-            .as_ref()
-            .map_or(&[], |map| &map[self.range.clone()])
+        match &self.map {
+            Some(map) => &map[self.range.clone()],
+            // Even without bytes it must be aligned, or it could not be cast.
+            None => bytemuck::cast_slice::<u128, u8>(&[]),
+        }
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        self.map
-            .as_mut()
-            .map_or(&mut [], |map| &mut map[self.range.clone()])
+        match &mut self.map {
+            Some(map) => &mut map[self.range.clone()],
+            None => bytemuck::cast_slice_mut::<u128, u8>(&mut []),
+        }
     }
 }

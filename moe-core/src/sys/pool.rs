@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::protocol::Protocol;
-use super::{Executor, Machine, Work, affinity};
+use super::{Executor, Machine, Work, affinity, openmp};
 use crate::base::{Error, ErrorKind, Result};
 use std::sync::{Arc, OnceLock};
 
@@ -28,24 +28,32 @@ impl Pool {
             protocol: Arc::default(),
             forked: OnceLock::new(),
         };
+        let unbound = openmp::bound_cpus();
+        if let Some(cpus) = unbound.as_ref().filter(|cpus| cpus.len() < count) {
+            log::warn!(
+                "{count} threads share the CPUs {cpus:?}, which are all that OpenMP's binding leaves"
+            );
+        }
         for worker in 1..count {
-            pool.start(worker).map_err(|cause| {
+            let node = pool.machine.node_for(worker, count);
+            let cpus = node.map(|node| node.cpus.clone()).or(unbound.clone());
+            pool.start(worker, cpus).map_err(|cause| {
                 let message = format!("cannot start {count} threads: {cause}");
-                Error::new(ErrorKind::OutOfMemory, message)
+                Error::new(ErrorKind::OutOfMemory, message).caused_by(cause)
             })?;
         }
         Ok(pool)
     }
 
-    fn start(&self, worker: usize) -> std::io::Result<()> {
+    /// Without `cpus`, the worker keeps those of the thread that starts it.
+    fn start(&self, worker: usize, cpus: Option<Vec<usize>>) -> std::io::Result<()> {
         let protocol = self.protocol.clone();
-        let node = self.machine.node_for(worker, self.count).cloned();
         let thread = std::thread::Builder::new()
             .name(format!("moe-{worker}"))
             .stack_size(STACK_BYTES);
         thread.spawn(move || {
-            if let Some(node) = node {
-                affinity::confine(&node.cpus);
+            if let Some(cpus) = cpus {
+                affinity::confine(&cpus);
             }
             protocol.serve(worker)
         })?;
@@ -66,6 +74,7 @@ unsafe impl Executor for Pool {
         }
         let start = || {
             Self::new(self.count, self.machine.clone())
+                .inspect_err(|why| log::warn!("{why}; this forked process runs on one thread"))
                 .ok()
                 .map(Box::new)
         };

@@ -1,13 +1,17 @@
 //! Hands numbered tasks to workers. Each walks its own run of them in order, so it streams through
 //! memory and knows what to prefetch. Then it takes from the far end of the others' runs.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use super::interrupt::is_interrupted;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 /// One worker's run of tasks. Both ends are in one word, so that its owner and a thief never take
 /// the same task. It has two cache lines to itself, since CPUs fetch lines in pairs.
 #[derive(Default)]
 #[repr(align(128))]
-pub struct Queue(AtomicU64);
+pub struct Queue {
+    run: AtomicU64,
+    is_stopped: AtomicBool,
+}
 
 /// The tasks `next..end`.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -18,6 +22,18 @@ struct Run {
 }
 
 impl Queue {
+    /// Whether a worker is to leave its tasks undone. Only the caller's thread hears of an
+    /// interrupt, and it tells the others.
+    pub fn should_stop(queues: &[Self], worker: usize) -> bool {
+        let own = &queues[worker].is_stopped;
+        if !own.load(Relaxed) && is_interrupted() {
+            queues
+                .iter()
+                .for_each(|queue| queue.is_stopped.store(true, Relaxed));
+        }
+        own.load(Relaxed)
+    }
+
     /// Applies `shorten` to the run unless that is empty, and returns the run as it was.
     fn take(&self, shorten: impl Fn(&mut Run)) -> Option<Run> {
         let update = |word: u64| {
@@ -28,7 +44,7 @@ impl Queue {
             shorten(&mut run);
             Some(bytemuck::cast(run))
         };
-        self.0
+        self.run
             .fetch_update(Relaxed, Relaxed, update)
             .ok()
             .map(bytemuck::cast)
@@ -54,7 +70,8 @@ pub(super) fn deal(queues: &[Queue], tasks: usize) {
             next: edge(worker),
             end: edge(worker + 1),
         };
-        queue.0.store(bytemuck::cast(run), Relaxed);
+        queue.run.store(bytemuck::cast(run), Relaxed);
+        queue.is_stopped.store(false, Relaxed);
     }
 }
 

@@ -4,6 +4,9 @@ use super::machine::{Machine, text};
 use crate::base::{Error, ErrorKind, Result, Size};
 use std::path::{Path, PathBuf};
 
+/// The variable that turns the check off, for a system whose figures mislead.
+const OVERRIDE: &str = "MOE_SKIP_MEMORY_CHECK";
+
 impl Machine {
     /// The threads that leave most of a limited address space free. glibc reserves 64 MiB of it for
     /// each.
@@ -26,10 +29,29 @@ impl Machine {
         field(&text(&self.root.join(file)), name).map(|count| count.saturating_mul(1024))
     }
 
+    /// Bytes that the system has free or can reclaim. Linux leaves out ZFS's cache, which gives way
+    /// down to its minimum.
+    fn available(&self) -> Option<u64> {
+        let zfs = text(&self.root.join("proc/spl/kstat/zfs/arcstats"));
+        // Each line has a name, a type and a value.
+        let statistic = |name: &str| {
+            let line = zfs
+                .lines()
+                .find(|line| line.split(' ').next() == Some(name))?;
+            line.split_whitespace().nth(2)?.parse::<u64>().ok()
+        };
+        let cached = statistic("size").unwrap_or(0);
+        let reclaimable = cached.saturating_sub(statistic("c_min").unwrap_or(0));
+        Some(
+            self.kib("proc/meminfo", "MemAvailable:")?
+                .saturating_add(reclaimable),
+        )
+    }
+
     /// Bytes that can still be allocated, and what sets that limit.
     pub fn free_memory(&self) -> Option<(u64, &'static str)> {
         let rooms = [
-            (self.kib("proc/meminfo", "MemAvailable:"), "the system"),
+            (self.available(), "the system"),
             (
                 self.memory_cgroups()
                     .iter()
@@ -47,11 +69,14 @@ impl Machine {
 
     /// Refuses to go on if `bytes` more, for `what`, would not fit.
     pub(crate) fn check_memory(&self, what: &str, bytes: usize) -> Result<()> {
+        if std::env::var_os(OVERRIDE).is_some_and(|value| value == "1") {
+            return Ok(());
+        }
         match self.free_memory() {
             Some((free, limit)) if bytes as u64 > free => Err(Error::new(
                 ErrorKind::OutOfMemory,
                 format_args!(
-                    "{what} need {}, but {limit} leaves {}",
+                    "{what} need {}, but {limit} leaves {}; {OVERRIDE}=1 tries all the same",
                     Size(bytes as u64),
                     Size(free)
                 ),
@@ -83,13 +108,13 @@ impl Machine {
 
 /// Bytes left under one cgroup's memory limit, if it has one.
 fn room_in(cgroup: &Path) -> Option<u64> {
-    let number = |names: [&str; 2]| {
-        names
-            .iter()
-            .find_map(|name| text(&cgroup.join(name)).trim().parse::<u64>().ok())
-    };
-    let limit = number(["memory.max", "memory.limit_in_bytes"])?;
-    let used = number(["memory.current", "memory.usage_in_bytes"]).unwrap_or(0);
+    let number = |name: &str| text(&cgroup.join(name)).trim().parse::<u64>().ok();
+    // Above `memory.high` a process is not killed, but throttled until it all but stands still.
+    let limits = ["memory.max", "memory.high", "memory.limit_in_bytes"].map(number);
+    let limit = limits.into_iter().flatten().min()?;
+    let used = number("memory.current")
+        .or(number("memory.usage_in_bytes"))
+        .unwrap_or(0);
     // Cached files count as used, but give way.
     let stat = text(&cgroup.join("memory.stat"));
     let cached = |name| {

@@ -1,7 +1,7 @@
 //! The threads that load and run layers.
 
 use super::pool::Pool;
-use super::{Machine, Queue, queue, with_default_float_mode};
+use super::{Machine, Queue, check_interrupt, interrupt, queue, with_default_float_mode};
 use crate::base::{Error, ErrorKind, Result, limits, within};
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -78,6 +78,11 @@ impl Threads {
         &self.machine
     }
 
+    #[doc(hidden)]
+    pub fn executor(&self) -> &dyn Executor {
+        &*self.executor
+    }
+
     /// Runs `work` on up to `workers` threads, and turns a panic in it into an error.
     fn broadcast(&self, workers: usize, work: impl Fn(usize) + Sync) -> Result<()> {
         let failure = OnceLock::new();
@@ -89,16 +94,17 @@ impl Threads {
                 failure.get_or_init(|| error);
             }
         };
-        if workers == 1 {
+        // A host's signal handler may run while this very thread holds the pool.
+        if workers == 1 || interrupt::is_asking() {
             guarded(0)
         } else {
             self.executor.broadcast(workers, &guarded)
         }
-        failure.into_inner().map_or(Ok(()), Err)
+        failure.into_inner().map_or_else(check_interrupt, Err)
     }
 
     /// Calls `run(worker, task, likely next task)` once for each task. Each worker has one of the
-    /// `queues`, and runs one task at a time.
+    /// `queues`, and runs one task at a time. If it fails, tasks may have been left out.
     pub(crate) fn tasks(
         &self,
         queues: &[Queue],
@@ -108,7 +114,11 @@ impl Threads {
         let queues = if tasks > 1 { queues } else { &queues[..1] };
         queue::deal(queues, tasks);
         self.broadcast(queues.len(), |worker| {
-            queue::drain(queues, worker, |task, next| run(worker, task, next))
+            queue::drain(queues, worker, |task, next| {
+                if !Queue::should_stop(queues, worker) {
+                    run(worker, task, next)
+                }
+            })
         })
     }
 
@@ -130,7 +140,7 @@ impl Threads {
         let next = || lock().next();
         self.broadcast(workers, |_| {
             while let Some((index, item)) = next() {
-                if let Err(error) = run(item) {
+                if let Err(error) = check_interrupt().and_then(|()| run(item)) {
                     lock().fail(index, error);
                 }
             }
@@ -223,6 +233,7 @@ impl Default for Threads {
         static SHARED: LazyLock<Threads> = LazyLock::new(|| {
             let count = Machine::host().default_threads().min(limits::THREADS);
             Threads::new(count)
+                .inspect_err(|why| log::warn!("{why}; running on one thread"))
                 .or_else(|_| Threads::new(1))
                 .expect("a pool of one starts no thread")
         });

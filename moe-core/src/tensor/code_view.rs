@@ -1,5 +1,6 @@
 //! Finding the value at (row, column) in a tensor whose elements may each hold several.
 
+use super::view::read_bits;
 use super::{Tensor, Window, WindowMut};
 use crate::base::{Error, Result};
 
@@ -228,6 +229,15 @@ pub struct CodeWriter<'a> {
 }
 
 impl CodeWriter<'_> {
+    /// Adds to each element as an integer, which wraps.
+    pub(crate) fn add_to_elements(&mut self, addend: u64) {
+        let size = self.addressing.element_bytes;
+        for element in self.bytes.chunks_exact_mut(size) {
+            let sum = read_bits(element, 8 * size).wrapping_add(addend);
+            element.copy_from_slice(&sum.to_le_bytes()[..size]);
+        }
+    }
+
     /// These rows and columns. `None` stands for padding, which is not written.
     pub fn window(
         &mut self,

@@ -1,25 +1,17 @@
 //! The bytes under a tensor: in memory, or in a file that is read piece by piece.
 
+use super::file::Reader;
 use crate::base::Result;
-use crate::sys::{read_at, reserve};
 use std::borrow::Cow;
-use std::fs::File;
 use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::Arc;
-
-/// A file, with its path for errors.
-pub(super) struct OpenFile {
-    pub path: PathBuf,
-    pub file: File,
-}
 
 #[derive(Clone)]
 pub(super) enum Data<'a> {
     Memory(&'a [u8]),
     /// The bytes of `file` from `start` on.
     File {
-        file: Arc<OpenFile>,
+        file: Arc<Reader>,
         start: u64,
     },
 }
@@ -46,20 +38,5 @@ impl<'a> Data<'a> {
             }
             (Self::File { file, start }, _) => file.read(*start, ranges).map(Cow::Owned),
         }
-    }
-}
-
-impl OpenFile {
-    fn read(&self, start: u64, ranges: &[Range<usize>]) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        let total = ranges.iter().map(Range::len).sum();
-        reserve(&mut bytes, total, self.path.display())?;
-        for range in ranges {
-            let filled = bytes.len();
-            bytes.resize(filled + range.len(), 0);
-            let offset = start + range.start as u64;
-            read_at(&self.file, &self.path, offset, &mut bytes[filled..])?;
-        }
-        Ok(bytes)
     }
 }

@@ -3,6 +3,7 @@
 mod checkpoint;
 mod code_view;
 mod data;
+mod file;
 mod projection;
 mod view;
 mod window;

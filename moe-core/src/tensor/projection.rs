@@ -27,7 +27,8 @@ pub enum Packing {
     AwqGemm,
     /// AutoAWQ's GEMV layout.
     AwqGemv,
-    /// GPTQ with zero points stored minus one.
+    /// GPTQ with 1 taken off each zero point. That is done to whole words, so a 0 borrows from the
+    /// next.
     GptqV1,
     /// GPTQ with zero points stored as they are.
     GptqV2,
@@ -52,6 +53,11 @@ pub struct QuantConfig {
     pub zero_point: Option<bool>,
     /// Whether groups are scattered, so that a group index must be there.
     pub scattered: bool,
+    /// Whether a checkpoint says all this. A caller's own tensors follow documented defaults where
+    /// nothing is stated, but a checkpoint's may fit several layouts, and are then refused.
+    pub is_from_checkpoint: bool,
+    /// Whether neither a checkpoint's config nor its tensors' names say what 4-bit codes mean.
+    pub has_unknown_nibbles: bool,
 }
 
 /// What one of a projection's tensors is for.
@@ -158,7 +164,10 @@ impl<'a> Projection<'a> {
 
     /// States how integer codes are packed.
     pub fn packing(self, packing: Packing) -> Self {
-        self.stating(|stated| stated.packing = packing)
+        self.stating(|stated| {
+            stated.packing = packing;
+            stated.has_unknown_nibbles = false;
+        })
     }
 
     /// States how many inputs share a scale. Without it, the scales must divide each row evenly.

@@ -243,7 +243,8 @@ impl<'a> Tensor<'a> {
     }
 
     /// Calls `visit` with the bits of each element, in row-major order.
-    pub(crate) fn each(&self, mut visit: impl FnMut(u64)) -> Result<()> {
+    #[doc(hidden)]
+    pub fn each(&self, mut visit: impl FnMut(u64)) -> Result<()> {
         let size = self.dtype.size();
         let (&len, outer) = self.shape.split_last().unwrap_or((&1, &[]));
         let stride = *self.strides.last().unwrap_or(&0);

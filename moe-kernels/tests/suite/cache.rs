@@ -142,6 +142,31 @@ fn a_disk_that_takes_no_file_is_reported_and_the_layer_still_runs() {
 }
 
 #[test]
+fn a_wait_for_the_lock_is_reported_once_and_ends_with_its_release() {
+    thread_local!(static HELD: std::cell::Cell<Option<fs::File>> = const { std::cell::Cell::new(None) });
+    let model = saved(&Generated::small("qwen3_moe", "k2"));
+    let cache = tempfile::tempdir().unwrap();
+    let path = cache.path().join(FILE);
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    let lock = fs::File::create(path.with_extension("lock")).unwrap();
+    lock.lock().unwrap();
+    HELD.set(Some(lock));
+    // A wait keeps asking whether to stop, which is the moment to let go.
+    let release_once_warned = || {
+        if warnings::any() {
+            HELD.take();
+        }
+        false
+    };
+    let load = || cached(model.path(), cache.path(), one_part());
+    let (_, warned) = warnings::of(|| internal::interruptible(release_once_warned, load));
+    assert!(
+        warned.len() == 1 && warned[0].contains("waiting") && warned[0].contains("experts.lock")
+    );
+    assert!(path.exists());
+}
+
+#[test]
 fn each_part_has_a_folder() {
     let model = saved(&Generated::small("qwen3_moe", "k2"));
     let cache = tempfile::tempdir().unwrap();
@@ -156,7 +181,7 @@ fn each_part_has_a_folder() {
 
 /// A folder of `data` holds a tiny model, and what format version 1 made of it. Gives the notes of
 /// two loads.
-fn loads_from_version_1(name: &str) -> [String; 2] {
+pub fn loads_from_version_1(name: &str) -> [String; 2] {
     let data = Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("tests/data")
         .join(name);

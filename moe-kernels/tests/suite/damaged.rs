@@ -249,3 +249,31 @@ fn missing_or_swapped_tensors() {
         assert_refused(load(&saved(&generated)), &[&name, "expected shape"]);
     }
 }
+
+#[test]
+fn an_error_of_the_system_is_the_source() {
+    fn is_unwind_safe(_: &(impl std::panic::UnwindSafe + std::panic::RefUnwindSafe)) {}
+    let folder = tempfile::tempdir().unwrap();
+    let error = Model::open(folder.path()).unwrap_err();
+    is_unwind_safe(&error);
+    let source = std::error::Error::source(&error).unwrap();
+    let kind = source.downcast_ref::<std::io::Error>().unwrap().kind();
+    assert_eq!(
+        (error.kind(), kind),
+        (ErrorKind::Io, std::io::ErrorKind::NotFound)
+    );
+}
+
+#[test]
+fn a_file_of_a_checkpoint_stands_for_its_folder_and_another_file_does_not() {
+    let folder = saved(&Generated::small("qwen3_moe", "bf16"));
+    let path = |name: &str| folder.path().join(name);
+    std::fs::copy(path("model.safetensors"), path("older.safetensors")).unwrap();
+    for name in ["config.json", "model.safetensors"] {
+        assert_eq!(Model::open(path(name)).unwrap().hidden_size(), 96);
+    }
+    assert_refused(
+        Model::open(path("older.safetensors")),
+        &["older.safetensors", "not one of the files"],
+    );
+}

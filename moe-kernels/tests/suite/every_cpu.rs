@@ -140,6 +140,11 @@ fn a_layer_at_tile_edges_has_the_same_bits_on_any_threads_and_keeps_nan_in_its_t
 }
 
 #[test]
+fn the_budget_holds_on_hard_inputs() {
+    hard::search(2, [3, 128, 64]);
+}
+
+#[test]
 fn the_router_on_this_cpu() {
     crate::router::matches_sorting(Isa::Auto, 8);
 }

@@ -137,6 +137,26 @@ fn weights_that_would_not_fit_are_refused_with_both_figures() {
         ]),
         &["1.00 KiB"],
     );
+    let throttled = [
+        limited[0],
+        ("CGROUP/memory.max", "max\n"),
+        ("CGROUP/memory.high", "2048\n"),
+    ];
+    assert_refused(
+        load(&throttled),
+        &["cgroup", "2.00 KiB", "MOE_SKIP_MEMORY_CHECK=1"],
+    );
+    let on_zfs = |size: usize| {
+        let statistics = format!(
+            "name type data\nc_min     4    1048576\nsize      4    {size}\nhdr_size 4 9\n"
+        );
+        load(&[
+            ("proc/meminfo", "MemAvailable: 100 kB\n"),
+            ("proc/spl/kstat/zfs/arcstats", &statistics),
+        ])
+    };
+    assert_refused(on_zfs(2 << 20), &["1.51 MiB", "the system", "1.10 MiB"]);
+    assert!(on_zfs(3 << 20).is_ok());
     let capped = [
         (
             "proc/self/limits",

@@ -8,12 +8,15 @@
     feature = "int8"
 ))]
 
+mod budget;
 mod cache;
 mod checkpoints;
 mod damaged;
 mod every_cpu;
 mod formats;
 mod forward;
+mod hard;
+mod layouts;
 mod linear;
 mod machines;
 mod matrices;
@@ -21,6 +24,7 @@ mod planes;
 mod properties;
 mod router;
 mod soundness;
+mod warnings;
 
 use moe_kernels::testing::reference::Errors;
 use moe_kernels::testing::sample::SampleExperts;

@@ -151,3 +151,42 @@ fn a_hosts_float_mode_changes_no_bit_and_is_kept() {
     assert!(usual.iter().all(|&value| value != 0.0));
     assert_eq!(run_in(HOSTS), usual);
 }
+
+#[test]
+fn an_interrupt_ends_a_load_or_a_call_and_its_handler_may_use_the_same_threads() {
+    use moe_kernels::internal::interruptible;
+    use std::sync::LazyLock;
+    static LAYER: LazyLock<(Fixture, Experts)> = LazyLock::new(|| {
+        let fixture = Fixture::new("k2", [4, 2, 128, 128]);
+        let experts = fixture.load(Options::new().threads(Threads::new(3).unwrap()));
+        (fixture, experts)
+    });
+    let (fixture, experts) = &*LAYER;
+    let handler = || {
+        let (fixture, experts) = &*LAYER;
+        let run = || fixture.run(experts, &[0, 3]).1;
+        assert_accurate(interruptible(|| false, run), "within the handler");
+        true
+    };
+    // The first question comes only after a while.
+    let late = |work: &dyn Fn() -> Result<()>| {
+        interruptible(handler, || {
+            std::thread::sleep(std::time::Duration::from_millis(150));
+            work()
+        })
+    };
+    let options = Options::new().threads(experts.threads().clone());
+    assert_refused(
+        late(&|| fixture.checked(options.clone())?.load().map(drop)),
+        &["interrupted"],
+    );
+
+    let hidden = Rng(1).normals(200 * 128);
+    let (ids, weights) = Rng(2).routing(200, 4, 2);
+    let output = Mutex::new(vec![7f32; hidden.len()]);
+    let batch = Batch::new(&hidden, &ids, &weights);
+    let call = || experts.forward(&mut Workspace::new(), batch, &mut output.lock().unwrap());
+    assert_refused(late(&call), &["interrupted"]);
+    assert!(output.lock().unwrap().iter().all(|&value| value == 7.0));
+    assert_accurate(fixture.run(experts, &ids).1, "afterwards");
+}

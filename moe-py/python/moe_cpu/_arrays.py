@@ -34,11 +34,19 @@ def _torch_bytes(dtype: object) -> str | None:
     return stated if container == "uint8" else None
 
 
+class _Writable:
+    """A read-only array's memory without that flag, since NumPy before 2.1 will not export it otherwise."""
+
+    def __init__(self, array: Tensor) -> None:
+        self._owner = array
+        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+
+
 def borrow(name: str, tensor: Tensor) -> Array:
     """View `tensor` in place. `name` is the argument that errors name."""
     if not hasattr(tensor, "__dlpack__"):
         raise TypeError(f"{name}: expected a tensor that has __dlpack__, found {type(tensor).__name__}")
-    stated = None
+    stated, read_only = None, False
     try:
         if is_torch(tensor):
             torch, stated = sys.modules["torch"], _torch_bytes(tensor.dtype)
@@ -52,6 +60,8 @@ def borrow(name: str, tensor: Tensor) -> Array:
         if isinstance(tensor, np.ndarray) and tensor.dtype.name in _AS_INTEGERS:
             container, stated = _AS_INTEGERS[tensor.dtype.name]
             tensor = tensor.view(container)
+        if isinstance(tensor, np.ndarray) and not tensor.flags.writeable:
+            tensor, read_only = np.asarray(_Writable(tensor)), True
         try:
             capsule = tensor.__dlpack__(max_version=(1, 0))
         except TypeError:  # A producer from before DLPack 1.0.
@@ -59,7 +69,7 @@ def borrow(name: str, tensor: Tensor) -> Array:
     except (BufferError, RuntimeError) as error:
         found = getattr(tensor, "dtype", type(tensor).__name__)
         raise TypeError(f"{name}: expected a tensor that DLPack can export, found {found} ({error})") from error
-    return Array(capsule, name, stated)
+    return Array(capsule, name, stated, read_only)
 
 
 def optional(name: str, tensor: Tensor | None) -> Array | None:

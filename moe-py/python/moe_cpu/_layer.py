@@ -2,7 +2,7 @@
 
 from . import _native
 from ._arrays import Tensor, borrow, dense, empty, optional, refuse_gradients
-from ._hub import folder_of
+from ._checkpoints import Source
 from ._loaded import Loaded
 from ._options import PathLike, options
 from ._spec import count
@@ -28,6 +28,10 @@ class Layer(Loaded):
         parts: int | None = None,
         quantize: str | None = None,
         cache: PathLike | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: PathLike | None = None,
+        local_files_only: bool = False,
     ) -> "Layer":
         """Load one layer, counted from 0, of a checkpoint as it was released.
 
@@ -40,9 +44,11 @@ class Layer(Loaded):
             parts: Cut each expert into this many parts. The default is one for each NUMA node.
             quantize: "int8" or "int4", to shrink float or FP8 experts as they load.
             cache: A folder in which to keep packed weights.
+            revision, token, cache_dir, local_files_only: For a model id, as in huggingface_hub.
         """
         chosen, layer = options(threads, precision, isa, parts, cache, quantize), count("layer", layer)
-        return cls(_native.Model(folder_of(model, layer)).layer(layer, chosen, None, True))
+        source = Source(model, revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only)
+        return cls(source.open(layer).layer(layer, chosen, None, True))
 
     def __call__(
         self, hidden_states: Tensor, input_ids: Tensor | None = None, *, output: Tensor | None = None
@@ -52,13 +58,9 @@ class Layer(Loaded):
         Args:
             hidden_states: [T, H] or [batch, length, H], in float32, bfloat16 or float16.
             input_ids: Each token's id in the vocabulary, for DeepSeek-V4's hash layers.
-            output: A contiguous tensor [T, H] to fill and return, of any of the three types.
+            output: A contiguous tensor of that shape, or [T, H], to fill and return, of any of the three types.
         """
         refuse_gradients(hidden_states=hidden_states, output=output)
-        if getattr(hidden_states, "ndim", 2) == 3 and output is None:
-            batch, length, width = hidden_states.shape
-            ids = None if input_ids is None else input_ids.reshape(-1)
-            return self(hidden_states.reshape(batch * length, width), ids).reshape(batch, length, width)
         hidden = dense("hidden_states", hidden_states)
         output = empty(hidden_states, hidden.shape) if output is None else output
         self._native.forward(hidden, optional("input_ids", input_ids), borrow("output", output))

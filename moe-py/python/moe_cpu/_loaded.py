@@ -18,6 +18,7 @@ class Loaded:
     """A line for each hit, migration or miss of the cache."""
 
     def _describe(self, native: _native.Experts | _native.Layer | _native.Linear) -> None:
-        self.nbytes, self.isa, self.weight_error, self.cache_notes, failure = native.facts()
+        *facts, failure = native.facts()
+        vars(self).update(zip(("nbytes", "isa", "weight_error", "cache_notes"), facts, strict=True))
         if failure:
             warnings.warn(f"cache not saved: {failure}", RuntimeWarning, stacklevel=3)

@@ -21,8 +21,10 @@ def pool(threads: int | None, nodes: tuple[int, ...] | None = None) -> _native.T
 @functools.cache
 def _torch_team() -> _native.Threads | None:
     try:
-        library = ctypes.CDLL(sys.modules["torch"]._C.__file__)
-        functions = [library[name] for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_max_threads")]
+        torch = ctypes.CDLL(sys.modules["torch"]._C.__file__)
+        # As for PyTorch's own calls, a preloaded runtime such as libiomp5 comes before the one that it ships.
+        runtime = ctypes.CDLL(None) if hasattr(ctypes.CDLL(None), "GOMP_parallel") else torch
+        functions = [runtime["GOMP_parallel"], runtime["omp_get_thread_num"], torch["_ZN2at15get_num_threadsEv"]]
     except (OSError, AttributeError):  # A build without OpenMP.
         return None
     return _native.Threads.openmp([ctypes.cast(function, ctypes.c_void_p).value for function in functions])

@@ -11,13 +11,17 @@ from ._arrays import Tensor, integers
 
 @dataclass
 class Spec:
+    """What is None stays as the model has it."""
+
     top_k: int
     hidden_size: int
     intermediate_size: int
     activation: str | None = None
     parameters: Mapping[str, float] = field(default_factory=dict)
     clamp: float | None = None
-    weight_on_input: bool = False
+    swiglu_alpha: float | None = None
+    swiglu_limit: float | None = None
+    weight_on_input: bool | None = None
     expert_map: list[int | None] | None = None
     layer: int = 0
 

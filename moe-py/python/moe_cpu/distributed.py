@@ -1,10 +1,12 @@
 """A layer whose experts are spread over the ranks of a ``torch.distributed`` group."""
 
+import copy
+
 import torch
 import torch.distributed as dist
 
 from . import _native
-from ._hub import folder_of
+from ._checkpoints import Source
 from ._layer import Layer
 from ._loaded import Loaded
 from ._options import PathLike, options
@@ -38,11 +40,18 @@ class DistributedLayer(Loaded):
         parts: int | None = None,
         quantize: str | None = None,
         cache: PathLike | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: PathLike | None = None,
+        local_files_only: bool = False,
     ) -> "DistributedLayer":
         """Load this rank's share, with the options of `Layer.from_pretrained`. All ranks of `group` must call it."""
         rank, ranks = dist.get_rank(group), dist.get_world_size(group)
         try:
-            checkpoint = _native.Model(folder_of(model, count("layer", layer)))
+            source = Source(
+                model, revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only
+            )
+            checkpoint = source.open(count("layer", layer))
             total = checkpoint.sizes[0]
             own = range(total * rank // ranks, total * (rank + 1) // ranks)
             folder = None if cache is None else f"{cache}/_rank_{rank}"
@@ -53,6 +62,10 @@ class DistributedLayer(Loaded):
             raise
         _agree(total, group)
         return cls(local, group)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "DistributedLayer":
+        """The weights never change, and a process group cannot be copied, so the copy shares both."""
+        return copy.copy(self)
 
     def __call__(self, hidden_states: torch.Tensor, input_ids: torch.Tensor | None = None) -> torch.Tensor:
         """Return the block's result for [..., H], in the shape and type of `hidden_states`."""

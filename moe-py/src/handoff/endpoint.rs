@@ -1,7 +1,7 @@
 //! One layer as the poller sees it: its flag, its buffers, and how a request is run.
 
 use super::lock;
-use crate::run::WORKSPACE;
+use crate::work::with_workspace;
 use moe_kernels::internal::{FloatSlice, FloatSliceMut, within};
 use moe_kernels::{Batch, Dtype, Error, ErrorKind, Experts, Result};
 use std::collections::BTreeMap;
@@ -182,7 +182,7 @@ impl Endpoint {
             };
             let batch = Batch::erased(hidden, &scratch.ids, bytemuck::cast_slice(weights))
                 .mask(&scratch.mask);
-            WORKSPACE.with_borrow_mut(|workspace| experts.forward_erased(workspace, batch, output))
+            with_workspace(|workspace| experts.forward_erased(workspace, batch, output))
         };
         let panicked = |_| Err(Error::new(ErrorKind::Internal, "the poller panicked"));
         let outcome = catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(panicked);

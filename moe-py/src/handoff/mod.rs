@@ -94,20 +94,22 @@ impl Registration {
     }
 
     /// Wakes the poller, and raises any failure since the last call.
-    fn check(&self) -> PyResult<()> {
+    fn check(&self, py: Python) -> PyResult<()> {
         poller::wake();
+        crate::work::issue_warnings(py)?;
         self.endpoint.take_failure().raise()
     }
 
     /// From now on this layer never touches its flag, which may go to another.
-    fn close(&self) {
-        self.endpoint.close();
+    fn close(&self, py: Python) {
+        // A running request may wait for a pool, whose holder may want the GIL to look for Ctrl-C.
+        py.detach(|| self.endpoint.close());
         poller::unregister(self.number);
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        self.close();
+        Python::try_attach(|py| self.close(py));
     }
 }

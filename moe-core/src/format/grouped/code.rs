@@ -1,6 +1,7 @@
 //! What a backend of a grouped format writes: the meaning of the codes in a line of 16 words. Every
 //! method must be `#[inline(always)]`.
 
+use crate::format::unshifted;
 use crate::simd::math::{ROUNDER, power_of_two};
 use crate::simd::{Simd, ZERO_BYTE};
 
@@ -14,10 +15,14 @@ pub trait Code: 'static {
     const ZERO_POINTS: bool = false;
     /// [`Self::value`] gives values times `2^VALUE_SHIFT`, where that is cheaper.
     const VALUE_SHIFT: i32 = 0;
+    /// [`Self::value`] gives zero for values of smaller magnitude.
+    const DROPPED_BELOW: f32 = 0.0;
     /// Codes of greater magnitude stand for NaN or infinity.
     const LARGEST_VALUE: f32 = f32::MAX;
     /// The largest factor that [`Self::i16_factor`] can take.
     const LARGEST_I16_FACTOR: f32 = f32::INFINITY;
+    /// The mean error of [`Self::i16_pair`].
+    const I16_BIAS: f32 = 0.0;
     /// Whether the codes are floats.
     const IS_FLOAT: bool = true;
     /// Whether the codes are bf16.
@@ -25,6 +30,12 @@ pub trait Code: 'static {
 
     /// Code `k` of each word, as f32. `zero_point` is an i32 for each row.
     fn value<S: Simd>(s: S, words: S::V, zero_point: S::V, k: usize) -> S::V;
+
+    /// The same value without any shift, and never dropped.
+    #[inline(always)]
+    fn exact_value<S: Simd>(s: S, words: S::V, zero_point: S::V, k: usize) -> S::V {
+        unshifted(s, Self::value(s, words, zero_point, k), Self::VALUE_SHIFT)
+    }
 
     /// Prepares a group's factor for [`Self::i16_pair`].
     #[inline(always)]
@@ -75,6 +86,8 @@ impl<I: IntegerCode> Code for I {
     const VALUE_SHIFT: i32 = 24 + I::SIGNED_SHIFT;
     // Any more would not fit the i16 that `i16_factor` makes.
     const LARGEST_I16_FACTOR: f32 = 255.0 * power_of_two(I::SIGNED_SHIFT);
+    // `scale_i16` rounds ties up, and codes of fewer bits tie more often.
+    const I16_BIAS: f32 = if I::BITS == 4 { 1.0 / 16.0 } else { 1.0 / 64.0 };
     const IS_FLOAT: bool = false;
 
     #[inline(always)]

@@ -33,8 +33,10 @@ impl<C: Code, const GROUP: usize> Format for Grouped<C, GROUP> {
     // steps.
     const HAS_EQUAL_QUARTERS: bool = Self::HAS_SCALES;
     const VALUE_SHIFT: i32 = C::VALUE_SHIFT;
+    const DROPPED_BELOW: f32 = C::DROPPED_BELOW;
     const LARGEST_VALUE: f32 = C::LARGEST_VALUE;
     const LARGEST_I16_FACTOR: f32 = C::LARGEST_I16_FACTOR;
+    const I16_BIAS: f32 = C::I16_BIAS;
     const IS_FLOAT: bool = C::IS_FLOAT;
     const PLAIN_BF16: bool = C::PLAIN_BF16;
 
@@ -42,6 +44,12 @@ impl<C: Code, const GROUP: usize> Format for Grouped<C, GROUP> {
     fn value<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
         let words = Self::words(s, step, column);
         C::value(s, words, group.zero_point, column % Self::CODES_PER_WORD)
+    }
+
+    #[inline(always)]
+    fn exact_value<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
+        let words = Self::words(s, step, column);
+        C::exact_value(s, words, group.zero_point, column % Self::CODES_PER_WORD)
     }
 
     #[inline(always)]

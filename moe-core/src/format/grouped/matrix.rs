@@ -10,6 +10,9 @@ use crate::tensor::{CodeView, Role, Tensor};
 pub enum Zeros<'a> {
     /// A value for each row and group, plus a constant, modulo 256.
     Stored(CodeView<'a>, u8),
+    /// 4-bit values along the rows, with 1 added to each in one sum over its whole element. So a 15
+    /// becomes 0, and carries into the next row.
+    Carrying(CodeView<'a>),
     /// The same for all.
     Fixed(u8),
 }
@@ -36,6 +39,7 @@ impl<'a> GroupedMatrix<'a> {
             zero_points: ZeroPoints::None,
             group: columns.next_multiple_of(STEP),
             order: None,
+            revision: None,
         };
         Self {
             storage,
@@ -58,8 +62,20 @@ impl<'a> GroupedMatrix<'a> {
                 self.storage.zero_points = ZeroPoints::Stored { added };
                 self.zeros = Some(view);
             }
+            Zeros::Carrying(view) => {
+                let element_bytes = view.tensor().dtype().size();
+                self.storage.zero_points = ZeroPoints::Carrying { element_bytes };
+                self.zeros = Some(view);
+            }
             Zeros::Fixed(zero) => self.storage.zero_points = ZeroPoints::Fixed(zero),
         }
+        self
+    }
+
+    /// Names a rule by which these tensors are read, where a release has read them by another. It
+    /// keeps that release's cache files from being used.
+    pub fn revised(mut self, rule: &'static str) -> Self {
+        self.storage.revision = Some(rule);
         self
     }
 

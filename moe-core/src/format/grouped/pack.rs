@@ -152,6 +152,30 @@ pub(super) fn zero_points(
                 }
             }
         }
+        (ZeroPoints::Carrying { element_bytes }, Some(view)) => {
+            // Each row comes with all those that share its element.
+            let per_element = 2 * element_bytes;
+            let rows: Vec<_> = part.rows.map(rows).collect();
+            let with_neighbours = rows.iter().flat_map(|&row| {
+                let first = row.map(|row| row - row % per_element);
+                (0..per_element).map(move |slot| Some(first? + slot))
+            });
+            let window = view.window(with_neighbours, storage.groups(part))?;
+            let zero_point = |index: usize, group: usize| {
+                let mut sum = 0;
+                for slot in 0..=rows[index]? % per_element {
+                    sum = window.get(index * per_element + slot, group)? + 1 + sum / 16;
+                }
+                Some(sum as u8 % 16)
+            };
+            for (index, panel) in panels.enumerate() {
+                for (group, header) in headers.iter().enumerate() {
+                    for (lane, to) in panel[header.zero_points.clone()].iter_mut().enumerate() {
+                        *to = zero_point(index * LANES + lane, group).unwrap_or(0);
+                    }
+                }
+            }
+        }
         (ZeroPoints::Fixed(zero), _) => {
             for panel in panels {
                 for header in &headers {

@@ -15,6 +15,10 @@ pub(super) enum ZeroPoints {
     Stored {
         added: u8,
     },
+    /// See [`Zeros::Carrying`](super::Zeros::Carrying).
+    Carrying {
+        element_bytes: usize,
+    },
     Fixed(u8),
 }
 
@@ -32,6 +36,8 @@ pub(super) struct GroupedStorage {
     /// Packed columns in a group: 8, 16 or a multiple of 32.
     pub group: usize,
     pub order: Option<ColumnOrder>,
+    /// See [`GroupedMatrix::revised`](super::GroupedMatrix::revised).
+    pub revision: Option<&'static str>,
 }
 
 /// The places in a panel of one group's header.
@@ -199,6 +205,8 @@ impl Storage for GroupedStorage {
     fn settings(&self) -> Vec<usize> {
         let zero_point = match self.zero_points {
             ZeroPoints::None => 0,
+            // No constant is this large.
+            ZeroPoints::Carrying { .. } => u8::MAX,
             ZeroPoints::Stored { added: constant } | ZeroPoints::Fixed(constant) => constant,
         };
         vec![
@@ -212,7 +220,9 @@ impl Storage for GroupedStorage {
     fn revision(&self, part: &MatrixPart) -> Option<String> {
         let padded_rows = part.rows.range.len().next_multiple_of(LANES);
         let has_padding = || part.rows.map(0..padded_rows).any(|row| row.is_none());
-        if self.group < STEP {
+        if let Some(rule) = self.revision {
+            Some(rule.into())
+        } else if self.group < STEP {
             Some("small groups without padding".into())
         } else if self.clears_padding(part) && has_padding() {
             Some("rows of padding cleared".into())

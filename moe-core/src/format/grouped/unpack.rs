@@ -112,9 +112,27 @@ pub(super) fn zero_points(
     panels: &[u8],
     to: &mut CodeWriter,
 ) {
-    let ZeroPoints::Stored { added } = storage.zero_points else {
-        return;
-    };
+    match storage.zero_points {
+        ZeroPoints::Stored { added } => write_zero_points(storage, part, panels, added, to),
+        // Rows of other parts share the elements, so the whole tensor is brought to true zero
+        // points, and back.
+        ZeroPoints::Carrying { .. } => {
+            const ONES: u64 = 0x1111_1111_1111_1111;
+            to.add_to_elements(ONES);
+            write_zero_points(storage, part, panels, 0, to);
+            to.add_to_elements(ONES.wrapping_neg());
+        }
+        ZeroPoints::None | ZeroPoints::Fixed(_) => {}
+    }
+}
+
+fn write_zero_points(
+    storage: &GroupedStorage,
+    part: &MatrixPart,
+    panels: &[u8],
+    added: u8,
+    to: &mut CodeWriter,
+) {
     let headers = storage.headers(part);
     let rows = part.rows.map(rows_in(storage, part, panels));
     let mut window = to.window(rows, storage.groups(part));

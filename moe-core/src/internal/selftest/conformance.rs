@@ -9,7 +9,7 @@ use crate::base::{FloatSlice, Precision};
 use crate::format::STRIP;
 use crate::matmul::{
     Forced, KernelChoice, KernelTable, MOST_TOKENS, MatrixPlan, Memory, PackedMatrix,
-    SCRATCH_BYTES, Staging, StripProduct, Workspace,
+    SCRATCH_BYTES, Staging, StripProduct, Tier, Workspace,
 };
 use crate::moe::{Activation, Batch, Config, Options};
 use crate::simd::{Isa, Method, Target};
@@ -144,6 +144,7 @@ impl<'a> Cases<'a> {
             .isa(isa)
             .threads(threads)
             .parts(1)
+            .precision(method.precision())
             .force(method, target);
         let errors = self
             .layer
@@ -171,7 +172,7 @@ impl MatrixCase {
         tokens: Vec<f32>,
         calls: Vec<Range<usize>>,
     ) -> Self {
-        let expected = Expected::new(&sample.dense, shape[1], &tokens);
+        let expected = Expected::new(&sample.dense, &sample.dropped, shape[1], &tokens);
         Self {
             name: variant.name,
             sample,
@@ -337,19 +338,19 @@ fn product(matrix: &PackedMatrix, tokens: &[f32], scratch: &mut [u8]) -> Verdict
     let count = tokens.len() / columns;
     let steps = matrix.form.layout.steps;
     let pitch = matrix.form.strips() * STRIP;
-    let record_bytes = matrix.encoding(count).record_bytes(steps);
+    let multiplier = matrix.multiplier(Tier::Usual, count);
+    let record_bytes = multiplier.record_bytes();
     let mut records = poisoned(count * record_bytes)?;
     let mut staging = poisoned(Staging::bytes(steps))?;
     let mut staging = Staging::new(bytemuck::cast_slice_mut(&mut staging));
     for (token, record) in tokens.chunks(columns).zip(records.chunks_mut(record_bytes)) {
-        matrix.encode(count, FloatSlice::new(token), &mut staging, record);
+        multiplier.encode(FloatSlice::new(token), &mut staging, record);
     }
     let mut out = poisoned(count * pitch * size_of::<f32>())?;
     let out: &mut [f32] = bytemuck::cast_slice_mut(&mut out);
     scratch.fill(0xff);
-    matrix.multiply_strips(StripProduct {
+    multiplier.multiply_strips(StripProduct {
         strips: 0..matrix.form.strips(),
-        tokens: count,
         records: &Vec::from_iter(records.chunks(record_bytes)),
         next: std::ptr::null(),
         out,

@@ -164,6 +164,8 @@ pub struct Sample {
     pub tensors: Vec<(&'static str, Owned)>,
     pub stated: QuantConfig,
     pub dense: Dense,
+    /// The places in `dense` of the weights that a quick decoder may take for zero, in order.
+    pub dropped: Vec<usize>,
 }
 
 impl Sample {
@@ -180,6 +182,7 @@ impl Sample {
             tensors,
             stated,
             dense: Dense::new(weights.collect()),
+            dropped: Vec::new(),
         }
     }
 

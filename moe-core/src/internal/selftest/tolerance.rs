@@ -41,9 +41,25 @@ impl Size {
 
 struct Output {
     value: f64,
+    /// The share of `value` that a quick decoder leaves out, and the same where it meets outliers.
+    dropped: f64,
+    dropped_by_outliers: f64,
     /// What a relative error in each term is multiplied by: the L2 norm of the terms, and some of
     /// their sum too, since equal weights round alike.
     spread: f64,
+}
+
+impl Output {
+    fn value_by(&self, method: Method) -> f64 {
+        match method {
+            Method::F32 => self.value,
+            // These take no outliers apart.
+            Method::F32Prescaled | Method::Bf16 | Method::AmxBf16 => {
+                self.value - self.dropped - self.dropped_by_outliers
+            }
+            _ => self.value - self.dropped,
+        }
+    }
 }
 
 /// The products of some tokens with a matrix.
@@ -56,7 +72,8 @@ pub struct Expected {
 }
 
 impl Expected {
-    pub fn new(matrix: &Dense, columns: usize, tokens: &[f32]) -> Self {
+    /// For `dropped`, see [`Sample`](super::sample::Sample).
+    pub fn new(matrix: &Dense, dropped: &[usize], columns: usize, tokens: &[f32]) -> Self {
         let mut outputs = Vec::new();
         for token in tokens.chunks(columns) {
             for row in matrix.weights.chunks(columns) {
@@ -69,8 +86,19 @@ impl Expected {
                 });
                 outputs.push(Output {
                     value,
+                    dropped: 0.0,
+                    dropped_by_outliers: 0.0,
                     spread: f64::sqrt(squares + value * value / 4.0),
                 });
+            }
+            let first_row = outputs.len() - matrix.weights.len() / columns;
+            for &at in dropped {
+                let term = f64::from(matrix.weights[at]) * f64::from(token[at % columns]);
+                let output = &mut outputs[first_row + at / columns];
+                match token[at % columns].abs() == OUTLIER {
+                    true => output.dropped_by_outliers += term,
+                    false => output.dropped += term,
+                }
             }
         }
         Self {
@@ -111,7 +139,8 @@ impl Expected {
         for (index, &found) in (first_token * self.rows.len()..).zip(found) {
             let token = index / self.rows.len();
             let row = index % self.rows.len();
-            let Output { value, spread } = self.outputs[index];
+            let value = self.outputs[index].value_by(method);
+            let spread = self.outputs[index].spread;
             let deviation = self.deviation(method, self.rows[row], self.tokens[token], spread);
             let deviations = (f64::from(found) - value).abs() / deviation.max(f64::MIN_POSITIVE);
             if deviations > MOST_DEVIATIONS || found.is_nan() {
@@ -142,7 +171,7 @@ mod tests {
         let mut rng = Rng(1);
         let matrix = Dense::new(rng.normals(40 * 512));
         let tokens = rng.normals(8 * 512);
-        let expected = Expected::new(&matrix, 512, &tokens);
+        let expected = Expected::new(&matrix, &[], 512, &tokens);
         let products = |round: fn(f32) -> f32| -> Vec<f32> {
             let rounded: Vec<f64> = tokens.iter().map(|&value| round(value).into()).collect();
             rounded

@@ -2,7 +2,7 @@
 //! While the tile unit multiplies one slab, vectors decode the next, with its scales folded in.
 
 use super::prefetch::{Prefetcher, code_lines};
-use crate::format::{Cursor, Format, Group, Layout, STRIP, starts_group, weights};
+use crate::format::{Cursor, Format, Group, Layout, STRIP, kept_values, starts_group};
 use crate::matmul::call::{Call, MOST_OUTPUTS, MOST_TOKENS, SCRATCH_BYTES};
 use crate::matmul::encoding::Head;
 use crate::simd::x86::{Amx, amx::AmxGuard};
@@ -112,9 +112,9 @@ impl Decoder {
             }
             let mut pairs = [s.zero(); 4];
             unroll_4!(PAIR => {
-                let low = weights::<_, F>(s, step, &group, first + 2 * PAIR);
-                let high = weights::<_, F>(s, step, &group, first + 2 * PAIR + 1);
-                pairs[PAIR] = s.pack_bf16(low, high);
+                let low = kept_values::<_, F>(s, step, &group, first + 2 * PAIR);
+                let high = kept_values::<_, F>(s, step, &group, first + 2 * PAIR + 1);
+                pairs[PAIR] = s.pack_bf16(group.weights::<F>(s, low), group.weights::<F>(s, high));
             });
             for pair in 0..4 {
                 // SAFETY: the band has a tile of 16 lines for each of the slab's steps.

@@ -1,6 +1,6 @@
 //! Two uses of exact weights: the products with outliers, and expanding a panel at load.
 
-use crate::format::{Cursor, Format, Group, Layout, STEP, starts_group, true_values, weights};
+use crate::format::{Cursor, Format, Group, Layout, STEP, starts_group, weights};
 use crate::matmul::call::Call;
 use crate::matmul::encoding::Encoding;
 use crate::simd::{Isa, LANES, Routine, Simd, dispatch, unroll_8};
@@ -56,10 +56,12 @@ impl<F: Format> Routine for AddOutliers<'_, '_, F> {
 }
 
 /// The largest magnitudes met in each row while expanding. NaN is the largest of all.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Peaks {
     pub value: [f32; LANES],
     pub scale: [f32; LANES],
+    /// The sum of the squares of the values that [`Format::value`] drops.
+    pub dropped_squares: [f32; LANES],
 }
 
 impl Peaks {
@@ -68,6 +70,7 @@ impl Peaks {
         for lane in 0..LANES {
             self.value[lane] = larger(self.value[lane], other.value[lane]);
             self.scale[lane] = larger(self.scale[lane], other.scale[lane]);
+            self.dropped_squares[lane] += other.dropped_squares[lane];
         }
     }
 }
@@ -109,6 +112,7 @@ impl<F: Format> Routine for Expand<'_, F> {
         let layout = &self.layout.known_to::<F>();
         let mut value_peak = s.zero();
         let mut scale_peak = s.zero();
+        let mut dropped_squares = [s.zero(); 2];
         let mut group = Group::scaled(s, s.zero());
         let mut starts_block = true;
         for columns in self.columns.as_chunks_mut::<STEP>().0 {
@@ -124,7 +128,14 @@ impl<F: Format> Routine for Expand<'_, F> {
                     }
                 }
                 unroll_8!(K => {
-                    let values = true_values::<S, F>(s, step, &group, first + K);
+                    let values = F::exact_value(s, step, &group, first + K);
+                    if F::DROPPED_BELOW > 0.0 {
+                        let limit = s.splat(F::DROPPED_BELOW);
+                        let squares = s.mul(values, values);
+                        let dropped = s.select_greater_i32(limit, s.abs(values), squares, s.zero());
+                        // Two sums do not wait on each other.
+                        dropped_squares[K % 2] = s.add(dropped_squares[K % 2], dropped);
+                    }
                     value_peak = s.max_i32(value_peak, s.abs(values));
                     columns[first + K] = s.to_floats(group.weights::<F>(s, values));
                 });
@@ -134,6 +145,7 @@ impl<F: Format> Routine for Expand<'_, F> {
         Peaks {
             value: s.to_floats(value_peak),
             scale: s.to_floats(scale_peak),
+            dropped_squares: s.to_floats(s.add(dropped_squares[0], dropped_squares[1])),
         }
     }
 }

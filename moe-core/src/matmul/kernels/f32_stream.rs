@@ -2,9 +2,7 @@
 
 use super::prefetch::{code_lines, fetches_at, header_lines};
 use super::stream::{MicroKernel, Pass, PassState};
-use crate::format::{
-    Cursor, Format, Group, STEP, Step, WHOLE_BLOCK, group_columns, true_values, weights,
-};
+use crate::format::{Cursor, Format, Group, STEP, Step, WHOLE_BLOCK, group_columns, weights};
 use crate::matmul::encoding::PRESCALE_EXPONENT;
 use crate::simd::math::power_of_two;
 use crate::simd::{Method, Simd, unroll_8};
@@ -77,7 +75,7 @@ impl<F: Format, const PRESCALED: bool> F32Tile<F, PRESCALED> {
         } else if const { PRESCALED } {
             F::value(s, step, group, column)
         } else {
-            true_values::<S, F>(s, step, group, column)
+            F::exact_value(s, step, group, column)
         }
     }
 }

@@ -3,19 +3,22 @@
 //! It is trusted only after all of it has been read and found to match, and is replaced only by
 //! renaming.
 
-use crate::base::{Error, Result};
+use crate::base::{Error, Escaped, Result};
 use crate::format::Loss;
-use crate::sys::{Threads, open_file, read_at};
+use crate::sys::{Threads, check_interrupt, open_file, read_at};
 use bytemuck::{Pod, Zeroable};
 use std::fmt::Display;
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::mem::offset_of;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 use xxhash_rust::xxh3::xxh3_64;
 
 const MAGIC: [u8; 8] = *b"MOEPACK\0";
 const NEWEST_VERSION: u64 = 2;
+/// A writer that has held the lock for this long may be stuck, so the file goes unsaved.
+const LOCK_PATIENCE: Duration = Duration::from_secs(30);
 /// Bytes are hashed in blocks of this size, so that threads can share the work.
 pub(super) const HASHED_BYTES: usize = 4 << 20;
 
@@ -58,7 +61,7 @@ pub(super) struct CacheFile<'a> {
 
 impl CacheFile<'_> {
     fn refuse<T>(&self, why: impl Display) -> Result<T> {
-        Err(Error::io(&self.path, why))
+        Err(Error::file(&self.path, why))
     }
 
     fn open(&self) -> Result<(File, Header)> {
@@ -121,21 +124,47 @@ impl CacheFile<'_> {
         };
         header.checksum = header.checksum(&hashes);
         self.replace(&header, buffer)
-            .or_else(|cause| self.refuse(cause))
     }
 
     /// Writers take turns at one temporary name, so a killed one leaves at most one stray file.
-    fn replace(&self, header: &Header, buffer: &[u8]) -> io::Result<()> {
-        fs::create_dir_all(self.path.parent().expect("a file in a folder"))?;
-        let lock = File::create(self.path.with_extension("lock"))?;
-        lock.lock()?;
+    fn replace(&self, header: &Header, buffer: &[u8]) -> Result<()> {
+        let failed = |cause: io::Error| Error::io(&self.path, cause);
+        fs::create_dir_all(self.path.parent().expect("a file in a folder")).map_err(failed)?;
+        let _lock = self.lock()?;
         let temporary = self.path.with_extension("tmp");
         let save = || {
-            let mut file = File::create(&temporary)?;
-            file.write_all(bytemuck::bytes_of(header))?;
-            file.write_all(buffer)?;
-            fs::rename(&temporary, &self.path)
+            let mut file = File::create(&temporary).map_err(failed)?;
+            file.write_all(bytemuck::bytes_of(header)).map_err(failed)?;
+            for block in buffer.chunks(HASHED_BYTES) {
+                check_interrupt()?;
+                file.write_all(block).map_err(failed)?;
+            }
+            fs::rename(&temporary, &self.path).map_err(failed)
         };
         save().inspect_err(|_| drop(fs::remove_file(&temporary)))
+    }
+
+    /// A file that holds the writers' lock until it is dropped.
+    fn lock(&self) -> Result<File> {
+        let path = self.path.with_extension("lock");
+        let file = File::create(&path).map_err(|cause| Error::io(&path, cause))?;
+        let mut waiting_since = None;
+        loop {
+            match file.try_lock() {
+                Ok(()) => return Ok(file),
+                Err(TryLockError::Error(cause)) => return Err(Error::io(&path, cause)),
+                Err(TryLockError::WouldBlock) => {}
+            }
+            let start = waiting_since.get_or_insert_with(|| {
+                let name = Escaped(&path.to_string_lossy()).to_string();
+                log::warn!("waiting up to {LOCK_PATIENCE:?} for another process to release {name}");
+                Instant::now()
+            });
+            if start.elapsed() > LOCK_PATIENCE {
+                return Err(Error::file(&path, "another process still holds this lock"));
+            }
+            check_interrupt()?;
+            std::thread::sleep(Duration::from_millis(10));
+        }
     }
 }

@@ -5,7 +5,6 @@ use crate::matmul::MOST_TOKENS;
 use crate::moe::Batch;
 use crate::moe::layout::LayerLayout;
 use bytemuck::{Pod, Zeroable};
-use std::ops::Range;
 
 /// One token in one expert.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -15,6 +14,8 @@ pub struct Assignment {
     pub token: u32,
     /// A place in [`LayerLayout::experts`].
     pub expert: u32,
+    /// Its place among the token's experts. The shared one comes last.
+    pub choice: u32,
     pub weight: f32,
 }
 
@@ -29,12 +30,13 @@ pub struct Job {
     pub(super) activations: usize,
 }
 
-/// Lists in `room` the experts that each of `tokens` goes through, in order of expert and then of
-/// token.
+/// Lists in `room` the experts that each `pending` token goes through, in order of expert and then
+/// of token. The chunk starts at `first_token` of the batch.
 pub(super) fn assign<'a>(
     layout: &LayerLayout,
     batch: &Batch,
-    tokens: Range<usize>,
+    first_token: usize,
+    pending: &[u8],
     room: &'a mut [Assignment],
 ) -> &'a [Assignment] {
     let slot_of = |id: i32| {
@@ -48,12 +50,14 @@ pub(super) fn assign<'a>(
         }
     };
     let mut count = 0;
-    for (token, in_batch) in (0..).zip(tokens) {
-        for pair in in_batch * layout.top_k..(in_batch + 1) * layout.top_k {
+    for (token, _) in (0..).zip(pending).filter(|(_, flag)| **flag != 0) {
+        let in_batch = first_token + token as usize;
+        for (choice, pair) in (0..).zip(in_batch * layout.top_k..(in_batch + 1) * layout.top_k) {
             if let Some(expert) = slot_of(batch.ids[pair]) {
                 room[count] = Assignment {
                     token,
                     expert,
+                    choice,
                     weight: batch.weights[pair],
                 };
                 count += 1;
@@ -66,6 +70,7 @@ pub(super) fn assign<'a>(
             room[count] = Assignment {
                 token,
                 expert: shared as u32,
+                choice: layout.top_k as u32,
                 weight,
             };
             count += 1;

@@ -18,7 +18,7 @@ use super::Batch;
 use super::layout::{LayerLayout, SliceSize};
 use super::scratch::Scratch;
 use crate::format::STRIP;
-use crate::matmul::strips_per_task;
+use crate::matmul::{Estimate, StripErrors, strips_per_task};
 use crate::sys::atomics;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::AcqRel};
@@ -49,7 +49,7 @@ pub(super) struct UpTask<'a> {
     pub strips: Range<usize>,
     /// The bytes of activations with the job's records for this part.
     pub records: Range<usize>,
-    pub record_bytes: usize,
+    pub size: SliceSize,
     /// The place of its part and job in `up_pending`.
     job_part: usize,
 }
@@ -57,9 +57,17 @@ pub(super) struct UpTask<'a> {
 impl UpTask<'_> {
     /// The bytes of activations that this task writes for one of its job's tokens.
     pub fn output(&self, index: usize) -> Range<usize> {
-        let record = self.records.start + index * self.record_bytes;
-        let edge = |strip: usize| record + strip * STRIP * size_of::<f32>();
-        edge(self.strips.start)..edge(self.strips.end)
+        self.within_record(index, 0, STRIP * size_of::<f32>())
+    }
+
+    /// Likewise, the bytes for the errors of those activations.
+    pub fn errors(&self, index: usize) -> Range<usize> {
+        self.within_record(index, self.size.errors_at(), size_of::<StripErrors>())
+    }
+
+    fn within_record(&self, index: usize, offset: usize, strip_bytes: usize) -> Range<usize> {
+        let start = self.records.start + index * self.size.record_bytes + offset;
+        start + self.strips.start * strip_bytes..start + self.strips.end * strip_bytes
     }
 }
 
@@ -88,23 +96,25 @@ pub(super) struct Schedule<'a> {
 }
 
 impl<'a> Schedule<'a> {
-    /// Schedules the `tokens` of `batch`, with tables taken off `memory`.
+    /// Schedules those tokens of `batch` from `first_token` on that are `pending`, with tables
+    /// taken off `memory`.
     pub fn new(
         layout: &'a LayerLayout,
         batch: &Batch,
-        tokens: Range<usize>,
+        first_token: usize,
+        pending: &[u8],
         scratch: &Scratch,
         memory: &mut &'a mut [u8],
     ) -> Self {
         let tables = scratch.tables.take(memory);
-        let assignments = jobs::assign(layout, batch, tokens.clone(), tables.assignments);
+        let assignments = jobs::assign(layout, batch, first_token, pending, tables.assignments);
         let jobs = jobs::list(layout, assignments, tables.jobs);
 
         let most_tokens = jobs.iter().map(|job| job.tokens).max().unwrap_or(1);
         let slices = jobs.iter().flat_map(|job| &layout.experts[job.expert]);
         let up_strips = slices.map(|slice| slice.strips).sum();
         let strips_per_up_task = strips_per_task(up_strips, most_tokens, scratch.workers);
-        let sums = layout.parts * partial_sums(tokens.len());
+        let sums = layout.parts * partial_sums(pending.len());
         let down_strips = sums * layout.hidden_strips();
 
         let mut job_parts = 0;
@@ -123,7 +133,7 @@ impl<'a> Schedule<'a> {
         tables.down_pending.fill(sums as u32);
         Self {
             layout,
-            tokens: tokens.len(),
+            tokens: pending.len(),
             assignments,
             jobs,
             up_ends: &tables.up_ends[..job_parts],
@@ -170,7 +180,7 @@ impl<'a> Schedule<'a> {
             part,
             strips: first_strip..slice.strips.min(first_strip + self.strips_per_up_task),
             records: self.records(job, part),
-            record_bytes: slice.record_bytes,
+            size: slice,
             job_part,
         })
     }
@@ -179,6 +189,13 @@ impl<'a> Schedule<'a> {
     /// the caller sees all that the others wrote.
     pub fn finish_up(&self, task: &UpTask) -> bool {
         self.up_pending[task.job_part].fetch_sub(1, AcqRel) == 1
+    }
+
+    /// The bytes of the estimate for an assignment in one part. A token's estimates lie together.
+    pub fn estimate(&self, assignment: &Assignment, part: usize) -> Range<usize> {
+        let choice = assignment.token as usize * self.layout.choices() + assignment.choice as usize;
+        let index = choice * self.layout.parts + part;
+        index * size_of::<Estimate>()..(index + 1) * size_of::<Estimate>()
     }
 
     /// How many partial sums there are, in all parts.

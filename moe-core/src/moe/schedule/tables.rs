@@ -26,7 +26,7 @@ pub(super) struct Tables<'a> {
 
 impl TableLengths {
     pub fn new(layout: &LayerLayout, tokens: usize) -> Self {
-        let assignments = tokens * (layout.top_k + usize::from(layout.has_shared));
+        let assignments = tokens * layout.choices();
         Self {
             assignments,
             job_parts: assignments * layout.parts,

@@ -1,7 +1,7 @@
 //! A schedule's tasks are disjoint and complete, for any layer, routing and count of threads.
 
 use super::*;
-use crate::matmul::{Encoding, MOST_OUTPUTS, MOST_TOKENS};
+use crate::matmul::{MOST_OUTPUTS, MOST_TOKENS};
 use crate::sys::Buffer;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -11,16 +11,14 @@ struct Case {
     layout: LayerLayout,
     ids: Vec<i32>,
     mask: Vec<bool>,
+    pending: Vec<u8>,
     workers: usize,
 }
 
 fn cases() -> impl Strategy<Value = Case> {
     let tokens = prop_oneof![1..4usize, 4..130usize];
     (1..5usize, 1..4usize, 1..7usize, tokens).prop_flat_map(|(parts, top_k, routed, tokens)| {
-        let slice = (1..30usize).prop_map(|strips| SliceSize {
-            strips,
-            record_bytes: Encoding::F32.record_bytes(strips),
-        });
+        let slice = (1..30usize).prop_map(|strips| SliceSize::new(strips, strips));
         let experts = vec(vec(slice, 1..=parts), routed..=routed + 1);
         let slots = vec(proptest::option::weighted(0.9, 0..routed as u32), 8);
         let mask = vec(proptest::bool::weighted(0.1), 8);
@@ -29,28 +27,32 @@ fn cases() -> impl Strategy<Value = Case> {
             slots,
             mask,
             vec(-1..8, tokens * top_k),
+            vec(proptest::bool::weighted(0.9).prop_map(u8::from), tokens),
             1..900usize,
             1..130usize,
         );
-        all.prop_map(move |(experts, slots, mask, ids, hidden, workers)| {
-            let has_shared = experts.len() > routed;
-            let mut layout = LayerLayout {
-                hidden,
-                top_k,
-                parts,
-                slots,
-                experts,
-                has_shared,
-                ..Default::default()
-            };
-            layout.activation_bytes = layout.most_activation_bytes();
-            Case {
-                layout,
-                ids,
-                mask,
-                workers,
-            }
-        })
+        all.prop_map(
+            move |(experts, slots, mask, ids, pending, hidden, workers)| {
+                let has_shared = experts.len() > routed;
+                let mut layout = LayerLayout {
+                    hidden,
+                    top_k,
+                    parts,
+                    slots,
+                    experts,
+                    has_shared,
+                    ..Default::default()
+                };
+                layout.activation_bytes = layout.most_activation_bytes();
+                Case {
+                    layout,
+                    ids,
+                    mask,
+                    pending,
+                    workers,
+                }
+            },
+        )
     })
 }
 
@@ -82,6 +84,7 @@ fn check_jobs(case: &Case, schedule: &Schedule) {
     if let Some(shared) = layout.shared() {
         expected.extend((0..schedule.tokens).map(|token| (shared, token, 1)));
     }
+    expected.retain(|&(_, token, _)| case.pending[token] != 0);
     let mut found = Vec::new();
     for job in schedule.jobs {
         let assignments = schedule.assignments(job).iter();
@@ -95,16 +98,20 @@ fn check_jobs(case: &Case, schedule: &Schedule) {
 fn check_up(layout: &LayerLayout, schedule: &Schedule, scratch: &Scratch) {
     let mut written = Vec::new();
     let mut encoded = Vec::new();
+    let mut estimates = Vec::new();
     for index in 0..schedule.up_tasks() {
         let task = schedule.up_task(index).unwrap();
         assert_fits_a_call(task.job, &task.strips);
-        for output in (0..task.job.tokens).map(|token| task.output(token)) {
+        let places = |token| [task.output(token), task.errors(token)];
+        for output in (0..task.job.tokens).flat_map(places) {
             assert!(task.records.start <= output.start && output.end <= task.records.end);
             written.push(output);
         }
         let is_last = task.strips.end == layout.experts[task.job.expert][task.part].strips;
         assert_eq!(schedule.finish_up(&task), is_last);
         if is_last {
+            let assignments = schedule.assignments(task.job).iter();
+            estimates.extend(assignments.map(|one| schedule.estimate(one, task.part)));
             encoded.push(task.records);
         }
     }
@@ -121,7 +128,11 @@ fn check_up(layout: &LayerLayout, schedule: &Schedule, scratch: &Scratch) {
     };
     assert_eq!(
         covered(written, scratch.activations),
-        total(|slice| 4 * STRIP * slice.strips)
+        total(|slice| (4 * STRIP + size_of::<StripErrors>()) * slice.strips)
+    );
+    assert_eq!(
+        covered(estimates, scratch.estimates),
+        total(|_| size_of::<Estimate>())
     );
     assert_eq!(
         covered(encoded, scratch.activations),
@@ -172,7 +183,7 @@ proptest! {
         let scratch = Scratch::new(layout, tokens, case.workers);
         let mut memory = Buffer::new(scratch.tables.bytes()).unwrap();
         memory.fill(0xff);
-        let schedule = Schedule::new(layout, &batch, 0..tokens, &scratch, &mut &mut memory[..]);
+        let schedule = Schedule::new(layout, &batch, 0, &case.pending, &scratch, &mut &mut memory[..]);
         check_jobs(&case, &schedule);
         check_up(layout, &schedule, &scratch);
         check_down(layout, &schedule, &scratch);

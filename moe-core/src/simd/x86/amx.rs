@@ -20,7 +20,7 @@ pub(super) fn request() -> Result<(), &'static str> {
     if unsafe { _xgetbv(0) } & TILE_STATE != TILE_STATE {
         return Err("the operating system has not enabled AMX tile state");
     }
-    permission()
+    permission().inspect_err(|why| log::warn!("{why}; falling back to the slower AVX-512"))
 }
 
 #[cfg(target_os = "linux")]

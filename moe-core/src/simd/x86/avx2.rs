@@ -109,6 +109,11 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
         fn max_i32(a: V, b: V) -> V { both!(_mm256_max_epi32, a, b) }
         fn min_i32(a: V, b: V) -> V { both!(_mm256_min_epi32, a, b) }
         fn sub_i8(a: V, b: V) -> V { both!(_mm256_sub_epi8, a, b) }
+        fn keep_bytes_with(v: V, bits: u8) -> V {
+            // Taking on the sign of a positive byte changes nothing, and that of zero clears.
+            let found: V = both!(_mm256_and_si256, v; _mm256_set1_epi8(bits as i8));
+            both!(_mm256_sign_epi8, v, found)
+        }
         fn scale_i16(a: V, b: V) -> V { both!(_mm256_mulhrs_epi16, a, b) }
         fn merge_u16(low: V, high: V) -> V { both!(_mm256_blend_epi16::<0xaa>, low, high) }
         fn shuffle(table: V, index: V) -> V { both!(_mm256_shuffle_epi8, table, index) }

@@ -96,6 +96,9 @@ impl<const T: u8> Simd for Zmm<T> {
         fn max_i32(a: V, b: V) -> V { _mm512_max_epi32(a, b) }
         fn min_i32(a: V, b: V) -> V { _mm512_min_epi32(a, b) }
         fn sub_i8(a: V, b: V) -> V { _mm512_sub_epi8(a, b) }
+        fn keep_bytes_with(v: V, bits: u8) -> V {
+            _mm512_maskz_mov_epi8(_mm512_test_epi8_mask(v, _mm512_set1_epi8(bits as i8)), v)
+        }
         fn scale_i16(a: V, b: V) -> V { _mm512_mulhrs_epi16(a, b) }
         // The truth table 0xca takes the second operand where the first has ones, and else the
         // third.

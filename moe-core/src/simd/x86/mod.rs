@@ -5,7 +5,7 @@ mod avx2;
 mod avx512;
 
 use super::{Isa, Portable, Routine, Simd, Target, TargetVisitor, run};
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
 pub type Avx2 = avx2::Ymm<false>;
 pub type AvxVnni = avx2::Ymm<true>;
@@ -71,11 +71,15 @@ pub fn check(target: Target) -> Result<(), &'static str> {
     detect(target)
 }
 
+/// Routines can be as short as the detection itself, so that is done once.
+static PROOFS: LazyLock<(Option<Avx512>, Option<Avx2>)> =
+    LazyLock::new(|| (Avx512::detect(), Avx2::detect()));
+
 /// Runs `routine` on the widest vectors of a resolved `isa`.
 pub fn dispatch<R: Routine>(isa: Isa, routine: R) -> R::Output {
-    match isa {
-        Isa::Avx512 | Isa::Amx if let Some(s) = Avx512::detect() => run(s, routine),
-        Isa::Avx2 | Isa::AvxVnni if let Some(s) = Avx2::detect() => run(s, routine),
+    match (isa, *PROOFS) {
+        (Isa::Avx512 | Isa::Amx, (Some(s), _)) => run(s, routine),
+        (Isa::Avx2 | Isa::AvxVnni, (_, Some(s))) => run(s, routine),
         _ => run(Portable, routine),
     }
 }

@@ -102,6 +102,8 @@ pub(crate) struct Dialect {
     pub(super) suffixes: Vec<(&'static str, Role)>,
     /// An error here is given only for a projection that is quantized.
     pub(super) schemes: Result<Vec<QuantConfig>>,
+    /// Whether the config says that 4-bit codes are E2M1, in a way that its schemes do not show.
+    pub(super) says_fp4: bool,
 }
 
 impl Dialect {
@@ -117,6 +119,7 @@ impl Dialect {
         Self {
             suffixes,
             schemes: schemes(model, &tables),
+            says_fp4: says_fp4(model),
         }
     }
 
@@ -124,6 +127,13 @@ impl Dialect {
         let rows = self.suffixes.iter().filter(|row| row.1 == role);
         rows.map(|row| row.0).collect()
     }
+}
+
+/// DeepSeek-V4 calls its method `fp8`, and says in another key that its routed experts are not.
+fn says_fp4(model: Settings) -> bool {
+    let is = |settings: Settings, key, value| settings.lower_case(key).is_ok_and(|it| it == value);
+    let config = model.get("quantization_config").map(|it| model.within(it));
+    is(model, "expert_dtype", "fp4") || config.is_some_and(|it| is(it, "quant_method", "mxfp4"))
 }
 
 fn schemes(model: Settings, tables: &[&Conventions]) -> Result<Vec<QuantConfig>> {

@@ -86,7 +86,17 @@ pub(super) fn gptq(config: Settings) -> Result<Schemes> {
     // With static groups the order of activations is used only while quantizing.
     let scattered =
         config.flag("desc_act")? == Some(true) && config.flag("static_groups")? != Some(true);
-    let zero_point = config.flag("sym")?.map(|symmetric| !symmetric);
+    let symmetric = config.flag("sym")?;
+    // A `dynamic` rule can give some modules another `sym`. Then only their tensors can tell.
+    let rules = config.get("dynamic").and_then(|rules| rules.as_object());
+    let differs = |rule| {
+        config
+            .within(rule)
+            .flag("sym")
+            .is_ok_and(|own| own.is_some() && own != symmetric)
+    };
+    let is_uniform = !rules.is_some_and(|rules| rules.values().any(differs));
+    let zero_point = symmetric.filter(|_| is_uniform).map(|symmetric| !symmetric);
     known(QuantConfig {
         packing,
         zero_point,

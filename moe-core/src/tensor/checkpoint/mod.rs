@@ -83,31 +83,58 @@ impl Contents {
 
 impl Checkpoint {
     /// Opens a folder that holds `config.json`, and `model.safetensors`, an index of shards, or
-    /// just the shards.
+    /// just the shards. The path of any of those files stands for the folder.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         Self::open_with(folder.as_ref(), &[])
     }
 
     /// As [`Self::open`], with the rows that backends add to the table of conventions.
     #[doc(hidden)]
-    pub fn open_with(folder: &Path, conventions: &[&'static Conventions]) -> Result<Self> {
+    pub fn open_with(path: &Path, conventions: &[&'static Conventions]) -> Result<Self> {
+        let Some(folder) = path.parent().filter(|_| path.is_file()) else {
+            return Self::open_folder(path, conventions);
+        };
+        let is_here = folder.as_os_str().is_empty();
+        let folder = if is_here { Path::new(".") } else { folder };
+        let checkpoint = Self::open_folder(folder, conventions)?;
+        // Another file in the folder may well hold other weights.
+        if !checkpoint
+            .paths()
+            .any(|own| own.file_name() == path.file_name())
+        {
+            let why = "not one of the files of the checkpoint in its folder";
+            return Err(Error::file(path, why));
+        }
+        Ok(checkpoint)
+    }
+
+    /// Reads just the config of a folder, and lists no tensors.
+    #[doc(hidden)]
+    pub fn open_config(folder: &Path, conventions: &[&'static Conventions]) -> Result<Self> {
         let path = folder.join(CONFIG);
         let bytes = json::read(&path, limits::CONFIG)?;
         let text = json::quote_non_finite(json::text(&bytes).as_bytes());
         let config = json::parse(&path, &text, limits::CONFIG)?;
         let config_name = path.display().to_string();
+        Ok(Self {
+            folder: folder.into(),
+            dialect: Dialect::new(Settings::new(&config, &config_name), conventions),
+            config,
+            config_name,
+            contents: Contents::default(),
+        })
+    }
+
+    fn open_folder(folder: &Path, conventions: &[&'static Conventions]) -> Result<Self> {
+        let without_tensors = Self::open_config(folder, conventions)?;
         let index = folder.join(INDEX);
         let contents = match index.exists() && !folder.join(SINGLE).exists() {
             true => Contents::from_index(&index)?,
             false => Contents::from_headers(folder)?,
         };
-        let dialect = Dialect::new(Settings::new(&config, &config_name), conventions);
         Ok(Self {
-            folder: folder.into(),
-            config,
-            config_name,
-            dialect,
             contents,
+            ..without_tensors
         })
     }
 
@@ -141,6 +168,11 @@ impl Checkpoint {
     #[doc(hidden)]
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.contents.files.keys().map(String::as_str)
+    }
+
+    #[doc(hidden)]
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     /// Every file that may be read.
@@ -212,7 +244,7 @@ fn shard_names(folder: &Path) -> Result<Vec<String>> {
         .collect();
     names.sort();
     if names.is_empty() {
-        Err(Error::io(
+        Err(Error::file(
             folder,
             format_args!("found neither {SINGLE} nor {INDEX}"),
         ))

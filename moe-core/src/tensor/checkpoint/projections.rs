@@ -51,6 +51,11 @@ impl Checkpoint {
         }
         for scheme in &mut schemes {
             scheme.packing = packing_under(name, suffix, &weight, scheme.packing)?;
+            scheme.is_from_checkpoint = true;
+            scheme.has_unknown_nibbles = scheme.packing == Packing::Plain
+                && scheme.bits.is_none()
+                && scheme.format.is_none()
+                && !dialect.says_fp4;
         }
         Ok(Projection {
             scales,

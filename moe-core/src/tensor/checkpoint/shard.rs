@@ -7,13 +7,12 @@
 use super::json;
 use super::listing::Listing;
 use crate::base::{Dtype, Error, Result, limits};
-use crate::sys::open_file;
 use crate::tensor::Tensor;
-use crate::tensor::data::{Data, OpenFile};
+use crate::tensor::data::Data;
+use crate::tensor::file::TensorFile;
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
 
 #[derive(Deserialize)]
 #[serde(expecting = "a dtype, a shape and data offsets")]
@@ -28,7 +27,7 @@ const LENGTH_BYTES: u64 = 8;
 
 /// The checked header of a safetensors file.
 pub struct Shard {
-    file: Arc<OpenFile>,
+    file: TensorFile,
     data_start: u64,
     entries: BTreeMap<String, Entry>,
 }
@@ -36,11 +35,8 @@ pub struct Shard {
 impl Shard {
     /// Reads the header, and checks that every tensor has bytes of its own within the file.
     pub fn open(path: &Path) -> Result<Self> {
-        let file = open_file(path)?;
-        let size = file
-            .metadata()
-            .map_err(|cause| Error::io(path, cause))?
-            .len();
+        let file = TensorFile::open(path)?;
+        let size = file.size();
         let fail = |why: String| Error::invalid(why).about(path.display());
         let require_size = |needed: u64| match needed <= size {
             true => Ok(()),
@@ -48,21 +44,14 @@ impl Shard {
                 "truncated: expected at least {needed} bytes, found {size}"
             ))),
         };
-        let file = Arc::new(OpenFile {
-            path: path.into(),
-            file,
-        });
+        let reader = file.reader()?;
         let read = |start: u64, count: u64| {
             require_size(start + count)?;
-            let data = Data::File {
-                file: file.clone(),
-                start,
-            };
-            data.read(std::slice::from_ref(&(0..count as usize)))
+            reader.read(start, std::slice::from_ref(&(0..count as usize)))
         };
 
         let length = read(0, LENGTH_BYTES)?;
-        if *length == *b"version " {
+        if length == b"version " {
             return Err(fail(
                 "this is a Git LFS pointer, not the weights; run `git lfs pull`".into(),
             ));
@@ -99,7 +88,7 @@ impl Shard {
 
     /// The tensor of this name.
     pub fn tensor(&self, name: &str) -> Result<Tensor<'static>> {
-        let path = self.file.path.display();
+        let path = self.file.path().display();
         let Some(entry) = self.entries.get(name) else {
             return Err(Error::invalid(format_args!(
                 "{path}: tensor {name} is missing"
@@ -108,7 +97,7 @@ impl Shard {
         let [start, end] = entry.data_offsets;
         // `open` has not checked the place of a tensor without bytes.
         let data = Data::File {
-            file: self.file.clone(),
+            file: self.file.reader()?,
             start: self.data_start.saturating_add(start),
         };
         let view =

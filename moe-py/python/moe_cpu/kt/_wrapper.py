@@ -1,7 +1,8 @@
 """`KTMoEWrapper`: kt-kernel's arguments and calls, on our experts."""
 
+import copy
 import ctypes
-import math
+import inspect
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 
 from .. import _native
 from .._arrays import borrow, integers
+from .._checkpoints import open_checkpoint
 from .._experts import run
 from .._loaded import Loaded
 from .._options import PathLike, pool
@@ -30,10 +32,18 @@ _METHODS: dict[str, tuple[set[str], str | None]] = {
     "AMXINT8": ({"int8"}, "int8"),
     "AMXINT4": ({"k2"}, "int4"),
 }
+# The attributes that `load_weights` reads, and so those that may be given new values.
+_READ_AT_LOAD = ("layer_idx", "weight_path", "method")
+_FREE = ("gpu_experts_mask", "chunked_prefill_size")
 
 
 def _lacks(option: str, why: str) -> NoReturn:
     raise NotImplementedError(f"{option}: moe_cpu.kt does not support {why}")
+
+
+def _check_method(method: str) -> None:
+    if method not in _METHODS:
+        _lacks(f"method={method!r}", f"it; the methods are {', '.join(_METHODS)}")
 
 
 def _view_of(mask: _native.Mask, ids: int) -> torch.Tensor:
@@ -57,6 +67,7 @@ class KTMoEWrapper(Loaded):
     """
 
     _capture_batch_sizes: list[int] = []
+    _is_built = False
 
     def __init__(
         self,
@@ -109,8 +120,7 @@ class KTMoEWrapper(Loaded):
             _lacks("cpu_save", "kt-kernel's converted files; pass cache= to keep packed weights")
         if max_deferred_experts_per_token:
             _lacks("max_deferred_experts_per_token", "deferred experts")
-        if method not in _METHODS:
-            _lacks(f"method={method!r}", f"it; the methods are {', '.join(_METHODS)}")
+        _check_method(method)
         if numa_nodes is not None and len(numa_nodes) != threadpool_count:
             raise ValueError(f"numa_nodes: expected threadpool_count = {threadpool_count} nodes, found {numa_nodes}")
 
@@ -122,18 +132,38 @@ class KTMoEWrapper(Loaded):
         if gpu_experts_mask is not None:
             self.gpu_experts_mask = gpu_experts_mask
         self._spec = Spec(num_experts_per_tok, hidden_size, moe_intermediate_size, layer=layer_idx)
-        if swiglu_alpha:
-            self._spec.activation = "swigluoai"
-            self._spec.parameters = {"alpha": swiglu_alpha, "limit": swiglu_limit or math.inf}
-        elif swiglu_limit:
-            self._spec.activation, self._spec.parameters = "clamped_swiglu", {"limit": swiglu_limit}
+        self._spec.swiglu_alpha, self._spec.swiglu_limit = swiglu_alpha or None, swiglu_limit or None
         threads = pool(cpuinfer_threads, None if numa_nodes is None else tuple(dict.fromkeys(numa_nodes)))
         parts = count("threadpool_count", threadpool_count)
-        self._options = _native.Options(threads, precision, isa, parts, cache, _METHODS[method][1])
+        self._options = {
+            quantize: _native.Options(threads, precision, isa, parts, cache, quantize)
+            for _, quantize in _METHODS.values()
+        }
         self._load_masked, self._host_callbacks = load_masked_experts, host_callbacks
         self._experts: _native.Experts | None = None
         self._channels: dict[_cuda.Link, Channel] = {}
         self._submitted: Channel | torch.Tensor | None = None
+        self._is_built = True
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """A new value either takes effect or raises."""
+        if self._is_built and name in _SETTINGS and not (name in vars(self) and vars(self)[name] == value):
+            if name not in _READ_AT_LOAD:
+                raise AttributeError(f"{name} cannot be changed; make a new KTMoEWrapper")
+            if name == "method":
+                _check_method(str(value))
+            # The old weights must not answer for the new setting.
+            self._experts = None
+        super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "KTMoEWrapper":
+        """The copy shares the weights, which never change, and has a mask and a hand-off of its own."""
+        other = copy.copy(self)
+        other._spec, other._channels, other._submitted = copy.copy(self._spec), {}, None
+        other._mask_bytes = _native.Mask(self.num_experts)
+        other._mask = _view_of(other._mask_bytes, self.num_experts)
+        other.gpu_experts_mask = self._mask
+        return other
 
     @property
     def gpu_experts_mask(self) -> torch.Tensor:
@@ -150,7 +180,7 @@ class KTMoEWrapper(Loaded):
         """Load this layer from the checkpoint at `weight_path`. Id p runs the checkpoint's expert map[p]."""
         self._place(physical_to_logical_map_cpu)
         try:
-            experts = _native.Model(self.weight_path).experts(self._spec, self._options)
+            experts = open_checkpoint(self.weight_path).experts(self._spec, self._options[_METHODS[self.method][1]])
         except (OSError, ValueError):
             if _is_converted(Path(self.weight_path)):
                 _lacks("weight_path", "kt-kernel's converted files; give the original checkpoint")
@@ -164,13 +194,18 @@ class KTMoEWrapper(Loaded):
         down_proj: torch.Tensor,
         physical_to_logical_map_cpu: torch.Tensor | None = None,
     ) -> None:
-        """Load float weights [E, I, H], [E, I, H] and [E, H, I], for the methods BF16, AMXINT8 and AMXINT4."""
+        """Load float weights [E, I, H], [E, I, H] and [E, H, I], for the methods BF16, AMXINT8 and AMXINT4.
+
+        If `weight_path` has the config of a known family, the experts compute what that says.
+        """
         self._place(physical_to_logical_map_cpu)
         given = {"gate_proj": gate_proj, "up_proj": up_proj, "down_proj": down_proj}
         matrices = [Matrix(borrow(name, tensor), [None] * 4) for name, tensor in given.items()]
-        self._adopt(_native.pack(matrices, "separate", self._spec, self._options))
+        function = _native.expert_function(self.weight_path) if self.weight_path else None
+        self._adopt(_native.pack(matrices, "separate", self._spec, self._options[_METHODS[self.method][1]], function))
 
     def _place(self, placement: torch.Tensor | None) -> None:
+        self._spec.layer = count("layer_idx", self.layer_idx)
         name = "physical_to_logical_map_cpu"
         experts = range(self.num_experts) if placement is None else integers(name, placement)
         if len(experts) != self.num_experts:
@@ -197,7 +232,6 @@ class KTMoEWrapper(Loaded):
         if self._experts is None or self._submitted is not None:
             raise RuntimeError(f"call {'load_weights' if self._experts is None else 'sync_forward'} first")
         self._check()
-        # The public attributes may have been changed since the weights were loaded.
         width, top_k = self._spec.hidden_size, self._spec.top_k
         if hidden_states.shape[-1:] != (width,):
             raise ValueError(f"hidden_states: expected shape [..., {width}], found {list(hidden_states.shape)}")
@@ -279,6 +313,10 @@ class KTMoEWrapper(Loaded):
     def clear_buffer_cache() -> None:
         """Free the buffers that no graph has captured."""
         release_buffers()
+
+
+# Every argument and every fact of the weights, whether or not it is kept as an attribute.
+_SETTINGS = {*inspect.signature(KTMoEWrapper).parameters, *Loaded.__annotations__} - set(_FREE)
 
 
 def _is_converted(folder: Path) -> bool:

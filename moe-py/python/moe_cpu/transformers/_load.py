@@ -4,16 +4,22 @@ import re
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 
 from .. import _native
+from .._checkpoints import Source
 from .._experts import run
-from .._hub import folder_of
 from .._loaded import Loaded
 from .._options import PathLike, options
 from .._spec import Spec
+from ._config import is_wrapped_kimi, outline_of
 from ._gate import identify
 from ._state import dense_state
+
+# The keywords of `from_pretrained` that say where the files come from.
+_HUB_KEYWORDS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
+# What Kimi-K2.5 puts before the names of its language model's tensors.
+_TEXT = "language_model."
 
 
 class PackedExperts(torch.nn.Module, Loaded):
@@ -72,34 +78,37 @@ def load(
     """Return the causal language model of a folder or hub id, with its routed experts packed and held only once.
 
     Quantized experts stay quantized, and `quantize` shrinks float ones. All other weights become `dtype`, even if the
-    checkpoint has them quantized. The options are those of `Layer.from_pretrained`; further keywords go to
-    transformers' `from_pretrained`.
+    checkpoint has them quantized. The options are those of `Layer.from_pretrained`; further keywords mean what they
+    do in transformers' `from_pretrained`. A model's own code is never run, whatever `trust_remote_code` says.
     """
-    chosen, folder = options(threads, precision, isa, parts, cache, quantize), folder_of(model, None)
-    checkpoint, config = _native.Model(folder), AutoConfig.from_pretrained(folder)
-    for scope in (config, config.get_text_config()):
-        vars(scope).pop("quantization_config", None)
-    with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    chosen = options(threads, precision, isa, parts, cache, quantize)
+    keywords.pop("trust_remote_code", None)
+    source = Source(model, **{key: it for key in _HUB_KEYWORDS if (it := keywords.pop(key, None)) is not None})
+    # The config comes first, so that a model which cannot be built is refused before its shards are fetched.
+    folder = source.folder
+    outline = outline_of(folder, dtype)
     names = [name for name, it in outline.named_modules() if hasattr(it, "is_concatenated") or _is_llama4(it)]
     if not names:
         raise NotImplementedError(f"{type(outline).__name__} has no experts module that moe_cpu knows")
 
+    checkpoint = source.open(None)
+
     # transformers gets one zero, stretched to the right shape, in place of each tensor of experts.
     state = dense_state(folder, checkpoint, dtype)
+    if is_wrapped_kimi(folder):
+        state = {key.removeprefix(_TEXT): it for key, it in state.items() if key.startswith(_TEXT)}
     for name in names:
         for key, parameter in outline.get_submodule(name).named_parameters(prefix=name):
             state[key] = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
     result = type(outline).from_pretrained(None, config=outline.config, state_dict=state, dtype=dtype, **keywords)
     del state
-    if (folder / "generation_config.json").exists():
+    if source.has("generation_config.json"):
         result.generation_config = GenerationConfig.from_pretrained(folder)
 
     for name in names:
         module, parent = result.get_submodule(name), name.rpartition(".")[0]
         spec = Spec(*checkpoint.sizes[1:], layer=int(re.findall(r"layers\.(\d+)\.", name)[-1]))
         if _is_llama4(module):
-            spec.weight_on_input = True
             experts = PackedExperts(checkpoint.experts(spec, chosen))
             result.set_submodule(parent, _Llama4Block(result.get_submodule(parent), experts))
         else:

@@ -1,0 +1,161 @@
+//! Opens a model from a folder, or from the Hugging Face hub through huggingface_hub's cache.
+//!
+//! The `hf-hub` crate, as of 1.0, cannot serve. It moves a download into the cache without checking
+//! its hash, its size or even its status, and it does not resume.
+
+mod cache;
+mod download;
+mod environment;
+mod server;
+
+use anyhow::{Context, Result, bail, ensure};
+use cache::Cache;
+use environment::Environment;
+use moe_kernels::Model;
+use moe_kernels::internal::{CONFIG, INDEX, SINGLE};
+use server::{Failure, Server};
+use std::path::Path;
+
+/// The arguments that name a model.
+#[derive(clap::Args)]
+pub struct Source {
+    /// A folder, or a Hugging Face model id
+    pub model: String,
+    /// The branch, tag or commit of a model id [default: its main branch]
+    #[arg(long, value_name = "NAME")]
+    pub revision: Option<String>,
+}
+
+impl Source {
+    /// From the hub, only the files that hold `layer`, or else the first MoE layer, are fetched.
+    pub fn open(&self, layer: Option<usize>) -> Result<Model> {
+        let name = &self.model;
+        if Path::new(name).exists() {
+            ensure!(
+                self.revision.is_none(),
+                "--revision: {name} is local, and has no revisions"
+            );
+            return Ok(Model::open(name)?);
+        }
+        ensure!(is_model_id(name), "{name}: no such folder");
+        let revision = self.revision.as_deref().unwrap_or("main");
+        ensure!(
+            is_revision(revision),
+            "--revision: `{revision}` is no branch, tag or commit"
+        );
+        Snapshot::find(name, revision)
+            .and_then(|snapshot| snapshot.open(layer))
+            .with_context(|| format!("{name} is not a folder, and as a hub model"))
+    }
+}
+
+/// Under an owner that is a folder here, it is a mistyped path.
+fn is_model_id(name: &str) -> bool {
+    let is_word = |word: &str| {
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+        word.starts_with(char::is_alphanumeric) && word.chars().all(is_allowed)
+    };
+    name.split_once('/').is_some_and(|(owner, model)| {
+        is_word(owner) && is_word(model) && !Path::new(owner).is_dir()
+    })
+}
+
+/// A revision names a file of the cache, so it must not lead out of it.
+fn is_revision(name: &str) -> bool {
+    name.split('/').all(|part| !matches!(part, "" | "." | ".."))
+}
+
+fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && revision.bytes().all(|c| c.is_ascii_hexdigit())
+}
+
+/// One commit of a model, which all of its files come from.
+struct Snapshot<'a> {
+    revision: &'a str,
+    commit: String,
+    cache: Cache,
+    /// Or why it is not to be asked.
+    server: Result<Server, String>,
+}
+
+impl<'a> Snapshot<'a> {
+    /// The hub's commit for `revision`. If the hub cannot tell, the one in the cache.
+    fn find(name: &str, revision: &'a str) -> Result<Self> {
+        let environment = Environment::read()?;
+        let cache = Cache::new(&environment, name);
+        let server = match environment.is_offline {
+            true => Err("HF_HUB_OFFLINE is set".to_owned()),
+            false => Ok(Server::new(environment, name)),
+        };
+        let cached = cache.commit_of(revision);
+        let commit = match (&server, cached) {
+            _ if is_commit(revision) => revision.to_owned(),
+            (Err(_), Some(cached)) => cached,
+            (Err(why), None) => bail!("revision {revision} is not in the cache, and {why}"),
+            // With a cache to fall back on, a hub that is down is not worth waiting for.
+            (Ok(hub), cached) => match (hub.commit_of(revision, cached.is_none()), cached) {
+                (Ok(commit), _) => commit,
+                (Err(failure @ Failure::NoRevision), _) | (Err(failure), None) => {
+                    return Err(failure).with_context(|| format!("revision {revision}"));
+                }
+                (Err(failure), Some(cached)) => {
+                    log::warn!(
+                        "{name}: using the cached {revision}, which may be stale: {failure}"
+                    );
+                    cached
+                }
+            },
+        };
+        Ok(Self {
+            revision,
+            commit,
+            cache,
+            server,
+        })
+    }
+
+    fn open(&self, layer: Option<usize>) -> Result<Model> {
+        self.require(CONFIG)?;
+        if self.cache.file(&self.commit, SINGLE).exists() || !self.fetch(INDEX)? {
+            self.require(SINGLE)?;
+        }
+        let model = Model::open(self.cache.snapshot(&self.commit))?;
+        let layer = layer
+            .or(model.moe_layers().first().copied())
+            .context("the model has no MoE layer")?;
+        for file in model.layer(layer).files()? {
+            self.require(&file.to_string_lossy())?;
+        }
+        // Until now the revision has led to the older commit, which still works without a network.
+        self.cache.remember(self.revision, &self.commit);
+        Ok(model)
+    }
+
+    fn require(&self, file: &str) -> Result<()> {
+        match (self.fetch(file)?, &self.server) {
+            (true, _) => Ok(()),
+            (false, Ok(_)) => bail!("{file} is not on the hub"),
+            (false, Err(why)) => bail!("{file} is not in the cache, and {why}"),
+        }
+    }
+
+    /// Says whether the file is now in the cache.
+    fn fetch(&self, file: &str) -> Result<bool> {
+        let path = self.cache.file(&self.commit, file);
+        let is_there = path.exists();
+        // A link leads to a blob that is named after its hash. A plain file has yet to be checked.
+        let (Ok(server), false) = (&self.server, is_there && path.is_symlink()) else {
+            return Ok(is_there);
+        };
+        let listed = match server.describe(&self.commit, file, !is_there) {
+            Ok(listed) => listed,
+            Err(_) if is_there => return Ok(true),
+            Err(Failure::NoFile) => return Ok(false),
+            Err(failure) => return Err(failure).with_context(|| format!("cannot fetch {file}")),
+        };
+        let download = |partial: &Path| download::download(server, &listed, partial);
+        let added = self.cache.add(&listed, &path, download);
+        added.with_context(|| format!("cannot fetch {file}"))?;
+        Ok(true)
+    }
+}

@@ -1,0 +1,288 @@
+//! Requests to the hub. They use only its `resolve/` URLs, which is all that some mirrors serve.
+
+use super::download::Hash;
+use super::environment::Environment;
+use moe_kernels::internal::CONFIG;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use std::sync::Arc;
+use std::time::Duration;
+use ureq::http::{Method, Request, Response, Uri};
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, Body};
+
+const MOST_REDIRECTS: usize = 10;
+const MOST_RETRIES: u32 = 5;
+/// Each further pause is twice as long, unless the server names one.
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+/// What must be escaped in one segment of a URL's path.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'_')
+    .remove(b'.')
+    .remove(b'~');
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("it is not on the hub")]
+    NoFile,
+    #[error("the hub has no such branch, tag or commit")]
+    NoRevision,
+    /// It may pass, after the pause that the server has asked for.
+    #[error("{0}")]
+    Passing(String, Option<Duration>),
+    #[error("{0}")]
+    Lasting(String),
+}
+
+impl From<ureq::Error> for Failure {
+    fn from(error: ureq::Error) -> Self {
+        use std::io::ErrorKind::*;
+        let may_pass = match &error {
+            ureq::Error::Timeout(_) => true,
+            ureq::Error::Io(cause) => matches!(
+                cause.kind(),
+                ConnectionReset | ConnectionAborted | BrokenPipe | UnexpectedEof | TimedOut
+            ),
+            _ => false,
+        };
+        match may_pass {
+            true => Self::Passing(error.to_string(), None),
+            false => Self::Lasting(error.to_string()),
+        }
+    }
+}
+
+/// Counts the failures of something that is tried again and again.
+#[derive(Default)]
+pub struct Retries(u32);
+
+impl Retries {
+    /// Pauses if `failure` is worth another try, and otherwise gives it back.
+    pub fn after(&mut self, failure: Failure) -> Result<(), Failure> {
+        let Failure::Passing(why, asked) = &failure else {
+            return Err(failure);
+        };
+        if self.0 == MOST_RETRIES {
+            return Err(failure);
+        }
+        let pause = asked
+            .unwrap_or(FIRST_PAUSE * (1 << self.0))
+            .min(LONGEST_PAUSE);
+        log::warn!("{why}; trying again in {pause:?}");
+        std::thread::sleep(pause);
+        self.0 += 1;
+        Ok(())
+    }
+}
+
+/// What the hub says of a file.
+pub struct Listed {
+    pub name: String,
+    pub url: String,
+    pub hash: Hash,
+    pub size: Option<u64>,
+}
+
+/// The headers that describe a file. Each may come with a redirect, or with the final answer.
+#[derive(Default)]
+struct Headers {
+    commit: Option<String>,
+    etag: Option<String>,
+    size: Option<String>,
+}
+
+/// One model on a hub.
+pub struct Server {
+    agent: Agent,
+    environment: Environment,
+    name: String,
+}
+
+impl Server {
+    pub fn new(environment: Environment, name: &str) -> Self {
+        // The other provider, aws-lc, takes minutes to compile. This one lacks only post-quantum keys.
+        #[allow(deprecated)]
+        let tls = TlsConfig::builder()
+            .root_certs(RootCerts::PlatformVerifier)
+            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
+        let config = Agent::config_builder()
+            .tls_config(tls.build())
+            .http_status_as_error(false)
+            // Redirects carry the hashes, and decide who gets the token.
+            .max_redirects(0)
+            // A server may close a connection at any time, and there are few requests.
+            .max_idle_connections(0);
+        Self {
+            agent: config.build().into(),
+            environment,
+            name: name.into(),
+        }
+    }
+
+    fn url(&self, revision: &str, file: &str) -> String {
+        let escape = |segment| utf8_percent_encode(segment, ESCAPED).to_string();
+        let file: Vec<_> = file.split('/').map(escape).collect();
+        let model = format!("{}/{}", self.environment.endpoint, self.name);
+        format!("{model}/resolve/{}/{}", escape(revision), file.join("/"))
+    }
+
+    /// The commit that a branch or tag is at. Only if `is_patient` is a failure tried again.
+    pub fn commit_of(&self, revision: &str, is_patient: bool) -> Result<String, Failure> {
+        let headers = self.headers(&self.url(revision, CONFIG), is_patient)?;
+        let is_hex = |it: &String| !it.is_empty() && it.bytes().all(|c| c.is_ascii_hexdigit());
+        headers
+            .commit
+            .filter(is_hex)
+            .ok_or_else(|| self.not_a_hub("commit"))
+    }
+
+    pub fn describe(&self, commit: &str, file: &str, is_patient: bool) -> Result<Listed, Failure> {
+        let url = self.url(commit, file);
+        let headers = self.headers(&url, is_patient)?;
+        let hash = headers.etag.as_deref().and_then(Hash::from_etag);
+        Ok(Listed {
+            name: file.into(),
+            url,
+            hash: hash.ok_or_else(|| self.not_a_hub("hash in its ETag"))?,
+            size: headers.size.and_then(|size| size.parse().ok()),
+        })
+    }
+
+    fn not_a_hub(&self, missing: &str) -> Failure {
+        Failure::Lasting(format!(
+            "the answer from {} has no {missing}; check HF_ENDPOINT, and whether a proxy or a login \
+             page is in the way",
+            self.environment.endpoint
+        ))
+    }
+
+    fn headers(&self, url: &str, is_patient: bool) -> Result<Headers, Failure> {
+        let mut retries = Retries::default();
+        loop {
+            match self.headers_once(url) {
+                Err(failure) if is_patient => retries.after(failure)?,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn headers_once(&self, url: &str) -> Result<Headers, Failure> {
+        let mut found = Headers::default();
+        let last = self.follow(Method::HEAD, url, 0, |response| {
+            let take = |known: &mut Option<String>, name| {
+                *known = known.take().or(header(response, name).map(String::from));
+            };
+            take(&mut found.commit, "x-repo-commit");
+            take(&mut found.etag, "x-linked-etag");
+            take(&mut found.size, "x-linked-size");
+            // A large file is on another server, which need not be asked.
+            found.commit.is_some() && found.etag.is_some() && found.size.is_some()
+        })?;
+        let of_last = |name| header(&last, name).map(String::from);
+        Ok(Headers {
+            commit: found.commit,
+            etag: found.etag.or(of_last("etag")),
+            size: found.size.or(of_last("content-length")),
+        })
+    }
+
+    /// Asks for a file from `offset` on. The answer's status is one of success.
+    pub fn get(&self, url: &str, offset: u64) -> Result<Response<Body>, Failure> {
+        self.follow(Method::GET, url, offset, |_| false)
+    }
+
+    /// Follows redirects to an answer, or until `is_enough` says so of one.
+    fn follow(
+        &self,
+        method: Method,
+        url: &str,
+        offset: u64,
+        mut is_enough: impl FnMut(&Response<Body>) -> bool,
+    ) -> Result<Response<Body>, Failure> {
+        let mut url = url.to_owned();
+        for _ in 0..=MOST_REDIRECTS {
+            let response = self.send(&method, &url, offset)?;
+            let location = header(&response, "location");
+            let location = location.filter(|_| response.status().is_redirection());
+            if location.is_none() && !response.status().is_success() {
+                return Err(self.refusal(&response));
+            }
+            match (is_enough(&response), location) {
+                (false, Some(location)) => url = join(&url, location),
+                _ => return Ok(response),
+            }
+        }
+        Err(Failure::Lasting("too many redirects".into()))
+    }
+
+    fn send(&self, method: &Method, url: &str, offset: u64) -> Result<Response<Body>, ureq::Error> {
+        let environment = &self.environment;
+        let mut request = Request::builder().method(method).uri(url);
+        request = request.header("accept-encoding", "identity");
+        if offset > 0 {
+            request = request.header("range", format!("bytes={offset}-"));
+        }
+        if let Some(token) = &environment.token
+            && origin(url) == origin(&environment.endpoint)
+        {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        let timeout = Some(match *method {
+            Method::HEAD => environment.metadata_timeout,
+            _ => environment.download_timeout,
+        });
+        let request = self.agent.configure_request(request.body(())?);
+        self.agent.run(
+            request
+                .timeout_connect(timeout)
+                .timeout_per_read(timeout)
+                .build(),
+        )
+    }
+
+    /// Says what an answer that is no success means, and what to do about it.
+    fn refusal(&self, response: &Response<Body>) -> Failure {
+        let status = response.status();
+        let page = format!("{}/{}", self.environment.endpoint, self.name);
+        let remedy = match self.environment.token {
+            Some(_) => "check that your token belongs to that account and may read it",
+            None => "set HF_TOKEN or run `hf auth login`",
+        };
+        let answered = format!("the server answered {status}");
+        match (status.as_u16(), header(response, "x-error-code")) {
+            (_, Some("RevisionNotFound")) => Failure::NoRevision,
+            (_, Some("GatedRepo")) => Failure::Lasting(format!(
+                "it is gated: sign in at {page} and accept its terms, then {remedy}"
+            )),
+            (401 | 403, _) | (_, Some("RepoNotFound")) => Failure::Lasting(format!(
+                "{answered}: the model does not exist, or is private or gated. If so, get access \
+                 at {page}, then {remedy}"
+            )),
+            (404, _) => Failure::NoFile,
+            (408 | 429 | 500..600, _) => {
+                let asked = header(response, "retry-after").and_then(|it| it.parse().ok());
+                Failure::Passing(answered, asked.map(Duration::from_secs))
+            }
+            _ => Failure::Lasting(answered),
+        }
+    }
+}
+
+pub fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// The scheme, host and port.
+fn origin(url: &str) -> Option<String> {
+    let url: Uri = url.parse().ok()?;
+    Some(format!("{}://{}", url.scheme()?, url.authority()?))
+}
+
+/// Where a redirect from `url` leads.
+fn join(url: &str, location: &str) -> String {
+    match origin(url) {
+        Some(origin) if location.starts_with('/') => origin + location,
+        _ => location.into(),
+    }
+}

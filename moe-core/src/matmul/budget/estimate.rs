@@ -1,0 +1,157 @@
+//! The error that is to be expected in one token's output, and whether that is within a budget.
+
+use super::noise::{LEAST_SQUARED, add_square};
+use super::{Noise, Profile};
+use crate::simd::{LANES, Simd};
+use bytemuck::{Pod, Zeroable};
+
+/// A sum of squared normal errors passes its margin with a chance below `e^-RARITY`, by the bound
+/// of Laurent and Massart. The true chance is below 1 in 500, as for three standard deviations.
+const RARITY: f64 = 4.5;
+/// An output can be far larger than independent terms would make it, if they all point one way.
+/// Their errors may then do so too, so it counts as at most this many times as large.
+const MOST_COHERENCE: f64 = 2.0;
+
+/// What the errors of one strip of activations add to the squared error of the output: a bf16 for
+/// each four. They are kept by strip, so that their sum is the same however tasks are cut.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct StripErrors([u8; LANES]);
+
+impl StripErrors {
+    /// From the sums of the squared errors in each lane of the strip's two panels.
+    #[inline(always)]
+    pub fn new<S: Simd>(s: S, squares: S::V) -> Self {
+        let by_fours = s.add(squares, s.swap(squares, LANES / 2));
+        let narrow = s.narrow_u16(s.shr(by_fours, 16));
+        Self(*narrow.first_chunk().expect("half of the lanes"))
+    }
+
+    /// The errors of two strips, from the one at `2 · pair` on. Past the last they are zero.
+    #[inline(always)]
+    fn load<S: Simd>(s: S, strips: &[Self], pair: usize) -> S::V {
+        let both = match strips[2 * pair..] {
+            [first, second, ..] => [first, second],
+            _ => [strips[2 * pair], Self::zeroed()],
+        };
+        s.shl(s.widen_u16(&bytemuck::cast(both)), 16)
+    }
+}
+
+/// The squared L2 error of an output, as a sum of independent terms. All zeros is no error.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Estimate {
+    /// The sum of the terms' variances.
+    variance: f64,
+    /// The sum of the squares of those variances. It is large where a few terms decide the error.
+    lumpiness: f64,
+    /// See [`Profile::concentration`].
+    concentration: f64,
+    /// The squared norm that the output would have if its own terms were independent.
+    signal: f64,
+}
+
+impl Estimate {
+    /// The error of the product with a last matrix, where `signal` is as for [`Self::signal`].
+    pub fn of_product(profile: &Profile, noise: Noise, signal: f64) -> Self {
+        let term = |factor: f32, rows: &[f32]| {
+            let row = rows.first().copied().unwrap_or(0.0);
+            (f64::from(factor) * f64::from(row)).powi(2)
+        };
+        // Shrinkage is the same in all terms, so it grows with them.
+        let shrinkage = MOST_COHERENCE * f64::from(noise.per_output);
+        Self {
+            variance: term(noise.per_row_norm, &profile.row_norms)
+                + term(noise.per_i16_error, &profile.row_i16_errors)
+                + term(noise.per_dropped, &profile.row_dropped)
+                + shrinkage.powi(2) * signal,
+            lumpiness: 0.0,
+            concentration: profile.concentration,
+            signal,
+        }
+    }
+
+    /// The error that a last matrix's inputs have come with.
+    #[inline(always)]
+    pub fn of_strips<S: Simd>(s: S, strips: &[StripErrors]) -> Self {
+        let pairs = strips.len().div_ceil(2);
+        let mut sum = s.zero();
+        for pair in 0..pairs {
+            sum = s.add(sum, StripErrors::load(s, strips, pair));
+        }
+        let variance = s.total(sum);
+        // As shares of their sum, the terms can be squared once more.
+        let unit = s.splat(1.0 / variance);
+        let mut shares = s.zero();
+        for pair in 0..pairs {
+            shares = add_square(s, shares, StripErrors::load(s, strips, pair), unit);
+        }
+        Self {
+            variance: variance.into(),
+            lumpiness: f64::from(s.total(shares)) * f64::from(variance).powi(2),
+            ..Self::default()
+        }
+    }
+
+    /// The error of `weight` times the output.
+    pub fn times(self, weight: f32) -> Self {
+        let square = f64::from(weight).powi(2);
+        Self {
+            variance: self.variance * square,
+            lumpiness: self.lumpiness * square * square,
+            concentration: self.concentration,
+            signal: self.signal * square,
+        }
+    }
+
+    /// The error of the sum of two outputs.
+    pub fn plus(self, other: &Self) -> Self {
+        Self {
+            variance: self.variance + other.variance,
+            lumpiness: self.lumpiness + other.lumpiness,
+            concentration: self.concentration.max(other.concentration),
+            signal: self.signal + other.signal,
+        }
+    }
+
+    /// Whether the error is no more than the floors that were put under its terms.
+    pub(super) fn is_nothing(&self) -> bool {
+        self.variance <= f64::from(LEAST_SQUARED).powi(2) * f64::from(1 << 30)
+    }
+
+    /// The factor by which the squared error may exceed its mean. It nears 1 as terms get many.
+    fn margin(&self) -> f64 {
+        let per_term = (self.lumpiness / self.variance.powi(2) + self.concentration).min(1.0);
+        1.0 + 2.0 * (RARITY * per_term).sqrt() + 2.0 * RARITY * per_term
+    }
+
+    /// Whether an output with this sum of `squares` keeps a relative `budget`. NaN does not.
+    pub(super) fn is_within(&self, budget: f64, squares: f64) -> bool {
+        let size = squares.min(MOST_COHERENCE.powi(2) * self.signal);
+        self.variance == 0.0 || self.variance * self.margin() <= budget.powi(2) * size
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::internal::selftest::Rng;
+
+    #[test]
+    fn normal_errors_seldom_pass_the_margin_and_often_come_near_it() {
+        let mut rng = Rng(1);
+        for terms in [1, 3, 20, 300] {
+            let mut strips = vec![StripErrors::zeroed(); terms];
+            strips
+                .iter_mut()
+                .for_each(|strip| strip.0[..2].copy_from_slice(&half::bf16::ONE.to_le_bytes()));
+            let estimate = Estimate::of_strips(crate::simd::Portable, &strips);
+            let limit = estimate.variance * estimate.margin();
+            let draw = |_| (0..terms).map(|_| f64::from(rng.normal()).powi(2)).sum();
+            let draws: Vec<f64> = (0..10_000).map(draw).collect();
+            let above = |limit: f64| draws.iter().filter(|&&draw| draw > limit).count();
+            assert!(above(limit) < 20 && above(limit / 2.0) > 20, "{terms}");
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Decides which tokens need another pass on wider kernels, and reports a layer where many do.
+
+use super::Estimate;
+use crate::base::{FloatSlice, Precision, Result};
+use crate::matmul::Tier;
+use crate::simd::{Aligned, Isa, LANES, Routine, Simd, dispatch, widen};
+use crate::sys::Threads;
+use std::fmt::Display;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+/// So few tokens are reviewed sooner by the caller alone than across a barrier.
+const TOKENS_PER_REVIEW: usize = 4;
+/// A layer is reported once more than one token in this many has needed a second pass.
+const REPORTED_SHARE: u64 = 10;
+
+/// A chunk after a pass.
+pub struct Review<'a> {
+    pub threads: &'a Threads,
+    pub isa: Isa,
+    pub precision: Precision,
+    pub input: FloatSlice<'a>,
+    pub output: FloatSlice<'a>,
+}
+
+impl Review<'_> {
+    /// `pending` has a byte for each token, which is 1 if it took part in the pass. This clears
+    /// those of the tokens that are done.
+    ///
+    /// `estimate` takes a token, and the sum of the squares of its output.
+    pub fn run(
+        &self,
+        pending: &mut [u8],
+        estimate: impl Fn(usize, f64) -> Estimate + Sync,
+    ) -> Result<()> {
+        let tokens = pending.len();
+        let size = |all: FloatSlice, token: usize| {
+            let width = all.count() / tokens;
+            let values = all.slice(token * width..(token + 1) * width);
+            dispatch(self.isa, Measure(values))
+        };
+        // Each token is held to the budget of a whole output, so no batch can exceed that.
+        let (budget, _) = self.precision.budget();
+        let is_done = |token: usize| {
+            let output = size(self.output, token);
+            let estimate = estimate(token, output.squares.into());
+            let is_within = if output.peak == 0.0 {
+                estimate.is_nothing()
+            } else {
+                output.squares.is_finite() && estimate.is_within(budget, output.squares.into())
+            };
+            // No kernel can mend a token that came as NaN or infinity.
+            is_within || !size(self.input, token).peak.is_finite()
+        };
+        let tasks = pending.chunks_mut(TOKENS_PER_REVIEW).enumerate();
+        self.threads.each(tasks, |(task, flags)| {
+            for (token, flag) in (task * TOKENS_PER_REVIEW..).zip(flags) {
+                *flag = u8::from(*flag != 0 && !is_done(token));
+            }
+            Ok(())
+        })
+    }
+}
+
+struct Size {
+    /// NaN is the largest of all.
+    peak: f32,
+    squares: f32,
+}
+
+struct Measure<'a>(FloatSlice<'a>);
+
+impl Routine for Measure<'_> {
+    type Output = Size;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) -> Size {
+        const PIECE: usize = 16 * LANES;
+        let count = self.0.count();
+        let Aligned(wide) = &mut Aligned([0.0; PIECE]);
+        let mut peak = s.zero();
+        // Two sums do not wait on each other.
+        let mut squares = [s.zero(); 2];
+        for first in (0..count).step_by(PIECE) {
+            widen(s, self.0.slice(first..count.min(first + PIECE)), wide);
+            for pair in wide.as_chunks::<LANES>().0.as_chunks::<2>().0 {
+                for half in 0..2 {
+                    let size = s.abs(s.load(&pair[half]));
+                    peak = s.max_i32(peak, size);
+                    squares[half] = s.mul_add(size, size, squares[half]);
+                }
+            }
+        }
+        Size {
+            peak: s.to_floats(s.peak_i32(peak))[0],
+            squares: s.total(s.add(squares[0], squares[1])),
+        }
+    }
+}
+
+/// How many of a layer's tokens have needed more than one pass.
+#[derive(Debug, Default)]
+pub struct SecondPasses {
+    tokens: AtomicU64,
+    repeated: AtomicU64,
+    is_reported: AtomicBool,
+}
+
+impl SecondPasses {
+    /// Calls `pass` with each of `tiers` until no token is `pending`. It runs the pending tokens,
+    /// and [reviews](Review::run) them unless none of its kernels rounds.
+    pub fn until_done(
+        &self,
+        layer: impl Display,
+        tiers: &[Tier],
+        pending: &mut [u8],
+        mut pass: impl FnMut(Tier, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        pending.fill(1);
+        for (index, &tier) in tiers.iter().enumerate() {
+            pass(tier, pending)?;
+            let left = pending.iter().filter(|&&flag| flag != 0).count();
+            if index == 0 {
+                self.record(&layer, pending.len() as u64, left as u64);
+            }
+            if left == 0 {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn record(&self, layer: impl Display, tokens: u64, repeated: u64) {
+        let tokens = self.tokens.fetch_add(tokens, Relaxed) + tokens;
+        if repeated == 0 {
+            return;
+        }
+        let repeated = self.repeated.fetch_add(repeated, Relaxed) + repeated;
+        if repeated * REPORTED_SHARE > tokens && !self.is_reported.swap(true, Relaxed) {
+            log::warn!(
+                "{layer}: {repeated} of {tokens} tokens fell back to wider, slower kernels to keep \
+                 the error budget"
+            );
+        }
+    }
+
+    /// The tokens so far that needed a second pass.
+    pub fn count(&self) -> u64 {
+        self.repeated.load(Relaxed)
+    }
+}

@@ -1,0 +1,105 @@
+//! A packed matrix together with the kernel that has been chosen for some tokens.
+
+use super::budget::{MeasureNoise, Noise};
+use super::call::{Call, Runnable};
+use super::{Encode, Encoding, PackedMatrix, Staging};
+use crate::base::FloatSlice;
+use crate::simd::{Method, Simd, dispatch};
+use std::ops::Range;
+
+/// [`PackedMatrix::multiplier`] makes one.
+#[derive(Clone, Copy)]
+pub(crate) struct Multiplier<'a> {
+    pub matrix: &'a PackedMatrix<'a>,
+    pub(super) kernel: &'a Runnable,
+}
+
+/// One call of a kernel.
+pub(crate) struct StripProduct<'a> {
+    pub strips: Range<usize>,
+    /// In the kernel's encoding.
+    pub records: &'a [&'a [u8]],
+    /// The weights that this thread is likely to read next.
+    pub next: *const u8,
+    /// `[token][row]`, without the bias.
+    pub out: &'a mut [f32],
+    pub scratch: &'a mut [u8],
+}
+
+impl Multiplier<'_> {
+    /// What the kernel reads.
+    pub fn encoding(self) -> Encoding {
+        self.kernel.encoding()
+    }
+
+    /// Bytes of a record.
+    pub fn record_bytes(self) -> usize {
+        self.encoding().record_bytes(self.matrix.form.layout.steps)
+    }
+
+    /// Whether the kernel loses more than f32 arithmetic does.
+    pub fn rounds(self) -> bool {
+        self.kernel.kernel().method != Method::F32
+    }
+
+    /// Encodes a token, with its inputs in the matrix's order.
+    pub fn encode(self, token: FloatSlice, staging: &mut Staging, record: &mut [u8]) {
+        let form = &self.matrix.form;
+        let values = staging.load(form.isa(), token, form.order.as_ref(), form.layout.steps);
+        let encode = Encode {
+            encoding: self.encoding(),
+            values,
+            keep_residuals: true,
+            record,
+        };
+        dispatch(form.isa(), encode);
+    }
+
+    pub fn multiply_strips(self, product: StripProduct) {
+        let panels = 2 * product.strips.start..2 * product.strips.end;
+        let odd_panels = self.matrix.odd_panels_in(panels);
+        let call = Call {
+            layout: &self.matrix.form.layout,
+            weights: self.matrix.strips(&product.strips),
+            next: product.next,
+            records: product.records,
+            out: product.out,
+            scratch: product.scratch,
+        };
+        self.kernel.run(call, odd_panels);
+    }
+
+    /// What the kernel's rounding does to the products of a record.
+    pub fn noise(self, record: &[u8]) -> Noise {
+        let mut noise = [Noise::default()];
+        self.noise_of_each(&[record], &mut noise);
+        noise[0]
+    }
+
+    /// [`Self::noise`] of each record.
+    pub fn noise_of_each(self, records: &[&[u8]], out: &mut [Noise]) {
+        if !self.rounds() {
+            return out[..records.len()].fill(Noise::default());
+        }
+        let form = &self.matrix.form;
+        let measure = MeasureNoise {
+            method: self.kernel.kernel().method,
+            encoding: self.encoding(),
+            table: form.kernels.table(),
+            steps: form.layout.steps,
+            profile: &self.matrix.profile,
+            records,
+            out,
+        };
+        dispatch(form.isa(), measure)
+    }
+
+    /// Asks for what an estimate will read of some strips of an expert's width. It would otherwise
+    /// come from memory line by line.
+    #[inline(always)]
+    pub fn prefetch_profile<S: Simd>(self, s: S, strips: &Range<usize>) {
+        self.matrix
+            .profile
+            .prefetch(s, self.kernel.kernel().method, strips);
+    }
+}

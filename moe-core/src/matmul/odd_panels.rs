@@ -1,0 +1,79 @@
+//! Panels with a row that is too uneven or too extreme for the rounding kernels. Their products are
+//! made again in plain f32, from the same records.
+
+use super::KernelTable;
+use super::call::{Call, SCRATCH_BYTES};
+use super::encoding::Encoding;
+use crate::format::{STEP, STRIP};
+use crate::simd::{Isa, LANES, LINE, Routine, Simd, dispatch};
+
+/// Columns that are expanded at a time.
+const RUN: usize = 256;
+const _: () = assert!(RUN * LINE < SCRATCH_BYTES);
+
+/// Overwrites the outputs of one panel of a call, leaving out the outliers as a kernel does.
+pub(super) fn multiply(
+    isa: Isa,
+    table: &KernelTable,
+    encoding: Encoding,
+    call: &mut Call,
+    panel: usize,
+) {
+    let layout = call.layout;
+    let pitch = call.strips() * STRIP;
+    let bytes = &call.weights[panel * layout.panel_bytes..][..layout.panel_bytes];
+    let (_, room, _) = bytemuck::pod_align_to_mut(call.scratch);
+    for first in (0..layout.columns()).step_by(RUN) {
+        let weights = &mut room[..RUN.min(layout.columns() - first)];
+        (table.expand)(isa, layout, bytes, first / STEP, weights);
+        for (record, out) in call.records.iter().zip(call.out.chunks_exact_mut(pitch)) {
+            let out = &mut out.as_chunks_mut().0[panel];
+            if first == 0 {
+                *out = [0.0; LANES];
+            }
+            let add_products = AddProducts {
+                weights,
+                encoding,
+                record,
+                first_step: first / STEP,
+                steps: layout.steps,
+                out,
+            };
+            dispatch(isa, add_products);
+        }
+    }
+}
+
+/// One token times a run of a panel's columns.
+struct AddProducts<'a> {
+    weights: &'a [[f32; LANES]],
+    encoding: Encoding,
+    record: &'a [u8],
+    first_step: usize,
+    /// Of the whole record.
+    steps: usize,
+    out: &'a mut [f32; LANES],
+}
+
+impl Routine for AddProducts<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let mut values = [[0.0; STEP]; RUN / STEP];
+        for (index, to) in values[..self.weights.len() / STEP].iter_mut().enumerate() {
+            let step = self.first_step + index;
+            self.encoding.decode(self.record, self.steps, step, to);
+        }
+        // Four sums do not wait on each other.
+        let mut sums = [s.load(self.out), s.zero(), s.zero(), s.zero()];
+        let values = values.as_flattened().as_chunks::<4>().0;
+        for (weights, values) in self.weights.as_chunks::<4>().0.iter().zip(values) {
+            for index in 0..4 {
+                let value = s.splat(values[index]);
+                sums[index] = s.mul_add(s.load(&weights[index]), value, sums[index]);
+            }
+        }
+        *self.out = s.to_floats(s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3])));
+    }
+}

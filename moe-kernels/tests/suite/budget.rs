@@ -1,0 +1,321 @@
+//! The error budget on hard inputs, and what keeping it costs and reports.
+
+use crate::hard::{self, FORMS, Gains, Hard, Twist, check, forcing, kernels_of, stored};
+use crate::*;
+use moe_kernels::internal::Method;
+use std::io::Write;
+
+const PRECISIONS: [Precision; 2] = [Precision::Accurate, Precision::Fast];
+
+fn rounds_here(test: &str) -> bool {
+    let rounds = Isa::Auto.resolve().unwrap() != Isa::Portable;
+    if !rounds {
+        writeln!(
+            std::io::stderr(),
+            "SKIPPED {test}: the portable kernels round nothing"
+        )
+        .unwrap();
+    }
+    rounds
+}
+
+#[test]
+fn a_search_among_hard_inputs() {
+    let cases = std::env::var("MOE_CASES").map_or(24, |count| count.parse().unwrap());
+    hard::search(cases, [7, 256, 128]);
+    hard::search(cases / 8, [2, 2048, 64]);
+}
+
+#[test]
+fn loud_channels_that_meet_small_weights_are_right_alone_and_in_any_batch() {
+    for twist in [
+        Twist::Channels(Gains::Some(0.2, 1000.0)),
+        Twist::Channels(Gains::LogNormal(1.5)),
+        Twist::Units(Gains::LogNormal(1.7)),
+        Twist::Offset(10.0),
+    ] {
+        let hard = Hard::new([40, 256, 128], 1, &[twist]);
+        for form in [("bf16", 0), ("fp8", 64), ("int8", 64), ("k2", 32)] {
+            let fixture = hard.in_form(form);
+            for (isa, precision) in isas().flat_map(|isa| PRECISIONS.map(|it| (isa, it))) {
+                let options = Options::new().isa(isa).precision(precision).parts(2);
+                for count in [1, 4, 40] {
+                    check(
+                        &fixture,
+                        &hard.tokens[..count * 256],
+                        (options.clone(), precision),
+                    )
+                    .unwrap_or_else(|why| panic!("{twist:?} {form:?} {isa} {count}: {why}"));
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn errors_that_lean_one_way_count_in_full_where_the_weights_do_too() {
+    let twists = [
+        Twist::Aligned(5.0),
+        Twist::Checkered(Gains::Some(0.36132488, 21679.586)),
+    ];
+    let hard = Hard::new([7, 256, 128], 3322151570398721413, &twists);
+    let fixture = hard.in_form(("k2", 32));
+    for kernel in kernels_of(("k2", 32)) {
+        check(&fixture, &hard.tokens, forcing(kernel)).unwrap();
+    }
+}
+
+#[test]
+fn a_gate_and_an_up_that_are_both_rounded_to_zero_do_not_pass_for_exact() {
+    // The weights of the loud channels are zero in int8, and the other channels are zero in i16.
+    let hard = Hard::new([7, 256, 128], 1, &[Twist::Channels(Gains::Some(0.5, 1e5))]);
+    let fixture = hard.in_form(("int8", 64));
+    for kernel in kernels_of(("int8", 64)) {
+        check(&fixture, &hard.tokens, forcing(kernel)).unwrap();
+    }
+}
+
+#[test]
+fn ties_that_round_up_count_in_full_against_an_offset() {
+    let hard = Hard::new([3, 4096, 32], 1, &[Twist::Offset(8.0)]);
+    for form in [("mxfp4", 32), ("k2", 32), ("int8", 64)] {
+        let fixture = hard.in_form(form);
+        for kernel in kernels_of(form) {
+            check(&fixture, &hard.tokens, forcing(kernel)).unwrap();
+        }
+    }
+}
+
+#[test]
+fn ordinary_inputs_take_one_pass_and_give_no_warning() {
+    for subject in testing::subjects() {
+        let fixture = Fixture::new(subject.name, [4, 4, 512, 256]);
+        for (isa, precision) in isas().flat_map(|isa| PRECISIONS.map(|it| (isa, it))) {
+            let options = Options::new().isa(isa).precision(precision);
+            let (passes, warned) = warnings::of(|| {
+                let experts = fixture.load(options);
+                // The second token is zero, and the third goes through no expert.
+                let mut hidden = Rng(1).normals(24 * 512);
+                hidden[512..1024].fill(0.0);
+                let ids = Vec::from_iter((0..96).map(|at| if at / 4 == 2 { -1 } else { at % 4 }));
+                for count in [1, 3, 24] {
+                    fixture.run_on(&experts, &hidden[..count * 512], &ids[..count * 4]);
+                }
+                experts.set().second_passes()
+            });
+            assert_eq!(
+                (passes, warned),
+                (0, vec![]),
+                "{} {isa} {precision}",
+                subject.name
+            );
+        }
+    }
+}
+
+#[test]
+fn only_hard_tokens_run_again_with_the_same_bits_on_any_threads_and_that_is_reported_once() {
+    if !rounds_here("the test of second passes") {
+        return;
+    }
+    let hard = Hard::new(
+        [30, 256, 128],
+        1,
+        &[Twist::Channels(Gains::Some(0.2, 1000.0))],
+    );
+    let fixture = hard.in_form(("f32", 0));
+    // Every third token keeps its loud channels. The others' channels are all alike.
+    let easy = Rng(2).normals(30 * 256);
+    let pick = |at: usize| {
+        if (at / 256).is_multiple_of(3) {
+            hard.tokens[at]
+        } else {
+            easy[at]
+        }
+    };
+    let mixed = Vec::from_iter((0..easy.len()).map(pick));
+    let run = |hidden: &[f32], threads: usize| {
+        let experts = fixture.load(
+            Options::new()
+                .threads(Threads::new(threads).unwrap())
+                .parts(2),
+        );
+        let (output, errors) = fixture.run_on(&experts, hidden, &[0; 30]);
+        assert_accurate(errors, threads);
+        (output, experts.set().second_passes())
+    };
+    let ((output, passes), warned) = warnings::of(|| run(&mixed, 1));
+    // The fixture makes each call twice.
+    assert_eq!(passes, 2 * 10);
+    assert!(
+        warned.len() == 1 && warned[0].contains("layer 0: 10 of 30 tokens fell back"),
+        "{warned:?}"
+    );
+    assert_eq!(run(&mixed, 5).0, output);
+    assert_eq!(run(&easy, 2).0[256..768], output[256..768]);
+}
+
+#[test]
+fn one_odd_row_leaves_only_its_own_panel_to_f32_and_is_reported() {
+    if !rounds_here("the test of odd rows") {
+        return;
+    }
+    let mut hard = Hard::new([12, 256, 128], 1, &[]);
+    hard.weights[1][37 * 256..][..256]
+        .iter_mut()
+        .for_each(|it| *it *= 1e-13);
+    hard.weights[0][100 * 256..][..256]
+        .iter_mut()
+        .for_each(|it| *it *= 1e-13);
+    for form in FORMS.into_iter().filter(|form| form.0 != "f16") {
+        let fixture = hard.in_form(form);
+        for kernel in kernels_of(form)
+            .into_iter()
+            .filter(|it| it.method() != Method::F32)
+        {
+            let (options, precision) = forcing(kernel);
+            let name = format!("{form:?} {} {}", kernel.method(), kernel.target());
+            let (_, warned) = warnings::of(|| fixture.load(options.clone()));
+            assert!(
+                warned.len() == 1 && warned[0].contains("2 of 32 panels"),
+                "{name}: {warned:?}"
+            );
+            let passes = check(&fixture, &hard.tokens, (options.clone(), precision)).unwrap();
+            assert!(
+                passes == 0 || !matches!(kernel.method(), Method::I16 | Method::I8x2),
+                "{name}"
+            );
+
+            // The odd row itself is right, and the next panel has the bits of the usual kernel.
+            let products = |weights: &[f32]| {
+                let sample = stored(form, [128, 256], weights);
+                let config = LinearConfig::new(256, 128).options(options.clone());
+                let linear = config
+                    .check(&AnyFormat::new(), sample.projection())
+                    .unwrap();
+                let mut output = vec![0f32; 128];
+                let token = &hard.tokens[..256];
+                linear
+                    .load()
+                    .unwrap()
+                    .forward(&mut Workspace::new(), token, &mut output)
+                    .unwrap();
+                (output, sample.dense.times(&testing::reference::wide(token)))
+            };
+            let (found, expected) = products(&hard.weights[1]);
+            let plain = products(&Hard::new([12, 256, 128], 1, &[]).weights[1]).0;
+            assert!(
+                (f64::from(found[37]) - expected[37]).abs() < 3e-15,
+                "{name}"
+            );
+            assert!(
+                expected[37].abs() > 2e-14 && found[48..] == plain[48..],
+                "{name}"
+            );
+        }
+    }
+}
+
+#[test]
+fn one_huge_weight_in_each_matrix_costs_no_second_pass() {
+    let mut hard = Hard::new([24, 1024, 512], 1, &[]);
+    for (weights, inputs) in hard.weights.iter_mut().zip([1024f32, 1024.0, 512.0]) {
+        weights[70_001] = 400.0 / inputs.sqrt();
+    }
+    for form in [("bf16", 0), ("fp8", 64), ("k2", 32)] {
+        let fixture = hard.in_form(form);
+        for isa in isas().filter(|isa| [Isa::Avx2, Isa::Portable].contains(isa)) {
+            let options = (Options::new().isa(isa), Precision::Accurate);
+            let passes = check(&fixture, &hard.tokens, options).unwrap();
+            assert!(passes <= 2, "{form:?} {isa}: {passes}");
+        }
+    }
+}
+
+#[test]
+fn huge_inputs_with_tiny_weights_stay_finite_and_so_do_the_reverse() {
+    for decades in [36, -36] {
+        let hard = Hard::new([7, 128, 64], 1, &[Twist::Decades(decades)]);
+        for form in FORMS.into_iter().filter(|form| form.0 != "f16") {
+            let fixture = hard.in_form(form);
+            for kernel in kernels_of(form) {
+                check(&fixture, &hard.tokens, forcing(kernel))
+                    .unwrap_or_else(|why| panic!("{decades} {form:?} {}: {why}", kernel.method()));
+            }
+        }
+    }
+}
+
+#[test]
+fn fp8_with_one_scale_and_one_huge_weight_keeps_its_tiny_codes() {
+    let mut hard = Hard::new([9, 128, 64], 1, &[]);
+    // The huge weights meet a channel of zeros, so the tiny ones are all there is.
+    hard.weights[..2]
+        .iter_mut()
+        .for_each(|weights| weights[5] = 3000.0 / 128f32.sqrt());
+    hard.tokens.chunks_mut(128).for_each(|token| token[5] = 0.0);
+    let mut fixture = hard.in_form(("fp8", 64));
+    for (sample, weights) in fixture.samples.experts[0]
+        .iter_mut()
+        .zip(&hard.weights)
+        .take(2)
+    {
+        *sample = stored(("fp8", 64 * 128), [1, 64 * 128], weights);
+        sample.tensors[0].1.shape = vec![64, 128];
+        sample.stated.group = None;
+    }
+    for kernel in kernels_of(("fp8", 64)) {
+        check(&fixture, &hard.tokens, forcing(kernel)).unwrap();
+    }
+}
+
+/// The CPU sets a flag whenever an operand is subnormal.
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+#[test]
+fn no_decoder_makes_a_subnormal_of_any_code() {
+    use testing::sample::Draw;
+    const SUBNORMAL_OPERAND: u32 = 2;
+    let take_flags = || {
+        let (mut before, cleared) = (0u32, 0x1f80u32);
+        // SAFETY: this reads the mode, and sets the default one with its flags clear.
+        unsafe {
+            std::arch::asm!("stmxcsr [{}]", "ldmxcsr [{}]", in(reg) &raw mut before, in(reg) &raw const cleared)
+        };
+        before
+    };
+    take_flags();
+    std::hint::black_box(std::hint::black_box(1e-40f32) * 3.0);
+    assert_ne!(take_flags() & SUBNORMAL_OPERAND, 0);
+    let tokens = Rng(1).normals(3 * 256);
+    for (name, group) in [
+        ("fp8", 64),
+        ("int8", 64),
+        ("k2", 32),
+        ("awq", 64),
+        ("mxfp4", 32),
+    ] {
+        let mut draw = Draw::new(1);
+        draw.every_code = true;
+        let sample = (variant(name).make)(&mut draw, [32, 256]);
+        for kernel in kernels_of((name, group)) {
+            let options = forcing(kernel).0.threads(Threads::new(1).unwrap());
+            take_flags();
+            let config = LinearConfig::new(256, 32).options(options);
+            let linear = config
+                .check(&AnyFormat::new(), sample.projection())
+                .unwrap()
+                .load();
+            linear
+                .unwrap()
+                .forward(&mut Workspace::new(), &tokens, &mut [0f32; 96])
+                .unwrap();
+            assert_eq!(
+                take_flags() & SUBNORMAL_OPERAND,
+                0,
+                "{name} {}",
+                kernel.method()
+            );
+        }
+    }
+}
