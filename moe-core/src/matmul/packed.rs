@@ -117,6 +117,11 @@ impl<'m> PackedMatrix<'m> {
         Ok(self)
     }
 
+    /// See [`Profile::precede`]. Both must have been surveyed.
+    pub(crate) fn precede(&mut self, next: &Self) {
+        self.profile.precede(&next.profile);
+    }
+
     /// Outputs and inputs.
     pub fn shape(&self) -> [usize; 2] {
         [self.form.outputs, self.form.inputs]

@@ -36,6 +36,10 @@ impl<'m> ExpertSet<'m> {
             matrices.extend([(up, Position::Inner), (down, Position::Last)]);
         }
         survey_all(&plan.options.threads, &mut matrices)?;
+        for Slice { gate, up, down } in experts.iter_mut().flatten() {
+            gate.iter_mut().for_each(|gate| gate.precede(down));
+            up.precede(down);
+        }
         let matrices = experts.iter().flatten().flat_map(Slice::matrices);
         report_odd_panels(format_args!("layer {}", plan.config.layer), matrices);
         Ok(Self {

@@ -10,11 +10,9 @@ const PRECISIONS: [Precision; 2] = [Precision::Accurate, Precision::Fast];
 fn rounds_here(test: &str) -> bool {
     let rounds = Isa::Auto.resolve().unwrap() != Isa::Portable;
     if !rounds {
-        writeln!(
-            std::io::stderr(),
-            "SKIPPED {test}: the portable kernels round nothing"
-        )
-        .unwrap();
+        // The harness would swallow what `eprintln!` prints.
+        let note = format!("SKIPPED {test}: the portable kernels round nothing\n");
+        std::io::stderr().write_all(note.as_bytes()).unwrap();
     }
     rounds
 }
@@ -79,6 +77,18 @@ fn a_gate_and_an_up_that_are_both_rounded_to_zero_do_not_pass_for_exact() {
 fn ties_that_round_up_count_in_full_against_an_offset() {
     let hard = Hard::new([3, 4096, 32], 1, &[Twist::Offset(8.0)]);
     for form in [("mxfp4", 32), ("k2", 32), ("int8", 64)] {
+        let fixture = hard.in_form(form);
+        for kernel in kernels_of(form) {
+            check(&fixture, &hard.tokens, forcing(kernel)).unwrap();
+        }
+    }
+}
+
+#[test]
+fn errors_that_all_units_share_count_in_full_where_down_adds_them_up() {
+    let form = ("mxfp4", 32);
+    for seed in 0..16 {
+        let hard = Hard::new([3, 2048, 64], seed, &[Twist::Aligned(200.0)]);
         let fixture = hard.in_form(form);
         for kernel in kernels_of(form) {
             check(&fixture, &hard.tokens, forcing(kernel)).unwrap();

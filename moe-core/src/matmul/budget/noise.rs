@@ -115,13 +115,15 @@ impl MeasureNoise<'_> {
             }
             Method::Bf16 | Method::AmxBf16 => self.of_bf16(s, &head, record),
         };
+        let shared = self.profile.weight_of_shared_errors;
+        // A bias is the same in every weight, so it meets the sum of the values.
+        let of_bias = head.i16_sum * self.table.i16_bias / OF_I16_WEIGHTS;
         Noise {
             per_row_norm: rounding
-                + head.drift * self.profile.lean
+                + head.drift * self.profile.lean * shared
                 + head.peak * UNDERFLOW
                 + LEAST_NOISE,
-            // A bias is the same in every weight, so it meets the sum of the values.
-            per_i16_error: head.i16_norm + head.i16_sum * self.table.i16_bias / OF_I16_WEIGHTS,
+            per_i16_error: head.i16_norm + of_bias * shared,
             // However the dropped weights lie, none meets more than the peak.
             per_dropped: head.peak,
             per_output: head.shrinkage,

@@ -43,11 +43,24 @@ pub struct Profile {
     /// The mean of a row's weights over its norm, in the columns that count. It is about zero
     /// unless they lean to one sign.
     pub(super) lean: f32,
+    /// How far an equal change in all inputs moves the outputs, over what independent changes would.
+    /// It is about 1 unless the weights lean.
+    pub(super) pooling: f32,
+    /// How many times more an error counts if all rows have it. See [`Self::precede`].
+    pub(super) weight_of_shared_errors: f32,
     /// One over the number of equal rows that would spread an error as evenly as these do.
     pub(super) concentration: f64,
 }
 
 impl Profile {
+    /// Notes the matrix that the outputs go on to. If its weights lean, it adds up the errors that
+    /// the outputs share.
+    pub fn precede(&mut self, next: &Self) {
+        // By chance, even weights that do not lean pool a little more than 1.
+        const BY_CHANCE: f32 = 0.5;
+        self.weight_of_shared_errors = (next.pooling - BY_CHANCE).max(1.0);
+    }
+
     /// The rows of some strips of an [inner](Position::Inner) matrix.
     #[inline]
     pub fn rows(&self, strips: &Range<usize>) -> Rows<'_> {

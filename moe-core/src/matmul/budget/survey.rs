@@ -160,9 +160,12 @@ impl Sums {
         let mut steps: Vec<f32> = columns.chunks(STEP).map(size_of_step).collect();
         steps.resize(steps.len().next_multiple_of(LANES), 0.0);
 
+        let pooling = (self.row_sums / total).sqrt();
         let mut profile = Profile {
             position,
-            lean: ((self.row_sums / total).sqrt() / self.columns_that_count(total)) as f32,
+            lean: (pooling / self.columns_that_count(total)) as f32,
+            pooling: pooling as f32,
+            weight_of_shared_errors: 1.0,
             all_steps: steps.iter().map(|step| step * step).sum::<f32>().sqrt(),
             steps,
             ..Profile::default()
