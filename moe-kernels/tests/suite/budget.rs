@@ -75,7 +75,7 @@ fn a_gate_and_an_up_that_are_both_rounded_to_zero_do_not_pass_for_exact() {
 
 #[test]
 fn ties_that_round_up_count_in_full_against_an_offset() {
-    let hard = Hard::new([3, 4096, 32], 1, &[Twist::Offset(8.0)]);
+    let hard = Hard::new([3, 4096, 64], 1, &[Twist::Offset(8.0)]);
     for form in [("mxfp4", 32), ("k2", 32), ("int8", 64)] {
         let fixture = hard.in_form(form);
         for kernel in kernels_of(form) {

@@ -115,15 +115,14 @@ impl MeasureNoise<'_> {
             }
             Method::Bf16 | Method::AmxBf16 => self.of_bf16(s, &head, record),
         };
-        let shared = self.profile.weight_of_shared_errors;
-        // A bias is the same in every weight, so it meets the sum of the values.
+        // A bias is the same in every weight, so it meets the sum of the values, in every row alike.
         let of_bias = head.i16_sum * self.table.i16_bias / OF_I16_WEIGHTS;
         Noise {
             per_row_norm: rounding
-                + head.drift * self.profile.lean * shared
+                + head.drift * self.profile.lean
                 + head.peak * UNDERFLOW
                 + LEAST_NOISE,
-            per_i16_error: head.i16_norm + of_bias * shared,
+            per_i16_error: head.i16_norm + of_bias * self.profile.weight_of_shared_errors,
             // However the dropped weights lie, none meets more than the peak.
             per_dropped: head.peak,
             per_output: head.shrinkage,
