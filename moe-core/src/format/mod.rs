@@ -16,8 +16,10 @@ mod view;
 
 pub use blocks::BlockFormat;
 pub(crate) use cursor::Cursor;
+#[cfg(x86_kernels)]
+pub(crate) use decoder::kept_values;
 pub use decoder::{Block, ByteFormat, Format, Group, Step, WHOLE_BLOCK};
-pub(crate) use decoder::{group_columns, kept_values, starts_group, unshifted, weights};
+pub(crate) use decoder::{group_columns, starts_group, unshifted, weights};
 pub(crate) use grouped::Loss;
 pub use grouped::{
     Code, Grouped, GroupedMatrix, IntegerCode, Quantizer, Zeros, bare_nibbles, nibbles,
