@@ -137,12 +137,10 @@ impl Code for E4m3 {
         let magnitude = s.and(at_top, s.splat_bits(0x7f00_0000));
         // The exponents of f32 have a bias that is 120 larger.
         let normal = s.add_i32(s.shr(magnitude, 4), s.splat_bits(120 << 23));
-        // A code below 8 counts in steps of 2^-9, and here it is 2^24 times as large.
-        let tiny = s.mul(
-            s.float_from_i32(magnitude),
-            s.splat(1.0 / (1u64 << 33) as f32),
-        );
-        let size = s.select_greater_i32(magnitude, s.splat_bits(7 << 24), normal, tiny);
+        // That gave a code below 8 a leading 1 that it lacks, and half its step. Both are undone
+        // here. Any other code only grows by it, so the smaller is right.
+        let tiny = s.mul_add(normal, s.splat(2.0), s.splat(-Self::DROPPED_BELOW));
+        let size = s.min(normal, tiny);
         s.or(size, s.and(at_top, s.splat_bits(1 << 31)))
     }
 }
