@@ -40,7 +40,7 @@ pub fn info(out: &mut impl Write) -> Result<()> {
     for table in subjects().into_iter().flat_map(|subject| subject.tables) {
         let mut previous = Vec::new();
         for precision in [Precision::Accurate, Precision::Fast] {
-            let switches = Selection::new(table, isa, precision, None)?.switches();
+            let switches = Selection::new(table, true, isa, precision, None)?.switches();
             let text: Vec<_> = switches
                 .iter()
                 .map(|(from, method, target)| format!("{from}: {method} ({target})"))

@@ -11,6 +11,9 @@ mod sync {
     pub use loom::sync::atomic::{AtomicPtr, AtomicU64};
     pub use loom::sync::{Condvar, Mutex};
 
+    /// Two workers then share a group on one node, and have one each on two.
+    pub const GROUP_SEATS: usize = 2;
+
     pub fn poll(done: impl Fn() -> bool) -> bool {
         let is_done = done();
         if !is_done {
@@ -56,11 +59,11 @@ impl Unlocked {
 }
 
 /// Runs `caller` beside some workers, and then stops them.
-fn model(workers: usize, preemptions: usize, caller: fn(&Arc<Protocol>)) {
+fn model(workers: usize, nodes: usize, preemptions: usize, caller: fn(&Arc<Protocol>)) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(preemptions);
     builder.check(move || {
-        let protocol = Arc::new(Protocol::default());
+        let protocol = Arc::new(Protocol::new(1 + workers, nodes));
         let start = |worker| {
             let protocol = protocol.clone();
             thread::spawn(move || protocol.serve(worker))
@@ -75,41 +78,54 @@ fn model(workers: usize, preemptions: usize, caller: fn(&Arc<Protocol>)) {
 }
 
 /// A broadcast whose workers each write memory that the caller writes before and after it.
-fn broadcast_with_frame(protocol: &Protocol) {
+fn broadcast_with_frame(protocol: &Protocol, workers: usize) {
     let frame = [(); 3].map(|()| Unlocked::new());
     let calls = [(); 3].map(|()| AtomicUsize::new(0));
     frame.iter().for_each(Unlocked::write);
-    protocol.broadcast(&|worker| {
+    protocol.broadcast(workers, &|worker| {
         frame[worker].write();
         calls[worker].fetch_add(1, Relaxed);
     });
     frame.iter().for_each(Unlocked::write);
     let calls = calls.map(|count| count.load(Relaxed));
     assert!(calls[0] == 1 && calls[1] <= 1 && calls[2] <= 1);
+    assert!(calls[workers..].iter().all(|&count| count == 0));
 }
 
 #[test]
 fn a_worker_runs_at_most_once_and_only_within_a_broadcast() {
-    model(1, 4, |protocol| {
-        (0..2).for_each(|_| broadcast_with_frame(protocol))
+    model(1, 1, 4, |protocol| {
+        (0..2).for_each(|_| broadcast_with_frame(protocol, 2))
     });
-    model(2, 1, |protocol| broadcast_with_frame(protocol));
+    for nodes in [1, 2] {
+        model(2, nodes, 1, |protocol| broadcast_with_frame(protocol, 3));
+    }
+}
+
+#[test]
+fn a_worker_that_is_not_invited_stays_out() {
+    model(2, 1, 1, |protocol| broadcast_with_frame(protocol, 2));
+}
+
+/// A broadcast whose caller cannot end its share until the last of the workers has come.
+fn broadcast_that_waits(protocol: &Protocol, workers: usize) {
+    let (arrive, arrival) = loom::sync::mpsc::channel();
+    let arrive = std::sync::Mutex::new(Some(arrive));
+    let arrival = std::sync::Mutex::new(Some(arrival));
+    protocol.broadcast(workers, &|worker| match worker {
+        0 => take(&arrival).recv().unwrap(),
+        _ if worker + 1 == workers => take(&arrive).send(()).unwrap(),
+        _ => {}
+    });
 }
 
 #[test]
 fn no_wake_up_is_lost() {
-    model(1, 4, |protocol| {
-        for _ in 0..2 {
-            // The caller's share cannot end until the worker has come.
-            let (arrive, arrival) = loom::sync::mpsc::channel();
-            let arrive = std::sync::Mutex::new(Some(arrive));
-            let arrival = std::sync::Mutex::new(Some(arrival));
-            protocol.broadcast(&|worker| match worker {
-                0 => take(&arrival).recv().unwrap(),
-                _ => take(&arrive).send(()).unwrap(),
-            });
-        }
+    model(1, 1, 4, |protocol| {
+        (0..2).for_each(|_| broadcast_that_waits(protocol, 2))
     });
+    // The first worker has to wake the second.
+    model(2, 1, 2, |protocol| broadcast_that_waits(protocol, 3));
 }
 
 fn take<T>(slot: &std::sync::Mutex<Option<T>>) -> T {
@@ -118,12 +134,12 @@ fn take<T>(slot: &std::sync::Mutex<Option<T>>) -> T {
 
 #[test]
 fn two_callers_take_turns() {
-    model(1, 2, |protocol| {
+    model(1, 1, 2, |protocol| {
         let shared = Arc::new(Unlocked::new());
         let call = {
             let protocol = protocol.clone();
             move || {
-                protocol.broadcast(&|worker| {
+                protocol.broadcast(2, &|worker| {
                     if worker == 0 {
                         shared.write()
                     }

@@ -197,11 +197,9 @@ impl<'a> CheckedLayer<'a> {
     pub fn scratch_bytes(&self, tokens: usize) -> usize {
         let chunk = self.routing.chunk(tokens);
         // The router's product and the experts take turns at one scratch.
-        let of_products = self
-            .experts
-            .scratch_bytes(chunk)
-            .max(self.routing.logits.scratch_bytes(chunk));
-        of_products + self.routing.result_bytes(tokens)
+        let of_router = self.routing.logits.scratch_size(chunk);
+        let of_products = self.experts.scratch_size(chunk).or(of_router);
+        of_products.bytes() + self.routing.result_bytes(tokens)
     }
 
     /// See [`Checked::load`].

@@ -5,11 +5,13 @@ use moe_core::{
     Batch, Error, Linear, LinearConfig, Options, Projection, Result, Tensor, Workspace, bf16,
 };
 use moe_router::Router;
+use std::ops::Range;
+use std::sync::OnceLock;
 
 /// Tokens are routed in chunks whose results take at most about this many bytes.
 const CHUNK_BYTES: usize = 16 << 20;
-/// Tokens in one task of top-k.
-const TASK_TOKENS: usize = 64;
+/// Fewer tokens are routed sooner than another worker can join.
+const TASK_TOKENS: usize = 16;
 
 pub(crate) struct Routing {
     pub logits: Linear,
@@ -115,15 +117,23 @@ impl Routing {
                 ids.copy_from_slice(&table[token as usize * self.top_k..][..self.top_k]);
             }
         }
-        let pairs = TASK_TOKENS * self.top_k;
-        let choices = ids.chunks_mut(pairs).zip(weights.chunks_mut(pairs));
-        let tasks = logits.chunks(TASK_TOKENS * experts).zip(choices);
-        self.logits
-            .threads()
-            .each(tasks, |(logits, (ids, weights))| match self.table {
+        let failure = OnceLock::new();
+        let choose = |run: Range<usize>, [ids, weights]: [&mut [i32]; 2]| {
+            let logits = &logits[run.start * experts..run.end * experts];
+            let weights = bytemuck::cast_slice_mut(weights);
+            let outcome = match self.table {
                 Some(_) => self.router.weigh(logits, ids, weights),
                 None => self.router.route(logits, ids, weights),
-            })?;
+            };
+            if let Err(error) = outcome {
+                failure.get_or_init(|| error);
+            }
+        };
+        let choices = [&mut *ids, bytemuck::cast_slice_mut(weights)];
+        workspace.each_run(self.logits.threads(), tokens, TASK_TOKENS, choices, choose)?;
+        if let Some(error) = failure.into_inner() {
+            return Err(error);
+        }
 
         let batch = Batch::erased(hidden, ids, weights);
         let Some(gate) = &self.shared_gate else {

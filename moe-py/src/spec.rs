@@ -23,6 +23,7 @@ impl Options {
         parts: Option<usize>,
         cache: Option<PathBuf>,
         quantize: Option<&str>,
+        scratch_budget: Option<usize>,
     ) -> PyResult<Self> {
         let mut options = moe_kernels::Options::new()
             .threads(threads.0.clone())
@@ -30,6 +31,9 @@ impl Options {
             .isa(isa.parse().raise()?);
         if let Some(parts) = parts {
             options = options.parts(parts);
+        }
+        if let Some(bytes) = scratch_budget {
+            options = options.scratch_budget(bytes);
         }
         if let Some(folder) = cache {
             options = options.cache(folder);

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use crate::work::detached;
-use moe_kernels::internal::{Executor, Machine, Work};
+use moe_kernels::internal::{Executor, Machine, Work, fork_generation};
 use pyo3::prelude::*;
 use std::ffi::{c_int, c_uint, c_void};
 
@@ -12,13 +12,19 @@ pub struct Threads(pub moe_kernels::Threads);
 #[pymethods]
 impl Threads {
     #[new]
-    fn new(py: Python, count: Option<usize>, nodes: Option<Vec<usize>>) -> PyResult<Self> {
+    fn new(
+        py: Python,
+        count: Option<usize>,
+        nodes: Option<Vec<usize>>,
+        is_pinned: bool,
+    ) -> PyResult<Self> {
         let start = || {
             let machine = match nodes {
                 Some(nodes) => Machine::host().with_nodes(&nodes)?.into(),
                 None => Machine::host(),
             };
             match count {
+                _ if is_pinned => moe_kernels::Threads::pinned_on(machine, count),
                 Some(count) => moe_kernels::Threads::on(machine, count),
                 None => Ok(moe_kernels::Threads::default()),
             }
@@ -34,7 +40,7 @@ impl Threads {
             unsafe { std::mem::transmute::<[std::num::NonZeroUsize; 3], Functions>(addresses) };
         Self(moe_kernels::Threads::lent(Team {
             functions,
-            process: (!is_forked()).then(std::process::id),
+            generation: (!is_forked()).then(fork_generation),
         }))
     }
 }
@@ -64,8 +70,8 @@ struct Functions {
 /// With one team for both libraries, neither's idle threads spin against the other's work.
 struct Team {
     functions: Functions,
-    /// The process in which OpenMP works, if there is one.
-    process: Option<u32>,
+    /// That of the process in which OpenMP works, if there is one.
+    generation: Option<u32>,
 }
 
 // SAFETY: a parallel region numbers its threads from 0, gives each one call, and ends with a
@@ -82,7 +88,7 @@ unsafe impl Executor for Team {
             work((team.functions.number)() as usize)
         }
         // GNU OpenMP hangs in a forked child.
-        if self.process != Some(std::process::id()) {
+        if self.generation != Some(fork_generation()) {
             return moe_kernels::Threads::default()
                 .executor()
                 .broadcast(workers, work);

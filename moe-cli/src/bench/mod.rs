@@ -197,7 +197,7 @@ impl Bench {
 
     fn switches(&self, out: &mut impl Write, subject: &Subject, stack: &mut Stack) -> Result<()> {
         let (isa, precision) = (self.compute.isa.resolve()?, self.compute.precision);
-        let switches = Selection::new(subject.tables[0], isa, precision, None)?.switches();
+        let switches = Selection::new(subject.tables[0], true, isa, precision, None)?.switches();
         if switches.len() == 1 {
             writeln!(
                 out,

@@ -14,6 +14,8 @@ pub const LAYERS: usize = 1 << 12;
 pub const PARTS: usize = 64;
 /// Threads in a pool.
 pub const THREADS: usize = 1 << 11;
+/// Bytes in a budget for scratch.
+pub const SCRATCH_BYTES: usize = 1 << 40;
 /// Shards that an index names.
 pub const SHARDS: usize = 1 << 14;
 /// Different quantization schemes in one config.

@@ -11,7 +11,7 @@ pub struct Cursor {
     header: *const u8,
     pub codes: *const u8,
     /// In the block, this one included.
-    steps_left: usize,
+    pub steps_left: usize,
 }
 
 impl Cursor {
@@ -21,9 +21,12 @@ impl Cursor {
         Self::at_block(layout, panel.wrapping_add(GAINS_BYTES))
     }
 
-    /// Where [`Self::advance`] leads to the first step of `panel`.
+    /// Where [`Self::advance`] leads to a step of `panel`.
     #[inline(always)]
-    pub fn before(layout: &Layout, panel: *const u8) -> Self {
+    pub fn before(layout: &Layout, panel: *const u8, step: usize) -> Self {
+        if step > 0 {
+            return Self::new(layout, panel, step - 1);
+        }
         Self {
             header: panel,
             codes: panel
@@ -36,6 +39,9 @@ impl Cursor {
     /// Any step of `panel`.
     #[inline(always)]
     pub fn new(layout: &Layout, panel: *const u8, step: usize) -> Self {
+        if step == 0 {
+            return Self::start(layout, panel);
+        }
         let block = layout.block_at(step / layout.block_steps);
         let first = Self::at_block(layout, panel.wrapping_add(block.start));
         let index = step % layout.block_steps;

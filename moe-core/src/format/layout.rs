@@ -108,6 +108,20 @@ impl Layout {
         block * self.block_steps..self.steps.min((block + 1) * self.block_steps)
     }
 
+    /// The place in a panel of some steps, with the gains and the headers that lie among them.
+    #[inline(always)]
+    pub(crate) fn bytes_of(&self, steps: &Range<usize>) -> Range<usize> {
+        let edge = |step: usize| match step {
+            0 => 0,
+            _ if step == self.steps => self.panel_bytes,
+            _ => {
+                let headers = step.div_ceil(self.block_steps);
+                GAINS_BYTES + headers * self.header_bytes + step * self.step_bytes
+            }
+        };
+        edge(steps.start)..edge(steps.end)
+    }
+
     /// The place in a panel of a block: its header, then its steps.
     #[inline(always)]
     pub fn block_at(&self, block: usize) -> Range<usize> {

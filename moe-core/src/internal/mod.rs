@@ -5,11 +5,13 @@
 pub mod selftest;
 
 pub use crate::base::{Escaped, FloatSlice, FloatSliceMut, Size, choose, limits, within};
-pub use crate::matmul::{Forced, Kernel, KernelChoice, MatrixPlan, PackedMatrix, Selection};
+pub use crate::matmul::{
+    Forced, Kernel, KernelChoice, MatrixPlan, PackedMatrix, ScratchSize, Selection,
+};
 pub use crate::moe::{Assembly, ExpertSet, Place};
 pub use crate::simd::{Method, Routine, Target, dispatch, math, widen};
 pub use crate::sys::{
-    Buffer, Executor, Machine, Work, interruptible, leave_openmp_binding, reserve,
+    Buffer, Executor, Machine, Work, fork_generation, interruptible, leave_openmp_binding, reserve,
     with_default_float_mode,
 };
 pub use crate::tensor::{CONFIG, INDEX, Prefix, SINGLE, Shard};

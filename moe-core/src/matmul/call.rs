@@ -5,34 +5,23 @@ use super::encoding::{Encoding, Head};
 use super::{Kernel, KernelTable, odd_panels};
 use crate::format::{Layout, STRIP};
 use crate::simd::{Isa, Method};
+use std::ops::Range;
 
 /// The most tokens in a call.
-pub const MOST_TOKENS: usize = 96;
-/// The most values that a call writes, with its tokens rounded up to a multiple of 32.
-pub const MOST_OUTPUTS: usize = 8 * STRIP * MOST_TOKENS;
+pub const MOST_TOKENS: usize = 384;
 /// Bytes of a call's scratch.
-pub const SCRATCH_BYTES: usize = 352 << 10;
-/// Tasks are made small enough for each worker to have about this many, so that all end together.
-const TASKS_PER_WORKER: usize = 6;
-
-/// The most strips in a call with this many tokens.
-fn most_strips(tokens: usize) -> usize {
-    MOST_OUTPUTS / STRIP / tokens.max(1).next_multiple_of(32)
-}
-
-/// The strips in each task of a phase that multiplies `strips` in all, by up to `tokens` at a time.
-pub fn strips_per_task(strips: usize, tokens: usize, workers: usize) -> usize {
-    (strips / (TASKS_PER_WORKER * workers)).clamp(1, most_strips(tokens))
-}
+pub const SCRATCH_BYTES: usize = 128 << 10;
 
 /// One call of a kernel. It is *checked* once [`Runnable::run`] has passed it.
 pub(super) struct Call<'a> {
     pub layout: &'a Layout,
     /// Whole strips.
     pub weights: &'a [u8],
+    /// Those that are multiplied. They start at an even step, and end at one or with the rows.
+    pub steps: Range<usize>,
     /// The weights that this thread is likely to read next. They are only prefetched.
     pub next: *const u8,
-    /// One record for each token, in the kernel's encoding.
+    /// One record for each token, in the kernel's encoding. For tiles they are evenly spaced.
     pub records: &'a [&'a [u8]],
     /// `[token][row]`. The kernel overwrites all of it.
     pub out: &'a mut [f32],
@@ -46,24 +35,37 @@ impl Call<'_> {
         self.weights.len() / self.layout.strip_bytes()
     }
 
-    /// The panel that follows `index`, for a kernel that walks the first `count`.
+    /// The start of a panel.
     #[inline(always)]
-    pub fn panel_after(&self, index: usize, count: usize) -> *const u8 {
+    pub fn panel(&self, index: usize) -> *const u8 {
+        let offset = index * self.layout.panel_bytes;
+        self.weights.as_ptr().wrapping_add(offset)
+    }
+
+    /// Where reading goes on after the panel at `index`, for a kernel that walks the first `count`
+    /// and starts `offset` bytes into each.
+    #[inline(always)]
+    pub fn read_after(&self, index: usize, count: usize, offset: usize) -> *const u8 {
         if index + 1 < count {
-            self.panel(index + 1)
+            self.panel(index + 1).wrapping_add(offset)
         } else {
             self.next
         }
     }
 
-    /// The start of a panel. Past the last one come those of `next`.
+    /// Bytes from one record to the next, where they are evenly spaced.
     #[inline(always)]
-    pub fn panel(&self, index: usize) -> *const u8 {
-        let offset = index * self.layout.panel_bytes;
-        match offset.checked_sub(self.weights.len()) {
-            Some(beyond) => self.next.wrapping_add(beyond),
-            None => self.weights.as_ptr().wrapping_add(offset),
+    pub fn record_pitch(&self) -> usize {
+        match self.records {
+            [first, second, ..] => second.as_ptr().addr().wrapping_sub(first.as_ptr().addr()),
+            _ => 0,
         }
+    }
+
+    fn is_evenly_spaced(&self) -> bool {
+        let pitch = self.record_pitch();
+        let follows = |pair: &[&[u8]]| pair[0].as_ptr().wrapping_add(pitch) == pair[1].as_ptr();
+        self.records.windows(2).all(follows)
     }
 }
 
@@ -98,16 +100,37 @@ impl Runnable {
         self.kernel.encoding
     }
 
+    /// Sets the tiles up for calls with this many tokens, if the kernel uses any, for as long as the
+    /// result lives. Such calls then leave them as they are.
+    pub(super) fn hold_tiles(&self, layout: &Layout, tokens: usize) -> Option<impl Sized + use<>> {
+        #[cfg(x86_kernels)]
+        return super::kernels::amx::hold_tiles(
+            self.kernel.method,
+            self.table.has_long_groups(layout),
+            tokens,
+        );
+        #[cfg(not(x86_kernels))]
+        {
+            let _ = (layout, tokens);
+            None::<()>
+        }
+    }
+
     /// `odd_panels` are counted from the first of the call.
     pub(super) fn run(&self, mut call: Call, odd_panels: impl Iterator<Item = usize>) {
         let layout = call.layout;
         let strips = call.strips();
         let tokens = call.records.len();
-        let record_bytes = self.encoding().record_bytes(layout.steps);
-        assert!((self.table.reads)(layout) && layout.steps > 0);
-        assert!(call.weights.len() == strips * layout.strip_bytes());
+        let steps = &call.steps;
+        let has_residuals = |record: &&[u8]| Head::of(record).has_residuals != 0;
+        let is_bf16 = !call.records.iter().any(has_residuals);
+        let record_bytes = self.encoding().record_bytes_of(layout.steps, is_bf16);
+        assert!((self.table.reads)(layout) && !steps.is_empty() && steps.start.is_multiple_of(2));
+        assert!(
+            steps.end == layout.steps || (steps.end < layout.steps && steps.end.is_multiple_of(2))
+        );
+        assert!(strips > 0 && call.weights.len() == strips * layout.strip_bytes());
         assert!((1..=MOST_TOKENS).contains(&tokens));
-        assert!((1..=most_strips(tokens)).contains(&strips));
         assert!(call.out.len() == tokens * strips * STRIP);
         assert!(call.scratch.len() >= SCRATCH_BYTES);
         assert!(
@@ -115,6 +138,7 @@ impl Runnable {
                 .iter()
                 .all(|record| record.len() >= record_bytes)
         );
+        assert!(!self.kernel.method.uses_tiles() || call.is_evenly_spaced());
         // SAFETY: `all` has found that the CPU has the target, and the lines above check the call.
         unsafe { (self.kernel.entry)(&mut call) };
         if self.kernel.method != Method::F32 {

@@ -128,6 +128,7 @@ impl Routine for Encode<'_> {
             Encoding::I8 => to.bytes::<S, 1, 2>(s),
             Encoding::I8x2 => to.bytes::<S, 2, 2>(s),
             Encoding::I8By16 => to.bytes::<S, 1, 1>(s),
+            Encoding::I8By64 => to.bytes::<S, 1, 4>(s),
             Encoding::I8x2By16 => to.bytes::<S, 2, 1>(s),
         }
         front[..size_of::<Head>()].copy_from_slice(bytemuck::bytes_of(&head));
@@ -279,19 +280,24 @@ impl Writer<'_> {
             _ => (UPPER_BYTE_PEAK << UPPER_BYTE_SHIFT) as f32,
         };
         let columns = VECTORS * LANES;
-        let groups = self.values.as_chunks::<VECTORS>().0;
-        let places = self
-            .body
-            .chunks_exact_mut(BYTES * columns + GROUP_TAIL_BYTES);
+        // Tiles take the scale from the list of steps, and need no sum. Their last group may be short.
+        let is_for_tiles = columns > STEP;
+        let tail_bytes = if is_for_tiles { 0 } else { GROUP_TAIL_BYTES };
+        let groups = self.values.chunks(VECTORS);
+        let places = self.body.chunks_mut(BYTES * columns + tail_bytes);
         let mut drift = Drift::new(s);
         // The sum of the magnitudes, and what rounding has taken off them.
         let mut sizes = s.zero();
         let mut lost = s.zero();
         self.step_scales.fill(0.0);
-        for (group_index, (group, to)) in groups.iter().zip(places).enumerate() {
+        for (group_index, (group, to)) in groups.zip(places).enumerate() {
+            let is_past_end = |index: usize| is_for_tiles && index >= group.len();
             let mut scaled = [s.zero(); VECTORS];
             let mut peak = s.zero();
             for index in 0..VECTORS {
+                if is_past_end(index) {
+                    break;
+                }
                 scaled[index] = s.mul(s.load(&group[index]), s.splat(self.unit));
                 let size = s.abs(scaled[index]);
                 peak = if index == 0 {
@@ -304,6 +310,9 @@ impl Writer<'_> {
             let scale = peak * (1.0 / limit);
             let mut sum = s.zero();
             for index in 0..VECTORS {
+                if is_past_end(index) {
+                    break;
+                }
                 let mut whole = s.i32_from_float(s.mul(scaled[index], s.splat(limit / peak)));
                 sum = s.add_i32(sum, whole);
                 let rounded = s.float_from_i32(whole);
@@ -323,9 +332,14 @@ impl Writer<'_> {
                 }
                 to[index * LANES..][..LANES].copy_from_slice(&s.narrow_u8(whole));
             }
+            let first_step = group_index * columns / STEP;
+            if is_for_tiles {
+                self.step_scales[first_step..][..group.len() * LANES / STEP].fill(scale);
+                continue;
+            }
             let tail = [scale, scale * s.total(s.float_from_i32(sum))];
             to[BYTES * columns..].copy_from_slice(bytemuck::bytes_of(&tail));
-            let of_step = &mut self.step_scales[group_index * columns / STEP];
+            let of_step = &mut self.step_scales[first_step];
             *of_step = if columns == STEP {
                 scale
             } else {

@@ -45,6 +45,8 @@ pub enum Encoding {
     I8By16,
     /// [`Self::I8x2`] for each 16 columns.
     I8x2By16,
+    /// A byte for each column, as rows of tiles. Each two steps share a scale.
+    I8By64,
     /// bf16 for all columns, then the residuals of that rounding, also as bf16.
     Bf16,
 }
@@ -88,7 +90,7 @@ pub(super) struct Outlier {
 }
 
 impl Encoding {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::F32,
         Self::Prescaled,
         Self::I16,
@@ -96,6 +98,7 @@ impl Encoding {
         Self::I8x2,
         Self::I8By16,
         Self::I8x2By16,
+        Self::I8By64,
         Self::Bf16,
     ];
 
@@ -110,8 +113,8 @@ impl Encoding {
     }
 
     /// Its flag in a set of encodings.
-    pub fn bit(self) -> u8 {
-        1 << self as u8
+    pub fn bit(self) -> u16 {
+        1 << self as u16
     }
 
     /// Bytes of values for each step.
@@ -119,6 +122,7 @@ impl Encoding {
         match self {
             Self::F32 | Self::Prescaled | Self::Bf16 => 4 * STEP,
             Self::I16 => 2 * STEP,
+            Self::I8By64 => STEP,
             Self::I8 => STEP + GROUP_TAIL_BYTES,
             Self::I8x2 => 2 * STEP + GROUP_TAIL_BYTES,
             Self::I8By16 => STEP + 2 * GROUP_TAIL_BYTES,
@@ -151,6 +155,23 @@ impl Encoding {
         Self::pitch(LINE + body_bytes + list_bytes)
     }
 
+    /// [`Self::record_bytes`], less the room for residuals if the token `is_bf16` and so has none.
+    pub fn record_bytes_of(self, steps: usize, is_bf16: bool) -> usize {
+        match self {
+            Self::Bf16 if is_bf16 => Self::pitch(LINE + steps * LINE),
+            _ => self.record_bytes(steps),
+        }
+    }
+
+    /// The start of a record that holds all of it, up to its last outlier.
+    pub fn in_use(self, record: &[u8], steps: usize, is_bf16: bool) -> &[u8] {
+        if !self.lists_outliers() {
+            return &record[..self.record_bytes_of(steps, is_bf16)];
+        }
+        let outliers = Head::of(record).outliers as usize;
+        &record[..self.outliers_at(steps) + outliers * size_of::<Outlier>()]
+    }
+
     /// Bytes that hold a record in any encoding.
     pub fn most_record_bytes(steps: usize) -> usize {
         let all = Self::ALL.map(|encoding| encoding.record_bytes(steps));
@@ -170,8 +191,13 @@ impl Encoding {
     }
 
     #[inline(always)]
+    fn outliers_at(self, steps: usize) -> usize {
+        LINE + steps * self.step_bytes() + self.step_scale_bytes(steps)
+    }
+
+    #[inline(always)]
     pub(super) fn outliers(self, record: &[u8], steps: usize) -> &[Outlier] {
-        let list = &record[LINE + steps * self.step_bytes() + self.step_scale_bytes(steps)..];
+        let list = &record[self.outliers_at(steps)..];
         let count = Head::of(record).outliers as usize;
         bytemuck::cast_slice(&list[..count * size_of::<Outlier>()])
     }
@@ -181,7 +207,11 @@ impl Encoding {
     pub(super) fn decode(self, record: &[u8], steps: usize, step: usize, to: &mut [f32; STEP]) {
         let head = Head::of(record);
         let body = &record[LINE..];
-        let bytes = &body[step * self.step_bytes()..][..self.step_bytes()];
+        let bytes = match self {
+            // Its planes lie apart, and the second may be absent.
+            Self::Bf16 => &[],
+            _ => &body[step * self.step_bytes()..][..self.step_bytes()],
+        };
         match self {
             Self::F32 => *to = bytemuck::pod_read_unaligned(bytes),
             Self::Prescaled => {
@@ -200,6 +230,12 @@ impl Encoding {
             Self::I8x2 => from_bytes::<2, 32>(bytes, to),
             Self::I8By16 => from_bytes::<1, 16>(bytes, to),
             Self::I8x2By16 => from_bytes::<2, 16>(bytes, to),
+            Self::I8By64 => {
+                let scale = self.step_scales(record, steps).as_flattened()[step];
+                for column in 0..STEP {
+                    to[column] = f32::from(bytes[column] as i8) * scale;
+                }
+            }
             Self::Bf16 => {
                 to.fill(0.0);
                 for plane in 0..1 + usize::from(head.has_residuals != 0) {

@@ -16,6 +16,7 @@ mod plan;
 mod product;
 mod row_gains;
 mod selection;
+mod sizing;
 mod source;
 mod table;
 mod workspace;
@@ -24,7 +25,7 @@ pub(crate) use budget::{
     Estimate, Noise, Position, Profile, Review, Rows, SecondPasses, StripErrors, add_square,
     survey_all, weighted_norm,
 };
-pub(crate) use call::{MOST_OUTPUTS, MOST_TOKENS, SCRATCH_BYTES, strips_per_task};
+pub(crate) use call::{MOST_TOKENS, SCRATCH_BYTES};
 pub(crate) use encode::{Encode, Staging, TOKENS_PER_ENCODING_TASK};
 pub(crate) use encoding::Encoding;
 pub(crate) use multiplier::{Multiplier, StripProduct};
@@ -32,9 +33,12 @@ pub use packed::PackedMatrix;
 pub(crate) use packed::{MatrixForm, Memory, report_odd_panels};
 pub(crate) use packing::{check_sources, pack_all};
 pub use plan::MatrixPlan;
+pub(crate) use product::ProductOptions;
 pub(crate) use selection::Tier;
 pub use selection::{Forced, KernelChoice, Selection};
+pub(crate) use sizing::{CallRoom, UNITS_PER_WORKER, strip_cost, worthwhile_strips};
 pub(crate) use source::CheckedSource;
 pub use source::{Backend, GroupedTables, QuantizeInto, Source};
 pub use table::{Kernel, KernelTable, TableBuilder};
-pub use workspace::Workspace;
+pub(crate) use workspace::DEFAULT_SCRATCH_BUDGET;
+pub use workspace::{ScratchSize, Workspace};

@@ -17,7 +17,9 @@ pub(crate) struct Multiplier<'a> {
 /// One call of a kernel.
 pub(crate) struct StripProduct<'a> {
     pub strips: Range<usize>,
-    /// In the kernel's encoding.
+    /// See [`Call::steps`].
+    pub steps: Range<usize>,
+    /// In the kernel's encoding, and evenly spaced for [tiles](Multiplier::uses_tiles).
     pub records: &'a [&'a [u8]],
     /// The weights that this thread is likely to read next.
     pub next: *const u8,
@@ -42,6 +44,21 @@ impl Multiplier<'_> {
         self.kernel.kernel().method != Method::F32
     }
 
+    pub fn uses_tiles(self) -> bool {
+        self.kernel.kernel().method.uses_tiles()
+    }
+
+    /// See [`Runnable::hold_tiles`].
+    pub fn hold_tiles(self, tokens: usize) -> Option<impl Sized + use<>> {
+        self.kernel.hold_tiles(&self.matrix.form.layout, tokens)
+    }
+
+    /// Where a product with these strips, from `step` on, starts to read.
+    pub fn first_read(self, strips: &Range<usize>, step: usize) -> *const u8 {
+        let offset = self.matrix.form.layout.bytes_of(&(step..step)).start;
+        self.matrix.strips(strips).as_ptr().wrapping_add(offset)
+    }
+
     /// Encodes a token, with its inputs in the matrix's order.
     pub fn encode(self, token: FloatSlice, staging: &mut Staging, record: &mut [u8]) {
         let form = &self.matrix.form;
@@ -61,6 +78,7 @@ impl Multiplier<'_> {
         let call = Call {
             layout: &self.matrix.form.layout,
             weights: self.matrix.strips(&product.strips),
+            steps: product.steps,
             next: product.next,
             records: product.records,
             out: product.out,

@@ -23,12 +23,13 @@ pub(super) fn multiply(
     let pitch = call.strips() * STRIP;
     let bytes = &call.weights[panel * layout.panel_bytes..][..layout.panel_bytes];
     let (_, room, _) = bytemuck::pod_align_to_mut(call.scratch);
-    for first in (0..layout.columns()).step_by(RUN) {
-        let weights = &mut room[..RUN.min(layout.columns() - first)];
+    let columns = call.steps.start * STEP..call.steps.end * STEP;
+    for first in columns.clone().step_by(RUN) {
+        let weights = &mut room[..RUN.min(columns.end - first)];
         (table.expand)(isa, layout, bytes, first / STEP, weights);
         for (record, out) in call.records.iter().zip(call.out.chunks_exact_mut(pitch)) {
             let out = &mut out.as_chunks_mut().0[panel];
-            if first == 0 {
+            if first == columns.start {
                 *out = [0.0; LANES];
             }
             let add_products = AddProducts {

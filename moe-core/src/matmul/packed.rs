@@ -156,7 +156,7 @@ impl<'m> PackedMatrix<'m> {
 
     /// The same weights, multiplied by other kernels.
     pub fn with_kernels(mut self, kernels: &mut KernelChoice) -> Result<Self> {
-        self.form.kernels = kernels.select(self.form.kernels.table())?;
+        self.form.kernels = kernels.select(self.form.kernels.table(), &self.form.layout)?;
         Ok(self)
     }
 

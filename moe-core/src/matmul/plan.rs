@@ -63,7 +63,7 @@ impl<'a> MatrixPlan<'a> {
             outputs,
             inputs: source.shape[1],
             layout,
-            kernels: kernels.select(table)?,
+            kernels: kernels.select(table, &layout)?,
             order: part.columns.order.clone(),
             columns: part.columns.clone(),
             bias: source.bias.as_ref().map(padded_bias),

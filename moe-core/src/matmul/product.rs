@@ -1,25 +1,38 @@
 //! One packed matrix times any number of tokens, on all threads.
 //!
 //! A batch is cut into chunks. Each is encoded in one phase, and multiplied in the next, where a
-//! task is a block of tokens by a run of strips. Blocks and kernels follow from the batch alone, so
-//! the bits are the same on any number of threads. Tokens that fail their review go round again.
+//! task is a block of tokens by a run of strips. The kernel follows from the chunk alone, so the
+//! bits are the same on any number of threads. Tokens that fail their review go round again.
 #![allow(unsafe_code)]
 
 use super::{
-    Encoding, Estimate, MOST_OUTPUTS, MOST_TOKENS, MatrixForm, Multiplier, PackedMatrix, Review,
-    SCRATCH_BYTES, Staging, StripProduct, TOKENS_PER_ENCODING_TASK, Tier, Workspace,
-    strips_per_task,
+    CallRoom, DEFAULT_SCRATCH_BUDGET, Encoding, Estimate, MOST_TOKENS, MatrixForm, Multiplier,
+    PackedMatrix, Review, SCRATCH_BYTES, ScratchSize, Staging, StripProduct,
+    TOKENS_PER_ENCODING_TASK, Tier, UNITS_PER_WORKER, Workspace, worthwhile_strips,
 };
 use crate::base::{Dtype, Error, FloatSlice, FloatSliceMut, Result, even_runs};
 use crate::format::STRIP;
 use crate::simd::{LINE, narrow};
-use crate::sys::{DisjointBytes, Queue, Threads, take};
+use crate::sys::{Claim, Crew, DisjointBytes, Segment, Task, TaskPlan, Threads, take};
 use std::ops::Range;
 
 /// A chunk's records take at most this, unless one token needs more.
 const CHUNK_BYTES: usize = 32 << 20;
 /// Longer chunks would save no barrier that matters.
-const MOST_CHUNK_TOKENS: usize = 16 * MOST_TOKENS;
+const MOST_CHUNK_TOKENS: usize = 1536;
+/// Each block of tokens reads the whole matrix. One of up to this size, such as a router's, stays
+/// in cache, so its blocks may be smaller.
+const CACHED_BYTES: usize = 4 << 20;
+const LEAST_BLOCK_TOKENS_IF_CACHED: usize = 8;
+const LEAST_BLOCK_TOKENS: usize = 64;
+
+/// How a layer's options bear on its products.
+#[derive(Clone, Copy)]
+pub(crate) struct ProductOptions {
+    /// Equal runs of rows lie on this many different NUMA nodes.
+    pub parts: usize,
+    pub scratch_budget: usize,
+}
 
 /// The sizes of a product's scratch.
 struct Scratch {
@@ -27,7 +40,10 @@ struct Scratch {
     chunk: usize,
     /// Room for a token in any encoding.
     record_bytes: usize,
+    segment_bytes: usize,
     staging_bytes: usize,
+    room: CallRoom,
+    workers: usize,
 }
 
 /// One worker's own scratch.
@@ -38,20 +54,19 @@ struct WorkerScratch<'a> {
 }
 
 impl Scratch {
-    const PRODUCT_BYTES: usize = MOST_OUTPUTS * size_of::<f32>();
-
-    fn new(form: &MatrixForm, tokens: usize) -> Self {
+    fn new(form: &MatrixForm, options: ProductOptions, tokens: usize, workers: usize) -> Self {
         let record_bytes = Encoding::most_record_bytes(form.layout.steps);
-        let most_tokens = (CHUNK_BYTES / record_bytes).clamp(1, MOST_CHUNK_TOKENS);
+        let most_tokens = CHUNK_BYTES.min(options.scratch_budget) / record_bytes;
+        let chunk = tokens.min(most_tokens.clamp(1, MOST_CHUNK_TOKENS));
+        let segments = options.parts * chunk.div_ceil(LEAST_BLOCK_TOKENS_IF_CACHED);
         Self {
-            chunk: tokens.min(most_tokens),
+            chunk,
             record_bytes,
+            segment_bytes: segments * size_of::<Segment>(),
             staging_bytes: Staging::bytes(form.layout.steps),
+            room: CallRoom::new(options.scratch_budget, workers),
+            workers,
         }
-    }
-
-    fn worker_bytes(&self) -> usize {
-        self.staging_bytes + Self::PRODUCT_BYTES + SCRATCH_BYTES
     }
 
     /// Of a byte for each token, which says whether it needs a pass.
@@ -64,86 +79,106 @@ impl Scratch {
         self.flag_bytes() * size_of::<u32>()
     }
 
-    fn bytes(&self, workers: usize) -> usize {
-        let of_tokens = self.flag_bytes() + self.list_bytes() + self.chunk * self.record_bytes;
-        match self.chunk {
-            0 => 0,
-            _ => of_tokens + workers * self.worker_bytes(),
+    fn size(&self) -> ScratchSize {
+        if self.chunk == 0 {
+            return ScratchSize::default();
+        }
+        let lists =
+            self.flag_bytes() + self.list_bytes() + self.segment_bytes.next_multiple_of(LINE);
+        ScratchSize {
+            shared: lists + self.chunk * self.record_bytes,
+            per_worker: self.staging_bytes + self.room.bytes() + SCRATCH_BYTES,
+            workers: self.workers,
         }
     }
 
     fn of_worker<'a>(&self, mut bytes: &'a mut [u8]) -> WorkerScratch<'a> {
         WorkerScratch {
             staging: Staging::new(take(&mut bytes, self.staging_bytes)),
-            products: take(&mut bytes, Self::PRODUCT_BYTES),
+            products: take(&mut bytes, self.room.bytes()),
             kernel: bytes,
         }
     }
 }
 
 impl MatrixForm {
-    /// Bytes of [`Workspace`] that a product with `tokens` needs on this many threads.
-    pub(crate) fn scratch_bytes(&self, tokens: usize, workers: usize) -> usize {
-        Scratch::new(self, tokens).bytes(workers)
+    /// The scratch that a product with `tokens` needs on this many threads.
+    pub(crate) fn scratch_size(
+        &self,
+        options: ProductOptions,
+        tokens: usize,
+        workers: usize,
+    ) -> ScratchSize {
+        Scratch::new(self, options, tokens, workers).size()
     }
 }
 
-/// The tasks of a chunk's second phase, in order of part, then of tokens, then of strips. So a
-/// worker stays in one part's memory, and keeps its tokens in cache while the weights stream past.
-struct Tasks {
+/// The tasks of a chunk's second phase. A segment is a block of tokens in one part, and its units
+/// are that part's strips. So a worker keeps its tokens in cache while the weights stream past.
+struct Blocks {
     tokens: usize,
-    token_blocks: usize,
+    count: usize,
     strips: usize,
-    strips_per_task: usize,
-    strip_runs: usize,
     parts: usize,
 }
 
-#[derive(Debug)]
-struct Task {
-    tokens: Range<usize>,
-    strips: Range<usize>,
-}
-
-impl Tasks {
-    fn new(tokens: usize, strips: usize, parts: usize, workers: usize) -> Self {
-        let token_blocks = tokens.div_ceil(MOST_TOKENS);
-        let strips_per_task = strips_per_task(
-            token_blocks * strips,
-            tokens.div_ceil(token_blocks),
-            workers,
-        );
+impl Blocks {
+    /// Blocks are as large as leaves enough units for `workers`.
+    fn new(
+        tokens: usize,
+        block_tokens: Range<usize>,
+        strips: usize,
+        parts: usize,
+        workers: usize,
+    ) -> Self {
+        let wanted = tokens * strips / (UNITS_PER_WORKER * workers);
         Self {
             tokens,
-            token_blocks,
+            count: tokens.div_ceil(wanted.max(block_tokens.start).min(block_tokens.end)),
             strips,
-            strips_per_task,
-            strip_runs: strips.div_ceil(strips_per_task),
             parts,
         }
     }
 
-    /// The most tokens in a block. It chooses the kernel for all of them.
+    /// The most tokens in a block.
     fn block_tokens(&self) -> usize {
-        self.tokens.div_ceil(self.token_blocks)
+        self.tokens.div_ceil(self.count)
     }
 
-    fn count(&self) -> usize {
-        self.token_blocks * self.strip_runs
+    fn strips_before(&self, part: usize) -> usize {
+        self.strips * part / self.parts
     }
 
-    fn get(&self, task: usize) -> Option<Task> {
-        let first_run = |part: usize| self.strip_runs * part / self.parts;
-        let part = (0..self.parts).find(|&part| task < self.token_blocks * first_run(part + 1))?;
-        let runs = first_run(part + 1) - first_run(part);
-        let within_part = task - self.token_blocks * first_run(part);
-        let block = within_part / runs;
-        let first_strip = (first_run(part) + within_part % runs) * self.strips_per_task;
-        let first_token = |block: usize| self.tokens * block / self.token_blocks;
-        Some(Task {
-            tokens: first_token(block)..first_token(block + 1),
-            strips: first_strip..self.strips.min(first_strip + self.strips_per_task),
-        })
+    fn plan<'a>(
+        &self,
+        least_units: usize,
+        most_units: usize,
+        room: &'a mut [Segment],
+    ) -> TaskPlan<'a> {
+        let segments = &mut room[..self.parts * self.count];
+        let mut end = 0;
+        for (index, segment) in segments.iter_mut().enumerate() {
+            let part = index / self.count;
+            end += self.strips_before(part + 1) - self.strips_before(part);
+            *segment = Segment {
+                end,
+                unit_cost: 1,
+                least_units,
+                most_units,
+                part,
+            };
+        }
+        TaskPlan::new(segments, self.parts)
+    }
+
+    fn tokens_of(&self, task: &Task) -> Range<usize> {
+        let block = task.segment % self.count;
+        self.tokens * block / self.count..self.tokens * (block + 1) / self.count
+    }
+
+    fn strips_of(&self, task: &Task) -> Range<usize> {
+        let first = self.strips_before(task.segment / self.count);
+        first + task.units.start..first + task.units.end
     }
 }
 
@@ -157,13 +192,16 @@ impl PackedMatrix<'_> {
         input: FloatSlice,
         output: FloatSliceMut,
     ) -> Result<()> {
-        self.multiply_in_parts(1, threads, workspace, input, output)
+        let options = ProductOptions {
+            parts: 1,
+            scratch_budget: DEFAULT_SCRATCH_BUDGET,
+        };
+        self.multiply_with(options, threads, workspace, input, output)
     }
 
-    /// The same, where equal runs of rows lie on `parts` different NUMA nodes.
-    pub(crate) fn multiply_in_parts(
+    pub(crate) fn multiply_with(
         &self,
-        parts: usize,
+        options: ProductOptions,
         threads: &Threads,
         workspace: &mut Workspace,
         input: FloatSlice,
@@ -179,17 +217,14 @@ impl PackedMatrix<'_> {
             let expected = format!("{outputs} values for each of {tokens} tokens");
             return Err(Error::mismatch("output", expected, output.count()));
         }
-        let workers = threads.count();
-        let scratch = Scratch::new(&self.form, tokens);
-        let (mut memory, queues) = workspace.lend(scratch.bytes(workers), workers)?;
+        let scratch = Scratch::new(&self.form, options, tokens, threads.count());
+        let (mut memory, mut crew) = workspace.lend(threads, scratch.size())?;
         let flags = take::<u8>(&mut memory, scratch.flag_bytes());
         let tiers = Tier::ladder(self.form.kernels.has_narrow_kernels());
         for tokens in even_runs(tokens, scratch.chunk.max(1)) {
             let mut chunk = Chunk {
                 matrix: self,
-                parts,
-                threads,
-                queues,
+                parts: options.parts,
                 scratch: &scratch,
                 memory,
                 input: input.slice(tokens.start * inputs..tokens.end * inputs),
@@ -199,7 +234,7 @@ impl PackedMatrix<'_> {
                 format_args!("dense layer of {outputs} by {inputs}"),
                 tiers,
                 &mut flags[..tokens.len()],
-                |tier, pending| chunk.pass(tier, pending),
+                |tier, pending| chunk.pass(&mut crew, tier, pending),
             )?;
         }
         Ok(())
@@ -210,8 +245,6 @@ impl PackedMatrix<'_> {
 struct Chunk<'a> {
     matrix: &'a PackedMatrix<'a>,
     parts: usize,
-    threads: &'a Threads,
-    queues: &'a [Queue],
     scratch: &'a Scratch,
     memory: &'a mut [u8],
     input: FloatSlice<'a>,
@@ -219,58 +252,79 @@ struct Chunk<'a> {
 }
 
 impl Chunk<'_> {
-    /// Multiplies the `pending` tokens on the kernel of a tier, and reviews them.
-    fn pass(&mut self, tier: Tier, pending: &mut [u8]) -> Result<()> {
+    /// Multiplies the `pending` tokens on the kernel of a tier. If that rounds it reviews them, and
+    /// says so.
+    fn pass(&mut self, crew: &mut Crew, tier: Tier, pending: &mut [u8]) -> Result<bool> {
         let Self {
-            matrix,
-            threads,
-            queues,
-            scratch,
-            ..
+            matrix, scratch, ..
         } = *self;
+        let form = &matrix.form;
         let mut memory = &mut self.memory[..];
         let tokens = list(pending, take(&mut memory, scratch.list_bytes()));
         let records = take::<u8>(&mut memory, scratch.chunk * scratch.record_bytes);
-        let tasks = Tasks::new(tokens.len(), matrix.form.strips(), self.parts, queues.len());
-        let multiplier = matrix.multiplier(tier, tasks.block_tokens());
+        let multiplier = matrix.multiplier(tier, tokens.len());
+        let least_tokens = match form.bytes() {
+            ..=CACHED_BYTES => LEAST_BLOCK_TOKENS_IF_CACHED,
+            _ => LEAST_BLOCK_TOKENS,
+        };
+        let block_tokens = least_tokens..scratch.room.most_tokens(multiplier.uses_tiles());
+        let blocks = Blocks::new(
+            tokens.len(),
+            block_tokens,
+            form.strips(),
+            self.parts,
+            scratch.workers,
+        );
+        let plan = blocks.plan(
+            worthwhile_strips(
+                form.layout.strip_bytes(),
+                form.layout.steps,
+                blocks.block_tokens(),
+            ),
+            scratch.room.most_strips(blocks.block_tokens()),
+            take(&mut memory, scratch.segment_bytes),
+        );
         let record_bytes = multiplier.record_bytes();
         let phases = Phases {
             multiplier,
             tokens,
-            tasks,
-            scratch,
+            blocks,
             input: self.input,
             records: DisjointBytes::new(records),
             record_bytes,
-            of_workers: DisjointBytes::new(memory),
             output_dtype: self.output.dtype,
             output: DisjointBytes::new(self.output.bytes),
         };
-        let encoding_tasks = tokens.len().div_ceil(TOKENS_PER_ENCODING_TASK);
-        threads.tasks(queues, encoding_tasks, |worker, task, _| {
-            // SAFETY: `tasks` runs each task once, and one at a time on each worker.
-            unsafe { phases.encode(worker, task) }
+        let encoding = [Segment::of(tokens.len().div_ceil(TOKENS_PER_ENCODING_TASK))];
+        crew.run(TaskPlan::new(&encoding, 1), |own, claims| {
+            let mut staging = scratch.of_worker(own).staging;
+            for Claim { task, .. } in claims {
+                // SAFETY: each unit of the phase is in one task.
+                unsafe { phases.encode(&mut staging, task.units) }
+            }
         })?;
-        threads.tasks(queues, phases.tasks.count(), |worker, task, next| {
-            // SAFETY: the same holds here, and the first phase has ended.
-            unsafe { phases.multiply(worker, task, next) }
+        crew.run(plan, |own, claims| {
+            let mut own = scratch.of_worker(own);
+            for claim in claims {
+                // SAFETY: the same holds here, and the first phase has ended.
+                unsafe { phases.multiply(&mut own, &claim) }
+            }
         })?;
 
         if !multiplier.rounds() {
-            pending.fill(0);
-            return Ok(());
+            return Ok(false);
         }
         let review = Review {
-            threads,
-            isa: matrix.form.isa(),
-            precision: matrix.form.kernels.precision(),
+            isa: form.isa(),
+            precision: form.kernels.precision(),
             input: self.input,
             output: self.output.as_slice(),
         };
-        review.run(pending, |token, squares| {
+        review.run(crew, pending, |token, squares| {
             let noise = multiplier.noise(&records[token * record_bytes..][..record_bytes]);
             Estimate::of_product(&matrix.profile, noise, squares)
-        })
+        })?;
+        Ok(true)
     }
 }
 
@@ -287,28 +341,18 @@ fn list<'a>(pending: &[u8], room: &'a mut [u32]) -> &'a [u32] {
 /// One pass of a chunk through a matrix.
 struct Phases<'a> {
     multiplier: Multiplier<'a>,
-    /// The chunk's tokens that take part, in order. Tasks count places in this list.
+    /// The chunk's tokens that take part, in order. Tasks count places in this list. Only a first
+    /// pass runs on tiles, and it has all tokens, so their records are evenly spaced.
     tokens: &'a [u32],
-    tasks: Tasks,
-    scratch: &'a Scratch,
+    blocks: Blocks,
     input: FloatSlice<'a>,
     records: DisjointBytes<'a>,
     record_bytes: usize,
-    of_workers: DisjointBytes<'a>,
     output: DisjointBytes<'a>,
     output_dtype: Dtype,
 }
 
-impl<'a> Phases<'a> {
-    /// # Safety
-    /// No other scratch of this worker may be in use.
-    unsafe fn scratch_of(&self, worker: usize) -> WorkerScratch<'a> {
-        let bytes = self.scratch.worker_bytes();
-        // SAFETY: each worker has bytes of its own, and the caller rules out a second borrow.
-        let own = unsafe { self.of_workers.write(worker * bytes..(worker + 1) * bytes) };
-        self.scratch.of_worker(own)
-    }
-
+impl Phases<'_> {
     fn tokens_at(&self, places: Range<usize>) -> impl Iterator<Item = usize> {
         self.tokens[places].iter().map(|&token| token as usize)
     }
@@ -318,32 +362,27 @@ impl<'a> Phases<'a> {
     }
 
     /// # Safety
-    /// Only other encoding tasks may run meanwhile, on other workers.
-    unsafe fn encode(&self, worker: usize, task: usize) {
-        // SAFETY: this is the worker's only task.
-        let mut staging = unsafe { self.scratch_of(worker) }.staging;
+    /// Only the encoding of other units may run meanwhile.
+    unsafe fn encode(&self, staging: &mut Staging, units: Range<usize>) {
         let inputs = self.multiplier.matrix.form.inputs;
-        let first = task * TOKENS_PER_ENCODING_TASK;
-        let end = self.tokens.len().min(first + TOKENS_PER_ENCODING_TASK);
-        for token in self.tokens_at(first..end) {
+        let edge = |unit: usize| self.tokens.len().min(unit * TOKENS_PER_ENCODING_TASK);
+        for token in self.tokens_at(edge(units.start)..edge(units.end)) {
             let values = self.input.slice(token * inputs..(token + 1) * inputs);
             // SAFETY: this task alone has this token.
             let record = unsafe { self.records.write(self.record_at(token)) };
-            self.multiplier.encode(values, &mut staging, record);
+            self.multiplier.encode(values, staging, record);
         }
     }
 
     /// # Safety
-    /// Only other multiplying tasks may run meanwhile, on other workers.
-    unsafe fn multiply(&self, worker: usize, task: usize, next: usize) {
-        // SAFETY: this is the worker's only task.
-        let scratch = unsafe { self.scratch_of(worker) };
+    /// Only other multiplying tasks may run meanwhile.
+    unsafe fn multiply(&self, scratch: &mut WorkerScratch, claim: &Claim) {
         let matrix = self.multiplier.matrix;
-        let Task { tokens, strips } = self.tasks.get(task).expect("a counted task");
+        let tokens = self.blocks.tokens_of(&claim.task);
+        let strips = self.blocks.strips_of(&claim.task);
         let next_strips = self
-            .tasks
-            .get(next)
-            .map_or(strips.clone(), |next| next.strips);
+            .blocks
+            .strips_of(claim.next.as_ref().unwrap_or(&claim.task));
         let mut records: [&[u8]; MOST_TOKENS] = [&[]; MOST_TOKENS];
         for (slot, token) in records.iter_mut().zip(self.tokens_at(tokens.clone())) {
             // SAFETY: no task of this phase writes records.
@@ -353,8 +392,9 @@ impl<'a> Phases<'a> {
         let products = &mut scratch.products[..tokens.len() * pitch];
         self.multiplier.multiply_strips(StripProduct {
             strips: strips.clone(),
+            steps: 0..matrix.form.layout.steps,
             records: &records[..tokens.len()],
-            next: matrix.strips(&next_strips).as_ptr(),
+            next: self.multiplier.first_read(&next_strips, 0),
             out: products,
             scratch: scratch.kernel,
         });
@@ -377,6 +417,7 @@ impl<'a> Phases<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use bytemuck::Zeroable;
     use proptest::prelude::*;
 
     proptest! {
@@ -389,18 +430,16 @@ mod tests {
             parts in 1..9usize,
             workers in 1..130usize,
         ) {
-            let tasks = Tasks::new(tokens, strips, parts, workers);
+            let blocks = Blocks::new(tokens, 8..96, strips, parts, workers);
+            let mut room = vec![Segment::zeroed(); parts * tokens.div_ceil(8)];
             let mut visits = vec![0; tokens * strips];
-            for index in 0..tasks.count() {
-                let task = tasks.get(index).unwrap();
-                prop_assert!((1..=tasks.block_tokens()).contains(&task.tokens.len()));
-                prop_assert!(task.tokens.len() * task.strips.len() * STRIP <= MOST_OUTPUTS);
-                for token in task.tokens {
-                    task.strips.clone().for_each(|strip| visits[token * strips + strip] += 1);
+            for task in blocks.plan(2, 9, &mut room).undisturbed(workers, 2).iter().flatten() {
+                prop_assert!((1..=blocks.block_tokens()).contains(&blocks.tokens_of(task).len()));
+                for token in blocks.tokens_of(task) {
+                    blocks.strips_of(task).for_each(|strip| visits[token * strips + strip] += 1);
                 }
             }
-            prop_assert!(tasks.get(tasks.count()).is_none());
-            prop_assert!(visits.iter().all(|&count| count == 1));
+            prop_assert!(blocks.block_tokens() <= 96 && visits.iter().all(|&count| count == 1));
         }
     }
 }

@@ -4,6 +4,7 @@ use super::KernelTable;
 use super::call::{MOST_TOKENS, Runnable};
 use super::encoding::Encoding;
 use crate::base::{Error, Precision, Result};
+use crate::format::Layout;
 use crate::simd::{Isa, Method, Target};
 use std::sync::Arc;
 
@@ -46,19 +47,22 @@ pub struct Selection {
     table: &'static KernelTable,
     isa: Isa,
     precision: Precision,
+    has_long_groups: bool,
     /// From one token on.
     usual: Vec<Runnable>,
     wide: Runnable,
     exact: Runnable,
     /// For each tier, the set of encodings that its kernels read.
-    encodings: [u8; Tier::ALL.len()],
+    encodings: [u16; Tier::ALL.len()],
     has_narrow_kernels: bool,
 }
 
 impl Selection {
     /// Applies the switch points for a resolved `isa`, or makes one `forced` kernel the usual one.
+    /// Some switches are only for matrices whose scales each cover whole tiles of 64 columns.
     pub fn new(
         table: &'static KernelTable,
+        has_long_groups: bool,
         isa: Isa,
         precision: Precision,
         forced: Option<Forced>,
@@ -76,7 +80,7 @@ impl Selection {
                 if is_allowed(method)
                     && let Some(best) = Runnable::all(table, method, isa).next()
                 {
-                    switch_to(&mut by_tokens, best);
+                    switch_to(&mut by_tokens, best, has_long_groups);
                 }
             }
             by_tokens
@@ -87,16 +91,16 @@ impl Selection {
             (None, _) => fastest(&|method| method.precision() == Precision::Accurate),
         };
         let wide = fastest(&Method::is_wide)[0];
-        // A matrix of many odd panels runs on the exact kernel in every tier.
         let encodings = |kernels: &[Runnable]| {
             let bits = kernels.iter().map(|kernel| kernel.encoding().bit());
-            bits.fold(exact.encoding().bit(), |set, bit| set | bit)
+            bits.fold(0, |set, bit| set | bit)
         };
         Ok(Self {
             table,
             isa,
             precision,
-            encodings: [encodings(&usual), encodings(&[wide]), encodings(&[])],
+            encodings: [encodings(&usual), encodings(&[wide]), encodings(&[exact])],
+            has_long_groups,
             has_narrow_kernels: usual.iter().any(|it| !it.kernel().method.is_wide()),
             usual,
             wide,
@@ -118,14 +122,14 @@ impl Selection {
 
     pub(super) fn pick(&self, tier: Tier, tokens: usize) -> &Runnable {
         match tier {
-            Tier::Usual => &self.usual[tokens - 1],
+            Tier::Usual => &self.usual[tokens.min(MOST_TOKENS) - 1],
             Tier::Wide => &self.wide,
             Tier::Exact => &self.exact,
         }
     }
 
     /// The set of encodings that the kernels of a tier read.
-    pub(crate) fn encodings(&self, tier: Tier) -> u8 {
+    pub(crate) fn encodings(&self, tier: Tier) -> u16 {
         self.encodings[tier as usize]
     }
 
@@ -137,6 +141,11 @@ impl Selection {
     /// Whether some usual kernel is not [wide](Method::is_wide).
     pub(crate) fn has_narrow_kernels(&self) -> bool {
         self.has_narrow_kernels
+    }
+
+    /// Whether the kernel for the most tokens runs on tiles.
+    pub(crate) fn has_tiles(&self) -> bool {
+        self.usual[MOST_TOKENS - 1].kernel().method.uses_tiles()
     }
 
     /// Whether any usual kernel is not the exact one.
@@ -157,11 +166,14 @@ impl Selection {
 }
 
 /// Gives `runnable` the token counts that its target's record claims for it.
-fn switch_to(by_tokens: &mut [Runnable], runnable: Runnable) {
+fn switch_to(by_tokens: &mut [Runnable], runnable: Runnable, has_long_groups: bool) {
     let kernel = runnable.kernel();
     let record = kernel.target.tuning().kernel(kernel.method);
     let record = record.expect("a kernel is built only if it has a record");
     for switch in record.switches {
+        if switch.needs_long_groups && !has_long_groups {
+            continue;
+        }
         let counts = switch.from_tokens - 1..switch.to_tokens.min(MOST_TOKENS);
         for slot in &mut by_tokens[counts] {
             let so_far = slot.kernel().method;
@@ -200,20 +212,26 @@ impl KernelChoice {
         }
     }
 
-    pub(super) fn select(&mut self, table: &'static KernelTable) -> Result<Arc<Selection>> {
-        if let Some(known) = self
-            .known
-            .iter()
-            .find(|known| std::ptr::eq(known.table, table))
-        {
+    pub(super) fn select(
+        &mut self,
+        table: &'static KernelTable,
+        layout: &Layout,
+    ) -> Result<Arc<Selection>> {
+        let has_long_groups = table.has_long_groups(layout);
+        let fits = |known: &&Arc<Selection>| {
+            std::ptr::eq(known.table, table) && known.has_long_groups == has_long_groups
+        };
+        if let Some(known) = self.known.iter().find(fits) {
             return Ok(known.clone());
         }
-        let selection = Arc::new(Selection::new(
+        let selection = Selection::new(
             table,
+            has_long_groups,
             self.isa,
             self.precision,
             self.forced,
-        )?);
+        )?;
+        let selection = Arc::new(selection);
         self.known.push(selection.clone());
         Ok(selection)
     }

@@ -4,12 +4,12 @@
 
 use super::call::Call;
 use super::encoding::Encoding;
+#[cfg(x86_kernels)]
+use super::kernels::amx;
 use super::kernels::bf16_stream::Bf16Tile;
 use super::kernels::exact::{self, Peaks};
 use super::kernels::f32_stream::F32Tile;
 use super::kernels::i8_stream::I8Tile;
-#[cfg(x86_kernels)]
-use super::kernels::{amx_bf16, amx_i8};
 use super::kernels::{i16_block, stream};
 use crate::format::{Block, ByteFormat, Format, Layout, STEP, WHOLE_BLOCK};
 use crate::simd::{Isa, LANES, LINE, Method, Simd, Target, TargetVisitor, visit_targets};
@@ -89,9 +89,14 @@ impl KernelTable {
             Method::AmxBf16,
             Target::Amx,
             Encoding::Bf16,
-            amx_bf16::run::<F>,
+            amx::bf16::run::<F>,
         );
         builder
+    }
+
+    /// See [`has_long_groups`].
+    pub(super) fn has_long_groups(&self, layout: &Layout) -> bool {
+        has_long_groups(self.group, layout)
     }
 
     /// The name of the format.
@@ -103,6 +108,12 @@ impl KernelTable {
     pub fn kernels(&self) -> &[Kernel] {
         &self.kernels
     }
+}
+
+/// Whether a matrix's steps come in pairs that share their scales, given its [`Format::GROUP`].
+#[inline(always)]
+pub(super) fn has_long_groups(group: usize, layout: &Layout) -> bool {
+    group == WHOLE_BLOCK && layout.steps.is_multiple_of(2) && layout.block_steps.is_multiple_of(2)
 }
 
 impl fmt::Display for KernelTable {
@@ -156,7 +167,12 @@ impl<F: ByteFormat> TableBuilder<F> {
         visit_targets(&mut Bytes::<F, false>(&mut self));
         #[cfg(x86_kernels)]
         if const { F::GROUP >= STEP && !F::HAS_MINIMUM } {
-            self.add(Method::AmxI8, Target::Amx, Encoding::I8, amx_i8::run::<F>);
+            self.add(
+                Method::AmxI8,
+                Target::Amx,
+                Encoding::I8By64,
+                amx::i8::run::<F>,
+            );
         }
         self
     }

@@ -1,7 +1,36 @@
 //! The memory that a caller lends to its calls.
 
 use crate::base::Result;
-use crate::sys::{Buffer, Queue};
+use crate::sys::{Buffer, Crew, CrewMemory, Threads};
+use std::ops::Range;
+
+/// The bytes that a call's buffers may take, unless the layer's options give another number.
+pub const DEFAULT_SCRATCH_BUDGET: usize = 240 << 20;
+
+/// The scratch that a call needs.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ScratchSize {
+    /// Bytes that all workers reach.
+    pub(crate) shared: usize,
+    pub(crate) per_worker: usize,
+    pub(crate) workers: usize,
+}
+
+impl ScratchSize {
+    /// In all.
+    pub fn bytes(self) -> usize {
+        self.shared + self.workers * self.per_worker
+    }
+
+    /// What serves this call and another in turn, on the same threads.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            shared: self.shared.max(other.shared),
+            per_worker: self.per_worker.max(other.per_worker),
+            workers: self.workers.max(other.workers),
+        }
+    }
+}
 
 /// Scratch memory for calls. One serves any number of layers, one call at a time.
 ///
@@ -9,7 +38,7 @@ use crate::sys::{Buffer, Queue};
 #[derive(Default)]
 pub struct Workspace {
     scratch: Buffer,
-    queues: Vec<Queue>,
+    crew: CrewMemory,
     routing: Buffer,
 }
 
@@ -21,16 +50,33 @@ impl Workspace {
 
     /// Bytes held.
     pub fn bytes(&self) -> usize {
-        self.scratch.len() + self.routing.len()
+        self.scratch.len() + self.crew.bytes() + self.routing.len()
     }
 
-    /// `bytes` of scratch that hold anything, and a queue for each of `workers`.
-    pub(crate) fn lend(&mut self, bytes: usize, workers: usize) -> Result<(&mut [u8], &[Queue])> {
-        self.scratch.grow(bytes)?;
-        if self.queues.len() < workers {
-            self.queues.resize_with(workers, Queue::default);
-        }
-        Ok((&mut self.scratch[..bytes], &self.queues[..workers]))
+    /// The shared scratch, and the workers with theirs. All of it holds anything.
+    pub(crate) fn lend<'a>(
+        &'a mut self,
+        threads: &'a Threads,
+        size: ScratchSize,
+    ) -> Result<(&'a mut [u8], Crew<'a>)> {
+        self.scratch.grow(size.shared)?;
+        let crew = self.crew.crew(threads, size.workers, size.per_worker)?;
+        Ok((&mut self.scratch[..size.shared], crew))
+    }
+
+    /// Shares `items` out among `threads`, in runs of about `least` or more. Each of `columns` has as
+    /// many values for every item, and `work` gets those of its run.
+    #[doc(hidden)]
+    pub fn each_run<T: bytemuck::Pod + Send, const N: usize>(
+        &mut self,
+        threads: &Threads,
+        items: usize,
+        least: usize,
+        columns: [&mut [T]; N],
+        work: impl Fn(Range<usize>, [&mut [T]; N]) + Sync,
+    ) -> Result<()> {
+        let mut crew = self.crew.crew(threads, threads.count(), 0)?;
+        crew.each_run(items, least.max(1), columns, work)
     }
 
     /// Lends `bytes` more, for a router's results, beside the workspace itself.
@@ -51,6 +97,7 @@ impl Workspace {
     #[doc(hidden)]
     pub fn fill(&mut self, byte: u8) {
         self.scratch.fill(byte);
+        self.crew.fill(byte);
         self.routing.fill(byte);
     }
 }

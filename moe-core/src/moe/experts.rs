@@ -144,7 +144,7 @@ impl Experts {
 
     /// Bytes of [`Workspace`] that a batch of `tokens` needs.
     pub fn scratch_bytes(&self, tokens: usize) -> usize {
-        self.set.scratch(tokens).bytes()
+        self.set.scratch(tokens).size().bytes()
     }
 
     /// If the weights were quantized at load, the relative L2 error that this caused in them.

@@ -4,15 +4,15 @@
 use super::expert::{Expert, Slice};
 use super::layout::LayerLayout;
 use super::phases::{Pass, Phases};
-use super::schedule::Schedule;
+use super::schedule::{PassTokens, Schedule};
 use super::scratch::Scratch;
 use super::{Batch, Plan};
 use crate::base::{Error, FloatSlice, FloatSliceMut, Result, even_runs};
 use crate::matmul::{
-    Estimate, PackedMatrix, Position, Review, SecondPasses, TOKENS_PER_ENCODING_TASK, Tier,
-    Workspace, report_odd_panels, survey_all,
+    Estimate, PackedMatrix, Position, Review, SecondPasses, Tier, Workspace, report_odd_panels,
+    survey_all,
 };
-use crate::sys::{Buffer, take};
+use crate::sys::{Crew, take};
 
 /// Experts whose packed matrices may lie in borrowed memory. [`Experts`](super::Experts) owns its
 /// own.
@@ -65,7 +65,7 @@ impl<'m> ExpertSet<'m> {
         let tokens = self.tokens_in(batch.hidden.count(), output.count())?;
         self.check_routing(&batch, tokens)?;
         let scratch = self.scratch(tokens);
-        let (mut memory, queues) = workspace.lend(scratch.bytes(), scratch.workers)?;
+        let (mut memory, mut crew) = workspace.lend(&self.plan.options.threads, scratch.size())?;
         let pending = take::<u8>(&mut memory, scratch.pending);
         let estimates = take::<Estimate>(&mut memory, scratch.estimates);
         let estimates_per_token = self.layout.choices() * self.layout.parts;
@@ -76,30 +76,26 @@ impl<'m> ExpertSet<'m> {
             let estimates = &mut estimates[..chunk.len() * estimates_per_token];
             let run_pass = |tier: Tier, pending: &mut [u8]| {
                 let mut memory = &mut memory[..];
-                let layout = &self.layout;
-                let schedule =
-                    Schedule::new(layout, &batch, chunk.start, pending, &scratch, &mut memory);
-                // Beside a GPU it is common for no expert to be left.
-                if schedule.jobs.is_empty() {
-                    output.bytes.fill(0);
-                    pending.fill(0);
-                    return Ok(());
-                }
-                let pass = Pass {
+                let tokens = PassTokens {
                     tier,
+                    first: chunk.start,
                     pending,
+                };
+                let (schedule, mut tables) =
+                    Schedule::new(&self.layout, &batch, tokens, &scratch, &mut memory);
+                let pass = Pass {
+                    tokens,
                     hidden,
                     output: output.slice(0..hidden.count()),
                     estimates,
                 };
                 let phases = Phases::new(self, schedule, pass, &scratch, memory);
                 let rounds = phases.rounds();
-                phases.run(queues)?;
-                if !rounds {
-                    pending.fill(0);
-                    return Ok(());
+                phases.run(&mut crew, &mut tables)?;
+                if rounds {
+                    self.review(&mut crew, hidden, output.as_slice(), estimates, pending)?;
                 }
-                self.review(hidden, output.as_slice(), estimates, pending)
+                Ok(rounds)
             };
             self.second_passes.until_done(
                 format_args!("layer {}", self.plan.config.layer),
@@ -114,6 +110,7 @@ impl<'m> ExpertSet<'m> {
     /// Leaves `pending` only the tokens whose `estimates`, summed, may exceed the budget.
     fn review(
         &self,
+        crew: &mut Crew,
         input: FloatSlice,
         output: FloatSlice,
         estimates: &[Estimate],
@@ -121,14 +118,13 @@ impl<'m> ExpertSet<'m> {
     ) -> Result<()> {
         let options = &self.plan.options;
         let review = Review {
-            threads: &options.threads,
             isa: options.isa,
             precision: options.precision,
             input,
             output,
         };
         let per_token = estimates.len() / pending.len();
-        review.run(pending, |token, _| {
+        review.run(crew, pending, |token, _| {
             let own = &estimates[token * per_token..][..per_token];
             own.iter().fold(Estimate::default(), Estimate::plus)
         })
@@ -173,24 +169,6 @@ impl<'m> ExpertSet<'m> {
             )),
             None => Ok(()),
         }
-    }
-
-    /// The tasks in each phase of the first chunk of a call with these ids, on this many threads.
-    pub fn task_counts(&self, ids: &[i32], workers: usize) -> Result<[usize; 3]> {
-        let scratch = Scratch::new(&self.layout, ids.len() / self.layout.top_k, workers);
-        let weights = vec![0.0; ids.len()];
-        let batch = Batch::new::<f32>(&[], ids, &weights);
-        let mut memory = Buffer::new(scratch.tables.bytes())?;
-        let schedule = Schedule::new(
-            &self.layout,
-            &batch,
-            0,
-            &vec![1; scratch.chunk],
-            &scratch,
-            &mut &mut memory[..],
-        );
-        let encoding_tasks = scratch.chunk.div_ceil(TOKENS_PER_ENCODING_TASK);
-        Ok([encoding_tasks, schedule.up_tasks(), schedule.down_tasks()])
     }
 }
 

@@ -5,6 +5,33 @@ use super::expert::{Expert, Slice};
 use crate::format::STRIP;
 use crate::matmul::{Encoding, MatrixForm, StripErrors, Tier};
 
+/// The sizes of gate and up together, or of down.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct WeightSize {
+    /// 2 for gate and up, and otherwise 1.
+    pub matrices: usize,
+    /// Of one strip of each.
+    pub strip_bytes: usize,
+    /// The least of any.
+    pub steps: usize,
+}
+
+impl WeightSize {
+    fn of<'a, M: AsRef<MatrixForm> + 'a>(matrices: impl Iterator<Item = &'a M>) -> Self {
+        let mut size = Self {
+            matrices: 0,
+            strip_bytes: 0,
+            steps: usize::MAX,
+        };
+        for layout in matrices.map(|matrix| &matrix.as_ref().layout) {
+            size.matrices += 1;
+            size.strip_bytes += layout.strip_bytes();
+            size.steps = size.steps.min(layout.steps);
+        }
+        size
+    }
+}
+
 /// The sizes of one part's share of an expert.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct SliceSize {
@@ -13,15 +40,19 @@ pub(super) struct SliceSize {
     /// Bytes for a token's activations. They come as f32, followed by the errors of each strip, and
     /// are then encoded in their place.
     pub record_bytes: usize,
+    pub up: WeightSize,
+    pub down: WeightSize,
 }
 
 impl SliceSize {
-    /// `steps` are the most that a token takes on its way from up into down.
-    pub fn new(strips: usize, steps: usize) -> Self {
+    pub fn new(strips: usize, up: WeightSize, down: WeightSize) -> Self {
         let unencoded = strips * (STRIP * size_of::<f32>() + size_of::<StripErrors>());
+        let encoded = Encoding::most_record_bytes(strips.max(down.steps));
         Self {
             strips,
-            record_bytes: Encoding::pitch(unencoded).max(Encoding::most_record_bytes(steps)),
+            record_bytes: Encoding::pitch(unencoded).max(encoded),
+            up,
+            down,
         }
     }
 
@@ -44,13 +75,18 @@ pub(super) struct LayerLayout {
     /// Bytes of one token's activations in all of its experts, at most.
     pub activation_bytes: usize,
     /// For each tier, the set of encodings in which the hidden states may be wanted.
-    pub encodings: [u8; Tier::ALL.len()],
+    pub encodings: [u16; Tier::ALL.len()],
     /// Whether any matrix has a usual kernel that is not wide.
     pub has_narrow_kernels: bool,
     /// The most steps of any token that a worker holds.
     pub most_steps: usize,
-    /// The most steps of any matrix that reorders the hidden states, or 0.
-    pub reordered_steps: usize,
+    /// The most steps of any matrix that reads the hidden states.
+    pub reader_steps: usize,
+    /// Whether any such matrix has an order of its own.
+    pub is_reordered: bool,
+    /// Whether any such matrix runs many tokens on tiles.
+    pub has_tiles: bool,
+    pub scratch_budget: usize,
 }
 
 impl LayerLayout {
@@ -60,8 +96,11 @@ impl LayerLayout {
         experts: &[Expert<M>],
         has_shared: bool,
     ) -> Self {
-        let size =
-            |slice: &Slice<M>| SliceSize::new(slice.up.as_ref().strips(), slice.inner_steps());
+        let size = |slice: &Slice<M>| {
+            let up = WeightSize::of(slice.readers());
+            let down = WeightSize::of([&slice.down].into_iter());
+            SliceSize::new(slice.up.as_ref().strips(), up, down)
+        };
         let mut layout = Self {
             hidden: plan.config.hidden,
             top_k: plan.config.top_k,
@@ -72,6 +111,7 @@ impl LayerLayout {
                 .map(|slices| slices.iter().map(size).collect())
                 .collect(),
             has_shared,
+            scratch_budget: plan.options.scratch_budget,
             ..Self::default()
         };
         layout.activation_bytes = layout.most_activation_bytes();
@@ -90,8 +130,10 @@ impl LayerLayout {
     fn add_reader(&mut self, reader: &MatrixForm) {
         let steps = reader.layout.steps;
         self.most_steps = self.most_steps.max(steps);
+        self.reader_steps = self.reader_steps.max(steps);
+        self.has_tiles |= reader.kernels.has_tiles();
         match reader.order {
-            Some(_) => self.reordered_steps = self.reordered_steps.max(steps),
+            Some(_) => self.is_reordered = true,
             None => {
                 for tier in Tier::ALL {
                     self.encodings[tier as usize] |= reader.kernels.encodings(tier);

@@ -5,8 +5,8 @@ use super::cache::{Cache, Report};
 use super::options::Resolved;
 use crate::base::{Error, Float, FloatSlice, FloatSliceMut, Result};
 use crate::matmul::{
-    Backend, MatrixPlan, Memory, PackedMatrix, Position, Workspace, check_sources, pack_all,
-    report_odd_panels,
+    Backend, MatrixForm, MatrixPlan, Memory, PackedMatrix, Position, ScratchSize, Workspace,
+    check_sources, pack_all, report_odd_panels,
 };
 use crate::simd::Isa;
 use crate::sys::{Buffer, Threads};
@@ -50,6 +50,10 @@ impl LinearConfig {
     }
 }
 
+fn scratch_size(form: &MatrixForm, options: &Resolved, tokens: usize) -> ScratchSize {
+    form.scratch_size(options.product(), tokens, options.threads.count())
+}
+
 /// A dense layer whose weights have been checked, but not yet read.
 pub struct CheckedLinear<'a> {
     plan: MatrixPlan<'a>,
@@ -64,9 +68,7 @@ impl CheckedLinear<'_> {
 
     /// Bytes of [`Workspace`] that a batch of `tokens` needs. It stops growing at about 1500.
     pub fn scratch_bytes(&self, tokens: usize) -> usize {
-        self.plan
-            .form
-            .scratch_bytes(tokens, self.options.threads.count())
+        scratch_size(&self.plan.form, &self.options, tokens).bytes()
     }
 
     /// Packs the weights, or takes them from the cache. It refuses at once if they would not fit in
@@ -109,7 +111,7 @@ impl CheckedLinear<'_> {
         let buffer = Buffer::new(self.plan.bytes())?;
         let edge = |part: usize| buffer.len() * part / parts;
         for part in 0..*parts {
-            if let Some(node) = threads.machine().node_for(part, *parts) {
+            if let Some(node) = threads.machine().node_of_part(part, *parts) {
                 buffer.prefer_node(edge(part)..edge(part + 1), node.id);
             }
         }
@@ -150,8 +152,13 @@ impl Linear {
         input: FloatSlice,
         output: FloatSliceMut,
     ) -> Result<()> {
-        self.matrix
-            .multiply_in_parts(self.options.parts, self.threads(), workspace, input, output)
+        self.matrix.multiply_with(
+            self.options.product(),
+            self.threads(),
+            workspace,
+            input,
+            output,
+        )
     }
 
     /// Values in a token of the input.
@@ -181,9 +188,12 @@ impl Linear {
 
     /// Bytes of [`Workspace`] that a batch of `tokens` needs.
     pub fn scratch_bytes(&self, tokens: usize) -> usize {
-        self.matrix
-            .form
-            .scratch_bytes(tokens, self.threads().count())
+        self.scratch_size(tokens).bytes()
+    }
+
+    #[doc(hidden)]
+    pub fn scratch_size(&self, tokens: usize) -> ScratchSize {
+        scratch_size(&self.matrix.form, &self.options, tokens)
     }
 
     /// If the weights were quantized at load, the relative L2 error that this caused in them.

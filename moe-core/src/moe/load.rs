@@ -8,7 +8,9 @@ use super::scratch::Scratch;
 use super::{ExpertSet, Experts, Plan};
 use crate::base::Result;
 use crate::format::Loss;
-use crate::matmul::{CheckedSource, MatrixPlan, Memory, PackedMatrix, check_sources, pack_all};
+use crate::matmul::{
+    CheckedSource, MatrixPlan, Memory, PackedMatrix, ScratchSize, check_sources, pack_all,
+};
 use crate::sys::{Buffer, catch_panic};
 use std::sync::Arc;
 
@@ -49,9 +51,14 @@ impl Checked<'_> {
     }
 
     /// Bytes of [`Workspace`](crate::Workspace) that a batch of `tokens` needs. It stops growing at
-    /// a few thousand.
+    /// the [budget](super::Options::scratch_budget).
     pub fn scratch_bytes(&self, tokens: usize) -> usize {
-        Scratch::new(&self.layout, tokens, self.plan.options.threads.count()).bytes()
+        self.scratch_size(tokens).bytes()
+    }
+
+    #[doc(hidden)]
+    pub fn scratch_size(&self, tokens: usize) -> ScratchSize {
+        Scratch::new(&self.layout, tokens, self.plan.options.threads.count()).size()
     }
 
     /// The names of the packed formats in use.
@@ -124,7 +131,7 @@ impl Checked<'_> {
     fn allocate(&self, part: usize) -> Result<Buffer> {
         let options = &self.plan.options;
         let buffer = Buffer::new(self.plans_in(part).iter().map(|plan| plan.bytes()).sum())?;
-        if let Some(node) = options.threads.machine().node_for(part, options.parts) {
+        if let Some(node) = options.threads.machine().node_of_part(part, options.parts) {
             buffer.prefer_node(0..buffer.len(), node.id);
         }
         Ok(buffer)

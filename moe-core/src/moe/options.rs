@@ -1,7 +1,7 @@
 //! The options that every kind of layer takes.
 
 use crate::base::{Precision, Result, limits, within};
-use crate::matmul::{Forced, KernelChoice};
+use crate::matmul::{DEFAULT_SCRATCH_BUDGET, Forced, KernelChoice, ProductOptions};
 use crate::simd::{Isa, Method, Target};
 use crate::sys::Threads;
 use std::path::PathBuf;
@@ -14,6 +14,7 @@ pub struct Options {
     threads: Option<Threads>,
     parts: Option<usize>,
     cache: Option<PathBuf>,
+    scratch_budget: Option<usize>,
     forced: Option<Forced>,
 }
 
@@ -59,6 +60,18 @@ impl Options {
         }
     }
 
+    /// Cuts long batches into chunks whose buffers fit in this many bytes. The default is 240 MiB.
+    /// The threads' own buffers add up to about half as much.
+    ///
+    /// Every chunk reads and decodes the weights anew, so more is faster for long prompts through
+    /// many experts.
+    pub fn scratch_budget(self, bytes: usize) -> Self {
+        Self {
+            scratch_budget: Some(bytes),
+            ..self
+        }
+    }
+
     /// Runs one entry of the kernel table at every token count.
     #[doc(hidden)]
     pub fn force(self, method: Method, target: Target) -> Self {
@@ -80,6 +93,7 @@ pub(crate) struct Resolved {
     pub parts: usize,
     pub cache: Option<PathBuf>,
     pub precision: Precision,
+    pub scratch_budget: usize,
     forced: Option<Forced>,
 }
 
@@ -88,14 +102,25 @@ impl Resolved {
         let isa = options.isa.resolve()?;
         let threads = options.threads.clone().unwrap_or_default();
         let nodes = threads.machine().nodes().len().clamp(1, limits::PARTS);
+        let parts = within("parts", options.parts.unwrap_or(nodes), limits::PARTS)?;
+        threads.report_if_unplaced(parts);
+        let scratch_budget = options.scratch_budget.unwrap_or(DEFAULT_SCRATCH_BUDGET);
         Ok(Self {
             isa,
             threads,
-            parts: within("parts", options.parts.unwrap_or(nodes), limits::PARTS)?,
+            parts,
+            scratch_budget: within("scratch budget", scratch_budget, limits::SCRATCH_BYTES)?,
             cache: options.cache.clone(),
             precision: options.precision,
             forced: options.forced,
         })
+    }
+
+    pub fn product(&self) -> ProductOptions {
+        ProductOptions {
+            parts: self.parts,
+            scratch_budget: self.scratch_budget,
+        }
     }
 
     pub fn kernels(&self) -> Result<KernelChoice> {
@@ -108,6 +133,7 @@ impl Resolved {
         let options = Options::new()
             .isa(self.isa)
             .threads(self.threads.clone())
+            .scratch_budget(self.scratch_budget)
             .parts(1);
         Options {
             forced: Some(Forced {

@@ -2,19 +2,24 @@
 //! or how many experts there are.
 
 use super::layout::LayerLayout;
-use super::schedule::{self, TableLengths};
+use super::schedule::{MOST_PIECES, TableLengths};
 use crate::format::STRIP;
 use crate::matmul::{
-    Encoding, Estimate, MOST_OUTPUTS, MOST_TOKENS, Noise, SCRATCH_BYTES, Staging, Tier,
+    CallRoom, Encoding, Estimate, MOST_TOKENS, Noise, SCRATCH_BYTES, ScratchSize, Staging, Tier,
 };
 use crate::simd::LINE;
 use crate::sys::take;
 
-/// Batches are cut into chunks whose buffers fit in this.
-const CHUNK_BYTES: usize = 240 << 20;
-const MOST_CHUNK_TOKENS: usize = 4096;
-/// Tokens that are reordered for a matrix at a time.
-pub(super) const REORDERED_TOKENS: usize = 24;
+/// Longer chunks would give no expert of any model more tokens than a job takes.
+const MOST_CHUNK_TOKENS: usize = 16 << 10;
+/// A band has at least so many strips, unless the hidden states have fewer.
+const LEAST_BAND_STRIPS: usize = 16;
+/// A phase that needs more for its shared strips has enough whole ones.
+const MOST_SHARED_STRIP_BYTES: usize = 16 << 20;
+/// Tokens that a worker can always line up at once.
+const LEAST_LINED_UP_TOKENS: usize = 8;
+/// Bytes of one token's products with one strip.
+pub(super) const STRIP_BYTES: usize = STRIP * size_of::<f32>();
 
 /// Bytes of each region, in their order. Each is a multiple of a cache line.
 pub(super) struct Scratch {
@@ -25,121 +30,133 @@ pub(super) struct Scratch {
     /// An [`Estimate`] for each token, choice and part.
     pub estimates: usize,
     pub tables: TableLengths,
-    /// A byte for each token: the set of encodings that it is wanted in.
+    /// For each token, the set of encodings that it is wanted in.
     pub wanted: usize,
-    /// For each tier, the hidden states in each encoding. The tiers take turns at one place.
-    pub inputs: [[usize; Encoding::ALL.len()]; Tier::ALL.len()],
     pub activations: usize,
-    pub sums: usize,
-    pub per_worker: usize,
+    /// The products of strips that several tasks share.
+    pub shared_strips: usize,
+    /// The encoded hidden states until up has ended, and then a band of the experts' outputs.
+    pub inputs_or_outputs: usize,
+    pub worker: WorkerSizes,
     pub workers: usize,
 }
 
 impl Scratch {
     pub fn new(layout: &LayerLayout, tokens: usize, workers: usize) -> Self {
-        let record_bytes = layout.encodings.map(|set| {
-            Encoding::ALL.map(|encoding| match set & encoding.bit() {
-                0 => 0,
-                _ => encoding.record_bytes(layout.hidden_strips()),
-            })
-        });
-        let sum_bytes = layout.parts * layout.hidden_strips() * STRIP * size_of::<f32>();
+        let hidden_strips = layout.hidden_strips();
+        let in_tier = |tier| record_bytes(layout, tier).iter().sum::<usize>();
+        let input_bytes = Tier::ALL.map(in_tier).into_iter().fold(0, usize::max);
+        let output_strip_bytes = layout.choices() * layout.parts * STRIP_BYTES;
+        let in_band = |strips: usize| input_bytes.max(strips * output_strip_bytes);
+        let least_band = in_band(hidden_strips.min(LEAST_BAND_STRIPS));
         let estimate_bytes = layout.choices() * layout.parts * size_of::<Estimate>();
         let token_bytes = estimate_bytes
             + TableLengths::token_bytes(layout)
-            + most_of_any_tier(&record_bytes)
             + layout.activation_bytes
-            + sum_bytes;
-        let chunk = tokens.min((CHUNK_BYTES / token_bytes).clamp(1, MOST_CHUNK_TOKENS));
+            + least_band;
+        let chunk = tokens.min((layout.scratch_budget / token_bytes).clamp(1, MOST_CHUNK_TOKENS));
+
+        // What is left of the budget widens the band, and then holds shared strips.
+        let spare = layout.scratch_budget.saturating_sub(chunk * token_bytes) / LINE * LINE;
+        let widening = spare.min(chunk * (in_band(hidden_strips) - least_band));
+        let all_products = (2 * layout.activation_bytes).max(hidden_strips * output_strip_bytes);
+        let shared_strips = (chunk * all_products * MOST_PIECES).min(MOST_SHARED_STRIP_BYTES);
         Self {
             chunk,
             pending: chunk.next_multiple_of(LINE),
             estimates: (chunk * estimate_bytes).next_multiple_of(LINE),
             tables: TableLengths::new(layout, chunk),
-            wanted: chunk.next_multiple_of(LINE),
-            inputs: record_bytes.map(|of_tier| of_tier.map(|bytes| chunk * bytes)),
+            wanted: (chunk * size_of::<u16>()).next_multiple_of(LINE),
             activations: chunk * layout.activation_bytes,
-            sums: schedule::most_token_sums(chunk) * sum_bytes,
-            per_worker: WorkerScratch::bytes(layout),
+            shared_strips: shared_strips.min(spare - widening),
+            inputs_or_outputs: chunk * least_band + widening,
+            worker: WorkerSizes::new(layout, chunk, workers),
             workers,
         }
     }
 
-    pub fn bytes(&self) -> usize {
+    pub fn size(&self) -> ScratchSize {
         if self.chunk == 0 {
-            return 0;
+            return ScratchSize::default();
         }
         let lists = self.pending + self.estimates + self.tables.bytes() + self.wanted;
-        let values = most_of_any_tier(&self.inputs) + self.activations + self.sums;
-        lists + values + self.workers * self.per_worker
+        ScratchSize {
+            shared: lists + self.activations + self.shared_strips + self.inputs_or_outputs,
+            per_worker: self.worker.bytes(),
+            workers: self.workers,
+        }
     }
 }
 
-fn most_of_any_tier(inputs: &[[usize; Encoding::ALL.len()]]) -> usize {
-    let totals = inputs.iter().map(|of_tier| of_tier.iter().sum());
-    totals.fold(0, usize::max)
+/// The bytes of a token's record in each encoding, or 0 for those that no reader of a tier shares.
+pub(super) fn record_bytes(layout: &LayerLayout, tier: Tier) -> [usize; Encoding::ALL.len()] {
+    Encoding::ALL.map(
+        |encoding| match layout.encodings[tier as usize] & encoding.bit() {
+            0 => 0,
+            _ => encoding.record_bytes(layout.hidden_strips()),
+        },
+    )
+}
+
+/// The sizes of one worker's own scratch.
+#[derive(Clone, Copy)]
+pub(super) struct WorkerSizes {
+    pub room: CallRoom,
+    /// For the records of a job's tokens, side by side.
+    pub lined_up: usize,
+    staging: usize,
+}
+
+impl WorkerSizes {
+    const NOISE_BYTES: usize = MOST_TOKENS * size_of::<Noise>();
+
+    fn new(layout: &LayerLayout, chunk: usize, workers: usize) -> Self {
+        let room = CallRoom::new(layout.scratch_budget, workers);
+        let record_bytes = Encoding::most_record_bytes(layout.reader_steps);
+        // Otherwise only a matrix that has fallen back to f32 needs records of its own.
+        let tokens = match layout.has_tiles || layout.is_reordered {
+            true => layout.scratch_budget * 3 / 10 / workers / record_bytes,
+            false => 0,
+        };
+        let tokens = tokens.clamp(LEAST_LINED_UP_TOKENS, room.most_tokens(layout.has_tiles));
+        Self {
+            room,
+            lined_up: tokens.min(chunk) * record_bytes,
+            staging: Staging::bytes(layout.most_steps),
+        }
+    }
+
+    fn bytes(self) -> usize {
+        2 * (self.room.bytes() + Self::NOISE_BYTES) + self.staging + self.lined_up + SCRATCH_BYTES
+    }
+
+    pub fn of_worker(self, mut bytes: &mut [u8]) -> WorkerScratch<'_> {
+        let mut results = || Results {
+            products: take(&mut bytes, self.room.bytes()),
+            noise: take(&mut bytes, Self::NOISE_BYTES),
+        };
+        WorkerScratch {
+            results: [results(), results()],
+            staging: Staging::new(take(&mut bytes, self.staging)),
+            lined_up: take(&mut bytes, self.lined_up),
+            kernel: bytes,
+        }
+    }
 }
 
 /// One worker's own scratch.
 pub(super) struct WorkerScratch<'a> {
-    pub gate: Results<'a>,
-    /// Down takes its turn at these.
-    pub up: Results<'a>,
-    pub multiplying: MultiplyScratch<'a>,
+    /// For each matrix of a phase.
+    pub results: [Results<'a>; 2],
+    pub staging: Staging<'a>,
+    pub lined_up: &'a mut [u8],
+    pub kernel: &'a mut [u8],
 }
 
-/// What one call of a kernel gives.
+/// What a job's tokens give with some strips of one matrix.
 pub(super) struct Results<'a> {
     /// `[token][row]`.
     pub products: &'a mut [f32],
     /// For each token.
     pub noise: &'a mut [Noise],
-}
-
-impl<'a> Results<'a> {
-    const PRODUCT_BYTES: usize = MOST_OUTPUTS * size_of::<f32>();
-    const NOISE_BYTES: usize = MOST_TOKENS * size_of::<Noise>();
-
-    fn take(bytes: &mut &'a mut [u8]) -> Self {
-        Self {
-            products: take(bytes, Self::PRODUCT_BYTES),
-            noise: take(bytes, Self::NOISE_BYTES),
-        }
-    }
-}
-
-/// What a worker needs to get a product.
-pub(super) struct MultiplyScratch<'a> {
-    pub staging: Staging<'a>,
-    /// Records of tokens that have been reordered for one matrix.
-    pub reordered: &'a mut [u8],
-    pub kernel: &'a mut [u8],
-}
-
-impl<'a> WorkerScratch<'a> {
-    fn reordered_bytes(layout: &LayerLayout) -> usize {
-        match layout.reordered_steps {
-            0 => 0,
-            steps => REORDERED_TOKENS * Encoding::most_record_bytes(steps),
-        }
-    }
-
-    fn bytes(layout: &LayerLayout) -> usize {
-        2 * (Results::PRODUCT_BYTES + Results::NOISE_BYTES)
-            + Staging::bytes(layout.most_steps)
-            + Self::reordered_bytes(layout)
-            + SCRATCH_BYTES
-    }
-
-    pub fn new(layout: &LayerLayout, mut bytes: &'a mut [u8]) -> Self {
-        Self {
-            gate: Results::take(&mut bytes),
-            up: Results::take(&mut bytes),
-            multiplying: MultiplyScratch {
-                staging: Staging::new(take(&mut bytes, Staging::bytes(layout.most_steps))),
-                reordered: take(&mut bytes, Self::reordered_bytes(layout)),
-                kernel: bytes,
-            },
-        }
-    }
 }

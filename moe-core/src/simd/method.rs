@@ -45,6 +45,11 @@ impl Method {
         )
     }
 
+    /// Whether it runs on AMX tiles.
+    pub(crate) fn uses_tiles(self) -> bool {
+        matches!(self, Self::AmxBf16 | Self::AmxI8)
+    }
+
     /// The tightest budget that this method keeps on ordinary inputs.
     pub fn precision(self) -> Precision {
         match self {

@@ -127,6 +127,21 @@ pub trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn prefetch_far(self, _address: *const u8) {}
 
+    /// Stores a vector without fetching its line, or keeping it in any cache. The thread must call
+    /// [`Self::finish_streaming`] before anything reaches that line again.
+    ///
+    /// # Safety
+    /// `address` must be the start of a writable line, and the above must be kept to.
+    #[inline(always)]
+    unsafe fn write_streaming(self, address: *mut u8, v: Self::V) {
+        // SAFETY: the caller vouches for the line.
+        unsafe { self.write(address, v) }
+    }
+
+    /// Puts this thread's streaming stores in order with its other accesses.
+    #[inline(always)]
+    fn finish_streaming(self) {}
+
     /// Adds to each f32 lane the two products of its pair of bf16.
     #[inline(always)]
     fn dot_bf16(self, sum: Self::V, a: Self::V, b: Self::V) -> Self::V {
@@ -194,15 +209,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.add_i32(self.add_i32(v, self.splat_bits(0x7fff)), odd)
     }
 
-    /// The nearest bf16 of each lane of `low` and `high`, as pairs. Ties go away from zero, which
-    /// takes fewer steps.
+    /// The nearest bf16 of each lane of `low` and `high`, as pairs. Ties go to even, and subnormals
+    /// may become zero.
     #[inline(always)]
     fn pack_bf16(self, low: Self::V, high: Self::V) -> Self::V {
-        let half = self.splat_bits(0x8000);
-        self.merge_u16(
-            self.shr(self.add_i32(low, half), 16),
-            self.add_i32(high, half),
-        )
+        self.merge_u16(self.shr(self.round_bf16(low), 16), self.round_bf16(high))
     }
 
     /// The sum of all lanes.

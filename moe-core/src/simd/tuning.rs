@@ -42,6 +42,8 @@ pub(crate) struct Switch {
     pub to_tokens: usize,
     /// The method that it beats at these counts, or `None` for all that come before it.
     pub replaces: Option<Method>,
+    /// Whether it holds only for matrices whose scales each cover whole tiles of 64 columns.
+    pub needs_long_groups: bool,
 }
 
 impl Tuning {
@@ -72,6 +74,7 @@ const fn from(tokens: usize) -> Switch {
         from_tokens: tokens,
         to_tokens: usize::MAX,
         replaces: None,
+        needs_long_groups: false,
     }
 }
 
@@ -254,18 +257,30 @@ pub(super) const AMX: Tuning = Tuning {
             method: Method::AmxBf16,
             // Four tiles of sums: two of 16 tokens, by two panels.
             tile_tokens: 32,
-            // KTransformers reports that tiles pay from about 4 tokens on.
-            switches: &[from(5)],
+            // Stored BF16 needs no decoding, so tiles win once vectors no longer keep up with
+            // memory. Other formats must first repay about 200 cycles a step, by the model in
+            // `docs/amx.md`.
+            switches: &[
+                beats(Method::Bf16, 4),
+                beats(Method::I16, 9),
+                beats(Method::I8, 18),
+            ],
         },
         KernelTuning {
             method: Method::AmxI8,
             tile_tokens: 32,
-            // Vectors scale every sum after every step, which costs more than BF16's decoding
-            // once there is a second tile of tokens.
-            switches: &[Switch {
-                to_tokens: 16,
-                ..from(5)
-            }],
+            // Vectors scale the sums after every tile. If a scale covers just half of one, that
+            // costs more than BF16's decoding once there are many tokens.
+            switches: &[
+                Switch {
+                    needs_long_groups: true,
+                    ..from(7)
+                },
+                Switch {
+                    to_tokens: 48,
+                    ..from(10)
+                },
+            ],
         },
     ],
     ..AVX512

@@ -27,6 +27,16 @@ impl<'a> DisjointBytes<'a> {
         }
     }
 
+    /// # Safety
+    /// The `len` bytes from `start` must be writable for `'a`, and reached only through such values.
+    pub(super) unsafe fn from_raw_parts(start: *mut u8, len: usize) -> Self {
+        Self {
+            start,
+            len,
+            borrow: PhantomData,
+        }
+    }
+
     /// The whole, aligned values in `bytes`.
     #[inline]
     fn locate<T>(self, bytes: Range<usize>) -> *mut [T] {

@@ -101,10 +101,48 @@ impl Machine {
         &self.nodes
     }
 
-    /// The node for item `index` of `count`, when items are dealt to nodes in runs.
-    pub(crate) fn node_for(&self, index: usize, count: usize) -> Option<&Node> {
-        (self.placed && count >= self.nodes.len())
-            .then(|| &self.nodes[index * self.nodes.len() / count])
+    /// The nodes that `count` threads or parts are tied to: all of them, or none.
+    pub(crate) fn nodes_of(&self, count: usize) -> &[Node] {
+        match self.placed && count >= self.nodes.len() {
+            true => &self.nodes,
+            false => &[],
+        }
+    }
+
+    /// The node of one of `parts`, which are dealt to the nodes in runs.
+    pub(crate) fn node_of_part(&self, part: usize, parts: usize) -> Option<&Node> {
+        let nodes = self.nodes_of(parts);
+        nodes.get(part * nodes.len() / parts)
+    }
+
+    /// The CPUs that each of `count` workers is kept on, if it is. They take turns at the nodes, so
+    /// that the first few are spread evenly too. Pinned workers fill a node's cores before any core
+    /// gets a second.
+    pub fn places(&self, count: usize, is_pinned: bool) -> Vec<Option<Vec<usize>>> {
+        let mut by_node: Vec<_> = self
+            .nodes_of(count)
+            .iter()
+            .map(|node| node.cpus.clone())
+            .collect();
+        if by_node.is_empty() {
+            if !is_pinned || self.cpus.is_empty() {
+                return vec![None; count];
+            }
+            by_node.push(self.cpus.clone());
+        }
+        if is_pinned {
+            for cpus in &mut by_node {
+                cpus.sort_by_cached_key(|&cpu| self.core_of(cpu) != cpu);
+            }
+        }
+        let place = |worker: usize| {
+            let cpus = &by_node[worker % by_node.len()];
+            match is_pinned {
+                true => vec![cpus[worker / by_node.len() % cpus.len()]],
+                false => cpus.clone(),
+            }
+        };
+        (0..count).map(place).map(Some).collect()
     }
 
     /// One thread for each usable core, within any cgroup quota and any limit on address space.

@@ -1,11 +1,12 @@
 //! Large buffers, and allocation that fails with an error.
 #![allow(unsafe_code)]
 
-use super::{Machine, numa};
+use super::{DisjointBytes, Machine, numa};
 use crate::base::{Error, ErrorKind, Result};
-use memmap2::MmapMut;
+use memmap2::{MmapMut, MmapRaw};
 use std::fmt::Display;
 use std::ops::{Deref, DerefMut, Range};
+use std::slice;
 
 /// A multiple of the page size on every supported system.
 const PAGE: usize = 64 << 10;
@@ -49,7 +50,7 @@ pub fn take<'a, T: bytemuck::Pod>(bytes: &mut &'a mut [u8], len: usize) -> &'a m
 /// They come straight from the system: dropping a layer gives its memory back.
 #[derive(Default)]
 pub struct Buffer {
-    map: Option<MmapMut>,
+    map: Option<MmapRaw>,
     range: Range<usize>,
 }
 
@@ -75,7 +76,7 @@ impl Buffer {
             )
         };
         Ok(Self {
-            map: Some(map),
+            map: Some(map.into()),
             range: end - len..end,
         })
     }
@@ -89,12 +90,33 @@ impl Buffer {
         Ok(())
     }
 
+    /// The bytes, for several threads to write. They lie in a mapping, so `&self` does not make them
+    /// immutable.
+    ///
+    /// # Safety
+    /// Nothing else may borrow the bytes while the result is in use.
+    pub(super) unsafe fn disjoint(&self) -> DisjointBytes<'_> {
+        // SAFETY: these are the buffer's bytes, and the caller rules out other borrows.
+        unsafe { DisjointBytes::from_raw_parts(self.start(), self.range.len()) }
+    }
+
+    fn start(&self) -> *mut u8 {
+        match &self.map {
+            Some(map) => map.as_mut_ptr().wrapping_add(self.range.start),
+            // Even without bytes it must be aligned, or it could not be cast.
+            None => std::ptr::dangling_mut::<u128>().cast(),
+        }
+    }
+
     /// Asks that the untouched pages of `bytes` come from a NUMA node.
     pub(crate) fn prefer_node(&self, bytes: Range<usize>, node: usize) {
         assert!(bytes.end <= self.len());
         if let Some(map) = &self.map {
             let start = (self.range.start + bytes.start) / PAGE * PAGE;
-            numa::prefer_node(&map[start..self.range.start + bytes.end], node);
+            let len = self.range.start + bytes.end - start;
+            // SAFETY: the mapping is readable from its start to the end of the buffer.
+            let pages = unsafe { slice::from_raw_parts(map.as_ptr().add(start), len) };
+            numa::prefer_node(pages, node);
         }
     }
 }
@@ -103,19 +125,14 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        match &self.map {
-            Some(map) => &map[self.range.clone()],
-            // Even without bytes it must be aligned, or it could not be cast.
-            None => bytemuck::cast_slice::<u128, u8>(&[]),
-        }
+        // SAFETY: the buffer owns these mapped bytes.
+        unsafe { slice::from_raw_parts(self.start(), self.range.len()) }
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        match &mut self.map {
-            Some(map) => &mut map[self.range.clone()],
-            None => bytemuck::cast_slice_mut::<u128, u8>(&mut []),
-        }
+        // SAFETY: the buffer owns these mapped bytes, and is borrowed exclusively.
+        unsafe { slice::from_raw_parts_mut(self.start(), self.range.len()) }
     }
 }

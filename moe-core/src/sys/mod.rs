@@ -1,9 +1,11 @@
 //! What the system offers: its topology and quotas, memory, files and threads.
 
 mod affinity;
+mod crew;
 mod disjoint;
 mod files;
 mod float_mode;
+mod fork;
 mod interrupt;
 mod machine;
 mod memory;
@@ -14,17 +16,21 @@ mod protocol;
 mod queue;
 mod quotas;
 mod sync;
+mod tasks;
 mod threads;
 
+pub(crate) use crew::{Crew, CrewMemory};
 pub(crate) use disjoint::{DisjointBytes, atomics};
 pub(crate) use files::{open_file, read_at};
 pub use float_mode::with_default_float_mode;
+pub use fork::fork_generation;
 pub(crate) use interrupt::check_interrupt;
 pub use interrupt::interruptible;
 pub use machine::Machine;
 pub(crate) use memory::take;
 pub use memory::{Buffer, reserve};
 pub use openmp::leave_openmp_binding;
-pub(crate) use queue::Queue;
+pub(crate) use queue::Claim;
+pub(crate) use tasks::{Segment, Task, TaskPlan};
 pub(crate) use threads::catch_panic;
 pub use threads::{Executor, Threads, Work};

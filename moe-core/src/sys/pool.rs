@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::protocol::Protocol;
-use super::{Executor, Machine, Work, affinity, openmp};
+use super::{Executor, Machine, Work, affinity, fork_generation, openmp};
 use crate::base::{Error, ErrorKind, Result};
 use std::sync::{Arc, OnceLock};
 
@@ -11,21 +11,23 @@ const STACK_BYTES: usize = 1 << 20;
 pub(super) struct Pool {
     count: usize,
     machine: Arc<Machine>,
-    /// The process that has the threads.
-    process: u32,
+    is_pinned: bool,
+    /// That of the process that has the threads.
+    generation: u32,
     protocol: Arc<Protocol>,
     /// A forked child has none of the threads, and may find the locks held, so it starts its own.
     forked: OnceLock<Option<Box<Pool>>>,
 }
 
 impl Pool {
-    /// Starts all threads but the caller's.
-    pub fn new(count: usize, machine: Arc<Machine>) -> Result<Self> {
+    /// Starts all threads but the caller's, each on its NUMA node or, if pinned, on one CPU of it.
+    pub fn new(count: usize, machine: Arc<Machine>, is_pinned: bool) -> Result<Self> {
         let pool = Self {
             count,
+            is_pinned,
+            generation: fork_generation(),
+            protocol: Arc::new(Protocol::new(count, machine.nodes_of(count).len().max(1))),
             machine,
-            process: std::process::id(),
-            protocol: Arc::default(),
             forked: OnceLock::new(),
         };
         let unbound = openmp::bound_cpus();
@@ -34,13 +36,13 @@ impl Pool {
                 "{count} threads share the CPUs {cpus:?}, which are all that OpenMP's binding leaves"
             );
         }
-        for worker in 1..count {
-            let node = pool.machine.node_for(worker, count);
-            let cpus = node.map(|node| node.cpus.clone()).or(unbound.clone());
-            pool.start(worker, cpus).map_err(|cause| {
-                let message = format!("cannot start {count} threads: {cause}");
-                Error::new(ErrorKind::OutOfMemory, message).caused_by(cause)
-            })?;
+        let places = pool.machine.places(count, is_pinned);
+        for (worker, cpus) in places.into_iter().enumerate().skip(1) {
+            pool.start(worker, cpus.or(unbound.clone()))
+                .map_err(|cause| {
+                    let message = format!("cannot start {count} threads: {cause}");
+                    Error::new(ErrorKind::OutOfMemory, message).caused_by(cause)
+                })?;
         }
         Ok(pool)
     }
@@ -68,18 +70,18 @@ unsafe impl Executor for Pool {
         self.count
     }
 
-    fn broadcast(&self, _workers: usize, work: &Work) {
-        if self.process == std::process::id() {
-            return self.protocol.broadcast(work);
+    fn broadcast(&self, workers: usize, work: &Work) {
+        if self.generation == fork_generation() {
+            return self.protocol.broadcast(workers.min(self.count), work);
         }
         let start = || {
-            Self::new(self.count, self.machine.clone())
+            Self::new(self.count, self.machine.clone(), self.is_pinned)
                 .inspect_err(|why| log::warn!("{why}; this forked process runs on one thread"))
                 .ok()
                 .map(Box::new)
         };
         match self.forked.get_or_init(start) {
-            Some(pool) => pool.broadcast(self.count, work),
+            Some(pool) => pool.broadcast(workers, work),
             None => work(0),
         }
     }
@@ -87,7 +89,7 @@ unsafe impl Executor for Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        if self.process == std::process::id() {
+        if self.generation == fork_generation() {
             self.protocol.stop();
         }
     }

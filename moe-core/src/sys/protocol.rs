@@ -1,41 +1,97 @@
 //! How a caller hands work to the pool's threads. `tests/pool_model.rs` checks it with loom.
 //!
-//! The caller *opens* a broadcast, does its own share, *closes* it, and waits for the workers that
-//! joined in between. So a worker that is asleep or without a CPU delays nobody unless it has
-//! joined.
+//! The caller *invites* some workers, does its own share, withdraws the invitations that are left,
+//! and waits for the workers that joined in between. So a worker that is asleep or without a CPU
+//! delays nobody unless it has joined.
 //!
-//! All state is in one word that only read-modify-writes change, which puts any two events in
-//! order.
+//! Workers sit in *groups* of a few from one NUMA node, so that no cache line has many writers. A
+//! group's state is one word that only read-modify-writes change, which puts any two of its events
+//! in order.
 #![allow(unsafe_code)]
 
-use super::sync::{AtomicPtr, AtomicU64, Condvar, Idle, Mutex, poll};
+use super::sync::{AtomicPtr, AtomicU64, Condvar, GROUP_SEATS, Idle, Mutex, poll};
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-// The fields of the state word, from its low end. A pool has far fewer than 2^15 threads.
-/// One worker that has joined the broadcast and not yet left.
-const JOINED: u64 = 1;
-/// One worker that sleeps, or is about to.
-const SLEEPER: u64 = 1 << 15;
+// The state word has a bit for each seat in each of three fields, which start at these bits.
+const INVITED: usize = 0;
+/// It has taken up its invitation, and not yet left.
+const JOINED: usize = GROUP_SEATS;
+/// It sleeps, or is about to. Whoever clears the bit must wake it.
+const ASLEEP: usize = 2 * GROUP_SEATS;
 /// The pool is gone, and its workers end.
-const STOPPED: u64 = 1 << 30;
-/// The broadcast can still be joined.
-const OPEN: u64 = 1 << 31;
-/// One in the count of broadcasts, which may wrap.
-const SERIAL: u64 = 1 << 32;
-
-const ALL_JOINED: u64 = SLEEPER - JOINED;
-const ALL_SLEEPERS: u64 = STOPPED - SLEEPER;
+const STOPPED: u64 = 1 << (3 * GROUP_SEATS);
+const ALL_SEATS: u64 = (1 << GROUP_SEATS) - 1;
 
 type Work<'a> = dyn Fn(usize) + Sync + 'a;
 
+/// Two cache lines of its own, since CPUs fetch lines in pairs.
 #[derive(Default)]
+#[repr(align(128))]
+struct Apart<T>(T);
+
+#[derive(Default)]
+struct Group {
+    state: Apart<AtomicU64>,
+    alarms: [(Mutex<()>, Condvar); GROUP_SEATS],
+}
+
+impl Group {
+    /// Invites the first `count` seats. Waking takes microseconds, so this wakes one sleeper, which
+    /// wakes the others.
+    fn invite(&self, count: usize) {
+        let seats = (1 << count) - 1;
+        let before = self.state.0.fetch_or(seats << INVITED, AcqRel);
+        let sleepers = before >> ASLEEP & seats;
+        let lowest = sleepers & sleepers.wrapping_neg();
+        self.wake(lowest);
+    }
+
+    /// Wakes those of `seats` that sleep.
+    fn wake(&self, seats: u64) {
+        if seats == 0 {
+            return;
+        }
+        let before = self.state.0.fetch_and(!(seats << ASLEEP), AcqRel);
+        for (seat, (lock, alarm)) in self.alarms.iter().enumerate() {
+            if before >> ASLEEP & seats & 1 << seat != 0 {
+                // A sleeper holds the lock from its last look at the state until it waits.
+                drop(lock.lock());
+                alarm.notify_one();
+            }
+        }
+    }
+
+    /// Sleeps until woken, unless the seat is wanted already.
+    fn sleep(&self, seat: usize) {
+        let state = &self.state.0;
+        let asleep = 1 << (ASLEEP + seat);
+        let lie_down = |state: u64| (!is_wanted(state, seat)).then_some(state | asleep);
+        if state.fetch_update(AcqRel, Acquire, lie_down).is_err() {
+            return;
+        }
+        let (lock, alarm) = &self.alarms[seat];
+        let mut lock = lock.lock().unwrap_or_else(PoisonError::into_inner);
+        while state.load(Acquire) & asleep != 0 {
+            lock = alarm.wait(lock).unwrap_or_else(PoisonError::into_inner);
+        }
+        drop(lock);
+        let now = state.load(Acquire);
+        self.wake(now >> INVITED & now >> ASLEEP & ALL_SEATS);
+    }
+}
+
+fn is_wanted(state: u64, seat: usize) -> bool {
+    state & (1 << (INVITED + seat) | STOPPED) != 0
+}
+
 pub struct Protocol {
-    state: AtomicU64,
-    /// Points to the caller's `&Work` while the broadcast is open or has workers.
-    work: AtomicPtr<()>,
-    sleep_lock: Mutex<()>,
-    wake_up: Condvar,
+    /// Worker `w` is on node `w % nodes`. Worker 0 is the caller, and has no seat.
+    nodes: usize,
+    /// They take turns by node too.
+    groups: Vec<Group>,
+    /// Points to the caller's `&Work` during a broadcast, and is null between them.
+    work: Apart<AtomicPtr<()>>,
     /// Held for a whole broadcast.
     turn: Mutex<()>,
     /// Held while waiting for `turn`. A caller that ends a broadcast and starts another has to pass
@@ -43,29 +99,59 @@ pub struct Protocol {
     next_turn: Mutex<()>,
 }
 
-/// Closes a broadcast and waits for its workers, even if the caller's own share unwinds.
-struct OpenBroadcast<'a>(&'a Protocol);
+/// Ends a broadcast to this many workers and waits for them, even if the caller's share unwinds.
+struct OpenBroadcast<'a>(&'a Protocol, usize);
 
 impl Drop for OpenBroadcast<'_> {
     fn drop(&mut self) {
-        let state = &self.0.state;
-        state.fetch_and(!OPEN, AcqRel);
-        while !poll(|| state.load(Acquire) & ALL_JOINED == 0) {}
+        let Self(protocol, workers) = *self;
+        for (group, _) in protocol.groups_of(workers) {
+            group.state.0.fetch_and(!(ALL_SEATS << INVITED), AcqRel);
+        }
+        for (group, _) in protocol.groups_of(workers) {
+            while !poll(|| group.state.0.load(Acquire) >> JOINED & ALL_SEATS == 0) {}
+        }
+        protocol.work.0.store(std::ptr::null_mut(), Relaxed);
     }
 }
 
-/// Takes a worker out of a broadcast, even if its share unwinds.
-struct Joined<'a>(&'a Protocol);
+/// Takes a seat out of a broadcast, even if its share unwinds.
+struct Joined<'a>(&'a Group, usize);
 
 impl Drop for Joined<'_> {
     fn drop(&mut self) {
-        self.0.state.fetch_sub(JOINED, AcqRel);
+        let Self(group, seat) = *self;
+        group.state.0.fetch_and(!(1 << (JOINED + seat)), AcqRel);
     }
 }
 
 impl Protocol {
-    /// Calls `work(0)` here, and `work(worker)` on each worker that joins in time.
-    pub fn broadcast(&self, work: &Work) {
+    /// For `workers`, the caller included, that take turns at `nodes`.
+    pub fn new(workers: usize, nodes: usize) -> Self {
+        let groups = nodes * (workers - 1).div_ceil(nodes * GROUP_SEATS);
+        Self {
+            nodes,
+            groups: (0..groups).map(|_| Group::default()).collect(),
+            work: Apart::default(),
+            turn: Mutex::default(),
+            next_turn: Mutex::default(),
+        }
+    }
+
+    /// The groups of the first `workers`, each with how many of them it has.
+    fn groups_of(&self, workers: usize) -> impl Iterator<Item = (&Group, usize)> {
+        let nodes = self.nodes;
+        let with_count = move |(index, group)| {
+            let first_worker = 1 + index / nodes * nodes * GROUP_SEATS + index % nodes;
+            let count = workers.saturating_sub(first_worker).div_ceil(nodes);
+            (group, count.min(GROUP_SEATS))
+        };
+        let groups = self.groups.iter().enumerate().map(with_count);
+        groups.take_while(|&(_, count)| count > 0)
+    }
+
+    /// Calls `work(0)` here, and `work(worker)` on each of the first `workers` that joins in time.
+    pub fn broadcast(&self, workers: usize, work: &Work) {
         let waiting = self
             .next_turn
             .lock()
@@ -73,72 +159,57 @@ impl Protocol {
         let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
         drop(waiting);
 
-        self.work
-            .store((&raw const work).cast_mut().cast(), Relaxed);
-        let _open = OpenBroadcast(self);
-        self.announce(OPEN);
+        let address = (&raw const work).cast_mut().cast();
+        self.work.0.store(address, Relaxed);
+        let _open = OpenBroadcast(self, workers);
+        for (group, count) in self.groups_of(workers) {
+            group.invite(count);
+        }
         work(0);
     }
 
     /// Makes every worker return from [`Self::serve`]. It is called once, after the last broadcast.
     pub fn stop(&self) {
-        self.announce(STOPPED);
-    }
-
-    /// Sets a flag that is clear, and makes the workers look at it.
-    fn announce(&self, flag: u64) {
-        let before = self.state.fetch_add(SERIAL | flag, AcqRel);
-        if before & ALL_SLEEPERS != 0 {
-            // A sleeper holds the lock from its last look at the state until it waits.
-            drop(self.sleep_lock.lock());
-            self.wake_up.notify_all();
+        for group in &self.groups {
+            group.state.0.fetch_or(STOPPED, AcqRel);
+            group.wake(ALL_SEATS);
         }
     }
 
     /// The life of a worker.
     pub fn serve(&self, worker: usize) {
-        let mut seen = 0;
+        let on_its_node = (worker - 1) / self.nodes;
+        let group = on_its_node / GROUP_SEATS * self.nodes + (worker - 1) % self.nodes;
+        let group = &self.groups[group];
+        let seat = on_its_node % GROUP_SEATS;
+        let invited = 1 << (INVITED + seat);
+        let join = |state: u64| {
+            let joined = state & !invited | 1 << (JOINED + seat);
+            (state & invited != 0).then_some(joined)
+        };
         loop {
-            self.wait_for_serial_after(seen);
-            let join = |state: u64| (state & OPEN != 0).then_some(state + JOINED);
-            let state = match self.state.fetch_update(AcqRel, Acquire, join) {
-                Ok(state) => {
-                    let _joined = Joined(self);
-                    let work = self.work.load(Relaxed).cast::<&Work>();
-                    // SAFETY: this worker is counted as joined, so the caller is still inside
+            self.wait(group, seat);
+            match group.state.0.fetch_update(AcqRel, Acquire, join) {
+                Ok(_) => {
+                    let _joined = Joined(group, seat);
+                    let work = self.work.0.load(Relaxed).cast::<&Work>();
+                    // SAFETY: this worker is marked as joined, so the caller is still inside
                     // `broadcast`, whose frame holds both the reference and the closure.
                     unsafe { (*work)(worker) };
-                    state
                 }
                 Err(state) if state & STOPPED != 0 => return,
-                Err(state) => state,
-            };
-            seen = state / SERIAL;
+                Err(_) => {}
+            }
         }
     }
 
-    /// Spins, and then sleeps.
-    fn wait_for_serial_after(&self, seen: u64) {
-        let is_new = || self.state.load(Acquire) / SERIAL != seen;
+    /// Spins until the seat is wanted, or else sleeps until it is woken.
+    fn wait(&self, group: &Group, seat: usize) {
         let idle = Idle::start();
-        while !poll(is_new) {
-            let others_work = self.state.load(Relaxed) & (OPEN | ALL_JOINED) != 0;
+        while !poll(|| is_wanted(group.state.0.load(Acquire), seat)) {
+            let others_work = !self.work.0.load(Relaxed).is_null();
             if idle.should_sleep(others_work) {
-                // Either the next announcement sees this sleeper, or `is_new` sees the
-                // announcement.
-                self.state.fetch_add(SLEEPER, AcqRel);
-                let mut lock = self
-                    .sleep_lock
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner);
-                while !is_new() {
-                    lock = self
-                        .wake_up
-                        .wait(lock)
-                        .unwrap_or_else(PoisonError::into_inner);
-                }
-                drop(lock);
-                self.state.fetch_sub(SLEEPER, AcqRel);
+                return group.sleep(seat);
             }
         }
     }

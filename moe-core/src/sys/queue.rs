@@ -1,90 +1,95 @@
-//! Hands numbered tasks to workers. Each walks its own run of them in order, so it streams through
-//! memory and knows what to prefetch. Then it takes from the far end of the others' runs.
+//! Hands a plan's tasks to workers. Each walks its own run in order, so it streams through memory
+//! and knows what to prefetch. Then it takes from the far end of the others' runs.
 
 use super::interrupt::is_interrupted;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use super::{Task, TaskPlan};
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// One worker's run of tasks. Both ends are in one word, so that its owner and a thief never take
-/// the same task. It has two cache lines to itself, since CPUs fetch lines in pairs.
+/// One worker's run of units. Both ends are in one word, so that its owner and a thief never take
+/// the same unit. It has two cache lines to itself, since CPUs fetch lines in pairs.
 #[derive(Default)]
 #[repr(align(128))]
-pub struct Queue {
-    run: AtomicU64,
-    is_stopped: AtomicBool,
+pub struct Queue(AtomicU64);
+
+/// A task, and the one that its worker will most likely get next.
+pub struct Claim {
+    pub task: Task,
+    pub next: Option<Task>,
 }
 
-/// The tasks `next..end`.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-struct Run {
-    next: u32,
-    end: u32,
+fn pack(run: Range<usize>) -> u64 {
+    let ends = [run.start, run.end].map(|unit| u32::try_from(unit).expect("under 2^32 units"));
+    bytemuck::cast(ends)
+}
+
+fn unpack(word: u64) -> Range<usize> {
+    let [start, end]: [u32; 2] = bytemuck::cast(word);
+    start as usize..end as usize
 }
 
 impl Queue {
-    /// Whether a worker is to leave its tasks undone. Only the caller's thread hears of an
-    /// interrupt, and it tells the others.
-    pub fn should_stop(queues: &[Self], worker: usize) -> bool {
-        let own = &queues[worker].is_stopped;
-        if !own.load(Relaxed) && is_interrupted() {
-            queues
-                .iter()
-                .for_each(|queue| queue.is_stopped.store(true, Relaxed));
-        }
-        own.load(Relaxed)
+    pub(super) fn fill(&self, run: Range<usize>) {
+        self.0.store(pack(run), Relaxed);
     }
 
-    /// Applies `shorten` to the run unless that is empty, and returns the run as it was.
-    fn take(&self, shorten: impl Fn(&mut Run)) -> Option<Run> {
-        let update = |word: u64| {
-            let mut run: Run = bytemuck::cast(word);
-            if run.next == run.end {
-                return None;
+    fn take(&self, plan: &TaskPlan, from_front: bool) -> Option<Claim> {
+        let cut = |run: Range<usize>| (!run.is_empty()).then(|| plan.take(run, from_front));
+        loop {
+            let word = self.0.load(Relaxed);
+            let (task, rest) = cut(unpack(word))?;
+            let exchange = self
+                .0
+                .compare_exchange(word, pack(rest.clone()), Relaxed, Relaxed);
+            if exchange.is_ok() {
+                let next = cut(rest).map(|(next, _)| next);
+                return Some(Claim { task, next });
             }
-            shorten(&mut run);
-            Some(bytemuck::cast(run))
-        };
-        self.run
-            .fetch_update(Relaxed, Relaxed, update)
-            .ok()
-            .map(bytemuck::cast)
-    }
-
-    fn take_first(&self) -> Option<usize> {
-        let run = self.take(|run| run.next += 1)?;
-        Some(run.next as usize)
-    }
-
-    fn take_last(&self) -> Option<usize> {
-        let run = self.take(|run| run.end -= 1)?;
-        Some(run.end as usize - 1)
-    }
-}
-
-/// Gives each queue an equal run of `tasks`.
-pub(super) fn deal(queues: &[Queue], tasks: usize) {
-    assert!(u32::try_from(tasks).is_ok());
-    let edge = |worker: usize| (tasks * worker).div_ceil(queues.len()) as u32;
-    for (worker, queue) in queues.iter().enumerate() {
-        let run = Run {
-            next: edge(worker),
-            end: edge(worker + 1),
-        };
-        queue.run.store(bytemuck::cast(run), Relaxed);
-        queue.is_stopped.store(false, Relaxed);
-    }
-}
-
-/// Calls `run(task, likely next task)` until no task is left.
-pub(super) fn drain(queues: &[Queue], worker: usize, mut run: impl FnMut(usize, usize)) {
-    while let Some(task) = queues[worker].take_first() {
-        run(task, task + 1);
-    }
-    let later = queues[worker + 1..].iter();
-    let earlier = queues[..worker].iter().rev();
-    for other in later.chain(earlier) {
-        while let Some(task) = other.take_last() {
-            run(task, task.saturating_sub(1));
         }
+    }
+}
+
+/// Every worker in the order in which one visits their queues: itself, the others on its node, and
+/// then node by node. Starting just after itself spreads the thieves.
+fn visits(worker: usize, workers: usize, nodes: usize) -> impl Iterator<Item = usize> {
+    (worker..worker + nodes).flat_map(move |first| {
+        let later = (first..workers).step_by(nodes);
+        let earlier = (first % nodes..first.min(workers)).step_by(nodes);
+        later.chain(earlier)
+    })
+}
+
+/// The tasks that `worker` gets. They end early if the caller is interrupted, which only its own
+/// thread hears of.
+pub(super) fn claims<'a>(
+    queues: &'a [Queue],
+    plan: &'a TaskPlan,
+    worker: usize,
+    nodes: usize,
+) -> impl Iterator<Item = Claim> + 'a {
+    let mut owners = visits(worker, queues.len(), nodes).peekable();
+    std::iter::from_fn(move || {
+        if is_interrupted() {
+            queues.iter().for_each(|queue| queue.fill(0..0));
+        }
+        loop {
+            let owner = *owners.peek()?;
+            match queues[owner].take(plan, owner == worker) {
+                None => _ = owners.next(),
+                claim => return claim,
+            }
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::visits;
+
+    #[test]
+    fn a_thief_tries_its_own_node_before_any_other() {
+        assert!(visits(4, 7, 2).eq([4, 6, 0, 2, 5, 1, 3]));
+        assert!(visits(2, 4, 1).eq([2, 3, 0, 1]));
+        assert!(visits(1, 2, 4).eq([1, 0]));
     }
 }

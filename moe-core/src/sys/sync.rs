@@ -4,6 +4,8 @@ pub use std::sync::atomic::{AtomicPtr, AtomicU64};
 pub use std::sync::{Condvar, Mutex};
 use std::time::{Duration, Instant};
 
+/// Workers that share one word of state. The caller of 128 writes 16 words, each read by 8.
+pub const GROUP_SEATS: usize = 8;
 /// How long a worker waits for the next broadcast before it sleeps: the gap between two layers.
 const PATIENCE: Duration = Duration::from_micros(300);
 

@@ -1,10 +1,12 @@
 //! The threads that load and run layers.
 
+use super::machine::Node;
 use super::pool::Pool;
-use super::{Machine, Queue, check_interrupt, interrupt, queue, with_default_float_mode};
+use super::{Machine, check_interrupt, interrupt, with_default_float_mode};
 use crate::base::{Error, ErrorKind, Result, limits, within};
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
 
 /// Items for each thread in one turn of long work. Threads idle for about one at the end of a turn.
@@ -35,6 +37,8 @@ pub unsafe trait Executor: Send + Sync {
 pub struct Threads {
     executor: Arc<dyn Executor>,
     machine: Arc<Machine>,
+    /// Whether a host owns the threads, so that they may run anywhere.
+    is_lent: bool,
 }
 
 impl Threads {
@@ -42,6 +46,14 @@ impl Threads {
     /// the last handle.
     pub fn new(count: usize) -> Result<Self> {
         Self::on(Machine::host(), count)
+    }
+
+    /// As [`Self::new`], with each thread but the caller pinned to one CPU. Cores are taken in order
+    /// from the affinity mask, and the first is left for the caller. `None` is one for each core.
+    ///
+    /// It is for a process that has those cores to itself.
+    pub fn pinned(count: Option<usize>) -> Result<Self> {
+        Self::pinned_on(Machine::host(), count)
     }
 
     /// Runs on whichever rayon pool the caller is in.
@@ -57,10 +69,22 @@ impl Threads {
     /// A pool on a machine that may be made up, or cut down to some nodes.
     #[doc(hidden)]
     pub fn on(machine: Arc<Machine>, count: usize) -> Result<Self> {
-        let pool = Pool::new(within("threads", count, limits::THREADS)?, machine.clone())?;
+        Self::start(machine, count, false)
+    }
+
+    /// [`Self::pinned`] on such a machine.
+    #[doc(hidden)]
+    pub fn pinned_on(machine: Arc<Machine>, count: Option<usize>) -> Result<Self> {
+        let count = count.unwrap_or_else(|| machine.default_threads().min(limits::THREADS));
+        Self::start(machine, count, true)
+    }
+
+    fn start(machine: Arc<Machine>, count: usize, is_pinned: bool) -> Result<Self> {
+        let count = within("threads", count, limits::THREADS)?;
         Ok(Self {
-            executor: Arc::new(pool),
+            executor: Arc::new(Pool::new(count, machine.clone(), is_pinned)?),
             machine,
+            is_lent: false,
         })
     }
 
@@ -70,6 +94,27 @@ impl Threads {
         Self {
             executor: Arc::new(executor),
             machine: Machine::host(),
+            is_lent: true,
+        }
+    }
+
+    /// The NUMA nodes at which the workers take turns. It is empty if they are not tied to any.
+    pub(super) fn nodes(&self) -> &[Node] {
+        match self.is_lent {
+            true => &[],
+            false => self.machine.nodes_of(self.count()),
+        }
+    }
+
+    /// Warns, once, if the weights of `parts` are tied to NUMA nodes and these threads cannot be.
+    pub(crate) fn report_if_unplaced(&self, parts: usize) {
+        static REPORTED: AtomicBool = AtomicBool::new(false);
+        let nodes = self.machine.nodes_of(parts).len();
+        if self.is_lent && nodes > 1 && !REPORTED.swap(true, Relaxed) {
+            log::warn!(
+                "the weights lie on {nodes} NUMA nodes, but PyTorch's or rayon's threads have no \
+                 placement and will read remote memory; give a number of threads for a pool that has"
+            );
         }
     }
 
@@ -84,7 +129,7 @@ impl Threads {
     }
 
     /// Runs `work` on up to `workers` threads, and turns a panic in it into an error.
-    fn broadcast(&self, workers: usize, work: impl Fn(usize) + Sync) -> Result<()> {
+    pub(super) fn broadcast(&self, workers: usize, work: impl Fn(usize) + Sync) -> Result<()> {
         let failure = OnceLock::new();
         let guarded = |worker: usize| {
             if worker >= workers {
@@ -103,25 +148,6 @@ impl Threads {
         failure.into_inner().map_or_else(check_interrupt, Err)
     }
 
-    /// Calls `run(worker, task, likely next task)` once for each task. Each worker has one of the
-    /// `queues`, and runs one task at a time. If it fails, tasks may have been left out.
-    pub(crate) fn tasks(
-        &self,
-        queues: &[Queue],
-        tasks: usize,
-        run: impl Fn(usize, usize, usize) + Sync,
-    ) -> Result<()> {
-        let queues = if tasks > 1 { queues } else { &queues[..1] };
-        queue::deal(queues, tasks);
-        self.broadcast(queues.len(), |worker| {
-            queue::drain(queues, worker, |task, next| {
-                if !Queue::should_stop(queues, worker) {
-                    run(worker, task, next)
-                }
-            })
-        })
-    }
-
     /// Calls `run` on each item, and stops at the first error in the items' order.
     #[doc(hidden)]
     pub fn each<I: Iterator + Send>(
@@ -129,8 +155,8 @@ impl Threads {
         items: I,
         run: impl Fn(I::Item) -> Result<()> + Sync,
     ) -> Result<()> {
-        let is_single = matches!(items.size_hint(), (_, Some(0 | 1)));
-        let workers = if is_single { 1 } else { self.count() };
+        let most_items = items.size_hint().1.unwrap_or(usize::MAX);
+        let workers = most_items.clamp(1, self.count());
         let items = Mutex::new(Items {
             rest: items.enumerate(),
             first_failure: None,

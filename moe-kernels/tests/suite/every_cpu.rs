@@ -57,7 +57,7 @@ fn a_set_runs_its_own_kernels_or_is_refused() {
         };
         for table in subjects().into_iter().flat_map(|subject| subject.tables) {
             for precision in [Precision::Accurate, Precision::Fast] {
-                let (_, _, target) = *Selection::new(table, isa, precision, None)
+                let (_, _, target) = *Selection::new(table, true, isa, precision, None)
                     .unwrap()
                     .switches()
                     .last()

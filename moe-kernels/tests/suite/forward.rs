@@ -260,6 +260,27 @@ fn sizes_are_exact_and_scratch_is_bounded() {
 }
 
 #[test]
+fn the_scratch_budget_bounds_the_chunks_and_a_band_may_be_narrower_than_the_output() {
+    let fixture = Fixture::new("k2", [4, 3, 1120, 64]);
+    let ids = Rng(1).routing(70, 4, 3).0;
+    let with = |bytes: usize| {
+        Options::new()
+            .threads(Threads::new(2).unwrap())
+            .scratch_budget(bytes)
+    };
+    let need =
+        |bytes: usize, tokens: usize| fixture.checked(with(bytes)).unwrap().scratch_bytes(tokens);
+    for bytes in [1, 200 << 10, 1 << 20, 8 << 20] {
+        assert_accurate(fixture.run(&fixture.load(with(bytes)), &ids).1, bytes);
+        // The two threads' own buffers have a least size.
+        assert!(need(bytes, usize::MAX) < bytes + bytes / 2 + (1 << 20));
+        assert!((1..300).all(|tokens| need(bytes, tokens) <= need(bytes, tokens + 1)));
+    }
+    assert!(need(1 << 30, usize::MAX) > 240 << 20);
+    assert_refused(fixture.checked(with(0)), &["scratch budget", "0"]);
+}
+
+#[test]
 fn deepseek_v3_needs_under_400_mib_of_scratch_and_little_more_than_its_checkpoint() {
     let zeros = vec![0u8; 7168 * 2048];
     let matrix = |rows: usize, columns: usize| {
@@ -292,31 +313,14 @@ fn deepseek_v3_needs_under_400_mib_of_scratch_and_little_more_than_its_checkpoin
 }
 
 #[test]
-fn one_token_gives_64_threads_work_in_both_products() {
-    for (hidden, width) in [(2048, 768), (1024, 512)] {
-        let fixture = Fixture {
-            config: Config::new(8, 8, hidden, width),
-            ..Fixture::new("k2", [1, 1, hidden, width])
-        };
-        let [encode, up, down] = fixture
-            .load(Options::new().parts(1))
-            .set()
-            .task_counts(&[0, 1, 2, 3, 4, 5, 6, 7], 64)
-            .unwrap();
-        assert!(
-            encode == 1 && up >= 128 && down >= 128,
-            "{encode} {up} {down}"
-        );
-    }
-}
-
-#[test]
 fn the_same_bits_on_any_threads() {
     for (name, parts, tokens) in [
         ("bf16", 1, 1),
         ("k2", 1, 2),
         ("fp8", 3, 9),
         ("gptq-v2-desc-act", 2, 150),
+        ("int8", 1, 20),
+        ("bf16", 1, 420),
     ] {
         let fixture = Fixture::new(name, [6, 3, 544, 400]);
         let ids = Rng(1).routing(tokens, 6, 3).0;
@@ -328,7 +332,7 @@ fn the_same_bits_on_any_threads() {
         };
         let (first, errors) = run(Threads::new(1).unwrap());
         assert_accurate(errors, name);
-        [2, 3, 17]
+        [2, 3, 17, 60]
             .into_iter()
             .for_each(|count| assert_eq!(run(Threads::new(count).unwrap()).0, first));
         assert_eq!(

@@ -71,6 +71,36 @@ fn any_topology_runs_with_a_part_for_each_usable_node() {
 }
 
 #[test]
+fn workers_take_turns_at_the_nodes_and_pinned_ones_fill_the_cores_first() {
+    let siblings =
+        |cpu: usize| format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
+    let files = [
+        ("NODES/node0/cpulist", "0-3"),
+        ("NODES/node1/cpulist", "4-5"),
+        (&siblings(0), "0-1"),
+        (&siblings(1), "0-1"),
+        (&siblings(2), "2-3"),
+        (&siblings(3), "2-3"),
+    ];
+    let (_root, two_nodes) = machine(6, &files);
+    let cpus = |machine: &Machine, count, is_pinned| -> Vec<Vec<usize>> {
+        machine
+            .places(count, is_pinned)
+            .into_iter()
+            .flatten()
+            .collect()
+    };
+    assert_eq!(
+        cpus(&two_nodes, 3, false),
+        [&[0, 1, 2, 3][..], &[4, 5], &[0, 1, 2, 3]]
+    );
+    assert_eq!(cpus(&two_nodes, 7, true).concat(), [0, 4, 2, 5, 1, 4, 3]);
+    let (_root, one_node) = machine(4, &files[2..]);
+    assert!(cpus(&one_node, 3, false).is_empty());
+    assert_eq!(cpus(&one_node, 5, true).concat(), [0, 2, 1, 3, 0]);
+}
+
+#[test]
 fn default_threads_follow_cores_masks_and_quotas() {
     let siblings =
         |cpu: usize| format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");

@@ -67,6 +67,8 @@ class Experts(Loaded):
         precision: str = "accurate",
         isa: str = "auto",
         parts: int | None = None,
+        pin_threads: bool = False,
+        scratch_budget_mib: int | None = None,
         quantize: str | None = None,
         cache: PathLike | None = None,
         layer: int = 0,
@@ -84,7 +86,10 @@ class Experts(Loaded):
         spec.parameters, spec.weight_on_input = dict(activation_parameters or {}), weight_on_input
         spec.expert_map = None if expert_map is None else slots("expert_map", expert_map)
         self._native = _native.pack(
-            matrices, arrangement, spec, options(threads, precision, isa, parts, cache, quantize)
+            matrices,
+            arrangement,
+            spec,
+            options(threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib),
         )
         self._describe(self._native)
 

@@ -26,6 +26,8 @@ class Layer(Loaded):
         precision: str = "accurate",
         isa: str = "auto",
         parts: int | None = None,
+        pin_threads: bool = False,
+        scratch_budget_mib: int | None = None,
         quantize: str | None = None,
         cache: PathLike | None = None,
         revision: str | None = None,
@@ -38,15 +40,18 @@ class Layer(Loaded):
         Args:
             model: A folder, or a Hugging Face model id.
             threads: The size of a pool of our own. By default, work runs on PyTorch's threads if that has been
-                imported, and otherwise on one thread for each core.
+                imported, and otherwise on one thread for each core. PyTorch's threads get no NUMA placement.
             precision: "accurate", or "fast" for 8-bit activations with integer weights.
             isa: auto, portable, avx2, avx-vnni, avx512 or amx.
             parts: Cut each expert into this many parts. The default is one for each NUMA node.
+            pin_threads: Use a pool of our own, with each thread pinned to a core.
+            scratch_budget_mib: Cut long batches into chunks whose buffers fit in this. The default is 240.
             quantize: "int8" or "int4", to shrink float or FP8 experts as they load.
             cache: A folder in which to keep packed weights.
             revision, token, cache_dir, local_files_only: For a model id, as in huggingface_hub.
         """
-        chosen, layer = options(threads, precision, isa, parts, cache, quantize), count("layer", layer)
+        chosen = options(threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib)
+        layer = count("layer", layer)
         source = Source(model, revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only)
         return cls(source.open(layer).layer(layer, chosen, None, True))
 

@@ -35,6 +35,8 @@ class Linear(Loaded):
         precision: str = "accurate",
         isa: str = "auto",
         parts: int | None = None,
+        pin_threads: bool = False,
+        scratch_budget_mib: int | None = None,
         quantize: str | None = None,
         cache: PathLike | None = None,
     ) -> None:
@@ -49,7 +51,7 @@ class Linear(Loaded):
             matrix("weight", projection, inputs_first=False),
             self.in_features,
             self.out_features,
-            options(threads, precision, isa, parts, cache, quantize),
+            options(threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib),
         )
         self._describe(self._native)
 

@@ -13,7 +13,7 @@ class Array:
     def __init__(self, capsule: object, name: str, dtype: str | None, read_only: bool = False) -> None: ...
 
 class Threads:
-    def __init__(self, count: int | None, nodes: Sequence[int] | None) -> None: ...
+    def __init__(self, count: int | None, nodes: Sequence[int] | None, is_pinned: bool) -> None: ...
     @staticmethod
     def openmp(addresses: Sequence[int | None]) -> Threads: ...
 
@@ -26,6 +26,7 @@ class Options:
         parts: int | None,
         cache: str | PathLike[str] | None,
         quantize: str | None,
+        scratch_budget: int | None,
     ) -> None: ...
 
 class Experts:

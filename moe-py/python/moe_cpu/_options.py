@@ -13,9 +13,9 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 
 @functools.cache
-def pool(threads: int | None, nodes: tuple[int, ...] | None = None) -> _native.Threads:
+def _pool(threads: int | None, nodes: tuple[int, ...] | None, is_pinned: bool) -> _native.Threads:
     """All layers that ask for the same threads share them."""
-    return _native.Threads(None if threads is None else count("threads", threads), nodes)
+    return _native.Threads(None if threads is None else count("threads", threads), nodes, is_pinned)
 
 
 @functools.cache
@@ -37,7 +37,11 @@ def options(
     parts: int | None = None,
     cache: PathLike | None = None,
     quantize: str | None = None,
+    pin_threads: bool = False,
+    scratch_budget_mib: int | None = None,
+    nodes: tuple[int, ...] | None = None,
 ) -> _native.Options:
-    team = _torch_team() if threads is None and "torch" in sys.modules else None
+    team = _torch_team() if threads is None and not pin_threads and "torch" in sys.modules else None
     parts = None if parts is None else count("parts", parts)
-    return _native.Options(team or pool(threads), precision, isa, parts, cache, quantize)
+    budget = None if scratch_budget_mib is None else count("scratch_budget_mib", scratch_budget_mib) << 20
+    return _native.Options(team or _pool(threads, nodes, pin_threads), precision, isa, parts, cache, quantize, budget)

@@ -38,6 +38,8 @@ class DistributedLayer(Loaded):
         precision: str = "accurate",
         isa: str = "auto",
         parts: int | None = None,
+        pin_threads: bool = False,
+        scratch_budget_mib: int | None = None,
         quantize: str | None = None,
         cache: PathLike | None = None,
         revision: str | None = None,
@@ -55,7 +57,7 @@ class DistributedLayer(Loaded):
             total = checkpoint.sizes[0]
             own = range(total * rank // ranks, total * (rank + 1) // ranks)
             folder = None if cache is None else f"{cache}/_rank_{rank}"
-            chosen = options(threads, precision, isa, parts, folder, quantize)
+            chosen = options(threads, precision, isa, parts, folder, quantize, pin_threads, scratch_budget_mib)
             local = checkpoint.layer(layer, chosen, [at if at in own else None for at in range(total)], rank == 0)
         except Exception:
             _agree(None, group)

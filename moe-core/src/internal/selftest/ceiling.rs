@@ -108,8 +108,11 @@ fn multiply_tiles(proof: crate::simd::x86::Amx) -> usize {
     const PASSES: usize = 10_000;
     let mut rng = super::Rng(1);
     let values = [(); 512].map(|()| half::bf16::from_f32(rng.normal()));
-    let tiles = crate::simd::x86::amx::AmxGuard::configure(proof, LINE as u16);
-    tiles.zero_sums();
+    let tiles = crate::simd::x86::amx::AmxGuard::configure(proof, 16, LINE);
+    tiles.zero::<0>();
+    tiles.zero::<1>();
+    tiles.zero::<2>();
+    tiles.zero::<3>();
     // SAFETY: `values` has the 16 lines of a tile.
     unsafe {
         tiles.load::<4>(values.as_ptr().cast(), LINE);

@@ -8,8 +8,8 @@ use super::tolerance::{Expected, OUTLIER};
 use crate::base::{FloatSlice, Precision};
 use crate::format::STRIP;
 use crate::matmul::{
-    Forced, KernelChoice, KernelTable, MOST_TOKENS, MatrixPlan, Memory, PackedMatrix,
-    SCRATCH_BYTES, Staging, StripProduct, Tier, Workspace,
+    Forced, KernelChoice, KernelTable, MatrixPlan, Memory, PackedMatrix, SCRATCH_BYTES, Staging,
+    StripProduct, Tier, Workspace,
 };
 use crate::moe::{Activation, Batch, Config, Options};
 use crate::simd::{Isa, Method, Target};
@@ -18,29 +18,16 @@ use std::ops::Range;
 
 /// Outputs and inputs that are ragged both ways, and deeper than any kernel's slab.
 const DEEP: [usize; 2] = [40, 552];
-/// The most strips that a call can have.
+/// Deeper than the slabs of tiles, in whole groups. With a second token block it takes two.
+const DEEPER: [usize; 2] = [40, 1152];
+/// Many strips in a call.
 const WIDE: [usize; 2] = [24 * STRIP, 40];
 /// More columns than any block has.
 const READ_BACK: [usize; 2] = [16, 288];
 /// Every shape of tile, and both sides of AMX's edges.
-const TOKEN_COUNTS: [usize; 16] = [
-    1,
-    2,
-    3,
-    4,
-    5,
-    6,
-    7,
-    8,
-    9,
-    10,
-    11,
-    16,
-    17,
-    33,
-    49,
-    MOST_TOKENS,
-];
+const TOKEN_COUNTS: [usize; 16] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 16, 17, 33, 49, 67];
+/// Tokens in a call that reads codes back.
+const READ_BACK_TOKENS: usize = 96;
 
 /// What came of one entry.
 pub enum Outcome {
@@ -109,6 +96,7 @@ impl<'a> Cases<'a> {
         let mut matrices = vec![
             MatrixCase::products(first, fit(DEEP), &TOKEN_COUNTS),
             MatrixCase::products(first, fit(WIDE), &[1, 7, 32]),
+            MatrixCase::ordinary(first, fit(DEEPER), 35),
             MatrixCase::read_back(first, fit(READ_BACK)),
         ];
         matrices.extend(
@@ -212,6 +200,19 @@ impl MatrixCase {
         )
     }
 
+    /// One call, with nothing extreme.
+    fn ordinary(variant: &Variant, shape: [usize; 2], count: usize) -> Self {
+        let sample = (variant.make)(&mut Draw::new(1), shape);
+        let tokens = Rng(2).normals(count * shape[1]);
+        Self::new(
+            variant,
+            sample,
+            shape,
+            tokens,
+            std::iter::once(0..count).collect(),
+        )
+    }
+
     /// Every code, with two tokens that single out each column. In the first that column is an
     /// outlier. In the second it is just too small to be one.
     fn read_back(variant: &Variant, shape: [usize; 2]) -> Self {
@@ -231,7 +232,7 @@ impl MatrixCase {
             among_others.fill_with(|| (2.0 * rng.unit() - 1.0) / 12.0);
             among_others[column] = 1.0;
         }
-        let calls = crate::base::even_runs(2 * columns, MOST_TOKENS).collect();
+        let calls = crate::base::even_runs(2 * columns, READ_BACK_TOKENS).collect();
         Self::new(variant, sample, shape, tokens, calls)
     }
 
@@ -258,20 +259,30 @@ impl MatrixCase {
         let [rows, columns] = self.shape;
         let tokens_of =
             |call: &Range<usize>| &self.tokens[call.start * columns..call.end * columns];
+        let steps = matrix.form.layout.steps;
+        let whole = |tokens: &[f32], scratch: &mut [u8]| product(matrix, tokens, 0..steps, scratch);
         for call in &self.calls {
-            let outcome = self.expected.check(
-                method,
-                call.start,
-                &product(matrix, tokens_of(call), scratch)?,
-            );
+            let found = whole(tokens_of(call), scratch)?;
+            let outcome = self.expected.check(method, call.start, &found);
             outcome.map_err(|why| format!("{} tokens: {why}", call.len()))?;
+        }
+        // Two pieces of the depth add up to the whole. Six steps end within most blocks.
+        if steps > 6 {
+            let mut found = product(matrix, tokens_of(&(0..3)), 0..6, scratch)?;
+            let rest = product(matrix, tokens_of(&(0..3)), 6..steps, scratch)?;
+            found
+                .iter_mut()
+                .zip(rest)
+                .for_each(|(sum, more)| *sum += more);
+            let outcome = self.expected.check(method, 0, &found);
+            outcome.map_err(|why| format!("in two pieces: {why}"))?;
         }
         // A token that is not finite gives no finite output, and changes no other token's.
         let mut tokens = tokens_of(&(0..3)).to_vec();
-        let clean = product(matrix, &tokens, scratch)?;
+        let clean = whole(&tokens, scratch)?;
         for poison in [f32::NAN, f32::INFINITY] {
             tokens[columns + 9] = poison;
-            let found = product(matrix, &tokens, scratch)?;
+            let found = whole(&tokens, scratch)?;
             let is_contained =
                 found[..rows] == clean[..rows] && found[2 * rows..] == clean[2 * rows..];
             if !is_contained || found[rows..2 * rows].iter().any(|value| value.is_finite()) {
@@ -333,7 +344,12 @@ fn poisoned(bytes: usize) -> Verdict<Buffer> {
 }
 
 /// One call of the matrix's kernel, on all of its strips, with every buffer [`poisoned`].
-fn product(matrix: &PackedMatrix, tokens: &[f32], scratch: &mut [u8]) -> Verdict<Vec<f32>> {
+fn product(
+    matrix: &PackedMatrix,
+    tokens: &[f32],
+    piece: Range<usize>,
+    scratch: &mut [u8],
+) -> Verdict<Vec<f32>> {
     let [rows, columns] = matrix.shape();
     let count = tokens.len() / columns;
     let steps = matrix.form.layout.steps;
@@ -351,6 +367,7 @@ fn product(matrix: &PackedMatrix, tokens: &[f32], scratch: &mut [u8]) -> Verdict
     scratch.fill(0xff);
     multiplier.multiply_strips(StripProduct {
         strips: 0..matrix.form.strips(),
+        steps: piece,
         records: &Vec::from_iter(records.chunks(record_bytes)),
         next: std::ptr::null(),
         out,

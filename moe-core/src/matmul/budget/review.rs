@@ -4,7 +4,7 @@ use super::Estimate;
 use crate::base::{FloatSlice, Precision, Result};
 use crate::matmul::Tier;
 use crate::simd::{Aligned, Isa, LANES, Routine, Simd, dispatch, widen};
-use crate::sys::Threads;
+use crate::sys::Crew;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
@@ -15,7 +15,6 @@ const REPORTED_SHARE: u64 = 10;
 
 /// A chunk after a pass.
 pub struct Review<'a> {
-    pub threads: &'a Threads,
     pub isa: Isa,
     pub precision: Precision,
     pub input: FloatSlice<'a>,
@@ -29,6 +28,7 @@ impl Review<'_> {
     /// `estimate` takes a token, and the sum of the squares of its output.
     pub fn run(
         &self,
+        crew: &mut Crew,
         pending: &mut [u8],
         estimate: impl Fn(usize, f64) -> Estimate + Sync,
     ) -> Result<()> {
@@ -51,12 +51,10 @@ impl Review<'_> {
             // No kernel can mend a token that came as NaN or infinity.
             is_within || !size(self.input, token).peak.is_finite()
         };
-        let tasks = pending.chunks_mut(TOKENS_PER_REVIEW).enumerate();
-        self.threads.each(tasks, |(task, flags)| {
-            for (token, flag) in (task * TOKENS_PER_REVIEW..).zip(flags) {
+        crew.each_run(tokens, TOKENS_PER_REVIEW, [pending], |run, [flags]| {
+            for (token, flag) in run.zip(flags) {
                 *flag = u8::from(*flag != 0 && !is_done(token));
             }
-            Ok(())
         })
     }
 }
@@ -107,18 +105,20 @@ pub struct SecondPasses {
 
 impl SecondPasses {
     /// Calls `pass` with each of `tiers` until no token is `pending`. It runs the pending tokens,
-    /// and [reviews](Review::run) them unless none of its kernels rounds.
+    /// and says whether it has [reviewed](Review::run) them. It need not if no kernel rounded.
     pub fn until_done(
         &self,
         layer: impl Display,
         tiers: &[Tier],
         pending: &mut [u8],
-        mut pass: impl FnMut(Tier, &mut [u8]) -> Result<()>,
+        mut pass: impl FnMut(Tier, &mut [u8]) -> Result<bool>,
     ) -> Result<()> {
         pending.fill(1);
         for (index, &tier) in tiers.iter().enumerate() {
-            pass(tier, pending)?;
-            let left = pending.iter().filter(|&&flag| flag != 0).count();
+            let left = match pass(tier, pending)? {
+                true => pending.iter().filter(|&&flag| flag != 0).count(),
+                false => 0,
+            };
             if index == 0 {
                 self.record(&layer, pending.len() as u64, left as u64);
             }

@@ -17,7 +17,7 @@ impl<S: Simd> MicroKernel<S> for Bf16Tile {
         let codes = pass.panel.wrapping_add(GAINS_BYTES);
         let mut prefetcher = pass.prefetcher;
         let mut sums = [[s.zero(); PANELS]; TOKENS];
-        for eight in 0..pass.layout.columns() / 8 {
+        for eight in pass.steps.start * STEP / 8..pass.steps.end * STEP / 8 {
             prefetcher.jump_if_due();
             unroll_4!(INDEX => {
                 let pair = 4 * eight + INDEX;

@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 
 /// Adds the products of each token's outliers to the output of a call.
 pub(in crate::matmul) fn add_outliers<F: Format>(isa: Isa, encoding: Encoding, call: &mut Call) {
-    assert!(call.layout.known_to::<F>() == *call.layout);
+    assert!(call.layout.known_to::<F>() == *call.layout && call.steps.end <= call.layout.steps);
     dispatch(
         isa,
         AddOutliers::<F> {
@@ -41,7 +41,9 @@ impl<F: Format> Routine for AddOutliers<'_, '_, F> {
             for outlier in self.encoding.outliers(record, layout.steps) {
                 let step = outlier.column as usize / STEP;
                 let column = outlier.column as usize % STEP;
-                assert!(step < layout.steps);
+                if !call.steps.contains(&step) {
+                    continue;
+                }
                 let cursor = Cursor::new(layout, call.weights.as_ptr(), step);
                 for (panel, out) in out.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
                     // SAFETY: the step exists, and `out` has a vector for each panel of the

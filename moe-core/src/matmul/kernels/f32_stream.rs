@@ -94,16 +94,15 @@ impl<S: Simd, F: Format, const PRESCALED: bool> MicroKernel<S> for F32Tile<F, PR
     #[inline(always)]
     unsafe fn multiply<const TOKENS: usize, const PANELS: usize>(s: S, pass: &Pass) {
         let layout = &pass.layout.known_to::<F>();
-        let mut state = PassState::<TOKENS>::new(pass, *layout, Cursor::start(layout, pass.panel));
+        let mut first_step = pass.steps.start;
+        let cursor = Cursor::new(layout, pass.panel, first_step);
+        let mut state = PassState::<TOKENS>::new(pass, *layout, cursor);
         let mut totals = [[s.zero(); PANELS]; TOKENS];
-        let span_steps = if F::GROUP == WHOLE_BLOCK {
-            layout.block_steps
-        } else {
-            1
-        };
-        let mut first_step = 0;
-        while first_step < layout.steps {
-            let steps = span_steps.min(layout.steps - first_step);
+        while first_step < pass.steps.end {
+            let steps = match F::GROUP {
+                WHOLE_BLOCK => state.cursor.steps_left.min(pass.steps.end - first_step),
+                _ => 1,
+            };
             for group_index in 0..STEP / group_columns::<F>() {
                 let first_column = group_index * group_columns::<F>();
                 // SAFETY: the cursor is at `first_step`, and its block and the records have these

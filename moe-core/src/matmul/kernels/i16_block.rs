@@ -32,6 +32,8 @@ struct Slab<'a> {
     layout: &'a Layout,
     first_step: usize,
     steps: usize,
+    /// Whether no slab has written to `out` yet.
+    is_first: bool,
     /// The first token's sums for the first panel.
     out: *mut f32,
     out_pitch: usize,
@@ -55,11 +57,7 @@ impl Slab<'_> {
         // SAFETY: the call's output has 16 values for each of its tokens and panels.
         unsafe {
             let out = self.out.add(offset).cast::<u8>();
-            let before = if self.first_step == 0 {
-                s.zero()
-            } else {
-                s.read(out)
-            };
+            let before = if self.is_first { s.zero() } else { s.read(out) };
             s.write(out, s.mul_add(sum, scale, before));
         }
     }
@@ -82,14 +80,15 @@ pub(in crate::matmul) unsafe fn run<S: Simd, F: Format>(call: &mut Call) {
     let first_panels = 2 * call.strips() / panels;
     let gap = call.strips() * layout.panel_bytes;
     let out_pitch = call.strips() * STRIP;
+    let read = layout.bytes_of(&call.steps);
     for first_panel in 0..first_panels {
         let panel = call.panel(first_panel);
-        for first_step in (0..layout.steps).step_by(depth) {
-            let steps = depth.min(layout.steps - first_step);
-            let (next, next_bytes) = match layout.steps - first_step - steps {
+        for first_step in call.steps.clone().step_by(depth) {
+            let steps = depth.min(call.steps.end - first_step);
+            let (next, next_bytes) = match call.steps.end - first_step - steps {
                 0 => (
-                    call.panel_after(first_panel, first_panels),
-                    slab_bytes.min(layout.panel_bytes),
+                    call.read_after(first_panel, first_panels, read.start),
+                    slab_bytes.min(read.len()),
                 ),
                 left => (
                     Cursor::new(layout, panel, first_step + steps).codes,
@@ -110,6 +109,7 @@ pub(in crate::matmul) unsafe fn run<S: Simd, F: Format>(call: &mut Call) {
                 layout,
                 first_step,
                 steps,
+                is_first: first_step == call.steps.start,
                 out: call.out.as_mut_ptr().wrapping_add(first_panel * LANES),
                 out_pitch,
             };
@@ -142,26 +142,25 @@ unsafe fn decode<S: Simd, F: Format>(s: S, slab: &Slab, mut prefetcher: Prefetch
             // SAFETY: the cursor stays within the slab's steps.
             let step = unsafe { cursor.step(layout, 0) };
             unroll_4!(EIGHT => {
-                           let column = 8 * EIGHT;
-                           if starts_group::<F>(starts_block, column) {
-                               group = F::group(s, step, column);
-                               group.scale = F::i16_factor(s, s.mul(group.scale, gains));
-                               group.minimum = s.mul(group.minimum, gains);
-                           }
-                           // All loads come before the stores, which the compiler must assume to
-                           // overlap them.
-                           let mut pairs = [s.zero(); 4];
-                           unroll_4!(PAIR => {
-                               pairs[PAIR] = F::i16_pair(s, step, &group, column + 2 * PAIR);
-                           });
-                           // An iterator over the array would be compiled to a loop through memory.
-            for pair in 0..4 {
-                               // SAFETY: a valid slab has room for a line for each pair and panel.
-                               unsafe { s.write(to, pairs[pair]) };
-                               to = to.wrapping_add(panels * LINE);
-                           }
-                           prefetcher.fetch_far(s);
-                       });
+                let column = 8 * EIGHT;
+                if starts_group::<F>(starts_block, column) {
+                    group = F::group(s, step, column);
+                    group.scale = F::i16_factor(s, s.mul(group.scale, gains));
+                    group.minimum = s.mul(group.minimum, gains);
+                }
+                // All loads come before the stores, which the compiler must assume to overlap them.
+                let mut pairs = [s.zero(); 4];
+                unroll_4!(PAIR => {
+                    pairs[PAIR] = F::i16_pair(s, step, &group, column + 2 * PAIR);
+                });
+                // An iterator over the array would be compiled to a loop through memory.
+                for pair in 0..4 {
+                    // SAFETY: a valid slab has room for a line for each pair and panel.
+                    unsafe { s.write(to, pairs[pair]) };
+                    to = to.wrapping_add(panels * LINE);
+                }
+                prefetcher.fetch_far(s);
+            });
             starts_block = cursor.advance(layout);
         }
     }

@@ -86,10 +86,11 @@ impl<S: Simd, F: ByteFormat, const BYTES: usize> MicroKernel<S> for I8Tile<F, BY
     #[inline(always)]
     unsafe fn multiply<const TOKENS: usize, const PANELS: usize>(s: S, pass: &Pass) {
         let layout = pass.layout.known_to::<F>();
-        let mut state = PassState::new(pass, layout, Cursor::before(&layout, pass.panel));
+        let cursor = Cursor::before(&layout, pass.panel, pass.steps.start);
+        let mut state = PassState::new(pass, layout, cursor);
         let group_bytes = BYTES * Self::COLUMNS + GROUP_TAIL_BYTES;
         let mut totals = [[s.zero(); PANELS]; TOKENS];
-        for step_index in 0..layout.steps {
+        for step_index in pass.steps.clone() {
             // At the end of the loop, this would come between the products and their scaling.
             state.cursor.advance(&layout);
             state.prefetcher.jump_if_due();

@@ -6,9 +6,7 @@
 #![allow(unsafe_code)]
 
 #[cfg(x86_kernels)]
-pub(super) mod amx_bf16;
-#[cfg(x86_kernels)]
-pub(super) mod amx_i8;
+pub(super) mod amx;
 pub(super) mod bf16_stream;
 pub(super) mod exact;
 pub(super) mod f32_stream;
@@ -38,7 +36,7 @@ trait PerTokenCount {
 unsafe fn with_token_count<T: PerTokenCount>(tokens: usize, tile: T) {
     // A constant condition keeps the counts above the limit from being compiled at all.
     unroll_16!(INDEX => {
-    if const { INDEX < T::MOST_TOKENS } && tokens == INDEX + 1 {
+        if const { INDEX < T::MOST_TOKENS } && tokens == INDEX + 1 {
             // SAFETY: the constant is the count that the caller vouches for.
             return unsafe { tile.run::<{ INDEX + 1 }>() };
         }

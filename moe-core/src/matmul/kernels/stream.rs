@@ -8,11 +8,13 @@ use crate::matmul::call::Call;
 use crate::matmul::encoding::Head;
 use crate::simd::{LANES, LINE, Simd};
 use std::marker::PhantomData;
+use std::ops::Range;
 
 /// One pass over one or two panels.
 pub struct Pass<'a> {
     pub(super) layout: &'a Layout,
     pub(super) panel: *const u8,
+    pub(super) steps: Range<usize>,
     /// Bytes from the first panel to the second, which is half of the call further on. Memory is
     /// faster in long streams that are far apart.
     pub(super) gap: usize,
@@ -101,7 +103,7 @@ pub(in crate::matmul) unsafe fn run<S: Simd, K: MicroKernel<S>>(call: &mut Call)
     let panel_bytes = layout.panel_bytes;
     let strips = call.strips();
     let token_runs = even_runs(call.records.len(), K::TOKENS);
-    let fetches = (layout.steps * K::FETCHES).max(1);
+    let fetches = (call.steps.len() * K::FETCHES).max(1);
     let panels = if call.records.len() == 1 {
         2
     } else {
@@ -110,27 +112,28 @@ pub(in crate::matmul) unsafe fn run<S: Simd, K: MicroKernel<S>>(call: &mut Call)
     let gap = strips * panel_bytes;
     let out_pitch = strips * STRIP;
     let first_panels = 2 * strips / panels;
-    let end = call.panel(first_panels - 1).wrapping_add(panel_bytes);
+    let read = layout.bytes_of(&call.steps);
     // The passes over a panel share its prefetches.
-    let share = panel_bytes / token_runs.len();
+    let share = read.len() / token_runs.len();
     let paced = Prefetcher::new(std::ptr::null(), gap, share, fetches);
     let ahead = S::TUNING.prefetch_bytes / panels;
     for first_panel in 0..first_panels {
         let panel = call.panel(first_panel);
+        let next = call.read_after(first_panel, first_panels, read.start);
         for (index, tokens) in token_runs.clone().enumerate() {
             let prefetcher = if token_runs.len() == 1 {
                 // A single pass runs just behind its own prefetches. Several fetch the next panel.
                 paced
-                    .starting_at(panel.wrapping_add(ahead))
-                    .jumping(end, call.next)
+                    .starting_at(panel.wrapping_add(read.start + ahead))
+                    .jumping(panel.wrapping_add(read.end), next)
             } else {
-                let next = call.panel_after(first_panel, first_panels);
                 paced.starting_at(next.wrapping_add(index * share))
             };
             let out_offset = tokens.start * out_pitch + first_panel * LANES;
             let pass = &Pass {
                 layout,
                 panel,
+                steps: call.steps.clone(),
                 gap,
                 prefetcher,
                 records: &call.records[tokens.clone()],

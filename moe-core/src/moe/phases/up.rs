@@ -1,18 +1,18 @@
-//! The second phase: gate, up and the activation, with an estimate of what rounding does to them.
+//! What becomes of the products of gate and up: the activation, an estimate of what rounding has done
+//! to it, and its encoding for down.
 
 use super::Phases;
+use super::inputs::LineUp;
+use super::multiply::Worker;
 use crate::base::FloatSlice;
 use crate::format::STRIP;
-use crate::matmul::{
-    Encode, Estimate, MOST_TOKENS, Multiplier, Profile, StripErrors, StripProduct, weighted_norm,
-};
+use crate::matmul::{Encode, Estimate, Multiplier, Profile, StripErrors, weighted_norm};
 use crate::moe::activate::{Activate, Propagate};
 use crate::moe::expert::Slice;
-use crate::moe::schedule::UpTask;
-use crate::moe::scratch::{MultiplyScratch, REORDERED_TOKENS, Results, WorkerScratch};
+use crate::moe::schedule::{Stage, Work};
+use crate::moe::scratch::{Results, WorkerScratch};
 use crate::moe::vector::Products;
 use crate::simd::{Routine, Simd, dispatch};
-use crate::sys::take;
 use std::ops::Range;
 
 /// The kernels of a task's three matrices.
@@ -24,115 +24,72 @@ impl Kernels<'_> {
     }
 }
 
+/// The results of gate and of up. An activation without a gate ignores what it gets for one.
+fn gate_and_up<'a, 'b>(work: &Work, results: &'a [Results<'b>; 2]) -> [&'a Results<'b>; 2] {
+    [&results[0], &results[work.matrices - 1]]
+}
+
 impl Phases<'_> {
-    /// Multiplies a job's hidden states by the task's strips of gate or up. `next` is to be
-    /// prefetched.
-    ///
-    /// # Safety
-    /// Encoding must have ended.
-    unsafe fn project(
-        &self,
-        task: &UpTask,
-        multiplier: Multiplier,
-        next: *const u8,
-        scratch: &mut MultiplyScratch,
-        results: &mut Results,
-    ) {
-        let encoding = multiplier.encoding();
-        let pitch = task.strips.len() * STRIP;
-        // A matrix with an order of its own shares no records, so each task makes them, a few at a
-        // time.
-        let is_reordered = multiplier.matrix.form.order.is_some();
-        let at_once = if is_reordered {
-            REORDERED_TOKENS
-        } else {
-            MOST_TOKENS
-        };
-        let runs = self.schedule.assignments(task.job).chunks(at_once);
-        for (first, run) in (0..).step_by(at_once).zip(runs) {
-            let mut records: [&[u8]; MOST_TOKENS] = [&[]; MOST_TOKENS];
-            let mut room = &mut scratch.reordered[..];
-            for (slot, assignment) in records.iter_mut().zip(run) {
-                let token = assignment.token as usize;
-                if is_reordered {
-                    let record = take(&mut room, multiplier.record_bytes());
-                    multiplier.encode(self.token(token), &mut scratch.staging, record);
-                    *slot = record;
-                } else {
-                    let bytes = self.input_at(encoding, token);
-                    // SAFETY: nothing writes inputs once encoding has ended.
-                    *slot = unsafe { self.inputs[encoding as usize].read(bytes) };
-                }
-            }
-            let records = &records[..run.len()];
-            multiplier.multiply_strips(StripProduct {
-                strips: task.strips.clone(),
-                records,
-                next,
-                out: &mut results.products[first * pitch..][..run.len() * pitch],
-                scratch: scratch.kernel,
-            });
-            multiplier.noise_of_each(records, &mut results.noise[first..]);
-        }
-    }
-
-    /// The weights that an up task reads first.
-    fn first_read_by(&self, task: &UpTask) -> *const u8 {
-        let slice = self.slice(task.job, task.part).expect("a task's own slice");
-        let first = slice.gate.as_ref().unwrap_or(&slice.up);
-        first.strips(&task.strips).as_ptr()
-    }
-
-    /// Runs gate, up and the activation. The last task of a job and part encodes the result for
-    /// down.
-    ///
-    /// # Safety
-    /// Encoding must have ended, and only other up tasks may run meanwhile.
-    pub(super) unsafe fn up(
-        &self,
-        mut scratch: WorkerScratch,
-        task: &UpTask,
-        next: Option<UpTask>,
-    ) {
-        let slice = self.slice(task.job, task.part).expect("a task's own slice");
-        let kernels = slice.map(|matrix| matrix.multiplier(self.tier, task.job.tokens));
+    /// Asks for what [`Self::activate`] will read of the matrices' profiles.
+    pub(super) fn prefetch_profiles(&self, work: &Work, strips: &Range<usize>) {
+        let kernels = self.kernels(work);
         if kernels.readers_round() {
-            dispatch(self.isa, PrefetchProfiles(&kernels, &task.strips));
-        }
-        let WorkerScratch {
-            gate,
-            up,
-            multiplying,
-        } = &mut scratch;
-        let up_weights = slice.up.strips(&task.strips).as_ptr();
-        if let Some(kernel) = kernels.gate {
-            // SAFETY: encoding has ended.
-            unsafe { self.project(task, kernel, up_weights, multiplying, gate) };
-        }
-        let next = next.map_or(up_weights, |next| self.first_read_by(&next));
-        // SAFETY: encoding has ended.
-        unsafe { self.project(task, kernels.up, next, multiplying, up) };
-        // SAFETY: only other tasks run, and the schedule gives those other bytes.
-        unsafe { self.activate(task, &kernels, &scratch) };
-        if self.schedule.finish_up(task) {
-            // SAFETY: every other task of this job and part has finished.
-            unsafe { self.finish(task, &kernels, &mut scratch) };
+            dispatch(self.isa, PrefetchProfiles(&kernels, strips));
         }
     }
 
-    /// Writes the activations of a task's products, and the errors that they have.
+    /// Works out the noise of gate and up for each of a job's tokens, unless the worker has it.
     ///
     /// # Safety
-    /// Nothing else may reach the task's outputs or errors.
-    unsafe fn activate(&self, task: &UpTask, kernels: &Kernels, scratch: &WorkerScratch) {
+    /// Up must be running.
+    unsafe fn measure_noise(&self, stage: &Stage, work: &Work, worker: &mut Worker) {
+        if worker.noise_of.replace(work.segment) == Some(work.segment) {
+            return;
+        }
+        let scratch = &mut worker.scratch;
+        // Up comes first, since its records are the ones that are still lined up.
+        for matrix in (0..work.matrices).rev() {
+            let reader = self.multiplier(stage, work, matrix);
+            let line_up = LineUp {
+                room: scratch.lined_up,
+                staging: &mut scratch.staging,
+                held: &mut worker.lined_up,
+            };
+            let noise = &mut *scratch.results[matrix].noise;
+            if !reader.rounds() {
+                noise[..work.job.tokens].fill(Default::default());
+                continue;
+            }
+            let measure = |first: usize, records: &[&[u8]]| {
+                reader.noise_of_each(records, &mut noise[first..])
+            };
+            let assignments = self.schedule.assignments(work.job);
+            // SAFETY: up is running.
+            unsafe {
+                self.inputs
+                    .with_records(assignments, reader, line_up, measure)
+            };
+        }
+    }
+
+    /// Writes the activations of the worker's products, and the errors that they have.
+    ///
+    /// # Safety
+    /// Up must be running, and nothing else may reach the activations of these strips.
+    pub(super) unsafe fn activate(
+        &self,
+        stage: &Stage,
+        work: &Work,
+        strips: &Range<usize>,
+        worker: &mut Worker,
+    ) {
+        // SAFETY: up is running.
+        unsafe { self.measure_noise(stage, work, worker) };
         let config = &self.set.plan.config;
-        let strips = &task.strips;
-        let (up, up_results) = (kernels.up.matrix, &scratch.up);
-        // An activation without a gate ignores what it gets for one.
-        let (gate, gate_results) = match kernels.gate {
-            Some(gate) => (gate.matrix, &scratch.gate),
-            None => (up, up_results),
-        };
+        let kernels = self.kernels(work);
+        let up = kernels.up.matrix;
+        let gate = kernels.gate.map_or(up, |gate| gate.matrix);
+        let [gate_results, up_results] = gate_and_up(work, &worker.scratch.results);
         let down = &kernels.down.matrix.profile;
         let profiles = kernels.readers_round().then(|| {
             let down_inputs = &down.inputs()[2 * strips.start..2 * strips.end];
@@ -143,8 +100,10 @@ impl Phases<'_> {
             )
         });
         let pitch = strips.len() * STRIP;
-        for (index, assignment) in self.schedule.assignments(task.job).iter().enumerate() {
-            let factor = if self.weighs_input(task.job) {
+        let assignments = self.schedule.assignments(work.job).iter();
+        let places = self.schedule.activations(work, strips);
+        for (index, (assignment, [values, errors])) in assignments.zip(places).enumerate() {
+            let factor = if self.weighs_input(work.job) {
                 assignment.weight
             } else {
                 1.0
@@ -157,7 +116,7 @@ impl Phases<'_> {
                 down_inputs,
                 down_norm: down.norm(),
                 // SAFETY: the caller has these bytes.
-                out: unsafe { self.activations.write(task.errors(index)) },
+                out: unsafe { self.activations.write(errors) },
             });
             let activate = Activate {
                 activation: config.activation,
@@ -172,33 +131,38 @@ impl Phases<'_> {
                 factor,
                 limit: config.clamp,
                 // SAFETY: the caller has these bytes too, which lie apart from the errors.
-                out: unsafe { self.activations.write(task.output(index)) },
+                out: unsafe { self.activations.write(values) },
                 propagate,
             };
             dispatch(self.isa, activate);
         }
     }
 
-    /// Replaces the f32 activations of a task's job and part with their encoding, and writes the
+    /// Replaces the f32 activations of a job and part with their encoding, and writes the
     /// estimates of their errors in the output.
     ///
     /// # Safety
-    /// Nothing else may reach the activations or the estimates of that job and part.
-    unsafe fn finish(&self, task: &UpTask, kernels: &Kernels, scratch: &mut WorkerScratch) {
+    /// Nothing else may reach the activations or the estimates of that job and part. The worker
+    /// must have just activated some of it.
+    pub(super) unsafe fn finish_up(&self, work: &Work, scratch: &mut WorkerScratch) {
+        let kernels = self.kernels(work);
+        let size = self.schedule.slice(work.job, work.part);
         let down = kernels.down;
         let form = &down.matrix.form;
         let profile = &down.matrix.profile;
         let readers_round = kernels.readers_round();
         // SAFETY: the caller has these activations.
-        let records: &mut [u8] = unsafe { self.activations.write(task.records.clone()) };
-        let records = records.chunks_exact_mut(task.size.record_bytes);
-        let assignments = self.schedule.assignments(task.job);
+        let records: &mut [u8] = unsafe {
+            self.activations
+                .write(self.schedule.records(work.job, work.part))
+        };
+        let records = records.chunks_exact_mut(size.record_bytes);
+        let assignments = self.schedule.assignments(work.job);
         for (index, (record, assignment)) in records.zip(assignments).enumerate() {
-            let (values, errors) = record.split_at(task.size.errors_at());
+            let (values, errors) = record.split_at(size.errors_at());
             let values: &[f32] = bytemuck::cast_slice(values);
             let summary = (readers_round || down.rounds()).then(|| {
-                let errors =
-                    readers_round.then(|| &bytemuck::cast_slice(errors)[..task.size.strips]);
+                let errors = readers_round.then(|| &bytemuck::cast_slice(errors)[..size.strips]);
                 dispatch(
                     self.isa,
                     Summarize {
@@ -210,7 +174,7 @@ impl Phases<'_> {
             });
 
             let token = FloatSlice::new(&values[..form.inputs]);
-            let staging = &mut scratch.multiplying.staging;
+            let staging = &mut scratch.staging;
             let encode = Encode {
                 encoding: down.encoding(),
                 values: staging.load(self.isa, token, form.order.as_ref(), form.layout.steps),
@@ -224,14 +188,13 @@ impl Phases<'_> {
                 continue;
             };
             // An activation is about the product of two outputs, so it shrinks with both.
-            let of_up = scratch.up.noise[index];
-            let of_gate = kernels.gate.map_or(of_up, |_| scratch.gate.noise[index]);
+            let [of_gate, of_up] = gate_and_up(work, &scratch.results).map(|it| it.noise[index]);
             let noise = down.noise(record).after(of_up).after(of_gate);
             let mut estimate = Estimate::of_product(profile, noise, signal).plus(&of_activations);
-            if !self.weighs_input(task.job) {
+            if !self.weighs_input(work.job) {
                 estimate = estimate.times(assignment.weight);
             }
-            let bytes = self.schedule.estimate(assignment, task.part);
+            let bytes = self.schedule.estimate(assignment, work.part);
             // SAFETY: the caller has the estimates of the job's assignments in this part.
             let place = unsafe { self.estimates.write(bytes) };
             place[0] = estimate;

@@ -1,10 +1,12 @@
 //! Groups a chunk's tokens by expert.
 
 use crate::base::even_runs;
-use crate::matmul::MOST_TOKENS;
 use crate::moe::Batch;
 use crate::moe::layout::LayerLayout;
 use bytemuck::{Pod, Zeroable};
+
+/// One pass of the sort takes this many bits of an expert's number, which is all for most models.
+const DIGIT_BITS: usize = 10;
 
 /// One token in one expert.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -26,19 +28,21 @@ pub struct Job {
     pub expert: usize,
     pub(super) first_assignment: usize,
     pub tokens: usize,
+    /// In all jobs of its expert. This chooses the kernels, so they do not depend on the cut.
+    pub expert_tokens: usize,
     /// The byte at which its activations start: for each part, a record for each token.
     pub(super) activations: usize,
 }
 
-/// Lists in `room` the experts that each `pending` token goes through, in order of expert and then
-/// of token. The chunk starts at `first_token` of the batch.
+/// Lists in `room` the experts that each `pending` token goes through, in order of token. The
+/// chunk starts at `first_token` of the batch.
 pub(super) fn assign<'a>(
     layout: &LayerLayout,
     batch: &Batch,
     first_token: usize,
     pending: &[u8],
     room: &'a mut [Assignment],
-) -> &'a [Assignment] {
+) -> &'a mut [Assignment] {
     let slot_of = |id: i32| {
         let id = usize::try_from(id).ok()?;
         let is_masked = batch.mask.is_some_and(|mask| mask.get(id) == Some(&true));
@@ -76,16 +80,40 @@ pub(super) fn assign<'a>(
             count += 1;
         }
     }
-    let assignments = &mut room[..count];
-    // One integer compares faster than a pair.
-    assignments.sort_unstable_by_key(|one| u64::from(one.expert) << 32 | u64::from(one.token));
-    assignments
+    &mut room[..count]
 }
 
-/// Cuts each expert's assignments into jobs that one call of a kernel can take.
+/// Puts assignments in order of expert, and otherwise keeps their order. It counts rather than
+/// compares, since the other threads wait for it.
+pub(super) fn sort<'a>(
+    experts: usize,
+    mut from: &'a mut [Assignment],
+    room: &'a mut [Assignment],
+) -> &'a [Assignment] {
+    let mut to = &mut room[..from.len()];
+    for shift in (0..=experts.max(1).ilog2() as usize).step_by(DIGIT_BITS) {
+        let digit = |one: &Assignment| (one.expert as usize >> shift) % (1 << DIGIT_BITS);
+        let mut places = [0u32; 1 << DIGIT_BITS];
+        from.iter().for_each(|one| places[digit(one)] += 1);
+        let mut total = 0;
+        for place in places.iter_mut().take(experts) {
+            total += std::mem::replace(place, total);
+        }
+        for one in &*from {
+            let place = &mut places[digit(one)];
+            to[*place as usize] = *one;
+            *place += 1;
+        }
+        std::mem::swap(&mut from, &mut to);
+    }
+    from
+}
+
+/// Cuts each expert's assignments into jobs of at most `most_tokens`.
 pub(super) fn list<'a>(
     layout: &LayerLayout,
     assignments: &[Assignment],
+    most_tokens: usize,
     room: &'a mut [Job],
 ) -> &'a [Job] {
     let mut count = 0;
@@ -93,11 +121,12 @@ pub(super) fn list<'a>(
     let mut activations = 0;
     for same_expert in assignments.chunk_by(|a, b| a.expert == b.expert) {
         let expert = same_expert[0].expert as usize;
-        for run in even_runs(same_expert.len(), MOST_TOKENS) {
+        for run in even_runs(same_expert.len(), most_tokens) {
             room[count] = Job {
                 expert,
                 first_assignment,
                 tokens: run.len(),
+                expert_tokens: same_expert.len(),
                 activations,
             };
             count += 1;

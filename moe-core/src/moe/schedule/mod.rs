@@ -1,155 +1,138 @@
 //! Cuts a chunk's work into tasks, and gives each the bytes that it may write.
 //!
 //! The driver's `unsafe` rests on two facts, which `tests` checks: the tasks of a phase write
-//! disjoint bytes, and exactly one task is told that it is the last of its kind.
+//! disjoint bytes, and exactly one task of a job and part is told that it is the last.
 //!
-//! Jobs, kernels and the order of every sum follow from the batch alone. Only the size of tasks
+//! Kernels and the order of every sum follow from the batch alone. Only the size of jobs and tasks
 //! follows the number of threads, and no result depends on it.
 
+#[cfg(test)]
+mod balance;
+mod grain;
 mod jobs;
+mod stage;
 mod tables;
 #[cfg(test)]
 mod tests;
 
+pub(super) use grain::MOST_PIECES;
 pub(super) use jobs::{Assignment, Job};
-pub(super) use tables::TableLengths;
+pub(super) use stage::{Product, Run, Stage, Work};
+pub(super) use tables::{StageTables, TableLengths};
 
 use super::Batch;
 use super::layout::{LayerLayout, SliceSize};
-use super::scratch::Scratch;
-use crate::format::STRIP;
-use crate::matmul::{Estimate, StripErrors, strips_per_task};
-use crate::sys::atomics;
+use super::scratch::{STRIP_BYTES, Scratch};
+use crate::base::{Dtype, even_runs};
+use crate::matmul::{Encoding, Estimate, StripErrors, Tier};
+use grain::{Grain, SHORT_JOB};
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, Ordering::AcqRel};
 
-/// A chunk of up to this many tokens has too few outputs to go round many threads, so its jobs are
-/// shared out as well, among several partial sums.
-const MOST_TOKENS_WITH_PARTIAL_SUMS: usize = 2;
-const PARTIAL_SUMS: usize = 4;
+/// In [`Schedule::places`], a choice that goes through no expert.
+const NOWHERE: u32 = u32::MAX;
 
-/// How many partial sums each part keeps for a chunk.
-fn partial_sums(tokens: usize) -> usize {
-    if tokens <= MOST_TOKENS_WITH_PARTIAL_SUMS {
-        PARTIAL_SUMS
-    } else {
-        1
-    }
-}
-
-/// The most tokens times partial sums, for any chunk of up to `tokens`.
-pub(super) fn most_token_sums(tokens: usize) -> usize {
-    tokens.max(tokens.min(MOST_TOKENS_WITH_PARTIAL_SUMS) * PARTIAL_SUMS)
-}
-
-/// A task of the second phase: some strips of gate and up, for one job in one part.
-pub(super) struct UpTask<'a> {
-    pub job: &'a Job,
-    pub part: usize,
-    pub strips: Range<usize>,
-    /// The bytes of activations with the job's records for this part.
-    pub records: Range<usize>,
-    pub size: SliceSize,
-    /// The place of its part and job in `up_pending`.
-    job_part: usize,
-}
-
-impl UpTask<'_> {
-    /// The bytes of activations that this task writes for one of its job's tokens.
-    pub fn output(&self, index: usize) -> Range<usize> {
-        self.within_record(index, 0, STRIP * size_of::<f32>())
-    }
-
-    /// Likewise, the bytes for the errors of those activations.
-    pub fn errors(&self, index: usize) -> Range<usize> {
-        self.within_record(index, self.size.errors_at(), size_of::<StripErrors>())
-    }
-
-    fn within_record(&self, index: usize, offset: usize, strip_bytes: usize) -> Range<usize> {
-        let start = self.records.start + index * self.size.record_bytes + offset;
-        start + self.strips.start * strip_bytes..start + self.strips.end * strip_bytes
-    }
-}
-
-/// A task of the third phase: some strips of down, for a run of jobs in one part.
-pub(super) struct DownTask<'a> {
-    pub jobs: &'a [Job],
-    pub part: usize,
-    /// Which of [`Schedule::sums`] it adds to.
-    pub sum: usize,
-    pub strips: Range<usize>,
+/// The tokens of a chunk that a pass takes.
+#[derive(Clone, Copy)]
+pub(super) struct PassTokens<'a> {
+    pub tier: Tier,
+    /// Where in the batch the chunk starts.
+    pub first: usize,
+    /// For each token of the chunk, whether it takes part. The outputs of the others are kept.
+    pub pending: &'a [u8],
 }
 
 pub(super) struct Schedule<'a> {
     layout: &'a LayerLayout,
-    pub tokens: usize,
+    scratch: &'a Scratch,
     assignments: &'a [Assignment],
+    /// For each token and choice, its place in `assignments`.
+    places: &'a [u32],
     pub jobs: &'a [Job],
-    /// For each part and then each job, the number of up tasks up to and including its own.
-    up_ends: &'a [u32],
-    /// For each part and then each job, its up tasks that have yet to finish.
-    up_pending: &'a [AtomicU32],
-    /// At the first strip of each run, the down tasks for that run that have yet to finish.
-    down_pending: &'a [AtomicU32],
-    strips_per_up_task: usize,
-    strips_per_down_task: usize,
+    longest_job: usize,
+    up_pieces: usize,
+    down_pieces: usize,
+    /// The most strips of down whose outputs are held at once.
+    band_strips: usize,
 }
 
 impl<'a> Schedule<'a> {
-    /// Schedules those tokens of `batch` from `first_token` on that are `pending`, with tables
-    /// taken off `memory`.
+    /// Takes its tables off `memory`, and those of its stages too.
     pub fn new(
         layout: &'a LayerLayout,
         batch: &Batch,
-        first_token: usize,
-        pending: &[u8],
-        scratch: &Scratch,
+        tokens: PassTokens,
+        scratch: &'a Scratch,
         memory: &mut &'a mut [u8],
-    ) -> Self {
-        let tables = scratch.tables.take(memory);
-        let assignments = jobs::assign(layout, batch, first_token, pending, tables.assignments);
-        let jobs = jobs::list(layout, assignments, tables.jobs);
-
-        let most_tokens = jobs.iter().map(|job| job.tokens).max().unwrap_or(1);
-        let slices = jobs.iter().flat_map(|job| &layout.experts[job.expert]);
-        let up_strips = slices.map(|slice| slice.strips).sum();
-        let strips_per_up_task = strips_per_task(up_strips, most_tokens, scratch.workers);
-        let sums = layout.parts * partial_sums(pending.len());
-        let down_strips = sums * layout.hidden_strips();
-
-        let mut job_parts = 0;
-        let mut up_tasks = 0;
-        for part in 0..layout.parts {
-            for job in jobs {
-                let slice = layout.experts[job.expert].get(part);
-                let own_tasks =
-                    slice.map_or(0, |slice| slice.strips.div_ceil(strips_per_up_task)) as u32;
-                up_tasks += own_tasks;
-                tables.up_pending[job_parts] = own_tasks;
-                tables.up_ends[job_parts] = up_tasks;
-                job_parts += 1;
-            }
+    ) -> (Self, StageTables<'a>) {
+        let (tables, stage_tables) = scratch.tables.take(memory);
+        let unsorted = jobs::assign(layout, batch, tokens.first, tokens.pending, tables.unsorted);
+        let assignments = jobs::sort(layout.experts.len(), unsorted, tables.assignments);
+        tables.places.fill(NOWHERE);
+        for (place, one) in (0..).zip(assignments) {
+            tables.places[one.token as usize * layout.choices() + one.choice as usize] = place;
         }
-        tables.down_pending.fill(sums as u32);
-        Self {
+        let hidden_strips = layout.hidden_strips();
+        let output_strip_bytes = assignments.len().max(1) * layout.parts * STRIP_BYTES;
+        let bands = hidden_strips.div_ceil(scratch.inputs_or_outputs / output_strip_bytes);
+        let band_strips = hidden_strips.div_ceil(bands);
+
+        let by_expert = jobs::list(layout, assignments, usize::MAX, tables.jobs);
+        let mut longest_job = longest(by_expert);
+        // Only a first pass has pieces, so that a token's bits do not depend on which others failed.
+        let may_have_pieces = tokens.tier == Tier::Usual && longest_job <= 2 * SHORT_JOB;
+        let pieces = |product: Product| match may_have_pieces {
+            true => Grain::of(layout, by_expert, &product, SHORT_JOB).pieces(),
+            false => 1,
+        };
+        let up_pieces = pieces(Product::Up);
+        let down_pieces = pieces(Product::Down(0..hidden_strips));
+
+        let mut count = by_expert.len();
+        let has_room_for = most_job_tokens(layout, scratch, tokens.tier, batch.hidden.dtype);
+        let is_coarse = |jobs: &[Job]| {
+            let is_coarse =
+                |product| Grain::of(layout, jobs, &product, usize::MAX).is_coarse(scratch.workers);
+            is_coarse(Product::Up) || is_coarse(Product::Down(0..hidden_strips / bands))
+        };
+        while longest_job > has_room_for
+            || (longest_job > SHORT_JOB && is_coarse(&tables.jobs[..count]))
+        {
+            let most_tokens = match longest_job > has_room_for {
+                true => has_room_for,
+                false => longest_job * 3 / 4,
+            };
+            let jobs = jobs::list(layout, assignments, most_tokens, tables.jobs);
+            count = jobs.len();
+            longest_job = longest(jobs);
+        }
+        let schedule = Self {
             layout,
-            tokens: pending.len(),
+            scratch,
             assignments,
-            jobs,
-            up_ends: &tables.up_ends[..job_parts],
-            up_pending: atomics(tables.up_pending),
-            down_pending: atomics(tables.down_pending),
-            strips_per_up_task,
-            strips_per_down_task: strips_per_task(down_strips, most_tokens, scratch.workers),
-        }
+            places: tables.places,
+            jobs: &tables.jobs[..count],
+            longest_job,
+            up_pieces,
+            down_pieces,
+            band_strips,
+        };
+        (schedule, stage_tables)
     }
 
     pub fn assignments(&self, job: &Job) -> &'a [Assignment] {
         &self.assignments[job.first_assignment..][..job.tokens]
     }
 
-    fn slice(&self, job: &Job, part: usize) -> SliceSize {
+    pub fn slice(&self, job: &Job, part: usize) -> SliceSize {
         self.layout.experts[job.expert][part]
+    }
+
+    /// With pieces, half of a worker's room holds the one that is being added.
+    fn most_strips(&self, job: &Job, pieces: usize) -> usize {
+        self.scratch
+            .worker
+            .room
+            .most_strips(job.tokens * pieces.min(2))
     }
 
     /// The bytes of activations that hold a record for each of a job's tokens, in one of its parts.
@@ -158,37 +141,25 @@ impl<'a> Schedule<'a> {
         start..start + job.tokens * self.slice(job, part).record_bytes
     }
 
-    pub fn up_tasks(&self) -> usize {
-        self.up_ends.last().map_or(0, |&end| end as usize)
-    }
-
-    /// They are in order of part, then of job, then of strips, which is the order of the weights.
-    pub fn up_task(&self, task: usize) -> Option<UpTask<'a>> {
-        let job_part = self.up_ends.partition_point(|&end| end as usize <= task);
-        if job_part == self.up_ends.len() {
-            return None;
-        }
-        let job = &self.jobs[job_part % self.jobs.len()];
-        let part = job_part / self.jobs.len();
-        let slice = self.slice(job, part);
-        let first_task = self.up_ends[..job_part]
-            .last()
-            .map_or(0, |&end| end as usize);
-        let first_strip = (task - first_task) * self.strips_per_up_task;
-        Some(UpTask {
-            job,
-            part,
-            strips: first_strip..slice.strips.min(first_strip + self.strips_per_up_task),
-            records: self.records(job, part),
-            size: slice,
-            job_part,
+    /// For each of a job's tokens, the bytes of activations that some strips of up fill, and those
+    /// for their errors.
+    pub fn activations(
+        &self,
+        work: &Work,
+        strips: &Range<usize>,
+    ) -> impl Iterator<Item = [Range<usize>; 2]> + use<> {
+        let size = self.slice(work.job, work.part);
+        let strips = strips.clone();
+        let records = self.records(work.job, work.part).step_by(size.record_bytes);
+        records.map(move |record| {
+            let within = |start: usize, bytes: usize| {
+                start + strips.start * bytes..start + strips.end * bytes
+            };
+            [
+                within(record, STRIP_BYTES),
+                within(record + size.errors_at(), size_of::<StripErrors>()),
+            ]
         })
-    }
-
-    /// Records that a task is done, and says whether it was the last of its job and part. If so,
-    /// the caller sees all that the others wrote.
-    pub fn finish_up(&self, task: &UpTask) -> bool {
-        self.up_pending[task.job_part].fetch_sub(1, AcqRel) == 1
     }
 
     /// The bytes of the estimate for an assignment in one part. A token's estimates lie together.
@@ -198,59 +169,72 @@ impl<'a> Schedule<'a> {
         index * size_of::<Estimate>()..(index + 1) * size_of::<Estimate>()
     }
 
-    /// How many partial sums there are, in all parts.
-    pub fn sums(&self) -> usize {
-        self.layout.parts * partial_sums(self.tokens)
+    /// The runs of down's strips that are multiplied and then summed, one after the other.
+    pub fn bands(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        even_runs(self.layout.hidden_strips(), self.band_strips)
     }
 
-    fn down_tasks_per_sum(&self) -> usize {
-        self.layout
-            .hidden_strips()
-            .div_ceil(self.strips_per_down_task)
+    /// The bytes that all experts' outputs take in a band.
+    pub fn band_bytes(&self, band: &Range<usize>) -> usize {
+        self.layout.parts * self.assignments.len() * band.len() * STRIP_BYTES
     }
 
-    pub fn down_tasks(&self) -> usize {
-        self.sums() * self.down_tasks_per_sum()
-    }
-
-    /// They are in order of part, then of partial sum, then of strips.
-    pub fn down_task(&self, task: usize) -> Option<DownTask<'a>> {
-        let sum = task / self.down_tasks_per_sum();
-        if sum >= self.sums() {
-            return None;
-        }
-        let first_strip = task % self.down_tasks_per_sum() * self.strips_per_down_task;
-        let per_part = partial_sums(self.tokens);
-        let share = sum % per_part;
-        let first_job = |share: usize| self.jobs.len() * share / per_part;
-        Some(DownTask {
-            jobs: &self.jobs[first_job(share)..first_job(share + 1)],
-            part: sum / per_part,
-            sum,
-            strips: first_strip
-                ..self
-                    .layout
-                    .hidden_strips()
-                    .min(first_strip + self.strips_per_down_task),
-        })
-    }
-
-    /// The bytes of one partial sum for a down task's strips, as `[token][column]` in f32.
-    pub fn sum_block(&self, sum: usize, strips: &Range<usize>) -> Range<usize> {
-        let strip_bytes = self.tokens * STRIP * size_of::<f32>();
-        let edge = |strip: usize| (sum * self.layout.hidden_strips() + strip) * strip_bytes;
+    /// Of those, the bytes of some strips for the assignment at `place`, in one part.
+    fn output(
+        &self,
+        place: usize,
+        part: usize,
+        band: &Range<usize>,
+        strips: &Range<usize>,
+    ) -> Range<usize> {
+        let first_strip = (part * self.assignments.len() + place) * band.len();
+        let edge = |strip: usize| (first_strip + strip - band.start) * STRIP_BYTES;
         edge(strips.start)..edge(strips.end)
     }
 
-    /// The values of the output for one token and a down task's strips.
-    pub fn output(&self, token: usize, strips: &Range<usize>) -> Range<usize> {
-        let hidden = self.layout.hidden;
-        let edge = |strip: usize| token * hidden + hidden.min(strip * STRIP);
-        edge(strips.start)..edge(strips.end)
+    /// [`Self::output`] for each of a job's tokens.
+    pub fn outputs_of_job(
+        &self,
+        work: &Work,
+        strips: &Range<usize>,
+    ) -> impl Iterator<Item = Range<usize>> {
+        let places = work.job.first_assignment..work.job.first_assignment + work.job.tokens;
+        places.map(|place| self.output(place, work.part, &work.strips, strips))
     }
 
-    /// As [`Self::finish_up`], for the last task with these strips.
-    pub fn finish_down(&self, task: &DownTask) -> bool {
-        self.down_pending[task.strips.start].fetch_sub(1, AcqRel) == 1
+    /// [`Self::output`] for each of a token's experts and parts, in the order of their sum.
+    pub fn outputs_of_token(
+        &self,
+        token: usize,
+        band: &Range<usize>,
+        strips: &Range<usize>,
+    ) -> impl Iterator<Item = Range<usize>> {
+        let choices = self.layout.choices();
+        let places = self.places[token * choices..][..choices].iter();
+        places
+            .filter(|&&place| place != NOWHERE)
+            .flat_map(move |&place| {
+                let expert = self.assignments[place as usize].expert as usize;
+                let parts = 0..self.layout.experts[expert].len();
+                parts.map(move |part| self.output(place as usize, part, band, strips))
+            })
     }
+}
+
+fn longest(jobs: &[Job]) -> usize {
+    jobs.iter().map(|job| job.tokens).max().unwrap_or(0)
+}
+
+/// The most tokens in a job that a worker has room for.
+fn most_job_tokens(layout: &LayerLayout, scratch: &Scratch, tier: Tier, dtype: Dtype) -> usize {
+    let sizes = scratch.worker;
+    let on_vectors = sizes.room.most_tokens(false);
+    if !layout.has_tiles || tier != Tier::Usual {
+        return on_vectors;
+    }
+    // Tiles line a job's tokens up, and would do so for every call if they did not all fit.
+    let record_bytes = [Encoding::Bf16, Encoding::I8By64]
+        .map(|encoding| encoding.record_bytes_of(layout.reader_steps, dtype == Dtype::BF16));
+    let lined_up = sizes.lined_up / record_bytes[0].max(record_bytes[1]);
+    sizes.room.most_tokens(true).min(lined_up.max(SHORT_JOB))
 }

@@ -3,7 +3,10 @@
 use super::{Assignment, Job};
 use crate::moe::layout::LayerLayout;
 use crate::simd::LINE;
-use crate::sys::take;
+use crate::sys::{Segment, take};
+
+/// A count, on a cache line of its own.
+pub(super) type Counter = [u32; LINE / size_of::<u32>()];
 
 /// Entries that each table needs at most.
 #[derive(Clone, Copy)]
@@ -12,16 +15,21 @@ pub struct TableLengths {
     assignments: usize,
     /// One for each part and job.
     job_parts: usize,
-    hidden_strips: usize,
 }
 
 /// Room for the fields of these names in [`Schedule`](super::Schedule).
 pub(super) struct Tables<'a> {
     pub assignments: &'a mut [Assignment],
+    /// For sorting them.
+    pub unsorted: &'a mut [Assignment],
+    pub places: &'a mut [u32],
     pub jobs: &'a mut [Job],
-    pub up_ends: &'a mut [u32],
-    pub up_pending: &'a mut [u32],
-    pub down_pending: &'a mut [u32],
+}
+
+/// Room for one [`Stage`](super::Stage) after another.
+pub struct StageTables<'a> {
+    pub(super) segments: &'a mut [Segment],
+    pub(super) counters: &'a mut [Counter],
 }
 
 impl TableLengths {
@@ -30,32 +38,34 @@ impl TableLengths {
         Self {
             assignments,
             job_parts: assignments * layout.parts,
-            hidden_strips: layout.hidden_strips(),
         }
     }
 
     /// The bytes that each further token adds.
     pub fn token_bytes(layout: &LayerLayout) -> usize {
-        let one = Self::new(layout, 1);
-        one.assignments * (size_of::<Assignment>() + size_of::<Job>())
-            + 2 * one.job_parts * size_of::<u32>()
+        Self::new(layout, LINE).bytes() / LINE
     }
 
     pub fn bytes(self) -> usize {
-        table_bytes::<Assignment>(self.assignments)
+        2 * table_bytes::<Assignment>(self.assignments)
+            + table_bytes::<u32>(self.assignments)
             + table_bytes::<Job>(self.assignments)
-            + 2 * table_bytes::<u32>(self.job_parts)
-            + table_bytes::<u32>(self.hidden_strips)
+            + table_bytes::<Segment>(self.job_parts)
+            + table_bytes::<Counter>(self.job_parts)
     }
 
-    pub(super) fn take<'a>(self, memory: &mut &'a mut [u8]) -> Tables<'a> {
-        Tables {
+    pub(super) fn take<'a>(self, memory: &mut &'a mut [u8]) -> (Tables<'a>, StageTables<'a>) {
+        let tables = Tables {
             assignments: take_table(memory, self.assignments),
+            unsorted: take_table(memory, self.assignments),
+            places: take_table(memory, self.assignments),
             jobs: take_table(memory, self.assignments),
-            up_ends: take_table(memory, self.job_parts),
-            up_pending: take_table(memory, self.job_parts),
-            down_pending: take_table(memory, self.hidden_strips),
-        }
+        };
+        let stage_tables = StageTables {
+            segments: take_table(memory, self.job_parts),
+            counters: take_table(memory, self.job_parts),
+        };
+        (tables, stage_tables)
     }
 }
 

@@ -1,7 +1,9 @@
 //! A schedule's tasks are disjoint and complete, for any layer, routing and count of threads.
 
 use super::*;
-use crate::matmul::{MOST_OUTPUTS, MOST_TOKENS};
+use crate::format::STRIP;
+use crate::matmul::MOST_TOKENS;
+use crate::moe::layout::WeightSize;
 use crate::sys::Buffer;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -16,9 +18,17 @@ struct Case {
 }
 
 fn cases() -> impl Strategy<Value = Case> {
-    let tokens = prop_oneof![1..4usize, 4..130usize];
+    let tokens = prop_oneof![1..4usize, 4..130usize, 300..500usize];
     (1..5usize, 1..4usize, 1..7usize, tokens).prop_flat_map(|(parts, top_k, routed, tokens)| {
-        let slice = (1..30usize).prop_map(|strips| SliceSize::new(strips, strips));
+        let size = |matrices: usize, steps: usize| WeightSize {
+            matrices,
+            strip_bytes: matrices * steps * 2048,
+            steps,
+        };
+        let slice =
+            (1..30usize, 1..3usize, 1..70usize).prop_map(move |(strips, matrices, steps)| {
+                SliceSize::new(strips, size(matrices, steps), size(1, strips))
+            });
         let experts = vec(vec(slice, 1..=parts), routed..=routed + 1);
         let slots = vec(proptest::option::weighted(0.9, 0..routed as u32), 8);
         let mask = vec(proptest::bool::weighted(0.1), 8);
@@ -28,11 +38,19 @@ fn cases() -> impl Strategy<Value = Case> {
             mask,
             vec(-1..8, tokens * top_k),
             vec(proptest::bool::weighted(0.9).prop_map(u8::from), tokens),
-            1..900usize,
+            (1..900usize, any::<bool>(), 16..29usize),
             1..130usize,
         );
         all.prop_map(
-            move |(experts, slots, mask, ids, pending, hidden, workers)| {
+            move |(
+                experts,
+                slots,
+                mask,
+                ids,
+                pending,
+                (hidden, has_tiles, budget_bits),
+                workers,
+            )| {
                 let has_shared = experts.len() > routed;
                 let mut layout = LayerLayout {
                     hidden,
@@ -41,6 +59,9 @@ fn cases() -> impl Strategy<Value = Case> {
                     slots,
                     experts,
                     has_shared,
+                    has_tiles,
+                    reader_steps: hidden.div_ceil(STRIP),
+                    scratch_budget: 1 << budget_bits,
                     ..Default::default()
                 };
                 layout.activation_bytes = layout.most_activation_bytes();
@@ -64,13 +85,30 @@ fn covered(mut ranges: Vec<Range<usize>>, limit: usize) -> usize {
     ranges.iter().map(Range::len).sum()
 }
 
-fn assert_fits_a_call(job: &Job, strips: &Range<usize>) {
-    assert!((1..=MOST_TOKENS).contains(&job.tokens) && !strips.is_empty());
-    assert!(job.tokens.next_multiple_of(32) * strips.len() * STRIP <= MOST_OUTPUTS);
+/// Runs `check` on the schedule of a chunk's first pass.
+pub(super) fn with_schedule(
+    layout: &LayerLayout,
+    batch: &Batch,
+    pending: &[u8],
+    scratch: &Scratch,
+    check: impl FnOnce(&Schedule, &mut StageTables),
+) {
+    thread_local!(static MEMORY: std::cell::RefCell<Buffer> = Default::default());
+    MEMORY.with_borrow_mut(|memory| {
+        memory.grow(scratch.tables.bytes()).unwrap();
+        let tokens = PassTokens {
+            tier: Tier::Usual,
+            first: 0,
+            pending,
+        };
+        let (schedule, mut tables) =
+            Schedule::new(layout, batch, tokens, scratch, &mut &mut memory[..]);
+        check(&schedule, &mut tables)
+    })
 }
 
 /// The weight of each pair is its index, and a shared expert's is 1.
-fn check_jobs(case: &Case, schedule: &Schedule) {
+fn check_jobs(case: &Case, tokens: usize, schedule: &Schedule) {
     let layout = &case.layout;
     let mut expected = Vec::new();
     for (pair, &id) in case.ids.iter().enumerate() {
@@ -82,9 +120,9 @@ fn check_jobs(case: &Case, schedule: &Schedule) {
         }
     }
     if let Some(shared) = layout.shared() {
-        expected.extend((0..schedule.tokens).map(|token| (shared, token, 1)));
+        expected.extend((0..tokens).map(|token| (shared, token, 1)));
     }
-    expected.retain(|&(_, token, _)| case.pending[token] != 0);
+    expected.retain(|&(_, token, _)| token < tokens && case.pending[token] != 0);
     let mut found = Vec::new();
     for job in schedule.jobs {
         let assignments = schedule.assignments(job).iter();
@@ -95,35 +133,92 @@ fn check_jobs(case: &Case, schedule: &Schedule) {
     assert_eq!(found, expected);
 }
 
-fn check_up(layout: &LayerLayout, schedule: &Schedule, scratch: &Scratch) {
+/// Checks that a stage multiplies everything once, and returns the strips that its tasks hand on.
+fn check_stage<'a>(
+    schedule: &Schedule,
+    stage: &Stage<'a>,
+    scratch: &Scratch,
+) -> Vec<(Work<'a>, Range<usize>)> {
+    let mut multiplied = Vec::new();
+    let mut shared = Vec::new();
+    let mut whole = Vec::new();
+    let tasks = stage.plan.undisturbed(scratch.workers, 1).concat();
+    for (index, task) in tasks.iter().enumerate() {
+        let work = stage.work(task);
+        assert!((1..=MOST_TOKENS).contains(&work.job.tokens));
+        for run in stage.runs(&work, task) {
+            let held = run.strips.len() * work.job.tokens * STRIP_BYTES * stage.pieces.min(2);
+            let (_, size) = stage.product.of(&schedule.slice(work.job, work.part));
+            assert!(
+                held <= scratch.worker.room.bytes()
+                    && !stage.steps(run.piece, size.steps).is_empty()
+            );
+            multiplied.extend(
+                run.strips
+                    .clone()
+                    .map(|strip| (task.segment, run.matrix, run.piece, strip)),
+            );
+            if stage.shares_strips {
+                shared.push(stage.shared_bytes(&work, &run));
+            }
+        }
+        let is_last = tasks
+            .get(index + 1)
+            .is_none_or(|next| next.segment != task.segment);
+        assert_eq!(stage.finish(task), is_last);
+        let first = work.strips.start;
+        match stage.shares_strips {
+            false => whole.push((work, first + task.units.start..first + task.units.end)),
+            true if is_last => whole.push((stage.work(task), work.strips)),
+            true => {}
+        }
+    }
+    covered(shared, scratch.shared_strips);
+    let mut expected = Vec::new();
+    for part in 0..schedule.layout.parts {
+        for (index, job) in schedule.jobs.iter().enumerate() {
+            let Some(slice) = schedule.layout.experts[job.expert].get(part) else {
+                continue;
+            };
+            let (strips, size) = stage.product.of(slice);
+            for at in 0..size.matrices * stage.pieces {
+                let segment = part * schedule.jobs.len() + index;
+                expected.extend(
+                    strips
+                        .clone()
+                        .map(|strip| (segment, at / stage.pieces, at % stage.pieces, strip)),
+                );
+            }
+        }
+    }
+    multiplied.sort();
+    assert_eq!(multiplied, expected);
+    whole
+}
+
+fn check_up(schedule: &Schedule, tables: &mut StageTables, scratch: &Scratch) {
     let mut written = Vec::new();
     let mut encoded = Vec::new();
     let mut estimates = Vec::new();
-    for index in 0..schedule.up_tasks() {
-        let task = schedule.up_task(index).unwrap();
-        assert_fits_a_call(task.job, &task.strips);
-        let places = |token| [task.output(token), task.errors(token)];
-        for output in (0..task.job.tokens).flat_map(places) {
-            assert!(task.records.start <= output.start && output.end <= task.records.end);
+    for (work, strips) in check_stage(
+        schedule,
+        &Stage::new(schedule, Product::Up, tables),
+        scratch,
+    ) {
+        let records = schedule.records(work.job, work.part);
+        for output in schedule.activations(&work, &strips).flatten() {
+            assert!(records.start <= output.start && output.end <= records.end);
             written.push(output);
         }
-        let is_last = task.strips.end == layout.experts[task.job.expert][task.part].strips;
-        assert_eq!(schedule.finish_up(&task), is_last);
-        if is_last {
-            let assignments = schedule.assignments(task.job).iter();
-            estimates.extend(assignments.map(|one| schedule.estimate(one, task.part)));
-            encoded.push(task.records);
+        if strips.end == work.strips.end {
+            let assignments = schedule.assignments(work.job).iter();
+            estimates.extend(assignments.map(|one| schedule.estimate(one, work.part)));
+            encoded.push(records);
         }
     }
-    assert!(schedule.up_task(schedule.up_tasks()).is_none());
     let total = |per_token: fn(&SliceSize) -> usize| -> usize {
-        let of_job = |job: &Job| {
-            job.tokens
-                * layout.experts[job.expert]
-                    .iter()
-                    .map(per_token)
-                    .sum::<usize>()
-        };
+        let slices = |job: &Job| schedule.layout.experts[job.expert].iter();
+        let of_job = |job: &Job| job.tokens * slices(job).map(per_token).sum::<usize>();
         schedule.jobs.iter().map(of_job).sum()
     };
     assert_eq!(
@@ -140,35 +235,38 @@ fn check_up(layout: &LayerLayout, schedule: &Schedule, scratch: &Scratch) {
     );
 }
 
-fn check_down(layout: &LayerLayout, schedule: &Schedule, scratch: &Scratch) {
-    let strips = layout.hidden_strips();
-    let mut visits = vec![0; schedule.jobs.len() * layout.parts * strips];
-    let mut sums = Vec::new();
-    let mut outputs = Vec::new();
-    for index in 0..schedule.down_tasks() {
-        let task = schedule.down_task(index).unwrap();
-        for job in task.jobs {
-            assert_fits_a_call(job, &task.strips);
-            let job = schedule.jobs.element_offset(job).unwrap();
-            for strip in task.strips.clone() {
-                visits[(job * layout.parts + task.part) * strips + strip] += 1;
+/// What down writes for a token is just what that token's sum reads.
+fn check_down(schedule: &Schedule, tables: &mut StageTables, tokens: usize, scratch: &Scratch) {
+    assert!(
+        schedule
+            .bands()
+            .flatten()
+            .eq(0..schedule.layout.hidden_strips())
+    );
+    for band in schedule.bands() {
+        let stage = Stage::new(schedule, Product::Down(band.clone()), tables);
+        let mut written = vec![Vec::new(); tokens];
+        for (work, strips) in check_stage(schedule, &stage, scratch) {
+            let outputs = schedule.outputs_of_job(&work, &strips);
+            for (one, bytes) in schedule.assignments(work.job).iter().zip(outputs) {
+                written[one.token as usize].push(bytes);
             }
         }
-        sums.push(schedule.sum_block(task.sum, &task.strips));
-        let is_last = task.sum + 1 == schedule.sums();
-        assert_eq!(schedule.finish_down(&task), is_last);
-        if is_last {
-            outputs.extend((0..schedule.tokens).map(|token| schedule.output(token, &task.strips)));
+        covered(written.concat(), scratch.inputs_or_outputs);
+        let strips_in = |ranges: Vec<Range<usize>>| {
+            let mut starts = Vec::from_iter(
+                ranges
+                    .into_iter()
+                    .flat_map(|bytes| bytes.step_by(STRIP_BYTES)),
+            );
+            starts.sort();
+            starts
+        };
+        for (token, written) in written.into_iter().enumerate() {
+            let read = schedule.outputs_of_token(token, &band, &band).collect();
+            assert_eq!(strips_in(read), strips_in(written));
         }
     }
-    assert!(schedule.down_task(schedule.down_tasks()).is_none());
-    assert!(visits.iter().all(|&count| count == 1));
-    assert_eq!(
-        covered(sums, scratch.sums),
-        schedule.sums() * schedule.tokens * strips * STRIP * 4
-    );
-    let values = schedule.tokens * layout.hidden;
-    assert_eq!(covered(outputs, values), values);
 }
 
 proptest! {
@@ -177,15 +275,25 @@ proptest! {
     #[test]
     fn tasks_are_disjoint_and_complete(case in cases()) {
         let layout = &case.layout;
-        let tokens = case.ids.len() / layout.top_k;
         let weights: Vec<_> = (0..case.ids.len()).map(|pair| pair as f32).collect();
         let batch = Batch::new::<f32>(&[], &case.ids, &weights).mask(&case.mask);
-        let scratch = Scratch::new(layout, tokens, case.workers);
-        let mut memory = Buffer::new(scratch.tables.bytes()).unwrap();
-        memory.fill(0xff);
-        let schedule = Schedule::new(layout, &batch, 0, &case.pending, &scratch, &mut &mut memory[..]);
-        check_jobs(&case, &schedule);
-        check_up(layout, &schedule, &scratch);
-        check_down(layout, &schedule, &scratch);
+        let scratch = Scratch::new(layout, case.pending.len(), case.workers);
+        let tokens = scratch.chunk;
+        with_schedule(layout, &batch, &case.pending[..tokens], &scratch, |schedule, tables| {
+            check_jobs(&case, tokens, schedule);
+            check_up(schedule, tables, &scratch);
+            check_down(schedule, tables, tokens, &scratch);
+        });
+    }
+
+    #[test]
+    fn sorting_keeps_the_order_within_an_expert(experts in 1..70_000u32, draws in vec(any::<u32>(), 0..200)) {
+        let assignment = |(token, draw): (u32, &u32)| Assignment { token, expert: draw % experts, choice: 0, weight: 0.0 };
+        let mut unsorted = Vec::from_iter((0..).zip(&draws).map(assignment));
+        let key = |one: &Assignment| (one.expert, one.token);
+        let mut expected = Vec::from_iter(unsorted.iter().map(key));
+        expected.sort();
+        let mut room = unsorted.clone();
+        prop_assert!(jobs::sort(experts as usize, &mut unsorted, &mut room).iter().map(key).eq(expected));
     }
 }

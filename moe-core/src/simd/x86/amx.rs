@@ -54,82 +54,82 @@ fn permission() -> Result<(), &'static str> {
 }
 
 #[repr(C, align(64))]
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 struct Configuration {
     palette: [u8; 16],
     row_bytes: [u16; 16],
     rows: [u8; 16],
 }
 
+impl Configuration {
+    /// A palette of 0 releases the tiles.
+    #[inline(always)]
+    fn load(&self) {
+        // SAFETY: only a guard calls this, with a record that it has checked or the CPU has written.
+        unsafe {
+            asm!("ldtilecfg [{}]", in(reg) self,
+                out("tmm0") _, out("tmm1") _, out("tmm2") _, out("tmm3") _,
+                out("tmm4") _, out("tmm5") _, out("tmm6") _, out("tmm7") _,
+                options(readonly, nostack, preserves_flags));
+        }
+    }
+}
+
 /// This thread's tiles, set up for 2x2 blocking: sums in 0 to 3, activations in 4 and 5, weights in
 /// 6 and 7.
 ///
-/// Any library may configure tiles, so each kernel call does so anew, and puts back what it found.
+/// Any library may configure tiles, so a guard looks at what is there, and puts that back.
 pub struct AmxGuard {
-    found: Configuration,
+    /// `None` if the tiles were already as wanted.
+    found: Option<Configuration>,
     one_thread: PhantomData<*const ()>,
 }
 
 impl AmxGuard {
-    /// One product takes `depth` bytes, 32 or 64, from each row of activations.
+    /// A tile has 1 to 16 `tokens`. One product takes `depth` bytes, 32 or 64, from each of them.
     #[inline(always)]
-    pub fn configure(_proof: Amx, depth: u16) -> Self {
-        let mut found = Configuration::default();
-        let mut wanted = Configuration::default();
+    pub fn configure(_proof: Amx, tokens: usize, depth: usize) -> Self {
+        assert!((1..=16).contains(&tokens) && matches!(depth, 32 | 64));
+        let tokens = tokens as u8;
+        let depth = depth as u16;
         let weight_rows = (depth / 4) as u8;
+        let mut wanted = Configuration::default();
         wanted.palette[0] = 1;
         wanted.row_bytes[..8].copy_from_slice(&[64, 64, 64, 64, depth, depth, 64, 64]);
-        wanted.rows[..8].copy_from_slice(&[16, 16, 16, 16, 16, 16, weight_rows, weight_rows]);
-        // SAFETY: the proof covers the instructions and the permission; both records are 64 bytes.
+        wanted.rows[..6].fill(tokens);
+        wanted.rows[6..8].fill(weight_rows);
+        let mut found = Configuration::default();
+        // SAFETY: the proof covers the instruction and the permission, and the record is 64 bytes.
         unsafe {
-            asm!("sttilecfg [{}]", "ldtilecfg [{}]", in(reg) &raw mut found, in(reg) &raw const wanted,
-                out("tmm0") _, out("tmm1") _, out("tmm2") _, out("tmm3") _,
-                out("tmm4") _, out("tmm5") _, out("tmm6") _, out("tmm7") _, options(nostack, preserves_flags));
+            asm!("sttilecfg [{}]", in(reg) &raw mut found, options(nostack, preserves_flags))
+        };
+        let is_changed = found != wanted;
+        if is_changed {
+            wanted.load();
         }
         Self {
-            found,
+            found: is_changed.then_some(found),
             one_thread: PhantomData,
         }
     }
 
-    /// Clears the four tiles of sums.
+    /// Clears a tile.
     #[inline(always)]
-    pub fn zero_sums(&self) {
+    pub fn zero<const T: u8>(&self) {
         // SAFETY: the tiles are configured.
-        unsafe {
-            asm!(
-                "tilezero tmm0",
-                "tilezero tmm1",
-                "tilezero tmm2",
-                "tilezero tmm3",
-                options(nomem, nostack, preserves_flags)
-            )
-        }
+        unsafe { asm!("tilezero tmm{}", const T, options(nomem, nostack, preserves_flags)) }
     }
 
+    /// As [`Self::load`], for rows that are not to push others out of the first-level cache.
+    ///
     /// # Safety
-    /// 32 rows of 128 bytes, `pitch` bytes apart from `address`, must be readable.
+    /// That of [`Self::load`].
     #[inline(always)]
-    pub unsafe fn load_sums(&self, address: *const u8, pitch: usize) {
-        // SAFETY: each tile is one quarter of the rows that the caller vouches for.
+    pub unsafe fn stream<const T: u8>(&self, address: *const u8, pitch: usize) {
+        // SAFETY: the tiles are configured, and the caller vouches for every row of this one.
         unsafe {
-            self.load::<0>(address, pitch);
-            self.load::<1>(address.add(64), pitch);
-            self.load::<2>(address.add(16 * pitch), pitch);
-            self.load::<3>(address.add(16 * pitch + 64), pitch);
-        }
-    }
-
-    /// # Safety
-    /// 32 rows of 128 bytes, `pitch` bytes apart from `address`, must be writable.
-    #[inline(always)]
-    pub unsafe fn store_sums(&self, address: *mut u8, pitch: usize) {
-        // SAFETY: each tile is one quarter of the rows that the caller vouches for.
-        unsafe {
-            self.store::<0>(address, pitch);
-            self.store::<1>(address.add(64), pitch);
-            self.store::<2>(address.add(16 * pitch), pitch);
-            self.store::<3>(address.add(16 * pitch + 64), pitch);
+            asm!("tileloaddt1 tmm{}, [{} + {}]", const T, in(reg) address, in(reg) pitch,
+                options(readonly, nostack, preserves_flags));
         }
     }
 
@@ -147,7 +147,7 @@ impl AmxGuard {
     /// # Safety
     /// Every row of the tile, `pitch` bytes apart from `address`, must be writable.
     #[inline(always)]
-    unsafe fn store<const T: u8>(&self, address: *mut u8, pitch: usize) {
+    pub unsafe fn store<const T: u8>(&self, address: *mut u8, pitch: usize) {
         // SAFETY: the tiles are configured, and the caller vouches for every row of this one.
         unsafe {
             asm!("tilestored [{} + {}], tmm{}", in(reg) address, in(reg) pitch, const T, options(nostack, preserves_flags));
@@ -176,10 +176,8 @@ impl AmxGuard {
 impl Drop for AmxGuard {
     #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: the CPU wrote this record. If no tiles were in use its palette is 0, which
-        // releases them.
-        unsafe {
-            asm!("ldtilecfg [{}]", in(reg) &raw const self.found, options(readonly, nostack, preserves_flags))
+        if let Some(found) = &self.found {
+            found.load();
         }
     }
 }

@@ -59,7 +59,17 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
         }
     }
 
+    #[inline(always)]
+    unsafe fn write_streaming(self, address: *mut u8, v: V) {
+        // SAFETY: `self` proves the features, and the caller vouches for a whole, aligned line.
+        unsafe {
+            _mm256_stream_si256(address.cast(), v[0]);
+            _mm256_stream_si256(address.add(LINE / 2).cast(), v[1]);
+        }
+    }
+
     primitives! {
+        fn finish_streaming() -> () { _mm_sfence() }
         fn splat_bits(bits: u32) -> V { [_mm256_set1_epi32(bits as i32); 2] }
         fn load_bytes(bytes: &[u8; LINE]) -> V {
             [_mm256_loadu_si256(bytes.as_ptr().cast()), _mm256_loadu_si256(bytes[32..].as_ptr().cast())]

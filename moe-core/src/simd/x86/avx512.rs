@@ -27,6 +27,17 @@ macro_rules! float {
     };
 }
 
+/// The byte indices that make the u16 of two halves take turns.
+const INTERLEAVE: [u8; LINE] = {
+    let mut indices = [0; LINE];
+    let mut byte = 0;
+    while byte < LINE {
+        indices[byte] = (byte / 4 * 2 + byte % 2 + byte / 2 % 2 * LINE / 2) as u8;
+        byte += 1;
+    }
+    indices
+};
+
 impl<const T: u8> Zmm<T> {
     const VBMI: bool = matches!(Self::TARGET, Target::Avx512Vbmi | Target::Amx);
     const VNNI: bool = Self::VBMI || matches!(Self::TARGET, Target::Avx512Vnni);
@@ -62,7 +73,14 @@ impl<const T: u8> Simd for Zmm<T> {
         }
     }
 
+    #[inline(always)]
+    unsafe fn write_streaming(self, address: *mut u8, v: V) {
+        // SAFETY: `self` proves the features, and the caller vouches for a whole, aligned line.
+        unsafe { _mm512_stream_si512(address.cast(), v) }
+    }
+
     primitives! {
+        fn finish_streaming() -> () { _mm_sfence() }
         fn splat_bits(bits: u32) -> V { _mm512_set1_epi32(bits as i32) }
         fn load_bytes(bytes: &[u8; LINE]) -> V { _mm512_loadu_si512(bytes.as_ptr().cast()) }
         fn to_bytes(v: V) -> [u8; LINE] { cast(v) }
@@ -139,6 +157,12 @@ impl<const T: u8> Simd for Zmm<T> {
         fn dot_bf16(sum: V, a: V, b: V) -> V {
             assert!(Self::BF16, "the kernel tables use BF16 products only on targets that have them");
             dot_bf16(sum, a, b)
+        }
+        fn pack_bf16(low: V, high: V) -> V {
+            assert!(Self::VBMI && Self::BF16, "only the kernel on tiles packs BF16");
+            // The conversion gives all of `low` and then all of `high`.
+            let apart = _mm512_cvtne2ps_pbh(cast(high), cast(low));
+            _mm512_permutexvar_epi8(cast(INTERLEAVE), std::mem::transmute::<__m512bh, V>(apart))
         }
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn prefetch_far(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }

@@ -15,7 +15,7 @@ from .._arrays import borrow, integers
 from .._checkpoints import open_checkpoint
 from .._experts import run
 from .._loaded import Loaded
-from .._options import PathLike, pool
+from .._options import PathLike, options
 from .._spec import Matrix, Spec, count
 from . import _cuda
 from ._handoff import DTYPES, Channel, release_buffers
@@ -63,7 +63,7 @@ class KTMoEWrapper(Loaded):
         load_masked_experts: If false, experts that are masked when the weights load take no host memory. Unmasking one
             is then an error.
         host_callbacks: Signal with host callbacks even where the driver has stream memory operations.
-        precision, isa, cache: As in `Layer.from_pretrained`.
+        precision, isa, cache, pin_threads, scratch_budget_mib: As in `Layer.from_pretrained`.
     """
 
     _capture_batch_sizes: list[int] = []
@@ -102,6 +102,8 @@ class KTMoEWrapper(Loaded):
         precision: str = "accurate",
         isa: str = "auto",
         cache: PathLike | None = None,
+        pin_threads: bool = False,
+        scratch_budget_mib: int | None = None,
     ) -> None:
         training = {
             "mode": mode != "inference",
@@ -133,10 +135,11 @@ class KTMoEWrapper(Loaded):
             self.gpu_experts_mask = gpu_experts_mask
         self._spec = Spec(num_experts_per_tok, hidden_size, moe_intermediate_size, layer=layer_idx)
         self._spec.swiglu_alpha, self._spec.swiglu_limit = swiglu_alpha or None, swiglu_limit or None
-        threads = pool(cpuinfer_threads, None if numa_nodes is None else tuple(dict.fromkeys(numa_nodes)))
+        nodes = None if numa_nodes is None else tuple(dict.fromkeys(numa_nodes))
+        threads = count("cpuinfer_threads", cpuinfer_threads)
         parts = count("threadpool_count", threadpool_count)
         self._options = {
-            quantize: _native.Options(threads, precision, isa, parts, cache, quantize)
+            quantize: options(threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib, nodes)
             for _, quantize in _METHODS.values()
         }
         self._load_masked, self._host_callbacks = load_masked_experts, host_callbacks

@@ -72,6 +72,8 @@ def load(
     precision: str = "accurate",
     isa: str = "auto",
     parts: int | None = None,
+    pin_threads: bool = False,
+    scratch_budget_mib: int | None = None,
     cache: PathLike | None = None,
     **keywords: Any,
 ) -> Any:
@@ -81,7 +83,7 @@ def load(
     checkpoint has them quantized. The options are those of `Layer.from_pretrained`; further keywords mean what they
     do in transformers' `from_pretrained`. A model's own code is never run, whatever `trust_remote_code` says.
     """
-    chosen = options(threads, precision, isa, parts, cache, quantize)
+    chosen = options(threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib)
     keywords.pop("trust_remote_code", None)
     source = Source(model, **{key: it for key in _HUB_KEYWORDS if (it := keywords.pop(key, None)) is not None})
     # The config comes first, so that a model which cannot be built is refused before its shards are fetched.

@@ -1,0 +1,232 @@
+//! The loop that the tasks of up and of down share: multiply, add the pieces, and hand on the strips
+//! that are whole.
+
+use super::Phases;
+use super::inputs::{LineUp, LinedUp, with_list};
+use crate::base::{Result, even_runs};
+use crate::format::STRIP;
+use crate::matmul::{Multiplier, StripProduct};
+use crate::moe::schedule::{Product, Run, Stage, Work};
+use crate::moe::scratch::WorkerScratch;
+use crate::moe::vector::Add;
+use crate::simd::dispatch;
+use crate::sys::{Claim, Crew};
+use std::ops::Range;
+
+/// A worker's scratch, and what it holds from earlier tasks of the phase.
+pub(super) struct Worker<'a> {
+    pub scratch: WorkerScratch<'a>,
+    pub lined_up: Option<LinedUp>,
+    /// The segment whose noise is in its results.
+    pub noise_of: Option<usize>,
+}
+
+impl<'a> Phases<'a> {
+    /// Runs a stage.
+    ///
+    /// # Safety
+    /// Up must come after encoding, and down after up. Nothing else may run meanwhile.
+    pub(super) unsafe fn multiply(&self, crew: &mut Crew, stage: &Stage) -> Result<()> {
+        crew.run(stage.plan, |own, claims| {
+            let worker = &mut Worker {
+                scratch: self.scratch.worker.of_worker(own),
+                lined_up: None,
+                noise_of: None,
+            };
+            for claim in claims {
+                // SAFETY: each unit of the stage is in one task.
+                unsafe { self.run_task(stage, &claim, worker) };
+            }
+        })
+    }
+
+    /// One of a stage's matrices.
+    pub(super) fn multiplier(&self, stage: &Stage, work: &Work, matrix: usize) -> Multiplier<'a> {
+        let slice = &self.set.experts[work.job.expert][work.part];
+        let matrix = match (&stage.product, &slice.gate) {
+            (Product::Down(_), _) => &slice.down,
+            (Product::Up, Some(gate)) if matrix == 0 => gate,
+            (Product::Up, _) => &slice.up,
+        };
+        matrix.multiplier(self.tokens.tier, work.job.expert_tokens)
+    }
+
+    fn first_read(&self, stage: &Stage, work: &Work, run: &Run) -> *const u8 {
+        let multiplier = self.multiplier(stage, work, run.matrix);
+        let steps = stage.steps(run.piece, multiplier.matrix.form.layout.steps);
+        multiplier.first_read(&run.strips, steps.start)
+    }
+
+    /// # Safety
+    /// Only other tasks of the stage may run meanwhile.
+    unsafe fn run_task(&self, stage: &Stage, claim: &Claim, worker: &mut Worker) {
+        let task = &claim.task;
+        let work = &stage.work(task);
+        let is_up = matches!(stage.product, Product::Up);
+        let next_task = claim.next.as_ref().unwrap_or(task);
+        let next_work = &stage.work(next_task);
+        let after_last = stage
+            .runs(next_work, next_task)
+            .next()
+            .expect("a task has a run");
+        let _tiles = self.multiplier(stage, work, 0).hold_tiles(work.job.tokens);
+        let own_strips = work.strips.start + task.units.start..work.strips.start + task.units.end;
+        if is_up && !stage.shares_strips {
+            self.prefetch_profiles(work, &own_strips);
+        }
+
+        let mut runs = stage.runs(work, task).peekable();
+        while let Some(run) = runs.next() {
+            let next = match runs.peek() {
+                Some(next) => self.first_read(stage, work, next),
+                None => self.first_read(stage, next_work, &after_last),
+            };
+            // SAFETY: this task alone has these units.
+            unsafe { self.run_kernel(stage, work, &run, next, worker) };
+        }
+
+        // SAFETY: whole strips are this task's alone. The last task of a segment has all of it.
+        unsafe {
+            if !stage.shares_strips {
+                self.take_products(stage, work, &own_strips, worker);
+            }
+            if !(is_up || stage.shares_strips) || !stage.finish(task) {
+                return;
+            }
+            if stage.shares_strips {
+                for run in even_runs(work.strips.len(), work.most_strips) {
+                    let strips = work.strips.start + run.start..work.strips.start + run.end;
+                    self.collect(stage, work, &strips, &mut worker.scratch);
+                    self.take_products(stage, work, &strips, worker);
+                }
+            }
+            if is_up {
+                self.finish_up(work, &mut worker.scratch);
+            }
+        }
+    }
+
+    /// Multiplies a run. Its products are added to those of the pieces before in the worker's
+    /// results, or else go to the shared strips.
+    ///
+    /// # Safety
+    /// The stage must be running, and nothing else may reach the run's shared bytes.
+    unsafe fn run_kernel(
+        &self,
+        stage: &Stage,
+        work: &Work,
+        run: &Run,
+        next: *const u8,
+        worker: &mut Worker,
+    ) {
+        let multiplier = self.multiplier(stage, work, run.matrix);
+        let scratch = &mut worker.scratch;
+        let pitch = run.strips.len() * STRIP;
+        let values = work.job.tokens * pitch;
+        let is_added = run.piece > 0 && !stage.shares_strips;
+        let before = if is_added { values } else { 0 };
+        let (sums, products) = scratch.results[run.matrix].products.split_at_mut(before);
+        let products = &mut products[..values];
+        let mut multiply = |first: usize, records: &[&[u8]]| {
+            multiplier.multiply_strips(StripProduct {
+                strips: run.strips.clone(),
+                steps: stage.steps(run.piece, multiplier.matrix.form.layout.steps),
+                records,
+                next,
+                out: &mut products[first * pitch..][..records.len() * pitch],
+                scratch: scratch.kernel,
+            })
+        };
+        if let Product::Up = stage.product {
+            let line_up = LineUp {
+                room: scratch.lined_up,
+                staging: &mut scratch.staging,
+                held: &mut worker.lined_up,
+            };
+            let assignments = self.schedule.assignments(work.job);
+            // SAFETY: up is running.
+            unsafe {
+                self.inputs
+                    .with_records(assignments, multiplier, line_up, multiply)
+            };
+        } else {
+            // SAFETY: nothing writes activations once up has ended.
+            let all: &[u8] = unsafe {
+                self.activations
+                    .read(self.schedule.records(work.job, work.part))
+            };
+            with_list(all.chunks_exact(all.len() / work.job.tokens), |records| {
+                multiply(0, records)
+            });
+        }
+
+        if is_added {
+            dispatch(self.isa, Add::new(products, sums));
+        } else if stage.shares_strips {
+            // SAFETY: the caller has these bytes.
+            let shared: &mut [[f32; STRIP]] =
+                unsafe { self.shared_strips.write(stage.shared_bytes(work, run)) };
+            let products = products.as_chunks().0;
+            for (strip, of_strip) in shared.chunks_exact_mut(work.job.tokens).enumerate() {
+                for (token, to) in of_strip.iter_mut().enumerate() {
+                    *to = products[token * run.strips.len() + strip];
+                }
+            }
+        }
+    }
+
+    /// Adds the pieces of some shared strips up, into the worker's results.
+    ///
+    /// # Safety
+    /// Every task of the segment must have finished.
+    unsafe fn collect(
+        &self,
+        stage: &Stage,
+        work: &Work,
+        strips: &Range<usize>,
+        scratch: &mut WorkerScratch,
+    ) {
+        for matrix in 0..work.matrices {
+            let sums = scratch.results[matrix].products.as_chunks_mut::<STRIP>().0;
+            for piece in 0..stage.pieces {
+                let run = Run {
+                    matrix,
+                    piece,
+                    strips: strips.clone(),
+                };
+                // SAFETY: the tasks that wrote these bytes have finished.
+                let shared: &[[f32; STRIP]] =
+                    unsafe { self.shared_strips.read(stage.shared_bytes(work, &run)) };
+                for (strip, of_strip) in shared.chunks_exact(work.job.tokens).enumerate() {
+                    for (token, values) in of_strip.iter().enumerate() {
+                        let sum = &mut sums[token * strips.len() + strip];
+                        *sum = match piece {
+                            0 => *values,
+                            _ => std::array::from_fn(|row| sum[row] + values[row]),
+                        };
+                    }
+                }
+            }
+        }
+    }
+
+    /// Passes on the whole products that the worker holds for some strips.
+    ///
+    /// # Safety
+    /// Nothing else may reach what the stage writes for these strips of this work.
+    unsafe fn take_products(
+        &self,
+        stage: &Stage,
+        work: &Work,
+        strips: &Range<usize>,
+        worker: &mut Worker,
+    ) {
+        // SAFETY: the caller has these strips.
+        unsafe {
+            match stage.product {
+                Product::Up => self.activate(stage, work, strips, worker),
+                Product::Down(_) => self.weigh(work, strips, worker.scratch.results[0].products),
+            }
+        }
+    }
+}

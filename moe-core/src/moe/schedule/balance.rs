@@ -1,0 +1,182 @@
+//! The plans for the shapes of `moe bench` keep up to 128 threads busy, on their weights rather than
+//! on activations. This is a calculation, and times nothing.
+
+use super::tests::with_schedule;
+use super::*;
+use crate::format::{Layout, STEP, STRIP};
+use crate::internal::selftest::Rng;
+use crate::matmul::{DEFAULT_SCRATCH_BUDGET, strip_cost};
+use crate::moe::layout::WeightSize;
+
+/// Experts, experts a token, hidden size and width.
+const SHAPES: [(&str, [usize; 4]); 6] = [
+    ("qwen3-30b", [128, 8, 2048, 768]),
+    ("deepseek-v3", [256, 8, 7168, 2048]),
+    ("kimi-k2", [384, 8, 7168, 2048]),
+    ("granite-1b", [32, 8, 1024, 512]),
+    ("gpt-oss-20b", [32, 4, 2880, 2880]),
+    ("glm-4.5-air", [128, 8, 4096, 1408]),
+];
+/// Bits in a code, and the columns and header bytes of a block: BF16, FP8 and int4.
+const FORMATS: [[usize; 3]; 3] = [[16, 1 << 20, 0], [8, 128, 4], [4, 32, 32]];
+
+fn layout(
+    [experts, top_k, hidden, width]: [usize; 4],
+    format: [usize; 3],
+    has_tiles: bool,
+) -> LayerLayout {
+    let [bits, block_columns, header_bytes] = format;
+    let size = |matrices: usize, columns: usize| WeightSize {
+        matrices,
+        strip_bytes: matrices
+            * Layout::new(columns, block_columns, header_bytes, 64 * bits).strip_bytes(),
+        steps: columns / STEP,
+    };
+    let slice = SliceSize::new(width / STRIP, size(2, hidden), size(1, width));
+    let mut layout = LayerLayout {
+        hidden,
+        top_k,
+        parts: 1,
+        slots: (0..experts as u32).map(Some).collect(),
+        experts: vec![vec![slice]; experts],
+        encodings: [Encoding::Bf16.bit() | Encoding::I8x2.bit(); 3],
+        most_steps: hidden.max(width) / STEP,
+        reader_steps: hidden / STEP,
+        has_tiles,
+        scratch_budget: DEFAULT_SCRATCH_BUDGET,
+        ..Default::default()
+    };
+    layout.activation_bytes = layout.most_activation_bytes();
+    layout
+}
+
+/// What the tasks of a phase add up to.
+#[derive(Default)]
+struct Totals {
+    /// Of the phase's matrices, each once.
+    weight_bytes: usize,
+    weights_read: usize,
+    activations_read: usize,
+    /// The mean cost of a thread's tasks, over the greatest.
+    balance: f64,
+}
+
+fn totals(schedule: &Schedule, stage: &Stage, threads: usize) -> Totals {
+    let mut totals = Totals::default();
+    for same_expert in schedule.jobs.chunk_by(|a, b| a.expert == b.expert) {
+        let (strips, size) = stage.product.of(&schedule.slice(&same_expert[0], 0));
+        totals.weight_bytes += strips.len() * size.strip_bytes;
+    }
+    let mut loads = Vec::new();
+    for tasks in stage.plan.undisturbed(threads, 1) {
+        let mut load = 0;
+        for task in tasks {
+            let work = stage.work(&task);
+            let (_, size) = stage.product.of(&schedule.slice(work.job, 0));
+            let mut pieces_read = [0; MOST_PIECES];
+            for run in stage.runs(&work, &task) {
+                let steps = stage.steps(run.piece, size.steps).len();
+                let bytes =
+                    run.strips.len() * size.strip_bytes / size.matrices * steps / size.steps;
+                load += strip_cost(bytes, work.job.tokens);
+                totals.weights_read += bytes;
+                // Gate and up read the same activations, of 16 bits.
+                pieces_read[run.piece] = 2 * work.job.tokens * steps * STEP;
+            }
+            totals.activations_read += pieces_read.iter().sum::<usize>();
+        }
+        loads.push(load);
+    }
+    let mean = loads.iter().sum::<usize>() as f64 / threads as f64;
+    totals.balance = mean / loads.into_iter().fold(1, usize::max) as f64;
+    totals
+}
+
+/// Calls `check` with a description, the threads and the totals of each phase that multiplies.
+fn each_phase(
+    tokens: usize,
+    thread_counts: &[usize],
+    mut check: impl FnMut(&dyn Fn() -> String, usize, Totals),
+) {
+    for (name, shape) in SHAPES {
+        let [experts, top_k, ..] = shape;
+        let (ids, weights) = Rng(tokens as u64).routing(tokens, experts, top_k);
+        let batch = Batch::new::<half::bf16>(&[], &ids, &weights);
+        // Only long jobs differ on tiles.
+        for has_tiles in [false, true]
+            .into_iter()
+            .take(if tokens < 256 { 1 } else { 2 })
+        {
+            for format in FORMATS {
+                let layout = layout(shape, format, has_tiles);
+                for &threads in thread_counts {
+                    let scratch = Scratch::new(&layout, tokens, threads);
+                    let chunk = even_runs(tokens, scratch.chunk).next().unwrap();
+                    with_schedule(
+                        &layout,
+                        &batch,
+                        &vec![1; chunk.len()],
+                        &scratch,
+                        |schedule, tables| {
+                            for product in [Product::Up]
+                                .into_iter()
+                                .chain(schedule.bands().map(Product::Down))
+                            {
+                                let stage = Stage::new(schedule, product.clone(), tables);
+                                let case = || {
+                                    format!(
+                                        "{name}, {} bits, tiles: {has_tiles}, {tokens} tokens, {threads} threads, {product:?}",
+                                        format[0]
+                                    )
+                                };
+                                check(&case, threads, totals(schedule, &stage, threads));
+                            }
+                        },
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn threads_are_nine_tenths_busy_wherever_each_has_256_kib_of_weights() {
+    let every_count = Vec::from_iter(1..=128);
+    // Long batches have so many units that no count is special.
+    let some_counts = [2, 7, 14, 32, 48, 56, 72, 96, 113, 127, 128];
+    let mut failures = Vec::new();
+    for tokens in [
+        1, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096,
+    ] {
+        let counts = if tokens <= 512 {
+            &every_count[..]
+        } else {
+            &some_counts
+        };
+        each_phase(tokens, counts, |case, threads, totals| {
+            if totals.weight_bytes >= threads * (256 << 10) && totals.balance < 0.9 {
+                failures.push(format!("{}: {:.3}", case(), totals.balance));
+            }
+        });
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+fn tasks_of_512_tokens_read_fewer_bytes_of_activations_than_of_weights() {
+    let mut failures = Vec::new();
+    each_phase(512, &Vec::from_iter(1..=128), |case, _, totals| {
+        if totals.activations_read >= totals.weights_read {
+            let ratio = totals.activations_read as f64 / totals.weights_read as f64;
+            failures.push(format!("{}: {ratio:.2}", case()));
+        }
+    });
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+fn one_token_gives_64_threads_work_in_both_products() {
+    each_phase(1, &[64], |case, _, totals| {
+        assert!(totals.balance > 0.6, "{}", case())
+    });
+}
