@@ -1,6 +1,6 @@
 //! `moe` without a command: one layer of a released model, timed and checked.
 
-use crate::bench::measure::{Ceilings, Work, median, time};
+use crate::bench::measure::{Gauge, Work, median, time};
 use crate::{hub, report, run, stand_in};
 use anyhow::{Error, Result};
 use moe_kernels::selftest::reference::{Dense, Errors};
@@ -55,10 +55,11 @@ pub fn demo(out: &mut impl Write) -> Result<()> {
 
     let (hidden, mut workspace) = (Rng(1).normals(512 * width), Workspace::new());
     let expected = oracle.forward(&hidden[..CHECKED * width]);
+    let mut gauge = Gauge::new(&experts)?;
     for (tokens, calls) in [(1, 400), (512, 24)] {
         let mut output = vec![0f32; tokens * width];
         let mut times = Vec::new();
-        let before = Ceilings::measure(&experts)?;
+        let before = gauge.measure(&experts)?;
         for call in (0..calls).rev() {
             let hidden =
                 &hidden[call * width % (hidden.len() - output.len() + width)..][..output.len()];
@@ -74,7 +75,7 @@ pub fn demo(out: &mut impl Write) -> Result<()> {
             bytes: (bytes / count * count.min(tokens * top_k)) as f64,
             flop: (6 * tokens * top_k * width * model.expert_width()) as f64,
         };
-        let ceilings = before.best(Ceilings::measure(&experts)?);
+        let ceilings = before.best(gauge.measure(&experts)?);
         let memory = work.bytes / seconds / ceilings.read;
         let arithmetic = work.flop / seconds / ceilings.float;
         let share = match memory > arithmetic {

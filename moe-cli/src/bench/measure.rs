@@ -12,9 +12,14 @@ pub fn time(call: impl FnOnce() -> moe_kernels::Result<()>) -> Result<f64> {
     Ok(start.elapsed().as_secs_f64())
 }
 
-pub fn median(mut values: Vec<f64>) -> f64 {
+pub fn median(values: Vec<f64>) -> f64 {
+    quartiles(values)[1]
+}
+
+/// The values that a quarter, half and three quarters of the others lie below.
+pub fn quartiles(mut values: Vec<f64>) -> [f64; 3] {
     values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+    [1, 2, 3].map(|quarters| values[values.len() * quarters / 4])
 }
 
 /// What a call must read and compute.
@@ -24,45 +29,96 @@ pub struct Work {
     pub flop: f64,
 }
 
-/// Bytes and FLOP a second.
+/// Bytes and operations a second.
 #[derive(Clone, Copy)]
 pub struct Ceilings {
     pub read: f64,
     pub float: f64,
+    /// Of i16 and of bytes, on vectors that multiply those.
+    pub integers: Option<[f64; 2]>,
     /// Of BF16 tiles, on AMX.
     pub tiles: Option<f64>,
 }
 
-impl Ceilings {
-    /// Measures on the layers' own threads and instruction set, reading their weights in the best
-    /// of three ways.
-    pub fn measure(layers: &[&Experts]) -> Result<Self> {
-        let (isa, threads) = (layers[0].isa(), layers[0].threads());
-        let read = [1, 2, 4].into_iter().try_fold(0.0, |best: f64, streams| {
-            ceiling::bandwidth(layers, streams).map(|rate| best.max(rate))
-        })?;
-        Ok(Self {
-            read,
-            float: ceiling::float_peak(isa, threads)?,
-            tiles: ceiling::tile_peak(isa, threads)?,
-        })
+/// Takes readings of the ceilings that are short enough to lie beside a timing.
+pub struct Gauge {
+    /// The best number of streams in which to read.
+    streams: usize,
+    /// The weights are read a window at a time, in turn, so that no cache holds them.
+    windows: usize,
+    readings: usize,
+}
+
+impl Gauge {
+    pub fn new(layers: &[&Experts]) -> Result<Self> {
+        const BYTES_PER_THREAD: usize = 128 << 20;
+        const TRIALS: usize = 5;
+        const STREAMS: [usize; 3] = [1, 2, 4];
+        let bytes: usize = layers.iter().map(|layer| layer.weight_bytes()).sum();
+        let mut gauge = Self {
+            streams: 1,
+            windows: (bytes / BYTES_PER_THREAD / layers[0].threads().count()).max(1),
+            readings: 0,
+        };
+        let mut rates = STREAMS.map(|_| Vec::new());
+        for _ in 0..TRIALS {
+            for (streams, rates) in STREAMS.into_iter().zip(&mut rates) {
+                rates.push(gauge.read(layers, streams)?);
+            }
+        }
+        let typical = rates.map(median).into_iter().zip(STREAMS);
+        gauge.streams = typical
+            .max_by(|a, b| a.0.total_cmp(&b.0))
+            .map_or(1, |(_, streams)| streams);
+        Ok(gauge)
     }
 
+    fn read(&mut self, layers: &[&Experts], streams: usize) -> Result<f64> {
+        self.readings += 1;
+        Ok(ceiling::bandwidth(
+            layers,
+            streams,
+            self.readings % self.windows,
+            self.windows,
+        )?)
+    }
+
+    /// Measures on the layers' own threads and instruction set.
+    pub fn measure(&mut self, layers: &[&Experts]) -> Result<Ceilings> {
+        let (isa, threads) = (layers[0].isa(), layers[0].threads());
+        Ok(Ceilings {
+            float: ceiling::float_peak(isa, threads)?,
+            integers: ceiling::integer_peaks(isa, threads)?,
+            tiles: ceiling::tile_peak(isa, threads)?,
+            read: self.read(layers, self.streams)?,
+        })
+    }
+}
+
+impl Ceilings {
+    /// The higher of each ceiling. A reading can only err low, when something else takes the CPU.
     pub fn best(self, other: Self) -> Self {
-        Self {
-            read: self.read.max(other.read),
-            float: self.float.max(other.float),
-            tiles: self.tiles.zip(other.tiles).map(|(a, b)| a.max(b)),
-        }
+        Self::combine(&[self, other], |values| {
+            values.into_iter().fold(0.0, f64::max)
+        })
     }
 
     /// The median of each ceiling.
     pub fn typical(all: &[Self]) -> Self {
-        let of = |pick: fn(&Self) -> f64| median(all.iter().map(pick).collect());
+        Self::combine(all, median)
+    }
+
+    fn combine(all: &[Self], pick_from: fn(Vec<f64>) -> f64) -> Self {
+        let of = |ceiling: &dyn Fn(&Self) -> Option<f64>| {
+            pick_from(all.iter().filter_map(ceiling).collect())
+        };
         Self {
-            read: of(|one| one.read),
-            float: of(|one| one.float),
-            tiles: all[0].tiles.map(|_| of(|one| one.tiles.unwrap_or(0.0))),
+            read: of(&|one| Some(one.read)),
+            float: of(&|one| Some(one.float)),
+            integers: all[0]
+                .integers
+                .map(|_| [0, 1].map(|kind| of(&|one| Some(one.integers?[kind])))),
+            tiles: all[0].tiles.map(|_| of(&|one| one.tiles)),
         }
     }
 

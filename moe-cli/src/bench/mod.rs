@@ -1,17 +1,18 @@
 //! `moe bench`. `docs/performance.md` gives the method.
 
 pub mod measure;
+mod rounds;
 mod stack;
 
 use crate::compute::Compute;
 use anyhow::{Result, ensure};
-use measure::{Ceilings, Work, median};
+use measure::{Gauge, median};
 use moe_kernels::internal::{Selection, Size, choose, within};
 use moe_kernels::selftest::sample::Subject;
 use moe_kernels::selftest::subjects;
-use stack::{Routing, Shape, Stack, Tokens};
+use rounds::{Timing, repeat};
+use stack::{Routing, Shape, Stack};
 use std::io::Write;
-use std::time::Instant;
 
 const SHAPES: [(&str, Shape); 6] = [
     (
@@ -71,8 +72,6 @@ const SHAPES: [(&str, Shape); 6] = [
 ];
 /// Other names by which users know the formats.
 const ALIASES: [(&str, &str); 2] = [("int4", "k2"), ("gptq", "awq")];
-/// Calls and ceilings are measured in turn this many times, so that both see the same machine.
-const ROUNDS: usize = 5;
 
 #[derive(clap::Args)]
 pub struct Bench {
@@ -146,30 +145,25 @@ impl Bench {
             )?;
             writeln!(
                 out,
-                "tokens         ms    GB/s  GFLOP/s  of read  of peak  floor/time    error  read GB/s  peak GFLOP/s"
+                "tokens         ms    GB/s  GFLOP/s  of read  of peak  floor/time  middle half    error  read GB/s  \
+                 peak GFLOP/s  i16 GOP/s  i8 GOP/s"
             )?;
         }
+        let mut gauge = Gauge::new(&Vec::from_iter(&stack.layers))?;
         for &count in &self.tokens {
             let mut tokens = stack.tokens(count, self.routing, self.outliers);
-            let mut calls = Vec::new();
-            let mut ceilings = Vec::new();
-            stack.call(&mut tokens)?;
-            for _ in 0..ROUNDS {
-                ceilings.push(Ceilings::measure(&stack.layers.iter().collect::<Vec<_>>())?);
-                calls.extend(repeat(
-                    &mut stack,
-                    &mut tokens,
-                    self.seconds / ROUNDS as f64,
-                )?);
-            }
+            let timing =
+                Timing::take(&mut stack, &mut tokens, &mut gauge, self.seconds, precision)?;
             let error = stack.check(&tokens, precision)?.whole;
-            let ceilings = Ceilings::typical(&ceilings);
-            let work = Work {
-                bytes: median(calls.iter().map(|(_, work)| work.bytes).collect()),
-                flop: calls[0].1.flop,
-            };
-            let seconds = median(calls.iter().map(|&(seconds, _)| seconds).collect());
+            let Timing {
+                seconds,
+                work,
+                ceilings,
+                shares: [low, share, high],
+            } = timing;
             let floor = ceilings.floor(work, precision);
+            let [i16_peak, i8_peak] =
+                [0, 1].map(|kind| ceilings.integers.map(|peaks| peaks[kind] / 1e9));
             let ms = 1e3 * seconds;
             let gbps = work.bytes / seconds / 1e9;
             let gflops = work.flop / seconds / 1e9;
@@ -179,16 +173,21 @@ impl Bench {
                 let row = serde_json::json!({
                     "shape": self.shape, "format": subject.name, "precision": precision.to_string(), "isa": isa.to_string(),
                     "threads": threads, "experts": stack.shape.experts, "tokens": count, "ms": ms, "gbps": gbps, "gflops": gflops,
-                    "read_gbps": read, "peak_gflops": peak, "floor_ms": 1e3 * floor, "share": floor / seconds, "error": error,
+                    "read_gbps": read, "peak_gflops": peak, "floor_ms": 1e3 * floor, "share": share, "error": error,
+                    "share_low": low, "share_high": high, "i16_peak_gops": i16_peak, "i8_peak_gops": i8_peak,
                 });
                 writeln!(out, "{row}")?;
             } else {
-                let [of_read, of_peak, share] =
-                    [gbps / read, gflops / peak, floor / seconds].map(|share| 100.0 * share);
+                let [of_read, of_peak, low, share, high] =
+                    [gbps / read, gflops / peak, low, share, high].map(|it| 100.0 * it);
+                let [i16_peak, i8_peak] = [i16_peak, i8_peak]
+                    .map(|peak| peak.map_or("-".into(), |it| format!("{it:.0}")));
                 let rates = format!("{gbps:>7.1} {gflops:>8.1} {of_read:>7.0}% {of_peak:>7.0}%");
+                let shares = format!("{share:>10.0}% {:>12}", format!("{low:.0}-{high:.0}%"));
+                let peaks = format!("{read:>10.1} {peak:>13.0} {i16_peak:>10} {i8_peak:>9}");
                 writeln!(
                     out,
-                    "{count:>6} {ms:>10.3} {rates} {share:>10.0}% {error:>8.1e} {read:>10.1} {peak:>13.0}"
+                    "{count:>6} {ms:>10.3} {rates} {shares} {error:>8.1e} {peaks}"
                 )?;
             }
         }
@@ -239,13 +238,4 @@ impl Bench {
         }
         Ok(())
     }
-}
-
-/// Calls for `seconds`, and at least once.
-fn repeat(stack: &mut Stack, tokens: &mut Tokens, seconds: f64) -> Result<Vec<(f64, Work)>> {
-    let (start, mut calls) = (Instant::now(), vec![stack.call(tokens)?]);
-    while start.elapsed().as_secs_f64() < seconds {
-        calls.push(stack.call(tokens)?);
-    }
-    Ok(calls)
 }

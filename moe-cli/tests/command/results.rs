@@ -88,9 +88,17 @@ fn bench_prints_one_object_a_line_with_the_released_fields() {
         "peak_gflops",
         "floor_ms",
         "share",
+        "share_low",
+        "share_high",
         "error",
     ];
     assert!(numbers.iter().all(|field| rows[0][field].is_number()));
+    let shares = ["share_low", "share", "share_high"].map(|field| rows[0][field].as_f64());
+    assert!(shares.is_sorted());
+    let has_integers = rows[0]["isa"] != "portable";
+    for field in ["i16_peak_gops", "i8_peak_gops"] {
+        assert_eq!(rows[0][field].is_number(), has_integers);
+    }
     assert!(
         ["shape", "format", "precision", "isa"]
             .iter()

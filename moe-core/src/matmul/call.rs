@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::encoding::{Encoding, Head};
+use super::tile_order::TileOrder;
 use super::{Kernel, KernelTable, odd_panels};
 use crate::format::{Layout, STRIP};
 use crate::simd::{Isa, Method};
@@ -21,8 +22,10 @@ pub(super) struct Call<'a> {
     pub steps: Range<usize>,
     /// The weights that this thread is likely to read next. They are only prefetched.
     pub next: *const u8,
-    /// One record for each token, in the kernel's encoding. For tiles they are evenly spaced.
+    /// One record for each token, in the kernel's encoding.
     pub records: &'a [&'a [u8]],
+    /// For a kernel on tiles, the same tokens in [`TileOrder`]. Otherwise it is empty.
+    pub tiles: &'a [u8],
     /// `[token][row]`. The kernel overwrites all of it.
     pub out: &'a mut [f32],
     pub scratch: &'a mut [u8],
@@ -51,21 +54,6 @@ impl Call<'_> {
         } else {
             self.next
         }
-    }
-
-    /// Bytes from one record to the next, where they are evenly spaced.
-    #[inline(always)]
-    pub fn record_pitch(&self) -> usize {
-        match self.records {
-            [first, second, ..] => second.as_ptr().addr().wrapping_sub(first.as_ptr().addr()),
-            _ => 0,
-        }
-    }
-
-    fn is_evenly_spaced(&self) -> bool {
-        let pitch = self.record_pitch();
-        let follows = |pair: &[&[u8]]| pair[0].as_ptr().wrapping_add(pitch) == pair[1].as_ptr();
-        self.records.windows(2).all(follows)
     }
 }
 
@@ -100,6 +88,19 @@ impl Runnable {
         self.kernel.encoding
     }
 
+    /// How the kernel wants these tokens lined up, if it uses tiles.
+    pub(super) fn tile_order(&self, layout: &Layout, records: &[&[u8]]) -> Option<TileOrder> {
+        let order = || {
+            TileOrder::new(
+                self.encoding(),
+                layout.steps,
+                records,
+                self.table.is_plain_bf16,
+            )
+        };
+        self.kernel.method.uses_tiles().then(order)
+    }
+
     /// Sets the tiles up for calls with this many tokens, if the kernel uses any, for as long as the
     /// result lives. Such calls then leave them as they are.
     pub(super) fn hold_tiles(&self, layout: &Layout, tokens: usize) -> Option<impl Sized + use<>> {
@@ -122,9 +123,7 @@ impl Runnable {
         let strips = call.strips();
         let tokens = call.records.len();
         let steps = &call.steps;
-        let has_residuals = |record: &&[u8]| Head::of(record).has_residuals != 0;
-        let is_bf16 = !call.records.iter().any(has_residuals);
-        let record_bytes = self.encoding().record_bytes_of(layout.steps, is_bf16);
+        let record_bytes = self.encoding().record_bytes(layout.steps);
         assert!((self.table.reads)(layout) && !steps.is_empty() && steps.start.is_multiple_of(2));
         assert!(
             steps.end == layout.steps || (steps.end < layout.steps && steps.end.is_multiple_of(2))
@@ -138,7 +137,8 @@ impl Runnable {
                 .iter()
                 .all(|record| record.len() >= record_bytes)
         );
-        assert!(!self.kernel.method.uses_tiles() || call.is_evenly_spaced());
+        let order = self.tile_order(layout, call.records);
+        assert!(call.tiles.len() == order.map_or(0, |order| order.bytes()));
         // SAFETY: `all` has found that the CPU has the target, and the lines above check the call.
         unsafe { (self.kernel.entry)(&mut call) };
         if self.kernel.method != Method::F32 {

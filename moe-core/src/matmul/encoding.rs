@@ -155,23 +155,6 @@ impl Encoding {
         Self::pitch(LINE + body_bytes + list_bytes)
     }
 
-    /// [`Self::record_bytes`], less the room for residuals if the token `is_bf16` and so has none.
-    pub fn record_bytes_of(self, steps: usize, is_bf16: bool) -> usize {
-        match self {
-            Self::Bf16 if is_bf16 => Self::pitch(LINE + steps * LINE),
-            _ => self.record_bytes(steps),
-        }
-    }
-
-    /// The start of a record that holds all of it, up to its last outlier.
-    pub fn in_use(self, record: &[u8], steps: usize, is_bf16: bool) -> &[u8] {
-        if !self.lists_outliers() {
-            return &record[..self.record_bytes_of(steps, is_bf16)];
-        }
-        let outliers = Head::of(record).outliers as usize;
-        &record[..self.outliers_at(steps) + outliers * size_of::<Outlier>()]
-    }
-
     /// Bytes that hold a record in any encoding.
     pub fn most_record_bytes(steps: usize) -> usize {
         let all = Self::ALL.map(|encoding| encoding.record_bytes(steps));
@@ -191,13 +174,8 @@ impl Encoding {
     }
 
     #[inline(always)]
-    fn outliers_at(self, steps: usize) -> usize {
-        LINE + steps * self.step_bytes() + self.step_scale_bytes(steps)
-    }
-
-    #[inline(always)]
     pub(super) fn outliers(self, record: &[u8], steps: usize) -> &[Outlier] {
-        let list = &record[self.outliers_at(steps)..];
+        let list = &record[LINE + steps * self.step_bytes() + self.step_scale_bytes(steps)..];
         let count = Head::of(record).outliers as usize;
         bytemuck::cast_slice(&list[..count * size_of::<Outlier>()])
     }
@@ -207,11 +185,7 @@ impl Encoding {
     pub(super) fn decode(self, record: &[u8], steps: usize, step: usize, to: &mut [f32; STEP]) {
         let head = Head::of(record);
         let body = &record[LINE..];
-        let bytes = match self {
-            // Its planes lie apart, and the second may be absent.
-            Self::Bf16 => &[],
-            _ => &body[step * self.step_bytes()..][..self.step_bytes()],
-        };
+        let bytes = &body[step * self.step_bytes()..][..self.step_bytes()];
         match self {
             Self::F32 => *to = bytemuck::pod_read_unaligned(bytes),
             Self::Prescaled => {

@@ -19,6 +19,7 @@ mod selection;
 mod sizing;
 mod source;
 mod table;
+mod tile_order;
 mod workspace;
 
 pub(crate) use budget::{
@@ -40,5 +41,6 @@ pub(crate) use sizing::{CallRoom, UNITS_PER_WORKER, strip_cost, worthwhile_strip
 pub(crate) use source::CheckedSource;
 pub use source::{Backend, GroupedTables, QuantizeInto, Source};
 pub use table::{Kernel, KernelTable, TableBuilder};
+pub(crate) use tile_order::TileRoom;
 pub(crate) use workspace::DEFAULT_SCRATCH_BUDGET;
 pub use workspace::{ScratchSize, Workspace};

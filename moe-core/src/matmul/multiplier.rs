@@ -2,8 +2,9 @@
 
 use super::budget::{MeasureNoise, Noise};
 use super::call::{Call, Runnable};
-use super::{Encode, Encoding, PackedMatrix, Staging};
+use super::{Encode, Encoding, PackedMatrix, Staging, TileRoom};
 use crate::base::FloatSlice;
+use crate::format::STRIP;
 use crate::simd::{Method, Simd, dispatch};
 use std::ops::Range;
 
@@ -14,13 +15,15 @@ pub(crate) struct Multiplier<'a> {
     pub(super) kernel: &'a Runnable,
 }
 
-/// One call of a kernel.
+/// Some tokens times some strips.
 pub(crate) struct StripProduct<'a> {
     pub strips: Range<usize>,
     /// See [`Call::steps`].
     pub steps: Range<usize>,
-    /// In the kernel's encoding, and evenly spaced for [tiles](Multiplier::uses_tiles).
+    /// In the kernel's encoding.
     pub records: &'a [&'a [u8]],
+    /// Calls in a row with the same key have the same tokens.
+    pub tokens_key: Option<usize>,
     /// The weights that this thread is likely to read next.
     pub next: *const u8,
     /// `[token][row]`, without the bias.
@@ -72,19 +75,32 @@ impl Multiplier<'_> {
         dispatch(form.isa(), encode);
     }
 
-    pub fn multiply_strips(self, product: StripProduct) {
-        let panels = 2 * product.strips.start..2 * product.strips.end;
-        let odd_panels = self.matrix.odd_panels_in(panels);
-        let call = Call {
-            layout: &self.matrix.form.layout,
-            weights: self.matrix.strips(&product.strips),
-            steps: product.steps,
-            next: product.next,
-            records: product.records,
-            out: product.out,
-            scratch: product.scratch,
-        };
-        self.kernel.run(call, odd_panels);
+    /// A kernel on tiles needs `room` for at least one band, and is fastest if all tokens fit.
+    pub fn multiply_strips(self, product: StripProduct, room: &mut TileRoom) {
+        let form = &self.matrix.form;
+        let order = self.kernel.tile_order(&form.layout, product.records);
+        let at_once = order.map_or(product.records.len(), |order| room.most_tokens(order));
+        let key = product
+            .tokens_key
+            .filter(|_| product.records.len() <= at_once);
+        let outs = product
+            .out
+            .chunks_mut(at_once * product.strips.len() * STRIP);
+        for (records, out) in product.records.chunks(at_once).zip(outs) {
+            let order = self.kernel.tile_order(&form.layout, records);
+            let call = Call {
+                layout: &form.layout,
+                weights: self.matrix.strips(&product.strips),
+                steps: product.steps.clone(),
+                next: product.next,
+                records,
+                tiles: order.map_or(&[], |order| room.line_up(form.isa(), order, records, key)),
+                out,
+                scratch: product.scratch,
+            };
+            let panels = 2 * product.strips.start..2 * product.strips.end;
+            self.kernel.run(call, self.matrix.odd_panels_in(panels));
+        }
     }
 
     /// What the kernel's rounding does to the products of a record.

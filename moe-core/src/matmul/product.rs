@@ -8,7 +8,7 @@
 use super::{
     CallRoom, DEFAULT_SCRATCH_BUDGET, Encoding, Estimate, MOST_TOKENS, MatrixForm, Multiplier,
     PackedMatrix, Review, SCRATCH_BYTES, ScratchSize, Staging, StripProduct,
-    TOKENS_PER_ENCODING_TASK, Tier, UNITS_PER_WORKER, Workspace, worthwhile_strips,
+    TOKENS_PER_ENCODING_TASK, Tier, TileRoom, UNITS_PER_WORKER, Workspace, worthwhile_strips,
 };
 use crate::base::{Dtype, Error, FloatSlice, FloatSliceMut, Result, even_runs};
 use crate::format::STRIP;
@@ -43,6 +43,7 @@ struct Scratch {
     segment_bytes: usize,
     staging_bytes: usize,
     room: CallRoom,
+    tile_bytes: usize,
     workers: usize,
 }
 
@@ -50,6 +51,7 @@ struct Scratch {
 struct WorkerScratch<'a> {
     staging: Staging<'a>,
     products: &'a mut [f32],
+    tiles: TileRoom<'a>,
     kernel: &'a mut [u8],
 }
 
@@ -59,12 +61,17 @@ impl Scratch {
         let most_tokens = CHUNK_BYTES.min(options.scratch_budget) / record_bytes;
         let chunk = tokens.min(most_tokens.clamp(1, MOST_CHUNK_TOKENS));
         let segments = options.parts * chunk.div_ceil(LEAST_BLOCK_TOKENS_IF_CACHED);
+        let room = CallRoom::new(options.scratch_budget, workers);
         Self {
             chunk,
             record_bytes,
             segment_bytes: segments * size_of::<Segment>(),
             staging_bytes: Staging::bytes(form.layout.steps),
-            room: CallRoom::new(options.scratch_budget, workers),
+            room,
+            tile_bytes: match form.kernels.uses_tiles() {
+                true => room.tile_bytes(form.layout.steps, chunk),
+                false => 0,
+            },
             workers,
         }
     }
@@ -87,7 +94,7 @@ impl Scratch {
             self.flag_bytes() + self.list_bytes() + self.segment_bytes.next_multiple_of(LINE);
         ScratchSize {
             shared: lists + self.chunk * self.record_bytes,
-            per_worker: self.staging_bytes + self.room.bytes() + SCRATCH_BYTES,
+            per_worker: self.staging_bytes + self.room.bytes() + self.tile_bytes + SCRATCH_BYTES,
             workers: self.workers,
         }
     }
@@ -96,6 +103,7 @@ impl Scratch {
         WorkerScratch {
             staging: Staging::new(take(&mut bytes, self.staging_bytes)),
             products: take(&mut bytes, self.room.bytes()),
+            tiles: TileRoom::new(take(&mut bytes, self.tile_bytes)),
             kernel: bytes,
         }
     }
@@ -267,7 +275,11 @@ impl Chunk<'_> {
             ..=CACHED_BYTES => LEAST_BLOCK_TOKENS_IF_CACHED,
             _ => LEAST_BLOCK_TOKENS,
         };
-        let block_tokens = least_tokens..scratch.room.most_tokens(multiplier.uses_tiles());
+        let band_bytes = TileRoom::band_bytes(form.layout.steps, self.input.dtype == Dtype::BF16);
+        let bands = multiplier
+            .uses_tiles()
+            .then(|| scratch.tile_bytes / band_bytes);
+        let block_tokens = least_tokens..scratch.room.most_tokens(bands);
         let blocks = Blocks::new(
             tokens.len(),
             block_tokens,
@@ -341,8 +353,7 @@ fn list<'a>(pending: &[u8], room: &'a mut [u32]) -> &'a [u32] {
 /// One pass of a chunk through a matrix.
 struct Phases<'a> {
     multiplier: Multiplier<'a>,
-    /// The chunk's tokens that take part, in order. Tasks count places in this list. Only a first
-    /// pass runs on tiles, and it has all tokens, so their records are evenly spaced.
+    /// The chunk's tokens that take part, in order. Tasks count places in this list.
     tokens: &'a [u32],
     blocks: Blocks,
     input: FloatSlice<'a>,
@@ -390,14 +401,16 @@ impl Phases<'_> {
         }
         let pitch = strips.len() * STRIP;
         let products = &mut scratch.products[..tokens.len() * pitch];
-        self.multiplier.multiply_strips(StripProduct {
+        let product = StripProduct {
             strips: strips.clone(),
             steps: 0..matrix.form.layout.steps,
             records: &records[..tokens.len()],
+            tokens_key: Some(tokens.start),
             next: self.multiplier.first_read(&next_strips, 0),
             out: products,
             scratch: scratch.kernel,
-        });
+        };
+        self.multiplier.multiply_strips(product, &mut scratch.tiles);
 
         let outputs = matrix.form.outputs;
         let rows = strips.start * STRIP..outputs.min(strips.end * STRIP);

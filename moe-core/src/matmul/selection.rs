@@ -55,6 +55,7 @@ pub struct Selection {
     /// For each tier, the set of encodings that its kernels read.
     encodings: [u16; Tier::ALL.len()],
     has_narrow_kernels: bool,
+    uses_tiles: bool,
 }
 
 impl Selection {
@@ -102,6 +103,7 @@ impl Selection {
             encodings: [encodings(&usual), encodings(&[wide]), encodings(&[exact])],
             has_long_groups,
             has_narrow_kernels: usual.iter().any(|it| !it.kernel().method.is_wide()),
+            uses_tiles: usual.iter().any(|it| it.kernel().method.uses_tiles()),
             usual,
             wide,
             exact,
@@ -143,9 +145,9 @@ impl Selection {
         self.has_narrow_kernels
     }
 
-    /// Whether the kernel for the most tokens runs on tiles.
-    pub(crate) fn has_tiles(&self) -> bool {
-        self.usual[MOST_TOKENS - 1].kernel().method.uses_tiles()
+    /// Whether any kernel runs on tiles.
+    pub(crate) fn uses_tiles(&self) -> bool {
+        self.uses_tiles
     }
 
     /// Whether any usual kernel is not the exact one.

@@ -1,7 +1,8 @@
 //! How large the calls of kernels are made, and what they are taken to cost.
 
-use super::MOST_TOKENS;
+use super::{MOST_TOKENS, TileRoom};
 use crate::format::{STEP, STRIP};
+use crate::simd::{LANES, LINE};
 
 /// Workers are dealt whole units, so with this many each they are within a tenth of each other.
 pub const UNITS_PER_WORKER: usize = 10;
@@ -27,31 +28,49 @@ pub fn worthwhile_strips(strip_bytes: usize, steps: usize, tokens: usize) -> usi
     2 * tokens * steps * STEP / strip_bytes + 1
 }
 
-/// A worker's room for the products of one call.
+/// A worker's room for one call. All workers together get about half of a layer's scratch budget:
+/// a tenth for each of two matrices' products, and three tenths for the tokens.
 #[derive(Clone, Copy, Debug)]
 pub struct CallRoom {
     outputs: usize,
+    /// The bytes that the tokens may take.
+    pub token_allowance: usize,
 }
 
 impl CallRoom {
-    /// The workers together get about a tenth of a layer's `scratch_budget`.
     pub fn new(scratch_budget: usize, workers: usize) -> Self {
-        let outputs =
-            (scratch_budget / 10 / workers / size_of::<f32>()).clamp(OUTPUTS[0], OUTPUTS[1]);
+        let tenth = scratch_budget / 10 / workers;
+        let outputs = (tenth / size_of::<f32>()).clamp(OUTPUTS[0], OUTPUTS[1]);
         Self {
             outputs: outputs / STRIP * STRIP,
+            token_allowance: 3 * tenth,
         }
     }
 
+    /// For the products of one matrix.
     pub fn bytes(self) -> usize {
         self.outputs * size_of::<f32>()
     }
 
-    /// The most tokens in a call, on tile kernels or on others.
-    pub fn most_tokens(self, has_tiles: bool) -> usize {
-        match has_tiles {
-            true => MOST_TOKENS.min(self.outputs / (LEAST_STRIPS * STRIP)),
-            false => MOST_VECTOR_TOKENS,
+    /// For up to `tokens` of up to `steps`, in tile order.
+    pub fn tile_bytes(self, steps: usize, tokens: usize) -> usize {
+        let band_bytes = TileRoom::band_bytes(steps, false);
+        let wanted = tokens
+            .min(self.most_tokens(Some(MOST_TOKENS)))
+            .div_ceil(LANES)
+            * band_bytes;
+        wanted
+            .min(self.token_allowance / LINE * LINE)
+            .max(band_bytes)
+    }
+
+    /// The most tokens in a call on vectors, or on tiles with room for some `bands`.
+    pub fn most_tokens(self, bands: Option<usize>) -> usize {
+        match bands {
+            Some(bands) => MOST_TOKENS
+                .min(bands * LANES)
+                .min(self.outputs / (LEAST_STRIPS * STRIP)),
+            None => MOST_VECTOR_TOKENS,
         }
     }
 

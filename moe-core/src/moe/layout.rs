@@ -84,7 +84,7 @@ pub(super) struct LayerLayout {
     pub reader_steps: usize,
     /// Whether any such matrix has an order of its own.
     pub is_reordered: bool,
-    /// Whether any such matrix runs many tokens on tiles.
+    /// Whether any matrix has a kernel on tiles.
     pub has_tiles: bool,
     pub scratch_budget: usize,
 }
@@ -117,8 +117,10 @@ impl LayerLayout {
         layout.activation_bytes = layout.most_activation_bytes();
         for slice in experts.iter().flatten() {
             layout.most_steps = layout.most_steps.max(slice.inner_steps());
-            let mut kernels = slice.matrices().map(|matrix| &matrix.as_ref().kernels);
-            layout.has_narrow_kernels |= kernels.any(|kernels| kernels.has_narrow_kernels());
+            for kernels in slice.matrices().map(|matrix| &matrix.as_ref().kernels) {
+                layout.has_narrow_kernels |= kernels.has_narrow_kernels();
+                layout.has_tiles |= kernels.uses_tiles();
+            }
             slice
                 .readers()
                 .for_each(|reader| layout.add_reader(reader.as_ref()));
@@ -131,7 +133,6 @@ impl LayerLayout {
         let steps = reader.layout.steps;
         self.most_steps = self.most_steps.max(steps);
         self.reader_steps = self.reader_steps.max(steps);
-        self.has_tiles |= reader.kernels.has_tiles();
         match reader.order {
             Some(_) => self.is_reordered = true,
             None => {

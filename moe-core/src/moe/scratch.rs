@@ -6,6 +6,7 @@ use super::schedule::{MOST_PIECES, TableLengths};
 use crate::format::STRIP;
 use crate::matmul::{
     CallRoom, Encoding, Estimate, MOST_TOKENS, Noise, SCRATCH_BYTES, ScratchSize, Staging, Tier,
+    TileRoom,
 };
 use crate::simd::LINE;
 use crate::sys::take;
@@ -16,8 +17,10 @@ const MOST_CHUNK_TOKENS: usize = 16 << 10;
 const LEAST_BAND_STRIPS: usize = 16;
 /// A phase that needs more for its shared strips has enough whole ones.
 const MOST_SHARED_STRIP_BYTES: usize = 16 << 20;
-/// Tokens that a worker can always line up at once.
-const LEAST_LINED_UP_TOKENS: usize = 8;
+/// Tokens that are encoded at a time for a matrix that cannot use the shared records: one that
+/// reorders its inputs, and one that has fallen back to f32.
+const REORDERED_TOKENS: usize = 32;
+const FALLEN_BACK_TOKENS: usize = 8;
 /// Bytes of one token's products with one strip.
 pub(super) const STRIP_BYTES: usize = STRIP * size_of::<f32>();
 
@@ -102,8 +105,8 @@ pub(super) fn record_bytes(layout: &LayerLayout, tier: Tier) -> [usize; Encoding
 #[derive(Clone, Copy)]
 pub(super) struct WorkerSizes {
     pub room: CallRoom,
-    /// For the records of a job's tokens, side by side.
-    pub lined_up: usize,
+    pub tiles: usize,
+    own_records: usize,
     staging: usize,
 }
 
@@ -113,21 +116,29 @@ impl WorkerSizes {
     fn new(layout: &LayerLayout, chunk: usize, workers: usize) -> Self {
         let room = CallRoom::new(layout.scratch_budget, workers);
         let record_bytes = Encoding::most_record_bytes(layout.reader_steps);
-        // Otherwise only a matrix that has fallen back to f32 needs records of its own.
-        let tokens = match layout.has_tiles || layout.is_reordered {
-            true => layout.scratch_budget * 3 / 10 / workers / record_bytes,
-            false => 0,
+        let own_tokens = if layout.is_reordered {
+            REORDERED_TOKENS
+        } else {
+            FALLEN_BACK_TOKENS
         };
-        let tokens = tokens.clamp(LEAST_LINED_UP_TOKENS, room.most_tokens(layout.has_tiles));
         Self {
             room,
-            lined_up: tokens.min(chunk) * record_bytes,
+            tiles: if layout.has_tiles {
+                room.tile_bytes(layout.most_steps, chunk)
+            } else {
+                0
+            },
+            own_records: own_tokens.min(chunk) * record_bytes,
             staging: Staging::bytes(layout.most_steps),
         }
     }
 
     fn bytes(self) -> usize {
-        2 * (self.room.bytes() + Self::NOISE_BYTES) + self.staging + self.lined_up + SCRATCH_BYTES
+        2 * (self.room.bytes() + Self::NOISE_BYTES)
+            + self.staging
+            + self.own_records
+            + self.tiles
+            + SCRATCH_BYTES
     }
 
     pub fn of_worker(self, mut bytes: &mut [u8]) -> WorkerScratch<'_> {
@@ -138,7 +149,8 @@ impl WorkerSizes {
         WorkerScratch {
             results: [results(), results()],
             staging: Staging::new(take(&mut bytes, self.staging)),
-            lined_up: take(&mut bytes, self.lined_up),
+            own_records: take(&mut bytes, self.own_records),
+            tiles: TileRoom::new(take(&mut bytes, self.tiles)),
             kernel: bytes,
         }
     }
@@ -149,7 +161,9 @@ pub(super) struct WorkerScratch<'a> {
     /// For each matrix of a phase.
     pub results: [Results<'a>; 2],
     pub staging: Staging<'a>,
-    pub lined_up: &'a mut [u8],
+    /// For a matrix that cannot use the shared ones.
+    pub own_records: &'a mut [u8],
+    pub tiles: TileRoom<'a>,
     pub kernel: &'a mut [u8],
 }
 

@@ -2,17 +2,26 @@
 
 use crate::base::Result;
 use crate::moe::Experts;
-use crate::simd::{Isa, LINE, Routine, Simd, dispatch};
+use crate::simd::{
+    Isa, LINE, Method, Routine, Simd, Target, TargetVisitor, dispatch, visit_targets,
+};
 use crate::sys::Threads;
 use std::hint::black_box;
 use std::time::Instant;
 
-/// Bytes a second, reading the packed weights of `layers` once in `streams` prefetched streams for
-/// each thread.
-pub fn bandwidth(layers: &[&Experts], streams: usize) -> Result<f64> {
+/// Bytes a second, reading one of some equal `windows` of the packed weights of `layers`, in `streams`
+/// prefetched streams for each thread.
+pub fn bandwidth(
+    layers: &[&Experts],
+    streams: usize,
+    window: usize,
+    windows: usize,
+) -> Result<f64> {
     let (isa, threads) = (layers[0].isa(), layers[0].threads());
     let buffers = layers.iter().flat_map(|layer| layer.buffers());
-    let pieces: Vec<_> = buffers.flat_map(|buffer| buffer.chunks(8 << 20)).collect();
+    let pieces: Vec<_> = buffers.flat_map(|buffer| buffer.chunks(1 << 20)).collect();
+    let edge = |window: usize| (pieces.len() * window).div_ceil(windows);
+    let pieces = &pieces[edge(window).min(pieces.len() - 1)..edge(window + 1)];
     let start = Instant::now();
     threads.each(pieces.iter(), |bytes| {
         match streams {
@@ -52,7 +61,7 @@ impl<const STREAMS: usize> Routine for Read<'_, STREAMS> {
 /// Operations a second from tasks that each return how many they did.
 fn rate(threads: &Threads, task: impl Fn() -> usize + Sync) -> Result<f64> {
     let (start, done) = (Instant::now(), std::sync::atomic::AtomicUsize::new(0));
-    threads.each(0..64 * threads.count(), |_| {
+    threads.each(0..16 * threads.count(), |_| {
         done.fetch_add(task(), std::sync::atomic::Ordering::Relaxed);
         Ok(())
     })?;
@@ -89,6 +98,60 @@ impl Routine for Multiply {
         black_box(s.to_bytes(sums[0]));
         PASSES * chains * 32
     }
+}
+
+/// Operations a second of integer multiply-adds, on the best vectors of a resolved `isa`: for i16,
+/// and for bytes. It is `None` if its kernels have none.
+pub fn integer_peaks(isa: Isa, threads: &Threads) -> Result<Option<[f64; 2]>> {
+    struct Find(Target, Option<[fn() -> usize; 2]>);
+
+    impl TargetVisitor for Find {
+        fn visit<S: Simd>(&mut self) {
+            if const { S::TUNING.tile_tokens(Method::I16) > 0 } && S::TARGET == self.0 {
+                self.1 = Some([multiply_integers::<S, false>, multiply_integers::<S, true>]);
+            }
+        }
+    }
+
+    let mut available = isa.targets().iter().filter(|target| target.check().is_ok());
+    let found = available.find_map(|&target| {
+        let mut find = Find(target, None);
+        visit_targets(&mut find);
+        find.1
+    });
+    let measure =
+        |[words, bytes]: [fn() -> usize; 2]| Ok([rate(threads, words)?, rate(threads, bytes)?]);
+    found.map(measure).transpose()
+}
+
+/// Keeps the integer multipliers busy, and returns the operations done.
+fn multiply_integers<S: Simd, const BYTES: bool>() -> usize {
+    const PASSES: usize = 100_000;
+    let s = S::detect().expect("an available target");
+    s.enter(
+        #[inline(always)]
+        || {
+            let chains = S::TUNING.busy_sums;
+            let factor = s.splat_bits(black_box(0x0102_0304));
+            let mut sums = [s.zero(); 12];
+            for chain in 0..chains {
+                sums[chain] = s.splat_bits(black_box(1));
+            }
+            for _ in 0..PASSES {
+                for chain in 0..chains {
+                    sums[chain] = match BYTES {
+                        true => s.dot_bytes(sums[chain], factor, factor),
+                        false => s.dot_i16(sums[chain], factor, factor),
+                    };
+                }
+            }
+            for chain in 1..chains {
+                sums[0] = s.add_i32(sums[0], sums[chain]);
+            }
+            black_box(s.to_bytes(sums[0]));
+            PASSES * chains * if BYTES { 128 } else { 64 }
+        },
+    )
 }
 
 /// FLOP a second of BF16 tile products, if `isa` is AMX.

@@ -9,7 +9,7 @@ use crate::base::{FloatSlice, Precision};
 use crate::format::STRIP;
 use crate::matmul::{
     Forced, KernelChoice, KernelTable, MatrixPlan, Memory, PackedMatrix, SCRATCH_BYTES, Staging,
-    StripProduct, Tier, Workspace,
+    StripProduct, Tier, TileRoom, Workspace,
 };
 use crate::moe::{Activation, Batch, Config, Options};
 use crate::simd::{Isa, Method, Target};
@@ -365,14 +365,17 @@ fn product(
     let mut out = poisoned(count * pitch * size_of::<f32>())?;
     let out: &mut [f32] = bytemuck::cast_slice_mut(&mut out);
     scratch.fill(0xff);
-    multiplier.multiply_strips(StripProduct {
+    let mut tiles = poisoned(count.div_ceil(16) * TileRoom::band_bytes(steps, false))?;
+    let product = StripProduct {
         strips: 0..matrix.form.strips(),
         steps: piece,
         records: &Vec::from_iter(records.chunks(record_bytes)),
+        tokens_key: None,
         next: std::ptr::null(),
         out,
         scratch,
-    });
+    };
+    multiplier.multiply_strips(product, &mut TileRoom::new(&mut tiles));
     Ok(out
         .chunks(pitch)
         .flat_map(|token| &token[..rows])

@@ -1,16 +1,15 @@
 //! The hidden states in the forms that gate and up read, and the phase that encodes them.
 //!
-//! A token is encoded once in each form, and vector kernels read that record where it is. Tiles need
-//! a job's records at one pitch, so a worker *lines them up* in its own scratch, and keeps them for
-//! all of its tasks in that job. A matrix that cannot use the shared records has its own made there.
+//! A token is encoded once in each form, and all of its experts share that record. A matrix that
+//! cannot use those has each task make its own, a few at a time.
 
-use crate::base::{Dtype, FloatSlice, Result};
+use crate::base::{FloatSlice, Result};
 use crate::matmul::{Encode, Encoding, MOST_TOKENS, Multiplier, Staging, TOKENS_PER_ENCODING_TASK};
 use crate::moe::ExpertSet;
 use crate::moe::expert::Slice;
 use crate::moe::schedule::{Assignment, PassTokens, Schedule};
 use crate::moe::scratch::{self, WorkerSizes};
-use crate::simd::{Isa, LINE, Routine, Simd, dispatch};
+use crate::simd::{Isa, dispatch};
 use crate::sys::{Claim, Crew, DisjointBytes, Segment, TaskPlan};
 use std::ops::Range;
 
@@ -26,23 +25,6 @@ pub(super) struct Inputs<'a> {
     record_bytes: [usize; Encoding::ALL.len()],
     /// Where each encoding's records start.
     starts: [usize; Encoding::ALL.len()],
-}
-
-/// What a worker has lined up.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct LinedUp {
-    /// The address of the job's first assignment.
-    assignments: usize,
-    encoding: Encoding,
-    /// The address of the matrix, if the records are its own.
-    owner: Option<usize>,
-}
-
-/// The scratch in which a worker lines records up.
-pub(super) struct LineUp<'a, 'b> {
-    pub room: &'a mut [u8],
-    pub staging: &'a mut Staging<'b>,
-    pub held: &'a mut Option<LinedUp>,
 }
 
 impl<'a> Inputs<'a> {
@@ -122,8 +104,13 @@ impl<'a> Inputs<'a> {
         })
     }
 
+    /// Whether `reader` reads the shared records.
+    pub fn are_shared_with(&self, reader: Multiplier) -> bool {
+        shares_records(&self.record_bytes, reader)
+    }
+
     /// Calls `visit` with the records of a job's `assignments` as `reader` needs them, and with the
-    /// place of the first. It takes several calls if they must be lined up and do not all fit.
+    /// place of the first. Records of its own are made in `room`, and may take several calls.
     ///
     /// # Safety
     /// Encoding must have ended, and down must not have begun.
@@ -131,39 +118,24 @@ impl<'a> Inputs<'a> {
         &self,
         assignments: &[Assignment],
         reader: Multiplier,
-        line_up: LineUp,
+        room: &mut [u8],
+        staging: &mut Staging,
         mut visit: impl FnMut(usize, &[&[u8]]),
     ) {
-        let encoding = reader.encoding();
-        // SAFETY: nothing writes the records between encoding and down.
-        let shared = |one: &Assignment| unsafe {
-            self.records
-                .read(self.record_at(encoding, one.token as usize))
-        };
-        let is_shared = shares_records(&self.record_bytes, reader);
-        if is_shared && !reader.uses_tiles() {
-            return with_list(assignments.iter().map(shared), |records| visit(0, records));
+        if self.are_shared_with(reader) {
+            let places = assignments
+                .iter()
+                .map(|one| self.record_at(reader.encoding(), one.token as usize));
+            // SAFETY: nothing writes the records between encoding and down.
+            let records = places.map(|bytes| unsafe { self.records.read(bytes) });
+            return with_list(records, |records| visit(0, records));
         }
-        let is_bf16 = is_shared && self.hidden.dtype == Dtype::BF16;
-        let pitch = encoding.record_bytes_of(reader.matrix.form.layout.steps, is_bf16);
-        let at_once = line_up.room.len() / pitch;
+        let pitch = reader.record_bytes();
+        let at_once = room.len() / pitch;
         for (first, run) in (0..).step_by(at_once).zip(assignments.chunks(at_once)) {
-            let room = &mut line_up.room[..run.len() * pitch];
-            let wanted = Some(LinedUp {
-                assignments: run.as_ptr().addr(),
-                encoding,
-                owner: (!is_shared).then(|| std::ptr::from_ref(reader.matrix).addr()),
-            });
-            if std::mem::replace(line_up.held, wanted) != wanted {
-                for (index, to) in room.chunks_exact_mut(pitch).enumerate() {
-                    if is_shared {
-                        let from = encoding.in_use(shared(&run[index]), self.steps, is_bf16);
-                        let next = run.get(index + 1).map_or(from, shared).as_ptr();
-                        dispatch(self.isa, CopyRecord { from, next, to });
-                    } else {
-                        reader.encode(self.token(run[index].token as usize), line_up.staging, to);
-                    }
-                }
+            let room = &mut room[..run.len() * pitch];
+            for (one, record) in run.iter().zip(room.chunks_exact_mut(pitch)) {
+                reader.encode(self.token(one.token as usize), staging, record);
             }
             with_list(room.chunks_exact(pitch), |records| visit(first, records));
         }
@@ -187,26 +159,4 @@ pub(super) fn with_list<'a>(
         *slot = record;
     }
     visit(&list[..count])
-}
-
-/// Copies a record, and meanwhile prefetches the next.
-struct CopyRecord<'a> {
-    from: &'a [u8],
-    next: *const u8,
-    to: &'a mut [u8],
-}
-
-impl Routine for CopyRecord<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let (from, rest) = self.from.as_chunks::<LINE>();
-        let (to, last) = self.to[..self.from.len()].as_chunks_mut::<LINE>();
-        for (index, (from, to)) in from.iter().zip(to).enumerate() {
-            s.prefetch_far(self.next.wrapping_add(index * LINE));
-            *to = s.to_bytes(s.load_bytes(from));
-        }
-        last.copy_from_slice(rest);
-    }
 }

@@ -2,7 +2,7 @@
 //! that are whole.
 
 use super::Phases;
-use super::inputs::{LineUp, LinedUp, with_list};
+use super::inputs::with_list;
 use crate::base::{Result, even_runs};
 use crate::format::STRIP;
 use crate::matmul::{Multiplier, StripProduct};
@@ -16,7 +16,6 @@ use std::ops::Range;
 /// A worker's scratch, and what it holds from earlier tasks of the phase.
 pub(super) struct Worker<'a> {
     pub scratch: WorkerScratch<'a>,
-    pub lined_up: Option<LinedUp>,
     /// The segment whose noise is in its results.
     pub noise_of: Option<usize>,
 }
@@ -30,7 +29,6 @@ impl<'a> Phases<'a> {
         crew.run(stage.plan, |own, claims| {
             let worker = &mut Worker {
                 scratch: self.scratch.worker.of_worker(own),
-                lined_up: None,
                 noise_of: None,
             };
             for claim in claims {
@@ -127,27 +125,27 @@ impl<'a> Phases<'a> {
         let before = if is_added { values } else { 0 };
         let (sums, products) = scratch.results[run.matrix].products.split_at_mut(before);
         let products = &mut products[..values];
+        let is_up = matches!(stage.product, Product::Up);
+        let has_own_records = is_up && !self.inputs.are_shared_with(multiplier);
         let mut multiply = |first: usize, records: &[&[u8]]| {
-            multiplier.multiply_strips(StripProduct {
+            let product = StripProduct {
                 strips: run.strips.clone(),
                 steps: stage.steps(run.piece, multiplier.matrix.form.layout.steps),
                 records,
+                tokens_key: (!has_own_records).then_some(work.segment),
                 next,
                 out: &mut products[first * pitch..][..records.len() * pitch],
                 scratch: scratch.kernel,
-            })
-        };
-        if let Product::Up = stage.product {
-            let line_up = LineUp {
-                room: scratch.lined_up,
-                staging: &mut scratch.staging,
-                held: &mut worker.lined_up,
             };
+            multiplier.multiply_strips(product, &mut scratch.tiles)
+        };
+        if is_up {
             let assignments = self.schedule.assignments(work.job);
+            let (room, staging) = (&mut *scratch.own_records, &mut scratch.staging);
             // SAFETY: up is running.
             unsafe {
                 self.inputs
-                    .with_records(assignments, multiplier, line_up, multiply)
+                    .with_records(assignments, multiplier, room, staging, multiply)
             };
         } else {
             // SAFETY: nothing writes activations once up has ended.

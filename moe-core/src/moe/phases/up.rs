@@ -2,7 +2,6 @@
 //! to it, and its encoding for down.
 
 use super::Phases;
-use super::inputs::LineUp;
 use super::multiply::Worker;
 use crate::base::FloatSlice;
 use crate::format::STRIP;
@@ -47,14 +46,9 @@ impl Phases<'_> {
             return;
         }
         let scratch = &mut worker.scratch;
-        // Up comes first, since its records are the ones that are still lined up.
-        for matrix in (0..work.matrices).rev() {
+        for matrix in 0..work.matrices {
             let reader = self.multiplier(stage, work, matrix);
-            let line_up = LineUp {
-                room: scratch.lined_up,
-                staging: &mut scratch.staging,
-                held: &mut worker.lined_up,
-            };
+            let (room, staging) = (&mut *scratch.own_records, &mut scratch.staging);
             let noise = &mut *scratch.results[matrix].noise;
             if !reader.rounds() {
                 noise[..work.job.tokens].fill(Default::default());
@@ -67,7 +61,7 @@ impl Phases<'_> {
             // SAFETY: up is running.
             unsafe {
                 self.inputs
-                    .with_records(assignments, reader, line_up, measure)
+                    .with_records(assignments, reader, room, staging, measure)
             };
         }
     }

@@ -5,7 +5,7 @@ use super::tests::with_schedule;
 use super::*;
 use crate::format::{Layout, STEP, STRIP};
 use crate::internal::selftest::Rng;
-use crate::matmul::{DEFAULT_SCRATCH_BUDGET, strip_cost};
+use crate::matmul::{DEFAULT_SCRATCH_BUDGET, Encoding, strip_cost};
 use crate::moe::layout::WeightSize;
 
 /// Experts, experts a token, hidden size and width.

@@ -5,12 +5,12 @@
 //! *shared*: each matrix of a strip is a unit, or even each *piece* of its depth.
 
 use super::{Job, Product};
-use crate::matmul::{UNITS_PER_WORKER, strip_cost};
+use crate::matmul::{UNITS_PER_WORKER, strip_cost, worthwhile_strips};
 use crate::moe::layout::LayerLayout;
 
 /// Jobs of up to this many tokens are not cut further.
 pub(super) const SHORT_JOB: usize = 32;
-pub const MOST_PIECES: usize = 8;
+pub const MOST_PIECES: usize = 12;
 /// Pieces change the order of sums, so they are planned for this many workers, whatever there are.
 const PLANNED_WORKERS: usize = 128;
 /// With less than the work of one token on this many bytes, a worker mostly waits at barriers.
@@ -25,6 +25,8 @@ pub(super) struct Grain {
     costliest: f64,
     costliest_matrix: f64,
     least_steps: usize,
+    /// The most bytes that any job has in activations, over those in its weights.
+    activation_share: f64,
 }
 
 impl Grain {
@@ -35,6 +37,7 @@ impl Grain {
             costliest: 0.0,
             costliest_matrix: 0.0,
             least_steps: usize::MAX,
+            activation_share: 0.0,
         };
         for job in jobs {
             for slice in &layout.experts[job.expert] {
@@ -44,6 +47,10 @@ impl Grain {
                     strips.len() as f64 * strip_cost(size.strip_bytes, job.tokens) as f64;
                 grain.costliest = grain.costliest.max(cost);
                 grain.costliest_matrix = grain.costliest_matrix.max(cost / size.matrices as f64);
+                let worthwhile = worthwhile_strips(size.strip_bytes, size.steps, job.tokens);
+                grain.activation_share = grain
+                    .activation_share
+                    .max(worthwhile as f64 / strips.len() as f64);
                 grain.least_steps = grain.least_steps.min(size.steps);
             }
         }
@@ -61,10 +68,20 @@ impl Grain {
         workers > 1 && self.costliest > self.unit(workers)
     }
 
-    /// Into how many pieces each matrix's depth is cut. It is a power of two.
+    /// Whether `workers` would each take so few strips of a job that they read more of its activations
+    /// than of its weights.
+    pub fn is_narrow(&self, jobs: usize, workers: usize) -> bool {
+        // A job is read by each worker that has some of it, and once more as tasks shrink.
+        let reads = 2.0 + workers as f64 / jobs as f64;
+        workers > 1 && 2 * workers > jobs && reads * self.activation_share > 1.0
+    }
+
+    /// Into how many pieces each matrix's depth is cut. They are equal where a few more allow it.
     pub fn pieces(&self) -> usize {
-        let wanted = (self.costliest_matrix / self.unit(PLANNED_WORKERS)).ceil() as usize;
+        let wanted = ((self.costliest_matrix / self.unit(PLANNED_WORKERS)).ceil() as usize).max(1);
         let most = (self.least_steps / LEAST_STEPS).clamp(1, MOST_PIECES);
-        wanted.next_power_of_two().min(1 << most.ilog2())
+        let are_equal = |pieces: &usize| self.least_steps.is_multiple_of(2 * pieces);
+        let mut counts = wanted..=most.min(2 * wanted - 1);
+        counts.find(are_equal).unwrap_or(wanted.min(most))
     }
 }

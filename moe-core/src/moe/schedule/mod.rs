@@ -24,7 +24,7 @@ use super::Batch;
 use super::layout::{LayerLayout, SliceSize};
 use super::scratch::{STRIP_BYTES, Scratch};
 use crate::base::{Dtype, even_runs};
-use crate::matmul::{Encoding, Estimate, StripErrors, Tier};
+use crate::matmul::{Estimate, StripErrors, Tier, TileRoom};
 use grain::{Grain, SHORT_JOB};
 use std::ops::Range;
 
@@ -90,8 +90,10 @@ impl<'a> Schedule<'a> {
         let mut count = by_expert.len();
         let has_room_for = most_job_tokens(layout, scratch, tokens.tier, batch.hidden.dtype);
         let is_coarse = |jobs: &[Job]| {
-            let is_coarse =
-                |product| Grain::of(layout, jobs, &product, usize::MAX).is_coarse(scratch.workers);
+            let is_coarse = |product| {
+                let grain = Grain::of(layout, jobs, &product, usize::MAX);
+                grain.is_coarse(scratch.workers) || grain.is_narrow(jobs.len(), scratch.workers)
+            };
             is_coarse(Product::Up) || is_coarse(Product::Down(0..hidden_strips / bands))
         };
         while longest_job > has_room_for
@@ -227,14 +229,11 @@ fn longest(jobs: &[Job]) -> usize {
 
 /// The most tokens in a job that a worker has room for.
 fn most_job_tokens(layout: &LayerLayout, scratch: &Scratch, tier: Tier, dtype: Dtype) -> usize {
-    let sizes = scratch.worker;
-    let on_vectors = sizes.room.most_tokens(false);
-    if !layout.has_tiles || tier != Tier::Usual {
-        return on_vectors;
-    }
-    // Tiles line a job's tokens up, and would do so for every call if they did not all fit.
-    let record_bytes = [Encoding::Bf16, Encoding::I8By64]
-        .map(|encoding| encoding.record_bytes_of(layout.reader_steps, dtype == Dtype::BF16));
-    let lined_up = sizes.lined_up / record_bytes[0].max(record_bytes[1]);
-    sizes.room.most_tokens(true).min(lined_up.max(SHORT_JOB))
+    // A job's tokens would be lined up for every call if they did not all fit.
+    let band_bytes = TileRoom::band_bytes(layout.most_steps, dtype == Dtype::BF16);
+    let uses_tiles = layout.has_tiles && tier == Tier::Usual;
+    scratch
+        .worker
+        .room
+        .most_tokens(uses_tiles.then(|| scratch.worker.tiles / band_bytes))
 }

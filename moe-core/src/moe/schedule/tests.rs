@@ -60,6 +60,7 @@ fn cases() -> impl Strategy<Value = Case> {
                     experts,
                     has_shared,
                     has_tiles,
+                    most_steps: 70,
                     reader_steps: hidden.div_ceil(STRIP),
                     scratch_budget: 1 << budget_bits,
                     ..Default::default()

@@ -3,10 +3,11 @@
 
 use super::configure;
 use super::feed::{Decoder, RING_STEPS, TokenFeed, WeightFeed};
-use super::order::{Order, TokenBlock};
+use super::order::{Block, Order};
 use crate::format::{Cursor, Format, Group, Layout, STRIP, Step, kept_values, starts_group};
 use crate::matmul::call::{Call, SCRATCH_BYTES};
-use crate::matmul::encoding::Head;
+use crate::matmul::encoding::{Encoding, Head};
+use crate::matmul::tile_order::TileOrder;
 use crate::simd::math::power_of_two;
 use crate::simd::x86::{Amx, amx::AmxGuard};
 use crate::simd::{LANES, LINE, Method, Simd, unroll_4};
@@ -111,10 +112,8 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
     let ring = call.scratch.as_mut_ptr();
     let call = &*call;
     let layout = &call.layout.known_to::<F>();
-    // Plain bf16 weights are exact, which leaves the budget room for rounded activations.
-    let has_residuals = |record: &&[u8]| Head::of(record).has_residuals != 0;
-    let has_residuals = !F::PLAIN_BF16 && call.records.iter().any(has_residuals);
-    let order = &Order::new(call, if has_residuals { 4 } else { 2 });
+    let tokens = TileOrder::new(Encoding::Bf16, layout.steps, call.records, F::PLAIN_BF16);
+    let order = &Order::new(call, tokens);
     let tiles = &configure(s, Method::AmxBf16, true, call.records.len());
     let decoder = ToBf16::<F> {
         ring,
@@ -123,20 +122,19 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
     };
     // SAFETY: the caller vouches for the call.
     let mut weight_feed = unsafe { WeightFeed::<F, _>::start(s, call, order, decoder) };
-    let values = call.records[0].as_ptr().wrapping_add(LINE);
-    let pitch = call.record_pitch();
+    let tile_bytes = tokens.tile_bytes();
     let out_pitch = order.strips * STRIP * size_of::<f32>();
     let mut steps_before = 0;
     for index in 0..order.slabs() {
         let slab = order.slab(index);
-        let mut token_feed = TokenFeed::new(call, order, index, LINE);
+        let mut token_feed = TokenFeed::new(order, index, 1);
         let stored = Cursor::new(layout, call.panel(2 * slab.strip), slab.steps.start).codes;
         let sums = out.wrapping_add(slab.strip * STRIP * size_of::<f32>());
-        for block in 0..order.tiles.blocks() {
-            let block = order.tiles.block(block);
-            // SAFETY: a block's tiles lie within the call's evenly spaced records, which have a line
-            // for each step, and one of residuals if any has. The output has this strip for each of
-            // them. A slab's steps lie within its strip, and the feed has them in the ring by now.
+        for block in 0..order.blocks {
+            let block = order.block(block);
+            // SAFETY: a checked call's bands have a tile for each step, and another if the order has
+            // residuals. The output has this strip for each of their tokens. A slab's steps lie
+            // within its strip, and the feed has them in the ring by now.
             unsafe {
                 let before = (slab.steps.start != order.steps.start).then_some(sums);
                 begin_sums(tiles, block, before, out_pitch);
@@ -147,21 +145,20 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
                         let slot = weight_feed.slot(steps_before + count);
                         (ring.add(2 * slot * TILE_BYTES).cast_const(), TILE_BYTES)
                     };
-                    let values = values.add(step * LINE);
                     // Each tile is loaded just before its first product, and so as long as possible
                     // after its last.
-                    tiles.stream::<4>(values.add(block.first * pitch), pitch);
+                    tiles.load::<4>(block.first.tiles.add(step * tile_bytes), LINE);
                     tiles.load::<6>(weights, LINE);
                     tiles.dot_bf16::<0, 4, 6>();
                     tiles.load::<7>(weights.add(gap), LINE);
                     tiles.dot_bf16::<1, 4, 7>();
-                    multiply_second_tile(tiles, block, values, pitch);
-                    if has_residuals {
-                        let residuals = values.add(layout.steps * LINE);
-                        tiles.stream::<4>(residuals.add(block.first * pitch), pitch);
+                    multiply_second_band(tiles, block, step * tile_bytes);
+                    if !F::PLAIN_BF16 && tokens.has_residuals {
+                        let residuals = (layout.steps + step) * tile_bytes;
+                        tiles.load::<4>(block.first.tiles.add(residuals), LINE);
                         tiles.dot_bf16::<0, 4, 6>();
                         tiles.dot_bf16::<1, 4, 7>();
-                        multiply_second_tile(tiles, block, residuals, pitch);
+                        multiply_second_band(tiles, block, residuals);
                     }
                     weight_feed.keep_up(s, 1);
                     token_feed.keep_up(s, 1);
@@ -174,17 +171,12 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
 }
 
 /// # Safety
-/// `values` must have a line for each of the block's tokens, `pitch` bytes apart.
+/// The block's bands must have a tile at `offset`.
 #[inline(always)]
-unsafe fn multiply_second_tile(
-    tiles: &AmxGuard,
-    block: TokenBlock,
-    values: *const u8,
-    pitch: usize,
-) {
+unsafe fn multiply_second_band(tiles: &AmxGuard, block: Block, offset: usize) {
     if let Some(second) = block.second {
-        // SAFETY: the caller vouches for these tokens.
-        unsafe { tiles.stream::<5>(values.add(second * pitch), pitch) };
+        // SAFETY: the caller vouches for this tile.
+        unsafe { tiles.load::<5>(second.tiles.add(offset), LINE) };
         tiles.dot_bf16::<2, 5, 6>();
         tiles.dot_bf16::<3, 5, 7>();
     }
@@ -193,9 +185,9 @@ unsafe fn multiply_second_tile(
 /// Starts a block's sums at zero, or at what the slabs `before` have left.
 ///
 /// # Safety
-/// `before` must have two lines for each of the block's tokens, `pitch` bytes apart.
+/// `before` must have two lines for each of the call's tokens, `pitch` bytes apart.
 #[inline(always)]
-unsafe fn begin_sums(tiles: &AmxGuard, block: TokenBlock, before: Option<*mut u8>, pitch: usize) {
+unsafe fn begin_sums(tiles: &AmxGuard, block: Block, before: Option<*mut u8>, pitch: usize) {
     let Some(sums) = before else {
         tiles.zero::<0>();
         tiles.zero::<1>();
@@ -205,26 +197,30 @@ unsafe fn begin_sums(tiles: &AmxGuard, block: TokenBlock, before: Option<*mut u8
     };
     // SAFETY: the caller vouches for these tokens.
     unsafe {
-        tiles.load::<0>(sums.add(block.first * pitch), pitch);
-        tiles.load::<1>(sums.add(block.first * pitch + LINE), pitch);
+        let first = sums.add(block.first.first_token * pitch);
+        tiles.load::<0>(first, pitch);
+        tiles.load::<1>(first.add(LINE), pitch);
         if let Some(second) = block.second {
-            tiles.load::<2>(sums.add(second * pitch), pitch);
-            tiles.load::<3>(sums.add(second * pitch + LINE), pitch);
+            let second = sums.add(second.first_token * pitch);
+            tiles.load::<2>(second, pitch);
+            tiles.load::<3>(second.add(LINE), pitch);
         }
     }
 }
 
 /// # Safety
-/// `sums` must have two writable lines for each of the block's tokens, `pitch` bytes apart.
+/// `sums` must have two writable lines for each of the call's tokens, `pitch` bytes apart.
 #[inline(always)]
-unsafe fn store_sums(tiles: &AmxGuard, block: TokenBlock, sums: *mut u8, pitch: usize) {
+unsafe fn store_sums(tiles: &AmxGuard, block: Block, sums: *mut u8, pitch: usize) {
     // SAFETY: the caller vouches for these tokens.
     unsafe {
-        tiles.store::<0>(sums.add(block.first * pitch), pitch);
-        tiles.store::<1>(sums.add(block.first * pitch + LINE), pitch);
+        let first = sums.add(block.first.first_token * pitch);
+        tiles.store::<0>(first, pitch);
+        tiles.store::<1>(first.add(LINE), pitch);
         if let Some(second) = block.second {
-            tiles.store::<2>(sums.add(second * pitch), pitch);
-            tiles.store::<3>(sums.add(second * pitch + LINE), pitch);
+            let second = sums.add(second.first_token * pitch);
+            tiles.store::<2>(second, pitch);
+            tiles.store::<3>(second.add(LINE), pitch);
         }
     }
 }

@@ -106,7 +106,7 @@ impl<'a, F: Format, D: Decoder> WeightFeed<'a, F, D> {
     #[inline(always)]
     pub unsafe fn start(s: Amx, call: &'a Call<'a>, order: &'a Order, decoder: D) -> Self {
         let layout = call.layout.known_to::<F>();
-        let blocks = order.tiles.blocks();
+        let blocks = order.blocks;
         let (lead, ring_steps) = match blocks {
             1 => (SHORT_LEAD, 2 * SHORT_LEAD),
             _ => (order.depth, RING_STEPS),
@@ -189,64 +189,64 @@ impl<'a, F: Format, D: Decoder> WeightFeed<'a, F, D> {
     }
 }
 
-/// Prefetches, during one slab, some tokens' values for a later one.
+/// Prefetches, during one slab, the tiles of some bands for a later one.
 pub struct TokenFeed {
-    /// The start of the values to fetch in the token that is next.
+    /// The first tile to fetch in the band that is next.
     at: *const u8,
-    pitch: usize,
+    band_bytes: usize,
     bytes: usize,
     offset: usize,
-    tokens_left: usize,
+    bands_left: usize,
     lines_per_step: usize,
 }
 
 impl TokenFeed {
-    /// For the slab at `index`. A token has `step_bytes` for each step.
+    /// For the slab at `index`. A tile of tokens has `tile_steps`.
     ///
-    /// The first slab fetches its own later tokens. The other strips share out the next depth.
+    /// The first slab fetches its own later bands. The other strips share out the next depth.
     #[inline(always)]
-    pub fn new(call: &Call, order: &Order, index: usize, step_bytes: usize) -> Self {
+    pub fn new(order: &Order, index: usize, tile_steps: usize) -> Self {
         let slab = order.slab(index);
-        let tokens = order.tiles.tokens;
-        let (steps, tokens) = match slab.strip {
-            0 if index == 0 => (slab.steps.clone(), tokens.min(2 * order.tiles.rows)..tokens),
+        let bands = order.tokens.bands;
+        let (steps, bands) = match slab.strip {
+            0 if index == 0 => (slab.steps.clone(), bands.min(2)..bands),
             0 => (0..0, 0..0),
             strip => {
-                let edge = |strip: usize| tokens * strip / (order.strips - 1);
+                let edge = |strip: usize| bands * strip / (order.strips - 1);
                 (
                     order.slab(index + order.strips).steps,
                     edge(strip - 1)..edge(strip),
                 )
             }
         };
-        let pitch = call.record_pitch();
-        let bytes = steps.len() * step_bytes;
-        let offset = LINE + steps.start * step_bytes + tokens.start * pitch;
-        let turns = order.tiles.blocks() * slab.steps.len();
+        let tile_bytes = order.tokens.tile_bytes();
+        let bytes = steps.len().div_ceil(tile_steps) * tile_bytes;
+        let first_band = order.band(bands.start).tiles;
         Self {
-            at: call.records[0].as_ptr().wrapping_add(offset),
-            pitch,
+            at: first_band.wrapping_add(steps.start / tile_steps * tile_bytes),
+            band_bytes: order.tokens.band_bytes(),
             bytes,
             offset: 0,
-            tokens_left: tokens.len(),
-            lines_per_step: (tokens.len() * bytes.div_ceil(LINE)).div_ceil(turns),
+            bands_left: bands.len(),
+            lines_per_step: (bands.len() * bytes / LINE).div_ceil(order.blocks * slab.steps.len()),
         }
     }
 
     /// As [`WeightFeed::keep_up`].
     #[inline(always)]
     pub fn keep_up(&mut self, s: Amx, steps: usize) {
+        if self.bands_left == 0 {
+            return;
+        }
+        // It may run a little past a band's end, which is simpler than stopping there.
         for _ in 0..steps * self.lines_per_step {
-            if self.tokens_left == 0 {
-                return;
-            }
             s.prefetch_far(self.at.wrapping_add(self.offset));
             self.offset += LINE;
-            if self.offset >= self.bytes {
-                self.offset = 0;
-                self.at = self.at.wrapping_add(self.pitch);
-                self.tokens_left -= 1;
-            }
+        }
+        if self.offset >= self.bytes {
+            self.offset = 0;
+            self.at = self.at.wrapping_add(self.band_bytes);
+            self.bands_left -= 1;
         }
     }
 }

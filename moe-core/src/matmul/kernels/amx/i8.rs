@@ -6,24 +6,25 @@
 
 use super::configure;
 use super::feed::{Decoder, RING_STEPS, TokenFeed, WeightFeed};
-use super::order::{Order, TokenBlock};
+use super::order::{Block, Order};
 use crate::format::{ByteFormat, Cursor, Layout, STEP, STRIP};
 use crate::matmul::call::{Call, SCRATCH_BYTES};
-use crate::matmul::encoding::Head;
+use crate::matmul::encoding::{Encoding, Head};
 use crate::matmul::table::has_long_groups;
+use crate::matmul::tile_order::TileOrder;
 use crate::simd::math::power_of_two;
 use crate::simd::x86::{Amx, amx::AmxGuard};
 use crate::simd::{LANES, LINE, Method, Simd, unroll_8};
 use std::marker::PhantomData;
-use std::ops::Range;
 
 type Vector = <Amx as Simd>::V;
 
 /// A decoded step of a panel has a line for each quad. Two in a row are a whole tile.
 const STEP_BYTES: usize = 8 * LINE;
-/// Sums have a line for each panel, and a block has up to 32 tokens.
+/// Sums and totals have a line for each panel of each token, and room for 16 tokens in each band.
 const SUM_PITCH: usize = 2 * LINE;
-const SUMS_BYTES: usize = 2 * LANES * SUM_PITCH;
+const BAND_BYTES: usize = LANES * SUM_PITCH;
+const SUMS_BYTES: usize = 2 * BAND_BYTES;
 
 // The scratch holds a ring for each panel, the scales of each slot, the integer sums of two rounds,
 // and the totals of a block.
@@ -63,64 +64,75 @@ impl<F: ByteFormat> Decoder for ToBytes<F> {
     }
 }
 
-/// Some tokens' values for a strip, two lines each.
+/// One band's share of a round whose integer sums have yet to be scaled.
 #[derive(Clone, Copy)]
-struct Totals {
-    first: *mut u8,
-    pitch: usize,
-}
-
-/// A round whose integer sums have yet to be scaled.
-struct Unscaled<'a> {
-    /// Of the block's tokens, each once.
-    records: &'a [&'a [u8]],
-    /// The sums of the first product, which those of the second follow.
+struct Unscaled {
+    /// 0 if the block lacks the band.
+    tokens: usize,
+    /// Those of the first product. The second's are [`SUMS_BYTES`] further on.
     sums: *const u8,
-    /// For each product, where in a record the token's scale is.
-    scale_offsets: [usize; 2],
-    /// For each product and panel. They are zero if the round has no second product.
-    weight_scales: [[Vector; 2]; 2],
-    /// `None` in the first round of a strip.
-    from: Option<Totals>,
-    to: Totals,
-    /// Whether it is the last round of a strip, which applies the scale of each whole token.
-    is_last: bool,
+    /// For each product, an f32 for each token.
+    token_scales: [*const u8; 2],
+    totals: *mut u8,
+    /// The band's first token, in the slab's strip. Totals come from there and go back, so that
+    /// their bits do not depend on the depth of slabs.
+    out: *mut u8,
+    out_pitch: usize,
+    /// Tokens at the band's start that are the band's before, which alone writes them.
+    overlap: usize,
+    starts_strip: bool,
+    starts_slab: bool,
+    ends_slab: bool,
 }
 
-impl Unscaled<'_> {
-    /// Adds the scaled sums of some of the block's tokens to their totals.
+impl Unscaled {
+    /// Adds the sums to the totals. `weight_scales` are for each product and panel.
     ///
     /// # Safety
-    /// The sums and both totals must have the block's tokens, and the records these scales.
+    /// Every pointer must have the band's tokens.
     #[inline(always)]
-    unsafe fn scale(&self, s: Amx, tokens: Range<usize>) {
-        for (token, record) in tokens.clone().zip(&self.records[tokens]) {
-            // SAFETY: the caller vouches for all of these.
-            unsafe {
-                let mut totals = [s.zero(); 2];
-                if let Some(from) = self.from {
+    unsafe fn scale(&self, s: Amx, weight_scales: &[[Vector; 2]; 2]) {
+        // SAFETY: the caller vouches for all of these.
+        unsafe {
+            if self.starts_slab {
+                for token in 0..self.tokens {
                     for panel in 0..2 {
-                        totals[panel] = s.read(from.first.add(token * from.pitch + panel * LINE));
+                        let total = self.totals.add(token * SUM_PITCH + panel * LINE);
+                        let out = self.out.add(token * self.out_pitch + panel * LINE);
+                        s.write(
+                            total,
+                            if self.starts_strip {
+                                s.zero()
+                            } else {
+                                s.read(out)
+                            },
+                        );
                     }
                 }
-                for product in 0..2 {
-                    let scale = s.read_splat(record.as_ptr().add(self.scale_offsets[product]));
-                    let sums = self.sums.add(product * SUMS_BYTES + token * SUM_PITCH);
-                    for panel in 0..2 {
-                        let sum = s.mul(s.float_from_i32(s.read(sums.add(panel * LINE))), scale);
-                        totals[panel] =
-                            s.mul_add(sum, self.weight_scales[product][panel], totals[panel]);
-                    }
-                }
-                if self.is_last {
-                    let scale = s.splat(Head::of(record).scale);
-                    totals = [s.mul(totals[0], scale), s.mul(totals[1], scale)];
-                }
+            }
+            for token in 0..self.tokens {
                 for panel in 0..2 {
-                    s.write(
-                        self.to.first.add(token * self.to.pitch + panel * LINE),
-                        totals[panel],
-                    );
+                    let at = token * SUM_PITCH + panel * LINE;
+                    let mut total = s.read(self.totals.add(at));
+                    for product in 0..2 {
+                        let scale =
+                            s.read_splat(self.token_scales[product].add(token * size_of::<f32>()));
+                        let sum =
+                            s.float_from_i32(s.read(self.sums.add(product * SUMS_BYTES + at)));
+                        total = s.mul_add(s.mul(sum, scale), weight_scales[product][panel], total);
+                    }
+                    s.write(self.totals.add(at), total);
+                }
+            }
+            if self.ends_slab {
+                for token in self.overlap..self.tokens {
+                    for panel in 0..2 {
+                        let total = self.totals.add(token * SUM_PITCH + panel * LINE);
+                        s.write(
+                            self.out.add(token * self.out_pitch + panel * LINE),
+                            s.read(total),
+                        );
+                    }
                 }
             }
         }
@@ -134,11 +146,22 @@ pub(in crate::matmul) unsafe fn run<F: ByteFormat>(call: &mut Call) {
     let s = unsafe { Amx::assume() };
     s.enter(
         #[inline(always)]
-        // SAFETY: the caller vouches for the call.
-        || unsafe { multiply::<F>(s, call) },
+        || {
+            // SAFETY: the caller vouches for the call.
+            unsafe { multiply::<F>(s, call) };
+            let rows = call.strips() * STRIP;
+            for (out, record) in call.out.chunks_exact_mut(rows).zip(call.records) {
+                let scale = s.splat(Head::of(record).scale);
+                for out in out.as_chunks_mut().0 {
+                    *out = s.to_floats(s.mul(s.load(out), scale));
+                }
+            }
+        },
     )
 }
 
+/// Leaves out the scale of each whole token.
+///
 /// # Safety
 /// That of [`run`].
 #[inline(always)]
@@ -147,8 +170,14 @@ unsafe fn multiply<F: ByteFormat>(s: Amx, call: &mut Call) {
     let scratch = call.scratch.as_mut_ptr();
     let call = &*call;
     let has_long_groups = has_long_groups(F::GROUP, call.layout);
-    let tile_steps = if has_long_groups { 2 } else { 1 };
-    let order = &Order::new(call, 1);
+    let product_steps = if has_long_groups { 2 } else { 1 };
+    let tokens = TileOrder::of(
+        Encoding::I8By64,
+        call.layout.steps,
+        call.records.len(),
+        false,
+    );
+    let order = &Order::new(call, tokens);
     let tiles = &configure(s, Method::AmxI8, has_long_groups, call.records.len());
     let decoder = ToBytes::<F> {
         scratch,
@@ -156,109 +185,113 @@ unsafe fn multiply<F: ByteFormat>(s: Amx, call: &mut Call) {
     };
     // SAFETY: the caller vouches for the call.
     let mut weight_feed = unsafe { WeightFeed::<F, _>::start(s, call, order, decoder) };
-    let values = call.records[0].as_ptr().wrapping_add(LINE);
-    let pitch = call.record_pitch();
-    let scales_at = LINE + call.layout.steps * STEP;
     let out_pitch = order.strips * STRIP * size_of::<f32>();
-    // The rows of the output would fall into a few sets of the cache.
-    let in_scratch = Totals {
-        first: scratch.wrapping_add(TOTALS_AT),
-        pitch: SUM_PITCH,
-    };
-    let mut waiting = Unscaled {
-        records: &[],
+    let tile_at = |step: usize| step / 2 * tokens.tile_bytes();
+    let no_band = Unscaled {
+        tokens: 0,
         sums: scratch,
-        scale_offsets: [0; 2],
-        weight_scales: [[s.zero(); 2]; 2],
-        from: None,
-        to: in_scratch,
-        is_last: false,
+        token_scales: [scratch.cast_const(); 2],
+        totals: scratch,
+        out,
+        out_pitch,
+        overlap: 0,
+        starts_strip: false,
+        starts_slab: false,
+        ends_slab: false,
     };
+    let mut waiting = [no_band; 2];
+    let mut waiting_scales = [[s.zero(); 2]; 2];
     let mut steps_before = 0;
     let mut rounds = 0;
     for index in 0..order.slabs() {
         let slab = order.slab(index);
-        let mut token_feed = TokenFeed::new(call, order, index, STEP);
-        for block in 0..order.tiles.blocks() {
-            let block = order.tiles.block(block);
-            let records =
-                &call.records[block.first..block.second.unwrap_or(block.first) + order.tiles.rows];
-            let in_output = Totals {
-                first: out.wrapping_add(block.first * out_pitch + slab.strip * SUM_PITCH),
-                pitch: out_pitch,
-            };
-            for first in slab.steps.clone().step_by(2 * tile_steps) {
-                let end = slab.steps.end.min(first + 2 * tile_steps);
+        let mut token_feed = TokenFeed::new(order, index, 2);
+        for block in 0..order.blocks {
+            let block = order.block(block);
+            for first in slab.steps.clone().step_by(2 * product_steps) {
+                let end = slab.steps.end.min(first + 2 * product_steps);
                 let sums = scratch.wrapping_add(SUMS_AT + rounds % 2 * 2 * SUMS_BYTES);
-                let from = if first == slab.steps.start {
-                    in_output
-                } else {
-                    in_scratch
-                };
-                let mut round = Unscaled {
-                    records,
-                    sums,
-                    scale_offsets: [scales_at + first * size_of::<f32>(); 2],
-                    weight_scales: [[s.zero(); 2]; 2],
-                    from: (first != order.steps.start).then_some(from),
-                    to: if end == slab.steps.end {
-                        in_output
-                    } else {
-                        in_scratch
-                    },
-                    is_last: end == order.steps.end,
-                };
+                // A product that the round lacks has stale sums, and these scales of zero.
+                let mut weight_scales = [[s.zero(); 2]; 2];
                 for product in 0..2 {
-                    let step = first + product * tile_steps;
+                    let step = first + product * product_steps;
                     if step < end {
                         let slot = weight_feed.slot(steps_before + step - slab.steps.start);
-                        round.scale_offsets[product] = scales_at + step * size_of::<f32>();
-                        // SAFETY: the records are evenly spaced and have these steps. The feed has
-                        // them in the ring by now, and two steps start at an even slot.
+                        // SAFETY: a checked call's bands have these steps. The feed has them in the
+                        // ring by now, and two steps start at an even slot.
                         unsafe {
                             for panel in 0..2 {
                                 let scales = scratch.add(SCALES_AT + (2 * slot + panel) * LINE);
-                                round.weight_scales[product][panel] = s.read(scales);
+                                weight_scales[product][panel] = s.read(scales);
                             }
-                            let values = values.add(step * STEP);
+                            let offset = tile_at(step) + step % 2 * STEP;
                             let weights = scratch.add(slot * STEP_BYTES);
-                            let sums = sums.add(product * SUMS_BYTES);
-                            multiply_block(tiles, block, values, pitch, weights, sums);
+                            multiply_block(
+                                tiles,
+                                block,
+                                offset,
+                                weights,
+                                sums.add(product * SUMS_BYTES),
+                            );
                         }
-                        weight_feed.keep_up(s, tile_steps);
-                        token_feed.keep_up(s, tile_steps);
+                        weight_feed.keep_up(s, product_steps);
+                        token_feed.keep_up(s, product_steps);
                     }
-                    let count = waiting.records.len();
-                    // SAFETY: a round is made as above, and the next writes other sums.
-                    unsafe { waiting.scale(s, count * product / 2..count * (product + 1) / 2) };
+                    // SAFETY: a round is made as below, and the next writes other sums.
+                    unsafe { waiting[product].scale(s, &waiting_scales) };
                 }
-                waiting = round;
+
+                waiting_scales = weight_scales;
+                for (place, band) in [Some(block.first), block.second].into_iter().enumerate() {
+                    let Some(band) = band else {
+                        waiting[place] = no_band;
+                        continue;
+                    };
+                    let scales = band.tiles.wrapping_add(tokens.rows * LINE);
+                    waiting[place] = Unscaled {
+                        tokens: tokens.rows,
+                        sums: sums.wrapping_add(place * BAND_BYTES),
+                        token_scales: [
+                            scales.wrapping_add(tile_at(first)),
+                            scales.wrapping_add(tile_at(end - 1)),
+                        ],
+                        totals: scratch.wrapping_add(TOTALS_AT + place * BAND_BYTES),
+                        out: out
+                            .wrapping_add(band.first_token * out_pitch + slab.strip * SUM_PITCH),
+                        out_pitch,
+                        overlap: block.first.first_token + place * tokens.rows - band.first_token,
+                        starts_strip: first == order.steps.start,
+                        starts_slab: first == slab.steps.start,
+                        ends_slab: end == slab.steps.end,
+                    };
+                }
                 rounds += 1;
             }
         }
         steps_before += slab.steps.len();
     }
-    // SAFETY: a round is made as above.
-    unsafe { waiting.scale(s, 0..waiting.records.len()) };
+    for band in &waiting {
+        // SAFETY: a round is made as above.
+        unsafe { band.scale(s, &waiting_scales) };
+    }
 }
 
-/// Writes the integer sums of one tile's depth, for each of the block's tokens.
+/// Writes the integer sums of one product, for each of the block's tokens.
 ///
 /// # Safety
-/// `values` must have that depth for the block's tokens, `pitch` bytes apart. `weights` must lie in
-/// the first panel's ring, and `sums` have [`SUMS_BYTES`].
+/// The block's bands must have a tile, or its second half, at `offset`. `weights` must lie in the
+/// first panel's ring, and `sums` have [`SUMS_BYTES`].
 #[inline(always)]
 unsafe fn multiply_block(
     tiles: &AmxGuard,
-    block: TokenBlock,
-    values: *const u8,
-    pitch: usize,
+    block: Block,
+    offset: usize,
     weights: *const u8,
     sums: *mut u8,
 ) {
-    // SAFETY: the caller vouches for all three. A second tile starts within 16 tokens of the first.
+    // SAFETY: the caller vouches for all three.
     unsafe {
-        tiles.stream::<4>(values.add(block.first * pitch), pitch);
+        tiles.load::<4>(block.first.tiles.add(offset), LINE);
         tiles.load::<6>(weights, LINE);
         tiles.zero::<0>();
         tiles.dot_i8::<0, 4, 6>();
@@ -266,7 +299,7 @@ unsafe fn multiply_block(
         tiles.zero::<1>();
         tiles.dot_i8::<1, 4, 7>();
         if let Some(second) = block.second {
-            tiles.stream::<5>(values.add(second * pitch), pitch);
+            tiles.load::<5>(second.tiles.add(offset), LINE);
             tiles.zero::<2>();
             tiles.dot_i8::<2, 5, 6>();
             tiles.zero::<3>();
@@ -274,10 +307,9 @@ unsafe fn multiply_block(
         }
         tiles.store::<0>(sums, SUM_PITCH);
         tiles.store::<1>(sums.add(LINE), SUM_PITCH);
-        if let Some(second) = block.second {
-            let sums = sums.add((second - block.first) * SUM_PITCH);
-            tiles.store::<2>(sums, SUM_PITCH);
-            tiles.store::<3>(sums.add(LINE), SUM_PITCH);
+        if block.second.is_some() {
+            tiles.store::<2>(sums.add(BAND_BYTES), SUM_PITCH);
+            tiles.store::<3>(sums.add(BAND_BYTES + LINE), SUM_PITCH);
         }
     }
 }

@@ -1,8 +1,8 @@
 //! The kernels on AMX tiles. `docs/amx.md` has their cycle model.
 //!
-//! Both multiply two tiles of tokens by the two panels of a strip. They read the tokens in place,
-//! and work a *slab* at a time: some steps of one strip, by all tokens. Meanwhile vectors decode
-//! the steps that come next into a ring, and prefetch those beyond.
+//! Both multiply a *block* of two bands of tokens by the two panels of a strip. They work a *slab*
+//! at a time: some steps of one strip, by all blocks. Meanwhile vectors decode the steps that come
+//! next into a ring, and prefetch those beyond.
 
 pub(in crate::matmul) mod bf16;
 mod feed;
@@ -10,16 +10,19 @@ pub(in crate::matmul) mod i8;
 mod order;
 
 use crate::format::STEP;
+use crate::matmul::encoding::Encoding;
+use crate::matmul::tile_order::TileOrder;
 use crate::simd::x86::{Amx, amx::AmxGuard};
 use crate::simd::{LINE, Method, Simd};
-use order::TokenTiles;
 
 /// The tiles as a call with this many tokens has them.
 #[inline(always)]
 fn configure(s: Amx, method: Method, has_long_groups: bool, tokens: usize) -> AmxGuard {
     let is_half_depth = method == Method::AmxI8 && !has_long_groups;
     let depth = if is_half_depth { STEP } else { LINE };
-    AmxGuard::configure(s, TokenTiles::new(tokens).rows, depth)
+    // Bands have as many tokens in every encoding and depth.
+    let rows = TileOrder::of(Encoding::Bf16, 1, tokens, false).rows;
+    AmxGuard::configure(s, rows, depth)
 }
 
 /// [`configure`], if the method uses tiles.

@@ -1,8 +1,7 @@
 //! The order in which a call's tiles are multiplied.
 
-use crate::format::STEP;
 use crate::matmul::call::Call;
-use crate::simd::LANES;
+use crate::matmul::tile_order::TileOrder;
 use std::ops::Range;
 
 /// The most steps in a slab, where there are several blocks of tokens.
@@ -11,55 +10,19 @@ pub const MOST_DEPTH: usize = 32;
 /// share and the sums need room there too.
 const TOKEN_SLAB_BYTES: usize = 448 << 10;
 
-/// A call's tokens, cut into tiles of equal size. So that none reads past the tokens, the last may
-/// overlap the one before.
+/// Some tokens that share their tiles.
 #[derive(Clone, Copy)]
-pub struct TokenTiles {
-    pub tokens: usize,
-    /// Tokens in each tile.
-    pub rows: usize,
-    count: usize,
+pub struct Band {
+    pub first_token: usize,
+    /// Its first tile.
+    pub tiles: *const u8,
 }
 
-/// The first tokens of one or two tiles that are multiplied together.
+/// One or two bands that are multiplied together.
 #[derive(Clone, Copy)]
-pub struct TokenBlock {
-    pub first: usize,
-    pub second: Option<usize>,
-}
-
-impl TokenTiles {
-    #[inline(always)]
-    pub fn new(tokens: usize) -> Self {
-        let count = tokens.div_ceil(LANES);
-        Self {
-            tokens,
-            rows: tokens.div_ceil(count),
-            count,
-        }
-    }
-
-    #[inline(always)]
-    pub fn blocks(self) -> usize {
-        self.count.div_ceil(2)
-    }
-
-    /// A lone tile comes first. The two that may overlap are then in one block, where both read
-    /// their sums before either writes them.
-    #[inline(always)]
-    pub fn block(self, index: usize) -> TokenBlock {
-        let start = |tile: usize| (tile * self.rows).min(self.tokens - self.rows);
-        match (2 * index).checked_sub(self.count % 2) {
-            None => TokenBlock {
-                first: 0,
-                second: None,
-            },
-            Some(tile) => TokenBlock {
-                first: start(tile),
-                second: Some(start(tile + 1)),
-            },
-        }
-    }
+pub struct Block {
+    pub first: Band,
+    pub second: Option<Band>,
 }
 
 /// Some steps of one strip.
@@ -73,7 +36,9 @@ pub struct Slab {
 /// keeps its sums in the tiles throughout.
 #[derive(Clone)]
 pub struct Order {
-    pub tiles: TokenTiles,
+    pub tokens: TileOrder,
+    pub blocks: usize,
+    tiles: *const u8,
     pub strips: usize,
     pub steps: Range<usize>,
     /// Steps in every slab but the deepest. It is even.
@@ -81,21 +46,46 @@ pub struct Order {
 }
 
 impl Order {
-    /// Each activation has `value_bytes`.
     #[inline(always)]
-    pub fn new(call: &Call, value_bytes: usize) -> Self {
-        let tiles = TokenTiles::new(call.records.len());
+    pub fn new(call: &Call, tokens: TileOrder) -> Self {
+        let blocks = tokens.bands.div_ceil(2);
         let steps = call.steps.len();
-        let in_cache = TOKEN_SLAB_BYTES / (tiles.tokens * STEP * value_bytes);
-        let layers = match tiles.blocks() {
+        let in_cache = TOKEN_SLAB_BYTES * call.layout.steps / call.tiles.len();
+        let layers = match blocks {
             1 => 1,
             _ => steps.div_ceil(in_cache.min(MOST_DEPTH)),
         };
         Self {
-            tiles,
+            tokens,
+            blocks,
+            tiles: call.tiles.as_ptr(),
             strips: call.strips(),
             steps: call.steps.clone(),
             depth: steps.div_ceil(layers).next_multiple_of(2),
+        }
+    }
+
+    #[inline(always)]
+    pub fn band(&self, index: usize) -> Band {
+        Band {
+            first_token: self.tokens.first_token(index),
+            tiles: self.tiles.wrapping_add(index * self.tokens.band_bytes()),
+        }
+    }
+
+    /// A lone band comes first. The two that may overlap are then in one block, where both read
+    /// their sums before either writes them.
+    #[inline(always)]
+    pub fn block(&self, index: usize) -> Block {
+        match (2 * index).checked_sub(self.tokens.bands % 2) {
+            None => Block {
+                first: self.band(0),
+                second: None,
+            },
+            Some(band) => Block {
+                first: self.band(band),
+                second: Some(self.band(band + 1)),
+            },
         }
     }
 
@@ -112,26 +102,5 @@ impl Order {
     #[inline(always)]
     pub fn slabs(&self) -> usize {
         self.steps.len().div_ceil(self.depth) * self.strips
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::matmul::MOST_TOKENS;
-
-    #[test]
-    fn tiles_cover_the_tokens_and_overlap_only_within_a_block() {
-        for tokens in 1..=MOST_TOKENS {
-            let tiles = TokenTiles::new(tokens);
-            let mut covered = 0;
-            for block in (0..tiles.blocks()).map(|index| tiles.block(index)) {
-                assert_eq!(block.first, covered);
-                let last = block.second.unwrap_or(block.first);
-                assert!((block.first..=block.first + tiles.rows).contains(&last));
-                covered = last + tiles.rows;
-            }
-            assert!(covered == tokens && tiles.rows <= LANES);
-        }
     }
 }
