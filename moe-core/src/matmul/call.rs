@@ -3,23 +3,23 @@
 
 use super::encoding::{Encoding, Head};
 use super::tile_order::TileOrder;
-use super::{Kernel, KernelTable, odd_panels};
+use super::{Kernel, KernelTable, Pieces, odd_panels};
 use crate::format::{Layout, STRIP};
-use crate::simd::{Isa, Method};
+use crate::simd::{Add, Isa, Method, dispatch};
 use std::ops::Range;
 
 /// The most tokens in a call.
 pub const MOST_TOKENS: usize = 384;
 /// Bytes of a call's scratch.
-pub const SCRATCH_BYTES: usize = 128 << 10;
+pub const SCRATCH_BYTES: usize = 64 << 10;
 
 /// One call of a kernel. It is *checked* once [`Runnable::run`] has passed it.
 pub(super) struct Call<'a> {
     pub layout: &'a Layout,
     /// Whole strips.
     pub weights: &'a [u8],
-    /// Those that are multiplied. They start at an even step, and end at one or with the rows.
-    pub steps: Range<usize>,
+    /// Only a kernel that [streams](Method::streams) gets more than one.
+    pub pieces: Pieces,
     /// The weights that this thread is likely to read next. They are only prefetched.
     pub next: *const u8,
     /// One record for each token, in the kernel's encoding.
@@ -28,6 +28,8 @@ pub(super) struct Call<'a> {
     pub tiles: &'a [u8],
     /// `[token][row]`. The kernel overwrites all of it.
     pub out: &'a mut [f32],
+    /// As much again for each piece after the first.
+    pub later_pieces: &'a mut [f32],
     pub scratch: &'a mut [u8],
 }
 
@@ -36,6 +38,33 @@ impl Call<'_> {
     #[inline(always)]
     pub fn strips(&self) -> usize {
         self.weights.len() / self.layout.strip_bytes()
+    }
+
+    /// Those of all its pieces.
+    #[inline(always)]
+    pub fn steps(&self) -> Range<usize> {
+        self.pieces.steps(self.layout.steps)
+    }
+
+    /// The call for one `piece`, which has `index` before it.
+    fn piece(&mut self, index: usize, piece: Pieces) -> Call<'_> {
+        let values = self.out.len();
+        let end = piece.steps(self.layout.steps).end;
+        let is_last = piece.taken.end == self.pieces.taken.end;
+        let after = self
+            .panel(0)
+            .wrapping_add(self.layout.bytes_of(&(end..end)).start);
+        Call {
+            next: if is_last { self.next } else { after },
+            pieces: piece,
+            out: match index.checked_sub(1) {
+                None => self.out,
+                Some(later) => &mut self.later_pieces[later * values..][..values],
+            },
+            later_pieces: &mut [],
+            scratch: self.scratch,
+            ..*self
+        }
     }
 
     /// The start of a panel.
@@ -117,17 +146,16 @@ impl Runnable {
         }
     }
 
-    /// `odd_panels` are counted from the first of the call.
-    pub(super) fn run(&self, mut call: Call, odd_panels: impl Iterator<Item = usize>) {
+    /// Leaves the sum of the pieces in the output. `odd_panels` are counted from the first of the call.
+    pub(super) fn run(&self, mut call: Call, odd_panels: impl Iterator<Item = usize> + Clone) {
         let layout = call.layout;
         let strips = call.strips();
         let tokens = call.records.len();
-        let steps = &call.steps;
+        let Pieces { taken, count } = call.pieces.clone();
         let record_bytes = self.encoding().record_bytes(layout.steps);
-        assert!((self.table.reads)(layout) && !steps.is_empty() && steps.start.is_multiple_of(2));
-        assert!(
-            steps.end == layout.steps || (steps.end < layout.steps && steps.end.is_multiple_of(2))
-        );
+        assert!((self.table.reads)(layout) && layout.steps > 0);
+        assert!(!taken.is_empty() && taken.end <= count && count <= (layout.steps / 2).max(1));
+        assert!(call.later_pieces.len() >= (taken.len() - 1) * call.out.len());
         assert!(strips > 0 && call.weights.len() == strips * layout.strip_bytes());
         assert!((1..=MOST_TOKENS).contains(&tokens));
         assert!(call.out.len() == tokens * strips * STRIP);
@@ -139,19 +167,36 @@ impl Runnable {
         );
         let order = self.tile_order(layout, call.records);
         assert!(call.tiles.len() == order.map_or(0, |order| order.bytes()));
-        // SAFETY: `all` has found that the CPU has the target, and the lines above check the call.
-        unsafe { (self.kernel.entry)(&mut call) };
-        if self.kernel.method != Method::F32 {
-            for panel in odd_panels {
-                odd_panels::multiply(self.isa, self.table, self.encoding(), &mut call, panel);
-            }
+        let streams = self.kernel.method.streams();
+        if streams {
+            // SAFETY: `all` has found that the CPU has the target, and the lines above check the call.
+            unsafe { (self.kernel.entry)(&mut call) };
         }
-        if call
+        let has_outliers = call
             .records
             .iter()
-            .any(|record| Head::of(record).outliers > 0)
+            .any(|record| Head::of(record).outliers > 0);
+        for (index, piece) in call.pieces.each().enumerate() {
+            let mut call = call.piece(index, piece);
+            if !streams {
+                // SAFETY: as above, since a piece of a checked call is checked too.
+                unsafe { (self.kernel.entry)(&mut call) };
+            }
+            if self.kernel.method != Method::F32 {
+                for panel in odd_panels.clone() {
+                    odd_panels::multiply(self.isa, self.table, self.encoding(), &mut call, panel);
+                }
+            }
+            if has_outliers {
+                (self.table.add_outliers)(self.isa, self.encoding(), &mut call);
+            }
+        }
+        for values in call
+            .later_pieces
+            .chunks(call.out.len())
+            .take(taken.len() - 1)
         {
-            (self.table.add_outliers)(self.isa, self.encoding(), &mut call);
+            dispatch(self.isa, Add::new(values, call.out));
         }
     }
 }

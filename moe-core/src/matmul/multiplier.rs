@@ -2,7 +2,7 @@
 
 use super::budget::{MeasureNoise, Noise};
 use super::call::{Call, Runnable};
-use super::{Encode, Encoding, PackedMatrix, Staging, TileRoom};
+use super::{Encode, Encoding, PackedMatrix, Pieces, Staging, TileRoom};
 use crate::base::FloatSlice;
 use crate::format::STRIP;
 use crate::simd::{Method, Simd, dispatch};
@@ -18,8 +18,7 @@ pub(crate) struct Multiplier<'a> {
 /// Some tokens times some strips.
 pub(crate) struct StripProduct<'a> {
     pub strips: Range<usize>,
-    /// See [`Call::steps`].
-    pub steps: Range<usize>,
+    pub pieces: Pieces,
     /// In the kernel's encoding.
     pub records: &'a [&'a [u8]],
     /// Calls in a row with the same key have the same tokens.
@@ -28,6 +27,8 @@ pub(crate) struct StripProduct<'a> {
     pub next: *const u8,
     /// `[token][row]`, without the bias.
     pub out: &'a mut [f32],
+    /// Scratch, as large as `out` for each piece after the first.
+    pub later_pieces: &'a mut [f32],
     pub scratch: &'a mut [u8],
 }
 
@@ -56,9 +57,10 @@ impl Multiplier<'_> {
         self.kernel.hold_tiles(&self.matrix.form.layout, tokens)
     }
 
-    /// Where a product with these strips, from `step` on, starts to read.
-    pub fn first_read(self, strips: &Range<usize>, step: usize) -> *const u8 {
-        let offset = self.matrix.form.layout.bytes_of(&(step..step)).start;
+    /// Where a product with these strips and pieces starts to read.
+    pub fn first_read(self, strips: &Range<usize>, pieces: &Pieces) -> *const u8 {
+        let layout = &self.matrix.form.layout;
+        let offset = layout.bytes_of(&pieces.steps(layout.steps)).start;
         self.matrix.strips(strips).as_ptr().wrapping_add(offset)
     }
 
@@ -91,11 +93,12 @@ impl Multiplier<'_> {
             let call = Call {
                 layout: &form.layout,
                 weights: self.matrix.strips(&product.strips),
-                steps: product.steps.clone(),
+                pieces: product.pieces.clone(),
                 next: product.next,
                 records,
                 tiles: order.map_or(&[], |order| room.line_up(form.isa(), order, records, key)),
                 out,
+                later_pieces: product.later_pieces,
                 scratch: product.scratch,
             };
             let panels = 2 * product.strips.start..2 * product.strips.end;

@@ -22,8 +22,9 @@ pub(super) fn multiply(
     let layout = call.layout;
     let pitch = call.strips() * STRIP;
     let bytes = &call.weights[panel * layout.panel_bytes..][..layout.panel_bytes];
+    let steps = call.steps();
+    let columns = steps.start * STEP..steps.end * STEP;
     let (_, room, _) = bytemuck::pod_align_to_mut(call.scratch);
-    let columns = call.steps.start * STEP..call.steps.end * STEP;
     for first in columns.clone().step_by(RUN) {
         let weights = &mut room[..RUN.min(columns.end - first)];
         (table.expand)(isa, layout, bytes, first / STEP, weights);

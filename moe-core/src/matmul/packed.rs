@@ -203,7 +203,10 @@ impl<'m> PackedMatrix<'m> {
     }
 
     /// The odd ones of some panels, counted from the first of those.
-    pub(super) fn odd_panels_in(&self, panels: Range<usize>) -> impl Iterator<Item = usize> {
+    pub(super) fn odd_panels_in(
+        &self,
+        panels: Range<usize>,
+    ) -> impl Iterator<Item = usize> + Clone {
         let first = self.odd_panels.partition_point(|&odd| odd < panels.start);
         let from_first = self.odd_panels[first..].iter();
         let within = from_first.take_while(move |&&odd| odd < panels.end);

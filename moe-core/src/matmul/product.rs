@@ -7,7 +7,7 @@
 
 use super::{
     CallRoom, DEFAULT_SCRATCH_BUDGET, Encoding, Estimate, MOST_TOKENS, MatrixForm, Multiplier,
-    PackedMatrix, Review, SCRATCH_BYTES, ScratchSize, Staging, StripProduct,
+    PackedMatrix, Pieces, Review, SCRATCH_BYTES, ScratchSize, Staging, StripProduct,
     TOKENS_PER_ENCODING_TASK, Tier, TileRoom, UNITS_PER_WORKER, Workspace, worthwhile_strips,
 };
 use crate::base::{Dtype, Error, FloatSlice, FloatSliceMut, Result, even_runs};
@@ -403,11 +403,12 @@ impl Phases<'_> {
         let products = &mut scratch.products[..tokens.len() * pitch];
         let product = StripProduct {
             strips: strips.clone(),
-            steps: 0..matrix.form.layout.steps,
+            pieces: Pieces::WHOLE,
             records: &records[..tokens.len()],
             tokens_key: Some(tokens.start),
-            next: self.multiplier.first_read(&next_strips, 0),
+            next: self.multiplier.first_read(&next_strips, &Pieces::WHOLE),
             out: products,
+            later_pieces: &mut [],
             scratch: scratch.kernel,
         };
         self.multiplier.multiply_strips(product, &mut scratch.tiles);

@@ -12,7 +12,7 @@ const TOKENS_PER_READ: usize = 8;
 const MOST_VECTOR_TOKENS: usize = 96;
 /// The products of a call take at least and at most so many values. The most, with a block of the
 /// tokens, fill the second-level cache of a core that runs two threads.
-const OUTPUTS: [usize; 2] = [24 << 10, 112 << 10];
+const OUTPUTS: [usize; 2] = [24 << 10, 96 << 10];
 /// A call has no more strips, so that it ends soon.
 const MOST_STRIPS: usize = 32;
 /// Tokens are cut into runs that leave a call room for at least so many strips.

@@ -113,9 +113,11 @@ impl TileOrder {
         }
     }
 
+    /// An odd count of pages spreads the same columns of all bands over the sets of the cache.
     #[inline(always)]
     pub fn band_bytes(&self) -> usize {
-        self.tiles_per_band() * self.tile_bytes()
+        const PAGE: usize = 4096;
+        ((self.tiles_per_band() * self.tile_bytes()).div_ceil(PAGE) | 1) * PAGE
     }
 
     pub fn bytes(&self) -> usize {
@@ -138,7 +140,9 @@ impl Routine for LineUp<'_> {
         for (band, to) in to.chunks_exact_mut(order.band_bytes()).enumerate() {
             let own = &records[order.first_token(band)..][..order.rows];
             let next = &records[order.first_token(band + 1)..][..order.rows];
-            for (tile, to) in to.chunks_exact_mut(order.tile_bytes()).enumerate() {
+            for (tile, to) in
+                (0..order.tiles_per_band()).zip(to.chunks_exact_mut(order.tile_bytes()))
+            {
                 // After an odd count of steps in bytes, half of the last line is never multiplied.
                 let at = LINE + tile * LINE;
                 let (lines, scales) = to.as_chunks_mut::<LINE>().0.split_at_mut(order.rows);

@@ -45,6 +45,11 @@ impl Method {
         )
     }
 
+    /// Whether it decodes in registers, and so reads each panel from end to end.
+    pub(crate) fn streams(self) -> bool {
+        self != Self::I16 && !self.uses_tiles()
+    }
+
     /// Whether it runs on AMX tiles.
     pub(crate) fn uses_tiles(self) -> bool {
         matches!(self, Self::AmxBf16 | Self::AmxI8)

@@ -10,6 +10,7 @@
 //! a miss.
 #![allow(unsafe_code)]
 
+mod add;
 mod convert;
 mod isa;
 pub mod math;
@@ -23,6 +24,7 @@ mod tuning;
 #[cfg(x86_kernels)]
 pub(crate) mod x86;
 
+pub(crate) use add::Add;
 pub use convert::widen;
 pub(crate) use convert::{Widen, narrow};
 pub use isa::Isa;
@@ -33,9 +35,9 @@ pub use primitives::{LANES, LINE, Simd, ZERO_BYTE};
 pub use target::Target;
 pub use tuning::Tuning;
 
-// An architecture's module provides `check`, `dispatch` and `visit_targets`.
+// An architecture's module provides `check`, `dispatch`, `prefetch_bytes` and `visit_targets`.
 pub use arch::dispatch;
-pub(crate) use arch::visit_targets;
+pub(crate) use arch::{prefetch_bytes, visit_targets};
 #[cfg(x86_kernels)]
 use x86 as arch;
 
@@ -50,6 +52,11 @@ mod arch {
     /// Runs `routine` on the portable vectors.
     pub fn dispatch<R: Routine>(_: Isa, routine: R) -> R::Output {
         run(Portable, routine)
+    }
+
+    /// The portable primitives do not prefetch.
+    pub fn prefetch_bytes() -> usize {
+        0
     }
 
     pub fn visit_targets(visitor: &mut impl TargetVisitor) {

@@ -12,8 +12,6 @@ use super::Method;
 pub struct Tuning {
     /// Panels in a tile: 1 or 2. A lone token always takes 2, or its sums would wait on each other.
     pub(crate) panels: usize,
-    /// How many bytes a streaming kernel prefetches ahead, over all of its panels.
-    pub(crate) prefetch_bytes: usize,
     /// Tokens in a tile of [`Method::F32`] where that only backs up a format's faster kernels.
     pub(crate) fallback_tokens: usize,
     /// Independent vectors of sums that keep the multipliers busy, for measuring their peak.
@@ -90,8 +88,6 @@ const ALWAYS: &[Switch] = &[from(1)];
 pub(super) const PORTABLE: Tuning = Tuning {
     // The compiler has 16 or 32 registers of four lanes, so one panel already takes four a token.
     panels: 1,
-    // The portable primitives do not prefetch.
-    prefetch_bytes: 0,
     fallback_tokens: 4,
     busy_sums: 6,
     only_for_lookups: false,
@@ -107,8 +103,6 @@ pub(super) const PORTABLE: Tuning = Tuning {
 pub(super) const AVX2: Tuning = Tuning {
     // Two panels would leave room for only three tokens.
     panels: 1,
-    // About the bytes that one core reads during the latency of DRAM.
-    prefetch_bytes: 1024,
     // Every further shape is compiled for every format, and seldom runs.
     fallback_tokens: 4,
     // Twelve registers cover the latency of two multipliers.
@@ -172,8 +166,6 @@ pub(super) const AVX_VNNI: Tuning = Tuning {
 pub(super) const AVX512: Tuning = Tuning {
     // Two panels share each load of activations, and read memory in two streams.
     panels: 2,
-    // As on AVX2: it follows from the memory, not from the vectors.
-    prefetch_bytes: 1024,
     fallback_tokens: 4,
     // Twelve registers cover the latency of two multipliers.
     busy_sums: 12,

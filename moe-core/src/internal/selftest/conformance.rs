@@ -8,8 +8,8 @@ use super::tolerance::{Expected, OUTLIER};
 use crate::base::{FloatSlice, Precision};
 use crate::format::STRIP;
 use crate::matmul::{
-    Forced, KernelChoice, KernelTable, MatrixPlan, Memory, PackedMatrix, SCRATCH_BYTES, Staging,
-    StripProduct, Tier, TileRoom, Workspace,
+    Forced, KernelChoice, KernelTable, MatrixPlan, Memory, PackedMatrix, Pieces, SCRATCH_BYTES,
+    Staging, StripProduct, Tier, TileRoom, Workspace,
 };
 use crate::moe::{Activation, Batch, Config, Options};
 use crate::simd::{Isa, Method, Target};
@@ -260,22 +260,33 @@ impl MatrixCase {
         let tokens_of =
             |call: &Range<usize>| &self.tokens[call.start * columns..call.end * columns];
         let steps = matrix.form.layout.steps;
-        let whole = |tokens: &[f32], scratch: &mut [u8]| product(matrix, tokens, 0..steps, scratch);
+        let whole =
+            |tokens: &[f32], scratch: &mut [u8]| product(matrix, tokens, Pieces::WHOLE, scratch);
         for call in &self.calls {
             let found = whole(tokens_of(call), scratch)?;
             let outcome = self.expected.check(method, call.start, &found);
             outcome.map_err(|why| format!("{} tokens: {why}", call.len()))?;
         }
-        // Two pieces of the depth add up to the whole. Six steps end within most blocks.
-        if steps > 6 {
-            let mut found = product(matrix, tokens_of(&(0..3)), 0..6, scratch)?;
-            let rest = product(matrix, tokens_of(&(0..3)), 6..steps, scratch)?;
-            found
-                .iter_mut()
-                .zip(rest)
-                .for_each(|(sum, more)| *sum += more);
-            let outcome = self.expected.check(method, 0, &found);
-            outcome.map_err(|why| format!("in two pieces: {why}"))?;
+        // Three pieces end within most blocks. They give the same bits together as one by one.
+        if steps >= 6 {
+            let tokens = tokens_of(&(0..3));
+            let pieces = Pieces {
+                taken: 0..3,
+                count: 3,
+            };
+            let together = product(matrix, tokens, pieces.clone(), scratch)?;
+            let outcome = self.expected.check(method, 0, &together);
+            outcome.map_err(|why| format!("in pieces: {why}"))?;
+            let mut sums = vec![0.0; together.len()];
+            for piece in pieces.each() {
+                let products = product(matrix, tokens, piece, scratch)?;
+                sums.iter_mut()
+                    .zip(products)
+                    .for_each(|(sum, more)| *sum += more);
+            }
+            if sums != together {
+                return Err("its pieces give other bits one by one".into());
+            }
         }
         // A token that is not finite gives no finite output, and changes no other token's.
         let mut tokens = tokens_of(&(0..3)).to_vec();
@@ -347,7 +358,7 @@ fn poisoned(bytes: usize) -> Verdict<Buffer> {
 fn product(
     matrix: &PackedMatrix,
     tokens: &[f32],
-    piece: Range<usize>,
+    pieces: Pieces,
     scratch: &mut [u8],
 ) -> Verdict<Vec<f32>> {
     let [rows, columns] = matrix.shape();
@@ -365,14 +376,16 @@ fn product(
     let mut out = poisoned(count * pitch * size_of::<f32>())?;
     let out: &mut [f32] = bytemuck::cast_slice_mut(&mut out);
     scratch.fill(0xff);
+    let mut later_pieces = poisoned((pieces.taken.len() - 1) * size_of_val(out))?;
     let mut tiles = poisoned(count.div_ceil(16) * TileRoom::band_bytes(steps, false))?;
     let product = StripProduct {
         strips: 0..matrix.form.strips(),
-        steps: piece,
+        pieces,
         records: &Vec::from_iter(records.chunks(record_bytes)),
         tokens_key: None,
         next: std::ptr::null(),
         out,
+        later_pieces: bytemuck::cast_slice_mut(&mut later_pieces),
         scratch,
     };
     multiplier.multiply_strips(product, &mut TileRoom::new(&mut tiles));

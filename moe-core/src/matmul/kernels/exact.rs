@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 
 /// Adds the products of each token's outliers to the output of a call.
 pub(in crate::matmul) fn add_outliers<F: Format>(isa: Isa, encoding: Encoding, call: &mut Call) {
-    assert!(call.layout.known_to::<F>() == *call.layout && call.steps.end <= call.layout.steps);
+    assert!(call.layout.known_to::<F>() == *call.layout && call.steps().end <= call.layout.steps);
     dispatch(
         isa,
         AddOutliers::<F> {
@@ -33,6 +33,7 @@ impl<F: Format> Routine for AddOutliers<'_, '_, F> {
         let call = self.call;
         let layout = &call.layout.known_to::<F>();
         let panels = 2 * call.strips();
+        let steps = call.steps();
         for (record, out) in call
             .records
             .iter()
@@ -41,7 +42,7 @@ impl<F: Format> Routine for AddOutliers<'_, '_, F> {
             for outlier in self.encoding.outliers(record, layout.steps) {
                 let step = outlier.column as usize / STEP;
                 let column = outlier.column as usize % STEP;
-                if !call.steps.contains(&step) {
+                if !steps.contains(&step) {
                     continue;
                 }
                 let cursor = Cursor::new(layout, call.weights.as_ptr(), step);

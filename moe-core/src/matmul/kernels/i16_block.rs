@@ -80,12 +80,13 @@ pub(in crate::matmul) unsafe fn run<S: Simd, F: Format>(call: &mut Call) {
     let first_panels = 2 * call.strips() / panels;
     let gap = call.strips() * layout.panel_bytes;
     let out_pitch = call.strips() * STRIP;
-    let read = layout.bytes_of(&call.steps);
+    let all_steps = call.steps();
+    let read = layout.bytes_of(&all_steps);
     for first_panel in 0..first_panels {
         let panel = call.panel(first_panel);
-        for first_step in call.steps.clone().step_by(depth) {
-            let steps = depth.min(call.steps.end - first_step);
-            let (next, next_bytes) = match call.steps.end - first_step - steps {
+        for first_step in all_steps.clone().step_by(depth) {
+            let steps = depth.min(all_steps.end - first_step);
+            let (next, next_bytes) = match all_steps.end - first_step - steps {
                 0 => (
                     call.read_after(first_panel, first_panels, read.start),
                     slab_bytes.min(read.len()),
@@ -109,7 +110,7 @@ pub(in crate::matmul) unsafe fn run<S: Simd, F: Format>(call: &mut Call) {
                 layout,
                 first_step,
                 steps,
-                is_first: first_step == call.steps.start,
+                is_first: first_step == all_steps.start,
                 out: call.out.as_mut_ptr().wrapping_add(first_panel * LANES),
                 out_pitch,
             };

@@ -29,7 +29,7 @@ pub(super) const fn fetches_at(index: usize, places: usize, fetches: usize) -> u
     ((index + 1) * fetches).div_ceil(places) - (index * fetches).div_ceil(places)
 }
 
-/// Prefetches one stream of bytes for each panel in use. Its addresses need not be valid.
+/// Prefetches two streams of bytes. Its addresses need not be valid.
 #[derive(Clone, Copy)]
 pub(super) struct Prefetcher {
     at: usize,
@@ -54,15 +54,6 @@ impl Prefetcher {
         }
     }
 
-    /// The same pace from another place.
-    #[inline(always)]
-    pub fn starting_at(self, at: *const u8) -> Self {
-        Self {
-            at: at.addr(),
-            ..self
-        }
-    }
-
     /// Makes the stream go on at `then` once it has reached `end`.
     #[inline(always)]
     pub fn jumping(self, end: *const u8, then: *const u8) -> Self {
@@ -77,24 +68,39 @@ impl Prefetcher {
     #[inline(always)]
     pub fn jump_if_due(&mut self) {
         if self.at >= self.end {
-            self.at = self.then;
+            self.at = self.then.wrapping_add(self.at - self.end);
             self.end = usize::MAX;
         }
     }
 
-    /// Makes `count` fetches in each of the first `STREAMS`.
+    /// Makes `count` fetches for each of a tile's `PANELS`. A lone panel's are shared between both
+    /// streams, and are for bytes that are wanted much later.
     #[inline(always)]
-    pub fn fetch<S: Simd, const STREAMS: usize>(&mut self, s: S, count: usize) {
+    pub fn fetch<S: Simd, const PANELS: usize>(&mut self, s: S, count: usize) {
         // They are whole lines apart, which needs no arithmetic. With a shorter stride, some are
         // repeats.
-        for line in 0..count {
-            for stream in 0..STREAMS {
-                s.prefetch(without_provenance(
-                    self.at.wrapping_add(stream * self.gap + line * LINE),
-                ));
+        for line in 0..(count * PANELS).div_ceil(2) {
+            for stream in 0..2 {
+                let address =
+                    without_provenance(self.at.wrapping_add(stream * self.gap + line * LINE));
+                match PANELS {
+                    1 => s.prefetch_far(address),
+                    _ => s.prefetch(address),
+                }
             }
         }
-        self.at = self.at.wrapping_add(count * self.stride);
+        self.skip(count, PANELS);
+    }
+
+    /// Moves on as [`Self::fetch`] would.
+    #[inline(always)]
+    pub fn skip(&mut self, count: usize, panels: usize) {
+        let stride = if panels == 1 {
+            self.stride.div_ceil(2)
+        } else {
+            self.stride
+        };
+        self.at = self.at.wrapping_add(count * stride);
     }
 
     /// One fetch in both streams, of bytes that would crowd the first-level cache until they are

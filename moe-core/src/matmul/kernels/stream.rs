@@ -6,7 +6,7 @@ use crate::base::even_runs;
 use crate::format::{Cursor, Layout, STRIP};
 use crate::matmul::call::Call;
 use crate::matmul::encoding::Head;
-use crate::simd::{LANES, LINE, Simd};
+use crate::simd::{LANES, LINE, Simd, prefetch_bytes};
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -103,7 +103,6 @@ pub(in crate::matmul) unsafe fn run<S: Simd, K: MicroKernel<S>>(call: &mut Call)
     let panel_bytes = layout.panel_bytes;
     let strips = call.strips();
     let token_runs = even_runs(call.records.len(), K::TOKENS);
-    let fetches = (call.steps.len() * K::FETCHES).max(1);
     let panels = if call.records.len() == 1 {
         2
     } else {
@@ -112,43 +111,53 @@ pub(in crate::matmul) unsafe fn run<S: Simd, K: MicroKernel<S>>(call: &mut Call)
     let gap = strips * panel_bytes;
     let out_pitch = strips * STRIP;
     let first_panels = 2 * strips / panels;
-    let read = layout.bytes_of(&call.steps);
-    // The passes over a panel share its prefetches.
-    let share = read.len() / token_runs.len();
-    let paced = Prefetcher::new(std::ptr::null(), gap, share, fetches);
-    let ahead = S::TUNING.prefetch_bytes / panels;
+    let read = layout.bytes_of(&call.steps());
+    let fetches = token_runs.len() * (call.steps().len() * K::FETCHES).max(1);
+    let ahead = prefetch_bytes().min(read.len());
+    let values = call.out.len();
     for first_panel in 0..first_panels {
         let panel = call.panel(first_panel);
         let next = call.read_after(first_panel, first_panels, read.start);
-        for (index, tokens) in token_runs.clone().enumerate() {
-            let prefetcher = if token_runs.len() == 1 {
-                // A single pass runs just behind its own prefetches. Several fetch the next panel.
-                paced
-                    .starting_at(panel.wrapping_add(read.start + ahead))
-                    .jumping(panel.wrapping_add(read.end), next)
-            } else {
-                paced.starting_at(next.wrapping_add(index * share))
+        // All passes over a panel share one prefetcher.
+        let mut prefetcher = if panels == 1 {
+            // Memory is faster in two streams, so the next panel is fetched as two halves.
+            Prefetcher::new(next, read.len() / 2, read.len(), fetches)
+        } else if token_runs.len() == 1 {
+            // A single pass runs just behind its own prefetches.
+            let at = panel.wrapping_add(read.start + ahead);
+            Prefetcher::new(at, gap, read.len(), fetches)
+                .jumping(panel.wrapping_add(read.end), next)
+        } else {
+            Prefetcher::new(next, gap, read.len(), fetches)
+        };
+        for (index, piece) in call.pieces.each().enumerate() {
+            let steps = piece.steps(layout.steps);
+            let out = match index.checked_sub(1) {
+                None => call.out.as_mut_ptr(),
+                Some(later) => call.later_pieces[later * values..].as_mut_ptr(),
             };
-            let out_offset = tokens.start * out_pitch + first_panel * LANES;
-            let pass = &Pass {
-                layout,
-                panel,
-                steps: call.steps.clone(),
-                gap,
-                prefetcher,
-                records: &call.records[tokens.clone()],
-                out: call.out.as_mut_ptr().wrapping_add(out_offset),
-                out_pitch,
-            };
-            let tile = Tile::<S, K> {
-                s,
-                pass,
-                panels,
-                kernel: PhantomData,
-            };
-            // SAFETY: the pass has these tokens of the checked call, and one of its first panels,
-            // so that a second lies `gap` further on.
-            unsafe { with_token_count(tokens.len(), tile) };
+            for tokens in token_runs.clone() {
+                let pass = &Pass {
+                    layout,
+                    panel,
+                    steps: steps.clone(),
+                    gap,
+                    prefetcher,
+                    records: &call.records[tokens.clone()],
+                    out: out.wrapping_add(tokens.start * out_pitch + first_panel * LANES),
+                    out_pitch,
+                };
+                let tile = Tile::<S, K> {
+                    s,
+                    pass,
+                    panels,
+                    kernel: PhantomData,
+                };
+                // SAFETY: the pass has these tokens and steps of the checked call, and one of its
+                // first panels, so that a second lies `gap` further on.
+                unsafe { with_token_count(tokens.len(), tile) };
+                prefetcher.skip(steps.len() * K::FETCHES, panels);
+            }
         }
     }
 }

@@ -1,15 +1,13 @@
-//! The loop that the tasks of up and of down share: multiply, add the pieces, and hand on the strips
+//! The loop that the tasks of up and of down share: multiply, and hand on the strips
 //! that are whole.
 
 use super::Phases;
 use super::inputs::with_list;
 use crate::base::{Result, even_runs};
 use crate::format::STRIP;
-use crate::matmul::{Multiplier, StripProduct};
+use crate::matmul::{Multiplier, Pieces, StripProduct};
 use crate::moe::schedule::{Product, Run, Stage, Work};
 use crate::moe::scratch::WorkerScratch;
-use crate::moe::vector::Add;
-use crate::simd::dispatch;
 use crate::sys::{Claim, Crew};
 use std::ops::Range;
 
@@ -51,8 +49,7 @@ impl<'a> Phases<'a> {
 
     fn first_read(&self, stage: &Stage, work: &Work, run: &Run) -> *const u8 {
         let multiplier = self.multiplier(stage, work, run.matrix);
-        let steps = stage.steps(run.piece, multiplier.matrix.form.layout.steps);
-        multiplier.first_read(&run.strips, steps.start)
+        multiplier.first_read(&run.strips, &run.pieces)
     }
 
     /// # Safety
@@ -104,8 +101,7 @@ impl<'a> Phases<'a> {
         }
     }
 
-    /// Multiplies a run. Its products are added to those of the pieces before in the worker's
-    /// results, or else go to the shared strips.
+    /// Multiplies a run, into the worker's results and then any shared strips.
     ///
     /// # Safety
     /// The stage must be running, and nothing else may reach the run's shared bytes.
@@ -121,20 +117,18 @@ impl<'a> Phases<'a> {
         let scratch = &mut worker.scratch;
         let pitch = run.strips.len() * STRIP;
         let values = work.job.tokens * pitch;
-        let is_added = run.piece > 0 && !stage.shares_strips;
-        let before = if is_added { values } else { 0 };
-        let (sums, products) = scratch.results[run.matrix].products.split_at_mut(before);
-        let products = &mut products[..values];
+        let (products, later_pieces) = scratch.results[run.matrix].products.split_at_mut(values);
         let is_up = matches!(stage.product, Product::Up);
         let has_own_records = is_up && !self.inputs.are_shared_with(multiplier);
         let mut multiply = |first: usize, records: &[&[u8]]| {
             let product = StripProduct {
                 strips: run.strips.clone(),
-                steps: stage.steps(run.piece, multiplier.matrix.form.layout.steps),
+                pieces: run.pieces.clone(),
                 records,
                 tokens_key: (!has_own_records).then_some(work.segment),
                 next,
                 out: &mut products[first * pitch..][..records.len() * pitch],
+                later_pieces,
                 scratch: scratch.kernel,
             };
             multiplier.multiply_strips(product, &mut scratch.tiles)
@@ -158,9 +152,7 @@ impl<'a> Phases<'a> {
             });
         }
 
-        if is_added {
-            dispatch(self.isa, Add::new(products, sums));
-        } else if stage.shares_strips {
+        if stage.shares_strips {
             // SAFETY: the caller has these bytes.
             let shared: &mut [[f32; STRIP]] =
                 unsafe { self.shared_strips.write(stage.shared_bytes(work, run)) };
@@ -186,10 +178,17 @@ impl<'a> Phases<'a> {
     ) {
         for matrix in 0..work.matrices {
             let sums = scratch.results[matrix].products.as_chunks_mut::<STRIP>().0;
-            for piece in 0..stage.pieces {
+            let count = stage.pieces;
+            for (piece, pieces) in (Pieces {
+                taken: 0..count,
+                count,
+            })
+            .each()
+            .enumerate()
+            {
                 let run = Run {
                     matrix,
-                    piece,
+                    pieces,
                     strips: strips.clone(),
                 };
                 // SAFETY: the tasks that wrote these bytes have finished.

@@ -3,8 +3,7 @@
 use super::Phases;
 use crate::base::Result;
 use crate::format::STRIP;
-use crate::moe::vector::Add;
-use crate::simd::{dispatch, narrow};
+use crate::simd::{Add, dispatch, narrow};
 use crate::sys::{Claim, Crew, Segment, TaskPlan};
 use std::ops::Range;
 

@@ -75,13 +75,13 @@ fn totals(schedule: &Schedule, stage: &Stage, threads: usize) -> Totals {
             let (_, size) = stage.product.of(&schedule.slice(work.job, 0));
             let mut pieces_read = [0; MOST_PIECES];
             for run in stage.runs(&work, &task) {
-                let steps = stage.steps(run.piece, size.steps).len();
+                let steps = run.pieces.steps(size.steps).len();
                 let bytes =
                     run.strips.len() * size.strip_bytes / size.matrices * steps / size.steps;
                 load += strip_cost(bytes, work.job.tokens);
                 totals.weights_read += bytes;
                 // Gate and up read the same activations, of 16 bits.
-                pieces_read[run.piece] = 2 * work.job.tokens * steps * STEP;
+                pieces_read[run.pieces.taken.start] = 2 * work.job.tokens * steps * STEP;
             }
             totals.activations_read += pieces_read.iter().sum::<usize>();
         }

@@ -129,12 +129,9 @@ impl<'a> Schedule<'a> {
         self.layout.experts[job.expert][part]
     }
 
-    /// With pieces, half of a worker's room holds the one that is being added.
+    /// A worker's room holds each piece apart until they are added.
     fn most_strips(&self, job: &Job, pieces: usize) -> usize {
-        self.scratch
-            .worker
-            .room
-            .most_strips(job.tokens * pieces.min(2))
+        self.scratch.worker.room.most_strips(job.tokens * pieces)
     }
 
     /// The bytes of activations that hold a record for each of a job's tokens, in one of its parts.

@@ -6,7 +6,7 @@
 use super::grain::Grain;
 use super::tables::{Counter, StageTables};
 use super::{Job, Schedule};
-use crate::matmul::{strip_cost, worthwhile_strips};
+use crate::matmul::{Pieces, strip_cost, worthwhile_strips};
 use crate::moe::layout::{SliceSize, WeightSize};
 use crate::moe::scratch::STRIP_BYTES;
 use crate::sys::{Segment, Task, TaskPlan, atomics};
@@ -47,7 +47,7 @@ pub struct Work<'a> {
 #[derive(Clone)]
 pub struct Run {
     pub matrix: usize,
-    pub piece: usize,
+    pub pieces: Pieces,
     pub strips: Range<usize>,
 }
 
@@ -145,28 +145,28 @@ impl<'a> Stage<'a> {
             shares_strips,
             ..
         } = *self;
-        (0..work.matrices * pieces).filter_map(move |index| {
-            let first_unit = if shares_strips { index * strips } else { 0 };
-            let strip = |unit: usize| first_strip + unit.saturating_sub(first_unit).min(strips);
-            let run = Run {
-                matrix: index / pieces,
-                piece: index % pieces,
-                strips: strip(units.start)..strip(units.end),
-            };
-            (!run.strips.is_empty()).then_some(run)
-        })
+        let at_once = if shares_strips { 1 } else { pieces };
+        (0..work.matrices * pieces)
+            .step_by(at_once)
+            .filter_map(move |index| {
+                let first_unit = if shares_strips { index * strips } else { 0 };
+                let strip = |unit: usize| first_strip + unit.saturating_sub(first_unit).min(strips);
+                let run = Run {
+                    matrix: index / pieces,
+                    pieces: Pieces {
+                        taken: index % pieces..index % pieces + at_once,
+                        count: pieces,
+                    },
+                    strips: strip(units.start)..strip(units.end),
+                };
+                (!run.strips.is_empty()).then_some(run)
+            })
     }
 
-    /// The steps of a piece, in a matrix of `steps`. Pieces start at even steps.
-    pub fn steps(&self, piece: usize, steps: usize) -> Range<usize> {
-        let edge = |piece: usize| (steps * piece / self.pieces).next_multiple_of(2).min(steps);
-        edge(piece)..edge(piece + 1)
-    }
-
-    /// The bytes of shared strips that hold the products of a run, as `[strip][token][row]`.
+    /// The bytes of shared strips that hold the products of a run of one piece, as `[strip][token][row]`.
     pub fn shared_bytes(&self, work: &Work, run: &Run) -> Range<usize> {
         let segment_start = self.plan.start(work.segment) * self.schedule.longest_job * STRIP_BYTES;
-        let first_unit = (run.matrix * self.pieces + run.piece) * work.strips.len();
+        let first_unit = (run.matrix * self.pieces + run.pieces.taken.start) * work.strips.len();
         let edge = |strip: usize| {
             let unit = first_unit + strip - work.strips.start;
             segment_start + unit * work.job.tokens * STRIP_BYTES

@@ -148,17 +148,22 @@ fn check_stage<'a>(
         let work = stage.work(task);
         assert!((1..=MOST_TOKENS).contains(&work.job.tokens));
         for run in stage.runs(&work, task) {
-            let held = run.strips.len() * work.job.tokens * STRIP_BYTES * stage.pieces.min(2);
+            let held = run.strips.len() * work.job.tokens * STRIP_BYTES * run.pieces.taken.len();
             let (_, size) = stage.product.of(&schedule.slice(work.job, work.part));
             assert!(
                 held <= scratch.worker.room.bytes()
-                    && !stage.steps(run.piece, size.steps).is_empty()
+                    && run
+                        .pieces
+                        .each()
+                        .all(|piece| !piece.steps(size.steps).is_empty())
             );
-            multiplied.extend(
-                run.strips
-                    .clone()
-                    .map(|strip| (task.segment, run.matrix, run.piece, strip)),
-            );
+            for piece in run.pieces.taken.clone() {
+                multiplied.extend(
+                    run.strips
+                        .clone()
+                        .map(|strip| (task.segment, run.matrix, piece, strip)),
+                );
+            }
             if stage.shares_strips {
                 shared.push(stage.shared_bytes(&work, &run));
             }

@@ -120,6 +120,19 @@ impl AmxGuard {
         unsafe { asm!("tilezero tmm{}", const T, options(nomem, nostack, preserves_flags)) }
     }
 
+    /// As [`Self::load`], for rows that are not to push others out of the first-level cache.
+    ///
+    /// # Safety
+    /// That of [`Self::load`].
+    #[inline(always)]
+    pub unsafe fn stream<const T: u8>(&self, address: *const u8, pitch: usize) {
+        // SAFETY: the tiles are configured, and the caller vouches for every row of this one.
+        unsafe {
+            asm!("tileloaddt1 tmm{}, [{} + {}]", const T, in(reg) address, in(reg) pitch,
+                options(readonly, nostack, preserves_flags));
+        }
+    }
+
     /// # Safety
     /// Every row of the tile, `pitch` bytes apart from `address`, must be readable.
     #[inline(always)]

@@ -71,6 +71,17 @@ pub fn check(target: Target) -> Result<(), &'static str> {
     detect(target)
 }
 
+/// How many bytes a streaming kernel prefetches ahead in each panel. It follows from the memory, not
+/// from the vectors: Zen 4 was fastest with 512, and a Skylake Xeon with four times that.
+pub fn prefetch_bytes() -> usize {
+    const INTEL: u32 = u32::from_le_bytes(*b"Genu");
+    static BYTES: LazyLock<usize> = LazyLock::new(|| match std::arch::x86_64::__cpuid(0).ebx {
+        INTEL => 2048,
+        _ => 512,
+    });
+    *BYTES
+}
+
 /// Routines can be as short as the detection itself, so that is done once.
 static PROOFS: LazyLock<(Option<Avx512>, Option<Avx2>)> =
     LazyLock::new(|| (Avx512::detect(), Avx2::detect()));

@@ -2,8 +2,8 @@
 //! folded in, so that sums stay in the tiles for a whole slab.
 
 use super::configure;
-use super::feed::{Decoder, RING_STEPS, TokenFeed, WeightFeed};
-use super::order::{Block, Order};
+use super::feed::{Decoder, TokenFeed, WeightFeed};
+use super::order::{Block, Order, SLAB_BYTES};
 use crate::format::{Cursor, Format, Group, Layout, STRIP, Step, kept_values, starts_group};
 use crate::matmul::call::{Call, SCRATCH_BYTES};
 use crate::matmul::encoding::{Encoding, Head};
@@ -15,7 +15,8 @@ use std::marker::PhantomData;
 
 /// One step of a panel. A slot of the ring has two.
 const TILE_BYTES: usize = LANES * LINE;
-const _: () = assert!(RING_STEPS * 2 * TILE_BYTES <= SCRATCH_BYTES);
+const DEPTH: usize = SLAB_BYTES / (2 * TILE_BYTES);
+const _: () = assert!(2 * SLAB_BYTES <= SCRATCH_BYTES);
 
 /// Decodes eight columns at a time.
 struct ToBf16<F> {
@@ -40,6 +41,7 @@ impl<F: Format> ToBf16<F> {
 
 impl<F: Format> Decoder for ToBf16<F> {
     const PORTIONS: usize = 4;
+    const DEPTH: usize = DEPTH;
 
     #[inline(always)]
     unsafe fn decode(
@@ -113,7 +115,7 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
     let call = &*call;
     let layout = &call.layout.known_to::<F>();
     let tokens = TileOrder::new(Encoding::Bf16, layout.steps, call.records, F::PLAIN_BF16);
-    let order = &Order::new(call, tokens);
+    let order = &Order::new(call, tokens, DEPTH);
     let tiles = &configure(s, Method::AmxBf16, true, call.records.len());
     let decoder = ToBf16::<F> {
         ring,
@@ -147,7 +149,7 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
                     };
                     // Each tile is loaded just before its first product, and so as long as possible
                     // after its last.
-                    tiles.load::<4>(block.first.tiles.add(step * tile_bytes), LINE);
+                    tiles.stream::<4>(block.first.tiles.add(step * tile_bytes), LINE);
                     tiles.load::<6>(weights, LINE);
                     tiles.dot_bf16::<0, 4, 6>();
                     tiles.load::<7>(weights.add(gap), LINE);
@@ -155,7 +157,7 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
                     multiply_second_band(tiles, block, step * tile_bytes);
                     if !F::PLAIN_BF16 && tokens.has_residuals {
                         let residuals = (layout.steps + step) * tile_bytes;
-                        tiles.load::<4>(block.first.tiles.add(residuals), LINE);
+                        tiles.stream::<4>(block.first.tiles.add(residuals), LINE);
                         tiles.dot_bf16::<0, 4, 6>();
                         tiles.dot_bf16::<1, 4, 7>();
                         multiply_second_band(tiles, block, residuals);
@@ -176,7 +178,7 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
 unsafe fn multiply_second_band(tiles: &AmxGuard, block: Block, offset: usize) {
     if let Some(second) = block.second {
         // SAFETY: the caller vouches for this tile.
-        unsafe { tiles.load::<5>(second.tiles.add(offset), LINE) };
+        unsafe { tiles.stream::<5>(second.tiles.add(offset), LINE) };
         tiles.dot_bf16::<2, 5, 6>();
         tiles.dot_bf16::<3, 5, 7>();
     }

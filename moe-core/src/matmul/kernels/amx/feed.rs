@@ -3,7 +3,7 @@
 //! It comes in small, even portions. A long burst of vector work would fill the core's queues, and
 //! leave the tile unit without instructions.
 
-use super::order::{MOST_DEPTH, Order};
+use super::order::Order;
 use crate::format::{Cursor, Format, Layout};
 use crate::matmul::call::Call;
 use crate::matmul::kernels::prefetch::{code_lines, header_lines};
@@ -11,8 +11,6 @@ use crate::simd::x86::Amx;
 use crate::simd::{LINE, Simd};
 use std::marker::PhantomData;
 
-/// The most steps in a ring: a slab that is being multiplied, and the next.
-pub const RING_STEPS: usize = 2 * MOST_DEPTH;
 /// With one block of tokens, a step is decoded this long before its only use. That keeps the ring
 /// in the first-level cache, and lets the stores finish before a tile loads them.
 const SHORT_LEAD: usize = 4;
@@ -23,11 +21,13 @@ const FETCH_LEAD: usize = 16;
 pub trait Decoder {
     /// The portions in which it takes a step: 1 or 4.
     const PORTIONS: usize;
+    /// Steps in a slab: a power of two. The ring has slots for two slabs.
+    const DEPTH: usize;
 
     /// Decodes a portion of both panels' step into a `slot` of the ring. Portions come in order.
     ///
     /// # Safety
-    /// The cursor must be at a step of a strip's first panel, and the slot below [`RING_STEPS`].
+    /// The cursor must be at a step of a strip's first panel, and the slot in the ring.
     unsafe fn decode(
         &mut self,
         s: Amx,
@@ -102,14 +102,15 @@ impl<'a, F: Format, D: Decoder> WeightFeed<'a, F, D> {
     /// Decodes the first steps. The call before has prefetched them.
     ///
     /// # Safety
-    /// The call must be checked for `F`, and have this order. The decoder must be for `F`.
+    /// The call must be checked for `F`, and have this order, at the decoder's depth. The decoder
+    /// must be for `F`.
     #[inline(always)]
     pub unsafe fn start(s: Amx, call: &'a Call<'a>, order: &'a Order, decoder: D) -> Self {
         let layout = call.layout.known_to::<F>();
         let blocks = order.blocks;
         let (lead, ring_steps) = match blocks {
             1 => (SHORT_LEAD, 2 * SHORT_LEAD),
-            _ => (order.depth, RING_STEPS),
+            _ => (D::DEPTH, 2 * D::DEPTH),
         };
         let mut feed = Self {
             call,

@@ -5,8 +5,8 @@
 //! scale the sums of one round while the tile unit works on the next.
 
 use super::configure;
-use super::feed::{Decoder, RING_STEPS, TokenFeed, WeightFeed};
-use super::order::{Block, Order};
+use super::feed::{Decoder, TokenFeed, WeightFeed};
+use super::order::{Block, Order, SLAB_BYTES};
 use crate::format::{ByteFormat, Cursor, Layout, STEP, STRIP};
 use crate::matmul::call::{Call, SCRATCH_BYTES};
 use crate::matmul::encoding::{Encoding, Head};
@@ -21,6 +21,7 @@ type Vector = <Amx as Simd>::V;
 
 /// A decoded step of a panel has a line for each quad. Two in a row are a whole tile.
 const STEP_BYTES: usize = 8 * LINE;
+const DEPTH: usize = SLAB_BYTES / (2 * STEP_BYTES);
 /// Sums and totals have a line for each panel of each token, and room for 16 tokens in each band.
 const SUM_PITCH: usize = 2 * LINE;
 const BAND_BYTES: usize = LANES * SUM_PITCH;
@@ -28,9 +29,9 @@ const SUMS_BYTES: usize = 2 * BAND_BYTES;
 
 // The scratch holds a ring for each panel, the scales of each slot, the integer sums of two rounds,
 // and the totals of a block.
-const RING_BYTES: usize = RING_STEPS * STEP_BYTES;
+const RING_BYTES: usize = 2 * DEPTH * STEP_BYTES;
 const SCALES_AT: usize = 2 * RING_BYTES;
-const SUMS_AT: usize = SCALES_AT + RING_STEPS * 2 * LINE;
+const SUMS_AT: usize = SCALES_AT + 2 * DEPTH * 2 * LINE;
 const TOTALS_AT: usize = SUMS_AT + 4 * SUMS_BYTES;
 const _: () = assert!(TOTALS_AT + SUMS_BYTES <= SCRATCH_BYTES);
 
@@ -41,6 +42,7 @@ struct ToBytes<F> {
 
 impl<F: ByteFormat> Decoder for ToBytes<F> {
     const PORTIONS: usize = 1;
+    const DEPTH: usize = DEPTH;
 
     #[inline(always)]
     unsafe fn decode(&mut self, s: Amx, layout: &Layout, cursor: Cursor, _: usize, slot: usize) {
@@ -177,7 +179,7 @@ unsafe fn multiply<F: ByteFormat>(s: Amx, call: &mut Call) {
         call.records.len(),
         false,
     );
-    let order = &Order::new(call, tokens);
+    let order = &Order::new(call, tokens, DEPTH);
     let tiles = &configure(s, Method::AmxI8, has_long_groups, call.records.len());
     let decoder = ToBytes::<F> {
         scratch,
@@ -291,7 +293,7 @@ unsafe fn multiply_block(
 ) {
     // SAFETY: the caller vouches for all three.
     unsafe {
-        tiles.load::<4>(block.first.tiles.add(offset), LINE);
+        tiles.stream::<4>(block.first.tiles.add(offset), LINE);
         tiles.load::<6>(weights, LINE);
         tiles.zero::<0>();
         tiles.dot_i8::<0, 4, 6>();
@@ -299,7 +301,7 @@ unsafe fn multiply_block(
         tiles.zero::<1>();
         tiles.dot_i8::<1, 4, 7>();
         if let Some(second) = block.second {
-            tiles.load::<5>(second.tiles.add(offset), LINE);
+            tiles.stream::<5>(second.tiles.add(offset), LINE);
             tiles.zero::<2>();
             tiles.dot_i8::<2, 5, 6>();
             tiles.zero::<3>();

@@ -4,11 +4,9 @@ use crate::matmul::call::Call;
 use crate::matmul::tile_order::TileOrder;
 use std::ops::Range;
 
-/// The most steps in a slab, where there are several blocks of tokens.
-pub const MOST_DEPTH: usize = 32;
-/// The tokens' share of a slab stays in the second-level cache while all strips pass. The next
-/// share and the sums need room there too.
-const TOKEN_SLAB_BYTES: usize = 448 << 10;
+/// A slab's decoded weights, where there are several blocks of tokens. They stay in the first-level
+/// cache of a core that runs two threads, while all tokens stream past.
+pub const SLAB_BYTES: usize = 16 << 10;
 
 /// Some tokens that share their tiles.
 #[derive(Clone, Copy)]
@@ -41,27 +39,26 @@ pub struct Order {
     tiles: *const u8,
     pub strips: usize,
     pub steps: Range<usize>,
-    /// Steps in every slab but the deepest. It is even.
+    /// Steps in every slab but the deepest.
     pub depth: usize,
 }
 
 impl Order {
+    /// `depth` steps fill [`SLAB_BYTES`].
     #[inline(always)]
-    pub fn new(call: &Call, tokens: TileOrder) -> Self {
+    pub fn new(call: &Call, tokens: TileOrder, depth: usize) -> Self {
         let blocks = tokens.bands.div_ceil(2);
-        let steps = call.steps.len();
-        let in_cache = TOKEN_SLAB_BYTES * call.layout.steps / call.tiles.len();
-        let layers = match blocks {
-            1 => 1,
-            _ => steps.div_ceil(in_cache.min(MOST_DEPTH)),
-        };
         Self {
             tokens,
             blocks,
             tiles: call.tiles.as_ptr(),
             strips: call.strips(),
-            steps: call.steps.clone(),
-            depth: steps.div_ceil(layers).next_multiple_of(2),
+            steps: call.steps(),
+            depth: if blocks == 1 {
+                call.steps().len()
+            } else {
+                depth
+            },
         }
     }
 
