@@ -11,7 +11,7 @@ use std::ops::Range;
 /// The most tokens in a call.
 pub const MOST_TOKENS: usize = 384;
 /// Bytes of a call's scratch.
-pub const SCRATCH_BYTES: usize = 64 << 10;
+pub const SCRATCH_BYTES: usize = 96 << 10;
 
 /// One call of a kernel. It is *checked* once [`Runnable::run`] has passed it.
 pub(super) struct Call<'a> {

@@ -5,7 +5,7 @@ use super::call::{MOST_TOKENS, Runnable};
 use super::encoding::Encoding;
 use crate::base::{Error, Precision, Result};
 use crate::format::Layout;
-use crate::simd::{Isa, Method, Target};
+use crate::simd::{Isa, Matrices, Method, Target};
 use std::sync::Arc;
 
 /// One kernel that is to be the usual one at every token count.
@@ -75,13 +75,18 @@ impl Selection {
             found.ok_or_else(|| Error::unsupported(missing()))
         };
         let exact = find(Method::F32, None)?;
+        let holds_for = |matrices| match matrices {
+            Matrices::All => true,
+            Matrices::WithLongGroups => has_long_groups,
+            Matrices::WithShortI16Decoder => table.has_short_i16_decoder,
+        };
         let fastest = |is_allowed: &dyn Fn(Method) -> bool| {
             let mut by_tokens = vec![exact; MOST_TOKENS];
             for (_, method) in Method::NAMED {
                 if is_allowed(method)
                     && let Some(best) = Runnable::all(table, method, isa).next()
                 {
-                    switch_to(&mut by_tokens, best, has_long_groups);
+                    switch_to(&mut by_tokens, best, holds_for);
                 }
             }
             by_tokens
@@ -168,12 +173,12 @@ impl Selection {
 }
 
 /// Gives `runnable` the token counts that its target's record claims for it.
-fn switch_to(by_tokens: &mut [Runnable], runnable: Runnable, has_long_groups: bool) {
+fn switch_to(by_tokens: &mut [Runnable], runnable: Runnable, holds_for: impl Fn(Matrices) -> bool) {
     let kernel = runnable.kernel();
     let record = kernel.target.tuning().kernel(kernel.method);
     let record = record.expect("a kernel is built only if it has a record");
     for switch in record.switches {
-        if switch.needs_long_groups && !has_long_groups {
+        if !holds_for(switch.matrices) {
             continue;
         }
         let counts = switch.from_tokens - 1..switch.to_tokens.min(MOST_TOKENS);

@@ -16,6 +16,8 @@ pub(super) struct Activate<'a> {
     pub limit: f32,
     /// Whole strips.
     pub out: &'a mut [f32],
+    /// Where the next token's go. It is only prefetched.
+    pub next_out: *const f32,
     /// `None` if the products are exact.
     pub propagate: Option<Propagate<'a>>,
 }
@@ -60,6 +62,7 @@ impl Activate<'_> {
             let mut squares = s.zero();
             for panel in 0..2 {
                 let index = 2 * strip + panel;
+                s.prefetch(self.next_out.wrapping_add(index * LANES).cast());
                 let mut a = self.gate.at(s, index, self.factor);
                 let mut u = self.up.at(s, index, self.factor);
                 if !IS_USUAL {
@@ -247,6 +250,7 @@ mod tests {
                             factor: 1.0,
                             limit: f32::INFINITY,
                             out: &mut out,
+                            next_out: std::ptr::null(),
                             propagate: None,
                         },
                     );

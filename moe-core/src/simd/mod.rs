@@ -33,6 +33,7 @@ pub use portable::Portable;
 pub(crate) use primitives::Aligned;
 pub use primitives::{LANES, LINE, Simd, ZERO_BYTE};
 pub use target::Target;
+pub(crate) use tuning::Matrices;
 pub use tuning::Tuning;
 
 // An architecture's module provides `check`, `dispatch`, `prefetch_bytes` and `visit_targets`.

@@ -40,8 +40,17 @@ pub(crate) struct Switch {
     pub to_tokens: usize,
     /// The method that it beats at these counts, or `None` for all that come before it.
     pub replaces: Option<Method>,
-    /// Whether it holds only for matrices whose scales each cover whole tiles of 64 columns.
-    pub needs_long_groups: bool,
+    pub matrices: Matrices,
+}
+
+/// The matrices that a switch holds for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Matrices {
+    All,
+    /// Each scale covers whole tiles of 64 columns.
+    WithLongGroups,
+    /// The codes are integer bytes.
+    WithShortI16Decoder,
 }
 
 impl Tuning {
@@ -72,7 +81,7 @@ const fn from(tokens: usize) -> Switch {
         from_tokens: tokens,
         to_tokens: usize::MAX,
         replaces: None,
-        needs_long_groups: false,
+        matrices: Matrices::All,
     }
 }
 
@@ -145,6 +154,11 @@ const YMM_I16: KernelTuning = KernelTuning {
         beats(Method::F32, 7),
         beats(Method::F32Prescaled, 6),
         beats(Method::I8x2, 5),
+        // These decode in registers, with half the instructions that f32 needs for that.
+        Switch {
+            matrices: Matrices::WithShortI16Decoder,
+            ..beats(Method::F32Prescaled, 3)
+        },
     ],
 };
 
@@ -265,11 +279,11 @@ pub(super) const AMX: Tuning = Tuning {
             // costs more than BF16's decoding once there are many tokens.
             switches: &[
                 Switch {
-                    needs_long_groups: true,
+                    matrices: Matrices::WithLongGroups,
                     ..from(7)
                 },
                 Switch {
-                    to_tokens: 48,
+                    to_tokens: 24,
                     ..from(10)
                 },
             ],

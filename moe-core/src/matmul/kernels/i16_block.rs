@@ -2,23 +2,40 @@
 //! them.
 //!
 //! Scales are folded into the i16, so the inner loop is the same for every format, and holds
-//! nothing but products.
+//! nothing but products. A few tokens do not repay the way through memory, and where a format's
+//! decoder is short they decode in registers instead, to the same bits.
 
 use super::prefetch::Prefetcher;
 use super::{PerTokenCount, with_token_count};
 use crate::base::even_runs;
-use crate::format::{Cursor, Format, Group, Layout, STEP, STRIP, starts_group};
+use crate::format::{Cursor, Format, Group, Layout, STEP, STRIP, Step, WHOLE_BLOCK, starts_group};
 use crate::matmul::call::{Call, SCRATCH_BYTES};
 use crate::matmul::encoding::{Head, I16_RUN};
 use crate::simd::{
     LANES, LINE, Method, Simd, Target, TargetVisitor, unroll_4, unroll_16, visit_targets,
 };
+use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::LazyLock;
 
 /// A slab has a line for each pair of its columns and each of its panels: half of the first-level
 /// cache.
 const SLAB_BYTES: usize = I16_RUN / 2 * LINE;
 const _: () = assert!(SLAB_BYTES <= SCRATCH_BYTES);
+
+/// The token counts that may decode in registers. Their sums leave room for the decoder.
+const DIRECT_TOKENS: Range<usize> = 3..6;
+
+/// Whether a format's codes are integer bytes, which take just a shuffle and a multiplication for
+/// each pair.
+pub(in crate::matmul) const fn has_short_decoder<F: Format>() -> bool {
+    !F::IS_FLOAT && F::STEP_BYTES == 8 * LINE && F::HAS_EQUAL_QUARTERS && F::GROUP == WHOLE_BLOCK
+}
+
+/// It gains only with narrow vectors, where f32 spends more on loading activations.
+const fn decodes_in_registers<S: Simd, F: Format>() -> bool {
+    S::TUNING.panels == 1 && has_short_decoder::<F>()
+}
 
 /// Some steps of one or two panels. It is *valid* if those and `out` lie within a checked call,
 /// whose scratch `decoded` is.
@@ -40,27 +57,62 @@ struct Slab<'a> {
 }
 
 impl Slab<'_> {
-    /// Adds `sum · scale` to what the slabs before have left.
+    /// Where the slab's values of each token start.
+    #[inline(always)]
+    fn values<const TOKENS: usize>(&self, records: &[&[u8]]) -> [*const u8; TOKENS] {
+        let mut values = [std::ptr::null(); TOKENS];
+        for token in 0..TOKENS {
+            values[token] = records[token][LINE + 2 * STEP * self.first_step..].as_ptr();
+        }
+        values
+    }
+
+    /// Scales the `sums` of some tokens, and adds them to what the slabs before have left.
     ///
     /// # Safety
-    /// The slab must be valid and have this panel, and its call must have this token.
+    /// The slab must be valid and have these panels. `records` must be those of its call, from
+    /// `first_token` on.
     #[inline(always)]
-    unsafe fn add_to_output<S: Simd>(
+    unsafe fn add_sums<S: Simd, const TOKENS: usize, const PANELS: usize>(
         &self,
         s: S,
-        token: usize,
-        panel: usize,
-        sum: S::V,
-        scale: S::V,
+        sums: &[[S::V; PANELS]; TOKENS],
+        records: &[&[u8]],
+        first_token: usize,
     ) {
-        let offset = token * self.out_pitch + panel * self.out_pitch / 2;
-        // SAFETY: the call's output has 16 values for each of its tokens and panels.
-        unsafe {
-            let out = self.out.add(offset).cast::<u8>();
-            let before = if self.is_first { s.zero() } else { s.read(out) };
-            s.write(out, s.mul_add(sum, scale, before));
+        let mut inverse_gains = [s.zero(); PANELS];
+        for panel in 0..PANELS {
+            // SAFETY: each of the slab's panels starts with its gains.
+            let gains = unsafe { s.read(self.panel.add(panel * self.gap)) };
+            inverse_gains[panel] = s.div(s.splat(1.0), gains);
         }
+        // A loop that the compiler did not unroll would keep the sums in memory, in the caller's loop
+        // too.
+        unroll_16!(TOKEN => {
+            if const { TOKEN < TOKENS } {
+                let scale = s.splat(Head::of(records[TOKEN]).scale);
+                for panel in 0..PANELS {
+                    let sum = s.mul(s.float_from_i32(sums[TOKEN][panel]), inverse_gains[panel]);
+                    let offset = (first_token + TOKEN) * self.out_pitch + panel * self.out_pitch / 2;
+                    // SAFETY: the call's output has 16 values for each of its tokens and panels.
+                    unsafe {
+                        let out = self.out.add(offset).cast::<u8>();
+                        let before = if self.is_first { s.zero() } else { s.read(out) };
+                        s.write(out, s.mul_add(sum, scale, before));
+                    }
+                }
+            }
+        });
     }
+}
+
+/// The group at `column` of a step, as [`Format::i16_pair`] takes it.
+#[inline(always)]
+fn i16_group<S: Simd, F: Format>(s: S, step: Step, column: usize, gains: S::V) -> Group<S> {
+    let mut group = F::group(s, step, column);
+    group.scale = F::i16_factor(s, s.mul(group.scale, gains));
+    group.minimum = s.mul(group.minimum, gains);
+    group
 }
 
 /// # Safety
@@ -77,6 +129,8 @@ pub(in crate::matmul) unsafe fn run<S: Simd, F: Format>(call: &mut Call) {
         .records
         .len()
         .div_ceil(S::TUNING.tile_tokens(Method::I16));
+    let is_direct = decodes_in_registers::<S, F>() && DIRECT_TOKENS.contains(&call.records.len());
+    let sweeps = if is_direct { 1 } else { 1 + passes };
     let first_panels = 2 * call.strips() / panels;
     let gap = call.strips() * layout.panel_bytes;
     let out_pitch = call.strips() * STRIP;
@@ -97,7 +151,7 @@ pub(in crate::matmul) unsafe fn run<S: Simd, F: Format>(call: &mut Call) {
                 ),
             };
             // Decoding and each pass fetch once for each eight columns of each panel.
-            let fetches = (1 + passes) * panels * steps * STEP / 8;
+            let fetches = sweeps * panels * steps * STEP / 8;
             let prefetcher = match panels {
                 2 => Prefetcher::new(next, gap, next_bytes, fetches),
                 // A single panel's next slab is fetched as two halves.
@@ -114,6 +168,18 @@ pub(in crate::matmul) unsafe fn run<S: Simd, F: Format>(call: &mut Call) {
                 out: call.out.as_mut_ptr().wrapping_add(first_panel * LANES),
                 out_pitch,
             };
+            if const { decodes_in_registers::<S, F>() } && is_direct {
+                let tile = DirectTile::<S, F> {
+                    s,
+                    slab,
+                    records: call.records,
+                    prefetcher,
+                    format: PhantomData,
+                };
+                // SAFETY: the loops keep the slab within the checked call, and these are its tokens.
+                unsafe { with_token_count(call.records.len(), tile) };
+                continue;
+            }
             let prefetcher = s.enter(
                 #[inline(always)]
                 // SAFETY: the loops keep the slab within the checked call, and within `SLAB_BYTES`.
@@ -145,9 +211,7 @@ unsafe fn decode<S: Simd, F: Format>(s: S, slab: &Slab, mut prefetcher: Prefetch
             unroll_4!(EIGHT => {
                 let column = 8 * EIGHT;
                 if starts_group::<F>(starts_block, column) {
-                    group = F::group(s, step, column);
-                    group.scale = F::i16_factor(s, s.mul(group.scale, gains));
-                    group.minimum = s.mul(group.minimum, gains);
+                    group = i16_group::<S, F>(s, step, column, gains);
                 }
                 // All loads come before the stores, which the compiler must assume to overlap them.
                 let mut pairs = [s.zero(); 4];
@@ -247,10 +311,7 @@ impl<S: Simd> I16Tile<'_, S> {
     unsafe fn multiply<const TOKENS: usize, const PANELS: usize>(self) {
         let Self { s, slab, .. } = self;
         let records = &self.records[..TOKENS];
-        let mut values = [std::ptr::null(); TOKENS];
-        for token in 0..TOKENS {
-            values[token] = records[token][LINE + 2 * STEP * slab.first_step..].as_ptr();
-        }
+        let values = slab.values::<TOKENS>(records);
         let mut sums = [[s.zero(); PANELS]; TOKENS];
         let mut prefetcher = *self.prefetcher;
         for eight in 0..slab.steps * STEP / 8 {
@@ -271,23 +332,70 @@ impl<S: Simd> I16Tile<'_, S> {
             });
         }
         *self.prefetcher = prefetcher;
-        let mut inverse_gains = [s.zero(); PANELS];
-        for panel in 0..PANELS {
-            // SAFETY: each of the slab's panels starts with its gains.
-            let gains = unsafe { s.read(slab.panel.add(panel * slab.gap)) };
-            inverse_gains[panel] = s.div(s.splat(1.0), gains);
-        }
-        // A loop that the compiler did not unroll would keep the sums in memory, in the loop above
-        // too.
-        unroll_16!(TOKEN => {
-            if const { TOKEN < TOKENS } {
-                let scale = s.splat(Head::of(records[TOKEN]).scale);
-                for panel in 0..PANELS {
-                    let sum = s.mul(s.float_from_i32(sums[TOKEN][panel]), inverse_gains[panel]);
-                    // SAFETY: the slab is valid, and the call has this token.
-                    unsafe { slab.add_to_output(s, self.first_token + TOKEN, panel, sum, scale) };
-                }
+        // SAFETY: the slab is valid, and the call has these tokens.
+        unsafe { slab.add_sums(s, &sums, records, self.first_token) };
+    }
+}
+
+/// To run it, the slab must be valid for `F` and of one panel, and `records` all of its call's.
+struct DirectTile<'a, S, F> {
+    s: S,
+    slab: &'a Slab<'a>,
+    records: &'a [&'a [u8]],
+    prefetcher: Prefetcher,
+    format: PhantomData<F>,
+}
+
+impl<S: Simd, F: Format> PerTokenCount for DirectTile<'_, S, F> {
+    const LEAST_TOKENS: usize = DIRECT_TOKENS.start;
+    const MOST_TOKENS: usize = DIRECT_TOKENS.end - 1;
+
+    #[inline(always)]
+    unsafe fn run<const TOKENS: usize>(self) {
+        self.s.enter(
+            #[inline(always)]
+            // SAFETY: the caller vouches for the tile.
+            || unsafe { self.multiply::<TOKENS>() },
+        )
+    }
+}
+
+impl<S: Simd, F: Format> DirectTile<'_, S, F> {
+    /// # Safety
+    /// That of the type.
+    #[inline(always)]
+    unsafe fn multiply<const TOKENS: usize>(mut self) {
+        let Self {
+            s, slab, records, ..
+        } = self;
+        let layout = &slab.layout.known_to::<F>();
+        let values = slab.values::<TOKENS>(records);
+        let mut cursor = Cursor::new(layout, slab.panel, slab.first_step);
+        let mut sums = [[s.zero(); 1]; TOKENS];
+        let mut done = 0;
+        while done < slab.steps {
+            let steps = cursor.steps_left.min(slab.steps - done);
+            // SAFETY: a panel starts with its gains, and the cursor is within the slab's steps.
+            let group =
+                unsafe { i16_group::<S, F>(s, cursor.step(layout, 0), 0, s.read(slab.panel)) };
+            for eight in 0..steps * STEP / 8 {
+                // SAFETY: these steps lie within the cursor's block.
+                let step = unsafe { cursor.piece(layout, 0, 4, eight) };
+                self.prefetcher.fetch_far(s);
+                unroll_4!(PAIR => {
+                    let weights = F::i16_pair(s, step, &group, 2 * PAIR);
+                    let offset = 2 * (done * STEP + 8 * eight + 2 * PAIR);
+                    for token in 0..TOKENS {
+                        // SAFETY: a checked record has two bytes for each column.
+                        let value = unsafe { s.read_splat(values[token].add(offset)) };
+                        sums[token][0] = s.anchor(s.dot_i16(sums[token][0], weights, value));
+                    }
+                });
             }
-        });
+            cursor.skip(layout, steps);
+            done += steps;
+        }
+        // SAFETY: the slab is valid, and the call has these tokens.
+        unsafe { slab.add_sums(s, &sums, records, 0) };
     }
 }

@@ -20,6 +20,7 @@ use crate::simd::unroll_16;
 /// Code that is compiled once for each count of tokens in a tile, so that its sums stay in
 /// registers.
 trait PerTokenCount {
+    const LEAST_TOKENS: usize = 1;
     /// At most 16.
     const MOST_TOKENS: usize;
 
@@ -34,9 +35,9 @@ trait PerTokenCount {
 /// That of [`PerTokenCount::run`] for `tokens`.
 #[inline(always)]
 unsafe fn with_token_count<T: PerTokenCount>(tokens: usize, tile: T) {
-    // A constant condition keeps the counts above the limit from being compiled at all.
+    // A constant condition keeps the counts outside the limits from being compiled at all.
     unroll_16!(INDEX => {
-        if const { INDEX < T::MOST_TOKENS } && tokens == INDEX + 1 {
+        if const { T::LEAST_TOKENS <= INDEX + 1 && INDEX < T::MOST_TOKENS } && tokens == INDEX + 1 {
             // SAFETY: the constant is the count that the caller vouches for.
             return unsafe { tile.run::<{ INDEX + 1 }>() };
         }

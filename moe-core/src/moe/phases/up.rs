@@ -95,6 +95,7 @@ impl Phases<'_> {
         });
         let pitch = strips.len() * STRIP;
         let assignments = self.schedule.assignments(work.job).iter();
+        let record_bytes = self.schedule.slice(work.job, work.part).record_bytes;
         let places = self.schedule.activations(work, strips);
         for (index, (assignment, [values, errors])) in assignments.zip(places).enumerate() {
             let factor = if self.weighs_input(work.job) {
@@ -112,6 +113,8 @@ impl Phases<'_> {
                 // SAFETY: the caller has these bytes.
                 out: unsafe { self.activations.write(errors) },
             });
+            // SAFETY: the caller has these bytes too, which lie apart from the errors.
+            let out: &mut [f32] = unsafe { self.activations.write(values) };
             let activate = Activate {
                 activation: config.activation,
                 gate: Products {
@@ -124,8 +127,8 @@ impl Phases<'_> {
                 },
                 factor,
                 limit: config.clamp,
-                // SAFETY: the caller has these bytes too, which lie apart from the errors.
-                out: unsafe { self.activations.write(values) },
+                next_out: out.as_ptr().wrapping_byte_add(record_bytes),
+                out,
                 propagate,
             };
             dispatch(self.isa, activate);

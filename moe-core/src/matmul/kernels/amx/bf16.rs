@@ -133,6 +133,11 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
         let stored = Cursor::new(layout, call.panel(2 * slab.strip), slab.steps.start).codes;
         let sums = out.wrapping_add(slab.strip * STRIP * size_of::<f32>());
         for block in 0..order.blocks {
+            // After the last block comes the first, in the next strip.
+            let mut next_sums = match block + 1 < order.blocks {
+                true => sums.wrapping_add(order.block(block + 1).first.first_token * out_pitch),
+                false => out.wrapping_add(order.slab(index + 1).strip * STRIP * size_of::<f32>()),
+            };
             let block = order.block(block);
             // SAFETY: a checked call's bands have a tile for each step, and another if the order has
             // residuals. The output has this strip for each of their tokens. A slab's steps lie
@@ -161,6 +166,14 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
                         tiles.dot_bf16::<0, 4, 6>();
                         tiles.dot_bf16::<1, 4, 7>();
                         multiply_second_band(tiles, block, residuals);
+                    }
+                    if order.blocks > 1 {
+                        // Two tokens a step are a whole block in a slab.
+                        for _ in 0..2 * LANES / DEPTH {
+                            s.prefetch(next_sums);
+                            s.prefetch(next_sums.wrapping_add(LINE));
+                            next_sums = next_sums.wrapping_add(out_pitch);
+                        }
                     }
                     weight_feed.keep_up(s, 1);
                     token_feed.keep_up(s, 1);

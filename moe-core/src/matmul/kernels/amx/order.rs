@@ -5,8 +5,8 @@ use crate::matmul::tile_order::TileOrder;
 use std::ops::Range;
 
 /// A slab's decoded weights, where there are several blocks of tokens. They stay in the first-level
-/// cache of a core that runs two threads, while all tokens stream past.
-pub const SLAB_BYTES: usize = 16 << 10;
+/// cache while all tokens stream past.
+pub const SLAB_BYTES: usize = 32 << 10;
 
 /// Some tokens that share their tiles.
 #[derive(Clone, Copy)]
