@@ -38,15 +38,24 @@ pub fn info(out: &mut impl Write) -> Result<()> {
     }
     writeln!(out, "kernels, from each count of tokens in an expert")?;
     for table in subjects().into_iter().flat_map(|subject| subject.tables) {
-        let mut previous = Vec::new();
+        let mut shown = Vec::new();
         for precision in [Precision::Accurate, Precision::Fast] {
-            let switches = Selection::new(table, true, isa, precision, None)?.switches();
-            let text: Vec<_> = switches
-                .iter()
-                .map(|(from, method, target)| format!("{from}: {method} ({target})"))
-                .collect();
-            if std::mem::replace(&mut previous, switches) != previous {
-                writeln!(out, "  {table:<7} {precision:<8} {}", text.join(", "))?;
+            for (has_long_groups, remark) in [(false, ""), (true, ", in groups of 64 or more")] {
+                let selection = Selection::new(table, has_long_groups, isa, precision, None)?;
+                let switches = selection.switches();
+                if shown.contains(&switches) {
+                    continue;
+                }
+                let text: Vec<_> = switches
+                    .iter()
+                    .map(|(from, method, target)| format!("{from}: {method} ({target})"))
+                    .collect();
+                writeln!(
+                    out,
+                    "  {table:<7} {precision:<8} {}{remark}",
+                    text.join(", ")
+                )?;
+                shown.push(switches);
             }
         }
     }

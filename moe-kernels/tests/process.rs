@@ -161,11 +161,48 @@ fn memory_threads_and_forks() {
     drop((layer, threads));
     eventually("the workers end", || workers().is_empty());
 
+    pinning();
     placement(folder.path());
 }
 
+/// Each pinned worker has one CPU, and only those that have tasks are woken.
+fn pinning() {
+    let mask = status("thread-self", "Cpus_allowed:");
+    let threads = Threads::pinned(Some(4)).unwrap();
+    let is_one_cpu = |task: &String| status(task, "Cpus_allowed_list:").parse::<usize>().is_ok();
+    let is_asleep = |task: &String| status(task, "State:").starts_with('S');
+    let sleeps = || {
+        Vec::from_iter(
+            workers()
+                .iter()
+                .map(|task| status(task, "voluntary_ctxt_switches:")),
+        )
+    };
+    eventually("three workers pin themselves and sleep", || {
+        let before = sleeps();
+        std::thread::sleep(Duration::from_millis(200));
+        let all = workers();
+        all.len() == 3
+            && all.iter().all(is_one_cpu)
+            && all.iter().all(is_asleep)
+            && sleeps() == before
+    });
+    let before = sleeps();
+    let both = std::sync::Barrier::new(2);
+    threads.each(0..2, |_| Ok(_ = both.wait())).unwrap();
+    eventually("the one that was woken sleeps again", || sleeps() != before);
+    let woken = sleeps()
+        .into_iter()
+        .zip(before)
+        .filter(|(now, before)| now != before);
+    assert_eq!(woken.count(), 1);
+    assert_eq!(status("thread-self", "Cpus_allowed:"), mask);
+    drop(threads);
+    eventually("the workers end", || workers().is_empty());
+}
+
 /// On two nodes, workers stay within their node's share of the affinity mask, and only the weights
-/// prefer a node.
+/// and the workers' scratch prefer a node.
 fn placement(root: &Path) {
     let (id, cpu) = Machine::host()
         .nodes()
@@ -233,6 +270,25 @@ fn placement(root: &Path) {
         policies()
     );
     drop(experts);
+    assert!(!policies().contains("prefer"), "{}", policies());
+
+    // So does the scratch of that node's workers.
+    let experts = load();
+    let mut workspace = Workspace::new();
+    experts
+        .forward(
+            &mut workspace,
+            Batch::new(&[1f32; 64], &[0], &[1.0]),
+            &mut [0f32; 64],
+        )
+        .unwrap();
+    drop(experts);
+    assert!(
+        policies().contains(&format!("prefer:{id} ")),
+        "{}",
+        policies()
+    );
+    drop(workspace);
     assert!(!policies().contains("prefer"), "{}", policies());
 
     // A policy of the user's own, as `numactl --interleave` sets it, is left in force.

@@ -233,7 +233,10 @@ impl Array {
         match self.span {
             _ if !self.dtype.is_float() => Err(self.wrong_type("floats")),
             0 => Ok(Vec::new()),
-            _ => self.tensor()?.to_f32().raise(),
+            _ => match (self.dtype, self.dense()) {
+                (Dtype::F32, Ok(bytes)) => Ok(bytemuck::cast_slice(bytes).to_vec()),
+                _ => self.tensor()?.to_f32().raise(),
+            },
         }
     }
 
@@ -241,7 +244,15 @@ impl Array {
         match self.span {
             _ if !self.dtype.is_integer() => Err(self.wrong_type("integers")),
             0 => Ok(Vec::new()),
-            _ => self.tensor()?.to_i64().raise(),
+            // Ids come in these forms, and are converted on every call, under the GIL.
+            _ => match (self.dtype, self.dense()) {
+                (Dtype::I64, Ok(bytes)) => Ok(bytemuck::cast_slice(bytes).to_vec()),
+                (Dtype::I32, Ok(bytes)) => {
+                    let values: &[i32] = bytemuck::cast_slice(bytes);
+                    Ok(values.iter().map(|&value| value.into()).collect())
+                }
+                _ => self.tensor()?.to_i64().raise(),
+            },
         }
     }
 }

@@ -73,3 +73,11 @@ def test_bad_arguments_are_named():
         linear(torch.randn(2, 160), output=torch.empty(144))
     with torch.enable_grad(), pytest.raises(RuntimeError, match="x needs gradients"):
         linear(torch.randn(2, 160, requires_grad=True))
+
+
+def test_pinned_threads_and_a_small_scratch_budget():
+    weight, x = torch.randn(72, 160), torch.randn(3000, 160)
+    linear = Linear(weight, **SIZES, pin_threads=True, scratch_budget_mib=1)
+    assert error(linear(x), F.linear(x.double(), weight.double())) < 5e-3
+    with pytest.raises(ValueError, match="scratch budget"):
+        Linear(weight, **SIZES, scratch_budget_mib=0)

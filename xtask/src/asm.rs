@@ -7,10 +7,11 @@ use std::collections::BTreeMap;
 
 /// A kernel, as words in its symbol; then the multiplication that it must hold, and the registers
 /// that this must use.
-const HOT: [(&[&str], &str, &str); 19] = [
+const HOT: [(&[&str], &str, &str); 20] = [
     (&["enter_avx2:", "::F32Tile<"], "vfmadd", "ymm"),
     (&["enter_avx2:", "::I8Tile<"], "vpmaddubsw", "ymm"),
     (&["enter_avx2:", "::I16Tile<"], "vpmaddwd", "ymm"),
+    (&["enter_avx2:", "::DirectTile<"], "vpmaddwd", "ymm"),
     (&["enter_avx2:", "::Tokens<"], "vfmadd", "ymm"),
     (&["enter_avx2:", "::Activate>"], "vfmadd", "ymm"),
     (&["enter_avx_vnni:", "::I8Tile<"], "{vex} vpdpbusd", "ymm"),
@@ -20,13 +21,13 @@ const HOT: [(&[&str], &str, &str); 19] = [
     (&["enter_avx512:", "::I16Tile<"], "vpmaddwd", "zmm"),
     (&["enter_avx512:", "::Tokens<"], "vfmadd", "zmm"),
     (&["enter_avx512:", "::Activate>"], "vfmadd", "zmm"),
-    (&["enter_avx512:", "::Accumulate>"], "vfmadd", "zmm"),
+    (&["enter_avx512:", "::Weigh>"], "vmulps", "zmm"),
     (&["enter_avx512_vnni:", "::I8Tile<"], "vpdpbusd", "zmm"),
     (&["enter_avx512_vnni:", "::I16Tile<"], "vpdpwssd", "zmm"),
     (&["enter_avx512_vbmi:", "::I8Tile<"], "vpdpbusd", "zmm"),
     (&["enter_avx512_bf16:", "::Bf16Tile"], "vdpbf16ps", "zmm"),
-    (&["enter_amx:", "amx_bf16"], "tdpbf16ps", "tmm"),
-    (&["enter_amx:", "amx_i8"], "tdpbssd", "tmm"),
+    (&["enter_amx:", "amx::bf16::"], "tdpbf16ps", "tmm"),
+    (&["enter_amx:", "amx::i8::"], "tdpbssd", "tmm"),
 ];
 
 struct Function<'a> {
@@ -118,7 +119,7 @@ pub fn check(print_counts: bool) -> Result<()> {
                 is_vector(text) && text.split(',').next().is_some_and(|to| to.contains("[rsp"))
             });
             // Sums that are kept in memory are stored after every multiplication.
-            let keeps_sums = ["F32Tile<", "Bf16Tile", "I8Tile<", "I16Tile<"]
+            let keeps_sums = ["F32Tile<", "Bf16Tile", "I8Tile<", "I16Tile<", "DirectTile<"]
                 .iter()
                 .any(|tile| function.name.contains(tile));
             ensure!(

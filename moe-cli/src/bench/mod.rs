@@ -7,7 +7,7 @@ mod stack;
 use crate::compute::Compute;
 use anyhow::{Result, ensure};
 use measure::{Gauge, median};
-use moe_kernels::internal::{Selection, Size, choose, within};
+use moe_kernels::internal::{Size, choose, within};
 use moe_kernels::selftest::sample::Subject;
 use moe_kernels::selftest::subjects;
 use rounds::{Timing, repeat};
@@ -196,7 +196,8 @@ impl Bench {
 
     fn switches(&self, out: &mut impl Write, subject: &Subject, stack: &mut Stack) -> Result<()> {
         let (isa, precision) = (self.compute.isa.resolve()?, self.compute.precision);
-        let switches = Selection::new(subject.tables[0], true, isa, precision, None)?.switches();
+        stack.load(self.compute.options()?)?;
+        let switches = stack.layers[0].set().switches();
         if switches.len() == 1 {
             writeln!(
                 out,

@@ -130,10 +130,9 @@ impl Server {
     /// The commit that a branch or tag is at. Only if `is_patient` is a failure tried again.
     pub fn commit_of(&self, revision: &str, is_patient: bool) -> Result<String, Failure> {
         let headers = self.headers(&self.url(revision, CONFIG), is_patient)?;
-        let is_hex = |it: &String| !it.is_empty() && it.bytes().all(|c| c.is_ascii_hexdigit());
         headers
             .commit
-            .filter(is_hex)
+            .filter(|commit| super::is_commit(commit))
             .ok_or_else(|| self.not_a_hub("commit"))
     }
 

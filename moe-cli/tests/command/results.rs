@@ -13,6 +13,7 @@ fn run_with_each_option() {
     for (flags, says) in [
         ("", "mxfp4"),
         ("--threads 3 --parts 2 --isa portable", "portable"),
+        ("--pin-threads --scratch-budget-mib 1", "mxfp4"),
         ("--cache c", "cache miss"),
         ("--cache c", "cache hit"),
     ] {

@@ -12,6 +12,7 @@ use crate::matmul::{
     Estimate, PackedMatrix, Position, Review, SecondPasses, Tier, Workspace, report_odd_panels,
     survey_all,
 };
+use crate::simd::{Method, Target};
 use crate::sys::{Crew, take};
 
 /// Experts whose packed matrices may lie in borrowed memory. [`Experts`](super::Experts) owns its
@@ -53,6 +54,12 @@ impl<'m> ExpertSet<'m> {
     /// The tokens so far that have needed a second pass to keep the budget.
     pub fn second_passes(&self) -> u64 {
         self.second_passes.count()
+    }
+
+    /// The kernels of the first expert's up, each with the token count from which it runs.
+    pub fn switches(&self) -> Vec<(usize, Method, Target)> {
+        let first = self.experts.iter().flatten().next();
+        first.map_or(Vec::new(), |slice| slice.up.form.kernels.switches())
     }
 
     /// See [`Experts::forward`](super::Experts::forward).

@@ -101,6 +101,10 @@ impl Machine {
         &self.nodes
     }
 
+    pub(super) fn cpus(&self) -> &[usize] {
+        &self.cpus
+    }
+
     /// The nodes that `count` threads or parts are tied to: all of them, or none.
     pub(crate) fn nodes_of(&self, count: usize) -> &[Node] {
         match self.placed && count >= self.nodes.len() {

@@ -13,7 +13,7 @@ pub(super) fn prefer_node(pages: &[u8], node: usize) {
         && !REPORTED.swap(true, Relaxed)
     {
         log::warn!(
-            "weights cannot be placed on NUMA node {node}, so threads may read remote memory; mbind \
+            "memory cannot be placed on NUMA node {node}, so threads may read remote memory; mbind \
              was refused: {cause}. Under Docker, add --cap-add SYS_NICE"
         );
     }

@@ -2,9 +2,10 @@
 
 use super::machine::Node;
 use super::pool::Pool;
-use super::{Machine, check_interrupt, interrupt, with_default_float_mode};
+use super::{Machine, affinity, check_interrupt, interrupt, with_default_float_mode};
 use crate::base::{Error, ErrorKind, Result, limits, within};
 use std::any::Any;
+use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
@@ -39,6 +40,8 @@ pub struct Threads {
     machine: Arc<Machine>,
     /// Whether a host owns the threads, so that they may run anywhere.
     is_lent: bool,
+    /// The CPUs that are meant for the caller, if the other threads are placed.
+    caller_cpus: Option<Arc<[usize]>>,
 }
 
 impl Threads {
@@ -81,7 +84,9 @@ impl Threads {
 
     fn start(machine: Arc<Machine>, count: usize, is_pinned: bool) -> Result<Self> {
         let count = within("threads", count, limits::THREADS)?;
+        let caller_cpus = machine.places(count, is_pinned).swap_remove(0);
         Ok(Self {
+            caller_cpus: caller_cpus.map(Arc::from),
             executor: Arc::new(Pool::new(count, machine.clone(), is_pinned)?),
             machine,
             is_lent: false,
@@ -95,6 +100,17 @@ impl Threads {
             executor: Arc::new(executor),
             machine: Machine::host(),
             is_lent: true,
+            caller_cpus: None,
+        }
+    }
+
+    /// Moves the calling thread to where the first worker belongs, if these threads are placed. It is
+    /// for a thread that we have started, and costs nothing once that is there.
+    #[doc(hidden)]
+    pub fn place_caller(&self) {
+        thread_local!(static PLACE: RefCell<Option<Arc<[usize]>>> = const { RefCell::new(None) });
+        if PLACE.replace(self.caller_cpus.clone()) != self.caller_cpus {
+            affinity::confine(self.caller_cpus.as_deref().unwrap_or(self.machine.cpus()));
         }
     }
 
@@ -295,5 +311,28 @@ unsafe impl Executor for Rayon {
             }
         }
         split(0, workers, work)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_of_ours_takes_the_place_of_the_first_worker_and_leaves_it_again() {
+        let cpus = || {
+            let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
+            let line = status
+                .lines()
+                .find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+            line.map(|list| list.trim().to_owned())
+        };
+        let Some(all) = cpus() else {
+            return eprintln!("SKIPPED the test of placing a caller, which needs Linux");
+        };
+        Threads::pinned(Some(1)).unwrap().place_caller();
+        assert_eq!(cpus(), Some(Machine::host().cpus()[0].to_string()));
+        Threads::new(1).unwrap().place_caller();
+        assert_eq!(cpus(), Some(all));
     }
 }

@@ -139,6 +139,27 @@ fn a_layer_at_tile_edges_has_the_same_bits_on_any_threads_and_keeps_nan_in_its_t
     }
 }
 
+/// On 16 threads the job is cut and strips are shared, and on one neither happens.
+#[test]
+fn long_jobs_and_deep_rows_have_the_same_bits_however_they_are_cut() {
+    for (name, precision, tokens) in [
+        ("bf16", Precision::Accurate, 130),
+        ("k2", Precision::Accurate, 20),
+        ("int8", Precision::Fast, 130),
+        ("int8", Precision::Accurate, 4),
+    ] {
+        let fixture = Fixture::new(name, [1, 1, 1152, 64]);
+        let [alone, together] = [1, 16].map(|count| {
+            let options = Options::new()
+                .precision(precision)
+                .threads(Threads::new(count).unwrap());
+            fixture.run(&fixture.load(options), &vec![0; tokens])
+        });
+        alone.1.within(precision).unwrap();
+        assert!(alone.0 == together.0, "{name} {precision}");
+    }
+}
+
 #[test]
 fn the_budget_holds_on_hard_inputs() {
     hard::search(2, [3, 128, 64]);

@@ -149,6 +149,7 @@ impl Endpoint {
     /// On any failure of a known request, the output is NaN.
     fn serve(&self, request: u32, scratch: &mut Scratch) -> Result<()> {
         let experts = lock(&self.experts).clone();
+        experts.threads().place_caller();
         let tokens = (request % (1 << TOKEN_BITS)) as usize;
         let buffer = lock(&self.buffers)
             .get(&((request >> TOKEN_BITS) as u8))

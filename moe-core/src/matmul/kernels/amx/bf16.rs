@@ -124,51 +124,59 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
     };
     // SAFETY: the caller vouches for the call.
     let mut weight_feed = unsafe { WeightFeed::<F, _>::start(s, call, order, decoder) };
-    let tile_bytes = tokens.tile_bytes();
     let out_pitch = order.strips * STRIP * size_of::<f32>();
+    let sums_of = |strip: usize| out.wrapping_add(strip * STRIP * size_of::<f32>());
     let mut steps_before = 0;
     for index in 0..order.slabs() {
         let slab = order.slab(index);
         let mut token_feed = TokenFeed::new(order, index, 1);
-        let stored = Cursor::new(layout, call.panel(2 * slab.strip), slab.steps.start).codes;
-        let sums = out.wrapping_add(slab.strip * STRIP * size_of::<f32>());
+        let turns = Turns {
+            residual_bit: usize::from(!F::PLAIN_BF16 && tokens.has_residuals),
+            first_tile: slab.steps.start * tokens.tile_bytes(),
+            tile_bytes: tokens.tile_bytes(),
+            plane_bytes: layout.steps * tokens.tile_bytes(),
+            weights: match F::PLAIN_BF16 {
+                true => Cursor::new(layout, call.panel(2 * slab.strip), slab.steps.start).codes,
+                false => ring,
+            },
+            gap: if F::PLAIN_BF16 {
+                layout.panel_bytes
+            } else {
+                TILE_BYTES
+            },
+            steps_before,
+            slot_mask: weight_feed.slot_mask,
+        };
+        let sums = sums_of(slab.strip);
+        let before = (slab.steps.start != order.steps.start).then_some(sums);
         for block in 0..order.blocks {
             // After the last block comes the first, in the next strip.
             let mut next_sums = match block + 1 < order.blocks {
                 true => sums.wrapping_add(order.block(block + 1).first.first_token * out_pitch),
-                false => out.wrapping_add(order.slab(index + 1).strip * STRIP * size_of::<f32>()),
+                false => sums_of(order.slab(index + 1).strip),
             };
             let block = order.block(block);
+            let last_turn = (slab.steps.len() << turns.residual_bit) - 1;
             // SAFETY: a checked call's bands have a tile for each step, and another if the order has
             // residuals. The output has this strip for each of their tokens. A slab's steps lie
-            // within its strip, and the feed has them in the ring by now.
+            // within its strip, and the feed has them in the ring, with at least one more.
             unsafe {
-                let before = (slab.steps.start != order.steps.start).then_some(sums);
+                let first = turns.operands::<F>(0);
+                first.load_first_band(tiles, block);
+                first.load_others(tiles, block);
                 begin_sums(tiles, block, before, out_pitch);
-                for (count, step) in slab.steps.clone().enumerate() {
-                    let (weights, gap) = if F::PLAIN_BF16 {
-                        (stored.add(count * TILE_BYTES), layout.panel_bytes)
-                    } else {
-                        let slot = weight_feed.slot(steps_before + count);
-                        (ring.add(2 * slot * TILE_BYTES).cast_const(), TILE_BYTES)
-                    };
-                    // Each tile is loaded just before its first product, and so as long as possible
-                    // after its last.
-                    tiles.stream::<4>(block.first.tiles.add(step * tile_bytes), LINE);
-                    tiles.load::<6>(weights, LINE);
-                    tiles.dot_bf16::<0, 4, 6>();
-                    tiles.load::<7>(weights.add(gap), LINE);
-                    tiles.dot_bf16::<1, 4, 7>();
-                    multiply_second_band(tiles, block, step * tile_bytes);
-                    if !F::PLAIN_BF16 && tokens.has_residuals {
-                        let residuals = (layout.steps + step) * tile_bytes;
-                        tiles.stream::<4>(block.first.tiles.add(residuals), LINE);
-                        tiles.dot_bf16::<0, 4, 6>();
-                        tiles.dot_bf16::<1, 4, 7>();
-                        multiply_second_band(tiles, block, residuals);
+                for turn in 0..=last_turn {
+                    match turn < last_turn {
+                        true => {
+                            multiply_and_load(tiles, block, Some(turns.operands::<F>(turn + 1)))
+                        }
+                        false => multiply_and_load(tiles, block, None),
+                    }
+                    if turn & turns.residual_bit != 0 {
+                        continue;
                     }
                     if order.blocks > 1 {
-                        // Two tokens a step are a whole block in a slab.
+                        // At this pace, the sums of a whole block arrive within a slab.
                         for _ in 0..2 * LANES / DEPTH {
                             s.prefetch(next_sums);
                             s.prefetch(next_sums.wrapping_add(LINE));
@@ -185,15 +193,95 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
     }
 }
 
-/// # Safety
-/// The block's bands must have a tile at `offset`.
-#[inline(always)]
-unsafe fn multiply_second_band(tiles: &AmxGuard, block: Block, offset: usize) {
-    if let Some(second) = block.second {
+/// Where a slab's operands are. A *turn* is one step, or with residuals one plane of a step.
+struct Turns {
+    /// 1 with residuals, where the low bit of a turn is its plane, and otherwise 0.
+    residual_bit: usize,
+    /// Bytes from the start of a band to the slab's first tile, to the next, and to its residuals.
+    first_tile: usize,
+    tile_bytes: usize,
+    plane_bytes: usize,
+    /// The slab's first stored step, or else the ring.
+    weights: *const u8,
+    gap: usize,
+    /// In the call's order.
+    steps_before: usize,
+    slot_mask: usize,
+}
+
+/// The four tiles that a turn multiplies.
+#[derive(Clone, Copy)]
+struct Operands {
+    /// Of a tile in each band.
+    offset: usize,
+    /// The first panel's tile, and the bytes from there to the second's.
+    weights: *const u8,
+    gap: usize,
+}
+
+impl Turns {
+    #[inline(always)]
+    fn operands<F: Format>(&self, turn: usize) -> Operands {
+        let step = turn >> self.residual_bit;
+        let plane = turn & self.residual_bit;
+        let tile = match F::PLAIN_BF16 {
+            true => step,
+            false => 2 * ((self.steps_before + step) & self.slot_mask),
+        };
+        Operands {
+            offset: self.first_tile + step * self.tile_bytes + plane * self.plane_bytes,
+            weights: self.weights.wrapping_add(tile * TILE_BYTES),
+            gap: self.gap,
+        }
+    }
+}
+
+impl Operands {
+    /// # Safety
+    /// The block's bands and the weights must have these tiles.
+    #[inline(always)]
+    unsafe fn load_first_band(self, tiles: &AmxGuard, block: Block) {
         // SAFETY: the caller vouches for this tile.
-        unsafe { tiles.stream::<5>(second.tiles.add(offset), LINE) };
+        unsafe { tiles.stream::<4>(block.first.tiles.add(self.offset), LINE) };
+    }
+
+    /// # Safety
+    /// That of [`Self::load_first_band`].
+    #[inline(always)]
+    unsafe fn load_others(self, tiles: &AmxGuard, block: Block) {
+        // SAFETY: the caller vouches for these tiles.
+        unsafe {
+            tiles.load::<6>(self.weights, LINE);
+            tiles.load::<7>(self.weights.add(self.gap), LINE);
+            if let Some(second) = block.second {
+                tiles.stream::<5>(second.tiles.add(self.offset), LINE);
+            }
+        }
+    }
+}
+
+/// Multiplies the operands in the tiles, and loads the `next`. A product that follows its own load
+/// waits for all of that load's latency, so each tile is loaded as soon as it is free.
+///
+/// # Safety
+/// That of [`Operands::load_first_band`], for `next`.
+#[inline(always)]
+unsafe fn multiply_and_load(tiles: &AmxGuard, block: Block, next: Option<Operands>) {
+    tiles.dot_bf16::<0, 4, 6>();
+    tiles.dot_bf16::<1, 4, 7>();
+    if block.second.is_some() {
         tiles.dot_bf16::<2, 5, 6>();
+    }
+    if let Some(next) = next {
+        // SAFETY: the caller vouches for the operands.
+        unsafe { next.load_first_band(tiles, block) };
+    }
+    if block.second.is_some() {
         tiles.dot_bf16::<3, 5, 7>();
+    }
+    if let Some(next) = next {
+        // SAFETY: the caller vouches for the operands.
+        unsafe { next.load_others(tiles, block) };
     }
 }
 

@@ -91,7 +91,7 @@ pub struct WeightFeed<'a, F, D> {
     decoded: usize,
     portion: usize,
     /// The steps in the ring are a power of two, and this is one less.
-    slot_mask: usize,
+    pub slot_mask: usize,
     blocks: usize,
     /// Portions that are due, times `blocks`.
     owed: usize,

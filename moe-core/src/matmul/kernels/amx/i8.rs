@@ -203,6 +203,7 @@ unsafe fn multiply<F: ByteFormat>(s: Amx, call: &mut Call) {
     };
     let mut waiting = [no_band; 2];
     let mut waiting_scales = [[s.zero(); 2]; 2];
+    let mut unstored = None;
     let mut steps_before = 0;
     let mut rounds = 0;
     for index in 0..order.slabs() {
@@ -228,18 +229,17 @@ unsafe fn multiply<F: ByteFormat>(s: Amx, call: &mut Call) {
                             }
                             let offset = tile_at(step) + step % 2 * STEP;
                             let weights = scratch.add(slot * STEP_BYTES);
-                            multiply_block(
-                                tiles,
-                                block,
-                                offset,
-                                weights,
-                                sums.add(product * SUMS_BYTES),
-                            );
+                            multiply_block(tiles, block, offset, weights, unstored);
                         }
+                        unstored = Some(Unstored {
+                            sums: sums.wrapping_add(product * SUMS_BYTES),
+                            has_second_band: block.second.is_some(),
+                        });
                         weight_feed.keep_up(s, product_steps);
                         token_feed.keep_up(s, product_steps);
                     }
-                    // SAFETY: a round is made as below, and the next writes other sums.
+                    // SAFETY: a round is made as below. Its sums have been stored by now, and the next
+                    // round has others.
                     unsafe { waiting[product].scale(s, &waiting_scales) };
                 }
 
@@ -272,46 +272,75 @@ unsafe fn multiply<F: ByteFormat>(s: Amx, call: &mut Call) {
         }
         steps_before += slab.steps.len();
     }
+    if let Some(last) = unstored {
+        // SAFETY: its sums lie in the scratch.
+        unsafe { last.store(tiles) };
+    }
     for band in &waiting {
         // SAFETY: a round is made as above.
         unsafe { band.scale(s, &waiting_scales) };
     }
 }
 
-/// Writes the integer sums of one product, for each of the block's tokens.
+/// Where the sums that are in the tiles belong.
+#[derive(Clone, Copy)]
+struct Unstored {
+    /// It has [`SUMS_BYTES`].
+    sums: *mut u8,
+    has_second_band: bool,
+}
+
+impl Unstored {
+    /// # Safety
+    /// The sums must be writable.
+    #[inline(always)]
+    unsafe fn store(self, tiles: &AmxGuard) {
+        // SAFETY: the caller vouches for the sums, which have room for two bands.
+        unsafe {
+            tiles.store::<0>(self.sums, SUM_PITCH);
+            tiles.store::<1>(self.sums.add(LINE), SUM_PITCH);
+            if self.has_second_band {
+                tiles.store::<2>(self.sums.add(BAND_BYTES), SUM_PITCH);
+                tiles.store::<3>(self.sums.add(BAND_BYTES + LINE), SUM_PITCH);
+            }
+        }
+    }
+}
+
+/// Leaves one product of a block in the tiles. The product `before` is stored in between, so that
+/// no instruction waits for the one just before it.
 ///
 /// # Safety
 /// The block's bands must have a tile, or its second half, at `offset`. `weights` must lie in the
-/// first panel's ring, and `sums` have [`SUMS_BYTES`].
+/// first panel's ring, and `before` be writable.
 #[inline(always)]
 unsafe fn multiply_block(
     tiles: &AmxGuard,
     block: Block,
     offset: usize,
     weights: *const u8,
-    sums: *mut u8,
+    before: Option<Unstored>,
 ) {
     // SAFETY: the caller vouches for all three.
     unsafe {
         tiles.stream::<4>(block.first.tiles.add(offset), LINE);
-        tiles.load::<6>(weights, LINE);
-        tiles.zero::<0>();
-        tiles.dot_i8::<0, 4, 6>();
-        tiles.load::<7>(weights.add(RING_BYTES), LINE);
-        tiles.zero::<1>();
-        tiles.dot_i8::<1, 4, 7>();
         if let Some(second) = block.second {
             tiles.stream::<5>(second.tiles.add(offset), LINE);
-            tiles.zero::<2>();
-            tiles.dot_i8::<2, 5, 6>();
-            tiles.zero::<3>();
-            tiles.dot_i8::<3, 5, 7>();
         }
-        tiles.store::<0>(sums, SUM_PITCH);
-        tiles.store::<1>(sums.add(LINE), SUM_PITCH);
-        if block.second.is_some() {
-            tiles.store::<2>(sums.add(BAND_BYTES), SUM_PITCH);
-            tiles.store::<3>(sums.add(BAND_BYTES + LINE), SUM_PITCH);
+        tiles.load::<6>(weights, LINE);
+        tiles.load::<7>(weights.add(RING_BYTES), LINE);
+        if let Some(before) = before {
+            before.store(tiles);
         }
+    }
+    tiles.zero::<0>();
+    tiles.zero::<1>();
+    tiles.zero::<2>();
+    tiles.zero::<3>();
+    tiles.dot_i8::<0, 4, 6>();
+    tiles.dot_i8::<1, 4, 7>();
+    if block.second.is_some() {
+        tiles.dot_i8::<2, 5, 6>();
+        tiles.dot_i8::<3, 5, 7>();
     }
 }
