@@ -58,6 +58,11 @@ impl Unlocked {
     }
 }
 
+/// A bound on preemptions. One more takes about ten times as long, so it waits for `MOE_DEEP`.
+fn quick_or_deep(preemptions: usize) -> usize {
+    preemptions + usize::from(std::env::var_os("MOE_DEEP").is_some())
+}
+
 /// Runs `caller` beside some workers, and then stops them.
 fn model(workers: usize, nodes: usize, preemptions: usize, caller: fn(&Arc<Protocol>)) {
     let mut builder = loom::model::Builder::new();
@@ -94,7 +99,7 @@ fn broadcast_with_frame(protocol: &Protocol, workers: usize) {
 
 #[test]
 fn a_worker_runs_at_most_once_and_only_within_a_broadcast() {
-    model(1, 1, 4, |protocol| {
+    model(1, 1, quick_or_deep(3), |protocol| {
         (0..2).for_each(|_| broadcast_with_frame(protocol, 2))
     });
     for nodes in [1, 2] {
@@ -124,8 +129,11 @@ fn no_wake_up_is_lost() {
     model(1, 1, 4, |protocol| {
         (0..2).for_each(|_| broadcast_that_waits(protocol, 2))
     });
-    // The first worker has to wake the second.
-    model(2, 1, 2, |protocol| broadcast_that_waits(protocol, 3));
+    // The first worker has to wake the second. Yielding lets both fall asleep without a preemption.
+    model(2, 1, 1, |protocol| {
+        (0..4).for_each(|_| thread::yield_now());
+        broadcast_that_waits(protocol, 3)
+    });
 }
 
 fn take<T>(slot: &std::sync::Mutex<Option<T>>) -> T {
@@ -134,7 +142,7 @@ fn take<T>(slot: &std::sync::Mutex<Option<T>>) -> T {
 
 #[test]
 fn two_callers_take_turns() {
-    model(1, 1, 2, |protocol| {
+    model(1, 1, quick_or_deep(1), |protocol| {
         let shared = Arc::new(Unlocked::new());
         let call = {
             let protocol = protocol.clone();

@@ -46,6 +46,7 @@ impl Test {
             eprintln!("SKIPPED the slow checks; --all runs them");
             return Ok(());
         }
+        run(cargo("test --locked --workspace --test pool_model").env("MOE_DEEP", "1"))?;
         other_features()?;
         self.release_build()?;
         install_wheel(&python)?;
