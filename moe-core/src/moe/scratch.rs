@@ -59,23 +59,28 @@ impl Scratch {
             + least_band;
         let chunk = tokens.min((layout.scratch_budget / token_bytes).clamp(1, MOST_CHUNK_TOKENS));
 
-        // What is left of the budget widens the band, and then holds shared strips.
-        let spare = layout.scratch_budget.saturating_sub(chunk * token_bytes) / LINE * LINE;
-        let widening = spare.min(chunk * (in_band(hidden_strips) - least_band));
-        let all_products = (2 * layout.activation_bytes).max(hidden_strips * output_strip_bytes);
-        let shared_strips = (chunk * all_products * MOST_PIECES).min(MOST_SHARED_STRIP_BYTES);
-        Self {
+        let mut scratch = Self {
             chunk,
             pending: chunk.next_multiple_of(LINE),
             estimates: (chunk * estimate_bytes).next_multiple_of(LINE),
             tables: TableLengths::new(layout, chunk),
             wanted: (chunk * size_of::<u16>()).next_multiple_of(LINE),
             activations: chunk * layout.activation_bytes,
-            shared_strips: shared_strips.min(spare - widening),
-            inputs_or_outputs: chunk * least_band + widening,
+            shared_strips: 0,
+            inputs_or_outputs: chunk * least_band,
             worker: WorkerSizes::new(layout, chunk, workers),
             workers,
-        }
+        };
+
+        // What is left of the budget widens the band, and then holds shared strips. It counts the
+        // padding too, or a shorter batch could need more than a longer one.
+        let spare = layout.scratch_budget.saturating_sub(scratch.size().shared) / LINE * LINE;
+        let widening = spare.min(chunk * (in_band(hidden_strips) - least_band));
+        let all_products = (2 * layout.activation_bytes).max(hidden_strips * output_strip_bytes);
+        let shared_strips = (chunk * all_products * MOST_PIECES).min(MOST_SHARED_STRIP_BYTES);
+        scratch.inputs_or_outputs += widening;
+        scratch.shared_strips = shared_strips.min(spare - widening);
+        scratch
     }
 
     pub fn size(&self) -> ScratchSize {
