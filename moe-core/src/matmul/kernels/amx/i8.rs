@@ -1,12 +1,14 @@
 //! The kernel on int8 tiles, for formats whose groups are whole steps and have no minimum.
 //!
 //! A tile is two steps deep, or one where the weights have a scale for each step. Activations have a
-//! scale for each tile, so each is a product of its own. A *round* is two such products. Vectors
-//! scale the sums of one round while the tile unit works on the next.
+//! scale for each tile, so each is a product of its own. A *round* is two such products where they
+//! share the weights' scales, and otherwise one. Vectors scale the sums of a round while the tile
+//! unit works on the first product of the next.
 
 use super::configure;
 use super::feed::{Decoder, TokenFeed, WeightFeed};
 use super::order::{Block, Order, SLAB_BYTES};
+use super::totals::{BAND_BYTES, Round, SUM_PITCH, SUMS_BYTES, Totals};
 use crate::format::{ByteFormat, Cursor, Layout, STEP, STRIP};
 use crate::matmul::call::{Call, SCRATCH_BYTES};
 use crate::matmul::encoding::{Encoding, Head};
@@ -14,25 +16,19 @@ use crate::matmul::table::has_long_groups;
 use crate::matmul::tile_order::TileOrder;
 use crate::simd::math::power_of_two;
 use crate::simd::x86::{Amx, amx::AmxGuard};
-use crate::simd::{LANES, LINE, Method, Simd, unroll_8};
+use crate::simd::{LINE, Method, Simd, unroll_8};
 use std::marker::PhantomData;
-
-type Vector = <Amx as Simd>::V;
 
 /// A decoded step of a panel has a line for each quad. Two in a row are a whole tile.
 const STEP_BYTES: usize = 8 * LINE;
 const DEPTH: usize = SLAB_BYTES / (2 * STEP_BYTES);
-/// Sums and totals have a line for each panel of each token, and room for 16 tokens in each band.
-const SUM_PITCH: usize = 2 * LINE;
-const BAND_BYTES: usize = LANES * SUM_PITCH;
-const SUMS_BYTES: usize = 2 * BAND_BYTES;
 
-// The scratch holds a ring for each panel, the scales of each slot, the integer sums of two rounds,
-// and the totals of a block.
+// The scratch holds a ring for each panel, the scales of each slot, the integer sums of a round, and
+// the totals of a block. A second round's sums would push the first's out of the first-level cache.
 const RING_BYTES: usize = 2 * DEPTH * STEP_BYTES;
 const SCALES_AT: usize = 2 * RING_BYTES;
 const SUMS_AT: usize = SCALES_AT + 2 * DEPTH * 2 * LINE;
-const TOTALS_AT: usize = SUMS_AT + 4 * SUMS_BYTES;
+const TOTALS_AT: usize = SUMS_AT + 2 * SUMS_BYTES;
 const _: () = assert!(TOTALS_AT + SUMS_BYTES <= SCRATCH_BYTES);
 
 struct ToBytes<F> {
@@ -61,81 +57,6 @@ impl<F: ByteFormat> Decoder for ToBytes<F> {
                     self.scratch.add(SCALES_AT + (2 * slot + panel) * LINE),
                     scales,
                 );
-            }
-        }
-    }
-}
-
-/// One band's share of a round whose integer sums have yet to be scaled.
-#[derive(Clone, Copy)]
-struct Unscaled {
-    /// 0 if the block lacks the band.
-    tokens: usize,
-    /// Those of the first product. The second's are [`SUMS_BYTES`] further on.
-    sums: *const u8,
-    /// For each product, an f32 for each token.
-    token_scales: [*const u8; 2],
-    totals: *mut u8,
-    /// The band's first token, in the slab's strip. Totals come from there and go back, so that
-    /// their bits do not depend on the depth of slabs.
-    out: *mut u8,
-    out_pitch: usize,
-    /// Tokens at the band's start that are the band's before, which alone writes them.
-    overlap: usize,
-    starts_strip: bool,
-    starts_slab: bool,
-    ends_slab: bool,
-}
-
-impl Unscaled {
-    /// Adds the sums to the totals. `weight_scales` are for each product and panel.
-    ///
-    /// # Safety
-    /// Every pointer must have the band's tokens.
-    #[inline(always)]
-    unsafe fn scale(&self, s: Amx, weight_scales: &[[Vector; 2]; 2]) {
-        // SAFETY: the caller vouches for all of these.
-        unsafe {
-            if self.starts_slab {
-                for token in 0..self.tokens {
-                    for panel in 0..2 {
-                        let total = self.totals.add(token * SUM_PITCH + panel * LINE);
-                        let out = self.out.add(token * self.out_pitch + panel * LINE);
-                        s.write(
-                            total,
-                            if self.starts_strip {
-                                s.zero()
-                            } else {
-                                s.read(out)
-                            },
-                        );
-                    }
-                }
-            }
-            for token in 0..self.tokens {
-                for panel in 0..2 {
-                    let at = token * SUM_PITCH + panel * LINE;
-                    let mut total = s.read(self.totals.add(at));
-                    for product in 0..2 {
-                        let scale =
-                            s.read_splat(self.token_scales[product].add(token * size_of::<f32>()));
-                        let sum =
-                            s.float_from_i32(s.read(self.sums.add(product * SUMS_BYTES + at)));
-                        total = s.mul_add(s.mul(sum, scale), weight_scales[product][panel], total);
-                    }
-                    s.write(self.totals.add(at), total);
-                }
-            }
-            if self.ends_slab {
-                for token in self.overlap..self.tokens {
-                    for panel in 0..2 {
-                        let total = self.totals.add(token * SUM_PITCH + panel * LINE);
-                        s.write(
-                            self.out.add(token * self.out_pitch + panel * LINE),
-                            s.read(total),
-                        );
-                    }
-                }
             }
         }
     }
@@ -187,99 +108,79 @@ unsafe fn multiply<F: ByteFormat>(s: Amx, call: &mut Call) {
     };
     // SAFETY: the caller vouches for the call.
     let mut weight_feed = unsafe { WeightFeed::<F, _>::start(s, call, order, decoder) };
-    let out_pitch = order.strips * STRIP * size_of::<f32>();
-    let tile_at = |step: usize| step / 2 * tokens.tile_bytes();
-    let no_band = Unscaled {
-        tokens: 0,
-        sums: scratch,
-        token_scales: [scratch.cast_const(); 2],
-        totals: scratch,
-        out,
-        out_pitch,
-        overlap: 0,
-        starts_strip: false,
-        starts_slab: false,
-        ends_slab: false,
+    let totals = Totals {
+        sums: scratch.wrapping_add(SUMS_AT),
+        between: scratch.wrapping_add(TOTALS_AT),
+        out_pitch: order.strips * STRIP * size_of::<f32>(),
+        tokens,
     };
-    let mut waiting = [no_band; 2];
-    let mut waiting_scales = [[s.zero(); 2]; 2];
+    let round_steps = match has_long_groups && shares_scales_in_pairs(call) {
+        true => 2 * product_steps,
+        false => product_steps,
+    };
     let mut unstored = None;
+    let mut unscaled: Option<Round> = None;
     let mut steps_before = 0;
-    let mut rounds = 0;
     for index in 0..order.slabs() {
         let slab = order.slab(index);
         let mut token_feed = TokenFeed::new(order, index, 2);
         for block in 0..order.blocks {
             let block = order.block(block);
-            for first in slab.steps.clone().step_by(2 * product_steps) {
-                let end = slab.steps.end.min(first + 2 * product_steps);
-                let sums = scratch.wrapping_add(SUMS_AT + rounds % 2 * 2 * SUMS_BYTES);
-                // A product that the round lacks has stale sums, and these scales of zero.
-                let mut weight_scales = [[s.zero(); 2]; 2];
-                for product in 0..2 {
-                    let step = first + product * product_steps;
-                    if step < end {
-                        let slot = weight_feed.slot(steps_before + step - slab.steps.start);
-                        // SAFETY: a checked call's bands have these steps. The feed has them in the
-                        // ring by now, and two steps start at an even slot.
-                        unsafe {
-                            for panel in 0..2 {
-                                let scales = scratch.add(SCALES_AT + (2 * slot + panel) * LINE);
-                                weight_scales[product][panel] = s.read(scales);
-                            }
-                            let offset = tile_at(step) + step % 2 * STEP;
-                            let weights = scratch.add(slot * STEP_BYTES);
-                            multiply_block(tiles, block, offset, weights, unstored);
-                        }
-                        unstored = Some(Unstored {
-                            sums: sums.wrapping_add(product * SUMS_BYTES),
-                            has_second_band: block.second.is_some(),
-                        });
-                        weight_feed.keep_up(s, product_steps);
-                        token_feed.keep_up(s, product_steps);
+            for first in slab.steps.clone().step_by(round_steps) {
+                let end = slab.steps.end.min(first + round_steps);
+                let first_slot = weight_feed.slot(steps_before + first - slab.steps.start);
+                let scales = scratch.wrapping_add(SCALES_AT + 2 * first_slot * LINE);
+                let round = Round {
+                    block,
+                    tile: first / 2,
+                    has_two_products: end - first > product_steps,
+                    // SAFETY: the feed has this step in the ring by now.
+                    weight_scales: unsafe { [s.read(scales), s.read(scales.add(LINE))] },
+                    out: out.wrapping_add(slab.strip * SUM_PITCH),
+                    starts_strip: first == order.steps.start,
+                    starts_slab: first == slab.steps.start,
+                    ends_slab: end == slab.steps.end,
+                };
+                for (product, step) in (first..end).step_by(product_steps).enumerate() {
+                    let slot = weight_feed.slot(steps_before + step - slab.steps.start);
+                    let offset = step / 2 * tokens.tile_bytes() + step % 2 * STEP;
+                    // SAFETY: a checked call's bands have these steps. The feed has them in the ring
+                    // by now, and two steps start at an even slot.
+                    unsafe {
+                        let weights = scratch.add(slot * STEP_BYTES);
+                        multiply_block(tiles, block, offset, weights, unstored);
                     }
-                    // SAFETY: a round is made as below. Its sums have been stored by now, and the next
-                    // round has others.
-                    unsafe { waiting[product].scale(s, &waiting_scales) };
+                    unstored = Some(Unstored {
+                        sums: totals.sums.wrapping_add(product * SUMS_BYTES),
+                        has_second_band: block.second.is_some(),
+                    });
+                    weight_feed.keep_up(s, product_steps);
+                    token_feed.keep_up(s, product_steps);
+                    if let Some(before) = unscaled.take() {
+                        // SAFETY: it is a round of this call, whose last sums have just been stored.
+                        unsafe { totals.add(s, &before) };
+                    }
                 }
-
-                waiting_scales = weight_scales;
-                for (place, band) in [Some(block.first), block.second].into_iter().enumerate() {
-                    let Some(band) = band else {
-                        waiting[place] = no_band;
-                        continue;
-                    };
-                    let scales = band.tiles.wrapping_add(tokens.rows * LINE);
-                    waiting[place] = Unscaled {
-                        tokens: tokens.rows,
-                        sums: sums.wrapping_add(place * BAND_BYTES),
-                        token_scales: [
-                            scales.wrapping_add(tile_at(first)),
-                            scales.wrapping_add(tile_at(end - 1)),
-                        ],
-                        totals: scratch.wrapping_add(TOTALS_AT + place * BAND_BYTES),
-                        out: out
-                            .wrapping_add(band.first_token * out_pitch + slab.strip * SUM_PITCH),
-                        out_pitch,
-                        overlap: block.first.first_token + place * tokens.rows - band.first_token,
-                        starts_strip: first == order.steps.start,
-                        starts_slab: first == slab.steps.start,
-                        ends_slab: end == slab.steps.end,
-                    };
-                }
-                rounds += 1;
+                unscaled = Some(round);
             }
         }
         steps_before += slab.steps.len();
     }
-    if let Some(last) = unstored {
-        // SAFETY: its sums lie in the scratch.
-        unsafe { last.store(tiles) };
+    if let (Some(product), Some(round)) = (unstored, unscaled) {
+        // SAFETY: the sums lie in the scratch, and the round is one of this call.
+        unsafe {
+            product.store(tiles);
+            totals.add(s, &round);
+        }
     }
-    for band in &waiting {
-        // SAFETY: a round is made as above.
-        unsafe { band.scale(s, &waiting_scales) };
-    }
+}
+
+/// Whether a call's whole tiles, taken two at a time, never straddle blocks of the weights.
+#[inline(always)]
+fn shares_scales_in_pairs(call: &Call) -> bool {
+    let is_aligned = |steps: usize| steps.is_multiple_of(4);
+    call.layout.blocks() == 1
+        || is_aligned(call.layout.block_steps) && is_aligned(call.steps().start)
 }
 
 /// Where the sums that are in the tiles belong.

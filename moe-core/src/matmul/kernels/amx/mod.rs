@@ -8,6 +8,7 @@ pub(in crate::matmul) mod bf16;
 mod feed;
 pub(in crate::matmul) mod i8;
 mod order;
+mod totals;
 
 use crate::format::STEP;
 use crate::matmul::encoding::Encoding;
