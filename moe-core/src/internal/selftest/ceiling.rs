@@ -3,7 +3,8 @@
 use crate::base::Result;
 use crate::moe::Experts;
 use crate::simd::{
-    Isa, LINE, Method, Routine, Simd, Target, TargetVisitor, dispatch, visit_targets,
+    Isa, LINE, Method, Routine, Simd, Target, TargetVisitor, dispatch, prefetch_bytes,
+    visit_targets,
 };
 use crate::sys::Threads;
 use std::hint::black_box;
@@ -45,12 +46,14 @@ impl<const STREAMS: usize> Routine for Read<'_, STREAMS> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let (lines, mut sum) = (self.0.as_chunks::<LINE>().0, s.zero());
+        // No kernel may outrun the ceiling by prefetching further.
+        let ahead = prefetch_bytes().max(1024);
         // An odd length keeps the streams in different cache sets.
         let length = ((lines.len() / STREAMS).max(1) - 1) | 1;
         for index in 0..length.min(lines.len() / STREAMS) {
             for stream in 0..STREAMS {
                 let line = &lines[stream * length + index];
-                s.prefetch(line.as_ptr().wrapping_add(1024));
+                s.prefetch(line.as_ptr().wrapping_add(ahead));
                 sum = s.xor(sum, s.load_bytes(line));
             }
         }

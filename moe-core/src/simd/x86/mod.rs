@@ -5,6 +5,7 @@ mod avx2;
 mod avx512;
 
 use super::{Isa, Portable, Routine, Simd, Target, TargetVisitor, run};
+use std::arch::x86_64::__cpuid;
 use std::sync::{LazyLock, OnceLock};
 
 pub type Avx2 = avx2::Ymm<false>;
@@ -72,12 +73,20 @@ pub fn check(target: Target) -> Result<(), &'static str> {
 }
 
 /// How many bytes a streaming kernel prefetches ahead in each panel. It follows from the memory, not
-/// from the vectors: Zen 4 was fastest with 512, and a Skylake Xeon with four times that.
+/// from the vectors. The figures were the fastest on a Skylake Xeon, on Zen 5 and on Zen 4.
 pub fn prefetch_bytes() -> usize {
     const INTEL: u32 = u32::from_le_bytes(*b"Genu");
-    static BYTES: LazyLock<usize> = LazyLock::new(|| match std::arch::x86_64::__cpuid(0).ebx {
-        INTEL => 2048,
-        _ => 512,
+    const ZEN_5_FAMILY: u32 = 0x1a;
+    static BYTES: LazyLock<usize> = LazyLock::new(|| {
+        let vendor = __cpuid(0).ebx;
+        let signature = __cpuid(1).eax;
+        // It is the sum of a base and an extension.
+        let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+        match (vendor, family) {
+            (INTEL, _) => 2048,
+            (_, ZEN_5_FAMILY..) => 4096,
+            _ => 512,
+        }
     });
     *BYTES
 }
