@@ -157,7 +157,7 @@ const YMM_I16: KernelTuning = KernelTuning {
         // These decode in registers, with half the instructions that f32 needs for that.
         Switch {
             matrices: Matrices::WithShortI16Decoder,
-            ..beats(Method::F32Prescaled, 3)
+            ..beats(Method::F32Prescaled, 2)
         },
     ],
 };

@@ -24,7 +24,7 @@ const SLAB_BYTES: usize = I16_RUN / 2 * LINE;
 const _: () = assert!(SLAB_BYTES <= SCRATCH_BYTES);
 
 /// The token counts that may decode in registers. Their sums leave room for the decoder.
-const DIRECT_TOKENS: Range<usize> = 3..6;
+const DIRECT_TOKENS: Range<usize> = 2..6;
 
 /// Whether a format's codes are integer bytes, which take just a shuffle and a multiplication for
 /// each pair.

@@ -68,6 +68,8 @@ impl Prefetcher {
     #[inline(always)]
     pub fn jump_if_due(&mut self) {
         if self.at >= self.end {
+            // Conditional moves would cost every step nine instructions.
+            std::hint::cold_path();
             self.at = self.then.wrapping_add(self.at - self.end);
             self.end = usize::MAX;
         }
