@@ -4,7 +4,6 @@
 use super::tests::with_schedule;
 use super::*;
 use crate::format::{Layout, STEP, STRIP};
-use crate::internal::selftest::Rng;
 use crate::matmul::{DEFAULT_SCRATCH_BUDGET, Encoding, strip_cost};
 use crate::moe::layout::WeightSize;
 
@@ -92,91 +91,97 @@ fn totals(schedule: &Schedule, stage: &Stage, threads: usize) -> Totals {
     totals
 }
 
-/// Calls `check` with a description, the threads and the totals of each phase that multiplies.
-fn each_phase(
-    tokens: usize,
-    thread_counts: &[usize],
-    mut check: impl FnMut(&dyn Fn() -> String, usize, Totals),
-) {
-    for (name, shape) in SHAPES {
-        let [experts, top_k, ..] = shape;
-        let (ids, weights) = Rng(tokens as u64).routing(tokens, experts, top_k);
-        let batch = Batch::new::<half::bf16>(&[], &ids, &weights);
-        // Only long jobs differ on tiles.
-        for has_tiles in [false, true]
-            .into_iter()
-            .take(if tokens < 256 { 1 } else { 2 })
-        {
-            for format in FORMATS {
-                let layout = layout(shape, format, has_tiles);
-                for &threads in thread_counts {
-                    let scratch = Scratch::new(&layout, tokens, threads);
-                    let chunk = even_runs(tokens, scratch.chunk).next().unwrap();
-                    with_schedule(
-                        &layout,
-                        &batch,
-                        &vec![1; chunk.len()],
-                        &scratch,
-                        |schedule, tables| {
-                            for product in [Product::Up]
-                                .into_iter()
-                                .chain(schedule.bands().map(Product::Down))
-                            {
-                                let stage = Stage::new(schedule, product.clone(), tables);
-                                let case = || {
-                                    format!(
-                                        "{name}, {} bits, tiles: {has_tiles}, {tokens} tokens, {threads} threads, {product:?}",
-                                        format[0]
-                                    )
-                                };
-                                check(&case, threads, totals(schedule, &stage, threads));
-                            }
-                        },
-                    );
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::internal::selftest::Rng;
+
+    /// Calls `check` with a description, the threads and the totals of each phase that multiplies.
+    fn each_phase(
+        tokens: usize,
+        thread_counts: &[usize],
+        mut check: impl FnMut(&dyn Fn() -> String, usize, Totals),
+    ) {
+        for (name, shape) in SHAPES {
+            let [experts, top_k, ..] = shape;
+            let (ids, weights) = Rng(tokens as u64).routing(tokens, experts, top_k);
+            let batch = Batch::new::<half::bf16>(&[], &ids, &weights);
+            // Only long jobs differ on tiles.
+            for has_tiles in [false, true]
+                .into_iter()
+                .take(if tokens < 256 { 1 } else { 2 })
+            {
+                for format in FORMATS {
+                    let layout = layout(shape, format, has_tiles);
+                    for &threads in thread_counts {
+                        let scratch = Scratch::new(&layout, tokens, threads);
+                        let chunk = even_runs(tokens, scratch.chunk).next().unwrap();
+                        with_schedule(
+                            &layout,
+                            &batch,
+                            &vec![1; chunk.len()],
+                            &scratch,
+                            |schedule, tables| {
+                                for product in [Product::Up]
+                                    .into_iter()
+                                    .chain(schedule.bands().map(Product::Down))
+                                {
+                                    let stage = Stage::new(schedule, product.clone(), tables);
+                                    let case = || {
+                                        format!(
+                                            "{name}, {} bits, tiles: {has_tiles}, {tokens} tokens, {threads} threads, {product:?}",
+                                            format[0]
+                                        )
+                                    };
+                                    check(&case, threads, totals(schedule, &stage, threads));
+                                }
+                            },
+                        );
+                    }
                 }
             }
         }
     }
-}
 
-#[test]
-fn threads_are_nine_tenths_busy_wherever_each_has_256_kib_of_weights() {
-    let every_count = Vec::from_iter(1..=128);
-    // Long batches have so many units that no count is special.
-    let some_counts = [2, 7, 14, 32, 48, 56, 72, 96, 113, 127, 128];
-    let mut failures = Vec::new();
-    for tokens in [
-        1, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096,
-    ] {
-        let counts = if tokens <= 512 {
-            &every_count[..]
-        } else {
-            &some_counts
-        };
-        each_phase(tokens, counts, |case, threads, totals| {
-            if totals.weight_bytes >= threads * (256 << 10) && totals.balance < 0.9 {
-                failures.push(format!("{}: {:.3}", case(), totals.balance));
+    #[test]
+    fn threads_are_nine_tenths_busy_wherever_each_has_256_kib_of_weights() {
+        let every_count = Vec::from_iter(1..=128);
+        // Long batches have so many units that no count is special.
+        let some_counts = [2, 7, 14, 32, 48, 56, 72, 96, 113, 127, 128];
+        let mut failures = Vec::new();
+        for tokens in [
+            1, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096,
+        ] {
+            let counts = if tokens <= 512 {
+                &every_count[..]
+            } else {
+                &some_counts
+            };
+            each_phase(tokens, counts, |case, threads, totals| {
+                if totals.weight_bytes >= threads * (256 << 10) && totals.balance < 0.9 {
+                    failures.push(format!("{}: {:.3}", case(), totals.balance));
+                }
+            });
+        }
+        assert!(failures.is_empty(), "{}", failures.join("\n"));
+    }
+
+    #[test]
+    fn tasks_of_512_tokens_read_fewer_bytes_of_activations_than_of_weights() {
+        let mut failures = Vec::new();
+        each_phase(512, &Vec::from_iter(1..=128), |case, _, totals| {
+            if totals.activations_read >= totals.weights_read {
+                let ratio = totals.activations_read as f64 / totals.weights_read as f64;
+                failures.push(format!("{}: {ratio:.2}", case()));
             }
         });
+        assert!(failures.is_empty(), "{}", failures.join("\n"));
     }
-    assert!(failures.is_empty(), "{}", failures.join("\n"));
-}
 
-#[test]
-fn tasks_of_512_tokens_read_fewer_bytes_of_activations_than_of_weights() {
-    let mut failures = Vec::new();
-    each_phase(512, &Vec::from_iter(1..=128), |case, _, totals| {
-        if totals.activations_read >= totals.weights_read {
-            let ratio = totals.activations_read as f64 / totals.weights_read as f64;
-            failures.push(format!("{}: {ratio:.2}", case()));
-        }
-    });
-    assert!(failures.is_empty(), "{}", failures.join("\n"));
-}
-
-#[test]
-fn one_token_gives_64_threads_work_in_both_products() {
-    each_phase(1, &[64], |case, _, totals| {
-        assert!(totals.balance > 0.6, "{}", case())
-    });
+    #[test]
+    fn one_token_gives_64_threads_work_in_both_products() {
+        each_phase(1, &[64], |case, _, totals| {
+            assert!(totals.balance > 0.6, "{}", case())
+        });
+    }
 }
