@@ -356,6 +356,7 @@ impl Writer<'_> {
     fn bf16<S: Simd>(&mut self, s: S, keep_residuals: bool) {
         let (nearest, residuals) = self.body.as_chunks_mut().0.split_at_mut(self.values.len());
         let mut any_residual = s.zero();
+        let mut drift = s.zero();
         for (index, vector) in self.values.iter().enumerate() {
             let value = s.load(vector);
             let rounded = s.shr(s.round_bf16(value), 16);
@@ -363,7 +364,9 @@ impl Writer<'_> {
             let residual = s.sub(value, s.shl(rounded, 16));
             residuals[index] = s.narrow_u16(s.shr(residual, 16));
             any_residual = s.or(any_residual, s.abs(residual));
+            drift = s.add(drift, residual);
         }
+        self.head.drift = s.total(drift).abs();
         let is_rounded = s.greater_i32(any_residual, s.zero()) != 0;
         self.head.is_rounded = is_rounded.into();
         self.head.has_residuals = (is_rounded && keep_residuals).into();

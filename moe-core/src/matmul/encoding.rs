@@ -68,7 +68,7 @@ pub(super) struct Head {
     /// The L2 norm of the values of [`Encoding::I16`], and the size of their sum.
     pub i16_norm: f32,
     pub i16_sum: f32,
-    /// The size of the sum of the integers' rounding errors. It is large if they lean one way.
+    /// The size of the sum of the values' rounding errors. It is large if they lean one way.
     pub drift: f32,
     /// The share by which rounding to single bytes has changed the sum of the magnitudes. Unlike
     /// the rest of the error, it does not average out over weights of matching signs.

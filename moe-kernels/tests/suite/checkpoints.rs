@@ -91,7 +91,11 @@ fn formats_mix_within_a_layer() {
 #[test]
 fn a_subset_loads_without_the_rest_and_the_shares_add_up() {
     let generated = Generated::new("deepseek_v3", variant("bf16"), [16, 4, 64, 32]);
-    let whole = output(&load(&saved(&generated)).unwrap());
+    // Where kernels round, a token may take a second pass in a share but not in the whole.
+    let exact = Options::new().isa(Isa::Portable);
+    let folder = saved(&generated);
+    let model = Model::open(folder.path()).unwrap();
+    let whole = output(&model.layer(1).options(exact.clone()).load().unwrap());
     let mut sum = vec![0.0; 640];
     for rank in 0..4 {
         let map = Vec::from_iter((0..16).map(|expert| (expert / 4 == rank).then_some(expert)));
@@ -108,6 +112,7 @@ fn a_subset_loads_without_the_rest_and_the_shares_add_up() {
             model.layer(1).without_shared()
         }
         .expert_map(&map)
+        .options(exact.clone())
         .load()
         .unwrap();
         sum.iter_mut()

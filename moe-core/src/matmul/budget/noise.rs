@@ -117,9 +117,13 @@ impl MeasureNoise<'_> {
         };
         // A bias is the same in every weight, so it meets the sum of the values, in every row alike.
         let of_bias = head.i16_sum * self.table.i16_bias / OF_I16_WEIGHTS;
+        let drift = match self.restores_residuals(&head) {
+            true => 0.0,
+            false => head.drift,
+        };
         Noise {
             per_row_norm: rounding
-                + head.drift * self.profile.lean
+                + drift * self.profile.lean
                 + head.peak * UNDERFLOW
                 + LEAST_NOISE,
             per_i16_error: head.i16_norm + of_bias * self.profile.weight_of_shared_errors,
@@ -129,16 +133,20 @@ impl MeasureNoise<'_> {
         }
     }
 
+    /// The kernel multiplies by the residuals only where it has to round the weights.
+    #[inline(always)]
+    fn restores_residuals(&self, head: &Head) -> bool {
+        head.has_residuals != 0 && !self.table.is_plain_bf16
+    }
+
     /// In bf16 an error follows its own value, so each column counts apart.
     #[inline(always)]
     fn of_bf16<S: Simd>(&self, s: S, head: &Head, record: &[u8]) -> f32 {
         let columns = self.profile.columns.as_chunks().0;
         let (nearest, rest) = record[LINE..].as_chunks().0.split_at(columns.len());
         let unit = 1.0 / head.peak.max(f32::MIN_POSITIVE);
-        // The kernel multiplies by the residuals only where it has to round the weights.
-        let restores_residuals = head.has_residuals != 0 && !self.table.is_plain_bf16;
         let mut of_activations = 0.0;
-        if head.is_rounded != 0 && !restores_residuals {
+        if head.is_rounded != 0 && !self.restores_residuals(head) {
             of_activations = weighted_bf16_norm(s, &rest[..columns.len()], unit, columns);
         }
         let mut of_weights = 0.0;
