@@ -76,6 +76,13 @@ pub(super) struct Head {
 }
 
 impl Head {
+    /// Whether a kernel multiplies by the residuals. Plain bf16 weights are exact, which leaves the
+    /// budget room to do without them.
+    #[inline(always)]
+    pub fn restores_residuals(&self, is_plain_bf16: bool) -> bool {
+        self.has_residuals != 0 && !is_plain_bf16
+    }
+
     #[inline(always)]
     pub fn of(record: &[u8]) -> Self {
         bytemuck::pod_read_unaligned(&record[..size_of::<Self>()])

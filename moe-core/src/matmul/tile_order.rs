@@ -71,13 +71,11 @@ pub(super) struct TileOrder {
 }
 
 impl TileOrder {
-    /// Plain bf16 weights are exact, which leaves the budget room for activations without residuals.
     #[inline(always)]
     pub fn new(encoding: Encoding, steps: usize, records: &[&[u8]], is_plain_bf16: bool) -> Self {
-        let has_residuals = !is_plain_bf16
-            && records
-                .iter()
-                .any(|record| Head::of(record).has_residuals != 0);
+        let has_residuals = records
+            .iter()
+            .any(|record| Head::of(record).restores_residuals(is_plain_bf16));
         Self::of(encoding, steps, records.len(), has_residuals)
     }
 

@@ -117,7 +117,7 @@ impl MeasureNoise<'_> {
         };
         // A bias is the same in every weight, so it meets the sum of the values, in every row alike.
         let of_bias = head.i16_sum * self.table.i16_bias / OF_I16_WEIGHTS;
-        let drift = match self.restores_residuals(&head) {
+        let drift = match head.restores_residuals(self.table.is_plain_bf16) {
             true => 0.0,
             false => head.drift,
         };
@@ -133,12 +133,6 @@ impl MeasureNoise<'_> {
         }
     }
 
-    /// The kernel multiplies by the residuals only where it has to round the weights.
-    #[inline(always)]
-    fn restores_residuals(&self, head: &Head) -> bool {
-        head.has_residuals != 0 && !self.table.is_plain_bf16
-    }
-
     /// In bf16 an error follows its own value, so each column counts apart.
     #[inline(always)]
     fn of_bf16<S: Simd>(&self, s: S, head: &Head, record: &[u8]) -> f32 {
@@ -146,7 +140,7 @@ impl MeasureNoise<'_> {
         let (nearest, rest) = record[LINE..].as_chunks().0.split_at(columns.len());
         let unit = 1.0 / head.peak.max(f32::MIN_POSITIVE);
         let mut of_activations = 0.0;
-        if head.is_rounded != 0 && !self.restores_residuals(head) {
+        if head.is_rounded != 0 && !head.restores_residuals(self.table.is_plain_bf16) {
             of_activations = weighted_bf16_norm(s, &rest[..columns.len()], unit, columns);
         }
         let mut of_weights = 0.0;
