@@ -130,7 +130,7 @@ fn no_wake_up_is_lost() {
         (0..2).for_each(|_| broadcast_that_waits(protocol, 2))
     });
     // The first worker has to wake the second. Yielding lets both fall asleep without a preemption.
-    model(2, 1, 1, |protocol| {
+    model(2, 1, quick_or_deep(1), |protocol| {
         (0..4).for_each(|_| thread::yield_now());
         broadcast_that_waits(protocol, 3)
     });
