@@ -168,7 +168,10 @@ fn the_budget_holds_on_hard_inputs() {
 #[test]
 fn inputs_that_all_round_one_way_count_in_full_against_gates_that_lean() {
     // Most inputs are 1.00393, which is nearly half of bf16's step away from its nearest value.
-    let twists = [hard::Twist::Aligned(254.3), hard::Twist::Shut(6.0)];
+    let twists = [
+        hard::Twist::Aligned(254.27599),
+        hard::Twist::Shut(5.9755416),
+    ];
     let hard = hard::Hard::new([7, 256, 128], 0, &twists);
     for form in [("bf16", 0), ("k2", 32)] {
         let fixture = hard.in_form(form);

@@ -91,6 +91,27 @@ fn totals(schedule: &Schedule, stage: &Stage, threads: usize) -> Totals {
     totals
 }
 
+/// The totals of each phase that multiplies, in the first chunk of a batch of `tokens`.
+fn phases(
+    layout: &LayerLayout,
+    batch: &Batch,
+    tokens: usize,
+    threads: usize,
+) -> Vec<(Product, Totals)> {
+    let scratch = Scratch::new(layout, tokens, threads);
+    let chunk = even_runs(tokens, scratch.chunk).next().unwrap();
+    let pending = vec![1; chunk.len()];
+    let mut found = Vec::new();
+    with_schedule(layout, batch, &pending, &scratch, |schedule, tables| {
+        let downs = schedule.bands().map(Product::Down);
+        for product in [Product::Up].into_iter().chain(downs) {
+            let stage = Stage::new(schedule, product.clone(), tables);
+            found.push((product, totals(schedule, &stage, threads)));
+        }
+    });
+    found
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -114,29 +135,15 @@ mod tests {
                 for format in FORMATS {
                     let layout = layout(shape, format, has_tiles);
                     for &threads in thread_counts {
-                        let scratch = Scratch::new(&layout, tokens, threads);
-                        let chunk = even_runs(tokens, scratch.chunk).next().unwrap();
-                        with_schedule(
-                            &layout,
-                            &batch,
-                            &vec![1; chunk.len()],
-                            &scratch,
-                            |schedule, tables| {
-                                for product in [Product::Up]
-                                    .into_iter()
-                                    .chain(schedule.bands().map(Product::Down))
-                                {
-                                    let stage = Stage::new(schedule, product.clone(), tables);
-                                    let case = || {
-                                        format!(
-                                            "{name}, {} bits, tiles: {has_tiles}, {tokens} tokens, {threads} threads, {product:?}",
-                                            format[0]
-                                        )
-                                    };
-                                    check(&case, threads, totals(schedule, &stage, threads));
-                                }
-                            },
-                        );
+                        for (product, totals) in phases(&layout, &batch, tokens, threads) {
+                            let case = || {
+                                format!(
+                                    "{name}, {} bits, tiles: {has_tiles}, {tokens} tokens, {threads} threads, {product:?}",
+                                    format[0]
+                                )
+                            };
+                            check(&case, threads, totals);
+                        }
                     }
                 }
             }
