@@ -2,8 +2,8 @@
 //! points.
 //!
 //! A *tile* is the tokens by panels whose sums a kernel keeps in registers. Its shape follows from
-//! the count of registers. The switch points of AVX2 and AVX-512 were measured on Zen 4 with
-//! `moe bench --switches`; AVX-VNNI has those of AVX2. Those of AMX follow from the model in
+//! the count of registers. The switch points of AVX2 and AVX-512 were measured on Zen 4 and 5, and
+//! AVX-VNNI has those of AVX2. Those of AMX follow from the model in
 //! `docs/amx.md`.
 
 use super::Method;
