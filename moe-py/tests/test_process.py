@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 import warnings
 
 import moe_cpu
@@ -114,14 +113,21 @@ for is_imported in False, True:
 
 @pytest.fixture
 def on_alarm():
-    """Has a handler run every millisecond, whenever Python is given the chance."""
+    """Has a handler run a millisecond after its last return, whenever Python is given the chance, until it raises."""
 
     def start(handler):
-        signal.signal(signal.SIGALRM, lambda *_: handler())
-        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+        # A timer that repeats would interrupt the handler with itself whenever that takes over a millisecond.
+        def handle_and_restart(*_):
+            handler()
+            signal.setitimer(signal.ITIMER_REAL, 0.001)
+
+        signal.signal(signal.SIGALRM, handle_and_restart)
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
 
     before = signal.getsignal(signal.SIGALRM)
     yield start
+    # With the handler gone first, nothing can start the timer again.
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
     signal.setitimer(signal.ITIMER_REAL, 0)
     signal.signal(signal.SIGALRM, before)
 
@@ -136,15 +142,14 @@ def test_a_signal_ends_a_long_call_and_its_handler_may_call_a_layer(on_alarm, th
     output, inner = np.zeros_like(x), []
 
     def handler():
-        if output[0, 0] and not inner:
-            inner.append(None)
+        if output[0, 0]:
             inner.append(experts(x[:1], ids[:1], mix[:1]))
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
         on_alarm(handler)
         experts(x, ids, mix, output=output)
-    assert not output[-1].any() and inner[1] == pytest.approx(output[:1], rel=1e-4)
+    assert not output[-1].any() and inner[0] == pytest.approx(output[:1], rel=1e-4)
 
 
 def test_a_wait_for_the_cache_warns_and_a_signal_ends_it(on_alarm, tmp_path):
@@ -154,11 +159,9 @@ def test_a_wait_for_the_cache_warns_and_a_signal_ends_it(on_alarm, tmp_path):
     with open(folder / "experts.lock", "w") as lock, warnings.catch_warnings(record=True) as caught:
         fcntl.flock(lock, fcntl.LOCK_EX)
         warnings.simplefilter("always")
-        raised = threading.Event()
 
         def handler():
-            if caught and not raised.is_set():
-                raised.set()
+            if caught:
                 raise KeyboardInterrupt
 
         with pytest.raises(KeyboardInterrupt):
