@@ -19,7 +19,6 @@
 //! # Ok::<(), moe_awq::Error>(())
 //! ```
 
-mod gptq;
 #[cfg(feature = "selftest")]
 #[doc(hidden)]
 #[allow(missing_docs)]
@@ -56,7 +55,7 @@ impl Backend for Awq {
             view.zeros = Some(zeros);
         }
         // GEMM and GPTQ tensors have the inputs first of themselves.
-        view.transposed |= is_gptq(packing) || packing == Packing::AwqGemm;
+        view.transposed |= view.is_gptq() || packing == Packing::AwqGemm;
         let along = if packing == Packing::AwqGemm {
             GEMM
         } else {
@@ -69,32 +68,20 @@ impl Backend for Awq {
     }
 }
 
-fn is_gptq(packing: Packing) -> bool {
-    matches!(packing, Packing::GptqV1 | Packing::GptqV2)
-}
-
 /// Gives `matrix` its zero points, of `shape`: outputs and groups.
 fn with_zeros<'a>(
     matrix: GroupedMatrix<'a>,
     view: &View<'_, 'a>,
     shape: [usize; 2],
 ) -> Result<GroupedMatrix<'a>> {
-    let packing = view.stated.packing;
-    let zeros = match view.zeros {
-        None if is_gptq(packing) && view.stated.zero_point == Some(false) => {
-            return Ok(matrix.with_zeros(Zeros::Fixed(8)));
-        }
-        None => return Err(view.refuse("zero points", "a tensor of them", "none")),
-        Some(zeros) if !zeros.dtype().is_integer() => {
-            return Err(zeros.unexpected("zero points in integers"));
-        }
-        Some(zeros) => zeros,
-    };
+    if view.is_gptq() {
+        return view.with_gptq_zeros(matrix, 4, shape);
+    }
+    let zeros = view.required_zeros()?;
     let packed = |along| CodeView::new(zeros, 4, along, shape, view.transposed);
-    let zeros = match packing {
+    let zeros = match view.stated.packing {
         Packing::AwqGemm => Zeros::Stored(packed(GEMM)?, 0),
         Packing::AwqGemv => Zeros::Stored(packed(Along::Columns)?, 0),
-        _ if is_gptq(packing) => return gptq::with_zeros(matrix, view, packed(Along::Rows)?),
         // compressed-tensors once left them unpacked and signed.
         _ if zeros.dtype() == Dtype::I8 => {
             Zeros::Stored(CodeView::plain(zeros, shape, view.transposed)?, 8)

@@ -1,7 +1,7 @@
 //! `moe info`.
 
 use anyhow::Result;
-use moe_kernels::internal::{Machine, Selection, Size, Target};
+use moe_kernels::internal::{KernelChoice, Machine, Selection, Size, Target};
 use moe_kernels::selftest::subjects;
 use moe_kernels::{Isa, Precision, Threads};
 use std::io::Write;
@@ -41,7 +41,8 @@ pub fn info(out: &mut impl Write) -> Result<()> {
         let mut shown = Vec::new();
         for precision in [Precision::Accurate, Precision::Fast] {
             for (has_long_groups, remark) in [(false, ""), (true, ", in groups of 64 or more")] {
-                let selection = Selection::new(table, has_long_groups, isa, precision, None)?;
+                let choice = KernelChoice::new(isa, precision)?;
+                let selection = Selection::new(table, has_long_groups, &choice)?;
                 let switches = selection.switches();
                 if shown.contains(&switches) {
                     continue;

@@ -21,7 +21,7 @@ pub fn inspect(out: &mut impl Write, source: &Source) -> Result<()> {
         bail!("{}: no layer has experts", source.model);
     };
     let checked = model.layer(layer).check()?;
-    let bytes = checked.experts().weight_bytes() as u64;
+    let bytes = checked.weight_bytes() as u64;
     writeln!(out, "family         {}", model.family())?;
     writeln!(
         out,
@@ -35,6 +35,10 @@ pub fn inspect(out: &mut impl Write, source: &Source) -> Result<()> {
         layers.len(),
         model.layer_count()
     )?;
+    let later: Vec<_> = model.mtp_layers().iter().map(usize::to_string).collect();
+    if !later.is_empty() {
+        writeln!(out, "MTP layers     {}", later.join(", "))?;
+    }
     writeln!(
         out,
         "experts        {}, of which a token uses {}",
@@ -42,6 +46,9 @@ pub fn inspect(out: &mut impl Write, source: &Source) -> Result<()> {
         model.top_k()
     )?;
     writeln!(out, "hidden size    {}", model.hidden_size())?;
+    if let Some(latent) = model.latent_size() {
+        writeln!(out, "latent size    {latent}")?;
+    }
     writeln!(out, "expert width   {}", model.expert_width())?;
     writeln!(out, "shared width   {}", model.shared_width())?;
     writeln!(out, "activation     {:?}", model.activation())?;

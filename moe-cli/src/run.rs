@@ -13,16 +13,17 @@ use std::time::Instant;
 pub struct Run {
     #[command(flatten)]
     source: hub::Source,
-    /// The layer, counted from 0
+    /// The layer, counted from 0. Multi-token-prediction layers follow the last
     #[arg(long, value_name = "L")]
     layer: usize,
-    /// A safetensors file with `hidden_states` [T,H], and `input_ids` [T] for a hash layer
+    /// A safetensors file with `hidden_states` [T,H], and `input_ids` [T] for DeepSeek-V4's hash layers
+    /// and images
     #[arg(long, value_name = "IN")]
     input: PathBuf,
     /// The safetensors file to write, with `output` as F32 [T,H]
     #[arg(long, value_name = "OUT")]
     output: PathBuf,
-    /// Quantize float or FP8 experts as they load: int8 or int4
+    /// Quantize float, FP8 or FP4 experts as they load: int8 or int4
     #[arg(long, value_name = "FORMAT")]
     quantize: Option<Quantize>,
     /// Keep packed weights in this folder
@@ -72,15 +73,22 @@ impl Run {
             Err(error) => return Err(error.into()),
         };
         let layer = load(checked)?;
-        let ids = if layer.needs_input_ids() && !hidden.is_empty() {
-            input.tensor("input_ids")?.to_i64().with_context(in_input)?
-        } else {
-            Vec::new()
+        let has_ids = layer.reads_input_ids() && input.shape("input_ids").is_some();
+        let ids = match hidden.is_empty() {
+            true => Some(Vec::new()),
+            false if has_ids || layer.needs_input_ids() => {
+                Some(input.tensor("input_ids")?.to_i64().with_context(in_input)?)
+            }
+            false => None,
         };
         let mut output = Vec::new();
         reserve(&mut output, hidden.len(), self.output.display())?;
         output.resize(hidden.len(), 0f32);
-        layer.forward_with_ids(&mut Workspace::new(), &hidden, &ids, &mut output)?;
+        let workspace = &mut Workspace::new();
+        match ids {
+            Some(ids) => layer.forward_with_ids(workspace, &hidden, &ids, &mut output)?,
+            None => layer.forward(workspace, &hidden, &mut output)?,
+        }
         // Saving makes a copy of the output, which takes the room of these.
         drop(hidden);
         save(&self.output, &output, width)
@@ -119,7 +127,7 @@ pub fn load(checked: CheckedLayer) -> Result<Layer> {
         .for_each(|note| eprintln!("{note}"));
     eprintln!(
         "loaded {} of {formats} for {} in {seconds:.2} s ({speed:.2} GB/s)",
-        Size(experts.weight_bytes() as u64),
+        Size(layer.weight_bytes() as u64),
         experts.isa()
     );
     if let Some(error) = experts.weight_error() {

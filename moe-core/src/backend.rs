@@ -14,6 +14,10 @@
 //! a format faster, and [`TableBuilder`] adds the kernels that use them. If checkpoints have a new
 //! `quant_method` or tensor suffix, `Backend::conventions` gives the [`Conventions`] for them.
 //!
+//! A grouped format whose scales have one type can read them with its own [`Scales`]. A factor of
+//! the whole matrix is no part of a block: [`Source::times`] states it, and core applies it to the
+//! products.
+//!
 //! This format has blocks of 32 weights, each a byte that counts sixteenths:
 //!
 //! ```
@@ -68,13 +72,13 @@
 //! ```
 
 pub use crate::format::{
-    Block, BlockFormat, ByteFormat, Code, ColumnOrder, Format, Group, Grouped, GroupedMatrix,
-    IndexMap, IntegerCode, Layout, MatrixPart, Quantizer, STEP, STRIP, Step, Storage, StoredMatrix,
-    View, WHOLE_BLOCK, Zeros, bare_nibbles, nibbles,
+    AnyScales, Block, BlockFormat, ByteFormat, Code, ColumnOrder, E2m1, Format, Group, Grouped,
+    GroupedMatrix, IndexMap, IntegerCode, Layout, MatrixPart, PowersOfTwo, Quantizer, STEP, STRIP,
+    Scales, Step, Storage, StoredMatrix, View, WHOLE_BLOCK, Zeros, bare_nibbles, nibbles,
 };
 pub use crate::matmul::{GroupedTables, KernelTable, QuantizeInto, Source, TableBuilder};
 pub use crate::simd::{LANES, LINE, Simd, ZERO_BYTE};
 pub use crate::tensor::{
-    Along, CodeView, CodeWriter, Conventions, QuantConfig, QuantMethod, Role, Schemes, Settings,
-    Window, WindowMut,
+    Along, CodeView, CodeWriter, Conventions, ModuleRules, QuantConfig, QuantMethod, Role, Schemes,
+    Settings, Window, WindowMut,
 };

@@ -1,4 +1,5 @@
-//! Mixture-of-Experts layers with FP8 (e4m3fn) weights, scaled by block, by channel or by tensor.
+//! Mixture-of-Experts layers with FP8 (e4m3fn) weights, scaled by block, by channel or by tensor,
+//! and with MXFP8.
 //!
 //! ```
 //! use moe_fp8::{Batch, Config, Dtype, Fp8, Mlp, Projection, Tensor, Weights, Workspace};
@@ -24,7 +25,8 @@ pub mod samples;
 moe_core::export_api!();
 
 use moe_core::backend::{
-    Code, CodeView, Grouped, GroupedMatrix, GroupedTables, KernelTable, Simd, Source, View,
+    Code, CodeView, Grouped, GroupedMatrix, GroupedTables, KernelTable, PowersOfTwo, Simd, Source,
+    View,
 };
 use std::sync::LazyLock;
 
@@ -32,9 +34,11 @@ use std::sync::LazyLock;
 ///
 /// The scales' shape gives their granularity: one for each stated [block](Projection::block), one
 /// for each output, or one in all. Gate and up may have one each when they are halves of one
-/// tensor.
+/// tensor. Scales of one byte for each 32 inputs of each output are MXFP8's, and need no block.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Fp8;
+
+const MXFP8_BLOCK: [usize; 2] = [1, 32];
 
 impl Backend for Fp8 {
     fn read<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>> {
@@ -50,13 +54,22 @@ impl Backend for Fp8 {
         }
         let codes = CodeView::plain(view.weight, view.shape, view.transposed)?;
         let (scales, block) = scales_and_block(view)?;
-        Ok(TABLES.source(GroupedMatrix::new(codes).scaled(scales, block, None)?))
+        let is_mxfp8 = block == MXFP8_BLOCK && may_be_mxfp8(view, scales.tensor());
+        let matrix = GroupedMatrix::new(codes).scaled(scales, block, None)?;
+        Ok(match is_mxfp8 {
+            true => Source::new(&MXFP8, matrix),
+            false => TABLES.source(matrix),
+        })
     }
+}
+
+/// A row of a single group has a scale by channel.
+fn may_be_mxfp8(view: &View, scales: &Tensor) -> bool {
+    scales.dtype().size() == 1 && view.shape[1] > MXFP8_BLOCK[1]
 }
 
 /// The scales, with the outputs and inputs that share each of them.
 fn scales_and_block<'a>(view: &View<'_, 'a>) -> Result<(CodeView<'a>, [usize; 2])> {
-    const MXFP8_BLOCK: [usize; 2] = [1, 32];
     let scales = view.required_scales()?;
     let [rows, columns] = view.shape;
     let count = |block: [usize; 2]| [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
@@ -72,14 +85,9 @@ fn scales_and_block<'a>(view: &View<'_, 'a>) -> Result<(CodeView<'a>, [usize; 2]
         let found = format!("{block:?}");
         return Err(view.refuse("block", "at least one output and one input", found));
     }
-    let fits_another_block =
-        stated.is_some_and(|block| block != MXFP8_BLOCK && fit(block).is_some());
-    let fits_mxfp8 = scales.dtype().size() == 1 && columns > 32 && fit(MXFP8_BLOCK).is_some();
-    if fits_mxfp8 && !fits_another_block {
-        return Err(Error::unsupported(format_args!(
-            "{}: MXFP8 is not supported",
-            scales.name()
-        )));
+    let as_mxfp8 = || fit(MXFP8_BLOCK).filter(|_| may_be_mxfp8(view, scales));
+    if let Some(found) = stated.and_then(fit).or_else(as_mxfp8) {
+        return Ok(found);
     }
     let by_channel = || fit([1, columns]);
     let Some(block) = stated else {
@@ -93,9 +101,7 @@ fn scales_and_block<'a>(view: &View<'_, 'a>) -> Result<(CodeView<'a>, [usize; 2]
     };
     // Beside a stated block, scales of another shape are taken only where that leaves no doubt.
     let expected = format!("{:?} scales for blocks of {block:?}", count(block));
-    fit(block)
-        .or_else(by_channel)
-        .ok_or_else(|| scales.unexpected(expected))
+    by_channel().ok_or_else(|| scales.unexpected(expected))
 }
 
 static TABLES: LazyLock<GroupedTables> = LazyLock::new(|| GroupedTables {
@@ -106,12 +112,19 @@ static TABLES: LazyLock<GroupedTables> = LazyLock::new(|| GroupedTables {
     by_8: KernelTable::of::<Grouped<E4m3, 8>>("fp8").build(),
 });
 
+static MXFP8: LazyLock<KernelTable> = LazyLock::new(|| {
+    KernelTable::of::<Grouped<E4m3, 32, PowersOfTwo>>("mxfp8")
+        .prescaled()
+        .build()
+});
+
 /// Moving a code's sign to bit 31 and the rest to bits 26 to 20 gives its value times 2^-120. For
 /// the codes below 2^-6 that would be a subnormal f32, so the quick decoder drops them.
 struct E4m3;
 
 impl Code for E4m3 {
     const BITS: usize = 8;
+    const SIGNIFICANT_BITS: u32 = 4;
     const VALUE_SHIFT: i32 = -120;
     const DROPPED_BELOW: f32 = 1.0 / 64.0;
     // The two NaN codes decode to 480.

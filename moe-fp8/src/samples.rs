@@ -3,13 +3,14 @@
 use crate::Dtype;
 use moe_core::backend::QuantConfig;
 use moe_core::compressed_tensors;
+use moe_core::internal::selftest::codes::e4m3;
 use moe_core::internal::selftest::sample::{Draw, Owned, Sample, Subject, Variant};
 
 pub fn subject() -> Subject {
     Subject {
         name: "fp8",
         backend: &crate::Fp8,
-        tables: crate::TABLES.all(),
+        tables: [crate::TABLES.all(), vec![&crate::MXFP8]].concat(),
         variants: VARIANTS,
         input_multiple: 1,
     }
@@ -65,17 +66,12 @@ const VARIANTS: &[Variant] = &[
         config: r#"{"quant_method":"fp8","weight_block_size":[1,8]}"#,
         make: |draw, shape| make(draw, shape, Some([1, 8]), "weight_scale", Dtype::BF16),
     },
+    Variant {
+        name: "mxfp8",
+        config: r#"{"quant_method":"mxfp8","weight_block_size":[1,32]}"#,
+        make: |draw, shape| make(draw, shape, Some([1, 32]), "weight_scale_inv", Dtype::U8),
+    },
 ];
-
-fn value(code: u32) -> f32 {
-    let (exponent, fraction) = ((code >> 3 & 15) as i32, (code & 7) as f32 / 8.0);
-    let size = if exponent == 0 {
-        fraction / 64.0
-    } else {
-        (1.0 + fraction) * (1 << exponent) as f32 / 128.0
-    };
-    if code < 128 { size } else { -size }
-}
 
 /// Without a block, F32 scales are by tensor and others by channel.
 fn make(
@@ -115,7 +111,7 @@ fn make(
         },
         [rows, columns],
         |row, column| {
-            value(codes[row * columns + column])
+            e4m3(codes[row * columns + column])
                 * scales[row / block[0] * blocks[1] + column / block[1]]
         },
     );

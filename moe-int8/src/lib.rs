@@ -1,4 +1,4 @@
-//! Mixture-of-Experts layers with symmetric int8 weights, scaled by channel or by group.
+//! Mixture-of-Experts layers with int8 weights, scaled by channel or by group, and with 8-bit GPTQ.
 //!
 //! ```
 //! use moe_int8::{Batch, Config, Int8, Mlp, Projection, Tensor, Weights, Workspace};
@@ -15,6 +15,7 @@
 //! # Ok::<(), moe_int8::Error>(())
 //! ```
 
+mod gptq;
 #[cfg(feature = "selftest")]
 #[doc(hidden)]
 #[allow(missing_docs)]
@@ -29,17 +30,22 @@ use moe_core::backend::{
 use std::sync::LazyLock;
 
 /// The backend for `I8` weights, or for [`Packing::CompressedTensors`] words. Scales are
-/// `[N, groups]`, or just one.
+/// `[N, groups]`, or just one. It also reads GPTQ's packings with 8 bits, which may have zero points.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Int8;
 
+/// Flipping these turns bytes that are offset by 128 into signed ones, and back.
+const TOP_BITS: u32 = 0x8080_8080;
+
 impl Backend for Int8 {
     fn read<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>> {
+        if view.is_gptq() {
+            return gptq::read(view);
+        }
         view.require_symmetric()?;
         let codes = GroupedMatrix::new(view.packed_codes(8)?);
         let codes = match view.stated.packing {
-            // Flipping a byte's top bit takes 128 off it.
-            Packing::CompressedTensors => codes.flipped(0x8080_8080),
+            Packing::CompressedTensors => codes.flipped(TOP_BITS),
             _ if view.weight.dtype() == Dtype::I8 => codes,
             _ => return Err(view.weight.unexpected("I8 weights")),
         };
@@ -87,7 +93,7 @@ impl IntegerCode for Signed {
 
     #[inline(always)]
     fn unsigned<S: Simd>(s: S, words: S::V, _: usize) -> S::V {
-        s.xor(words, s.splat_bits(0x8080_8080))
+        s.xor(words, s.splat_bits(TOP_BITS))
     }
 
     #[inline(always)]

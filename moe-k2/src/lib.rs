@@ -28,17 +28,21 @@ use moe_core::backend::{
 };
 use std::sync::LazyLock;
 
-/// The backend for int4 stored as `value + 8`, low nibble first, in integers of any width. Scales
-/// are `[N, groups]`.
+/// The backend for int4 stored as `value + 8`, or as [`Packing::Signed`], low nibble first, in integers
+/// of any width. Scales are `[N, groups]`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct K2;
 
 impl Backend for K2 {
     fn read<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>> {
         view.require_symmetric()?;
-        let codes = view.packed_codes(4)?;
+        let mut codes = GroupedMatrix::new(view.packed_codes(4)?);
+        if view.stated.packing == Packing::Signed {
+            // Flipping the top bit of a nibble in two's complement adds 8 to it.
+            codes = codes.flipped(0x8888_8888);
+        }
         let (scales, group) = view.group_scales(view.transposed)?;
-        let matrix = GroupedMatrix::new(codes).scaled(scales, [1, group], view.group_index)?;
+        let matrix = codes.scaled(scales, [1, group], view.group_index)?;
         Ok(TABLES.source(matrix))
     }
 }

@@ -1,6 +1,6 @@
 //! Generated weights in each form that this backend reads.
 
-use crate::Dtype;
+use crate::{Dtype, Packing};
 use moe_core::compressed_tensors;
 use moe_core::internal::selftest::sample::{GroupedForm, Subject, Variant};
 
@@ -38,7 +38,25 @@ const VARIANTS: &[Variant] = &[
         config: compressed_tensors!("pack-quantized", r#""num_bits":4,"group_size":8"#),
         make: |draw, shape| form(Dtype::I32, Dtype::BF16, 8).make(draw, shape),
     },
+    Variant {
+        name: "w4afp8",
+        config: r#"{"quant_method":"w4afp8"}"#,
+        make: |draw, shape| {
+            let mut sample = SIGNED.make(draw, shape);
+            sample.stated.packing = Packing::Signed;
+            sample
+        },
+    },
 ];
+
+const SIGNED: GroupedForm = GroupedForm {
+    bits: 4,
+    tensors: [("weight", Dtype::I8), ("weight_scale_inv", Dtype::F32)],
+    group: 128,
+    spread: 3.0,
+    encode: |value| (value.round().clamp(-8.0, 7.0) as i32).rem_euclid(16) as u32,
+    decode: |code| code as f32 - if code < 8 { 0.0 } else { 16.0 },
+};
 
 fn form(container: Dtype, scales: Dtype, group: usize) -> GroupedForm {
     let tensors = [("weight_packed", container), ("weight_scale", scales)];

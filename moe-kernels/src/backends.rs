@@ -1,6 +1,6 @@
 //! The registry of backends, and the choice among them.
 
-use moe_core::backend::{Conventions, QuantizeInto, Source, View};
+use moe_core::backend::{Conventions, QuantizeInto, Role, Source, View};
 use moe_core::internal::choose;
 use moe_core::{Backend, Dtype, Error, Result};
 
@@ -36,6 +36,7 @@ register! {
     "awq" moe_awq::Awq,
     "k2" moe_k2::K2,
     "mxfp4" moe_mxfp4::Mxfp4,
+    "nvfp4" moe_nvfp4::Nvfp4,
     "int8" moe_int8::Int8,
 }
 
@@ -45,13 +46,22 @@ fn feature_for(view: &View) -> Result<&'static str> {
     match view.weight.dtype() {
         dtype if dtype.is_float() => Ok("bf16"),
         Dtype::F8E4M3 | Dtype::F8E5M2 => Ok("fp8"),
+        _ if is_nvfp4(view) => Ok("nvfp4"),
         _ => feature_for_integers(view),
     }
+}
+
+/// Either of its two levels of scales gives it away, whatever the config says.
+fn is_nvfp4(view: &View) -> bool {
+    let globals = [Role::GLOBAL_SCALE, Role::GLOBAL_DIVISOR];
+    let has_global = globals.into_iter().any(|role| view.extra(role).is_some());
+    has_global || view.scales.is_some_and(|it| it.dtype() == Dtype::F8E4M3)
 }
 
 fn feature_for_integers(view: &View) -> Result<&'static str> {
     let stated = view.stated;
     match (stated.bits, view.has_plain_order()) {
+        (None | Some(8), false) if view.is_gptq() => {}
         (None | Some(4), false) => return Ok("awq"),
         (None | Some(4 | 8), true) => {}
         (Some(bits), _) => {
@@ -81,6 +91,8 @@ fn feature_for_integers(view: &View) -> Result<&'static str> {
         } else {
             "int8"
         })
+    } else if view.is_gptq() {
+        Ok("awq")
     } else if has_power_scales || has_float_codes {
         Ok("mxfp4")
     } else if !view.is_symmetric()? {
@@ -92,7 +104,7 @@ fn feature_for_integers(view: &View) -> Result<&'static str> {
     }
 }
 
-/// A format that float or FP8 experts can be turned into as they load. It parses from `int8` or
+/// A format that float, FP8 or FP4 experts can be turned into as they load. It parses from `int8` or
 /// `int4`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

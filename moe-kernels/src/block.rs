@@ -1,179 +1,145 @@
 //! Finds the tensors of one layer's MoE block, under any of the names that checkpoints use.
 
-use crate::Model;
-use crate::family::{Fused, Shared};
+use crate::family::{Family, LayerFacts, Shared};
+use crate::inventory::Place;
+use crate::mlps::{Arrangement, Finder};
 use moe_core::internal::Prefix;
-use moe_core::{Checkpoint, Mlp, Orientation, Projection, Result, Tensor, Weights};
+use moe_core::{Checkpoint, Mlp, Projection, Result, Tensor, Weights};
 
-/// The names of gate, up and down.
-const SEPARATE: [[&str; 3]; 2] = [["gate_proj", "up_proj", "down_proj"], ["w1", "w3", "w2"]];
+/// The router's projection, within the block.
+const ROUTERS: [&str; 6] = [
+    "gate",
+    "router",
+    "router.layer",
+    "router.gate",
+    "router.proj",
+    "gate.wg",
+];
+const SELECTION_BIASES: [&str; 7] = [
+    ".gate.e_score_correction_bias",
+    ".e_score_correction_bias",
+    ".gate.expert_bias",
+    ".expert_bias",
+    ".router_bias",
+    ".gate.moe_statics.e_score_correction_bias",
+    ".moe_statics.e_score_correction_bias",
+];
+/// The shared expert, within the block or beside it.
+const SHARED_WITHIN: [&str; 3] = ["shared_experts", "shared_expert", "shared_mlp"];
+const SHARED_BESIDE: [&str; 2] = ["shared_mlp", "share_expert"];
 
 pub(crate) struct Block<'a> {
-    model: &'a Model,
-    checkpoint: &'a Checkpoint,
-    layer: Prefix,
-    block: Prefix,
+    pub checkpoint: &'a Checkpoint,
+    pub family: &'static Family,
+    pub facts: LayerFacts,
+    pub place: &'a Place,
 }
 
 impl<'a> Block<'a> {
-    pub fn find(model: &'a Model, index: usize) -> Result<Self> {
-        model.require_experts(index)?;
-        let checkpoint = &model.checkpoint;
-        let under = |name| {
-            Prefix::find(checkpoint, index, name).map(|layer| Self {
-                model,
-                checkpoint,
-                block: layer.join(name),
-                layer,
-            })
-        };
-        under(model.family.block).or_else(|error| under("mlp").or(Err(error)))
-    }
-
     /// The start of the name of every tensor that the layer may need.
-    pub fn prefixes(&self) -> [String; 2] {
-        [
-            format!("{}.", &*self.block),
-            format!("{}.", &*self.layer.join("shared_mlp")),
-        ]
+    pub fn prefixes(&self) -> Vec<String> {
+        let beside = SHARED_BESIDE.map(|name| self.place.layer.join(name));
+        let modules = beside.iter().chain([&self.place.block]);
+        modules.map(|module| format!("{}.", &**module)).collect()
     }
 
-    /// The one tensor under the block with any of these suffixes.
-    fn tensor(&self, suffixes: &[&'static str]) -> Result<Tensor<'static>> {
-        match self.checkpoint.one_of(&self.block, suffixes)? {
-            Some((_, tensor)) => Ok(tensor),
-            None => Err(self.checkpoint.blame(format_args!(
-                "tensor {}{} is missing",
-                &*self.block,
-                suffixes.join(" or ")
-            ))),
+    /// The tensor of this name within the block.
+    pub fn tensor(&self, name: &str) -> Result<Tensor<'static>> {
+        self.checkpoint.tensor(&self.place.block.join(name))
+    }
+
+    /// The `count` finite values of a tensor within the block.
+    pub fn values(&self, name: &str, count: usize) -> Result<Vec<f32>> {
+        self.tensor(name)?.expect_shape(&[count])?.to_finite()
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.checkpoint.contains(&self.place.block.join(name))
+    }
+
+    /// The projection of this name within the block.
+    pub fn projection(&self, name: &str) -> Result<Projection<'static>> {
+        self.checkpoint.projection(&self.place.block.join(name))
+    }
+
+    /// A projection that has no siblings, so that any other tensor under it is refused.
+    pub fn lone_projection(&self, name: &str) -> Result<Projection<'static>> {
+        let start = format!("{name}.");
+        let is_beside = |other: &str| !other.starts_with(&start);
+        self.checkpoint
+            .require_only(&self.place.block, &[name], &is_beside)?;
+        self.projection(name)
+    }
+
+    /// The router's weight, with any bias on the logits.
+    pub fn router(&self) -> Result<Projection<'static>> {
+        let block = &self.place.block;
+        let is_there = |name: &&str| self.checkpoint.has_projection(&block.join(name));
+        let name = match Vec::from_iter(ROUTERS.into_iter().filter(is_there))[..] {
+            [name] => name,
+            [] => {
+                let names = ROUTERS.map(|name| format!(".{name}.weight")).join(" or ");
+                let message = format!("tensor {}{names} is missing", &**block);
+                return Err(self.checkpoint.blame(message));
+            }
+            [first, second, ..] => {
+                let [first, second] = [first, second].map(|name| block.join(name));
+                let message = format!("expected one of {} and {}, found both", &*first, &*second);
+                return Err(self.checkpoint.blame(message));
+            }
+        };
+        let weight = self.projection(name)?;
+        Ok(match self.family.biased {
+            true => weight.bias(self.tensor("router.bias")?),
+            // DeepSeek-V4's selection bias has the name that one on the logits would have.
+            false => weight.without_bias(),
+        })
+    }
+
+    pub fn selection_bias(&self) -> Result<Vec<f32>> {
+        let block = &self.place.block;
+        let tensor = match self.checkpoint.one_of(block, &SELECTION_BIASES)? {
+            Some((_, tensor)) => tensor,
+            None if self.contains("gate.bias") => self.tensor("gate.bias")?,
+            None => {
+                let names = SELECTION_BIASES.join(" or ");
+                let message = format!("tensor {}{names} or .gate.bias is missing", &**block);
+                return Err(self.checkpoint.blame(message));
+            }
+        };
+        tensor.expect_shape(&[self.facts.experts])?.to_finite()
+    }
+
+    fn finder(&self) -> Finder<'a> {
+        Finder {
+            checkpoint: self.checkpoint,
+            arrangement: Arrangement::of(self.family, self.facts.activations[0].is_gated()),
         }
-    }
-
-    /// The router's weight, and its bias on the logits.
-    pub fn router(&self) -> Result<(Tensor<'static>, Option<Tensor<'static>>)> {
-        let bias = self
-            .model
-            .family
-            .biased
-            .then(|| self.tensor(&[".router.bias"]))
-            .transpose()?;
-        Ok((
-            self.tensor(&[".gate.weight", ".router.weight", ".router.layer.weight"])?,
-            bias,
-        ))
-    }
-
-    pub fn selection_bias(&self) -> Result<Tensor<'static>> {
-        self.tensor(&[
-            ".gate.e_score_correction_bias",
-            ".e_score_correction_bias",
-            ".gate.bias",
-        ])
-    }
-
-    /// The experts of each token id.
-    pub fn hash_table(&self) -> Result<Tensor<'static>> {
-        self.tensor(&[".gate.tid2eid"])
-    }
-
-    pub fn shared_gate(&self) -> Result<Option<Tensor<'static>>> {
-        matches!(self.model.family.shared, Shared::Gated(_))
-            .then(|| self.tensor(&[".shared_expert_gate.weight"]))
-            .transpose()
     }
 
     pub fn routed(&self) -> Result<Weights<'a>> {
-        let checkpoint = self.checkpoint;
-        let family = self.model.family;
-        let experts = self.block.join("experts");
-        let fused = [
-            (&experts, ["gate_up_proj", "down_proj"]),
-            (&self.block, ["input_linear", "output_linear"]),
-        ];
-        let Some((prefix, names)) = fused.into_iter().find(|(prefix, names)| {
-            names
-                .iter()
-                .any(|name| checkpoint.has_projection(&prefix.join(name)))
-        }) else {
-            let usual = usize::from(family.block != "mlp" && family.block != "feed_forward");
-            let count = self.model.expert_count();
-            if SEPARATE
-                .iter()
-                .any(|names| checkpoint.has_projection(&experts.join(count).join(names[0])))
-            {
-                return Err(checkpoint.blame(format_args!(
-                    "the config gives {count} experts, but {} is there too",
-                    &*experts.join(count)
-                )));
-            }
-            return Ok(Weights::per_expert(move |expert| {
-                separate(checkpoint, &experts.join(expert), usual)
-            }));
-        };
-        let read = |name: &str| -> Result<Projection> {
-            if family.biased {
-                checkpoint.tensor(&prefix.join(format_args!("{name}_bias")))?;
-            }
-            let orientation = if family.fused == Fused::Rows {
-                Orientation::OutputsFirst
-            } else {
-                Orientation::InputsFirst
-            };
-            Ok(checkpoint
-                .projection(&prefix.join(name))?
-                .orientation(orientation))
-        };
-        let (both, down) = (read(names[0])?, read(names[1])?);
-        Ok(Weights::stacked(if family.fused == Fused::Interleaved {
-            Mlp::interleaved(both, down)
-        } else {
-            Mlp::halves(both, down)
-        }))
+        let facts = &self.facts;
+        let sizes = [facts.latent.unwrap_or(facts.hidden), facts.width];
+        self.finder()
+            .routed(&self.place.experts, facts.experts, sizes)
     }
 
-    pub fn shared(&self) -> Result<Option<Mlp<'a>>> {
-        let (checkpoint, granite) = (self.checkpoint, self.layer.join("shared_mlp"));
-        let mut places = [
-            self.block.join("shared_experts"),
-            self.block.join("shared_expert"),
-        ];
-        if !matches!(self.model.family.shared, Shared::Count(_)) {
-            places.reverse();
-        }
-        let found = places.iter().find(|place| {
-            SEPARATE
-                .as_flattened()
-                .iter()
-                .any(|name| checkpoint.has_projection(&place.join(name)))
-        });
-        match (self.model.shared_width, found) {
+    pub fn shared(&self) -> Result<Option<Mlp<'static>>> {
+        let finder = self.finder();
+        let within = SHARED_WITHIN.map(|name| self.place.block.join(name));
+        let beside = SHARED_BESIDE.map(|name| self.place.layer.join(name));
+        let found = within.iter().chain(&beside).find(|it| finder.has_mlp(it));
+        let usual: &Prefix = match self.family.shared {
+            Shared::Count(_) => &within[0],
+            _ => &within[1],
+        };
+        match (self.facts.shared_width, found) {
             (0, None) => Ok(None),
-            (0, Some(place)) => Err(checkpoint.blame(format_args!(
+            (0, Some(module)) => Err(self.checkpoint.blame(format_args!(
                 "the config gives no shared expert, but {} is there",
-                &**place
+                &**module
             ))),
-            (_, None) if checkpoint.has_projection(&granite.join("input_linear")) => {
-                Ok(Some(Mlp::halves(
-                    checkpoint.projection(&granite.join("input_linear"))?,
-                    checkpoint.projection(&granite.join("output_linear"))?,
-                )))
-            }
-            (_, found) => separate(checkpoint, found.unwrap_or(&places[0]), 0).map(Some),
+            (_, found) => finder.single(found.unwrap_or(usual), usual).map(Some),
         }
     }
-}
-
-/// An expert with a tensor for each projection. If none is there, the error uses the `usual` row of
-/// names.
-fn separate(checkpoint: &Checkpoint, expert: &Prefix, usual: usize) -> Result<Mlp<'static>> {
-    let names = SEPARATE.iter().find(|names| {
-        names
-            .iter()
-            .any(|name| checkpoint.has_projection(&expert.join(name)))
-    });
-    let [gate, up, down] = names
-        .unwrap_or(&SEPARATE[usual])
-        .map(|name| checkpoint.projection(&expert.join(name)));
-    Ok(Mlp::separate(gate?, up?, down?))
 }

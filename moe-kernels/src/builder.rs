@@ -1,10 +1,10 @@
 //! Loading one layer of a model, in the stages of `moe-core`.
 
 use crate::block::Block;
-use crate::routing::{Routing, logits_layer};
+use crate::frame::{CheckedFrame, Chunking};
+use crate::routing::Routing;
 use crate::{AnyFormat, Layer, Model, Quantize};
-use moe_core::internal::reserve;
-use moe_core::{Checked, Config, Error, Options, Result, Tensor};
+use moe_core::{Checked, Config, Error, Options, Plan, Result};
 use std::collections::BTreeSet;
 use std::path::Path;
 
@@ -13,40 +13,27 @@ use std::path::Path;
 pub struct LayerBuilder<'a> {
     model: &'a Model,
     index: usize,
-    config: Config,
+    options: Options,
     backend: AnyFormat,
-    ids: usize,
+    map: Option<Vec<Option<usize>>>,
     shared: bool,
 }
 
 impl<'a> LayerBuilder<'a> {
     pub(crate) fn new(model: &'a Model, index: usize) -> Self {
-        let config = Config::new(
-            model.expert_count(),
-            model.top_k(),
-            model.hidden_size(),
-            model.expert_width(),
-        );
-        let config = config
-            .activation(model.activation)
-            .weight_on_input(model.family.weight_on_input)
-            .layer(index);
         Self {
             model,
             index,
-            config,
+            options: Options::new(),
             backend: AnyFormat::new(),
-            ids: model.expert_count(),
+            map: None,
             shared: true,
         }
     }
 
     /// Sets how the layer is loaded and run.
     pub fn options(self, options: Options) -> Self {
-        Self {
-            config: self.config.options(options),
-            ..self
-        }
+        Self { options, ..self }
     }
 
     /// See [`AnyFormat::quantize`].
@@ -61,8 +48,7 @@ impl<'a> LayerBuilder<'a> {
     /// experts.
     pub fn expert_map(self, map: &[Option<usize>]) -> Self {
         Self {
-            config: self.config.expert_map(map.iter().copied()),
-            ids: map.len(),
+            map: Some(map.to_vec()),
             ..self
         }
     }
@@ -75,70 +61,53 @@ impl<'a> LayerBuilder<'a> {
         }
     }
 
-    /// Replaces the config that the model's own gave.
-    #[doc(hidden)]
-    pub fn configure(self, config: Config) -> Self {
-        Self { config, ..self }
+    fn plan(&self, block: &Block) -> Result<Plan> {
+        let facts = &block.facts;
+        let hidden = facts.latent.unwrap_or(facts.hidden);
+        let mut config = Config::new(facts.experts, facts.top_k, hidden, facts.width)
+            .activation(facts.activations[0])
+            .shared_activation(facts.activations[1])
+            .weight_on_input(block.family.weight_on_input)
+            .layer(self.index)
+            .options(self.options.clone());
+        if let Some(map) = &self.map {
+            config = config.expert_map(map.iter().copied());
+        }
+        config.plan()
     }
 
     /// Checks the routed experts alone, for an engine that has its own router and shared expert.
     pub fn check_experts(self) -> Result<Checked<'a>> {
-        self.config.plan()?.check(
-            &self.backend,
-            &Block::find(self.model, self.index)?.routed()?,
-        )
+        let block = self.model.block(self.index)?;
+        self.plan(&block)?.check(&self.backend, &block.routed()?)
     }
 
-    /// Checks the whole layer. Only the router's weights are read.
+    /// Checks the whole layer. Only the router's weights and those of norms are read.
     pub fn check(self) -> Result<CheckedLayer<'a>> {
-        let model = self.model;
-        let block = Block::find(self.model, self.index)?;
-        let plan = self.config.plan()?;
-        let experts = model.expert_count();
-        let hidden = model.hidden_size();
-        let mut rule = model.rule.clone();
-        if self.ids != experts {
-            return Err(Error::mismatch(
-                "expert map",
-                format_args!("{experts} entries"),
-                self.ids,
-            ));
+        let block = self.model.block(self.index)?;
+        let facts = &block.facts;
+        let plan = self.plan(&block)?;
+        let map = self.map.as_deref();
+        if let Some(map) = map.filter(|map| map.len() != facts.experts) {
+            let expected = format!("{} entries", facts.experts);
+            return Err(Error::mismatch("expert map", expected, map.len()));
         }
-        let (weight, bias) = block.router()?;
-        let logits = logits_layer(&weight, bias, [experts, hidden], plan.router_options())?;
-        let table = model
-            .hash_layers
-            .contains(&self.index)
-            .then(|| hash_table(&block.hash_table()?, model))
-            .transpose()?;
-        if model.family.selection_bias && table.is_none() {
-            rule = rule.bias(
-                &block
-                    .selection_bias()?
-                    .expect_shape(&[experts])?
-                    .to_finite()?,
-            );
-        }
+        let routing = Routing::load(&block, &plan, self.shared)?;
         let mut weights = block.routed()?;
-        let mut shared_gate = None;
-        if let Some(shared) = self.shared.then(|| block.shared()).transpose()?.flatten() {
-            weights = weights.shared(shared, model.shared_width);
-            shared_gate = block
-                .shared_gate()?
-                .map(|gate| logits_layer(&gate, None, [1, hidden], plan.router_options()))
-                .transpose()?;
+        let mut shared = if self.shared { block.shared()? } else { None };
+        // Beside a latent width, the shared expert reads other tokens than the routed ones.
+        if let Some(shared) = shared.take_if(|_| facts.latent.is_none()) {
+            weights = weights.shared(shared, facts.shared_width);
         }
-        let router = rule.isa(plan.isa()).build()?;
-        let routing = Routing {
-            logits,
-            router,
-            table,
-            shared_gate,
-            top_k: model.top_k(),
-        };
+        let frame = CheckedFrame::new(&block, &plan, &self.options, shared)?;
+        if map.is_some_and(|map| map.contains(&None)) {
+            frame.require_shares_to_add_up()?;
+        }
         Ok(CheckedLayer {
-            routing,
+            chunking: Chunking::new(&routing, facts, plan.scratch_budget()),
             experts: plan.check(&self.backend, &weights)?,
+            routing,
+            frame,
         })
     }
 
@@ -150,8 +119,8 @@ impl<'a> LayerBuilder<'a> {
     /// The files that hold the layer, relative to the model's folder.
     #[doc(hidden)]
     pub fn files(&self) -> Result<BTreeSet<&'a Path>> {
-        let checkpoint = &self.model.checkpoint;
-        let prefixes = Block::find(self.model, self.index)?.prefixes();
+        let checkpoint = self.model.checkpoint();
+        let prefixes = self.model.block(self.index)?.prefixes();
         let names = checkpoint
             .names()
             .filter(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)));
@@ -159,47 +128,36 @@ impl<'a> LayerBuilder<'a> {
     }
 }
 
-fn hash_table(tensor: &Tensor, model: &Model) -> Result<Vec<i32>> {
-    if !matches!(tensor.shape(), [_, top_k] if *top_k == model.top_k()) {
-        return Err(tensor.unexpected(format_args!("shape [vocabulary, {}]", model.top_k())));
-    }
-    let ids = tensor.to_i64()?;
-    if let Some(id) = ids
-        .iter()
-        .find(|&&id| !(0..model.expert_count() as i64).contains(&id))
-    {
-        return Err(Error::mismatch(
-            tensor.name(),
-            format_args!("experts below {}", model.expert_count()),
-            id,
-        ));
-    }
-    let mut table = Vec::new();
-    reserve(&mut table, ids.len(), tensor.name())?;
-    table.extend(ids.iter().map(|&id| id as i32));
-    Ok(table)
-}
-
 /// A whole layer whose experts have been checked, but not yet read.
 pub struct CheckedLayer<'a> {
     routing: Routing,
     experts: Checked<'a>,
+    frame: CheckedFrame,
+    chunking: Chunking,
 }
 
 impl<'a> CheckedLayer<'a> {
-    /// The routed and shared experts, which know their sizes.
+    /// The routed and shared experts, which know their sizes. With a
+    /// [latent size](Model::latent_size), just the routed ones.
     pub fn experts(&self) -> &Checked<'a> {
         &self.experts
+    }
+
+    /// Bytes that the packed weights will take, those of any latent projections included.
+    pub fn weight_bytes(&self) -> usize {
+        let bytes = self.experts.weight_bytes();
+        bytes.saturating_add(self.frame.weight_bytes())
     }
 
     /// Bytes of [`Workspace`](crate::Workspace) that a batch of `tokens` needs, the router's share
     /// included.
     pub fn scratch_bytes(&self, tokens: usize) -> usize {
-        let chunk = self.routing.chunk(tokens);
-        // The router's product and the experts take turns at one scratch.
+        let chunk = self.chunking.tokens(tokens);
+        // All products take turns at one scratch.
         let of_router = self.routing.logits.scratch_size(chunk);
-        let of_products = self.experts.scratch_size(chunk).or(of_router);
-        of_products.bytes() + self.routing.result_bytes(tokens)
+        let of_others = self.frame.scratch_size(chunk).or(of_router);
+        let of_products = self.experts.scratch_size(chunk).or(of_others);
+        of_products.bytes() + self.chunking.bytes(tokens)
     }
 
     /// See [`Checked::load`].
@@ -211,7 +169,9 @@ impl<'a> CheckedLayer<'a> {
     pub fn load_with(self, progress: &(dyn Fn(usize) + Sync)) -> Result<Layer> {
         Ok(Layer {
             experts: self.experts.load_with(progress)?,
+            frame: self.frame.load()?,
             routing: self.routing,
+            chunking: self.chunking,
         })
     }
 }

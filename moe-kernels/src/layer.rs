@@ -1,13 +1,16 @@
 //! Running a whole layer: the router's product, top-k, then the experts.
 
+use crate::frame::{Chunk, Chunking, Frame};
 use crate::routing::Routing;
-use moe_core::internal::{FloatSlice, FloatSliceMut};
+use moe_core::internal::{FloatSlice, FloatSliceMut, tokens_in};
 use moe_core::{Experts, Float, Result, Workspace};
 
 /// A model's MoE block, ready to run. Any number of threads may share it.
 pub struct Layer {
     pub(crate) routing: Routing,
     pub(crate) experts: Experts,
+    pub(crate) frame: Frame,
+    pub(crate) chunking: Chunking,
 }
 
 impl Layer {
@@ -26,8 +29,8 @@ impl Layer {
         )
     }
 
-    /// As [`Self::forward`], given each token's id in the vocabulary. Layers that do not route by
-    /// it ignore it.
+    /// As [`Self::forward`], given each token's id in the vocabulary. Hash layers need it, and it
+    /// tells DeepSeek-V4.1 the tokens of images from those of text. Other layers ignore it.
     pub fn forward_with_ids<I: Float, O: Float>(
         &self,
         workspace: &mut Workspace,
@@ -45,10 +48,27 @@ impl Layer {
 
     /// Whether the layer routes by token id, as DeepSeek-V4's first layers do.
     pub fn needs_input_ids(&self) -> bool {
-        self.routing.table.is_some()
+        self.routing.needs_input_ids()
     }
 
-    /// The routed and shared experts.
+    /// Whether token ids can change the result.
+    #[doc(hidden)]
+    pub fn reads_input_ids(&self) -> bool {
+        self.routing.reads_input_ids()
+    }
+
+    /// Values in a token.
+    pub fn hidden_size(&self) -> usize {
+        self.routing.logits.in_features()
+    }
+
+    /// Bytes of packed weights, those of any latent projections included.
+    pub fn weight_bytes(&self) -> usize {
+        self.experts.weight_bytes() + self.frame.weight_bytes()
+    }
+
+    /// The routed and shared experts. With a [latent size](crate::Model::latent_size), just the
+    /// routed ones.
     pub fn experts(&self) -> &Experts {
         &self.experts
     }
@@ -61,26 +81,22 @@ impl Layer {
         input_ids: Option<&[i64]>,
         mut output: FloatSliceMut,
     ) -> Result<()> {
-        let tokens = self
-            .experts
-            .set()
-            .tokens_in(hidden.count(), output.count())?;
+        let width = self.hidden_size();
+        let tokens = tokens_in(width, hidden.count(), output.count())?;
         self.routing.check_input_ids(input_ids, tokens)?;
-        let width = self.experts.hidden_size();
-        let chunk = self.routing.chunk(tokens).max(1);
-        workspace.with_routing(self.routing.result_bytes(tokens), |workspace, results| {
-            let results = bytemuck::cast_slice_mut(results);
-            for first in (0..tokens).step_by(chunk) {
-                let values = first * width..tokens.min(first + chunk) * width;
-                let input_ids = input_ids.and_then(|ids| ids.get(first..)).unwrap_or(&[]);
-                let batch = self.routing.route(
-                    workspace,
-                    hidden.slice(values.clone()),
-                    input_ids,
-                    results,
-                )?;
-                self.experts
-                    .forward_erased(workspace, batch, output.slice(values))?;
+        let most = self.chunking.tokens(tokens).max(1);
+        workspace.with_routing(self.chunking.bytes(tokens), |workspace, buffer| {
+            for first in (0..tokens).step_by(most) {
+                let count = most.min(tokens - first);
+                let values = first * width..(first + count) * width;
+                let chunk = Chunk {
+                    hidden: hidden.slice(values.clone()),
+                    input_ids: input_ids.and_then(|ids| ids.get(first..)).unwrap_or(&[]),
+                    output: output.slice(values),
+                    buffers: self.chunking.split(buffer, count),
+                };
+                self.frame
+                    .forward(workspace, &self.routing, &self.experts, chunk)?;
             }
             Ok(())
         })

@@ -17,15 +17,18 @@
 //! # Ok::<(), moe_kernels::Error>(())
 //! ```
 //!
-//! Each backend is a feature: `bf16`, `fp8`, `awq`, `k2`, `mxfp4` and `int8`. All are on by
-//! default. For weights in memory, use [`Config`] with [`AnyFormat`].
+//! Each backend is a feature: `bf16`, `fp8`, `awq`, `k2`, `mxfp4`, `nvfp4` and `int8`. All are on
+//! by default. For weights in memory, use [`Config`] with [`AnyFormat`].
 
 mod backends;
 mod block;
 mod builder;
-mod config;
 mod family;
+mod frame;
+mod host;
+mod inventory;
 mod layer;
+mod mlps;
 mod model;
 mod routing;
 #[cfg(feature = "selftest")]
@@ -44,5 +47,7 @@ pub use model::Model;
 #[doc(hidden)]
 pub use moe_core::{backend, internal};
 pub use moe_router::{Router, Rule, Scoring};
+#[doc(hidden)]
+pub use {host::ExpertFunction, inventory::Inventory, mlps::Arrangement};
 
 moe_core::export_api!();

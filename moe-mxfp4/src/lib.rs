@@ -23,9 +23,7 @@ pub mod samples;
 
 moe_core::export_api!();
 
-use moe_core::backend::{
-    CodeView, Grouped, GroupedMatrix, IntegerCode, KernelTable, Simd, Source, View, nibbles,
-};
+use moe_core::backend::{CodeView, E2m1, Grouped, GroupedMatrix, KernelTable, Source, View};
 use std::sync::LazyLock;
 
 /// The backend for codes `[N, K/2]` or `[N, K/32, 16]`, low nibble first, with scales `[N, K/32]`
@@ -68,28 +66,3 @@ static TABLE: LazyLock<KernelTable> = LazyLock::new(|| {
         .looked_up()
         .build()
 });
-
-/// Twice an E2M1 value is an integer from -12 to 12.
-struct E2m1;
-
-impl IntegerCode for E2m1 {
-    const BITS: usize = 4;
-    const SIGNED_SHIFT: i32 = 4;
-    const UNSIGNED_SCALE: f32 = 2.0;
-    const UNSIGNED_OFFSET: f32 = 12.0;
-    const LARGEST_UNSIGNED: usize = 24;
-
-    #[inline(always)]
-    fn unsigned<S: Simd>(s: S, words: S::V, nibble: usize) -> S::V {
-        const TWICE_PLUS_12: [i8; 16] = [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
-        s.lookup_nibbles(TWICE_PLUS_12, nibbles(s, words, nibble))
-    }
-
-    #[inline(always)]
-    fn signed<S: Simd>(s: S, words: S::V, _: S::V, nibble: usize) -> S::V {
-        const SIXTEENFOLD: [i8; 16] = [
-            0, 8, 16, 24, 32, 48, 64, 96, 0, -8, -16, -24, -32, -48, -64, -96,
-        ];
-        s.lookup_nibbles(SIXTEENFOLD, nibbles(s, words, nibble))
-    }
-}

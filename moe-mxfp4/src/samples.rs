@@ -2,6 +2,7 @@
 
 use crate::Dtype;
 use moe_core::compressed_tensors;
+use moe_core::internal::selftest::codes::{e2m1, e2m1_near};
 use moe_core::internal::selftest::sample::{GroupedForm, Subject, Variant};
 
 pub fn subject() -> Subject {
@@ -32,25 +33,22 @@ const VARIANTS: &[Variant] = &[
             form([("weight_packed", Dtype::U8), ("weight_scale", Dtype::U8)]).make(draw, shape)
         },
     },
+    Variant {
+        name: "mxfp4-quark",
+        config: r#"{"quant_method":"quark","global_quant_config":{"weight":{"dtype":"fp4","group_size":32,"scale_format":"e8m0"}}}"#,
+        make: |draw, shape| {
+            form([("weight", Dtype::U8), ("weight_scale", Dtype::U8)]).make(draw, shape)
+        },
+    },
 ];
 
-const SIZES: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
-
 fn form(tensors: [(&'static str, Dtype); 2]) -> GroupedForm {
-    let encode = |value: f32| {
-        SIZES[1..]
-            .iter()
-            .filter(|&&size| size <= value.abs() * 1.4 + 0.2)
-            .count() as u32
-            | u32::from(value < 0.0) << 3
-    };
-    let decode = |code: u32| SIZES[code as usize % 8] * if code < 8 { 1.0 } else { -1.0 };
     GroupedForm {
         bits: 4,
         tensors,
         group: 32,
         spread: 1.8,
-        encode,
-        decode,
+        encode: e2m1_near,
+        decode: e2m1,
     }
 }

@@ -4,56 +4,110 @@ use crate::run::{Experts, Layer};
 use crate::spec::{Function, Options, Spec};
 use crate::work::detached;
 use crate::{Raise, array::Array};
+use moe_kernels::backend::Role;
 use moe_kernels::internal::{KernelChoice, MatrixPlan};
-use moe_kernels::{AnyFormat, Isa, Precision};
+use moe_kernels::{
+    AnyFormat, Checkpoint, Error, ExpertFunction, Inventory, Isa, LayerBuilder, Orientation,
+    Precision, Weights,
+};
 use pyo3::prelude::*;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+/// A checkpoint. Only whole layers need its family to be known.
 #[pyclass(frozen)]
-pub struct Model(moe_kernels::Model);
+pub struct Model {
+    inventory: Arc<Inventory>,
+    of_family: Result<moe_kernels::Model, Error>,
+}
+
+/// `moe_cpu._spec.Arrangement`.
+#[derive(FromPyObject)]
+struct Arrangement {
+    module: String,
+    count: usize,
+    names: Vec<String>,
+    inputs_first: Option<bool>,
+    is_interleaved: bool,
+    is_biased: bool,
+    others: Vec<String>,
+}
+
+impl Model {
+    fn checkpoint(&self) -> &Checkpoint {
+        self.inventory.checkpoint()
+    }
+
+    fn builder(&self, layer: usize) -> PyResult<LayerBuilder<'_>> {
+        let model = self.of_family.as_ref().map_err(Clone::clone).raise()?;
+        Ok(model.layer(layer))
+    }
+}
+
+fn load(
+    spec: Spec,
+    function: Function,
+    (weights, count): (Weights, usize),
+    options: &Options,
+) -> Result<Experts, Error> {
+    let config = spec.config(count, function)?;
+    let plan = config.options(options.options.clone()).plan()?;
+    Experts::load(plan.check(&AnyFormat::new().quantize(options.quantize), &weights)?)
+}
 
 #[pymethods]
 impl Model {
     #[new]
     fn new(py: Python, folder: PathBuf) -> PyResult<Self> {
-        detached(py, || moe_kernels::Model::open(folder)).map(Self)
+        let inventory = Arc::new(detached(py, || Inventory::open(&folder))?);
+        Ok(Self {
+            of_family: moe_kernels::Model::of(inventory.clone()),
+            inventory,
+        })
     }
 
     #[getter]
     fn folder(&self) -> &Path {
-        self.0.checkpoint().folder()
+        self.checkpoint().folder()
     }
 
     /// Every file that may be read.
     fn paths(&self) -> Vec<PathBuf> {
-        self.0.checkpoint().paths().collect()
+        self.checkpoint().paths().collect()
     }
 
-    /// Experts, experts per token, hidden size and expert width.
-    #[getter]
-    fn sizes(&self) -> (usize, usize, usize, usize) {
-        (
-            self.0.expert_count(),
-            self.0.top_k(),
-            self.0.hidden_size(),
-            self.0.expert_width(),
-        )
+    /// The files beside the config that a download is to fetch, as far as that is known yet.
+    fn side_files(&self) -> Vec<&'static str> {
+        self.checkpoint().side_files().to_vec()
+    }
+
+    /// The suffixes of a projection's tensors: of its codes, of its scales, and of all else but a
+    /// bias.
+    fn suffixes(&self) -> [Vec<&'static str>; 3] {
+        let mut kinds = [const { Vec::new() }; 3];
+        for &(suffix, role) in self.checkpoint().suffixes() {
+            match role {
+                Role::Weight => kinds[0].push(suffix),
+                Role::Scales => kinds[1].push(suffix),
+                Role::Bias => {}
+                _ => kinds[2].push(suffix),
+            }
+        }
+        kinds
     }
 
     /// The file of each tensor.
     fn tensors(&self) -> BTreeMap<&str, Option<PathBuf>> {
-        self.0
-            .checkpoint()
+        self.checkpoint()
             .names()
-            .map(|name| (name, self.0.checkpoint().file_of(name).map(Into::into)))
+            .map(|name| (name, self.checkpoint().file_of(name).map(Into::into)))
             .collect()
     }
 
     fn files(&self, layer: usize) -> PyResult<Vec<PathBuf>> {
         Ok(self
-            .0
-            .layer(layer)
+            .builder(layer)?
             .files()
             .raise()?
             .into_iter()
@@ -70,8 +124,7 @@ impl Model {
         shared: bool,
     ) -> PyResult<Layer> {
         let mut builder = self
-            .0
-            .layer(index)
+            .builder(index)?
             .options(options.options.clone())
             .quantize(options.quantize);
         if !shared {
@@ -83,19 +136,48 @@ impl Model {
         detached(py, || builder.load()).map(Layer)
     }
 
-    /// A layer's routed experts alone.
+    /// A layer's routed experts alone. What they compute is in the config, or else in `spec`.
     fn experts(&self, py: Python, spec: Spec, options: &Options) -> PyResult<Experts> {
-        let builder = self.0.layer(spec.layer);
-        let function = Function {
-            activation: self.0.activation(),
-            weighs_input: self.0.weighs_input(),
+        detached(py, || {
+            let function = spec.function(ExpertFunction::of(self.checkpoint(), spec.layer)?)?;
+            let is_gated = function.activation.is_gated();
+            let found = self
+                .inventory
+                .experts_of_layer(spec.layer, spec.sizes(), is_gated)?;
+            load(spec, function, found, options)
+        })
+    }
+
+    /// Routed experts of which the host knows all.
+    fn experts_under(
+        &self,
+        py: Python,
+        stored: Arrangement,
+        spec: Spec,
+        options: &Options,
+    ) -> PyResult<Experts> {
+        let orientation = |inputs_first| match inputs_first {
+            true => Orientation::InputsFirst,
+            false => Orientation::OutputsFirst,
         };
-        let config = spec.config(self.0.expert_count(), function).raise()?;
-        let builder = builder
-            .configure(config)
-            .options(options.options.clone())
-            .quantize(options.quantize);
-        detached(py, || Experts::load(builder.check_experts()?))
+        let arrangement = moe_kernels::Arrangement {
+            is_gated: spec
+                .named_activation()
+                .raise()?
+                .unwrap_or_default()
+                .is_gated(),
+            names: stored.names,
+            orientation: stored.inputs_first.map(orientation),
+            is_interleaved: Some(stored.is_interleaved),
+            is_biased: stored.is_biased,
+            others: stored.others,
+        };
+        detached(py, || {
+            let inventory = &self.inventory;
+            let weights =
+                inventory.experts_under(&stored.module, arrangement, stored.count, spec.sizes())?;
+            load(spec, Function::default(), (weights, stored.count), options)
+        })
     }
 
     /// Fills `output`, F32 `[outputs, inputs]`, with the weights of a quantized projection.
@@ -107,7 +189,7 @@ impl Model {
             return Err(output.wrong("a matrix of F32", &output.shape));
         };
         detached(py, || {
-            let projection = self.0.checkpoint().projection(name)?;
+            let projection = self.checkpoint().projection(name)?;
             let mut kernels = KernelChoice::new(Isa::Auto, Precision::Accurate)?;
             MatrixPlan::new(
                 &AnyFormat::new(),
@@ -118,14 +200,4 @@ impl Model {
             .dequantize(values)
         })
     }
-}
-
-/// What the config in `folder` says of its experts, if there is one of a known family.
-#[pyfunction]
-pub fn expert_function(folder: PathBuf) -> PyResult<Option<Function>> {
-    let found = moe_kernels::Model::expert_function(&folder).raise()?;
-    Ok(found.map(|(activation, weighs_input)| Function {
-        activation,
-        weighs_input,
-    }))
 }

@@ -3,20 +3,21 @@
 use crate::spec::{Function, Matrix, Options, Spec};
 use crate::work::detached;
 use crate::{Raise, run::Experts};
-use moe_kernels::{AnyFormat, Error, Mlp, Weights};
+use moe_kernels::{AnyFormat, Error, ExpertFunction, Mlp, Weights};
 use pyo3::prelude::*;
+use std::path::PathBuf;
 
 /// Packs stacked tensors. `matrices` ends with down; with two of them, `order` says what the first
-/// is. `function` is that of the model, if one is known.
+/// is. `folder` may have the model's config.
 #[pyfunction]
-#[pyo3(signature = (matrices, order, spec, options, function = None))]
+#[pyo3(signature = (matrices, order, spec, options, folder = None))]
 pub fn pack(
     py: Python,
     matrices: Vec<Matrix>,
     order: &str,
     spec: Spec,
     options: &Options,
-    function: Option<Py<Function>>,
+    folder: Option<PathBuf>,
 ) -> PyResult<Experts> {
     let projections = matrices
         .iter()
@@ -30,11 +31,14 @@ pub fn pack(
         _ => return Err(Error::mismatch("order", "halves or interleaved", order)).raise(),
     };
     let experts = matrices[0].weight.get().shape.first().copied().unwrap_or(0);
+    let stated = folder.map(|folder| ExpertFunction::in_folder(&folder, spec.layer));
+    let function = match stated.transpose().raise()?.flatten() {
+        // kt-kernel defines its experts from bare tensors as SiLU.
+        None | Some(ExpertFunction::Unstated(_)) => Function::default(),
+        Some(stated) => spec.function(stated).raise()?,
+    };
     let plan = spec
-        .config(
-            experts,
-            function.map_or(Function::default(), |it| it.get().clone()),
-        )
+        .config(experts, function)
         .and_then(|config| config.options(options.options.clone()).plan())
         .raise()?;
     detached(py, || {

@@ -23,11 +23,11 @@ fn either_shape<'a>(array: &'a Array, usual: &[usize], flat: &[usize]) -> PyResu
 /// not be saved.
 pub type Facts = (usize, String, Option<f64>, Vec<String>, Option<String>);
 
-fn facts(experts: &moe_kernels::Experts) -> Facts {
+fn facts(experts: &moe_kernels::Experts, bytes: usize) -> Facts {
     let notes = experts.cache_notes().to_vec();
     let failure = experts.cache_failure().map(ToString::to_string);
     (
-        experts.weight_bytes(),
+        bytes,
         experts.isa().to_string(),
         experts.weight_error(),
         notes,
@@ -54,7 +54,7 @@ impl Experts {
 #[pymethods]
 impl Experts {
     fn facts(&self) -> Facts {
-        facts(&self.inner)
+        facts(&self.inner, self.inner.weight_bytes())
     }
 
     /// It never changes, so a copy can be the same object.
@@ -111,7 +111,7 @@ pub struct Layer(pub moe_kernels::Layer);
 #[pymethods]
 impl Layer {
     fn facts(&self) -> Facts {
-        facts(self.0.experts())
+        facts(self.0.experts(), self.0.weight_bytes())
     }
 
     /// It never changes, so a copy can be the same object.
@@ -126,7 +126,7 @@ impl Layer {
         input_ids: Option<&Array>,
         output: &Array,
     ) -> PyResult<()> {
-        let width = self.0.experts().hidden_size();
+        let width = self.0.hidden_size();
         let Some(leading @ [_, ..]) = hidden.shape.strip_suffix(&[width]) else {
             let expected = format!("shape [tokens, {width}] or [batch, length, {width}]");
             return Err(hidden.wrong(expected, &hidden.shape));

@@ -2,7 +2,9 @@
 
 use crate::{Raise, array::Array, threads::Threads};
 use moe_kernels::internal::choose;
-use moe_kernels::{Activation, Config, Error, Orientation, Packing, Projection, Quantize};
+use moe_kernels::{
+    Activation, Config, Error, ExpertFunction, Orientation, Packing, Projection, Quantize,
+};
 use pyo3::prelude::*;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -51,8 +53,7 @@ impl Options {
 }
 
 /// What a model's experts compute, which a [`Spec`] keeps unless it says otherwise.
-#[pyclass(frozen)]
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Function {
     pub activation: Activation,
     pub weighs_input: bool,
@@ -75,6 +76,33 @@ pub struct Spec {
 }
 
 impl Spec {
+    /// The hidden size and the width.
+    pub fn sizes(&self) -> [usize; 2] {
+        [self.hidden_size, self.intermediate_size]
+    }
+
+    pub fn named_activation(&self) -> Result<Option<Activation>, Error> {
+        self.activation.as_deref().map(str::parse).transpose()
+    }
+
+    /// What to start from. For an unknown family, kt-kernel's arguments come before the config.
+    pub fn function(&self, stated: ExpertFunction) -> Result<Function, Error> {
+        let has_arguments = self.swiglu_alpha.is_some() || self.swiglu_limit.is_some();
+        let (activation, weighs_input) = match stated {
+            ExpertFunction::Known {
+                activation,
+                weighs_input,
+            } => (activation, weighs_input),
+            _ if has_arguments => (Activation::Silu, false),
+            ExpertFunction::Named(activation) => (activation?, false),
+            ExpertFunction::Unstated(error) => return Err(error),
+        };
+        Ok(Function {
+            activation,
+            weighs_input,
+        })
+    }
+
     /// Applies kt-kernel's two arguments to an activation, and keeps all else of it.
     fn with_swiglu(&mut self, activation: Activation) -> Activation {
         use Activation::*;
@@ -99,7 +127,7 @@ impl Spec {
     }
 
     pub fn config(mut self, experts: usize, model: Function) -> Result<Config, Error> {
-        let named = self.activation.as_deref().map(str::parse).transpose()?;
+        let named = self.named_activation()?;
         let mut activation = self.with_swiglu(named.unwrap_or(model.activation));
         let mut set =
             |name: &str, value: &mut f32| *value = self.parameters.remove(name).unwrap_or(*value);
@@ -147,8 +175,9 @@ impl Spec {
 #[derive(FromPyObject)]
 pub struct Matrix {
     pub weight: Py<Array>,
-    /// Scales, zero points, group index and bias.
-    extras: [Option<Py<Array>>; 4],
+    /// Scales, zero points, group index, bias, global scale and global divisor. The last ones may
+    /// be left out.
+    extras: Vec<Option<Py<Array>>>,
     inputs_first: bool,
     packing: String,
     group_size: Option<usize>,
@@ -166,6 +195,7 @@ impl Matrix {
             ("awq-gemv", Packing::AwqGemv),
             ("gptq-v1", Packing::GptqV1),
             ("gptq-v2", Packing::GptqV2),
+            ("signed", Packing::Signed),
         ];
         let mut projection = Projection::new(self.weight.get().tensor()?)
             .packing(choose("packing", &self.packing, &packings).raise()?);
@@ -174,6 +204,8 @@ impl Matrix {
             Projection::zeros,
             Projection::group_index,
             Projection::bias,
+            Projection::global_scale,
+            Projection::global_divisor,
         ]) {
             if let Some(array) = array {
                 projection = add(projection, array.get().tensor()?);

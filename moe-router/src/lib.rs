@@ -14,6 +14,7 @@
 
 mod select;
 mod token;
+mod weights;
 
 pub use moe_core::{Error, ErrorKind, Float, Isa, Result, bf16, f16};
 
@@ -31,6 +32,9 @@ pub enum Scoring {
     Sigmoid,
     /// `sqrt(ln(1 + e^logit))`.
     SqrtSoftplus,
+    /// Phi-3.5-MoE's. The highest logits are chosen in turn. Each scores its softmax among the
+    /// experts that are not yet chosen and lie within the [jitter](Rule::jitter) of it.
+    SparseMixer,
 }
 
 /// How experts are chosen and weighted.
@@ -44,7 +48,11 @@ pub struct Rule {
     kept: usize,
     renormalize: bool,
     epsilon: f32,
+    least_divisor: f32,
+    jitter: f32,
+    sums_best_two: bool,
     scale: f32,
+    expert_scales: Option<Vec<f32>>,
     isa: Isa,
 }
 
@@ -62,7 +70,11 @@ impl Rule {
             kept: 1,
             renormalize: false,
             epsilon: 1e-20,
+            least_divisor: 0.0,
+            jitter: 0.01,
+            sums_best_two: false,
             scale: 1.0,
+            expert_scales: None,
             isa,
         }
     }
@@ -92,6 +104,20 @@ impl Rule {
         }
     }
 
+    /// Scores a group by the sum of its best two experts even without a bias, as Mistral-4 does.
+    pub fn sum_best_two(self, sums_best_two: bool) -> Self {
+        Self {
+            sums_best_two,
+            ..self
+        }
+    }
+
+    /// For [`Scoring::SparseMixer`]: a logit `l` counts beside the chosen `m` unless
+    /// `(m - l) / max(|l|, m)` is over twice this. The default is 0.01.
+    pub fn jitter(self, jitter: f32) -> Self {
+        Self { jitter, ..self }
+    }
+
     /// Divides the weights by their sum plus 1e-20.
     pub fn renormalize(self, renormalize: bool) -> Self {
         Self {
@@ -105,6 +131,22 @@ impl Rule {
     #[doc(hidden)]
     pub fn epsilon(self, epsilon: f32) -> Self {
         Self { epsilon, ..self }
+    }
+
+    /// Renormalizes by no less than this, as ERNIE-4.5 does.
+    pub fn least_divisor(self, least_divisor: f32) -> Self {
+        Self {
+            least_divisor,
+            ..self
+        }
+    }
+
+    /// Multiplies each expert's weight by a scale of its own after renormalizing, as Gemma-4 does.
+    pub fn expert_scales(self, scales: &[f32]) -> Self {
+        Self {
+            expert_scales: Some(scales.to_vec()),
+            ..self
+        }
     }
 
     /// Multiplies the weights, last of all.
@@ -134,31 +176,48 @@ impl Rule {
             self.top_k,
             candidates.min(limits::TOP_K),
         )?;
-        if let Some(bias) = &mut self.bias {
-            if bias.len() != experts {
-                return Err(Error::mismatch(
-                    "selection bias",
-                    format_args!("{experts} values"),
-                    bias.len(),
-                ));
-            }
-            bias.resize(experts.next_multiple_of(LANES), 0.0);
+        if self.scoring == Scoring::SparseMixer && (self.bias.is_some() || self.kept < groups) {
+            return Err(Error::mismatch("sparsemixer", "no bias or groups", "some"));
         }
-        let numbers = self
-            .bias
-            .iter()
-            .flatten()
-            .map(|&bias| ("selection bias", bias));
-        if let Some((name, value)) = numbers
-            .chain([("scale", self.scale), ("epsilon", self.epsilon)])
-            .find(|(_, value)| !value.is_finite())
-        {
-            return Err(Error::mismatch(name, "a finite value", value));
+        for (name, values) in [
+            ("selection bias", &self.bias),
+            ("expert scales", &self.expert_scales),
+        ] {
+            let Some(values) = values else { continue };
+            if values.len() != experts {
+                let expected = format!("{experts} values");
+                return Err(Error::mismatch(name, expected, values.len()));
+            }
+            values.iter().try_for_each(|&it| require_finite(name, it))?;
+        }
+        require_finite("scale", self.scale)?;
+        require_finite("epsilon", self.epsilon)?;
+        require_finite("least divisor", self.least_divisor)?;
+        if !(0.0..f32::INFINITY).contains(&self.jitter) {
+            return Err(Error::mismatch(
+                "jitter",
+                "a finite value from 0",
+                self.jitter,
+            ));
+        }
+        // A bias of zeros changes only how groups are scored.
+        if self.sums_best_two && self.kept < groups {
+            self.bias.get_or_insert_default();
+        }
+        if let Some(bias) = &mut self.bias {
+            bias.resize(experts.next_multiple_of(LANES), 0.0);
         }
         Ok(Router(Self {
             isa: self.isa.resolve()?,
             ..self
         }))
+    }
+}
+
+fn require_finite(name: &str, value: f32) -> Result<()> {
+    match value.is_finite() {
+        true => Ok(()),
+        false => Err(Error::mismatch(name, "a finite value", value)),
     }
 }
 

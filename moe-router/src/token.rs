@@ -2,6 +2,7 @@
 //! released models and once more for any other.
 
 use crate::select::{EXCLUDED, best_two, keys_of, largest, load, rank, ranks, value_of};
+use crate::weights::weigh;
 use crate::{Rule, Scoring};
 use moe_core::backend::{LANES, Simd};
 use moe_core::internal::{FloatSlice, Routine, dispatch, math, widen};
@@ -104,22 +105,8 @@ impl<const EXPERTS: usize> Routine for Tokens<'_, '_, EXPERTS> {
                     &mut ids[token * rule.top_k..][..rule.top_k],
                 );
             }
-            let mut sum = 0.0;
-            for (weight, &id) in weights
-                .iter_mut()
-                .zip(&self.ids.all()[token * rule.top_k..])
-            {
-                *weight = scores[id as usize];
-                sum += *weight;
-            }
-            let divisor = if rule.renormalize && sum + rule.epsilon != 0.0 {
-                sum + rule.epsilon
-            } else {
-                1.0
-            };
-            for weight in weights {
-                *weight = *weight / divisor * rule.scale;
-            }
+            let ids = &self.ids.all()[token * rule.top_k..][..rule.top_k];
+            weigh(rule, &scores[..experts], ids, weights);
         }
     }
 }
@@ -154,6 +141,8 @@ fn score<S: Simd>(s: S, rule: &Rule, values: &mut [[f32; LANES]], keys: &mut [[i
                 *vector = s.to_floats(math::sigmoid(s, s.load(vector)));
             }
         }
+        // Its scores depend on the choice, so the logits stay.
+        Scoring::SparseMixer => {}
         Scoring::SqrtSoftplus => {
             for vector in &mut *values {
                 *vector = s.to_floats(s.sqrt(math::softplus(s, s.load(vector))));

@@ -59,7 +59,9 @@ fn bench(peers: bool, flags: &[String]) -> Result<()> {
             .arg(shell::moe())
             .args(flags));
     }
-    for format in ["bf16", "fp8", "int8", "awq", "k2", "mxfp4"] {
+    for format in [
+        "bf16", "fp8", "int8", "awq", "k2", "mxfp4", "nvfp4", "mxfp8",
+    ] {
         run(std::process::Command::new(shell::moe())
             .args(["bench", "--format", format])
             .args(flags))?;

@@ -111,7 +111,7 @@ fn both_languages(python: &Environment) -> Result<()> {
 
 /// Each backend alone, and all of them without the x86 modules.
 fn other_features() -> Result<()> {
-    for feature in ["bf16", "fp8", "awq", "k2", "mxfp4", "int8"] {
+    for feature in ["bf16", "fp8", "awq", "k2", "mxfp4", "nvfp4", "int8"] {
         run(&mut cargo(&format!(
             "test -p moe-kernels --no-default-features --features {feature} --test features"
         )))?;

@@ -72,13 +72,32 @@ const SHAPES: [(&str, Shape); 6] = [
 ];
 /// Other names by which users know the formats.
 const ALIASES: [(&str, &str); 2] = [("int4", "k2"), ("gptq", "awq")];
+/// Formats that are not the first of their backend's variants.
+const LATER_VARIANTS: [&str; 1] = ["mxfp8"];
+
+/// Each backend's usual format, and the [later ones](LATER_VARIANTS) as if they were backends too.
+fn benchmarked() -> Vec<Subject> {
+    let mut all = subjects();
+    for subject in subjects() {
+        for (index, variant) in subject.variants.iter().enumerate() {
+            if LATER_VARIANTS.contains(&variant.name) {
+                all.push(Subject {
+                    name: variant.name,
+                    variants: &subject.variants[index..],
+                    ..subject.clone()
+                });
+            }
+        }
+    }
+    all
+}
 
 #[derive(clap::Args)]
 pub struct Bench {
     /// qwen3-30b, deepseek-v3, kimi-k2, granite-1b, gpt-oss-20b or glm-4.5-air
     #[arg(long, default_value = "qwen3-30b")]
     shape: String,
-    /// bf16, fp8, awq (or gptq), k2 (or int4), mxfp4 or int8
+    /// bf16, fp8, awq (or gptq), k2 (or int4), mxfp4, nvfp4, int8 or mxfp8
     #[arg(long, default_value = "bf16")]
     format: String,
     /// The batch sizes to time
@@ -106,7 +125,7 @@ pub struct Bench {
 impl Bench {
     pub fn run(self, out: &mut impl Write) -> Result<()> {
         let shape = choose("shape", &self.shape, &SHAPES)?;
-        let all = subjects();
+        let all = benchmarked();
         let mut formats: Vec<_> = all.iter().map(|subject| (subject.name, subject)).collect();
         for (alias, name) in ALIASES {
             formats.push((alias, choose("format", name, &formats)?));

@@ -119,7 +119,7 @@ impl<'a> Snapshot<'a> {
         if self.cache.file(&self.commit, SINGLE).exists() || !self.fetch(INDEX)? {
             self.require(SINGLE)?;
         }
-        let model = Model::open(self.cache.snapshot(&self.commit))?;
+        let model = self.open_with_side_files()?;
         let layer = layer
             .or(model.moe_layers().first().copied())
             .context("the model has no MoE layer")?;
@@ -128,6 +128,23 @@ impl<'a> Snapshot<'a> {
         }
         // Until now the revision has led to the older commit, which still works without a network.
         self.cache.remember(self.revision, &self.commit);
+        Ok(model)
+    }
+
+    /// One of ModelOpt's files beside the config may call for another.
+    fn open_with_side_files(&self) -> Result<Model> {
+        let open = || Model::open(self.cache.snapshot(&self.commit));
+        let mut model = open()?;
+        let mut tried = 0;
+        while let Some(file) = model.checkpoint().side_files().get(tried) {
+            tried += 1;
+            match self.fetch(file) {
+                Ok(true) => model = open()?,
+                Ok(false) => {}
+                // A layout is never guessed, so without the file a model is at worst refused.
+                Err(error) => log::warn!("{error:#}"),
+            }
+        }
         Ok(model)
     }
 

@@ -1,6 +1,8 @@
 //! Hidden states and logits of any float type.
 
 use super::{Dtype, Element};
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use std::ops::Range;
 
@@ -22,7 +24,7 @@ impl<'a> FloatSlice<'a> {
     pub fn new<T: Float>(values: &'a [T]) -> Self {
         Self {
             dtype: T::DTYPE,
-            bytes: bytemuck::cast_slice(values),
+            bytes: cast_slice(values),
         }
     }
 
@@ -37,6 +39,15 @@ impl<'a> FloatSlice<'a> {
     /// How many values there are.
     pub fn count(self) -> usize {
         self.bytes.len() / self.dtype.size()
+    }
+
+    /// Converts the values into as many f32.
+    pub fn copy_to(self, to: &mut [f32]) {
+        match self.dtype {
+            Dtype::BF16 => cast_slice::<_, bf16>(self.bytes).convert_to_f32_slice(to),
+            Dtype::F16 => cast_slice::<_, f16>(self.bytes).convert_to_f32_slice(to),
+            _ => to.copy_from_slice(cast_slice(self.bytes)),
+        }
     }
 
     /// The values in `range`.
@@ -60,7 +71,7 @@ impl<'a> FloatSliceMut<'a> {
     pub fn new<T: Float>(values: &'a mut [T]) -> Self {
         Self {
             dtype: T::DTYPE,
-            bytes: bytemuck::cast_slice_mut(values),
+            bytes: cast_slice_mut(values),
         }
     }
 
@@ -74,6 +85,20 @@ impl<'a> FloatSliceMut<'a> {
     /// How many values there are.
     pub fn count(&self) -> usize {
         self.bytes.len() / self.dtype.size()
+    }
+
+    /// Fills the values from as many f32.
+    pub fn copy_from(self, from: &[f32]) {
+        match self.dtype {
+            Dtype::BF16 => cast_slice_mut::<_, bf16>(self.bytes).convert_from_f32_slice(from),
+            Dtype::F16 => cast_slice_mut::<_, f16>(self.bytes).convert_from_f32_slice(from),
+            _ => self.bytes.copy_from_slice(cast_slice(from)),
+        }
+    }
+
+    /// The type and bytes of the values.
+    pub fn into_bytes(self) -> (Dtype, &'a mut [u8]) {
+        (self.dtype, self.bytes)
     }
 
     /// The same values, to read.

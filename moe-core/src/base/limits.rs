@@ -20,6 +20,10 @@ pub const SCRATCH_BYTES: usize = 1 << 40;
 pub const SHARDS: usize = 1 << 14;
 /// Different quantization schemes in one config.
 pub const SCHEMES: usize = 64;
+/// Regular expressions that give modules schemes of their own, in one config.
+pub const PATTERNS: usize = 1 << 12;
+/// Bytes in one of those.
+pub const PATTERN_BYTES: usize = 1 << 12;
 
 /// The size of a JSON text.
 #[derive(Clone, Copy)]

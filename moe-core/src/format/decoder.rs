@@ -134,6 +134,8 @@ pub trait Format: 'static {
     /// Whether blocks have no header, and each line holds two columns as bf16. BF16 instructions
     /// then read them as they are.
     const PLAIN_BF16: bool = false;
+    /// Whether every weight is a bf16, so that BF16 tiles round none.
+    const FITS_BF16: bool = Self::PLAIN_BF16;
 
     /// The values in one of the step's 32 columns, as f32. Without [`Self::group`], they are the
     /// weights.

@@ -22,7 +22,8 @@ pub use decoder::{Block, ByteFormat, Format, Group, Step, WHOLE_BLOCK};
 pub(crate) use decoder::{group_columns, starts_group, unshifted, weights};
 pub(crate) use grouped::Loss;
 pub use grouped::{
-    Code, Grouped, GroupedMatrix, IntegerCode, Quantizer, Zeros, bare_nibbles, nibbles,
+    AnyScales, Code, E2m1, Grouped, GroupedMatrix, IntegerCode, PowersOfTwo, Quantizer, Scales,
+    Zeros, bare_nibbles, nibbles,
 };
 pub(crate) use layout::GAINS_BYTES;
 pub use layout::{Layout, STEP, STRIP};

@@ -64,7 +64,7 @@ impl<'p, 'a> View<'p, 'a> {
     pub fn has_plain_order(&self) -> bool {
         matches!(
             self.stated.packing,
-            Packing::Plain | Packing::CompressedTensors
+            Packing::Plain | Packing::CompressedTensors | Packing::Signed
         )
     }
 
@@ -104,16 +104,30 @@ impl<'p, 'a> View<'p, 'a> {
         Ok(())
     }
 
-    /// The scales of a grouped format, which must be there.
+    /// The tensor with a [`Role::Extra`].
+    pub fn extra(&self, role: Role) -> Option<&'p Tensor<'a>> {
+        let found = self.extras.iter().find(|(own, _)| *own == role);
+        found.map(|(_, tensor)| tensor)
+    }
+
+    /// The scales of a grouped format, which must be there. Those in E4M3 are for NVFP4 alone.
     pub fn required_scales(&self) -> Result<&'p Tensor<'a>> {
-        let Some(scales) = self.scales else {
-            return Err(self.refuse("scales", "a tensor of scales", "none"));
-        };
-        if scales.dtype() == Dtype::F8E4M3 {
-            let message = format!("{}: NVFP4 (F8_E4M3 scales) is not supported", scales.name());
-            return Err(Error::unsupported(message));
+        match self.scales {
+            None => Err(self.refuse("scales", "a tensor of scales", "none")),
+            Some(scales) if scales.dtype() == Dtype::F8E4M3 => {
+                Err(scales.unexpected("other scales than NVFP4's"))
+            }
+            Some(scales) => Ok(scales),
         }
-        Ok(scales)
+    }
+
+    /// Zero points in integers, which must be there.
+    pub fn required_zeros(&self) -> Result<&'p Tensor<'a>> {
+        match self.zeros {
+            None => Err(self.refuse("zero points", "a tensor of them", "none")),
+            Some(zeros) if zeros.dtype().is_integer() => Ok(zeros),
+            Some(zeros) => Err(zeros.unexpected("zero points in integers")),
+        }
     }
 
     /// Float scales for each output and group, with the size of a group.

@@ -119,14 +119,7 @@ impl Runnable {
 
     /// How the kernel wants these tokens lined up, if it uses tiles.
     pub(super) fn tile_order(&self, layout: &Layout, records: &[&[u8]]) -> Option<TileOrder> {
-        let order = || {
-            TileOrder::new(
-                self.encoding(),
-                layout.steps,
-                records,
-                self.table.is_plain_bf16,
-            )
-        };
+        let order = || TileOrder::new(self.encoding(), layout.steps, records, self.table.fits_bf16);
         self.kernel.method.uses_tiles().then(order)
     }
 

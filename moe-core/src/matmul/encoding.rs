@@ -76,11 +76,11 @@ pub(super) struct Head {
 }
 
 impl Head {
-    /// Whether a kernel multiplies by the residuals. Plain bf16 weights are exact, which leaves the
-    /// budget room to do without them.
+    /// Whether a kernel multiplies by the residuals. Weights that fit a bf16 are exact, which leaves
+    /// the budget room to do without them.
     #[inline(always)]
-    pub fn restores_residuals(&self, is_plain_bf16: bool) -> bool {
-        self.has_residuals != 0 && !is_plain_bf16
+    pub fn restores_residuals(&self, fits_bf16: bool) -> bool {
+        self.has_residuals != 0 && !fits_bf16
     }
 
     #[inline(always)]

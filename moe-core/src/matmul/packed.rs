@@ -28,6 +28,8 @@ pub struct MatrixForm {
     pub(crate) order: Option<ColumnOrder>,
     /// The stored column of each packed one, which tells the padding.
     pub(super) columns: IndexMap,
+    /// What the packed weights are to be multiplied by.
+    pub(super) factor: f32,
     /// Padded to whole strips.
     pub(crate) bias: Option<Arc<[f32]>>,
 }

@@ -58,7 +58,8 @@ pub fn pack_all(
     let mut done = 0;
     let mut loss = Loss::default();
     let pack = |task: &mut Task| {
-        task.loss = task.plan.pack_panels(task.first_row, task.panels)?;
+        let loss = task.plan.pack_panels(task.first_row, task.panels)?;
+        task.loss = loss.times(task.plan.form.factor);
         Ok(())
     };
     threads.each_in_turns(&mut tasks, pack, |finished| {
@@ -194,7 +195,7 @@ impl MatrixPlan<'_> {
                         continue;
                     };
                     for (row, &weight) in out.chunks_mut(inputs).zip(weights) {
-                        row[column] = weight;
+                        row[column] = weight * self.form.factor;
                     }
                 }
             }

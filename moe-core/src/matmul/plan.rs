@@ -49,7 +49,7 @@ impl<'a> MatrixPlan<'a> {
             Some(_) if !source.table.is_float => {
                 return Err(source
                     .weight()
-                    .unexpected("BF16, F16, F32 or FP8 weights to quantize"));
+                    .unexpected("BF16, F16, F32, FP8 or FP4 weights to quantize"));
             }
             Some(into) => (into.table, into.quantizer.layout(part.columns.range.len())),
             None => (source.table, source.stored.storage.layout(&part)),
@@ -66,6 +66,7 @@ impl<'a> MatrixPlan<'a> {
             kernels: kernels.select(table, &layout)?,
             order: part.columns.order.clone(),
             columns: part.columns.clone(),
+            factor: source.factor_at(part.rows.first),
             bias: source.bias.as_ref().map(padded_bias),
         };
         Ok(Self {

@@ -59,15 +59,19 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// Applies the switch points for a resolved `isa`, or makes one `forced` kernel the usual one.
-    /// Some switches are only for matrices whose scales each cover whole tiles of 64 columns.
+    /// Applies the switch points to a choice of kernels. Some switches are only for matrices whose
+    /// scales each cover whole tiles of 64 columns.
     pub fn new(
         table: &'static KernelTable,
         has_long_groups: bool,
-        isa: Isa,
-        precision: Precision,
-        forced: Option<Forced>,
+        choice: &KernelChoice,
     ) -> Result<Self> {
+        let KernelChoice {
+            isa,
+            precision,
+            forced,
+            ..
+        } = *choice;
         let find = |method, target: Option<Target>| {
             let is_wanted = |found: &Runnable| target.is_none_or(|it| it == found.kernel().target);
             let missing = || format!("{table} has no {method} kernel for {isa}");
@@ -93,6 +97,7 @@ impl Selection {
         };
         let usual = match (forced, precision) {
             (Some(Forced { method, target }), _) => vec![find(method, target)?; MOST_TOKENS],
+            (None, _) if choice.is_wide => fastest(&Method::is_wide),
             (None, Precision::Fast) => fastest(&|_| true),
             (None, _) => fastest(&|method| method.precision() == Precision::Accurate),
         };
@@ -196,6 +201,7 @@ pub struct KernelChoice {
     isa: Isa,
     precision: Precision,
     forced: Option<Forced>,
+    is_wide: bool,
     known: Vec<Arc<Selection>>,
 }
 
@@ -206,6 +212,7 @@ impl KernelChoice {
             isa: isa.resolve()?,
             precision,
             forced: None,
+            is_wide: false,
             known: Vec::new(),
         })
     }
@@ -214,6 +221,15 @@ impl KernelChoice {
     pub fn force(self, forced: Option<Forced>) -> Self {
         Self {
             forced,
+            known: Vec::new(),
+            ..self
+        }
+    }
+
+    /// Keeps to the [wide](Method::is_wide) kernels.
+    pub(crate) fn only_wide(self, is_wide: bool) -> Self {
+        Self {
+            is_wide,
             known: Vec::new(),
             ..self
         }
@@ -231,14 +247,7 @@ impl KernelChoice {
         if let Some(known) = self.known.iter().find(fits) {
             return Ok(known.clone());
         }
-        let selection = Selection::new(
-            table,
-            has_long_groups,
-            self.isa,
-            self.precision,
-            self.forced,
-        )?;
-        let selection = Arc::new(selection);
+        let selection = Arc::new(Selection::new(table, has_long_groups, self)?);
         self.known.push(selection.clone());
         Ok(selection)
     }

@@ -38,6 +38,7 @@ pub struct QuantizeInto {
 pub struct Source<'a> {
     table: &'static KernelTable,
     stored: StoredMatrix<'a>,
+    factors: Option<(Role, Vec<f32>)>,
 }
 
 impl<'a> Source<'a> {
@@ -46,6 +47,18 @@ impl<'a> Source<'a> {
         Self {
             table,
             stored: stored.into(),
+            factors: None,
+        }
+    }
+
+    /// Multiplies all weights by a finite factor, which comes from the tensor with this `role`. With
+    /// [`View::halves`] there may be two: gate's and up's.
+    ///
+    /// A factor goes into the products, so it rounds no weight and takes no room in a block.
+    pub fn times(self, role: Role, factors: Vec<f32>) -> Self {
+        Self {
+            factors: Some((role, factors)),
+            ..self
         }
     }
 
@@ -91,6 +104,8 @@ pub(crate) struct CheckedSource<'a> {
     /// How each of the stored views lies in its tensor.
     pub(super) forms: Arc<[(Role, StoredForm)]>,
     pub(super) bias: Option<Vec<f32>>,
+    /// One for each of some equal runs of outputs. See [`Source::times`].
+    factors: Vec<f32>,
 }
 
 impl<'a> CheckedSource<'a> {
@@ -111,8 +126,15 @@ impl<'a> CheckedSource<'a> {
                 ));
             }
         }
-        let Source { table, stored } = read(backend, projection, shape, halves)?;
-        let is_unused = |(role, _): &&(Role, Tensor)| !stored.roles.contains(role);
+        let Source {
+            table,
+            stored,
+            factors,
+        } = read(backend, projection, shape, halves)?;
+        let (role_of_factors, factors) = factors.unzip();
+        let is_unused = |(role, _): &&(Role, Tensor)| {
+            !stored.roles.contains(role) && role_of_factors != Some(*role)
+        };
         if let Some((_, extra)) = projection.extras.iter().find(is_unused) {
             let message = format!(
                 "{}: {} weights have no use for this tensor",
@@ -136,7 +158,13 @@ impl<'a> CheckedSource<'a> {
             shape,
             forms: forms.into(),
             bias: bias.transpose()?,
+            factors: factors.unwrap_or(vec![1.0]),
         })
+    }
+
+    /// The factor of the run of outputs that `row` is in.
+    pub(super) fn factor_at(&self, row: usize) -> f32 {
+        self.factors[row * self.factors.len() / self.shape[0]]
     }
 
     /// The tensor of codes.

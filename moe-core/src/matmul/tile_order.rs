@@ -72,10 +72,10 @@ pub(super) struct TileOrder {
 
 impl TileOrder {
     #[inline(always)]
-    pub fn new(encoding: Encoding, steps: usize, records: &[&[u8]], is_plain_bf16: bool) -> Self {
+    pub fn new(encoding: Encoding, steps: usize, records: &[&[u8]], fits_bf16: bool) -> Self {
         let has_residuals = records
             .iter()
-            .any(|record| Head::of(record).restores_residuals(is_plain_bf16));
+            .any(|record| Head::of(record).restores_residuals(fits_bf16));
         Self::of(encoding, steps, records.len(), has_residuals)
     }
 

@@ -106,6 +106,9 @@ fn clamp<S: Simd>(s: S, value: S::V, limit: f32) -> S::V {
 /// `limit · tanh(value / limit)`.
 #[inline(always)]
 fn soft_clamp<S: Simd>(s: S, value: S::V, limit: f32) -> S::V {
+    if limit == f32::INFINITY {
+        return value;
+    }
     s.mul(tanh(s, s.mul(value, s.splat(1.0 / limit))), s.splat(limit))
 }
 
@@ -170,6 +173,14 @@ fn activate<S: Simd>(s: S, activation: Activation, a: S::V, u: S::V) -> Activate
                 value: s.mul(positive, positive),
                 gate_slope: s.zero(),
                 up_slope: s.add(positive, positive),
+            };
+        }
+        Activation::ReluNoMul => {
+            return Activated {
+                value: s.max(s.zero(), u),
+                gate_slope: s.zero(),
+                // Zero counts as a clamp.
+                up_slope: s.splat(1.0),
             };
         }
         Activation::Situ { beta, linear_beta } => {

@@ -6,8 +6,8 @@ use std::str::FromStr;
 /// Turns an expert's gate value `a` and up value `u` into the input of its down projection.
 ///
 /// It parses from an exact name in any letter case: `silu`, `clamped_swiglu`, `swigluoai`,
-/// `swiglustep`, `gelu`, `gelu_tanh`, `relu2_no_mul` or `situ`. Parameters then take the values
-/// given below.
+/// `swiglustep`, `gelu`, `gelu_tanh`, `relu2_no_mul`, `relu_no_mul` or `situ`. Parameters then take
+/// the values given below.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub enum Activation {
@@ -41,14 +41,16 @@ pub enum Activation {
     Situ {
         /// 4 when parsed.
         beta: f32,
-        /// 25 when parsed.
+        /// 25 when parsed. If it is infinite, `u` stays as it is.
         linear_beta: f32,
     },
+    /// `max(u, 0)`. These experts have no gate projection.
+    ReluNoMul,
 }
 
 impl Activation {
     #[doc(hidden)]
-    pub const NAMED: [(&str, Self); 8] = [
+    pub const NAMED: [(&str, Self); 9] = [
         ("silu", Self::Silu),
         ("clamped_swiglu", Self::ClampedSwiglu { limit: 10.0 }),
         (
@@ -62,6 +64,7 @@ impl Activation {
         ("gelu", Self::Gelu),
         ("gelu_tanh", Self::GeluTanh),
         ("relu2_no_mul", Self::Relu2NoMul),
+        ("relu_no_mul", Self::ReluNoMul),
         (
             "situ",
             Self::Situ {
@@ -71,18 +74,21 @@ impl Activation {
         ),
     ];
 
-    pub(crate) fn is_gated(self) -> bool {
-        self != Self::Relu2NoMul
+    #[doc(hidden)]
+    pub fn is_gated(self) -> bool {
+        !matches!(self, Self::Relu2NoMul | Self::ReluNoMul)
     }
 
-    /// An infinite limit is no limit; every other parameter must be finite.
+    /// An infinite limit or `linear_beta` is no limit; every other parameter must be finite.
     pub(crate) fn check(self) -> Result<()> {
         let usable = |factor: f32| factor > 0.0 && factor.is_normal();
         let valid = match self {
             Self::ClampedSwiglu { limit } | Self::SwigluStep { limit } => limit > 0.0,
             Self::SwigluOai { alpha, limit } => usable(alpha) && limit > 0.0,
-            Self::Situ { beta, linear_beta } => usable(beta) && usable(linear_beta),
-            Self::Silu | Self::Gelu | Self::GeluTanh | Self::Relu2NoMul => true,
+            Self::Situ { beta, linear_beta } => {
+                usable(beta) && (usable(linear_beta) || linear_beta == f32::INFINITY)
+            }
+            Self::Silu | Self::Gelu | Self::GeluTanh | Self::Relu2NoMul | Self::ReluNoMul => true,
         };
         valid.then_some(()).ok_or_else(|| {
             Error::mismatch(

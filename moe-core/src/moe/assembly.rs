@@ -79,7 +79,7 @@ impl<'m> Assembly<'m> {
             };
             let up = up.ok_or_else(|| missing(Place::Up))?;
             let down = down.ok_or_else(|| missing(Place::Down))?;
-            plan.require_gate_to_fit(gate.is_some())
+            plan.require_gate_to_fit(gate.is_some(), false)
                 .map_err(|error| error.about(format_args!("expert {expert}")))?;
             experts.push(vec![Slice { gate, up, down }]);
         }

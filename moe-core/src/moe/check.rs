@@ -25,10 +25,12 @@ impl Plan {
         let expert_at = weights.routed.reader(backend, self.config.experts);
         for &expert in &self.loaded {
             let mlp = expert_at(expert)?;
+            self.require_gate_to_fit(mlp.has_gate(), false)?;
             experts.push(checker.expert(&mlp, self.config.width, backend.quantize_into())?);
         }
         if let Some((mlp, width)) = &weights.shared {
             let width = within("shared expert width", *width, limits::WIDTH)?;
+            self.require_gate_to_fit(mlp.has_gate(), true)?;
             experts.push(checker.expert(mlp, width, None)?);
         }
         Ok(Checked {
@@ -109,8 +111,6 @@ impl<'a> Checker<'_, 'a> {
         width: usize,
         quantize: Option<QuantizeInto>,
     ) -> Result<Expert<MatrixPlan<'a>>> {
-        self.plan
-            .require_gate_to_fit(!matches!(mlp.first, First::Ungated(_)))?;
         let hidden = self.plan.config.hidden;
         let (gate, up) = self.gate_and_up(&mlp.first, width)?;
         let down = self.read(&mlp.down, [hidden, width], false)?;

@@ -14,6 +14,8 @@ pub struct Config {
     pub(crate) hidden: usize,
     pub(crate) width: usize,
     pub(crate) activation: Activation,
+    /// `None` is that of the routed experts.
+    pub(crate) shared_activation: Option<Activation>,
     pub(crate) clamp: f32,
     pub(crate) weight_on_input: bool,
     pub(crate) map: Option<Vec<Option<usize>>>,
@@ -31,6 +33,7 @@ impl Config {
             hidden,
             width,
             activation: Activation::default(),
+            shared_activation: None,
             clamp: f32::INFINITY,
             weight_on_input: false,
             map: None,
@@ -42,6 +45,21 @@ impl Config {
     /// Sets the activation.
     pub fn activation(self, activation: Activation) -> Self {
         Self { activation, ..self }
+    }
+
+    /// Gives the shared expert an activation other than that of the routed ones.
+    #[doc(hidden)]
+    pub fn shared_activation(self, activation: Activation) -> Self {
+        Self {
+            shared_activation: Some(activation),
+            ..self
+        }
+    }
+
+    /// The activation of the shared expert, or of a routed one.
+    pub(crate) fn activation_of(&self, is_shared: bool) -> Activation {
+        let own = self.shared_activation.filter(|_| is_shared);
+        own.unwrap_or(self.activation)
     }
 
     /// Before the activation, caps gate values at `limit`, and up values at `±limit`, as vLLM's
@@ -88,6 +106,7 @@ impl Config {
         within("hidden size", self.hidden, limits::WIDTH)?;
         within("expert width", self.width, limits::WIDTH)?;
         self.activation.check()?;
+        self.activation_of(true).check()?;
         if self.clamp.is_nan() || self.clamp <= 0.0 {
             return Err(Error::mismatch(
                 "clamp limit",
@@ -144,9 +163,21 @@ impl Plan {
         self.options.in_f32()
     }
 
+    /// The bytes that a call's buffers may take.
+    #[doc(hidden)]
+    pub fn scratch_budget(&self) -> usize {
+        self.options.scratch_budget
+    }
+
+    /// Options for a product before or after the experts, whose errors add to theirs.
+    #[doc(hidden)]
+    pub fn wide_options(&self) -> Options {
+        self.options.wide()
+    }
+
     /// Refuses an expert that has a gate where the activation takes none, or the reverse.
-    pub(super) fn require_gate_to_fit(&self, has_gate: bool) -> Result<()> {
-        let activation = self.config.activation;
+    pub(super) fn require_gate_to_fit(&self, has_gate: bool, is_shared: bool) -> Result<()> {
+        let activation = self.config.activation_of(is_shared);
         let (expected, found) = match (activation.is_gated(), has_gate) {
             (true, false) => ("a gate", "none"),
             (false, true) => ("no gate", "one"),

@@ -69,7 +69,7 @@ impl<'m> ExpertSet<'m> {
         batch: Batch,
         mut output: FloatSliceMut,
     ) -> Result<()> {
-        let tokens = self.tokens_in(batch.hidden.count(), output.count())?;
+        let tokens = tokens_in(self.layout.hidden, batch.hidden.count(), output.count())?;
         self.check_routing(&batch, tokens)?;
         let scratch = self.scratch(tokens);
         let (mut memory, mut crew) = workspace.lend(&self.plan.options.threads, scratch.size())?;
@@ -141,17 +141,6 @@ impl<'m> ExpertSet<'m> {
         Scratch::new(&self.layout, tokens, self.plan.options.threads.count())
     }
 
-    /// The number of tokens in hidden states and an output of these lengths.
-    pub fn tokens_in(&self, hidden: usize, output: usize) -> Result<usize> {
-        let width = self.layout.hidden;
-        if !hidden.is_multiple_of(width) {
-            let expected = format!("a multiple of {width} values");
-            return Err(Error::mismatch("hidden states", expected, hidden));
-        }
-        require_count("output", hidden, output)?;
-        Ok(hidden / width)
-    }
-
     fn check_routing(&self, batch: &Batch, tokens: usize) -> Result<()> {
         let ids = self.layout.slots.len();
         let pairs = tokens * self.layout.top_k;
@@ -177,6 +166,16 @@ impl<'m> ExpertSet<'m> {
             None => Ok(()),
         }
     }
+}
+
+/// The number of tokens of `width` in hidden states and an output of these lengths.
+pub fn tokens_in(width: usize, hidden: usize, output: usize) -> Result<usize> {
+    if !hidden.is_multiple_of(width) {
+        let expected = format!("a multiple of {width} values");
+        return Err(Error::mismatch("hidden states", expected, hidden));
+    }
+    require_count("output", hidden, output)?;
+    Ok(hidden / width)
 }
 
 fn require_count(what: &str, expected: usize, found: usize) -> Result<()> {

@@ -68,7 +68,12 @@ impl CheckedLinear<'_> {
 
     /// Bytes of [`Workspace`] that a batch of `tokens` needs. It stops growing at about 1500.
     pub fn scratch_bytes(&self, tokens: usize) -> usize {
-        scratch_size(&self.plan.form, &self.options, tokens).bytes()
+        self.scratch_size(tokens).bytes()
+    }
+
+    #[doc(hidden)]
+    pub fn scratch_size(&self, tokens: usize) -> ScratchSize {
+        scratch_size(&self.plan.form, &self.options, tokens)
     }
 
     /// Packs the weights, or takes them from the cache. It refuses at once if they would not fit in

@@ -26,7 +26,7 @@ pub use activation::Activation;
 pub use assembly::{Assembly, Place};
 pub use config::{Config, Plan};
 pub use experts::{Batch, Experts};
-pub use forward::ExpertSet;
+pub use forward::{ExpertSet, tokens_in};
 pub use linear::{CheckedLinear, Linear, LinearConfig};
 pub use load::Checked;
 pub use options::Options;

@@ -16,6 +16,7 @@ pub struct Options {
     cache: Option<PathBuf>,
     scratch_budget: Option<usize>,
     forced: Option<Forced>,
+    is_wide: bool,
 }
 
 impl Options {
@@ -72,6 +73,15 @@ impl Options {
         }
     }
 
+    /// Keeps no packed weights.
+    #[doc(hidden)]
+    pub fn without_cache(self) -> Self {
+        Self {
+            cache: None,
+            ..self
+        }
+    }
+
     /// Runs one entry of the kernel table at every token count.
     #[doc(hidden)]
     pub fn force(self, method: Method, target: Target) -> Self {
@@ -95,6 +105,7 @@ pub(crate) struct Resolved {
     pub precision: Precision,
     pub scratch_budget: usize,
     forced: Option<Forced>,
+    is_wide: bool,
 }
 
 impl Resolved {
@@ -113,6 +124,7 @@ impl Resolved {
             cache: options.cache.clone(),
             precision: options.precision,
             forced: options.forced,
+            is_wide: options.is_wide,
         })
     }
 
@@ -124,7 +136,22 @@ impl Resolved {
     }
 
     pub fn kernels(&self) -> Result<KernelChoice> {
-        Ok(KernelChoice::new(self.isa, self.precision)?.force(self.forced))
+        let kernels = KernelChoice::new(self.isa, self.precision)?;
+        Ok(kernels.force(self.forced).only_wide(self.is_wide))
+    }
+
+    /// The same options, held to the kernels that round no operand to under 14 bits.
+    pub fn wide(&self) -> Options {
+        Options {
+            isa: self.isa,
+            precision: Precision::Accurate,
+            threads: Some(self.threads.clone()),
+            parts: Some(self.parts),
+            cache: self.cache.clone(),
+            scratch_budget: Some(self.scratch_budget),
+            forced: None,
+            is_wide: true,
+        }
     }
 
     /// The same instruction set and threads, for a small matrix whose products are not to be

@@ -61,12 +61,16 @@ impl<'a> Mlp<'a> {
         }
     }
 
-    /// No gate, for [`Activation::Relu2NoMul`](crate::Activation::Relu2NoMul).
+    /// No gate, for an activation such as [`Relu2NoMul`](crate::Activation::Relu2NoMul).
     pub fn ungated(up: impl Into<Projection<'a>>, down: impl Into<Projection<'a>>) -> Self {
         Self {
             first: First::Ungated(up.into()),
             down: down.into(),
         }
+    }
+
+    pub(super) fn has_gate(&self) -> bool {
+        !matches!(self.first, First::Ungated(_))
     }
 
     fn unstack(&self, expert: usize, count: usize) -> Result<Self> {
@@ -116,14 +120,13 @@ impl<'a> Routed<'a> {
             } => {
                 let dialect = checkpoint.dialect_with(&backend.conventions());
                 Box::new(move |expert| {
-                    let [gate, up, down] = projections.map(|projection| {
-                        let name = format!("{prefix}.{expert}.{projection}");
-                        match &dialect {
-                            Some(dialect) => checkpoint.projection_in(dialect, &name),
-                            None => checkpoint.projection(&name),
-                        }
-                    });
-                    Ok(Mlp::separate(gate?, up?, down?))
+                    let dialect = dialect.as_ref().unwrap_or(checkpoint.dialect());
+                    let expert = format!("{prefix}.{expert}");
+                    let [gate, up, down] = projections
+                        .map(|name| checkpoint.projection_in(dialect, &format!("{expert}.{name}")));
+                    let mlp = Mlp::separate(gate?, up?, down?);
+                    checkpoint.require_only_in(dialect, &expert, projections, &|_| false)?;
+                    Ok(mlp)
                 })
             }
         }

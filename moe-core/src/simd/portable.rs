@@ -93,6 +93,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn widen_e4m3(self, bytes: &[u8; 16]) -> V {
+        self.widen_f16(&cast(bytes.map(|byte| u16::from(byte) << 7)))
+    }
+
+    #[inline(always)]
     fn narrow_u8(self, v: V) -> [u8; 16] {
         v.map(|lane| lane as u8)
     }

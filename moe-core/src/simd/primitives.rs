@@ -54,6 +54,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Zero-extends 16 u16.
     fn widen_u16(self, bytes: &[u8; 32]) -> Self::V;
     fn widen_f16(self, bytes: &[u8; 32]) -> Self::V;
+    /// 16 E4M3 numbers without a sign, over 256. Their bits are those of an f16, seven places down.
+    fn widen_e4m3(self, bytes: &[u8; 16]) -> Self::V;
     /// The low byte of each lane.
     fn narrow_u8(self, v: Self::V) -> [u8; 16];
     /// The low u16 of each lane.

@@ -26,6 +26,10 @@ fn results<S: Simd>(s: S, inputs: &[Bytes; 3]) -> Results {
         ("widen_u8", s.widen_u8(&s.narrow_u8(a))),
         ("widen_u16", s.widen_u16(&s.narrow_u16(a))),
         ("widen_f16", s.widen_f16(&finite_f16)),
+        (
+            "widen_e4m3",
+            s.widen_e4m3(&s.narrow_u8(a).map(|it| it % 128)),
+        ),
         ("add", s.add(x, y)),
         ("sub", s.sub(x, y)),
         ("mul", s.mul(x, y)),

@@ -9,7 +9,8 @@ mod view;
 mod window;
 
 pub use checkpoint::{
-    CONFIG, Checkpoint, Conventions, INDEX, Prefix, QuantMethod, SINGLE, Schemes, Settings, Shard,
+    CONFIG, Checkpoint, Conventions, INDEX, ModuleRules, Prefix, QuantMethod, SINGLE, Schemes,
+    Settings, Shard,
 };
 pub(crate) use code_view::StoredForm;
 pub use code_view::{Along, CodeView, CodeWriter};

@@ -32,6 +32,8 @@ pub enum Packing {
     GptqV1,
     /// GPTQ with zero points stored as they are.
     GptqV2,
+    /// As `Plain`, but int4 is in two's complement, as in W4AFP8.
+    Signed,
 }
 
 /// What a config or a caller states about quantization. `None` is not stated.
@@ -77,8 +79,17 @@ pub enum Role {
     DeclaredShape,
     /// Something of this name that one format needs, such as a second level of scales.
     Extra(&'static str),
+    /// Something that only matters to those who quantize activations.
+    OfActivations,
     /// A sign of the format of this name, which is refused.
     Unsupported(&'static str),
+}
+
+impl Role {
+    /// A number that all weights are multiplied by.
+    pub const GLOBAL_SCALE: Self = Self::Extra("global scale");
+    /// A number that all weights are divided by.
+    pub const GLOBAL_DIVISOR: Self = Self::Extra("global divisor");
 }
 
 /// A weight matrix, or a stack of one for each expert, with the tensors that go with it.
@@ -128,6 +139,23 @@ impl<'a> Projection<'a> {
             scales: Some(scales),
             ..self
         }
+    }
+
+    /// Adds the number that NVFP4's weights are multiplied by: ModelOpt's `weight_scale_2`.
+    pub fn global_scale(self, scale: Tensor<'a>) -> Self {
+        self.with_extra(Role::GLOBAL_SCALE, scale)
+    }
+
+    /// Adds the number that NVFP4's weights are divided by: compressed-tensors'
+    /// `weight_global_scale`.
+    pub fn global_divisor(self, divisor: Tensor<'a>) -> Self {
+        self.with_extra(Role::GLOBAL_DIVISOR, divisor)
+    }
+
+    fn with_extra(mut self, role: Role, tensor: Tensor<'a>) -> Self {
+        self.extras.retain(|(own, _)| *own != role);
+        self.extras.push((role, tensor));
+        self
     }
 
     /// Adds zero points.
@@ -187,8 +215,15 @@ impl<'a> Projection<'a> {
         self
     }
 
+    /// Leaves out any bias.
+    #[doc(hidden)]
+    pub fn without_bias(self) -> Self {
+        Self { bias: None, ..self }
+    }
+
     /// The tensor that has this role.
-    pub(crate) fn tensor(&self, role: Role) -> Option<&Tensor<'a>> {
+    #[doc(hidden)]
+    pub fn tensor(&self, role: Role) -> Option<&Tensor<'a>> {
         match role {
             Role::Weight => Some(&self.weight),
             Role::Scales => self.scales.as_ref(),
@@ -196,7 +231,7 @@ impl<'a> Projection<'a> {
             Role::GroupIndex => self.group_index.as_ref(),
             Role::Bias => self.bias.as_ref(),
             Role::DeclaredShape => self.declared_shape.as_ref(),
-            Role::Extra(_) | Role::Unsupported(_) => {
+            Role::Extra(_) | Role::OfActivations | Role::Unsupported(_) => {
                 let found = self.extras.iter().find(|(own, _)| *own == role);
                 found.map(|(_, tensor)| tensor)
             }
@@ -211,11 +246,15 @@ impl<'a> Projection<'a> {
                 .map(|tensor| tensor.unstack(expert, count))
                 .transpose()
         };
-        let extra =
-            |(role, tensor): &(Role, Tensor<'a>)| Ok((*role, tensor.unstack(expert, count)?));
+        // A lone number serves all experts.
+        let own_or_common = |tensor: &Tensor<'a>| match tensor.shape() {
+            [] | [1] => Ok(tensor.clone()),
+            _ => tensor.unstack(expert, count),
+        };
+        let extra = |(role, tensor): &(Role, Tensor<'a>)| Ok((*role, own_or_common(tensor)?));
         Ok(Self {
             weight: self.weight.unstack(expert, count)?,
-            scales: one(&self.scales)?,
+            scales: self.scales.as_ref().map(own_or_common).transpose()?,
             zeros: one(&self.zeros)?,
             group_index: one(&self.group_index)?,
             bias: one(&self.bias)?,

@@ -57,11 +57,15 @@ fn a_set_runs_its_own_kernels_or_is_refused() {
         };
         for table in subjects().into_iter().flat_map(|subject| subject.tables) {
             for precision in [Precision::Accurate, Precision::Fast] {
-                let (_, _, target) = *Selection::new(table, true, isa, precision, None)
-                    .unwrap()
-                    .switches()
-                    .last()
-                    .unwrap();
+                let (_, _, target) = *Selection::new(
+                    table,
+                    true,
+                    &moe_kernels::internal::KernelChoice::new(isa, precision).unwrap(),
+                )
+                .unwrap()
+                .switches()
+                .last()
+                .unwrap();
                 assert_eq!(Isa::of(target), isa, "{table} {precision}");
             }
         }

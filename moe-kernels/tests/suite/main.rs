@@ -5,6 +5,7 @@
     feature = "awq",
     feature = "k2",
     feature = "mxfp4",
+    feature = "nvfp4",
     feature = "int8"
 ))]
 

@@ -39,7 +39,12 @@ class Source:
         if self._snapshot is None:
             return open_checkpoint(self._path)
         self._snapshot.fetch_listing()
-        checkpoint = open_checkpoint(self._path)
+        checkpoint, tried = open_checkpoint(self._path), 0
+        # One of ModelOpt's files beside the config may call for another.
+        while tried < len(wanted := checkpoint.side_files()):
+            if self._snapshot.fetch_if_present(wanted[tried]):
+                checkpoint = open_checkpoint(self._path)
+            tried += 1
         for file in sorted(set(checkpoint.tensors().values()) if layer is None else checkpoint.files(layer)):
             self._snapshot.fetch(str(file))
         return checkpoint

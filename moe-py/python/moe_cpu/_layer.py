@@ -39,6 +39,7 @@ class Layer(Loaded):
 
         Args:
             model: A folder, or a Hugging Face model id.
+            layer: Multi-token-prediction layers are numbered on from the last.
             threads: The size of a pool of our own. By default, work runs on PyTorch's threads if that has been
                 imported, and otherwise on one thread for each core. PyTorch's threads get no NUMA placement.
             precision: "accurate", or "fast" for 8-bit activations with integer weights.
@@ -46,7 +47,7 @@ class Layer(Loaded):
             parts: Cut each expert into this many parts. The default is one for each NUMA node.
             pin_threads: Use a pool of our own, with each thread pinned to a core.
             scratch_budget_mib: Cut long batches into chunks whose buffers fit in this. The default is 240.
-            quantize: "int8" or "int4", to shrink float or FP8 experts as they load.
+            quantize: "int8" or "int4", to shrink float, FP8 or FP4 experts as they load.
             cache: A folder in which to keep packed weights.
             revision, token, cache_dir, local_files_only: For a model id, as in huggingface_hub.
         """
@@ -62,7 +63,7 @@ class Layer(Loaded):
 
         Args:
             hidden_states: [T, H] or [batch, length, H], in float32, bfloat16 or float16.
-            input_ids: Each token's id in the vocabulary, for DeepSeek-V4's hash layers.
+            input_ids: Each token's id in the vocabulary, for DeepSeek-V4's hash layers and images.
             output: A contiguous tensor of that shape, or [T, H], to fill and return, of any of the three types.
         """
         refuse_gradients(hidden_states=hidden_states, output=output)

@@ -5,6 +5,9 @@ from dataclasses import KW_ONLY, dataclass
 from ._arrays import Tensor, borrow, optional
 from ._spec import Matrix, count
 
+# In the order in which the native module reads them.
+_EXTRAS = ("scales", "zeros", "group_index", "bias", "global_scale", "global_divisor")
+
 
 @dataclass(frozen=True, eq=False)
 class Projection:
@@ -13,9 +16,11 @@ class Projection:
     The format follows from the types and shapes, which ``docs/formats.md`` lists.
 
     Args:
-        packing: plain, compressed-tensors, awq-gemm, awq-gemv, gptq-v1 or gptq-v2.
+        packing: plain, signed, compressed-tensors, awq-gemm, awq-gemv, gptq-v1 or gptq-v2.
         group_size: Inputs that share a scale. Without it, the scales must divide each row evenly.
         block: Outputs and inputs that share a scale of FP8 weights.
+        global_scale: What NVFP4 weights are multiplied by: ModelOpt's `weight_scale_2`.
+        global_divisor: Or what they are divided by: compressed-tensors' `weight_global_scale`.
     """
 
     weight: Tensor
@@ -27,11 +32,13 @@ class Projection:
     packing: str = "plain"
     group_size: int | None = None
     block: tuple[int, int] | None = None
+    global_scale: Tensor | None = None
+    global_divisor: Tensor | None = None
 
 
 def matrix(name: str, given: Projection | Tensor, inputs_first: bool) -> Matrix:
     it = given if isinstance(given, Projection) else Projection(given)
-    extras = [optional(f"{name}.{key}", getattr(it, key)) for key in ("scales", "zeros", "group_index", "bias")]
+    extras = [optional(f"{name}.{key}", getattr(it, key)) for key in _EXTRAS]
     group = None if it.group_size is None else count(f"{name}.group_size", it.group_size)
     block = it.block and (count(f"{name}.block", it.block[0]), count(f"{name}.block", it.block[1]))
     return Matrix(borrow(name, it.weight), extras, inputs_first, it.packing, group, block)

@@ -41,6 +41,22 @@ class Matrix:
     code: tuple[int, bool] | None = None
 
 
+@dataclass
+class Arrangement:
+    """Where and how a checkpoint holds some experts, as their host knows it."""
+
+    module: str
+    count: int
+    names: list[str]
+    """The projections in order, with down last. Without any, the usual ones are looked for."""
+    inputs_first: bool | None
+    """None if the shapes are to tell."""
+    is_interleaved: bool
+    is_biased: bool
+    others: list[str] = field(default_factory=list)
+    """Tensors under `module` that the host takes."""
+
+
 def count(name: str, value: int) -> int:
     if not hasattr(value, "__index__"):
         raise TypeError(f"{name}: expected an integer, found {type(value).__name__}")

@@ -5,7 +5,7 @@ use crate::shell::{cargo, run, target};
 use anyhow::{Context, Result};
 use public_api::{PublicApi, PublicItem, tokens::Token};
 
-const CRATES: [&str; 9] = [
+const CRATES: [&str; 10] = [
     "moe_core",
     "moe_router",
     "moe_bf16",
@@ -13,6 +13,7 @@ const CRATES: [&str; 9] = [
     "moe_awq",
     "moe_k2",
     "moe_mxfp4",
+    "moe_nvfp4",
     "moe_int8",
     "moe_kernels",
 ];

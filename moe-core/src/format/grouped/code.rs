@@ -11,6 +11,8 @@ use crate::simd::{Simd, ZERO_BYTE};
 pub trait Code: 'static {
     /// Bits in a code: 4, 8, 16 or 32. Wider codes than 8 bits have no scales.
     const BITS: usize;
+    /// The most bits from a value's highest set bit to its lowest, or a bound on that.
+    const SIGNIFICANT_BITS: u32 = Self::BITS as u32;
     /// Whether each group has zero points.
     const ZERO_POINTS: bool = false;
     /// [`Self::value`] gives values times `2^VALUE_SHIFT`, where that is cheaper.
@@ -61,6 +63,10 @@ pub trait Code: 'static {
 pub trait IntegerCode: 'static {
     /// Bits in a code: 4 or 8.
     const BITS: usize;
+    /// See [`Code::SIGNIFICANT_BITS`].
+    const SIGNIFICANT_BITS: u32 = Self::BITS as u32;
+    /// See [`Code::IS_FLOAT`].
+    const IS_FLOAT: bool = false;
     /// Whether each group has zero points. They then stand in for [`Self::UNSIGNED_OFFSET`].
     const ZERO_POINTS: bool = false;
     /// [`Self::signed`] gives values times `2^SIGNED_SHIFT`. The more of a byte they fill, the more
@@ -82,13 +88,14 @@ pub trait IntegerCode: 'static {
 
 impl<I: IntegerCode> Code for I {
     const BITS: usize = I::BITS;
+    const SIGNIFICANT_BITS: u32 = I::SIGNIFICANT_BITS;
     const ZERO_POINTS: bool = I::ZERO_POINTS;
     const VALUE_SHIFT: i32 = 24 + I::SIGNED_SHIFT;
     // Any more would not fit the i16 that `i16_factor` makes.
     const LARGEST_I16_FACTOR: f32 = 255.0 * power_of_two(I::SIGNED_SHIFT);
     // `scale_i16` rounds ties up, and codes of fewer bits tie more often.
     const I16_BIAS: f32 = if I::BITS == 4 { 1.0 / 16.0 } else { 1.0 / 64.0 };
-    const IS_FLOAT: bool = false;
+    const IS_FLOAT: bool = I::IS_FLOAT;
 
     #[inline(always)]
     fn value<S: Simd>(s: S, words: S::V, zero_point: S::V, k: usize) -> S::V {

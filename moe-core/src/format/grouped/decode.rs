@@ -1,17 +1,23 @@
 //! The decoder of the grouped block, for any kind of code.
 
-use super::{Code, IntegerCode, ScaleKind};
+use super::{AnyScales, Code, IntegerCode, Scales};
 use crate::format::{Block, ByteFormat, Format, Group, STEP, Step, WHOLE_BLOCK};
 use crate::simd::{LANES, LINE, Simd};
 use std::marker::PhantomData;
 
 /// The format with codes of kind `C`: in groups of 8 or 16, or by default in groups of whole steps.
-pub struct Grouped<C, const GROUP: usize = WHOLE_BLOCK>(PhantomData<C>);
+/// `Z` reads its scales.
+pub struct Grouped<C, const GROUP: usize = WHOLE_BLOCK, Z = AnyScales>(PhantomData<(C, Z)>);
 
-impl<C: Code, const GROUP: usize> Grouped<C, GROUP> {
+impl<C: Code, const GROUP: usize, Z: Scales> Grouped<C, GROUP, Z> {
     const CODES_PER_WORD: usize = 32 / C::BITS;
     const GROUPS_PER_BLOCK: usize = STEP.div_ceil(GROUP);
     const HAS_SCALES: bool = C::BITS <= 8;
+
+    /// Of a block whose scales have `scale_bytes` each.
+    const fn header_bytes(scale_bytes: usize) -> usize {
+        Self::GROUPS_PER_BLOCK * LANES * (scale_bytes + C::ZERO_POINTS as usize)
+    }
 
     /// The words that hold `column`.
     #[inline(always)]
@@ -20,12 +26,16 @@ impl<C: Code, const GROUP: usize> Grouped<C, GROUP> {
     }
 }
 
-impl<C: Code, const GROUP: usize> Format for Grouped<C, GROUP> {
-    const BLOCK: Block = Block::PerMatrix {
+impl<C: Code, const GROUP: usize, Z: Scales> Format for Grouped<C, GROUP, Z> {
+    const BLOCK: Block = match Z::BYTES {
+        Some(bytes) if GROUP <= STEP => Block::Fixed {
+            columns: STEP,
+            header_bytes: Self::header_bytes(bytes),
+        },
         // Scales of 16 bits are the usual ones.
-        header_bytes_per_step: Self::GROUPS_PER_BLOCK
-            * LANES
-            * (2 * Self::HAS_SCALES as usize + C::ZERO_POINTS as usize),
+        _ => Block::PerMatrix {
+            header_bytes_per_step: Self::header_bytes(2 * Self::HAS_SCALES as usize),
+        },
     };
     const STEP_BYTES: usize = C::BITS * LINE;
     const GROUP: usize = GROUP;
@@ -39,6 +49,8 @@ impl<C: Code, const GROUP: usize> Format for Grouped<C, GROUP> {
     const I16_BIAS: f32 = C::I16_BIAS;
     const IS_FLOAT: bool = C::IS_FLOAT;
     const PLAIN_BF16: bool = C::PLAIN_BF16;
+    // A product has at most the bits of both factors, and a bf16 has eight.
+    const FITS_BF16: bool = C::PLAIN_BF16 || C::SIGNIFICANT_BITS + Z::SIGNIFICANT_BITS <= 8;
 
     #[inline(always)]
     fn value<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
@@ -59,7 +71,7 @@ impl<C: Code, const GROUP: usize> Format for Grouped<C, GROUP> {
         }
         let group_bytes = step.header_len / Self::GROUPS_PER_BLOCK;
         let start = column / GROUP * group_bytes;
-        let mut group = Group::scaled(s, scales(s, step, start));
+        let mut group = Group::scaled(s, Z::read(s, step, start));
         if C::ZERO_POINTS {
             group.zero_point = s.widen_u8(step.header_bytes(start + group_bytes - LANES));
         }
@@ -82,26 +94,7 @@ impl<C: Code, const GROUP: usize> Format for Grouped<C, GROUP> {
     }
 }
 
-/// The scales at `offset` of the header, as f32.
-#[inline(always)]
-fn scales<S: Simd>(s: S, step: Step, offset: usize) -> S::V {
-    // A match on an enum needs no check of its range, so its jump is worked out before a kernel's
-    // loop.
-    match ScaleKind::BY_VARIANT[usize::from(step.variant % 8)] {
-        ScaleKind::None => s.splat(1.0),
-        ScaleKind::Bf16 => s.shl(s.widen_u16(step.header_bytes(offset)), 16),
-        ScaleKind::F16 => s.widen_f16(step.header_bytes(offset)),
-        ScaleKind::F32 => s.load_bytes(step.header_bytes(offset)),
-        ScaleKind::E8m0 => {
-            // The byte is an f32's exponent field, except that 0 is the subnormal 2^-127.
-            let exponents = s.shl(s.widen_u8(step.header_bytes(offset)), 23);
-            s.max_i32(exponents, s.splat_bits(1 << 22))
-        }
-        ScaleKind::PerPanel => s.splat_bits(u32::from_le_bytes(*step.header_bytes(offset))),
-    }
-}
-
-impl<C: IntegerCode, const GROUP: usize> ByteFormat for Grouped<C, GROUP> {
+impl<C: IntegerCode, const GROUP: usize, Z: Scales> ByteFormat for Grouped<C, GROUP, Z> {
     const UNSIGNED_SCALE: f32 = C::UNSIGNED_SCALE;
     const LARGEST_UNSIGNED: usize = C::LARGEST_UNSIGNED;
     const SIGNED_SHIFT: i32 = C::SIGNED_SHIFT;

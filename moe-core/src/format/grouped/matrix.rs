@@ -10,7 +10,7 @@ use crate::tensor::{CodeView, Role, Tensor};
 pub enum Zeros<'a> {
     /// A value for each row and group, plus a constant, modulo 256.
     Stored(CodeView<'a>, u8),
-    /// 4-bit values along the rows, with 1 added to each in one sum over its whole element. So a 15
+    /// Values along the rows, with 1 added to each in one sum over its whole element. So the largest
     /// becomes 0, and carries into the next row.
     Carrying(CodeView<'a>),
     /// The same for all.
@@ -80,7 +80,7 @@ impl<'a> GroupedMatrix<'a> {
     }
 
     /// Adds a scale for each `block` of `[rows, columns]`. `index` gives each column's group, if
-    /// they may be scattered.
+    /// they may be scattered. Scales in E4M3 need a format with its own [`Scales`](super::Scales).
     pub fn scaled(
         mut self,
         scales: CodeView<'a>,
@@ -114,21 +114,25 @@ impl<'a> GroupedMatrix<'a> {
         Ok(self)
     }
 
+    /// Adds a scale for each row and `group` of columns, for a format that has kernels for that
+    /// size alone. So a shorter row is padded to it.
+    pub fn scaled_in_groups_of(self, group: usize, scales: CodeView<'a>) -> Result<Self> {
+        let mut matrix = self.scaled(scales, [1, group], None)?;
+        matrix.storage.group = group;
+        Ok(matrix)
+    }
+
     /// Orders the columns group by group, each padded to the size of the largest.
     fn gather(&mut self, members: &[Vec<usize>], blamed: &Tensor) -> Result<()> {
         let columns = self.storage.columns;
         let groups = members.len();
         let largest = members.iter().map(Vec::len).fold(1, usize::max);
-        // Tiny or very uneven groups would be mostly padding.
-        if largest.next_multiple_of(STEP) * (groups - 1) > 4 * columns {
-            let found = format!("{groups} in {columns}");
-            return Err(Error::mismatch(
-                blamed.name(),
-                "even groups of at least 8 columns",
-                found,
-            ));
-        }
         let group = packed_group(largest, groups);
+        // Very uneven groups would be mostly padding.
+        if largest * (groups - 1) > 4 * columns {
+            let found = format!("one of {largest} columns among {groups} in {columns}");
+            return Err(Error::mismatch(blamed.name(), "even groups", found));
+        }
         let packed = (0..groups * group).map(|at| members[at / group].get(at % group).copied());
         self.storage.group = group;
         self.storage.order = Some(ColumnOrder::new(packed));
@@ -167,7 +171,7 @@ fn packed_group(columns: usize, groups: usize) -> usize {
 fn scale_dtype(scales: &Tensor) -> Result<Dtype> {
     match scales.dtype() {
         Dtype::U8 | Dtype::F8E8M0 => Ok(Dtype::F8E8M0),
-        dtype if dtype.is_float() => Ok(dtype),
+        dtype if dtype.is_float() || dtype == Dtype::F8E4M3 => Ok(dtype),
         _ => Err(scales.unexpected("scales in BF16, F16, F32, F8_E8M0 or U8")),
     }
 }

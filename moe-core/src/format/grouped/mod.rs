@@ -14,17 +14,22 @@
 
 mod code;
 mod decode;
+mod e2m1;
 mod gather;
+mod gptq;
 mod matrix;
 mod pack;
 mod quantize;
+mod scales;
 mod storage;
 mod unpack;
 
 pub use code::{Code, IntegerCode, bare_nibbles, nibbles};
 pub use decode::Grouped;
+pub use e2m1::E2m1;
 pub use matrix::{GroupedMatrix, Zeros};
 pub use quantize::{Loss, Quantizer};
+pub use scales::{AnyScales, PowersOfTwo, Scales};
 
 use crate::simd::LANES;
 
@@ -39,6 +44,8 @@ enum ScaleKind {
     E8m0 = 4,
     /// One f32 for all 16 rows.
     PerPanel = 5,
+    /// An E4M3 byte for each row. [`AnyScales`] does not read these.
+    E4m3 = 6,
 }
 
 impl ScaleKind {
@@ -58,7 +65,7 @@ impl ScaleKind {
         match self {
             Self::None => 0,
             Self::PerPanel => 4,
-            Self::E8m0 => LANES,
+            Self::E8m0 | Self::E4m3 => LANES,
             Self::Bf16 | Self::F16 => 2 * LANES,
             Self::F32 => 4 * LANES,
         }

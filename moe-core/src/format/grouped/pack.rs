@@ -109,7 +109,7 @@ pub(super) fn scales(
                 ScaleKind::Bf16 | ScaleKind::F16 => {
                     fill(to, |lane| (bits(lane) as u16).to_le_bytes())
                 }
-                ScaleKind::E8m0 => fill(to, |lane| [bits(lane) as u8]),
+                ScaleKind::E8m0 | ScaleKind::E4m3 => fill(to, |lane| [bits(lane) as u8]),
                 ScaleKind::F32 => fill(to, float),
                 ScaleKind::PerPanel => to.copy_from_slice(&float(real_lane.unwrap_or(0))),
                 ScaleKind::None => {}
@@ -154,7 +154,7 @@ pub(super) fn zero_points(
         }
         (ZeroPoints::Carrying { element_bytes }, Some(view)) => {
             // Each row comes with all those that share its element.
-            let per_element = 2 * element_bytes;
+            let per_element = 8 * element_bytes / storage.bits;
             let rows: Vec<_> = part.rows.map(rows).collect();
             let with_neighbours = rows.iter().flat_map(|&row| {
                 let first = row.map(|row| row - row % per_element);
@@ -164,9 +164,10 @@ pub(super) fn zero_points(
             let zero_point = |index: usize, group: usize| {
                 let mut sum = 0;
                 for slot in 0..=rows[index]? % per_element {
-                    sum = window.get(index * per_element + slot, group)? + 1 + sum / 16;
+                    let carry = sum >> storage.bits;
+                    sum = window.get(index * per_element + slot, group)? + 1 + carry;
                 }
-                Some(sum as u8 % 16)
+                Some((sum % (1 << storage.bits)) as u8)
             };
             for (index, panel) in panels.enumerate() {
                 for (group, header) in headers.iter().enumerate() {

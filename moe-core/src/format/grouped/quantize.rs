@@ -35,6 +35,15 @@ pub struct Loss {
 }
 
 impl Loss {
+    /// The loss in weights that are `factor` times as large.
+    pub fn times(self, factor: f32) -> Self {
+        let square = f64::from(factor).powi(2);
+        Self {
+            error: self.error * square,
+            weights: self.weights * square,
+        }
+    }
+
     /// The relative L2 error.
     pub fn relative(self) -> f64 {
         (self.error / self.weights.max(f64::MIN_POSITIVE)).sqrt()

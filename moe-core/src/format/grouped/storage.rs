@@ -69,6 +69,7 @@ impl GroupedStorage {
             Some(Dtype::BF16) => ScaleKind::Bf16,
             Some(Dtype::F16) => ScaleKind::F16,
             Some(Dtype::F8E8M0) => ScaleKind::E8m0,
+            Some(Dtype::F8E4M3) => ScaleKind::E4m3,
             Some(_) => ScaleKind::F32,
         }
     }
@@ -142,7 +143,7 @@ impl Storage for GroupedStorage {
         self.order.clone()
     }
 
-    /// Refuses a scale that is NaN or infinite as an f32.
+    /// Refuses a scale that is NaN or infinite as an f32, or a negative one in E4M3.
     fn check(&self, views: &[CodeView]) -> Result<()> {
         let Some(dtype) = self.scale_dtype else {
             return Ok(());
@@ -150,6 +151,8 @@ impl Storage for GroupedStorage {
         // Without their sign, the bits of floats are in the order of their values, with NaN last.
         let (magnitude, largest) = match dtype {
             Dtype::F8E8M0 => (0xff, 0xfe),
+            // These may have no sign.
+            Dtype::F8E4M3 => (0xff, 0x7e),
             Dtype::BF16 => (0x7fff, bf16::MAX.to_bits().into()),
             Dtype::F16 => (0x7fff, f16::MAX.to_bits().into()),
             Dtype::F32 => (0x7fff_ffff, f32::MAX.to_bits().into()),
@@ -163,7 +166,14 @@ impl Storage for GroupedStorage {
         }
         let mut peak = 0;
         tensor.each(|bits| peak = peak.max(bits & magnitude))?;
-        if peak > largest {
+        if peak > largest && dtype == Dtype::F8E4M3 {
+            let expected = "finite scales without a sign";
+            return Err(Error::mismatch(
+                tensor.name(),
+                expected,
+                format_args!("{peak:#x}"),
+            ));
+        } else if peak > largest {
             let found = format!("{} ({peak:#x})", dtype.value(peak) as f32);
             return Err(Error::mismatch(tensor.name(), "finite scales", found));
         }

@@ -85,7 +85,7 @@ pub(super) fn scales(
                 let bits = match kind {
                     ScaleKind::PerPanel => stored_bits(dtype, bytemuck::pod_read_unaligned(scales)),
                     ScaleKind::F32 => u32::from_le_bytes(scales.as_chunks().0[lane]),
-                    ScaleKind::E8m0 => scales[lane].into(),
+                    ScaleKind::E8m0 | ScaleKind::E4m3 => scales[lane].into(),
                     _ => u16::from_le_bytes(scales.as_chunks().0[lane]).into(),
                 };
                 window.set(index * LANES + lane, group, bits);
@@ -117,10 +117,11 @@ pub(super) fn zero_points(
         // Rows of other parts share the elements, so the whole tensor is brought to true zero
         // points, and back.
         ZeroPoints::Carrying { .. } => {
-            const ONES: u64 = 0x1111_1111_1111_1111;
-            to.add_to_elements(ONES);
+            // A 1 in the place of each value, as in 0x1111.
+            let ones = u64::MAX / ((1 << storage.bits) - 1);
+            to.add_to_elements(ones);
             write_zero_points(storage, part, panels, 0, to);
-            to.add_to_elements(ONES.wrapping_neg());
+            to.add_to_elements(ones.wrapping_neg());
         }
         ZeroPoints::None | ZeroPoints::Fixed(_) => {}
     }

@@ -2,6 +2,7 @@
 //! `moe bench`.
 
 pub mod ceiling;
+pub mod codes;
 pub mod conformance;
 pub mod reference;
 pub mod sample;

@@ -117,6 +117,10 @@ pub fn activate(activation: Activation, a: f64, u: f64) -> f64 {
                 * u
         }
         Activation::Relu2NoMul => u.clamp(0.0, f64::INFINITY).powi(2),
+        Activation::ReluNoMul => u.clamp(0.0, f64::INFINITY),
+        Activation::Situ { beta, linear_beta } if linear_beta.is_infinite() => {
+            soft(a, beta) * sigmoid(a) * u
+        }
         Activation::Situ { beta, linear_beta } => soft(a, beta) * sigmoid(a) * soft(u, linear_beta),
     }
 }

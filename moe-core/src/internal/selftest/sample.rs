@@ -210,6 +210,8 @@ impl Sample {
                     "bias" => projection.bias(tensor),
                     "qzeros" | "weight_zero_point" => projection.zeros(tensor),
                     "g_idx" | "weight_g_idx" => projection.group_index(tensor),
+                    "weight_scale_2" => projection.global_scale(tensor),
+                    "weight_global_scale" => projection.global_divisor(tensor),
                     "weight_shape" => projection,
                     _ => projection.scales(tensor),
                 }

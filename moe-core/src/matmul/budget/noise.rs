@@ -117,7 +117,7 @@ impl MeasureNoise<'_> {
         };
         // A bias is the same in every weight, so it meets the sum of the values, in every row alike.
         let of_bias = head.i16_sum * self.table.i16_bias / OF_I16_WEIGHTS;
-        let drift = match head.restores_residuals(self.table.is_plain_bf16) {
+        let drift = match head.restores_residuals(self.table.fits_bf16) {
             true => 0.0,
             false => head.drift,
         };
@@ -140,11 +140,11 @@ impl MeasureNoise<'_> {
         let (nearest, rest) = record[LINE..].as_chunks().0.split_at(columns.len());
         let unit = 1.0 / head.peak.max(f32::MIN_POSITIVE);
         let mut of_activations = 0.0;
-        if head.is_rounded != 0 && !head.restores_residuals(self.table.is_plain_bf16) {
+        if head.is_rounded != 0 && !head.restores_residuals(self.table.fits_bf16) {
             of_activations = weighted_bf16_norm(s, &rest[..columns.len()], unit, columns);
         }
         let mut of_weights = 0.0;
-        if !self.table.is_plain_bf16 {
+        if !self.table.fits_bf16 {
             of_weights = OF_BF16 * weighted_bf16_norm(s, nearest, unit, columns);
         }
         head.peak * (of_activations * of_activations + of_weights * of_weights).sqrt()

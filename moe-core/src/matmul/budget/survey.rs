@@ -187,7 +187,8 @@ impl Sums {
             profile.columns = columns;
         }
         let roots = |of: fn(&RowSquares) -> f64| -> Vec<f32> {
-            self.rows.iter().map(|row| of(row).sqrt() as f32).collect()
+            let root = |row| of(row).sqrt() as f32 * form.factor.abs();
+            self.rows.iter().map(root).collect()
         };
         profile.row_norms = roots(|row| row.norm);
         profile.row_i16_errors = roots(|row| row.i16_error);

@@ -126,6 +126,10 @@ impl<'a> Phases<'a> {
 
     /// Whether a job's routing weights multiply its input rather than its output.
     fn weighs_input(&self, job: &Job) -> bool {
-        self.set.plan.config.weight_on_input && self.set.layout.shared() != Some(job.expert)
+        self.set.plan.config.weight_on_input && !self.is_shared(job)
+    }
+
+    fn is_shared(&self, job: &Job) -> bool {
+        self.set.layout.shared() == Some(job.expert)
     }
 }

@@ -116,7 +116,7 @@ impl Phases<'_> {
             // SAFETY: the caller has these bytes too, which lie apart from the errors.
             let out: &mut [f32] = unsafe { self.activations.write(values) };
             let activate = Activate {
-                activation: config.activation,
+                activation: config.activation_of(self.is_shared(work.job)),
                 gate: Products {
                     values: &gate_results.products[index * pitch..][..pitch],
                     bias: gate.bias(strips),

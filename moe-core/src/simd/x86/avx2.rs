@@ -82,6 +82,10 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
         }
         fn widen_u16(bytes: &[u8; 32]) -> V { both!(_mm256_cvtepu16_epi32, cast::<_, [__m128i; 2]>(*bytes)) }
         fn widen_f16(bytes: &[u8; 32]) -> V { both!(_mm256_cvtph_ps, cast::<_, [__m128i; 2]>(*bytes)) }
+        fn widen_e4m3(bytes: &[u8; 16]) -> V {
+            let halves = _mm256_slli_epi16::<7>(_mm256_cvtepu8_epi16(cast(*bytes)));
+            both!(_mm256_cvtph_ps, cast::<_, [__m128i; 2]>(halves))
+        }
         fn narrow_u8(v: V) -> [u8; 16] {
             // Packing saturates, hence the mask. It works within each 128 bits, hence the shuffle.
             let low = _mm256_set1_epi32(0xff);

@@ -87,6 +87,9 @@ impl<const T: u8> Simd for Zmm<T> {
         fn widen_u8(bytes: &[u8; 16]) -> V { _mm512_cvtepu8_epi32(cast(*bytes)) }
         fn widen_u16(bytes: &[u8; 32]) -> V { _mm512_cvtepu16_epi32(cast(*bytes)) }
         fn widen_f16(bytes: &[u8; 32]) -> V { float!(_mm512_cvtph_ps, *bytes) }
+        fn widen_e4m3(bytes: &[u8; 16]) -> V {
+            float!(_mm512_cvtph_ps, _mm256_slli_epi16::<7>(_mm256_cvtepu8_epi16(cast(*bytes))))
+        }
         fn narrow_u8(v: V) -> [u8; 16] { cast(_mm512_cvtepi32_epi8(v)) }
         fn narrow_u16(v: V) -> [u8; 32] { cast(_mm512_cvtepi32_epi16(v)) }
 

@@ -3,7 +3,7 @@
 //! [`BUILT_IN`] has the released tools, so that a checkpoint reads the same with any one backend. A
 //! backend adds rows with `Backend::conventions`.
 
-use super::{Settings, methods};
+use super::{ModuleRules, Settings, methods};
 use crate::base::{Error, Result};
 use crate::tensor::{QuantConfig, Role};
 
@@ -30,6 +30,8 @@ pub struct QuantMethod {
 pub enum Schemes {
     /// The schemes that quantized tensors may follow. The first that a projection fits applies.
     Known(Vec<QuantConfig>),
+    /// The usual scheme, and rules that give some modules another.
+    ByModule(QuantConfig, ModuleRules),
     /// A variant that this row cannot read. The error is given if no other row can.
     Unknown(Error),
 }
@@ -39,6 +41,15 @@ pub(super) const QWEIGHT: &str = ".qweight";
 /// The suffix of codes that compressed-tensors has packed into words.
 pub(super) const WEIGHT_PACKED: &str = ".weight_packed";
 
+/// ModelOpt's own name for its method, and those that hosts give it.
+pub(super) const MODELOPT: [&str; 5] = [
+    "modelopt",
+    "modelopt_fp4",
+    "modelopt_fp8",
+    "modelopt_mxfp8",
+    "modelopt_mixed",
+];
+
 pub(super) const BUILT_IN: Conventions = Conventions {
     methods: &[
         QuantMethod {
@@ -46,8 +57,8 @@ pub(super) const BUILT_IN: Conventions = Conventions {
             read: methods::fp8,
         },
         QuantMethod {
-            names: &["mxfp4"],
-            read: methods::mxfp4,
+            names: &["mxfp4", "mxfp8"],
+            read: methods::microscaled,
         },
         QuantMethod {
             names: &["awq"],
@@ -55,19 +66,27 @@ pub(super) const BUILT_IN: Conventions = Conventions {
         },
         QuantMethod {
             names: &["gptq"],
-            read: methods::gptq,
+            read: methods::gptq::read,
         },
         QuantMethod {
             names: &["compressed-tensors", "compressed_tensors"],
-            read: methods::compressed_tensors,
+            read: methods::compressed::read,
         },
         QuantMethod {
-            names: &["modelopt"],
-            read: methods::modelopt,
+            names: &MODELOPT,
+            read: methods::modelopt::read,
         },
         QuantMethod {
-            names: &["mxfp8"],
-            read: methods::mxfp8,
+            names: &["auto-round", "auto_round", "intel/auto-round"],
+            read: methods::auto_round::read,
+        },
+        QuantMethod {
+            names: &["quark"],
+            read: methods::quark::read,
+        },
+        QuantMethod {
+            names: &["w4afp8"],
+            read: methods::w4afp8,
         },
     ],
     suffixes: &[
@@ -81,6 +100,9 @@ pub(super) const BUILT_IN: Conventions = Conventions {
         (".weight_scale", Role::Scales),
         (".scales", Role::Scales),
         (".scale", Role::Scales),
+        (".qscale_weight", Role::Scales),
+        ("_weight_scale", Role::Scales),
+        ("_weight_scale_inv", Role::Scales),
         ("_scales", Role::Scales),
         ("_scale_inv", Role::Scales),
         ("_scale", Role::Scales),
@@ -91,71 +113,27 @@ pub(super) const BUILT_IN: Conventions = Conventions {
         (".bias", Role::Bias),
         ("_bias", Role::Bias),
         (".weight_shape", Role::DeclaredShape),
-        (".weight_scale_2", Role::Unsupported("NVFP4")),
-        (".weight_global_scale", Role::Unsupported("NVFP4")),
+        (".weight_scale_2", Role::GLOBAL_SCALE),
+        ("_weight_scale_2", Role::GLOBAL_SCALE),
+        (".weight_global_scale", Role::GLOBAL_DIVISOR),
+        ("_weight_global_scale", Role::GLOBAL_DIVISOR),
+        (".input_scale", Role::OfActivations),
+        ("_input_scale", Role::OfActivations),
+        (".input_scale_ub", Role::OfActivations),
+        (".input_zero_point", Role::OfActivations),
+        (".input_global_scale", Role::OfActivations),
+        ("_input_global_scale", Role::OfActivations),
+        (".activation_scale", Role::OfActivations),
+        ("_activation_scale", Role::OfActivations),
+        (".qscale_act", Role::OfActivations),
+        (".output_scale", Role::OfActivations),
+        (".output_zero_point", Role::OfActivations),
+        (".pre_quant_scale", PRE_QUANT_SCALE),
+        ("_pre_quant_scale", PRE_QUANT_SCALE),
+        (".svdquant_lora_a", SVD_QUANT),
+        (".svdquant_lora_b", SVD_QUANT),
     ],
 };
 
-/// The table as it applies to one checkpoint.
-pub(crate) struct Dialect {
-    /// Each suffix once.
-    pub(super) suffixes: Vec<(&'static str, Role)>,
-    /// An error here is given only for a projection that is quantized.
-    pub(super) schemes: Result<Vec<QuantConfig>>,
-    /// Whether the config says that 4-bit codes are E2M1, in a way that its schemes do not show.
-    pub(super) says_fp4: bool,
-}
-
-impl Dialect {
-    /// `added` come before the built-in rows, and may give a suffix another role.
-    pub(super) fn new(model: Settings, added: &[&'static Conventions]) -> Self {
-        let tables = [added, &[&BUILT_IN]].concat();
-        let mut suffixes: Vec<(&str, Role)> = Vec::new();
-        for &(suffix, role) in tables.iter().flat_map(|table| table.suffixes) {
-            if suffixes.iter().all(|&(known, _)| known != suffix) {
-                suffixes.push((suffix, role));
-            }
-        }
-        Self {
-            suffixes,
-            schemes: schemes(model, &tables),
-            says_fp4: says_fp4(model),
-        }
-    }
-
-    pub(super) fn suffixes_of(&self, role: Role) -> Vec<&'static str> {
-        let rows = self.suffixes.iter().filter(|row| row.1 == role);
-        rows.map(|row| row.0).collect()
-    }
-}
-
-/// DeepSeek-V4 calls its method `fp8`, and says in another key that its routed experts are not.
-fn says_fp4(model: Settings) -> bool {
-    let is = |settings: Settings, key, value| settings.lower_case(key).is_ok_and(|it| it == value);
-    let config = model.get("quantization_config").map(|it| model.within(it));
-    is(model, "expert_dtype", "fp4") || config.is_some_and(|it| is(it, "quant_method", "mxfp4"))
-}
-
-fn schemes(model: Settings, tables: &[&Conventions]) -> Result<Vec<QuantConfig>> {
-    let config = model
-        .get("quantization_config")
-        .or(model.get("compression_config"));
-    let Some(config) = config.map(|config| model.within(config)) else {
-        return Ok(vec![QuantConfig::default()]);
-    };
-    let name = config.lower_case("quant_method")?;
-    let methods = tables.iter().flat_map(|table| table.methods);
-    let mut schemes = Vec::new();
-    let mut refusal = methods::unsupported(config, format_args!("method `{name}`"));
-    for method in methods.filter(|method| method.names.contains(&name.as_str())) {
-        match (method.read)(config)? {
-            Schemes::Known(known) => schemes.extend(known),
-            Schemes::Unknown(error) => refusal = error,
-        }
-    }
-    if schemes.is_empty() {
-        Err(refusal)
-    } else {
-        Ok(schemes)
-    }
-}
+const PRE_QUANT_SCALE: Role = Role::Unsupported("a scale of the inputs (pre_quant_scale)");
+const SVD_QUANT: Role = Role::Unsupported("SVDQuant");

@@ -1,11 +1,80 @@
 //! JSON from strangers, parsed only if it is within the limits.
 
-use crate::base::limits::Json;
+use crate::base::limits::{self, Json};
 use crate::base::{Error, Result};
 use crate::sys::{open_file, reserve};
 use serde::Deserialize;
+use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde_json::Value;
 use std::io::Read;
 use std::path::Path;
+
+/// The objects of a `quantization_config` in which the first member that matches a module wins.
+const ORDERED: [&str; 3] = ["dynamic", "extra_config", "layer_quant_config"];
+
+/// A config. Objects whose order matters become lists of `[value, key]`.
+///
+/// serde_json's feature `preserve_order` cannot serve: it would change how every program that uses
+/// this crate writes its own JSON.
+pub(super) fn read_config(path: &Path) -> Result<Value> {
+    let text = quote_non_finite(text(&read(path, limits::CONFIG)?).as_bytes());
+    let mut config: Value = parse(path, &text, limits::CONFIG)?;
+    for key in ORDERED {
+        let nested = ["text_config", "quantization_config", key];
+        for place in [&nested[..], &nested[1..]] {
+            let pointer = format!("/{}", place.join("/"));
+            let Some(object) = config.pointer_mut(&pointer).filter(|it| it.is_object()) else {
+                continue;
+            };
+            let keys = KeysAt(place).deserialize(&mut serde_json::Deserializer::from_slice(&text));
+            let keys = keys.map_err(|cause| invalid(path, cause))?;
+            let pair = |key: String| {
+                Some(Value::from([
+                    object.as_object_mut()?.remove(&key)?,
+                    key.into(),
+                ]))
+            };
+            *object = keys.into_iter().filter_map(pair).collect();
+        }
+    }
+    Ok(config)
+}
+
+/// Reads the keys of the object at a path, in their order.
+struct KeysAt<'a>(&'a [&'a str]);
+
+impl<'de> DeserializeSeed<'de> for KeysAt<'_> {
+    type Value = Vec<String>;
+
+    fn deserialize<D: Deserializer<'de>>(self, object: D) -> Result<Vec<String>, D::Error> {
+        object.deserialize_map(self)
+    }
+}
+
+impl<'de> Visitor<'de> for KeysAt<'_> {
+    type Value = Vec<String>;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Vec<String>, M::Error> {
+        let mut keys = Vec::new();
+        while let Some(key) = map.next_key::<String>()? {
+            if let [first, rest @ ..] = self.0
+                && key == *first
+            {
+                keys = map.next_value_seed(KeysAt(rest))?;
+                continue;
+            }
+            map.next_value::<IgnoredAny>()?;
+            if self.0.is_empty() {
+                keys.push(key);
+            }
+        }
+        Ok(keys)
+    }
+}
 
 /// The bytes of a file.
 pub(super) fn read(path: &Path, limit: Json) -> Result<Vec<u8>> {
@@ -40,8 +109,11 @@ pub(super) fn parse<'a, T: Deserialize<'a>>(path: &Path, text: &'a [u8], limit: 
         let expected = format!("at most {} values", limit.values);
         return Err(Error::mismatch(path.display(), expected, values));
     }
-    serde_json::from_slice(text)
-        .map_err(|cause| Error::invalid(format_args!("{}: invalid JSON: {cause}", path.display())))
+    serde_json::from_slice(text).map_err(|cause| invalid(path, cause))
+}
+
+fn invalid(path: &Path, cause: serde_json::Error) -> Error {
+    Error::invalid(format_args!("{}: invalid JSON: {cause}", path.display()))
 }
 
 fn check_size(path: &Path, size: u64, limit: Json) -> Result<()> {
@@ -57,7 +129,7 @@ fn check_size(path: &Path, size: u64, limit: Json) -> Result<()> {
 ///
 /// A lenient parser cannot serve: serde_json's `Value` would hold them as `null`, which means a
 /// default.
-pub(super) fn quote_non_finite(mut text: &[u8]) -> Vec<u8> {
+fn quote_non_finite(mut text: &[u8]) -> Vec<u8> {
     const NUMBERS: [&[u8]; 3] = [b"NaN", b"Infinity", b"-Infinity"];
     let mut quoted = Vec::with_capacity(text.len());
     let mut in_string = false;

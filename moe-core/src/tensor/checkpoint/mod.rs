@@ -1,24 +1,30 @@
 //! A model's folder: its config, and its tensors in one or more safetensors files.
 
 mod conventions;
+mod dialect;
 mod json;
 mod listing;
 mod methods;
 mod prefix;
 mod projections;
+mod rules;
 mod settings;
 mod shard;
+mod side_files;
 
-pub(crate) use conventions::Dialect;
 pub use conventions::{Conventions, QuantMethod, Schemes};
+pub(crate) use dialect::Dialect;
 pub use prefix::Prefix;
+pub use rules::ModuleRules;
 pub use settings::Settings;
 pub use shard::Shard;
 
 use super::Tensor;
 use crate::base::{Error, Result, limits};
 use listing::{Listing, Text};
+use side_files::SideFiles;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 use std::path::{Component, Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -35,6 +41,7 @@ pub struct Checkpoint {
     folder: PathBuf,
     config: serde_json::Value,
     config_name: String,
+    side_files: SideFiles,
     dialect: Dialect,
     contents: Contents,
 }
@@ -112,13 +119,17 @@ impl Checkpoint {
     #[doc(hidden)]
     pub fn open_config(folder: &Path, conventions: &[&'static Conventions]) -> Result<Self> {
         let path = folder.join(CONFIG);
-        let bytes = json::read(&path, limits::CONFIG)?;
-        let text = json::quote_non_finite(json::text(&bytes).as_bytes());
-        let config = json::parse(&path, &text, limits::CONFIG)?;
+        let config = json::read_config(&path)?;
         let config_name = path.display().to_string();
+        let settings = Settings::new(&config, &config_name);
+        let side_files = match dialect::may_have_side_files(settings) {
+            true => SideFiles::read(folder),
+            false => SideFiles::default(),
+        };
         Ok(Self {
             folder: folder.into(),
-            dialect: Dialect::new(Settings::new(&config, &config_name), conventions),
+            dialect: Dialect::new(settings, &side_files, conventions),
+            side_files,
             config,
             config_name,
             contents: Contents::default(),
@@ -140,7 +151,24 @@ impl Checkpoint {
 
     /// The table of conventions with these rows added, if there are any.
     pub(crate) fn dialect_with(&self, conventions: &[&'static Conventions]) -> Option<Dialect> {
-        (!conventions.is_empty()).then(|| Dialect::new(self.settings(), conventions))
+        let dialect = || Dialect::new(self.settings(), &self.side_files, conventions);
+        (!conventions.is_empty()).then(dialect)
+    }
+
+    pub(crate) fn dialect(&self) -> &Dialect {
+        &self.dialect
+    }
+
+    /// The files beside the config that a download is to fetch if the model has them. Once one has
+    /// come, the checkpoint must be opened again, and may then want another.
+    #[doc(hidden)]
+    pub fn side_files(&self) -> &'static [&'static str] {
+        let is_quantized = self.names().any(|name| name.contains("weight_scale"));
+        &side_files::NAMES[..if is_quantized {
+            self.side_files.wanted
+        } else {
+            0
+        }]
     }
 
     /// Whether a tensor of this name is listed.
@@ -170,6 +198,15 @@ impl Checkpoint {
         self.contents.files.keys().map(String::as_str)
     }
 
+    /// The names that start with `start`.
+    #[doc(hidden)]
+    pub fn names_under<'a>(&'a self, start: &'a str) -> impl Iterator<Item = &'a str> {
+        let from = (Bound::Included(start), Bound::Unbounded);
+        let later = self.contents.files.range::<str, _>(from);
+        let names = later.map(|(name, _)| name.as_str());
+        names.take_while(move |name| name.starts_with(start))
+    }
+
     #[doc(hidden)]
     pub fn folder(&self) -> &Path {
         &self.folder
@@ -180,6 +217,7 @@ impl Checkpoint {
     pub fn paths(&self) -> impl Iterator<Item = PathBuf> {
         [CONFIG, INDEX]
             .into_iter()
+            .chain(side_files::NAMES)
             .chain(self.contents.shards.keys().map(String::as_str))
             .map(|file| self.folder.join(file))
     }

@@ -2,7 +2,7 @@
 
 use super::conventions::{QWEIGHT, WEIGHT_PACKED};
 use super::{Checkpoint, Dialect};
-use crate::base::{Error, Result};
+use crate::base::{Dtype, Error, Result};
 use crate::tensor::{Packing, Projection, QuantConfig, Role, Tensor};
 
 impl Checkpoint {
@@ -21,20 +21,6 @@ impl Checkpoint {
             let found = self.one_of(name, &dialect.suffixes_of(role))?;
             Ok::<_, Error>(found.map(|(_, tensor)| tensor))
         };
-        let weight = self.one_of(name, &dialect.suffixes_of(Role::Weight))?;
-        let scales = find(Role::Scales)?;
-        // A config that cannot be read is no reason to refuse plain floats.
-        let mut schemes = match &weight {
-            Some((_, weight)) if scales.is_none() && weight.dtype().is_float() => {
-                vec![QuantConfig::default()]
-            }
-            _ => dialect.schemes.clone()?,
-        };
-        let Some((suffix, weight)) = weight else {
-            return Err(self.blame(format_args!(
-                "tensor {name}.weight is missing, and no quantized form of it is there"
-            )));
-        };
         let mut extras = Vec::new();
         for &(_, role) in &dialect.suffixes {
             match role {
@@ -49,6 +35,24 @@ impl Checkpoint {
                 _ => {}
             }
         }
+        let weight = self.one_of(name, &dialect.suffixes_of(Role::Weight))?;
+        let scales = find(Role::Scales)?;
+        // A config that cannot be read is no reason to refuse plain floats.
+        let mut schemes = match &weight {
+            Some((_, weight)) if scales.is_none() && weight.dtype().is_float() => {
+                vec![QuantConfig::default()]
+            }
+            _ => dialect.schemes_of(name)?,
+        };
+        let Some((suffix, weight)) = weight else {
+            return Err(self.blame(format_args!(
+                "tensor {name}.weight is missing, and no quantized form of it is there"
+            )));
+        };
+        // Int4 and FP4 can have the same shapes, so the schemes of the likelier kind come first.
+        let has_byte_scales = scales.as_ref().is_some_and(|it| it.dtype().size() == 1);
+        let looks_float = has_byte_scales || weight.dtype() == Dtype::F8E4M3;
+        schemes.sort_by_key(|scheme| (scheme.float == Some(true)) != looks_float);
         for scheme in &mut schemes {
             scheme.packing = packing_under(name, suffix, &weight, scheme.packing)?;
             scheme.is_from_checkpoint = true;
@@ -67,6 +71,49 @@ impl Checkpoint {
             schemes,
             ..Projection::new(weight)
         })
+    }
+
+    /// Refuses any tensor under `module` that is not part of one of its `projections`, since it
+    /// could change the result. `has_other_use` gets what follows the module's name.
+    #[doc(hidden)]
+    pub fn require_only(
+        &self,
+        module: &str,
+        projections: &[&str],
+        has_other_use: &dyn Fn(&str) -> bool,
+    ) -> Result<()> {
+        self.require_only_in(&self.dialect, module, projections, has_other_use)
+    }
+
+    pub(crate) fn require_only_in(
+        &self,
+        dialect: &Dialect,
+        module: &str,
+        projections: &[&str],
+        has_other_use: &dyn Fn(&str) -> bool,
+    ) -> Result<()> {
+        let is_known = |name: &str| {
+            dialect.suffixes.iter().any(|(suffix, role)| {
+                // W4AFP8 keeps the scales of activations under other names than the weights.
+                let is_own = |stem| *role == Role::OfActivations || projections.contains(&stem);
+                name.strip_suffix(suffix).is_some_and(is_own)
+            })
+        };
+        let start = format!("{module}.");
+        for name in self.names_under(&start).map(|name| &name[start.len()..]) {
+            if !has_other_use(name) && !is_known(name) {
+                let why = "is not understood, and may change the result";
+                let error = Error::unsupported(format_args!("tensor {start}{name} {why}"));
+                return Err(error.about(self.folder().display()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Every suffix of a projection's tensors, with what it is for.
+    #[doc(hidden)]
+    pub fn suffixes(&self) -> &[(&'static str, Role)] {
+        &self.dialect.suffixes
     }
 
     /// The tensor under `name` with one of these suffixes. Two of them would be ambiguous.
@@ -104,10 +151,10 @@ impl Checkpoint {
 fn packing_under(name: &str, suffix: &str, weight: &Tensor, stated: Packing) -> Result<Packing> {
     match (suffix, stated) {
         (WEIGHT_PACKED, Packing::Plain) => Ok(Packing::CompressedTensors),
-        (QWEIGHT, Packing::Plain) => {
+        (QWEIGHT, Packing::Plain | Packing::Signed) => {
             Err(weight.unexpected("a quantization_config for AWQ or GPTQ to explain it"))
         }
-        (QWEIGHT, _) | (_, Packing::Plain) => Ok(stated),
+        (QWEIGHT, _) | (_, Packing::Plain | Packing::Signed) => Ok(stated),
         _ => Err(weight.unexpected(format_args!(
             "{name}{QWEIGHT}, as the config says {stated:?}"
         ))),

@@ -35,6 +35,28 @@ impl<'a> Settings<'a> {
         }
     }
 
+    /// The settings in the object under a key. There are none if it has no value.
+    pub fn object(self, key: &str) -> Self {
+        self.within(self.get(key).unwrap_or(&Value::Null))
+    }
+
+    /// The members of the object under a key, in the file's order where that matters.
+    pub fn members(self, key: &str) -> impl Iterator<Item = (&'a str, Self)> + use<'a> {
+        let value = self.get(key).unwrap_or(&Value::Null);
+        let sorted = value.as_object().into_iter().flatten();
+        let sorted = sorted.map(|(key, value)| (key.as_str(), value));
+        // See `json::read_config`.
+        let in_order = value.as_array().into_iter().flatten();
+        let in_order = in_order.filter_map(|pair| Some((pair[1].as_str()?, &pair[0])));
+        let all = sorted.chain(in_order);
+        all.map(move |(key, value)| (key, self.within(value)))
+    }
+
+    /// The name of the file.
+    pub fn file(self) -> &'a str {
+        self.file
+    }
+
     /// The value of a key.
     pub fn get(self, key: &str) -> Option<&'a Value> {
         self.scopes

@@ -29,6 +29,8 @@ _METHODS: dict[str, tuple[set[str], str | None]] = {
     "GPTQ_INT4": ({"awq"}, None),
     "AWQ": ({"awq"}, None),
     "MXFP4": ({"mxfp4"}, None),
+    "NVFP4": ({"nvfp4"}, None),
+    "MXFP8": ({"mxfp8"}, None),
     "AMXINT8": ({"int8"}, "int8"),
     "AMXINT4": ({"k2"}, "int4"),
 }
@@ -199,13 +201,13 @@ class KTMoEWrapper(Loaded):
     ) -> None:
         """Load float weights [E, I, H], [E, I, H] and [E, H, I], for the methods BF16, AMXINT8 and AMXINT4.
 
-        If `weight_path` has the config of a known family, the experts compute what that says.
+        If `weight_path` has a config, the experts compute what that says, and otherwise SiLU.
         """
         self._place(physical_to_logical_map_cpu)
         given = {"gate_proj": gate_proj, "up_proj": up_proj, "down_proj": down_proj}
         matrices = [Matrix(borrow(name, tensor), [None] * 4) for name, tensor in given.items()]
-        function = _native.expert_function(self.weight_path) if self.weight_path else None
-        self._adopt(_native.pack(matrices, "separate", self._spec, self._options[_METHODS[self.method][1]], function))
+        chosen = self._options[_METHODS[self.method][1]]
+        self._adopt(_native.pack(matrices, "separate", self._spec, chosen, self.weight_path or None))
 
     def _place(self, placement: torch.Tensor | None) -> None:
         self._spec.layer = count("layer_idx", self.layer_idx)
@@ -217,7 +219,8 @@ class KTMoEWrapper(Loaded):
         self._spec.expert_map = [None if out else count(name, at) for at, out in zip(experts, absent, strict=True)]
 
     def _adopt(self, experts: _native.Experts) -> None:
-        if not _METHODS[self.method][0].issuperset(experts.formats):
+        # A quantizer may have left some projections in another format.
+        if _METHODS[self.method][0].isdisjoint(experts.formats):
             raise ValueError(f"method: {self.method} does not fit these weights, which are {experts.formats}")
         for channel in self._channels.values():
             channel.registration.replace(experts)

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 
@@ -20,7 +21,7 @@ def is_wrapped_kimi(folder: Path) -> bool:
 
 
 def outline_of(folder: Path, dtype: torch.dtype) -> Any:
-    """The causal language model without weights, and as if nothing were quantized."""
+    """The model without weights, and as if nothing were quantized."""
     stated = _stated(folder)
     kind = stated.get("model_type")
     if kind in ("kimi_k2", "kimi_k25"):
@@ -35,4 +36,17 @@ def outline_of(folder: Path, dtype: torch.dtype) -> Any:
     for scope in (config, config.get_text_config()):
         vars(scope).pop("quantization_config", None)
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        return _class_of(config)._from_config(config, dtype=dtype)
+
+
+def _class_of(config: Any) -> Any:
+    """For a type without a causal class: the class that was saved, or else the one that generates text."""
+    for name in config.architectures or []:
+        if getattr(getattr(transformers, name, None), "config_class", None) is type(config):
+            return getattr(transformers, name)
+    for kind in ("FOR_IMAGE_TEXT_TO_TEXT_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", ""):
+        if type(config) in (classes := getattr(transformers, f"MODEL_{kind}MAPPING")):
+            return classes[type(config)]
+    raise ValueError(f"architectures: expected a class for {config.model_type}, found {config.architectures}")

@@ -1,6 +1,9 @@
-"""Finds out which activation an experts module applies. No flag says so, so it is run beside our own."""
+"""Finds out which activation some experts apply. No flag says so, so it is run beside our own."""
 
-from collections.abc import Iterator
+import math
+import re
+from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any
 
 import torch
@@ -12,34 +15,50 @@ _WIDTH = 32
 
 
 def _candidates(module: Any) -> Iterator[Activation]:
-    def numbers(*names: str) -> set[float]:
-        values = (getattr(owner, name, None) for owner in (module, module.config) for name in names)
+    owners = [*module.modules(), *([module.config] if hasattr(module, "config") else [])]
+
+    def numbers(pattern: str) -> set[float]:
+        values = (it for owner in owners for name, it in vars(owner).items() if re.search(pattern, name))
         return {float(value) for value in values if isinstance(value, int | float) and value > 0}
 
-    for limit in numbers("limit", "swiglu_limit"):
+    for limit in numbers("limit$"):
         yield from ((name, {"limit": limit}) for name in ("clamped_swiglu", "swiglustep"))
-        yield from (("swigluoai", {"limit": limit, "alpha": alpha}) for alpha in numbers("alpha", "swiglu_alpha"))
+        yield from (("swigluoai", {"limit": limit, "alpha": alpha}) for alpha in numbers("alpha$"))
     yield from ((name, {}) for name in ("silu", "gelu", "gelu_tanh", "swigluoai", "swiglustep", "situ"))
+    caps = numbers("(cap|beta)$")
+    yield from (("situ", {"beta": beta, "linear_beta": other}) for beta, other in product(caps, caps | {math.inf}))
 
 
 def identify(module: Any) -> Activation:
-    """The name and parameters of the activation that matches the module's on values from 1/100 to 10,000."""
-    if module.has_post_expert_norm:
-        raise NotImplementedError(f"{type(module).__name__} has a norm after each expert, which moe_cpu lacks")
-    inputs, generator = _WIDTH * (2 if module.has_gate else 1), torch.Generator().manual_seed(0)
+    """The activation of a module with transformers' interface for experts."""
+    order = ("halves" if module.is_concatenated else "interleaved") if module.has_gate else None
+    return match(module, module._apply_gate if module.has_gate else module.act_fn, order)
+
+
+def gated(module: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Activation:
+    """The activation of a module that multiplies up by `function` of gate."""
+    return match(module, lambda both: function(both[:, :_WIDTH]) * both[:, _WIDTH:], "halves")
+
+
+def match(module: Any, function: Callable[[torch.Tensor], torch.Tensor], order: Any) -> Activation:
+    """The name and parameters of the activation that matches `function` on values from 1/100 to 10,000.
+
+    `order` is how its argument holds gate and up, or None if there is no gate.
+    """
+    inputs, generator = _WIDTH * (2 if order else 1), torch.Generator().manual_seed(0)
     sizes = torch.tensor([0.01, 1, 1, 2, 2, 5, 10, 100, 10_000] * 4, dtype=torch.float32, device="cpu")[:, None]
     probe = torch.randn(len(sizes), inputs, generator=generator, dtype=torch.float32, device="cpu") * sizes
     with torch.no_grad():
-        expected = (module._apply_gate if module.has_gate else module.act_fn)(probe.clone())
+        expected = function(probe.clone())
     # With identity weights, a layer's output is its activation.
     identity = torch.eye(inputs, dtype=torch.float32, device="cpu")[None]
-    first: dict[str, Any] = {"gate_up" if module.has_gate else "up": identity}
-    for name, parameters in _candidates(module) if module.has_gate else [("relu2_no_mul", {})]:
+    first: dict[str, Any] = {"gate_up" if order else "up": identity}
+    for name, parameters in _candidates(module) if order else [("relu2_no_mul", {}), ("relu_no_mul", {})]:
         experts = Experts(
             **first,
             down=identity[..., :_WIDTH],
             layout="ENK",
-            order="halves" if module.is_concatenated else "interleaved",
+            order=order or "halves",
             hidden_size=inputs,
             intermediate_size=_WIDTH,
             top_k=1,

@@ -1,6 +1,5 @@
 """A checkpoint's tensors other than the routed experts, as floats."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,15 +9,15 @@ from safetensors import safe_open
 
 from .. import _native
 from .._arrays import borrow
-
-_ROUTED = re.compile(r"(^|\.)layers\.\d+\.\w+\.(experts\.|input_linear\.|output_linear\.)")
-_CODES = ("weight", "qweight", "weight_packed")
-_SCALES = ("weight_scale_inv", "weight_scale", "scales", "scale")
-_OTHERS = ("qzeros", "weight_zero_point", "g_idx", "weight_g_idx", "weight_shape", "input_scale", "input_zero_point")
+from ._names import Names
 
 
-def dense_state(folder: Path, checkpoint: _native.Model, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    files = {name: folder / file for name, file in checkpoint.tensors().items()}
+def dense_state(
+    checkpoint: _native.Model, tensors: list[str], names: Names, dtype: torch.dtype
+) -> dict[str, torch.Tensor]:
+    files = {name: checkpoint.folder / file for name, file in checkpoint.tensors().items()}
+    # Those without a dot are of tensors that hold all experts.
+    of_codes, of_scales, others = ([it[1:] for it in kind if it.startswith(".")] for kind in checkpoint.suffixes())
     opened: dict[Path, Any] = {}
 
     def read(name: str) -> torch.Tensor:
@@ -28,18 +27,19 @@ def dense_state(folder: Path, checkpoint: _native.Model, dtype: torch.dtype) -> 
         return tensor
 
     def is_quantized(stem: str) -> bool:
-        codes = [name for suffix in _CODES if (name := f"{stem}.{suffix}") in files]
-        scaled = codes and any(f"{stem}.{suffix}" in files for suffix in _SCALES)
+        codes = [name for suffix in of_codes if (name := f"{stem}.{suffix}") in files]
+        scaled = codes and any(f"{stem}.{suffix}" in files for suffix in of_scales)
         return bool(scaled) and (read(codes[0]).element_size() == 1 or not read(codes[0]).is_floating_point())
 
     state = {}
-    for name in files:
+    for name in tensors:
         stem, _, suffix = name.rpartition(".")
-        if _ROUTED.search(name) and ".shared_mlp." not in name:
+        # The experts of multi-token-prediction layers are many, and transformers has no use for them.
+        if ".experts." in name and not names.is_used(name) and not names.is_used(f"{stem}.weight"):
             continue
-        if suffix not in _CODES + _SCALES + _OTHERS or not is_quantized(stem):
+        if suffix not in of_codes + of_scales + others or not is_quantized(stem):
             state[name] = read(name)
-        elif suffix in _CODES:
+        elif suffix in of_codes:
             stated = [read(f"{stem}.weight_shape").tolist()] if f"{stem}.weight_shape" in files else []
             state[f"{stem}.weight"] = _expand(checkpoint, stem, stated or _shapes(suffix, read(name))).to(dtype)
     return state
@@ -49,7 +49,7 @@ def _shapes(suffix: str, codes: torch.Tensor) -> Iterator[tuple[int, int]]:
     """The shapes that these codes can stand for. The other tensors fit only one."""
     (first, second), size = codes.shape, codes.element_size()
     if suffix == "qweight":
-        yield from ((8 * second, first), (second, 8 * first))
+        yield from ((8 * second, first), (second, 8 * first), (second, 4 * first))
     yield from ((first, second * size), (first, 2 * second * size))
 
 

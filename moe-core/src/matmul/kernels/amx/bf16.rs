@@ -71,7 +71,11 @@ impl<F: Format> Decoder for ToBf16<F> {
             unroll_4!(PAIR => {
                 let low = Self::weights(s, step, group, first + 2 * PAIR);
                 let high = Self::weights(s, step, group, first + 2 * PAIR + 1);
-                pairs[PAIR] = s.pack_bf16(low, high);
+                pairs[PAIR] = match F::FITS_BF16 {
+                    // The low half of each is zero, so nothing needs rounding or shuffling.
+                    true => s.merge_u16(s.shr(low, 16), high),
+                    false => s.pack_bf16(low, high),
+                };
             });
             let tile = (2 * slot + panel) * TILE_BYTES;
             for pair in 0..4 {
@@ -114,7 +118,7 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
     let ring = call.scratch.as_mut_ptr();
     let call = &*call;
     let layout = &call.layout.known_to::<F>();
-    let tokens = TileOrder::new(Encoding::Bf16, layout.steps, call.records, F::PLAIN_BF16);
+    let tokens = TileOrder::new(Encoding::Bf16, layout.steps, call.records, F::FITS_BF16);
     let order = &Order::new(call, tokens, DEPTH);
     let tiles = &configure(s, Method::AmxBf16, true, call.records.len());
     let decoder = ToBf16::<F> {
@@ -131,7 +135,7 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
         let slab = order.slab(index);
         let mut token_feed = TokenFeed::new(order, index, 1);
         let turns = Turns {
-            residual_bit: usize::from(!F::PLAIN_BF16 && tokens.has_residuals),
+            residual_bit: usize::from(!F::FITS_BF16 && tokens.has_residuals),
             first_tile: slab.steps.start * tokens.tile_bytes(),
             tile_bytes: tokens.tile_bytes(),
             plane_bytes: layout.steps * tokens.tile_bytes(),

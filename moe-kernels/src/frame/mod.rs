@@ -1,0 +1,174 @@
+//! What some families put around their routed experts: norms of the input, or a latent width.
+
+mod latent;
+mod rows;
+
+use crate::block::Block;
+use crate::family::{self, LayerFacts};
+use crate::routing::Routing;
+use latent::{CheckedLatent, Latent};
+use moe_core::internal::{FloatSlice, FloatSliceMut, ScratchSize};
+use moe_core::{Experts, Mlp, Options, Plan, Result, Workspace};
+use rows::{Norm, Rows};
+
+/// Tokens are routed in chunks whose results take at most about this many bytes.
+const ROUTING_BYTES: usize = 16 << 20;
+
+/// How a layer cuts a batch, and what it holds of each chunk beside the products' scratch.
+#[derive(Clone, Copy)]
+pub(crate) struct Chunking {
+    most_tokens: usize,
+    /// The f32 of each token: the router's, then the frame's.
+    values: [usize; 2],
+}
+
+impl Chunking {
+    pub fn new(routing: &Routing, facts: &LayerFacts, scratch_budget: usize) -> Self {
+        let of_frame = match (facts.latent, facts.norm_epsilon) {
+            (Some(latent), _) => Latent::values_per_token(facts.hidden, latent),
+            (None, Some(_)) => facts.hidden,
+            (None, None) => 0,
+        };
+        let of_router = routing.values_per_token();
+        let by_router = ROUTING_BYTES / size_of::<f32>() / of_router;
+        let by_frame = (scratch_budget / size_of::<f32>()).checked_div(of_frame);
+        Self {
+            most_tokens: by_router.min(by_frame.unwrap_or(usize::MAX)).max(1),
+            values: [of_router, of_frame],
+        }
+    }
+
+    /// The most tokens of a batch that run at once.
+    pub fn tokens(self, batch: usize) -> usize {
+        batch.min(self.most_tokens)
+    }
+
+    pub fn bytes(self, batch: usize) -> usize {
+        self.tokens(batch) * (self.values[0] + self.values[1]) * size_of::<f32>()
+    }
+
+    /// The router's share of `buffer` and the frame's, for a chunk of `tokens`.
+    pub fn split(self, buffer: &mut [u8], tokens: usize) -> [&mut [f32]; 2] {
+        let buffer: &mut [f32] = bytemuck::cast_slice_mut(buffer);
+        let (of_router, rest) = buffer.split_at_mut(tokens * self.values[0]);
+        [of_router, &mut rest[..tokens * self.values[1]]]
+    }
+}
+
+/// A frame whose latent projections are `L`.
+pub(crate) enum Frame<L = Latent> {
+    Nothing,
+    /// The router gets the input over its root mean square, and the experts that times the weights.
+    Norms(Norm),
+    Latent(Box<L>),
+}
+
+pub(crate) type CheckedFrame = Frame<CheckedLatent>;
+
+impl CheckedFrame {
+    /// `shared` is the shared expert of a layer with a latent width.
+    pub fn new(
+        block: &Block,
+        plan: &Plan,
+        options: &Options,
+        shared: Option<Mlp<'static>>,
+    ) -> Result<Self> {
+        let facts = &block.facts;
+        Ok(
+            match (block.family.frame, facts.latent, facts.norm_epsilon) {
+                (family::Frame::Latent(_, names), Some(width), _) => {
+                    let latent = CheckedLatent::new(block, names, width, plan, options, shared)?;
+                    Self::Latent(Box::new(latent))
+                }
+                (_, _, Some(epsilon)) => Self::Norms(Norm {
+                    weights: block.values("pre_feedforward_layernorm_2.weight", facts.hidden)?,
+                    epsilon,
+                }),
+                _ => Self::Nothing,
+            },
+        )
+    }
+
+    /// Refuses a frame through which the outputs of some of the experts cannot be summed later.
+    pub fn require_shares_to_add_up(&self) -> Result<()> {
+        match self {
+            Self::Latent(latent) => latent.require_linear(),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn weight_bytes(&self) -> usize {
+        match self {
+            Self::Latent(latent) => latent.weight_bytes(),
+            _ => 0,
+        }
+    }
+
+    pub fn scratch_size(&self, tokens: usize) -> ScratchSize {
+        match self {
+            Self::Latent(latent) => latent.scratch_size(tokens),
+            _ => ScratchSize::default(),
+        }
+    }
+
+    pub fn load(self) -> Result<Frame> {
+        Ok(match self {
+            Self::Nothing => Frame::Nothing,
+            Self::Norms(norm) => Frame::Norms(norm),
+            Self::Latent(latent) => Frame::Latent(Box::new(latent.load()?)),
+        })
+    }
+}
+
+/// Some tokens of a call.
+pub(crate) struct Chunk<'a> {
+    pub hidden: FloatSlice<'a>,
+    /// Empty if the caller has given none.
+    pub input_ids: &'a [i64],
+    pub output: FloatSliceMut<'a>,
+    /// See [`Chunking::split`].
+    pub buffers: [&'a mut [f32]; 2],
+}
+
+impl Frame {
+    pub fn weight_bytes(&self) -> usize {
+        match self {
+            Self::Latent(latent) => latent.weight_bytes,
+            _ => 0,
+        }
+    }
+
+    /// Runs the router and the experts within this frame.
+    pub fn forward(
+        &self,
+        workspace: &mut Workspace,
+        routing: &Routing,
+        experts: &Experts,
+        chunk: Chunk,
+    ) -> Result<()> {
+        let Chunk {
+            hidden,
+            input_ids,
+            output,
+            buffers: [results, values],
+        } = chunk;
+        match self {
+            Self::Nothing => {
+                let choice = routing.route(workspace, hidden, input_ids, results)?;
+                experts.forward_erased(workspace, choice.batch(hidden), output)
+            }
+            Self::Norms(norm) => {
+                let rows = Rows::beside(experts, experts.hidden_size());
+                rows.widen_and_normalize(workspace, hidden, norm.epsilon, values)?;
+                let choice =
+                    routing.route(workspace, FloatSlice::new(values), input_ids, results)?;
+                rows.multiply(workspace, values, &norm.weights)?;
+                experts.forward_erased(workspace, choice.batch(FloatSlice::new(values)), output)
+            }
+            Self::Latent(latent) => {
+                let choice = routing.route(workspace, hidden, input_ids, results)?;
+                latent.forward(workspace, experts, &choice, hidden, values, output)
+            }
+        }
+    }
+}
