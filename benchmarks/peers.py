@@ -19,6 +19,7 @@ CELLS = {
     "k2": ["kt int4", "ort int4"],
     "awq": ["kt int4", "ort int4"],
     "mxfp4": ["kt mxfp4", "kt-native mxfp4"],
+    "nvfp4": ["kt nvfp4"],
     "k2 fast": ["ort-8bit int4", "kt-native int4"],
     "awq fast": ["ort-8bit int4", "kt-native int4"],
     "mxfp4 fast": [],

@@ -30,11 +30,14 @@ def make(kind: str, rows: int, columns: int) -> Matrix:
         scales = (0.75 + torch.rand(rows // 128, columns // 128) / 2) * size / 100
         return Matrix(codes.view(torch.uint8), scales, codes.float() * scales.kron(torch.ones(128, 128)))
     nibbles = (2.5 * normal + 8.5).clamp(0, 15).to(torch.uint8)
-    values, scales = nibbles - 8.0, ((0.75 + torch.rand(rows, columns // 32) / 2) * size / 2.5).bfloat16()
-    if kind == "mxfp4":
+    group = 16 if kind == "nvfp4" else 32
+    values, scales = nibbles - 8.0, ((0.75 + torch.rand(rows, columns // group) / 2) * size / 2.5).bfloat16()
+    if kind in ("mxfp4", "nvfp4"):
         sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-        values, scales = torch.cat([sizes, -sizes])[nibbles.int()], scales.log2().floor().exp2()
-    return Matrix(nibbles[:, ::2] | nibbles[:, 1::2] << 4, scales, values * scales.repeat_interleave(32, 1))
+        values = torch.cat([sizes, -sizes])[nibbles.int()]
+    if kind == "mxfp4":
+        scales = scales.log2().floor().exp2()
+    return Matrix(nibbles[:, ::2] | nibbles[:, 1::2] << 4, scales, values * scales.repeat_interleave(group, 1))
 
 
 class Weights:

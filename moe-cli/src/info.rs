@@ -53,7 +53,7 @@ pub fn info(out: &mut impl Write) -> Result<()> {
                     .collect();
                 writeln!(
                     out,
-                    "  {table:<7} {precision:<8} {}{remark}",
+                    "  {table:<8} {precision:<8} {}{remark}",
                     text.join(", ")
                 )?;
                 shown.push(switches);

@@ -24,7 +24,7 @@ pub fn selftest(out: &mut impl Write, required: &[String]) -> Result<()> {
                 Outcome::Failed(why) => (&mut failed, format!("FAILED: {why}")),
             };
             *count += 1;
-            lines.push(format!("{table:<7} {method:<13} {target:<12} {said}"));
+            lines.push(format!("{table:<8} {method:<13} {target:<12} {said}"));
         });
         writeln!(out, "{}", lines.join("\n"))?;
     }

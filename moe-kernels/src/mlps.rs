@@ -4,11 +4,14 @@ use crate::family::{Family, Fused};
 use moe_core::backend::Role;
 use moe_core::internal::Prefix;
 use moe_core::{Checkpoint, Mlp, Orientation, Projection, Result, Weights};
+use std::cmp::Reverse;
 
 /// Gate, up and down; or gate and up in one, and down.
-const GATED: [&[&str]; 4] = [
+const GATED: [&[&str]; 5] = [
     &["gate_proj", "up_proj", "down_proj"],
     &["w1", "w3", "w2"],
+    // What transformers makes of the first when it saves Hunyuan-V4.
+    &["linear_gate", "up_proj", "down_proj"],
     &["gate_up_proj", "down_proj"],
     &["input_linear", "output_linear"],
 ];
@@ -75,12 +78,11 @@ impl<'a> Finder<'a> {
     /// The names of the projections right under `module`, if any is there.
     fn names_under(&self, module: &Prefix) -> Option<Vec<&str>> {
         let is_there = |name: &&str| self.checkpoint.has_projection(&module.join(name));
-        // Several rows have the same name for down, so that alone decides last.
-        let by_first = |names: &Vec<&str>| names[..names.len() - 1].iter().any(is_there);
-        let by_any = |names: &Vec<&str>| names.iter().any(is_there);
-        self.rows()
-            .find(by_first)
-            .or_else(|| self.rows().find(by_any))
+        // Rows share some names, so the one with the most of its own there is taken. Of equals,
+        // that is the first.
+        let present = |names: &Vec<&str>| names.iter().copied().filter(is_there).count();
+        let candidates = self.rows().filter(|names| present(names) > 0);
+        candidates.min_by_key(|names| Reverse(present(names)))
     }
 
     /// Whether `module` has any projection of an expert.

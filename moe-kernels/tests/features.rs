@@ -44,6 +44,12 @@ fn the_others_are_named() {
         ),
         ("k2", scaled(Dtype::I32, 4, Dtype::BF16)),
         ("mxfp4", scaled(Dtype::U8, 16, Dtype::U8)),
+        (
+            "nvfp4",
+            Projection::new(view(Dtype::U8, [32, 16]))
+                .scales(view(Dtype::F8E4M3, [32, 2]))
+                .global_scale(view(Dtype::F32, [1, 1])),
+        ),
         ("int8", scaled(Dtype::I8, 32, Dtype::F32)),
     ] {
         let weights = Weights::per_expert(|_| {

@@ -65,11 +65,41 @@ def quantized(kind, shape):
     return codes, scales, (nibbles.float() - 8) * scales.float().repeat_interleave(32, -1)
 
 
+def _nvfp4(rows, columns):
+    nibbles = torch.randint(16, (rows, columns), dtype=torch.uint8)
+    scales = (50 + 200 * torch.rand(rows, columns // 16)).to(torch.float8_e4m3fn)
+    overall = (0.5 + torch.rand(())) * columns**-0.5 / 400
+    tensors = {"weight": nibbles[:, ::2] | nibbles[:, 1::2] << 4, "weight_scale": scales, "weight_scale_2": overall}
+    values = E2M1[nibbles.long()] * scales.float().repeat_interleave(16, 1) * overall
+    return tensors | {"input_scale": torch.rand(())}, values, {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+
+
+def _mxfp8(rows, columns):
+    codes = (torch.randn(rows, columns) * 50).to(torch.float8_e4m3fn)
+    scales = torch.randint(116, 120, (rows, columns // 32), dtype=torch.uint8)
+    values = codes.float() * (2.0 ** (scales.float() - 127)).repeat_interleave(32, 1)
+    return {"weight": codes, "weight_scale_inv": scales}, values, {"quant_method": "mxfp8"}
+
+
+def _gptq8(rows, columns):
+    codes = torch.randint(256, (rows, columns), dtype=torch.uint8)
+    zeros = torch.randint(100, 156, (columns // 32, rows), dtype=torch.uint8)
+    scales = ((0.5 + torch.rand(zeros.shape)) * columns**-0.5 / 74).half()
+    tensors = {"qweight": codes.view(torch.int32).T.contiguous(), "qzeros": (zeros - 1).view(torch.int32)}
+    values = (codes.float() - zeros.T.repeat_interleave(32, 1)) * scales.T.repeat_interleave(32, 1)
+    return tensors | {"scales": scales}, values, {"quant_method": "gptq", "bits": 8, "group_size": 32, "sym": False}
+
+
+OTHERS = {"nvfp4": _nvfp4, "mxfp8": _mxfp8, "gptq8": _gptq8}
+
+
 def stored(kind, shape):
     """The tensors of one projection by their suffixes, its values, and the quantization_config."""
     if kind == "bf16":
         weight = (torch.randn(shape) * shape[1] ** -0.5).bfloat16()
         return {"weight": weight}, weight.float(), None
+    if kind in OTHERS:
+        return OTHERS[kind](*shape)
     codes, scales, values = quantized("int4" if kind in ("awq", "gptq") else kind, shape)
     if kind == "block_fp8":
         return (

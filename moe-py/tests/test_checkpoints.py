@@ -17,7 +17,7 @@ import torch
 from moe_cpu import Layer, _checkpoints, _native
 from reference import checkpoint, error
 from safetensors.torch import load_file, save_file
-from test_transformers import logits, tiny
+from tiny import logits, tiny
 
 COMMITS = {"main": "1" * 40, "other": "2" * 40}
 
@@ -103,6 +103,18 @@ def test_a_corrupt_download_is_refused_and_not_kept(hub):
         Layer.from_pretrained("owner/name", 0)
     hub.corrupts = False
     assert Layer.from_pretrained("owner/name", 0)(x).equal(Layer.from_pretrained(hub.root / COMMITS["main"], 0)(x))
+
+
+def test_modelopts_file_is_fetched(hub):
+    (folder := hub.root / COMMITS["main"]).mkdir(parents=True)
+    checkpoint(folder, "block_fp8")
+    x = torch.randn(3, 128)
+    expected = Layer.from_pretrained(folder, 0)(x)
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": None}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8_PB_WO"}}))
+    assert Layer.from_pretrained("owner/name", 0)(x).equal(expected)
+    assert any(path.endswith("hf_quant_config.json") for path in hub.downloads())
 
 
 def test_the_command_and_huggingface_hub_share_one_cache(hub, tmp_path):

@@ -51,6 +51,8 @@ def batch(tokens):
         ("RAWINT4", "int4", 5e-3),
         ("GPTQ_INT4", "gptq", 5e-3),
         ("AWQ", "awq", 5e-3),
+        ("NVFP4", "nvfp4", 5e-3),
+        ("MXFP8", "mxfp8", 5e-3),
     ]
     + [("MXFP4", "mxfp4", 5e-3), ("AMXINT8", "bf16", 2e-2), ("AMXINT4", "block_fp8", 0.2)],
 )
@@ -121,6 +123,47 @@ def test_the_models_own_function_survives(tmp_path):
     reconfigure(tmp_path, model_type="llama4_text", hidden_act="silu", intermediate_size=64)
     ones = torch.ones(9, 1)
     check(sum(expected(values, mask, x * mix[:, [at]], ids[:, [at]], ones) for at in range(2)))
+
+
+def test_an_unknown_family_takes_its_function_from_the_host_or_the_config(tmp_path):
+    (values,), (x, ids, mix), mask = checkpoint(tmp_path), batch(9), PLACES < 0
+    x = x.float() * 4
+
+    def check(options, **function):
+        found = loaded(tmp_path, **options).forward(x, ids, mix, None)
+        assert error(found, expected(values, mask, x, ids, mix, **function)) < 5e-3
+
+    reconfigure(tmp_path, model_type="unheard_of")
+    with pytest.raises(ValueError, match="hidden_act: expected an activation or swiglu arguments"):
+        loaded(tmp_path)
+    check({"swiglu_alpha": 1.702, "swiglu_limit": 7}, activation="swigluoai")
+    reconfigure(tmp_path, hidden_act="gelu")
+    check({}, activation="gelu")
+    reconfigure(tmp_path, hidden_act="silu", swiglu_limit=2)
+    check({"swiglu_limit": 2}, limit=2)
+    with pytest.raises(ValueError, match="swiglu_limit: expected swiglu arguments"):
+        loaded(tmp_path)
+
+
+def test_fused_tensors_of_an_unknown_family_must_show_their_orientation(tmp_path):
+    ((gate, up, down),), (x, ids, mix) = checkpoint(tmp_path), batch(9)
+    reconfigure(tmp_path, model_type="unheard_of", hidden_act="silu")
+
+    def save(gate_up, down):
+        tensors = {"decoder.blocks.0.ffn.experts.gate_up_proj": gate_up, "decoder.blocks.0.ffn.experts.down_proj": down}
+        save_file({name: it.contiguous() for name, it in tensors.items()}, tmp_path / "model.safetensors")
+
+    both = torch.cat([gate, up], 1)
+    for tensors in (both, down), (both.mT, down.mT):
+        save(*tensors)
+        assert (
+            error(loaded(tmp_path).forward(x, ids, mix, None), expected((gate, up, down), PLACES < 0, x, ids, mix))
+            < 5e-3
+        )
+    square = {f"layers.0.moe.{name}_proj.weight": torch.ones(7, 64, 64) for name in ("gate", "up", "down")}
+    save_file(square, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="gate_proj.weight: expected a shape that tells inputs from outputs"):
+        KTMoEWrapper(0, 7, 2, 64, 64, None, 2, 2, str(tmp_path), 8, method="BF16").load_weights(PLACES)
 
 
 def test_signed_nibbles_without_a_config_are_refused(tmp_path):

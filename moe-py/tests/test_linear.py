@@ -12,7 +12,10 @@ SIZES = {"in_features": 160, "out_features": 72}
 
 def projection(kind):
     tensors, values, _ = stored(kind, (72, 160))
-    if kind in ("awq", "gptq"):
+    if kind == "nvfp4":
+        scales = {"scales": tensors["weight_scale"], "global_scale": tensors["weight_scale_2"]}
+        return Projection(tensors["weight"], **scales), values
+    if kind in ("awq", "gptq", "gptq8"):
         packing = "awq-gemm" if kind == "awq" else "gptq-v1"
         return Projection(
             tensors["qweight"], scales=tensors["scales"], zeros=tensors["qzeros"], packing=packing
@@ -22,7 +25,7 @@ def projection(kind):
     return (Projection(weight, scales=scales[0], block=block) if scales else weight), values
 
 
-@pytest.mark.parametrize("kind", ["bf16", "block_fp8", "int4", "mxfp4", "awq", "gptq"])
+@pytest.mark.parametrize("kind", ["bf16", "block_fp8", "int4", "mxfp4", "awq", "gptq", "gptq8", "nvfp4", "mxfp8"])
 @pytest.mark.parametrize(("precision", "budget"), [("accurate", 5e-3), ("fast", 2.5e-2)])
 def test_every_format_with_a_bias(kind, precision, budget):
     (weight, values), bias = projection(kind), torch.randn(72)

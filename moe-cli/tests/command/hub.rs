@@ -137,6 +137,42 @@ fn files_become_blobs_and_links_and_an_unchanged_one_is_fetched_once() {
 }
 
 #[test]
+fn modelopts_file_is_fetched_beside_the_config() {
+    let mut served = Served::new();
+    // Without that file, nothing says that these bytes are in blocks.
+    served.case = Case::new("mixtral", "fp8-group-16", 96);
+    let mut config = served.case.generated.config.clone();
+    config["quantization_config"].take();
+    let weights = fs::read(served.case.folder.path().join(WEIGHTS)).unwrap();
+    let files = [
+        ("config.json".into(), config.to_string().into()),
+        (WEIGHTS.into(), weights),
+    ];
+    served
+        .hub
+        .state()
+        .commits
+        .insert(FIRST.into(), files.clone().into());
+    assert_says(&served.run().unwrap_err(), &["no block size is stated"]);
+
+    let side = r#"{"quantization": {"quant_algo": "FP8_PB_WO", "config_groups": {"a": {"weights": {"block_structure": [1, 16]}}}}}"#;
+    let files = files
+        .into_iter()
+        .chain([("hf_quant_config.json".into(), side.into())]);
+    served
+        .hub
+        .state()
+        .commits
+        .insert(SECOND.into(), files.collect());
+    served
+        .hub
+        .state()
+        .revisions
+        .insert("main".into(), SECOND.into());
+    served.run().unwrap();
+}
+
+#[test]
 fn nothing_but_the_listed_file_enters_the_cache() {
     for (faults, words) in [
         (&[Fault::Zeroed; 2][..], &["expected the hash"][..]),

@@ -5,7 +5,7 @@ use super::encoding::{Encoding, Head};
 use super::tile_order::TileOrder;
 use super::{Kernel, KernelTable, Pieces, odd_panels};
 use crate::format::{Layout, STRIP};
-use crate::simd::{Add, Isa, Method, dispatch};
+use crate::simd::{Add, Isa, LANES, Method, Routine, Simd, dispatch};
 use std::ops::Range;
 
 /// The most tokens in a call.
@@ -139,8 +139,14 @@ impl Runnable {
         }
     }
 
-    /// Leaves the sum of the pieces in the output. `odd_panels` are counted from the first of the call.
-    pub(super) fn run(&self, mut call: Call, odd_panels: impl Iterator<Item = usize> + Clone) {
+    /// Leaves the sum of the pieces in the output, each times `factor`. `odd_panels` are counted from
+    /// the first of the call.
+    pub(super) fn run(
+        &self,
+        mut call: Call,
+        factor: f32,
+        odd_panels: impl Iterator<Item = usize> + Clone,
+    ) {
         let layout = call.layout;
         let strips = call.strips();
         let tokens = call.records.len();
@@ -183,6 +189,10 @@ impl Runnable {
             if has_outliers {
                 (self.table.add_outliers)(self.isa, self.encoding(), &mut call);
             }
+            // Applied to their sum, it would give other bits than pieces that run one by one.
+            if factor != 1.0 {
+                dispatch(self.isa, Multiply(call.out, factor));
+            }
         }
         for values in call
             .later_pieces
@@ -190,6 +200,21 @@ impl Runnable {
             .take(taken.len() - 1)
         {
             dispatch(self.isa, Add::new(values, call.out));
+        }
+    }
+}
+
+/// Multiplies whole vectors by a factor.
+struct Multiply<'a>(&'a mut [f32], f32);
+
+impl Routine for Multiply<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        let factor = s.splat(self.1);
+        for vector in self.0.as_chunks_mut::<LANES>().0 {
+            *vector = s.to_floats(s.mul(s.load(vector), factor));
         }
     }
 }

@@ -5,7 +5,7 @@ use super::call::{Call, Runnable};
 use super::{Encode, Encoding, PackedMatrix, Pieces, Staging, TileRoom};
 use crate::base::FloatSlice;
 use crate::format::STRIP;
-use crate::simd::{LANES, Method, Routine, Simd, dispatch};
+use crate::simd::{Method, Simd, dispatch};
 use std::ops::Range;
 
 /// [`PackedMatrix::multiplier`] makes one.
@@ -102,10 +102,8 @@ impl Multiplier<'_> {
                 scratch: product.scratch,
             };
             let panels = 2 * product.strips.start..2 * product.strips.end;
-            self.kernel.run(call, self.matrix.odd_panels_in(panels));
-            if form.factor != 1.0 {
-                dispatch(form.isa(), Multiply(out, form.factor));
-            }
+            let odd_panels = self.matrix.odd_panels_in(panels);
+            self.kernel.run(call, form.factor, odd_panels);
         }
     }
 
@@ -141,20 +139,5 @@ impl Multiplier<'_> {
         self.matrix
             .profile
             .prefetch(s, self.kernel.kernel().method, strips);
-    }
-}
-
-/// Multiplies whole vectors by a factor.
-struct Multiply<'a>(&'a mut [f32], f32);
-
-impl Routine for Multiply<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let factor = s.splat(self.1);
-        for vector in self.0.as_chunks_mut::<LANES>().0 {
-            *vector = s.to_floats(s.mul(s.load(vector), factor));
-        }
     }
 }

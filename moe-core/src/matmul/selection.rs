@@ -4,7 +4,7 @@ use super::KernelTable;
 use super::call::{MOST_TOKENS, Runnable};
 use super::encoding::Encoding;
 use crate::base::{Error, Precision, Result};
-use crate::format::Layout;
+use crate::format::{Layout, STEP};
 use crate::simd::{Isa, Matrices, Method, Target};
 use std::sync::Arc;
 
@@ -82,6 +82,7 @@ impl Selection {
         let holds_for = |matrices| match matrices {
             Matrices::All => true,
             Matrices::WithLongGroups => has_long_groups,
+            Matrices::WithShortGroups => table.group < STEP,
             Matrices::WithShortI16Decoder => table.has_short_i16_decoder,
         };
         let fastest = |is_allowed: &dyn Fn(Method) -> bool| {

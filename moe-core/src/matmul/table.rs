@@ -42,7 +42,7 @@ type Expand = fn(Isa, &Layout, &[u8], usize, &mut [[f32; LANES]]) -> Peaks;
 /// The kernels of one [`Format`]. It prints as its name, with its group if that is under 32.
 pub struct KernelTable {
     name: &'static str,
-    group: usize,
+    pub(super) group: usize,
     kernels: Vec<Kernel>,
     pub(super) largest_value: f32,
     pub(super) largest_i16_factor: f32,

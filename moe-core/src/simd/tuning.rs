@@ -11,7 +11,7 @@ use super::Method;
 /// How kernels are shaped and chosen on one target.
 #[derive(Debug)]
 pub struct Tuning {
-    /// Panels in a tile: 1 or 2. A lone token always takes 2, or its sums would wait on each other.
+    /// Panels in a tile: 1 or 2. A lone token usually takes 2, or its sums would wait on each other.
     pub(crate) panels: usize,
     /// Tokens in a tile of [`Method::F32`] where that only backs up a format's faster kernels.
     pub(crate) fallback_tokens: usize,
@@ -50,6 +50,8 @@ pub(crate) enum Matrices {
     All,
     /// Each scale covers whole tiles of 64 columns.
     WithLongGroups,
+    /// Each step has several scales.
+    WithShortGroups,
     /// The codes are integer bytes.
     WithShortI16Decoder,
 }
@@ -90,6 +92,14 @@ const fn beats(method: Method, from_tokens: usize) -> Switch {
     Switch {
         replaces: Some(method),
         ..from(from_tokens)
+    }
+}
+
+/// Bytes are scaled once for each group and token, and i16 only once for each group.
+const fn beats_bytes_in_short_groups(from_tokens: usize) -> Switch {
+    Switch {
+        matrices: Matrices::WithShortGroups,
+        ..beats(Method::I8x2, from_tokens)
     }
 }
 
@@ -155,6 +165,7 @@ const YMM_I16: KernelTuning = KernelTuning {
         beats(Method::F32, 7),
         beats(Method::F32Prescaled, 6),
         beats(Method::I8x2, 5),
+        beats_bytes_in_short_groups(4),
         // These decode in registers, with half the instructions that f32 needs for that.
         Switch {
             matrices: Matrices::WithShortI16Decoder,
@@ -223,6 +234,7 @@ const ZMM_I16: KernelTuning = KernelTuning {
         beats(Method::F32, 9),
         beats(Method::F32Prescaled, 7),
         beats(Method::I8x2, 11),
+        beats_bytes_in_short_groups(5),
     ],
 };
 

@@ -140,7 +140,17 @@ static MODELS: LazyLock<Vec<Generated>> = LazyLock::new(|| {
 
 /// From a config to a layer's plan: changes values anywhere in it, then its text.
 pub fn config(input: &[u8]) -> bool {
-    const KEYS: [&str; 16] = [
+    const KEYS: [&str; 26] = [
+        "moe_layers_enum",
+        "moe_layer_interval",
+        "moe_layer_end_index",
+        "expert_layer_period",
+        "hybrid_override_pattern",
+        "moe_latent_size",
+        "swiglu_limits",
+        "router_jitter_noise",
+        "dynamic",
+        "quant_algo",
         "n_group",
         "topk_group",
         "norm_topk_prob",
@@ -178,6 +188,18 @@ pub fn config(input: &[u8]) -> bool {
     let folder = tempfile::tempdir().expect("a folder");
     let generated = &MODELS[choices.below(MODELS.len())];
     let mut config = generated.config.clone();
+    if choices.below(4) == 3 {
+        let others = [
+            "ernie4_5_moe",
+            "jamba",
+            "nemotron_h",
+            "step3p5",
+            "phimoe",
+            "kimi_k3",
+            "gemma4",
+        ];
+        config["model_type"] = choices.pick(&others).into();
+    }
     (0..choices.below(4)).for_each(|_| change(&mut config, &mut choices));
     let mut text = config.to_string().into_bytes();
     (6..choices.below(8)).for_each(|_| choices.damage(&mut text));
@@ -203,6 +225,9 @@ pub fn tensors(input: &[u8]) -> bool {
             .cloned()
             .expect("a tensor");
         let mut tensor = tensors.remove(&name).expect("a tensor");
+        if tensor.shape.is_empty() {
+            tensor.shape.push(1);
+        }
         let axis = choices.below(tensor.shape.len());
         match choices.below(6) {
             0 => continue,

@@ -177,7 +177,11 @@ fn one_odd_row_leaves_only_its_own_panel_to_f32_and_is_reported() {
     hard.weights[0][100 * 256..][..256]
         .iter_mut()
         .for_each(|it| *it *= 1e-13);
-    for form in FORMS.into_iter().filter(|form| form.0 != "f16") {
+    // These two cannot hold such rows.
+    for form in FORMS
+        .into_iter()
+        .filter(|form| !["f16", "nvfp4"].contains(&form.0))
+    {
         let fixture = hard.in_form(form);
         for kernel in kernels_of(form)
             .into_iter()

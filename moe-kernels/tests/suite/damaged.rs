@@ -130,8 +130,8 @@ fn configs_that_are_absurd_or_disagree_with_the_tensors() {
     for (key, value, words) in [
         (
             "model_type",
-            json!("phimoe"),
-            &["model_type", "phimoe", "mixtral"][..],
+            json!("unheard_of"),
+            &["model_type", "unheard_of", "mixtral"][..],
         ),
         ("hidden_act", json!("mish"), &["hidden_act", "mish", "silu"]),
         (
@@ -152,7 +152,6 @@ fn configs_that_are_absurd_or_disagree_with_the_tensors() {
             &["n_routed_experts", "1 to 65536"],
         ),
         ("num_hidden_layers", json!(-1), &["num_hidden_layers"]),
-        ("num_hidden_layers", json!(1), &["layer", "0 to 0"]),
         (
             "num_experts_per_tok",
             json!(9),

@@ -79,6 +79,7 @@ fn whole_layers_from_a_thread_that_is_not_the_main_one() {
         ("qwen2_moe", "awq"),
         ("kimi_k25", "k2"),
         ("gpt_oss", "mxfp4"),
+        ("glm4_moe", "nvfp4"),
         ("llama4", "bf16"),
         ("deepseek_v4", "int8"),
     ] {

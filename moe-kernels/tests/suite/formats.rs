@@ -109,6 +109,101 @@ fn every_mxfp4_scale_byte() {
     );
 }
 
+fn e4m3_tensor<'a>(bytes: &'a [u8], shape: &[usize]) -> Tensor<'a> {
+    Tensor::from_bytes(bytes, Dtype::F8E4M3, shape).unwrap()
+}
+
+#[test]
+fn known_bytes_of_nvfp4_mxfp8_w4afp8_and_8_bit_gptq() {
+    let nvfp4 =
+        Projection::new(tensor(&[0x21u8, 0xf7], &[1, 2])).scales(e4m3_tensor(&[0x3c], &[1, 1]));
+    let (quarter, four) = (tensor(&[0.25f32], &[]), tensor(&[4f32], &[1]));
+    for scaled in [
+        nvfp4.clone().global_scale(quarter.clone()),
+        nvfp4.clone().global_divisor(four.clone()),
+    ] {
+        assert_eq!(
+            read_back(scaled, [1, 4]).unwrap(),
+            [0.1875, 0.375, 2.25, -2.25]
+        );
+    }
+    assert_refused(
+        read_back(nvfp4.clone(), [1, 4]),
+        &["global scale", "neither"],
+    );
+    let by_zero = nvfp4.clone().global_divisor(tensor(&[0f32], &[]));
+    assert_refused(read_back(by_zero, [1, 4]), &["finite global scale"]);
+    let both = nvfp4.global_scale(quarter).global_divisor(four);
+    assert_refused(read_back(both, [1, 4]), &["global scale", "both"]);
+
+    let mxfp8 = Projection::new(e4m3_tensor(&[0xc4; 64], &[1, 64]))
+        .scales(tensor(&[0x7du8, 0x80], &[1, 2]));
+    assert_eq!(read_back(mxfp8, [1, 64]).unwrap()[31..33], [-0.75, -6.0]);
+
+    let half = tensor(&[0.5f32], &[1, 1]);
+    let signed = Projection::new(tensor(&[0xf1u8, 0x87], &[1, 2]))
+        .scales(half.clone())
+        .packing(Packing::Signed);
+    assert_eq!(read_back(signed, [1, 4]).unwrap(), [0.5, -0.5, 3.5, -4.0]);
+
+    for (zeros, expected) in [
+        (0x7f7f_7f7fu32, [-0.5, -64.0, 0.5, 63.5]),
+        (0xfe, [-64.0, -127.5, -63.0, 0.0]),
+    ] {
+        let zeros = [zeros];
+        let gptq = Projection::new(tensor(&[0xff81_007fu32; 2], &[2, 1]))
+            .scales(half.clone())
+            .zeros(tensor(&zeros, &[1, 1]))
+            .packing(Packing::GptqV1);
+        assert_eq!(read_back(gptq, [1, 8]).unwrap()[..4], expected);
+    }
+}
+
+#[test]
+fn every_nvfp4_scale_byte() {
+    let read = |scales: &[u8]| {
+        let codes = vec![0x22u8; 8 * scales.len()];
+        let rows = Projection::new(tensor(&codes, &[scales.len(), 8]))
+            .scales(e4m3_tensor(scales, &[scales.len(), 1]).named("s"))
+            .global_scale(tensor(&[1f32], &[]));
+        read_back(rows, [scales.len(), 16])
+    };
+    let expected = Vec::from_iter((0..127).map(testing::codes::e4m3));
+    assert_eq!(read(&Vec::from_iter(0..127)).unwrap()[..127], expected);
+    for bad in [0x7f, 0x80, 0xb8, 0xff] {
+        assert_refused(
+            read(&[0x38, bad]),
+            &["s: expected finite scales without a sign"],
+        );
+    }
+}
+
+#[test]
+fn nvfp4_keeps_its_width_and_a_global_scale_for_each_half() {
+    let (codes, scales) = ([0x22u8; 256 * 64], [0x38u8; 256 * 8]);
+    let matrix = |rows: usize, global| {
+        Projection::new(tensor(&codes[..rows * 64], &[1, rows, 64]))
+            .scales(e4m3_tensor(&scales[..rows * 8], &[1, rows, 8]))
+            .global_divisor(global)
+    };
+    let both = matrix(256, tensor(&[128f32, 32.0], &[1, 2]));
+    let weights = Weights::stacked(Mlp::halves(both, matrix(128, tensor(&[128f32], &[]))));
+    let plan = Config::new(1, 1, 128, 128).plan().unwrap();
+    let experts = plan
+        .check(&AnyFormat::new(), &weights)
+        .unwrap()
+        .load()
+        .unwrap();
+    assert!(experts.weight_bytes() as f64 <= 1.06 * 3.0 * 128.0 * 128.0 * 4.5 / 8.0);
+    let mut output = [0f32; 128];
+    let batch = Batch::new(&[1f32; 128], &[0], &[1.0]);
+    experts
+        .forward(&mut Workspace::new(), batch, &mut output)
+        .unwrap();
+    // silu(1) · 4
+    assert!((output[0] - 2.924).abs() < 5e-3, "{}", output[0]);
+}
+
 #[test]
 fn every_finite_16_bit_float() {
     for (dtype, value) in [
@@ -152,7 +247,7 @@ fn what_is_not_read_is_refused_by_name() {
             json!({"quant_method": "gptq", "checkpoint_format": "marlin"}),
             "marlin",
         ),
-        ("awq", json!({"quant_method": "gptq", "bits": 8}), "8-bit"),
+        ("awq", json!({"quant_method": "gptq", "bits": 2}), "2-bit"),
         (
             "awq",
             json!({"quant_method": "awq", "bits": 4, "group_size": 32}),
@@ -160,12 +255,7 @@ fn what_is_not_read_is_refused_by_name() {
         ),
         ("awq", json!(null), "quantization_config"),
         ("k2", groups("pack-quantized", 3), "3-bit"),
-        ("k2", groups("nvfp4-pack-quantized", 4), "NVFP4"),
-        (
-            "k2",
-            json!({"quant_method": "modelopt", "quant_algo": "NVFP4"}),
-            "NVFP4",
-        ),
+        ("k2", groups("marlin-24", 4), "marlin-24"),
         (
             "k2",
             json!({"quant_method": "bitsandbytes"}),
@@ -189,7 +279,6 @@ fn what_is_not_read_is_refused_by_name() {
             .scales(tensor(&[127u8; 4], &[2, 2]))
     };
     assert_refused(read_back(fp8(Dtype::F8E5M2), [2, 64]), &["e5m2"]);
-    assert_refused(read_back(fp8(Dtype::F8E4M3), [2, 64]), &["MXFP8"]);
 }
 
 #[test]
@@ -201,6 +290,13 @@ fn nan_in_weights_scales_and_routers_names_the_tensor() {
             "fp8",
             "experts.7.up_proj.weight_scale_inv",
             &f32::INFINITY.to_le_bytes(),
+        ),
+        ("mxfp8", "experts.3.up_proj.weight", &[0x7f]),
+        ("nvfp4", "experts.3.up_proj.weight_scale", &[0x7f]),
+        (
+            "nvfp4",
+            "experts.3.up_proj.weight_scale_2",
+            &f32::NAN.to_le_bytes(),
         ),
         ("awq", "experts.0.down_proj.scales", &[0xff, 0x7f]),
         ("k2", "shared_experts.up_proj.weight_scale", &[0xc0, 0x7f]),
@@ -232,6 +328,8 @@ fn quantizing_beats_round_to_nearest_and_reports_its_error() {
     for (format, quantize, half, group, most) in [
         ("bf16", Quantize::Int4, 8.0, 32, 0.25),
         ("fp8", Quantize::Int4, 8.0, 32, 0.25),
+        ("mxfp8", Quantize::Int4, 8.0, 32, 0.25),
+        ("nvfp4", Quantize::Int8, 128.0, 128, 0.015),
         ("f16", Quantize::Int8, 128.0, 128, 0.015),
     ] {
         let generated = Generated::new("qwen3_moe", variant(format), [4, 2, 640, 256]);

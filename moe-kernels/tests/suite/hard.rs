@@ -3,13 +3,14 @@
 use crate::*;
 use moe_kernels::backend::QuantConfig;
 use moe_kernels::internal::{Kernel, KernelChoice, MatrixPlan};
+use moe_kernels::testing::codes::e4m3;
 use moe_kernels::testing::reference::{self, Dense};
 use moe_kernels::testing::sample::{Owned, Sample};
 use proptest::prelude::{Strategy, TestCaseError, any, prop_oneof};
 
 /// A format, and the inputs that share a scale. There is one for each kernel table.
 pub type Form = (&'static str, usize);
-pub const FORMS: [Form; 16] = [
+pub const FORMS: [Form; 21] = [
     ("bf16", 0),
     ("f16", 0),
     ("f32", 0),
@@ -26,22 +27,50 @@ pub const FORMS: [Form; 16] = [
     ("awq", 16),
     ("awq", 8),
     ("mxfp4", 32),
+    ("nvfp4", 16),
+    ("mxfp8", 32),
+    ("gptq8", 64),
+    ("gptq8", 16),
+    ("gptq8", 8),
 ];
 
 /// The values of a format's codes from 0 up to the one that a group's peak gets. Each with its code,
 /// and with that of its negative.
 fn magnitudes(format: &str) -> Vec<(f32, [u32; 2])> {
-    let e4m3 = |code: u32| match code >> 3 {
-        0 => code as f32 / 512.0,
-        exponent => (8 + code % 8) as f32 * 2f32.powi(exponent as i32 - 10),
-    };
     let e2m1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
     match format {
-        "fp8" => Vec::from_iter((0..127).map(|code| (e4m3(code), [code, code | 0x80]))),
+        "gptq8" => Vec::from_iter((0..=120).map(|code| (code as f32, [120 + code, 120 - code]))),
+        "fp8" | "mxfp8" => Vec::from_iter((0..127).map(|code| (e4m3(code), [code, code | 0x80]))),
         "int8" => Vec::from_iter((0..128).map(|code| (code as f32, [code, (256 - code) % 256]))),
-        "mxfp4" => Vec::from_iter((0..8).map(|code| (e2m1[code as usize], [code, code | 8]))),
+        "mxfp4" | "nvfp4" => {
+            Vec::from_iter((0..8).map(|code| (e2m1[code as usize], [code, code | 8])))
+        }
         _ => Vec::from_iter((0..8).map(|code| (code as f32, [8 + code, 8 - code]))),
     }
+}
+
+/// NVFP4's tensors for these scales, which are rounded up in place.
+fn in_two_levels(shape: [usize; 2], scales: &mut [f32]) -> Vec<(&'static str, Owned)> {
+    let global = (scales.iter().copied().fold(0.0, f32::max) / 448.0).max(1e-35);
+    let nearest = |&scale: &f32| {
+        (1..126)
+            .find(|&code| e4m3(code) * global >= scale)
+            .unwrap_or(126)
+    };
+    let codes = Vec::from_iter(scales.iter().map(nearest));
+    for (scale, &code) in scales.iter_mut().zip(&codes) {
+        *scale = e4m3(code) * global;
+    }
+    let local = Owned::packed(Dtype::F8E4M3, 8, shape, |row, group| {
+        codes[row * shape[1] + group]
+    });
+    vec![
+        ("weight_scale", local),
+        (
+            "weight_scale_2",
+            Owned::floats(Dtype::F32, &[], &mut [global]),
+        ),
+    ]
 }
 
 /// `weights`, rounded to a form.
@@ -64,10 +93,19 @@ pub fn stored((format, group): Form, shape: [usize; 2], weights: &[f32]) -> Samp
         "fp8" => (8, Dtype::F8E4M3, Dtype::F32),
         "int8" => (8, Dtype::I8, Dtype::F32),
         "mxfp4" => (4, Dtype::U8, Dtype::U8),
+        "nvfp4" => (4, Dtype::U8, Dtype::F8E4M3),
+        "mxfp8" => (8, Dtype::F8E4M3, Dtype::U8),
+        "gptq8" => (8, Dtype::I32, Dtype::F32),
         _ => (4, Dtype::I32, Dtype::BF16),
     };
     let groups = [rows, columns / group];
-    let scale_tensor = Owned::floats(scale_type, &groups, &mut scales);
+    let mut scale_tensors = match format {
+        "nvfp4" => in_two_levels(groups, &mut scales),
+        _ => vec![(
+            "weight_scale",
+            Owned::floats(scale_type, &groups, &mut scales),
+        )],
+    };
     let mut codes = Vec::new();
     for (at, value) in values.iter_mut().enumerate() {
         let size = value.abs() / scales[at / group];
@@ -80,10 +118,15 @@ pub fn stored((format, group): Form, shape: [usize; 2], weights: &[f32]) -> Samp
         *value = (nearest * scales[at / group]).copysign(*value);
     }
     let code = |row: usize, column: usize| codes[row * columns + column];
-    let mut tensors = vec![
-        ("weight", Owned::packed(container, bits, shape, code)),
-        ("weight_scale", scale_tensor),
-    ];
+    let mut tensors = vec![("weight", Owned::packed(container, bits, shape, code))];
+    tensors.append(&mut scale_tensors);
+    let mut packing = Packing::Plain;
+    if format == "gptq8" {
+        tensors.iter_mut().for_each(|it| it.1 = it.1.transposed());
+        let zeros = Owned::packed(Dtype::I32, 8, [groups[1], rows], |_, _| 120);
+        tensors.push(("qzeros", zeros));
+        packing = Packing::GptqV2;
+    }
     if format == "awq" {
         tensors.push((
             "weight_zero_point",
@@ -92,6 +135,7 @@ pub fn stored((format, group): Form, shape: [usize; 2], weights: &[f32]) -> Samp
     }
     let stated = QuantConfig {
         group: Some(group),
+        packing,
         ..QuantConfig::default()
     };
     Sample::new(tensors, stated, shape, |row, column| {

@@ -57,7 +57,9 @@ proptest! {
 
 #[test]
 fn the_smallest_shapes() {
-    for name in ["bf16", "fp8", "int8", "k2", "awq", "mxfp4"] {
+    for name in [
+        "bf16", "fp8", "int8", "k2", "awq", "mxfp4", "nvfp4", "mxfp8", "gptq8",
+    ] {
         for shape in [[1, 1], [1, 70], [70, 1]] {
             let sample = (variant(name).make)(&mut Draw::new(1), shape);
             let ones = vec![1.0; 3 * shape[1]];

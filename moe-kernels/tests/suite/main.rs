@@ -14,6 +14,7 @@ mod cache;
 mod checkpoints;
 mod damaged;
 mod every_cpu;
+mod families;
 mod formats;
 mod forward;
 mod hard;
@@ -23,6 +24,7 @@ mod machines;
 mod matrices;
 mod planes;
 mod properties;
+mod quantizers;
 mod router;
 mod soundness;
 mod warnings;
@@ -45,7 +47,7 @@ fn saved(generated: &Generated) -> TempDir {
 
 /// The output for ten fixed tokens, whose ids are their positions.
 fn output(layer: &Layer) -> Vec<f32> {
-    let hidden = Rng(5).normals(10 * layer.experts().hidden_size());
+    let hidden = Rng(5).normals(10 * layer.hidden_size());
     let mut output = vec![f32::NAN; hidden.len()];
     layer
         .forward_with_ids(
@@ -59,7 +61,7 @@ fn output(layer: &Layer) -> Vec<f32> {
 }
 
 fn errors(generated: &Generated, layer: &Layer) -> Errors {
-    let width = layer.experts().hidden_size();
+    let width = layer.hidden_size();
     Errors::of(
         &output(layer),
         &generated.oracle.forward(&Rng(5).normals(10 * width)),

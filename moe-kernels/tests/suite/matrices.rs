@@ -43,7 +43,7 @@ fn every_variant_unpacks_to_the_checkpoints_bytes() {
                 let role = match *suffix {
                     _ if index == 0 => Role::Weight,
                     "qzeros" | "weight_zero_point" => Role::Zeros,
-                    "g_idx" | "weight_g_idx" => continue,
+                    "g_idx" | "weight_g_idx" | "weight_scale_2" | "weight_global_scale" => continue,
                     _ => Role::Scales,
                 };
                 let mut bytes = vec![0; matrix.stored_bytes(role).unwrap()];
@@ -100,7 +100,7 @@ fn small_groups_take_little_more_than_their_file() {
     let small = variants()
         .into_iter()
         .filter(|variant| variant.name.contains("-group-"));
-    assert_eq!(small.clone().count(), 9);
+    assert_eq!(small.clone().count(), 11);
     for variant in small {
         let fixture = Fixture::new(variant.name, [1, 1, 2048, 768]);
         let tensors = fixture.samples.experts[0]

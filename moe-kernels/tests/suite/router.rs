@@ -62,6 +62,56 @@ fn published_vectors_in_every_type() {
     }
 }
 
+#[test]
+fn the_rules_of_phi_mistral_ernie_and_gemma() {
+    let (near, even) = ([2.0, 1.9, 1.0, 0.98], [3f32, -9.0, 2.0, 2.0]);
+    let sparse_mixer = Rule::new(4, 2).scoring(Scoring::SparseMixer);
+    let one_group = Rule::new(4, 1).groups(2, 1);
+    let both = Rule::new(4, 2).scoring(Scoring::Sigmoid).renormalize(true);
+    let cases: [(_, _, &[i32], &[f32]); 7] = [
+        (sparse_mixer.clone(), near, &[0, 1], &[1.0, 1.0]),
+        // 1 / (1 + exp(-0.1)), and then no rival is near.
+        (
+            sparse_mixer.clone().jitter(0.05),
+            near,
+            &[0, 1],
+            &[0.524979, 1.0],
+        ),
+        (sparse_mixer, even, &[0, 2], &[1.0, 0.5]),
+        (one_group.clone(), [3.0, -9.0, 2.5, 2.5], &[0], &[0.451862]),
+        (
+            one_group.sum_best_two(true),
+            [3.0, -9.0, 2.5, 2.5],
+            &[2],
+            &[0.274068],
+        ),
+        (
+            both.clone().least_divisor(4.0),
+            [0.0; 4],
+            &[0, 1],
+            &[0.125; 2],
+        ),
+        (
+            both.expert_scales(&[2.0, -3.0, 1.0, 1.0]),
+            [0.0; 4],
+            &[0, 1],
+            &[1.0, -1.5],
+        ),
+    ];
+    for isa in isas() {
+        for (rule, logits, ids, weights) in &cases {
+            let found = route(rule.clone().isa(isa), logits, ids.len());
+            let is_near = |(a, b): (&f32, &f32)| (a - b).abs() < 2e-6;
+            assert!(
+                found.0 == *ids && found.1.iter().zip(*weights).all(is_near),
+                "{rule:?}: {found:?}"
+            );
+        }
+    }
+    assert_refused(Rule::new(4, 2).expert_scales(&[1.0]).build(), &["4", "1"]);
+    assert_refused(Rule::new(4, 2).jitter(f32::NAN).build(), &["jitter"]);
+}
+
 pub fn matches_sorting(isa: Isa, tokens: usize) {
     let shapes = [
         (160, 8, 3, 6),

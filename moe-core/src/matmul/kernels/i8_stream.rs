@@ -4,7 +4,7 @@ use super::prefetch::{code_lines, header_lines};
 use super::stream::{MicroKernel, Pass, PassState};
 use crate::format::{ByteFormat, Cursor, Group, STEP, group_columns};
 use crate::matmul::encoding::{Encoding, GROUP_TAIL_BYTES, UPPER_BYTE_PEAK, UPPER_BYTE_SHIFT};
-use crate::simd::{Method, Simd, unroll_8};
+use crate::simd::{Method, Simd, unroll_4, unroll_8};
 use std::marker::PhantomData;
 
 /// Each activation is `BYTES` bytes: 1 or 2.
@@ -77,61 +77,81 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
         });
         wide
     }
+
+    /// Adds the scaled sums of one of a step's groups to `totals`.
+    ///
+    /// # Safety
+    /// The cursor must be at `step_index` of the pass's panels, and the records must be checked.
+    #[inline(always)]
+    unsafe fn add_group<S: Simd, const TOKENS: usize, const PANELS: usize>(
+        s: S,
+        pass: &PassState<TOKENS>,
+        step_index: usize,
+        group_index: usize,
+        totals: &mut [[S::V; PANELS]; TOKENS],
+    ) {
+        let group_bytes = BYTES * Self::COLUMNS + GROUP_TAIL_BYTES;
+        let offset = (step_index * Self::GROUPS + group_index) * group_bytes;
+        // A decoder may branch here. After the products, that would take the sums out of their
+        // registers.
+        let mut groups = [Group::scaled(s, s.zero()); PANELS];
+        for panel in 0..PANELS {
+            // SAFETY: the caller vouches for the step, in each panel.
+            let step = unsafe { pass.cursor.step(&pass.layout, panel * pass.gap) };
+            groups[panel] = F::group(s, step, group_index * Self::COLUMNS);
+        }
+        // SAFETY: the caller vouches for the step, and checked records have all groups of all steps.
+        let sums = unsafe { Self::group_sums::<S, TOKENS, PANELS>(s, pass, group_index, offset) };
+        for panel in 0..PANELS {
+            let group = groups[panel];
+            let offsets = F::unsigned_offset(s, &group);
+            for token in 0..TOKENS {
+                let tail = pass.values[token].wrapping_add(offset + BYTES * Self::COLUMNS);
+                // SAFETY: the group's bytes are followed by these two f32.
+                let (scale, activation_sum) =
+                    unsafe { (s.read_splat(tail), s.read_splat(tail.add(4))) };
+                // Every code was too large by its offset, so take off that times the activations.
+                let excess = s.mul(offsets, activation_sum);
+                let product = s.mul_sub(s.float_from_i32(sums[token][panel]), scale, excess);
+                let total = &mut totals[token][panel];
+                *total = s.mul_add(product, group.scale, *total);
+                if F::HAS_MINIMUM {
+                    let minimum = s.mul(group.minimum, s.splat(F::UNSIGNED_SCALE));
+                    *total = s.mul_add(minimum, activation_sum, *total);
+                }
+            }
+        }
+    }
 }
 
 impl<S: Simd, F: ByteFormat, const BYTES: usize> MicroKernel<S> for I8Tile<F, BYTES> {
     const FETCHES: usize = Self::LINES;
     const TOKENS: usize = S::TUNING.tile_tokens(Self::METHOD);
+    // The sums of short groups are done before they can wait long, and with few registers those of
+    // a second panel would spill.
+    const PANELS_OF_ONE_TOKEN: usize = match (BYTES, Self::GROUPS) {
+        (2, 2) => S::TUNING.panels,
+        _ => 2,
+    };
 
     #[inline(always)]
     unsafe fn multiply<const TOKENS: usize, const PANELS: usize>(s: S, pass: &Pass) {
         let layout = pass.layout.known_to::<F>();
         let cursor = Cursor::before(&layout, pass.panel, pass.steps.start);
         let mut state = PassState::new(pass, layout, cursor);
-        let group_bytes = BYTES * Self::COLUMNS + GROUP_TAIL_BYTES;
         let mut totals = [[s.zero(); PANELS]; TOKENS];
         for step_index in pass.steps.clone() {
             // At the end of the loop, this would come between the products and their scaling.
             state.cursor.advance(&layout);
             state.prefetcher.jump_if_due();
             state.prefetcher.fetch::<S, PANELS>(s, Self::LINES);
-            for group_index in 0..Self::GROUPS {
-                let offset = (step_index * Self::GROUPS + group_index) * group_bytes;
-                // A decoder may branch here. After the products, that would take the sums out of
-                // their registers.
-                let mut groups = [Group::scaled(s, s.zero()); PANELS];
-                for panel in 0..PANELS {
-                    // SAFETY: the cursor is at `step_index`, and the pass covers this panel.
-                    let step = unsafe { state.cursor.step(&layout, panel * pass.gap) };
-                    groups[panel] = F::group(s, step, group_index * Self::COLUMNS);
+            // As a loop, this would keep the totals in memory.
+            unroll_4!(GROUP => {
+                if const { GROUP < Self::GROUPS } {
+                    // SAFETY: the cursor is at `step_index`, which the pass covers.
+                    unsafe { Self::add_group(s, &state, step_index, GROUP, &mut totals) };
                 }
-                // SAFETY: the cursor is at `step_index`, and checked records have all groups of all
-                // steps.
-                let sums = unsafe {
-                    Self::group_sums::<S, TOKENS, PANELS>(s, &state, group_index, offset)
-                };
-                for panel in 0..PANELS {
-                    let group = groups[panel];
-                    let offsets = F::unsigned_offset(s, &group);
-                    for token in 0..TOKENS {
-                        let tail = state.values[token].wrapping_add(offset + BYTES * Self::COLUMNS);
-                        // SAFETY: the group's bytes are followed by these two f32.
-                        let (scale, activation_sum) =
-                            unsafe { (s.read_splat(tail), s.read_splat(tail.add(4))) };
-                        // Every code was too large by its offset, so take off that times the
-                        // activations.
-                        let excess = s.mul(offsets, activation_sum);
-                        let product =
-                            s.mul_sub(s.float_from_i32(sums[token][panel]), scale, excess);
-                        let total = &mut totals[token][panel];
-                        *total = s.mul_add(product, group.scale, *total);
-                        if F::HAS_MINIMUM {
-                            let minimum = s.mul(group.minimum, s.splat(F::UNSIGNED_SCALE));
-                            *total = s.mul_add(minimum, activation_sum, *total);
-                        }
-                    }
-                }
-            }
+            });
         }
         // SAFETY: the caller vouches that the pass covers these tokens and panels.
         unsafe { pass.finish(s, &totals, 1.0 / F::UNSIGNED_SCALE) };

@@ -88,6 +88,8 @@ pub trait MicroKernel<S: Simd> {
     const FETCHES: usize;
     /// The most tokens in a tile.
     const TOKENS: usize;
+    /// Panels in the tile of a lone token. With only one, its sums may wait on each other.
+    const PANELS_OF_ONE_TOKEN: usize = 2;
 
     /// # Safety
     /// `pass` must cover this many tokens and panels of a call that is checked for this kernel.
@@ -99,12 +101,13 @@ pub trait MicroKernel<S: Simd> {
 pub(in crate::matmul) unsafe fn run<S: Simd, K: MicroKernel<S>>(call: &mut Call) {
     // SAFETY: the caller vouches for the CPU.
     let s = unsafe { S::assume() };
+    const { assert!(S::TUNING.panels <= K::PANELS_OF_ONE_TOKEN && K::PANELS_OF_ONE_TOKEN <= 2) };
     let layout = call.layout;
     let panel_bytes = layout.panel_bytes;
     let strips = call.strips();
     let token_runs = even_runs(call.records.len(), K::TOKENS);
     let panels = if call.records.len() == 1 {
-        2
+        K::PANELS_OF_ONE_TOKEN
     } else {
         S::TUNING.panels
     };
@@ -183,7 +186,9 @@ impl<S: Simd, K: MicroKernel<S>> PerTokenCount for Tile<'_, S, K> {
             // SAFETY: the caller vouches for the tokens, and each branch takes `panels` panels.
             || unsafe {
                 // The constants rule out the shapes that `run` never asks for.
-                if const { S::TUNING.panels == 2 } || (const { TOKENS == 1 } && panels == 2) {
+                if const { S::TUNING.panels == 2 }
+                    || (const { TOKENS == 1 && K::PANELS_OF_ONE_TOKEN == 2 } && panels == 2)
+                {
                     K::multiply::<TOKENS, 2>(s, pass)
                 } else {
                     K::multiply::<TOKENS, 1>(s, pass)
