@@ -116,6 +116,12 @@ impl<'a> LayerBuilder<'a> {
         self.check()?.load()
     }
 
+    /// Routed experts in this layer.
+    #[doc(hidden)]
+    pub fn expert_count(&self) -> Result<usize> {
+        Ok(self.model.block(self.index)?.facts.experts)
+    }
+
     /// The files that hold the layer, relative to the model's folder.
     #[doc(hidden)]
     pub fn files(&self) -> Result<BTreeSet<&'a Path>> {

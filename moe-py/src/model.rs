@@ -115,6 +115,10 @@ impl Model {
             .collect())
     }
 
+    fn expert_count(&self, layer: usize) -> PyResult<usize> {
+        self.builder(layer)?.expert_count().raise()
+    }
+
     fn layer(
         &self,
         py: Python,

@@ -31,8 +31,8 @@ VARIANTS = [
     ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False}),
     ("hunyuan_v1_moe", {"moe_topk": [1, 3]}),
     ("ernie4_5_moe", {"moe_norm_min": 0.5}),
-    # Its fused tensors are square.
-    ("qwen3_vl_moe_text", {"hidden_size": 64, "moe_intermediate_size": 64}),
+    # Down is square, so gate and up must tell how it lies.
+    ("qwen3_vl_moe_text", {"moe_intermediate_size": 64}),
 ]
 
 

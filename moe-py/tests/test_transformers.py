@@ -7,6 +7,7 @@ import sys
 import moe_cpu.transformers
 import pytest
 import torch
+from moe_cpu import Layer
 from reference import error, stored
 from safetensors.torch import load_file, save_file
 from tiny import logits, tiny
@@ -35,6 +36,43 @@ def test_quantized_checkpoints_stay_packed(kind, tmp_path):
     assert not [name for name, _ in model.named_parameters() if ".experts." in name]
     with pytest.raises(NotImplementedError, match="cannot be saved"):
         model.save_pretrained(tmp_path / "again")
+
+
+def fused_nvfp4(experts, inputs, outputs):
+    """ModelOpt's form for Llama-4: inputs first, and one global scale for all experts."""
+    tensors, values, scheme = stored("nvfp4", (experts * outputs, inputs))
+    tensors = {"" if key == "weight" else f"_{key}": it for key, it in tensors.items()}
+    return tensors, values, scheme
+
+
+def fused_fp8(experts, inputs, outputs):
+    """Qwen3-VL's form: inputs first in the scales too, which here are for blocks of 32."""
+    codes = (torch.randn(experts * outputs, inputs) * 50).to(torch.float8_e4m3fn)
+    scales = (0.5 + torch.rand(experts * outputs // 32, inputs // 32)) / 400
+    values = codes.float() * scales.kron(torch.ones(32, 32))
+    return {"": codes, "_scale_inv": scales}, values, {"quant_method": "fp8", "weight_block_size": [32, 32]}
+
+
+@pytest.mark.parametrize(("kind", "make"), [("llama4_text", fused_nvfp4), ("qwen3_vl_moe", fused_fp8)])
+def test_quantized_tensors_of_all_experts_with_their_inputs_first(kind, make, tmp_path):
+    model = tiny(kind, intermediate_size=96, moe_intermediate_size=96)
+    model.save_pretrained(tmp_path)
+    path, x = tmp_path / "model.safetensors", torch.randn(5, 64)
+    plain, packed = load_file(path), load_file(path)
+    for name in [name for name in plain if ".experts." in name]:
+        tensors, values, scheme = make(8, *((96, 64) if name.endswith("down_proj") else (64, 192)))
+        for suffix, it in tensors.items():
+            packed[name + suffix] = it.unflatten(0, (8, -1)).mT.contiguous() if it.ndim else it
+        plain[name] = values.unflatten(0, (8, -1)).mT.contiguous()
+    save_file(plain, path)
+    eager = type(model).from_pretrained(tmp_path)
+    of_layer = Layer.from_pretrained(tmp_path, 1, isa="portable")(x)
+    save_file(packed, path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": scheme}))
+    assert error(Layer.from_pretrained(tmp_path, 1)(x), of_layer.double()) < 5e-3
+    loaded = moe_cpu.transformers.load(tmp_path, dtype=torch.float32)
+    assert error(logits(loaded), logits(eager)) < 5e-3
 
 
 def test_a_type_that_the_caller_has_registered(tmp_path):

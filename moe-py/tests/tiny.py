@@ -107,7 +107,9 @@ def _class_of(kind):
 
 def tiny(model_type, **changes):
     kind = CONFIG_MAPPING[model_type]
-    model = _class_of(kind)._from_config(kind(**_shrunk(kind) | changes), experts_implementation="eager")
+    keys = _shrunk(kind)
+    keys.get("text_config", keys).update(changes)
+    model = _class_of(kind)._from_config(kind(**keys), experts_implementation="eager")
     for name, tensor in model.state_dict().items():
         if name.endswith("tid2eid"):
             tensor.copy_(torch.rand(len(tensor), 8).topk(2).indices)

@@ -152,7 +152,17 @@ fn equivalent_tensors_and_configs_give_the_same_bits() {
             .collect();
     }
     type Change = fn(&mut Generated);
-    let changes: [(&str, Change); 13] = [
+    let changes: [(&str, Change); 15] = [
+        ("fp8-block-odd", |it| {
+            // As ModelOpt stores them.
+            retype(it, "scale_inv", |tensor| {
+                tensor.shape = vec![tensor.shape[0], 1, tensor.shape[1], 1]
+            })
+        }),
+        ("nvfp4", |it| {
+            retype(it, "scale_2", |tensor| tensor.shape = vec![1]);
+            it.config["quantization_config"].take();
+        }),
         ("k2", |it| {
             retype(it, "packed", |tensor| {
                 (tensor.dtype, tensor.shape[1]) = (Dtype::U8, 4 * tensor.shape[1])

@@ -111,6 +111,29 @@ fn framed_layers_know_their_sizes_and_give_the_same_in_chunks_and_on_any_threads
 }
 
 #[test]
+fn the_shares_of_framed_layers_add_up() {
+    let mut without_norm = latent();
+    without_norm.config["latent_moe_use_norm"] = json!(false);
+    without_norm
+        .tensors
+        .retain(|name, _| !name.contains("norm"));
+    for generated in [without_norm, gemma()] {
+        let folder = saved(&generated);
+        let model = Model::open(folder.path()).unwrap();
+        let layer = || model.layer(1).options(Options::new().isa(Isa::Portable));
+        let half = |rank| Vec::from_iter((0..8).map(|at| (at / 4 == rank).then_some(at)));
+        let builders = [
+            layer(),
+            layer().expert_map(&half(0)),
+            layer().expert_map(&half(1)).without_shared(),
+        ];
+        let [whole, first, second] = builders.map(|it| output(&it.load().unwrap()));
+        let sum = Vec::from_iter(first.iter().zip(second).map(|(a, b)| f64::from(a + b)));
+        assert!(Errors::of(&whole, &sum, model.hidden_size()).worst < 1e-5);
+    }
+}
+
+#[test]
 fn a_norm_after_the_experts_needs_them_all_and_is_never_skipped() {
     let mut generated = latent();
     let folder = saved(&generated);

@@ -42,6 +42,8 @@ fn every_variant_unpacks_to_the_checkpoints_bytes() {
             for (index, (suffix, tensor)) in sample.tensors.iter().enumerate() {
                 let role = match *suffix {
                     _ if index == 0 => Role::Weight,
+                    // These codes are packed as signed ones.
+                    "qzeros" if variant.name == "gptq8-symmetric" => continue,
                     "qzeros" | "weight_zero_point" => Role::Zeros,
                     "g_idx" | "weight_g_idx" | "weight_scale_2" | "weight_global_scale" => continue,
                     _ => Role::Scales,

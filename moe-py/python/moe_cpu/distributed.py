@@ -54,7 +54,7 @@ class DistributedLayer(Loaded):
                 model, revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only
             )
             checkpoint = source.open(count("layer", layer))
-            total = checkpoint.sizes[0]
+            total = checkpoint.expert_count(layer)
             own = range(total * rank // ranks, total * (rank + 1) // ranks)
             folder = None if cache is None else f"{cache}/_rank_{rank}"
             chosen = options(threads, precision, isa, parts, folder, quantize, pin_threads, scratch_budget_mib)

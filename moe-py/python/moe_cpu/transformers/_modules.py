@@ -19,7 +19,8 @@ def run_by_pair(
     outputs: torch.Tensor = run(experts, hidden_states.repeat_interleave(top_k, 0), ids, ones, lenient=True)
     if getattr(host, "has_post_expert_norm", False):
         outputs = host._apply_post_expert_norm(outputs, ids[:, 0].clamp(max=host.num_experts - 1))
-    return (outputs.unflatten(0, (tokens, top_k)) * weights[..., None]).sum(1).to(hidden_states.dtype)
+    weighted = outputs.reshape(tokens, top_k, outputs.shape[-1]) * weights[..., None]
+    return weighted.sum(1).to(hidden_states.dtype)
 
 
 class PackedExperts(torch.nn.Module, Loaded):
