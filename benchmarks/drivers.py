@@ -38,8 +38,8 @@ def kt(weights: Weights, kind: str, native: bool, threads: int, most: int) -> Fo
         "fp8": ("AVX2FP8_MOE", "AMXFP8_MOE", 8, 128),
         "int4": ("AVX2RawInt4_MOE", "AMXInt4_KGroup_MOE", 4, 32),
         "mxfp4": ("AVX2MXFP4_MOE", "AMXFP4_KGroup_MOE", 4, 32),
-        # Its loader folds the global scale into the others, as BF16.
-        "nvfp4": ("AVX2MXFP4_MOE", "AVX2MXFP4_MOE", 4, 16),
+        # Its loader folds the global scale into the others, as BF16, and it has only this operator.
+        "nvfp4": ("AVX2MXFP4_MOE", "", 4, 16),
     }[kind]
     pool, places, layers = ext.CPUInfer(threads), torch.arange(EXPERTS), []
     # The calling thread spins during a call; let it run only while the pool's leader sleeps (see kt_nospin.c).

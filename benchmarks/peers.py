@@ -44,6 +44,7 @@ def main() -> None:
     parser.add_argument("--tokens", default="1,8,64,512")
     parser.add_argument("--seconds", default="0.5", help="for each cell in each round")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--weights", nargs="+", choices=CELLS, help="time only these rows, and draw no plot")
     parser.add_argument("--plot", type=Path, default=HERE.parent / "docs/roofline.svg")
     arguments = parser.parse_args()
     preload = arguments.moe.with_name("kt_nospin.so")
@@ -52,7 +53,7 @@ def main() -> None:
     limits = (
         {"KT_KERNEL_CPU_VARIANT": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"} if held else {}
     )
-    cells = {own: [peer for peer in peers if not (held and "native" in peer)] for own, peers in CELLS.items()}
+    cells = {own: [it for it in CELLS[own] if not (held and "native" in it)] for own in arguments.weights or CELLS}
 
     def measure(name: str) -> Rows:
         print(f"timing {name}", file=sys.stderr)
@@ -82,6 +83,8 @@ def main() -> None:
             times = " | ".join(f"{float(format(row['ms'], '.3g')):g} ({note})" for row, note in notes)
             label = f"{own} | **ours**" if name == own else f"| {name.split()[0]}"
             print(f"| {label} | {times} | {max(row['error'] for row in results[name]):.0e} |")
+    if arguments.weights:
+        return
     draw(
         arguments.plot,
         {own: results[own] for own in cells},
