@@ -246,6 +246,22 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.load_bytes(unsafe { &*address.cast() })
     }
 
+    /// [`Self::dot_i16`] of `b` and the vector `OFFSET` bytes from `address`, which takes no register
+    /// where a product can read memory itself.
+    ///
+    /// # Safety
+    /// 64 bytes there must be readable.
+    #[inline(always)]
+    unsafe fn dot_i16_at<const OFFSET: usize>(
+        self,
+        sum: Self::V,
+        address: *const u8,
+        b: Self::V,
+    ) -> Self::V {
+        // SAFETY: the caller vouches for the bytes.
+        self.dot_i16(sum, unsafe { self.read(address.add(OFFSET)) }, b)
+    }
+
     /// Loads 32 bits into every lane.
     ///
     /// # Safety

@@ -13,6 +13,9 @@ use super::Method;
 pub struct Tuning {
     /// Panels in a tile: 1 or 2. A lone token usually takes 2, or its sums would wait on each other.
     pub(crate) panels: usize,
+    /// Panels in a tile of [`Method::I16`]. With twice [`Self::panels`], a tile has half the tokens, and
+    /// the second panel is multiplied straight from memory.
+    pub(crate) i16_panels: usize,
     /// Tokens in a tile of [`Method::F32`] where that only backs up a format's faster kernels.
     pub(crate) fallback_tokens: usize,
     /// Independent vectors of sums that keep the multipliers busy, for measuring their peak.
@@ -108,6 +111,7 @@ const ALWAYS: &[Switch] = &[from(1)];
 pub(super) const PORTABLE: Tuning = Tuning {
     // The compiler has 16 or 32 registers of four lanes, so one panel already takes four a token.
     panels: 1,
+    i16_panels: 1,
     fallback_tokens: 4,
     busy_sums: 6,
     only_for_lookups: false,
@@ -123,6 +127,8 @@ pub(super) const PORTABLE: Tuning = Tuning {
 pub(super) const AVX2: Tuning = Tuning {
     // Two panels would leave room for only three tokens.
     panels: 1,
+    // That takes 29 instructions for 12 products, where six tokens by one panel take 32.
+    i16_panels: 2,
     // Every further shape is compiled for every format, and seldom runs.
     fallback_tokens: 4,
     // Twelve registers cover the latency of two multipliers.
@@ -165,7 +171,7 @@ const YMM_I16: KernelTuning = KernelTuning {
         beats(Method::F32, 7),
         beats(Method::F32Prescaled, 6),
         beats(Method::I8x2, 5),
-        beats_bytes_in_short_groups(4),
+        beats_bytes_in_short_groups(3),
         // These decode in registers, with half the instructions that f32 needs for that.
         Switch {
             matrices: Matrices::WithShortI16Decoder,
@@ -182,8 +188,10 @@ const YMM_I8: KernelTuning = KernelTuning {
     switches: ALWAYS,
 };
 
-/// The registers of AVX2, and so its shapes. Only the integer products differ.
+/// The registers of AVX2, and so most of its shapes. Only the integer products differ.
 pub(super) const AVX_VNNI: Tuning = Tuning {
+    // A second would load more than its shorter products leave time for.
+    i16_panels: 1,
     kernels: &[YMM_I8X2, YMM_I16, YMM_I8],
     ..AVX2
 };
@@ -192,6 +200,7 @@ pub(super) const AVX_VNNI: Tuning = Tuning {
 pub(super) const AVX512: Tuning = Tuning {
     // Two panels share each load of activations, and read memory in two streams.
     panels: 2,
+    i16_panels: 2,
     fallback_tokens: 4,
     // Twelve registers cover the latency of two multipliers.
     busy_sums: 12,

@@ -37,6 +37,20 @@ const fn decodes_in_registers<S: Simd, F: Format>() -> bool {
     S::TUNING.panels == 1 && has_short_decoder::<F>()
 }
 
+/// Panels in a slab. Decoding in registers takes one, and is fastest in deep slabs. The way through
+/// memory must then do likewise, to give the same bits.
+const fn slab_panels<S: Simd, F: Format>() -> usize {
+    match decodes_in_registers::<S, F>() {
+        true => 1,
+        false => S::TUNING.i16_panels,
+    }
+}
+
+/// The most tokens in a tile of so many panels.
+const fn tile_tokens<S: Simd>(panels: usize) -> usize {
+    S::TUNING.tile_tokens(Method::I16) * S::TUNING.panels / panels
+}
+
 /// Some steps of one or two panels. It is *valid* if those and `out` lie within a checked call,
 /// whose scratch `decoded` is.
 struct Slab<'a> {
@@ -120,17 +134,21 @@ fn i16_group<S: Simd, F: Format>(s: S, step: Step, column: usize, gains: S::V) -
 pub(in crate::matmul) unsafe fn run<S: Simd, F: Format>(call: &mut Call) {
     // SAFETY: the caller vouches for the CPU.
     let s = unsafe { S::assume() };
-    let multiply = compiled_for(S::TARGET);
+    let panels = slab_panels::<S, F>();
+    let multiply = compiled_for(S::TARGET, panels);
     let layout = call.layout;
-    let panels = S::TUNING.panels;
     let depth = I16_RUN / STEP / panels;
     let slab_bytes = depth * layout.panel_bytes / layout.steps;
-    let passes = call
-        .records
-        .len()
-        .div_ceil(S::TUNING.tile_tokens(Method::I16));
+    let passes = call.records.len().div_ceil(tile_tokens::<S>(panels));
     let is_direct = decodes_in_registers::<S, F>() && DIRECT_TOKENS.contains(&call.records.len());
-    let sweeps = if is_direct { 1 } else { 1 + passes };
+    // For each eight columns, decoding fetches once for each panel, and a pass once for each that it
+    // keeps in registers.
+    let fetches_per_eight = panels
+        + if is_direct {
+            0
+        } else {
+            passes * S::TUNING.panels
+        };
     let first_panels = 2 * call.strips() / panels;
     let gap = call.strips() * layout.panel_bytes;
     let out_pitch = call.strips() * STRIP;
@@ -150,8 +168,7 @@ pub(in crate::matmul) unsafe fn run<S: Simd, F: Format>(call: &mut Call) {
                     slab_bytes * left.min(depth) / depth,
                 ),
             };
-            // Decoding and each pass fetch once for each eight columns of each panel.
-            let fetches = sweeps * panels * steps * STEP / 8;
+            let fetches = fetches_per_eight * steps * STEP / 8;
             let prefetcher = match panels {
                 2 => Prefetcher::new(next, gap, next_bytes, fetches),
                 // A single panel's next slab is fetched as two halves.
@@ -192,11 +209,11 @@ pub(in crate::matmul) unsafe fn run<S: Simd, F: Format>(call: &mut Call) {
 }
 
 /// # Safety
-/// The slab must be valid for `F`, with the panels of `S`.
+/// The slab must be valid for `F`, and have [`slab_panels`].
 #[inline(always)]
 unsafe fn decode<S: Simd, F: Format>(s: S, slab: &Slab, mut prefetcher: Prefetcher) -> Prefetcher {
     let layout = &slab.layout.known_to::<F>();
-    let panels = S::TUNING.panels;
+    let panels = slab_panels::<S, F>();
     for panel in 0..panels {
         let start = slab.panel.wrapping_add(panel * slab.gap);
         // SAFETY: a panel starts with its gains.
@@ -235,15 +252,20 @@ unsafe fn decode<S: Simd, F: Format>(s: S, slab: &Slab, mut prefetcher: Prefetch
 /// See [`multiply`].
 type Multiply = unsafe fn(&Slab, &[&[u8]], Prefetcher);
 
-/// [`multiply`] for a target. Going through this table compiles it once, not once for each format.
-fn compiled_for(target: Target) -> Multiply {
+/// [`multiply`] for a target and a slab's panels. Going through this table compiles it once, not
+/// once for each format.
+fn compiled_for(target: Target, panels: usize) -> Multiply {
     #[derive(Default)]
-    struct Table([Option<Multiply>; Target::NAMED.len()]);
+    struct Table([[Option<Multiply>; 2]; Target::NAMED.len()]);
 
     impl TargetVisitor for Table {
         fn visit<S: Simd>(&mut self) {
-            if const { S::TUNING.tile_tokens(Method::I16) > 0 } {
-                self.0[S::TARGET as usize] = Some(multiply::<S>);
+            let [of_one, of_two] = &mut self.0[S::TARGET as usize];
+            if const { tile_tokens::<S>(1) > 0 && S::TUNING.panels == 1 } {
+                *of_one = Some(multiply::<S, 1>);
+            }
+            if const { tile_tokens::<S>(2) > 0 && S::TUNING.i16_panels == 2 } {
+                *of_two = Some(multiply::<S, 2>);
             }
         }
     }
@@ -253,17 +275,21 @@ fn compiled_for(target: Target) -> Multiply {
         visit_targets(&mut table);
         table
     });
-    TABLE.0[target as usize].expect("the target has an i16 kernel")
+    TABLE.0[target as usize][panels - 1].expect("the target has this i16 kernel")
 }
 
 /// # Safety
-/// The CPU must have `S`. The slab must be valid, decoded for `S`, and of the call that has
+/// The CPU must have `S`. The slab must be valid with `PANELS`, decoded, and of the call that has
 /// `records`.
-unsafe fn multiply<S: Simd>(slab: &Slab, records: &[&[u8]], mut prefetcher: Prefetcher) {
+unsafe fn multiply<S: Simd, const PANELS: usize>(
+    slab: &Slab,
+    records: &[&[u8]],
+    mut prefetcher: Prefetcher,
+) {
     // SAFETY: the caller vouches for the CPU.
     let s = unsafe { S::assume() };
-    for tokens in even_runs(records.len(), I16Tile::<S>::MOST_TOKENS) {
-        let tile = I16Tile {
+    for tokens in even_runs(records.len(), tile_tokens::<S>(PANELS)) {
+        let tile = I16Tile::<S, PANELS> {
             s,
             slab,
             first_token: tokens.start,
@@ -275,9 +301,9 @@ unsafe fn multiply<S: Simd>(slab: &Slab, records: &[&[u8]], mut prefetcher: Pref
     }
 }
 
-/// To run it, the slab must be valid and decoded, and `records` those of its call from
+/// To run it, the slab must be valid with `PANELS` and decoded, and `records` those of its call from
 /// `first_token` on.
-struct I16Tile<'a, S> {
+struct I16Tile<'a, S, const PANELS: usize> {
     s: S,
     slab: &'a Slab<'a>,
     first_token: usize,
@@ -285,48 +311,47 @@ struct I16Tile<'a, S> {
     prefetcher: &'a mut Prefetcher,
 }
 
-impl<S: Simd> PerTokenCount for I16Tile<'_, S> {
-    const MOST_TOKENS: usize = S::TUNING.tile_tokens(Method::I16);
+impl<S: Simd, const PANELS: usize> PerTokenCount for I16Tile<'_, S, PANELS> {
+    const MOST_TOKENS: usize = tile_tokens::<S>(PANELS);
 
     #[inline(always)]
     unsafe fn run<const TOKENS: usize>(self) {
         self.s.enter(
             #[inline(always)]
-            // SAFETY: the caller vouches for the tile, and the slab was decoded with these panels.
-            || unsafe {
-                if const { S::TUNING.panels == 2 } {
-                    self.multiply::<TOKENS, 2>()
-                } else {
-                    self.multiply::<TOKENS, 1>()
-                }
-            },
+            // SAFETY: the caller vouches for the tile.
+            || unsafe { self.multiply::<TOKENS>() },
         )
     }
 }
 
-impl<S: Simd> I16Tile<'_, S> {
+impl<S: Simd, const PANELS: usize> I16Tile<'_, S, PANELS> {
     /// # Safety
-    /// That of the type, with a slab of `PANELS`.
+    /// That of the type.
     #[inline(always)]
-    unsafe fn multiply<const TOKENS: usize, const PANELS: usize>(self) {
+    unsafe fn multiply<const TOKENS: usize>(self) {
         let Self { s, slab, .. } = self;
         let records = &self.records[..TOKENS];
         let values = slab.values::<TOKENS>(records);
         let mut sums = [[s.zero(); PANELS]; TOKENS];
         let mut prefetcher = *self.prefetcher;
         for eight in 0..slab.steps * STEP / 8 {
-            unroll_4!(INDEX => {
-                let pair = 4 * eight + INDEX;
-                if INDEX.is_multiple_of(4 / PANELS) {
+            let lines = slab.decoded.wrapping_add(4 * eight * PANELS * LINE);
+            unroll_4!(PAIR => {
+                if PAIR.is_multiple_of(4 / S::TUNING.panels) {
                     prefetcher.fetch_far(s);
                 }
                 for token in 0..TOKENS {
                     // SAFETY: a checked record has four bytes for each pair of columns.
-                    let value = unsafe { s.read_splat(values[token].add(4 * pair)) };
+                    let value = unsafe { s.read_splat(values[token].add(4 * (4 * eight + PAIR))) };
                     for panel in 0..PANELS {
+                        let sum = &mut sums[token][panel];
                         // SAFETY: the slab has a line for each pair and panel.
-                        let weights = unsafe { s.read(slab.decoded.add((pair * PANELS + panel) * LINE)) };
-                        sums[token][panel] = s.dot_i16(sums[token][panel], weights, value);
+                        *sum = unsafe {
+                            match panel < S::TUNING.panels {
+                                true => s.dot_i16(*sum, s.read(lines.add((PAIR * PANELS + panel) * LINE)), value),
+                                false => s.dot_i16_at::<{ (PAIR * 2 + 1) * LINE }>(*sum, lines, value),
+                            }
+                        };
                     }
                 }
             });

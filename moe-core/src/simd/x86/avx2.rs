@@ -19,6 +19,34 @@ pinned! {
     dot_bytes_vnni "avxvnni": "{{vex}} vpdpbusd {sum}, {a}, {b}";
 }
 
+/// # Safety
+/// 32 bytes must be readable at `OFFSET + HALF` from `address`.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn dot_i16_at<const OFFSET: usize, const HALF: usize>(
+    mut sum: __m256i,
+    address: *const u8,
+    b: __m256i,
+) -> __m256i {
+    let product: __m256i;
+    // SAFETY: the caller vouches for the one read. Left to itself, the compiler would share that
+    // read among tokens, and spill a sum to make room for it.
+    unsafe {
+        std::arch::asm!(
+            "vpmaddwd {product}, {b}, [{address} + {offset}]",
+            "vpaddd {sum}, {sum}, {product}",
+            sum = inout(ymm_reg) sum,
+            b = in(ymm_reg) b,
+            product = lateout(ymm_reg) product,
+            address = in(reg) address,
+            offset = const OFFSET + HALF,
+            options(pure, readonly, nostack, preserves_flags)
+        )
+    };
+    let _ = product;
+    sum
+}
+
 #[inline]
 #[target_feature(enable = "avx2")]
 fn anchor(mut v: __m256i) -> __m256i {
@@ -65,6 +93,17 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
         unsafe {
             _mm256_stream_si256(address.cast(), v[0]);
             _mm256_stream_si256(address.add(LINE / 2).cast(), v[1]);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn dot_i16_at<const OFFSET: usize>(self, sum: V, address: *const u8, b: V) -> V {
+        // SAFETY: `self` proves the features, and the caller vouches for both halves of the line.
+        unsafe {
+            [
+                dot_i16_at::<OFFSET, 0>(sum[0], address, b[0]),
+                dot_i16_at::<OFFSET, { LINE / 2 }>(sum[1], address, b[1]),
+            ]
         }
     }
 
