@@ -67,6 +67,26 @@ impl<F: Format, const PRESCALED: bool> F32Tile<F, PRESCALED> {
         sums
     }
 
+    /// What the sums of a panel's group are multiplied by. With a minimum, they are of whole weights
+    /// already.
+    ///
+    /// # Safety
+    /// The cursor must be at a step of the pass's panels, of which `panel` must be one.
+    #[inline(always)]
+    unsafe fn scale<S: Simd, const TOKENS: usize>(
+        s: S,
+        pass: &PassState<TOKENS>,
+        panel: usize,
+        first_column: usize,
+    ) -> S::V {
+        if F::HAS_MINIMUM {
+            return s.splat(1.0);
+        }
+        // SAFETY: the caller vouches for the step.
+        let step = unsafe { pass.cursor.step(&pass.layout, panel * pass.gap) };
+        F::group(s, step, first_column).scale
+    }
+
     /// What a column's activations are multiplied by.
     #[inline(always)]
     fn factors<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
@@ -105,6 +125,16 @@ impl<S: Simd, F: Format, const PRESCALED: bool> MicroKernel<S> for F32Tile<F, PR
             };
             for group_index in 0..STEP / group_columns::<F>() {
                 let first_column = group_index * group_columns::<F>();
+                // A scale that is read late takes no register during the products. But a decoder may
+                // branch, and the compiler moves a short group's products past that, out of order.
+                let is_read_early = const { F::GROUP < STEP && S::TUNING.panels == 2 };
+                let mut scales = [s.zero(); PANELS];
+                if is_read_early {
+                    for panel in 0..PANELS {
+                        // SAFETY: the cursor is at `first_step`, and the pass covers this panel.
+                        scales[panel] = unsafe { Self::scale(s, &state, panel, first_column) };
+                    }
+                }
                 // SAFETY: the cursor is at `first_step`, and its block and the records have these
                 // steps.
                 let sums = unsafe {
@@ -117,14 +147,10 @@ impl<S: Simd, F: Format, const PRESCALED: bool> MicroKernel<S> for F32Tile<F, PR
                     )
                 };
                 for panel in 0..PANELS {
-                    // SAFETY: the cursor is at `first_step`, and the pass covers this panel.
-                    let step = unsafe { state.cursor.step(layout, panel * pass.gap) };
-                    // With a minimum, the sums are of whole weights already. Otherwise the scale is
-                    // read only now, so that it takes no registers during the products.
-                    let scale = if F::HAS_MINIMUM {
-                        s.splat(1.0)
-                    } else {
-                        F::group(s, step, first_column).scale
+                    let scale = match is_read_early {
+                        true => scales[panel],
+                        // SAFETY: the cursor is still there.
+                        false => unsafe { Self::scale(s, &state, panel, first_column) },
                     };
                     for token in 0..TOKENS {
                         totals[token][panel] =

@@ -2,9 +2,9 @@
 
 use super::prefetch::{code_lines, header_lines};
 use super::stream::{MicroKernel, Pass, PassState};
-use crate::format::{ByteFormat, Cursor, Group, STEP, group_columns};
+use crate::format::{Block, ByteFormat, Cursor, Group, STEP, group_columns};
 use crate::matmul::encoding::{Encoding, GROUP_TAIL_BYTES, UPPER_BYTE_PEAK, UPPER_BYTE_SHIFT};
-use crate::simd::{Method, Simd, unroll_4, unroll_8};
+use crate::simd::{Method, Simd, unroll_8};
 use std::marker::PhantomData;
 
 /// Each activation is `BYTES` bytes: 1 or 2.
@@ -145,13 +145,19 @@ impl<S: Simd, F: ByteFormat, const BYTES: usize> MicroKernel<S> for I8Tile<F, BY
             state.cursor.advance(&layout);
             state.prefetcher.jump_if_due();
             state.prefetcher.fetch::<S, PANELS>(s, Self::LINES);
-            // As a loop, this would keep the totals in memory.
-            unroll_4!(GROUP => {
-                if const { GROUP < Self::GROUPS } {
-                    // SAFETY: the cursor is at `step_index`, which the pass covers.
-                    unsafe { Self::add_group(s, &state, step_index, GROUP, &mut totals) };
+            // A loop keeps the totals in memory, so two groups are written out. Where the decoder
+            // branches on the layout, that would spill even more.
+            // SAFETY: the cursor is at `step_index`, which the pass covers, and it has these groups.
+            unsafe {
+                if const { Self::GROUPS == 2 && matches!(F::BLOCK, Block::Fixed { .. }) } {
+                    Self::add_group(s, &state, step_index, 0, &mut totals);
+                    Self::add_group(s, &state, step_index, 1, &mut totals);
+                } else {
+                    for group in 0..Self::GROUPS {
+                        Self::add_group(s, &state, step_index, group, &mut totals);
+                    }
                 }
-            });
+            }
         }
         // SAFETY: the caller vouches that the pass covers these tokens and panels.
         unsafe { pass.finish(s, &totals, 1.0 / F::UNSIGNED_SCALE) };
