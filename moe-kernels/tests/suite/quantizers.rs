@@ -9,7 +9,8 @@ const BLOCK: &str = "model.layers.1.mlp";
 
 /// A model whose gate, up, down and shared expert each have their own variant.
 fn mixture(variants: [&str; 4], config: Value) -> Generated {
-    let [mut mixed, up, down, shared] = variants.map(|it| Generated::small("deepseek_v3", it));
+    let generate = |name| Generated::new("deepseek_v3", variant(name), [4, 2, 160, 128]);
+    let [mut mixed, up, down, shared] = variants.map(generate);
     for (place, from) in [(1, &up), (2, &down), (3, &shared)] {
         let is_its = |name: &String| match place {
             1 => name.contains(".experts.") && name.contains("up_proj"),
@@ -48,6 +49,48 @@ fn any_mixture_of_formats_whose_tensors_tell_them_apart() {
     for (first, step) in (0..5).flat_map(|first| (1..5).map(move |step| (first, step))) {
         let variants = [0, 1, 2, 3].map(|place| FORMATS[(first + place * step) % 5]);
         assert_right(&mixture(variants, config.clone()));
+    }
+}
+
+#[test]
+fn releases_whose_shared_expert_has_another_format_than_the_routed_ones() {
+    let group = |format: &str, weights: Value| json!({"format": format, "weights": weights});
+    let compressed = |groups: [Value; 2]| {
+        let [a, b] = groups;
+        json!({"quant_method": "compressed-tensors", "format": "mixed-precision", "config_groups": {"a": a, "b": b}})
+    };
+    let nvfp4 = group(
+        "nvfp4-pack-quantized",
+        json!({"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}),
+    );
+    let mxfp8 = group(
+        "mxfp8-quantized",
+        json!({"num_bits": 8, "type": "float", "strategy": "group", "group_size": 32}),
+    );
+    let by_channel = group(
+        "float-quantized",
+        json!({"num_bits": 8, "type": "float", "strategy": "channel"}),
+    );
+    let deepseek = json!({"quant_method": "fp8", "weight_block_size": [32, 64], "expert_dtype": "fp4", "moe_quant_algo": "NVFP4"});
+    let quark = json!({
+        "quant_method": "quark",
+        "global_quant_config": {"weight": {"dtype": "fp4", "scale_format": "e8m0", "group_size": 32}},
+        "layer_quant_config": {"*shared_experts*": {"weight": {"dtype": "fp8_e4m3"}}},
+    });
+    let awq = json!({"quant_method": "auto-round", "packing_format": "auto_round:auto_awq", "bits": 4, "group_size": 128, "sym": false});
+    for (routed, shared, config) in [
+        ("nvfp4-modelopt", "fp8-block-e8m0", deepseek),
+        (
+            "nvfp4-compressed",
+            "fp8-channel",
+            compressed([by_channel, nvfp4.clone()]),
+        ),
+        ("mxfp8", "nvfp4-compressed", compressed([nvfp4, mxfp8])),
+        ("w4afp8", "fp8-block", json!({"quant_method": "w4afp8"})),
+        ("mxfp4-quark", "fp8-tensor", quark),
+        ("awq-gemm", "f16", awq),
+    ] {
+        assert_right(&mixture([routed, routed, routed, shared], config));
     }
 }
 
