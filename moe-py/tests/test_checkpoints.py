@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 import torch
 from moe_cpu import Layer, _checkpoints, _native
-from reference import checkpoint, error
+from reference import checkpoint
 from safetensors.torch import load_file, save_file
-from tiny import logits, tiny
+from tiny import logits, tiny, usual_error
 
 COMMITS = {"main": "1" * 40, "other": "2" * 40}
 
@@ -79,7 +79,8 @@ def test_load_passes_on_the_hubs_keywords(hub, tmp_path):
     assert not hub.requests
     for more in {"token": "secret"}, {"local_files_only": True}:
         assert (
-            error(logits(moe_cpu.transformers.load("owner/name", **keywords, **more)), logits(models["other"])) < 5e-3
+            usual_error(logits(moe_cpu.transformers.load("owner/name", **keywords, **more)), logits(models["other"]))
+            < 5e-3
         )
     assert {token for *_, token in hub.requests} == {"Bearer secret"} and not (tmp_path / "default").exists()
     with pytest.raises(huggingface_hub.errors.RevisionNotFoundError):
@@ -195,4 +196,4 @@ def test_kimi_loads_without_its_own_code(kind, keywords, tmp_path, monkeypatch):
         save_file(tensors | {"vision_tower.weight": torch.ones(3)}, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text(json.dumps(config))
     loaded = moe_cpu.transformers.load(tmp_path, dtype=torch.float32, **keywords)
-    assert error(logits(copy.deepcopy(loaded)), logits(model)) < 5e-3
+    assert usual_error(logits(copy.deepcopy(loaded)), logits(model)) < 5e-3

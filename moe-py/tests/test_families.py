@@ -9,7 +9,7 @@ import torch
 import transformers
 from moe_cpu import Layer
 from reference import error
-from tiny import TOKENS, logits, tiny
+from tiny import TOKENS, logits, tiny, usual_error
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 # Those whose whole layers we run.
@@ -76,8 +76,8 @@ def test_whole_layers_match_the_block_in_float64(family, changes, tmp_path):
 def test_load_matches_eager(kind, changes, tmp_path):
     model = tiny(kind, **changes)
     model.save_pretrained(tmp_path)
-    loaded = moe_cpu.transformers.load(tmp_path, dtype=torch.float32)
-    assert error(logits(loaded), logits(model)) < 5e-3
+    loaded = moe_cpu.transformers.load(tmp_path, dtype=torch.float32, isa="portable")
+    assert error(logits(loaded), logits(model)) < 1e-4
     assert any(hasattr(module, "nbytes") for module in loaded.modules())
     # JetMoE's attention has experts too, which are no MLPs.
     assert not [name for name, _ in loaded.named_parameters() if re.search(r"(?<!attention)\.experts\.(?!host)", name)]
@@ -88,7 +88,7 @@ def test_the_experts_implementation_matches_eager(kind):
     model = tiny(kind)
     expected = logits(model)
     model.set_experts_implementation("moe_cpu")
-    assert 0 < error(logits(model), expected) < 5e-3
+    assert 0 < usual_error(logits(model), expected) < 5e-3
 
 
 def test_experts_that_are_no_mlps_are_refused(tmp_path):

@@ -10,7 +10,7 @@ import torch
 from moe_cpu import Layer
 from reference import error, stored
 from safetensors.torch import load_file, save_file
-from tiny import logits, tiny
+from tiny import logits, tiny, usual_error
 from transformers import AutoConfig, AutoModelForCausalLM, MixtralConfig, MixtralForCausalLM
 
 
@@ -31,7 +31,7 @@ def test_quantized_checkpoints_stay_packed(kind, tmp_path):
         json.dumps(json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": scheme})
     )
     model = moe_cpu.transformers.load(tmp_path, dtype=torch.float32)
-    assert error(logits(model), expected) < 5e-3
+    assert usual_error(logits(model), expected) < 5e-3
     assert model.model.layers[0].mlp.experts.nbytes < 1.25 * 8 * 3 * 64 * 32
     assert not [name for name, _ in model.named_parameters() if ".experts." in name]
     with pytest.raises(NotImplementedError, match="cannot be saved"):
@@ -72,7 +72,7 @@ def test_quantized_tensors_of_all_experts_with_their_inputs_first(kind, make, tm
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": scheme}))
     assert error(Layer.from_pretrained(tmp_path, 1)(x), of_layer.double()) < 5e-3
     loaded = moe_cpu.transformers.load(tmp_path, dtype=torch.float32)
-    assert error(logits(loaded), logits(eager)) < 5e-3
+    assert usual_error(logits(loaded), logits(eager)) < 5e-3
 
 
 def test_a_type_that_the_caller_has_registered(tmp_path):
@@ -87,7 +87,7 @@ def test_a_type_that_the_caller_has_registered(tmp_path):
     model = tiny(Config.model_type, hidden_act="gelu")
     model.save_pretrained(tmp_path)
     loaded = moe_cpu.transformers.load(tmp_path, dtype=torch.float32)
-    assert type(loaded) is Model and 0 < error(logits(loaded), logits(model)) < 5e-3
+    assert type(loaded) is Model and 0 < usual_error(logits(loaded), logits(model)) < 5e-3
 
 
 def test_a_tensor_among_the_experts_that_nobody_reads_is_refused(tmp_path):
@@ -119,7 +119,7 @@ def test_changed_weights_are_repacked():
     experts.gate_up_proj.data = -experts.gate_up_proj.data
     results.append(logits(model))
     model.set_experts_implementation("eager")
-    assert error(results[2], logits(model)) < 5e-3 < error(results[0], results[1])
+    assert usual_error(results[2], logits(model)) < 5e-3 < usual_error(results[0], results[1])
 
 
 def test_unknown_gates_and_gradients_are_errors():

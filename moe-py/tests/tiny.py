@@ -128,3 +128,8 @@ def tiny(model_type, **changes):
 def logits(model):
     more = {"decoder_input_ids": TOKENS} if "decoder_input_ids" in inspect.signature(model.forward).parameters else {}
     return model(input_ids=TOKENS, use_cache=False, **more).logits.double()
+
+
+def usual_error(found, expected):
+    """The error that three quarters of the tokens keep within, since rounding may turn a later router's near tie."""
+    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.75))
