@@ -32,6 +32,8 @@ impl Code for Asymmetric {
     const BITS: usize = 8;
     const ZERO_POINTS: bool = true;
     const IS_FLOAT: bool = false;
+    // Equal codes in a group round alike, which acts as a bias where many weights have one code.
+    const I16_BIAS: f32 = 1.0 / 8.0;
 
     #[inline(always)]
     fn value<S: Simd>(s: S, words: S::V, zero_point: S::V, k: usize) -> S::V {

@@ -166,6 +166,20 @@ fn only_hard_tokens_run_again_with_the_same_bits_on_any_threads_and_that_is_repo
 }
 
 #[test]
+fn equal_codes_that_round_alike_count_against_inputs_with_an_offset() {
+    let twists = [
+        Twist::Channels(Gains::LogNormal(2.8196173)),
+        Twist::Offset(82.213135),
+    ];
+    let hard = Hard::new([7, 256, 128], 2378879018690896020, &twists);
+    let form = ("gptq8", 64);
+    let fixture = hard.in_form(form);
+    for kernel in kernels_of(form) {
+        check(&fixture, &hard.tokens, forcing(kernel)).unwrap();
+    }
+}
+
+#[test]
 fn one_odd_row_leaves_only_its_own_panel_to_f32_and_is_reported() {
     if !rounds_here("the test of odd rows") {
         return;
