@@ -83,6 +83,7 @@ impl Selection {
             Matrices::All => true,
             Matrices::WithLongGroups => has_long_groups,
             Matrices::WithShortGroups => table.group < STEP,
+            Matrices::WithoutShortGroups => table.group >= STEP,
             Matrices::WithShortI16Decoder => table.has_short_i16_decoder,
         };
         let fastest = |is_allowed: &dyn Fn(Method) -> bool| {

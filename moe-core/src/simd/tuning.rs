@@ -2,9 +2,8 @@
 //! points.
 //!
 //! A *tile* is the tokens by panels whose sums a kernel keeps in registers. Its shape follows from
-//! the count of registers. The switch points of AVX2 and AVX-512 were measured on Zen 4 and 5, and
-//! AVX-VNNI has those of AVX2. Those of AMX follow from the model in
-//! `docs/amx.md`.
+//! the count of registers. The switch points of AVX2 and AVX-512 were measured on Zen 3 to 5, and
+//! AVX-VNNI's are taken from AVX2. Those of AMX follow from the model in `docs/amx.md`.
 
 use super::Method;
 
@@ -55,6 +54,8 @@ pub(crate) enum Matrices {
     WithLongGroups,
     /// Each step has several scales.
     WithShortGroups,
+    /// Each scale covers whole steps.
+    WithoutShortGroups,
     /// The codes are integer bytes.
     WithShortI16Decoder,
 }
@@ -150,7 +151,21 @@ pub(super) const AVX2: Tuning = Tuning {
         },
         YMM_I8X2,
         YMM_I16,
-        YMM_I8,
+        KernelTuning {
+            // Scaling every 16 columns takes back what bytes save, so there i16 wins once it has
+            // repaid its decoding.
+            switches: &[
+                Switch {
+                    to_tokens: 19,
+                    ..from(1)
+                },
+                Switch {
+                    matrices: Matrices::WithoutShortGroups,
+                    ..from(1)
+                },
+            ],
+            ..YMM_I8
+        },
     ],
 };
 

@@ -115,6 +115,10 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
                 let product = s.mul_sub(s.float_from_i32(sums[token][panel]), scale, excess);
                 let total = &mut totals[token][panel];
                 *total = s.mul_add(product, group.scale, *total);
+                // On AVX2 this makes the compiler spill fewer sums, except beside a table of floats.
+                if const { BYTES == 2 && !S::WIDE_DOT && !F::IS_FLOAT } {
+                    *total = s.anchor(*total);
+                }
                 if F::HAS_MINIMUM {
                     let minimum = s.mul(group.minimum, s.splat(F::UNSIGNED_SCALE));
                     *total = s.mul_add(minimum, activation_sum, *total);

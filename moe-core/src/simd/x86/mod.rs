@@ -73,7 +73,7 @@ pub fn check(target: Target) -> Result<(), &'static str> {
 }
 
 /// How many bytes a streaming kernel prefetches ahead in each panel. It follows from the memory, not
-/// from the vectors. The figures were the fastest on a Skylake Xeon, on Zen 5 and on Zen 4.
+/// from the vectors. The figures were the fastest on a Skylake Xeon, and on Zen 5, 4 and 3.
 pub fn prefetch_bytes() -> usize {
     const INTEL: u32 = u32::from_le_bytes(*b"Genu");
     const ZEN_5_FAMILY: u32 = 0x1a;
@@ -85,7 +85,9 @@ pub fn prefetch_bytes() -> usize {
         match (vendor, family) {
             (INTEL, _) => 2048,
             (_, ZEN_5_FAMILY..) => 4096,
-            _ => 512,
+            // Zen 4 has the family of Zen 3.
+            _ if is_x86_feature_detected!("avx512f") => 512,
+            _ => 1024,
         }
     });
     *BYTES
