@@ -166,16 +166,24 @@ fn only_hard_tokens_run_again_with_the_same_bits_on_any_threads_and_that_is_repo
 }
 
 #[test]
-fn equal_codes_that_round_alike_count_against_inputs_with_an_offset() {
-    let twists = [
+fn weights_that_round_one_way_count_against_inputs_with_an_offset() {
+    let equal_codes = [
         Twist::Channels(Gains::LogNormal(2.8196173)),
         Twist::Offset(82.213135),
     ];
-    let hard = Hard::new([7, 256, 128], 2378879018690896020, &twists);
-    let form = ("gptq8", 64);
-    let fixture = hard.in_form(form);
-    for kernel in kernels_of(form) {
-        check(&fixture, &hard.tokens, forcing(kernel)).unwrap();
+    let ties = [
+        Twist::Checkered(Gains::Runs(0.7806066, 80.1433)),
+        Twist::Offset(96.24592),
+    ];
+    for (form, seed, twists) in [
+        (("gptq8", 64), 2378879018690896020, equal_codes),
+        (("nvfp4", 16), 2924848306781080360, ties),
+    ] {
+        let hard = Hard::new([7, 256, 128], seed, &twists);
+        let fixture = hard.in_form(form);
+        for kernel in kernels_of(form) {
+            check(&fixture, &hard.tokens, forcing(kernel)).unwrap();
+        }
     }
 }
 

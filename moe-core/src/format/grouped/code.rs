@@ -93,8 +93,12 @@ impl<I: IntegerCode> Code for I {
     const VALUE_SHIFT: i32 = 24 + I::SIGNED_SHIFT;
     // Any more would not fit the i16 that `i16_factor` makes.
     const LARGEST_I16_FACTOR: f32 = 255.0 * power_of_two(I::SIGNED_SHIFT);
-    // `scale_i16` rounds ties up, and codes of fewer bits tie more often.
-    const I16_BIAS: f32 = if I::BITS == 4 { 1.0 / 16.0 } else { 1.0 / 64.0 };
+    // `scale_i16` rounds ties up, and values of fewer significant bits tie more often.
+    const I16_BIAS: f32 = match I::SIGNIFICANT_BITS {
+        ..=2 => 1.0 / 8.0,
+        3..=4 => 1.0 / 16.0,
+        _ => 1.0 / 64.0,
+    };
     const IS_FLOAT: bool = I::IS_FLOAT;
 
     #[inline(always)]
