@@ -188,6 +188,20 @@ fn weights_that_round_one_way_count_against_inputs_with_an_offset() {
 }
 
 #[test]
+fn loud_activations_that_meet_zero_weights_leave_no_trace_of_the_codes_offset() {
+    let twists = [
+        Twist::Units(Gains::Runs(0.20274946, 16321.406)),
+        Twist::Twins(58.714123),
+    ];
+    let hard = Hard::new([7, 256, 128], 18354449546932337198, &twists);
+    let form = ("awq", 64);
+    let fixture = hard.in_form(form);
+    for kernel in kernels_of(form) {
+        check(&fixture, &hard.tokens, forcing(kernel)).unwrap();
+    }
+}
+
+#[test]
 fn one_odd_row_leaves_only_its_own_panel_to_f32_and_is_reported() {
     if !rounds_here("the test of odd rows") {
         return;

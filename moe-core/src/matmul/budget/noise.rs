@@ -16,6 +16,9 @@ const OF_BF16: f32 = 1.66e-3;
 /// Rounding methods rescale or flush, so terms that are far smaller than a token's peak can
 /// underflow. This share of the peak counts as lost.
 const UNDERFLOW: f32 = power_of_two(-32);
+/// Byte kernels add an offset to the codes, and take its product off again in f32. That rounds by
+/// this much of the token's peak, even where the weights are zero.
+const OF_OFFSETS: f32 = power_of_two(-20);
 /// So does this much of any token that is not zero.
 const LEAST_NOISE: f32 = power_of_two(-100);
 /// This is added to whatever is squared. Subnormal squares would be slow, and lost ones wrong.
@@ -121,11 +124,12 @@ impl MeasureNoise<'_> {
             true => 0.0,
             false => head.drift,
         };
+        let of_peak = match self.method {
+            Method::I8 | Method::I8x2 => OF_OFFSETS,
+            _ => UNDERFLOW,
+        };
         Noise {
-            per_row_norm: rounding
-                + drift * self.profile.lean
-                + head.peak * UNDERFLOW
-                + LEAST_NOISE,
+            per_row_norm: rounding + drift * self.profile.lean + head.peak * of_peak + LEAST_NOISE,
             per_i16_error: head.i16_norm + of_bias * self.profile.weight_of_shared_errors,
             // However the dropped weights lie, none meets more than the peak.
             per_dropped: head.peak,
