@@ -1,6 +1,6 @@
 //! The error budget on hard inputs, and what keeping it costs and reports.
 
-use crate::hard::{self, FORMS, Gains, Hard, Twist, check, forcing, kernels_of, stored};
+use crate::hard::{self, FORMS, Form, Gains, Hard, Twist, check, forcing, kernels_of, stored};
 use crate::*;
 use moe_kernels::internal::Method;
 use std::io::Write;
@@ -15,6 +15,14 @@ fn rounds_here(test: &str) -> bool {
         std::io::stderr().write_all(note.as_bytes()).unwrap();
     }
     rounds
+}
+
+/// Holds each kernel of `form` to its budget.
+fn check_every_kernel(hard: &Hard, form: Form) {
+    let fixture = hard.in_form(form);
+    for kernel in kernels_of(form) {
+        check(&fixture, &hard.tokens, forcing(kernel)).unwrap();
+    }
 }
 
 #[test]
@@ -57,30 +65,21 @@ fn errors_that_lean_one_way_count_in_full_where_the_weights_do_too() {
         Twist::Checkered(Gains::Some(0.36132488, 21679.586)),
     ];
     let hard = Hard::new([7, 256, 128], 3322151570398721413, &twists);
-    let fixture = hard.in_form(("k2", 32));
-    for kernel in kernels_of(("k2", 32)) {
-        check(&fixture, &hard.tokens, forcing(kernel)).unwrap();
-    }
+    check_every_kernel(&hard, ("k2", 32));
 }
 
 #[test]
 fn a_gate_and_an_up_that_are_both_rounded_to_zero_do_not_pass_for_exact() {
     // The weights of the loud channels are zero in int8, and the other channels are zero in i16.
     let hard = Hard::new([7, 256, 128], 1, &[Twist::Channels(Gains::Some(0.5, 1e5))]);
-    let fixture = hard.in_form(("int8", 64));
-    for kernel in kernels_of(("int8", 64)) {
-        check(&fixture, &hard.tokens, forcing(kernel)).unwrap();
-    }
+    check_every_kernel(&hard, ("int8", 64));
 }
 
 #[test]
 fn ties_that_round_up_count_in_full_against_an_offset() {
     let hard = Hard::new([3, 4096, 64], 1, &[Twist::Offset(8.0)]);
     for form in [("mxfp4", 32), ("k2", 32), ("int8", 64)] {
-        let fixture = hard.in_form(form);
-        for kernel in kernels_of(form) {
-            check(&fixture, &hard.tokens, forcing(kernel)).unwrap();
-        }
+        check_every_kernel(&hard, form);
     }
 }
 
@@ -89,10 +88,7 @@ fn errors_that_all_units_share_count_in_full_where_down_adds_them_up() {
     let form = ("mxfp4", 32);
     for seed in 0..16 {
         let hard = Hard::new([3, 2048, 64], seed, &[Twist::Aligned(200.0)]);
-        let fixture = hard.in_form(form);
-        for kernel in kernels_of(form) {
-            check(&fixture, &hard.tokens, forcing(kernel)).unwrap();
-        }
+        check_every_kernel(&hard, form);
     }
 }
 
@@ -180,10 +176,7 @@ fn weights_that_round_one_way_count_against_inputs_with_an_offset() {
         (("nvfp4", 16), 2924848306781080360, ties),
     ] {
         let hard = Hard::new([7, 256, 128], seed, &twists);
-        let fixture = hard.in_form(form);
-        for kernel in kernels_of(form) {
-            check(&fixture, &hard.tokens, forcing(kernel)).unwrap();
-        }
+        check_every_kernel(&hard, form);
     }
 }
 
@@ -194,11 +187,7 @@ fn loud_activations_that_meet_zero_weights_leave_no_trace_of_the_codes_offset() 
         Twist::Twins(58.714123),
     ];
     let hard = Hard::new([7, 256, 128], 18354449546932337198, &twists);
-    let form = ("awq", 64);
-    let fixture = hard.in_form(form);
-    for kernel in kernels_of(form) {
-        check(&fixture, &hard.tokens, forcing(kernel)).unwrap();
-    }
+    check_every_kernel(&hard, ("awq", 64));
 }
 
 #[test]

@@ -16,11 +16,11 @@ const OF_BF16: f32 = 1.66e-3;
 /// Rounding methods rescale or flush, so terms that are far smaller than a token's peak can
 /// underflow. This share of the peak counts as lost.
 const UNDERFLOW: f32 = power_of_two(-32);
+/// So does this much of any token that is not zero.
+const LEAST_NOISE: f32 = power_of_two(-100);
 /// Byte kernels add an offset to the codes, and take its product off again in f32. That rounds by
 /// this much of the token's peak, even where the weights are zero.
 const OF_OFFSETS: f32 = power_of_two(-20);
-/// So does this much of any token that is not zero.
-const LEAST_NOISE: f32 = power_of_two(-100);
 /// This is added to whatever is squared. Subnormal squares would be slow, and lost ones wrong.
 pub const LEAST_SQUARED: f32 = power_of_two(-60);
 

@@ -73,7 +73,8 @@ pub fn check(target: Target) -> Result<(), &'static str> {
 }
 
 /// How many bytes a streaming kernel prefetches ahead in each panel. It follows from the memory, not
-/// from the vectors. The figures were the fastest on a Skylake Xeon, and on Zen 5, 4 and 3.
+/// from the vectors. The figures were the fastest on a Skylake Xeon, on Zen 5 and on Zen 4. On Zen 3,
+/// quantized formats gain a little from twice its figure, but BF16 loses more.
 pub fn prefetch_bytes() -> usize {
     const INTEL: u32 = u32::from_le_bytes(*b"Genu");
     const ZEN_5_FAMILY: u32 = 0x1a;
