@@ -2,8 +2,8 @@
 
 use anyhow::{Result, bail};
 use moe_kernels::internal::{Target, choose};
+use moe_kernels::selftest::all_subjects;
 use moe_kernels::selftest::conformance::{self, Outcome};
-use moe_kernels::selftest::subjects;
 use std::io::Write;
 
 pub fn selftest(out: &mut impl Write, required: &[String]) -> Result<()> {
@@ -12,7 +12,7 @@ pub fn selftest(out: &mut impl Write, required: &[String]) -> Result<()> {
         .map(|name| choose("target", name, &Target::NAMED))
         .collect::<Result<Vec<_>, _>>()?;
     let (mut passed, mut skipped, mut failed) = (0, 0, 0);
-    for subject in subjects() {
+    for subject in all_subjects() {
         let mut lines = Vec::new();
         conformance::run(&subject, |table, method, target, outcome| {
             let (count, said) = match outcome {
@@ -24,7 +24,7 @@ pub fn selftest(out: &mut impl Write, required: &[String]) -> Result<()> {
                 Outcome::Failed(why) => (&mut failed, format!("FAILED: {why}")),
             };
             *count += 1;
-            lines.push(format!("{table:<8} {method:<13} {target:<12} {said}"));
+            lines.push(format!("{table:<10} {method:<13} {target:<12} {said}"));
         });
         writeln!(out, "{}", lines.join("\n"))?;
     }

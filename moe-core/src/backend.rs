@@ -44,6 +44,7 @@
 //! }
 //!
 //! impl BlockFormat for Sixteenths {
+//!     type Packed = Self;
 //!     const STORED_BYTES: usize = 32;
 //!
 //!     fn pack(stored: &[u8], lane: usize, _: &mut [u8], steps: &mut [u8]) {
@@ -75,6 +76,7 @@ pub use crate::format::{
     AnyScales, Block, BlockFormat, ByteFormat, Code, ColumnOrder, E2m1, Format, Group, Grouped,
     GroupedMatrix, IndexMap, IntegerCode, Layout, MatrixPart, PowersOfTwo, Quantizer, STEP, STRIP,
     Scales, Step, Storage, StoredMatrix, View, WHOLE_BLOCK, Zeros, bare_nibbles, nibbles,
+    signed_bytes,
 };
 pub use crate::matmul::{GroupedTables, KernelTable, QuantizeInto, Source, TableBuilder};
 pub use crate::simd::{LANES, LINE, Simd, ZERO_BYTE};

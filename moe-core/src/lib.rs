@@ -42,7 +42,7 @@ pub mod backend;
 #[doc(hidden)]
 pub mod internal;
 
-pub use base::{Dtype, Element, Error, ErrorKind, Float, Precision, Result};
+pub use base::{Dtype, Element, Error, ErrorKind, Float, GgmlType, Precision, Result};
 pub use half::{bf16, f16};
 pub use matmul::{Backend, Workspace};
 pub use moe::{
@@ -60,9 +60,9 @@ macro_rules! export_api {
     () => {
         pub use $crate::{
             Activation, Backend, Batch, Checked, CheckedLinear, Checkpoint, Config, Dtype, Element,
-            Error, ErrorKind, Experts, Float, Isa, Linear, LinearConfig, Mlp, Options, Orientation,
-            Packing, Plan, Precision, Projection, Result, Tensor, Threads, Weights, Workspace,
-            bf16, f16,
+            Error, ErrorKind, Experts, Float, GgmlType, Isa, Linear, LinearConfig, Mlp, Options,
+            Orientation, Packing, Plan, Precision, Projection, Result, Tensor, Threads, Weights,
+            Workspace, bf16, f16,
         };
     };
 }

@@ -22,7 +22,7 @@ macro_rules! register {
             Registration { feature: $feature, backend: None },
         )*];
 
-        /// The backends of this build.
+        /// The backends of this build that read safetensors.
         #[cfg(feature = "selftest")]
         pub fn subjects() -> Vec<crate::selftest::sample::Subject> {
             vec![$(#[cfg(feature = $feature)] $backend::samples::subject(),)*]
@@ -38,6 +38,15 @@ register! {
     "mxfp4" moe_mxfp4::Mxfp4,
     "nvfp4" moe_nvfp4::Nvfp4,
     "int8" moe_int8::Int8,
+}
+
+/// The backends of this build that read ggml's blocks.
+#[cfg(feature = "selftest")]
+pub fn ggml_subjects() -> Vec<crate::selftest::sample::Subject> {
+    #[cfg(feature = "gguf")]
+    return moe_gguf::samples::subjects().into();
+    #[cfg(not(feature = "gguf"))]
+    Vec::new()
 }
 
 /// The backend that a projection's tensors call for, where its config names no format. The
@@ -131,6 +140,7 @@ impl std::str::FromStr for Quantize {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct AnyFormat {
     quantize: Option<Quantize>,
+    widens_codebooks: bool,
 }
 
 impl AnyFormat {
@@ -144,7 +154,26 @@ impl AnyFormat {
     pub fn quantize(self, quantize: impl Into<Option<Quantize>>) -> Self {
         Self {
             quantize: quantize.into(),
+            ..self
         }
+    }
+
+    /// Looks the weights of GGUF's IQ1, IQ2 and IQ3 types up as they load, rather than in every call.
+    /// They keep their values and run faster, but take 4.3 or 4.6 bits each.
+    pub fn widen_codebooks(self, widen: bool) -> Self {
+        Self {
+            widens_codebooks: widen,
+            ..self
+        }
+    }
+
+    fn read_ggml<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>> {
+        #[cfg(feature = "gguf")]
+        return moe_gguf::Gguf::new()
+            .widen_codebooks(self.widens_codebooks)
+            .read(view);
+        #[cfg(not(feature = "gguf"))]
+        Err(compiled_out(view.weight.name(), "gguf"))
     }
 }
 
@@ -163,6 +192,9 @@ impl Backend for AnyFormat {
                 "k2"
             };
             return Err(compiled_out("quantizing", feature));
+        }
+        if view.weight.ggml_type().is_some() || view.stated.format == Some("gguf") {
+            return self.read_ggml(view);
         }
         let feature = view.stated.format.map_or_else(|| feature_for(view), Ok)?;
         let row = REGISTRY.iter().find(|row| row.feature == feature);

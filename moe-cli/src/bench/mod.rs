@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use measure::{Gauge, median};
 use moe_kernels::internal::{Size, choose, within};
 use moe_kernels::selftest::sample::Subject;
-use moe_kernels::selftest::subjects;
+use moe_kernels::selftest::{ggml_subjects, subjects};
 use rounds::{Timing, repeat};
 use stack::{Routing, Shape, Stack};
 use std::io::Write;
@@ -75,12 +75,14 @@ const ALIASES: [(&str, &str); 2] = [("int4", "k2"), ("gptq", "awq")];
 /// Formats that are not the first of their backend's variants.
 const LATER_VARIANTS: [&str; 1] = ["mxfp8"];
 
-/// Each backend's usual format, and the [later ones](LATER_VARIANTS) as if they were backends too.
+/// Each backend's usual format. The [later ones](LATER_VARIANTS) and ggml's types come as if they were
+/// backends too.
 fn benchmarked() -> Vec<Subject> {
     let mut all = subjects();
-    for subject in subjects() {
+    let of_ggml = ggml_subjects().into_iter().map(|subject| (subject, true));
+    for (subject, takes_all) in subjects().into_iter().map(|it| (it, false)).chain(of_ggml) {
         for (index, variant) in subject.variants.iter().enumerate() {
-            if LATER_VARIANTS.contains(&variant.name) {
+            if takes_all || LATER_VARIANTS.contains(&variant.name) {
                 all.push(Subject {
                     name: variant.name,
                     variants: &subject.variants[index..],
@@ -97,7 +99,8 @@ pub struct Bench {
     /// qwen3-30b, deepseek-v3, kimi-k2, granite-1b, gpt-oss-20b or glm-4.5-air
     #[arg(long, default_value = "qwen3-30b")]
     shape: String,
-    /// bf16, fp8, awq (or gptq), k2 (or int4), mxfp4, nvfp4, int8 or mxfp8
+    /// bf16, fp8, awq (or gptq), k2 (or int4), mxfp4, nvfp4, int8, mxfp8, or a GGUF type such as q4_k.
+    /// GGUF's MXFP4 is mxfp4-gguf, and a widened codebook type ends in -wide
     #[arg(long, default_value = "bf16")]
     format: String,
     /// The batch sizes to time
@@ -131,6 +134,15 @@ impl Bench {
             formats.push((alias, choose("format", name, &formats)?));
         }
         let subject = choose("format", &self.format, &formats)?;
+        let block = subject.input_multiple;
+        ensure!(
+            shape.hidden.is_multiple_of(block) && shape.width.is_multiple_of(block),
+            "{} has blocks of {block} weights, which do not divide the rows of {}: {} and {}",
+            subject.name,
+            self.shape,
+            shape.hidden,
+            shape.width
+        );
         self.tokens
             .iter()
             .try_for_each(|&tokens| within("tokens", tokens, 1 << 16).map(drop))?;

@@ -4,6 +4,7 @@ mod display;
 mod dtype;
 mod error;
 mod floats;
+mod ggml_type;
 pub mod limits;
 mod precision;
 mod runs;
@@ -12,6 +13,7 @@ pub use display::{Escaped, Size};
 pub use dtype::{Dtype, Element};
 pub use error::{Error, ErrorKind, Result, choose, within};
 pub use floats::{Float, FloatSlice, FloatSliceMut};
+pub use ggml_type::GgmlType;
 pub use precision::Precision;
 pub(crate) use runs::even_runs;
 

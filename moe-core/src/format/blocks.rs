@@ -7,11 +7,15 @@ use crate::tensor::{CodeView, CodeWriter, Role};
 use std::marker::PhantomData;
 use std::ops::Range;
 
-/// A format with [`Block::Fixed`] whose stored blocks hold everything: codes, scales and minimums.
+/// Stored blocks that hold everything: codes, scales and minimums.
 ///
 /// A packed block is the stored blocks of 16 rows, rearranged as the decoder likes. A stored block
 /// of zero bytes must decode to zeros.
-pub trait BlockFormat: Format {
+pub trait BlockFormat: 'static {
+    /// The format that they are packed into. It must have a [`Block::Fixed`].
+    type Packed: Format;
+    /// What its decoder gets from [`Step::variant`](super::Step::variant).
+    const VARIANT: u8 = 0;
     /// Bytes of one row's block in the checkpoint.
     const STORED_BYTES: usize;
 
@@ -36,7 +40,14 @@ impl<'a> View<'_, 'a> {
         }
         self.require_weight_alone("blocks")?;
         let row_bytes = columns / block_columns * F::STORED_BYTES;
-        let bytes = CodeView::plain(self.weight, [rows, row_bytes], self.transposed)?;
+        if self.transposed {
+            return Err(self.refuse("orientation", "blocks along each output", "inputs first"));
+        }
+        if self.weight.shaped(&[rows, row_bytes]).is_none() {
+            let expected = format!("{rows} outputs of {columns} inputs, in {row_bytes} bytes each");
+            return Err(self.weight.unexpected(expected));
+        }
+        let bytes = CodeView::plain(self.weight, [rows, row_bytes], false)?;
         Ok(StoredMatrix::new(Blocks::<F>(PhantomData), bytes))
     }
 }
@@ -44,7 +55,7 @@ impl<'a> View<'_, 'a> {
 struct Blocks<F>(PhantomData<fn() -> F>);
 
 impl<F: BlockFormat> Blocks<F> {
-    const SHAPE: (usize, usize) = match F::BLOCK {
+    const SHAPE: (usize, usize) = match F::Packed::BLOCK {
         Block::Fixed {
             columns,
             header_bytes,
@@ -65,7 +76,13 @@ impl<F: BlockFormat> Blocks<F> {
 impl<F: BlockFormat> Storage for Blocks<F> {
     fn layout(&self, part: &MatrixPart) -> Layout {
         let columns = part.columns.range().len();
-        Layout::new(columns, Self::COLUMNS, Self::HEADER_BYTES, F::STEP_BYTES)
+        Layout::new(
+            columns,
+            Self::COLUMNS,
+            Self::HEADER_BYTES,
+            F::Packed::STEP_BYTES,
+        )
+        .with_variant(F::VARIANT)
     }
 
     fn column_unit(&self) -> usize {
@@ -83,18 +100,18 @@ impl<F: BlockFormat> Storage for Blocks<F> {
         let layout = self.layout(part);
         let rows = first_row..first_row + panels.len() / layout.panel_bytes * LANES;
         let window = views[0].window(part.rows.map(rows), Self::row_bytes(part).map(Some))?;
-        let mut stored = vec![0; F::STORED_BYTES];
         panels.fill(0);
+        let zeros = vec![0; Self::row_bytes(part).len()];
         for (index, panel) in panels.chunks_exact_mut(layout.panel_bytes).enumerate() {
+            let rows: [_; LANES] =
+                std::array::from_fn(|lane| window.row_of_bytes(index * LANES + lane));
             for block in 0..layout.blocks() {
                 let (header, steps) =
                     panel[layout.block_at(block)].split_at_mut(Self::HEADER_BYTES);
-                for lane in 0..LANES {
-                    let row = index * LANES + lane;
-                    for (column, byte) in (block * F::STORED_BYTES..).zip(&mut stored) {
-                        *byte = window.get(row, column).unwrap_or(0) as u8;
-                    }
-                    F::pack(&stored, lane, header, steps);
+                for (lane, row) in rows.iter().enumerate() {
+                    let row = row.as_deref().unwrap_or(&zeros);
+                    let stored = &row[block * F::STORED_BYTES..][..F::STORED_BYTES];
+                    F::pack(stored, lane, header, steps);
                 }
             }
         }

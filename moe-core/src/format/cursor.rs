@@ -61,6 +61,15 @@ impl Cursor {
         }
     }
 
+    /// Where the bytes start that the steps before this one have no need of.
+    #[inline(always)]
+    pub fn first_unread(&self, layout: &Layout) -> *const u8 {
+        match self.steps_left == layout.block_steps {
+            true => self.header,
+            false => self.codes,
+        }
+    }
+
     /// Moves to the next step, and says whether that starts a block.
     #[inline(always)]
     pub fn advance(&mut self, layout: &Layout) -> bool {

@@ -129,6 +129,8 @@ pub trait Format: 'static {
     const LARGEST_I16_FACTOR: f32 = f32::INFINITY;
     /// The mean error of [`Self::i16_pair`], where it does not round ties to even.
     const I16_BIAS: f32 = 0.0;
+    /// Whether decoding costs more than the products of several tokens, so that it is best done once.
+    const IS_SLOW_TO_DECODE: bool = false;
     /// Whether the codes are floats, which may be quantized further as they load.
     const IS_FLOAT: bool = false;
     /// Whether blocks have no header, and each line holds two columns as bf16. BF16 instructions
@@ -159,8 +161,15 @@ pub trait Format: 'static {
         s.mul(factor, s.splat(power_of_two(-Self::VALUE_SHIFT)))
     }
 
-    /// An even `column` and the next as a pair of i16. In `group`, the scale is the result of
-    /// [`Self::i16_factor`], and the minimum is in the units of the i16.
+    /// Prepares for it a group's `minimum`, which is in the units of the i16. `factor` is the argument
+    /// of [`Self::i16_factor`].
+    #[inline(always)]
+    fn i16_minimum<S: Simd>(_s: S, minimum: S::V, _factor: S::V) -> S::V {
+        minimum
+    }
+
+    /// An even `column` and the next as a pair of i16. `group` has the results of
+    /// [`Self::i16_factor`] and [`Self::i16_minimum`].
     #[inline(always)]
     fn i16_pair<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
         let low = rounded::<S, Self>(s, Self::value(s, step, group, column), group);
@@ -192,7 +201,8 @@ pub trait ByteFormat: Format {
     /// [`Self::signed`] gives values times `2^SIGNED_SHIFT`.
     const SIGNED_SHIFT: i32 = 0;
 
-    /// Each row's offset in [`Self::unsigned`], as f32.
+    /// Each row's offset in [`Self::unsigned`], as f32. With [minimums](Format::HAS_MINIMUM) there
+    /// must be none.
     fn unsigned_offset<S: Simd>(s: S, group: &Group<S>) -> S::V;
 
     /// A quad as unsigned bytes.

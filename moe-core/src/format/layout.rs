@@ -36,6 +36,7 @@ pub struct Layout {
 
 impl Layout {
     /// A panel of `columns` in blocks of `block_columns`. Both are rounded up to whole steps.
+    #[inline(always)]
     pub fn new(
         columns: usize,
         block_columns: usize,

@@ -11,6 +11,7 @@ mod decoder;
 mod grouped;
 mod layout;
 mod part;
+pub mod signed_bytes;
 mod storage;
 mod view;
 

@@ -89,7 +89,7 @@ impl<'p, 'a> View<'p, 'a> {
         if let Some(stated) = self.stated.bits.filter(|&stated| stated != bits) {
             return Err(self.refuse("bits", bits, stated));
         }
-        if !self.weight.dtype().is_integer() {
+        if !self.weight.dtype().is_integer() || self.weight.ggml_type().is_some() {
             return Err(self
                 .weight
                 .unexpected(format_args!("{bits}-bit codes in integers")));

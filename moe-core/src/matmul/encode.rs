@@ -125,11 +125,14 @@ impl Routine for Encode<'_> {
             Encoding::Prescaled => to.f32(s, power_of_two(PRESCALE_EXPONENT)),
             Encoding::Bf16 => to.bf16(s, keep_residuals),
             Encoding::I16 => to.i16(s),
-            Encoding::I8 => to.bytes::<S, 1, 2>(s),
-            Encoding::I8x2 => to.bytes::<S, 2, 2>(s),
-            Encoding::I8By16 => to.bytes::<S, 1, 1>(s),
-            Encoding::I8By64 => to.bytes::<S, 1, 4>(s),
-            Encoding::I8x2By16 => to.bytes::<S, 2, 1>(s),
+            Encoding::I8 => to.bytes::<S, 1, 2, false>(s),
+            Encoding::I8x2 => to.bytes::<S, 2, 2, false>(s),
+            Encoding::I8By16 => to.bytes::<S, 1, 1, false>(s),
+            Encoding::I8x2By16 => to.bytes::<S, 2, 1, false>(s),
+            Encoding::I8InPairs => to.bytes::<S, 1, 2, true>(s),
+            Encoding::I8x2InPairs => to.bytes::<S, 2, 2, true>(s),
+            Encoding::I8By16InPairs => to.bytes::<S, 1, 1, true>(s),
+            Encoding::I8By64 => to.bytes::<S, 1, 4, false>(s),
         }
         front[..size_of::<Head>()].copy_from_slice(bytemuck::bytes_of(&head));
     }
@@ -272,9 +275,12 @@ impl Writer<'_> {
         self.head.drift = self.head.scale * drift.size(s);
     }
 
-    /// `BYTES` bytes for each value, in groups of `VECTORS` vectors.
+    /// `BYTES` bytes for each value, in groups of `VECTORS` vectors. See [`Encoding::I8InPairs`].
     #[inline(always)]
-    fn bytes<S: Simd, const BYTES: usize, const VECTORS: usize>(&mut self, s: S) {
+    fn bytes<S: Simd, const BYTES: usize, const VECTORS: usize, const IN_PAIRS: bool>(
+        &mut self,
+        s: S,
+    ) {
         let limit = match BYTES {
             1 => 127.0,
             _ => (UPPER_BYTE_PEAK << UPPER_BYTE_SHIFT) as f32,
@@ -299,7 +305,11 @@ impl Writer<'_> {
                     break;
                 }
                 scaled[index] = s.mul(s.load(&group[index]), s.splat(self.unit));
-                let size = s.abs(scaled[index]);
+                let mut size = s.abs(scaled[index]);
+                if IN_PAIRS {
+                    let of_pair = s.add(scaled[index], s.swap(scaled[index], 1));
+                    size = s.max_i32(size, s.abs(of_pair));
+                }
                 peak = if index == 0 {
                     size
                 } else {

@@ -21,6 +21,9 @@ pub(super) const I16_NORM: f32 = 46_000.0;
 pub(super) const I16_PEAK: f32 = 32_000.0;
 /// The greatest of the upper of two bytes. Its products with 16 codes of up to 24 fit an i16.
 pub(super) const UPPER_BYTE_PEAK: usize = 84;
+/// The greatest sum of two bytes in an encoding that limits pairs. Their products with any two unsigned
+/// bytes then fit an i16.
+pub(super) const LARGEST_PAIR: usize = 128;
 /// The upper of two bytes counts `2^UPPER_BYTE_SHIFT` times.
 pub(super) const UPPER_BYTE_SHIFT: u32 = 7;
 /// [`Encoding::Prescaled`] puts a token's largest value near 2 to this power.
@@ -45,6 +48,13 @@ pub enum Encoding {
     I8By16,
     /// [`Self::I8x2`] for each 16 columns.
     I8x2By16,
+    /// [`Self::I8`] with a scale that also keeps the sum of each even byte and the next within
+    /// [`LARGEST_PAIR`].
+    I8InPairs,
+    /// [`Self::I8x2`] with such a scale.
+    I8x2InPairs,
+    /// [`Self::I8By16`] with such a scale.
+    I8By16InPairs,
     /// A byte for each column, as rows of tiles. Each two steps share a scale.
     I8By64,
     /// bf16 for all columns, then the residuals of that rounding, also as bf16.
@@ -97,7 +107,7 @@ pub(super) struct Outlier {
 }
 
 impl Encoding {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 12] = [
         Self::F32,
         Self::Prescaled,
         Self::I16,
@@ -105,18 +115,34 @@ impl Encoding {
         Self::I8x2,
         Self::I8By16,
         Self::I8x2By16,
+        Self::I8InPairs,
+        Self::I8x2InPairs,
+        Self::I8By16InPairs,
         Self::I8By64,
         Self::Bf16,
     ];
 
     /// The encoding with one or two bytes for each value, in groups of 16 or 32 columns.
-    pub(super) const fn bytes(per_value: usize, group: usize) -> Self {
-        match (per_value, group) {
-            (1, 16) => Self::I8By16,
-            (_, 16) => Self::I8x2By16,
-            (1, _) => Self::I8,
-            _ => Self::I8x2,
+    pub(super) const fn bytes(per_value: usize, group: usize, in_pairs: bool) -> Self {
+        match (per_value, group, in_pairs) {
+            (1, 32, false) => Self::I8,
+            (2, 32, false) => Self::I8x2,
+            (1, 16, false) => Self::I8By16,
+            (2, 16, false) => Self::I8x2By16,
+            (1, 32, true) => Self::I8InPairs,
+            (2, 32, true) => Self::I8x2InPairs,
+            (1, 16, true) => Self::I8By16InPairs,
+            _ => panic!("there is no such encoding"),
         }
+    }
+
+    /// Whether its scales limit the sums of pairs too.
+    #[cfg(any(test, feature = "selftest"))]
+    pub(crate) const fn is_in_pairs(self) -> bool {
+        matches!(
+            self,
+            Self::I8InPairs | Self::I8x2InPairs | Self::I8By16InPairs
+        )
     }
 
     /// Its flag in a set of encodings.
@@ -130,9 +156,9 @@ impl Encoding {
             Self::F32 | Self::Prescaled | Self::Bf16 => 4 * STEP,
             Self::I16 => 2 * STEP,
             Self::I8By64 => STEP,
-            Self::I8 => STEP + GROUP_TAIL_BYTES,
-            Self::I8x2 => 2 * STEP + GROUP_TAIL_BYTES,
-            Self::I8By16 => STEP + 2 * GROUP_TAIL_BYTES,
+            Self::I8 | Self::I8InPairs => STEP + GROUP_TAIL_BYTES,
+            Self::I8x2 | Self::I8x2InPairs => 2 * STEP + GROUP_TAIL_BYTES,
+            Self::I8By16 | Self::I8By16InPairs => STEP + 2 * GROUP_TAIL_BYTES,
             Self::I8x2By16 => 2 * STEP + 2 * GROUP_TAIL_BYTES,
         }
     }
@@ -207,9 +233,9 @@ impl Encoding {
                     to[column] = values[column].into();
                 }
             }
-            Self::I8 => from_bytes::<1, 32>(bytes, to),
-            Self::I8x2 => from_bytes::<2, 32>(bytes, to),
-            Self::I8By16 => from_bytes::<1, 16>(bytes, to),
+            Self::I8 | Self::I8InPairs => from_bytes::<1, 32>(bytes, to),
+            Self::I8x2 | Self::I8x2InPairs => from_bytes::<2, 32>(bytes, to),
+            Self::I8By16 | Self::I8By16InPairs => from_bytes::<1, 16>(bytes, to),
             Self::I8x2By16 => from_bytes::<2, 16>(bytes, to),
             Self::I8By64 => {
                 let scale = self.step_scales(record, steps).as_flattened()[step];

@@ -84,6 +84,7 @@ impl Selection {
             Matrices::WithLongGroups => has_long_groups,
             Matrices::WithShortGroups => table.group < STEP,
             Matrices::WithoutShortGroups => table.group >= STEP,
+            Matrices::SlowToDecode => table.is_slow_to_decode,
             Matrices::WithShortI16Decoder => table.has_short_i16_decoder,
         };
         let fastest = |is_allowed: &dyn Fn(Method) -> bool| {

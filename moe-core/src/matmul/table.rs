@@ -10,7 +10,7 @@ use super::kernels::bf16_stream::Bf16Tile;
 use super::kernels::exact::{self, Peaks};
 use super::kernels::f32_stream::F32Tile;
 use super::kernels::i8_stream::I8Tile;
-use super::kernels::{i16_block, stream};
+use super::kernels::{i8_block, i16_block, stream};
 use crate::format::{Block, ByteFormat, Format, Layout, STEP, WHOLE_BLOCK};
 use crate::simd::{Isa, LANES, LINE, Method, Simd, Target, TargetVisitor, visit_targets};
 use std::fmt;
@@ -31,6 +31,12 @@ impl Kernel {
         self.method
     }
 
+    /// The form of its activations.
+    #[cfg(any(test, feature = "selftest"))]
+    pub(crate) fn encoding(&self) -> Encoding {
+        self.encoding
+    }
+
     /// The CPU features that it needs.
     pub fn target(&self) -> Target {
         self.target
@@ -47,6 +53,8 @@ pub struct KernelTable {
     pub(super) largest_value: f32,
     pub(super) largest_i16_factor: f32,
     pub(super) i16_bias: f32,
+    pub(crate) has_minimum: bool,
+    pub(super) is_slow_to_decode: bool,
     pub(super) is_float: bool,
     pub(super) fits_bf16: bool,
     pub(super) has_short_i16_decoder: bool,
@@ -74,6 +82,8 @@ impl KernelTable {
             largest_value: F::LARGEST_VALUE,
             largest_i16_factor: F::LARGEST_I16_FACTOR,
             i16_bias: F::I16_BIAS,
+            has_minimum: F::HAS_MINIMUM,
+            is_slow_to_decode: F::IS_SLOW_TO_DECODE,
             is_float: F::IS_FLOAT,
             fits_bf16: F::FITS_BF16,
             has_short_i16_decoder: i16_block::has_short_decoder::<F>(),
@@ -166,7 +176,7 @@ impl<F: ByteFormat> TableBuilder<F> {
     /// Adds the kernels that multiply bytes, on each target whose sums they cannot overflow.
     pub fn bytes(mut self) -> Self {
         const { assert!(F::GROUP >= 16, "smaller groups are faster in f32") };
-        visit_targets(&mut Bytes::<F, false>(&mut self));
+        visit_targets(&mut Bytes::<F, false, false>(&mut self));
         #[cfg(x86_kernels)]
         if const { F::GROUP >= STEP && !F::HAS_MINIMUM } {
             self.add(
@@ -183,7 +193,22 @@ impl<F: ByteFormat> TableBuilder<F> {
     /// table.
     pub fn looked_up(mut self) -> Self {
         const { assert!(F::GROUP >= 16, "smaller groups are faster in f32") };
-        visit_targets(&mut Bytes::<F, true>(&mut self));
+        visit_targets(&mut Bytes::<F, true, false>(&mut self));
+        self
+    }
+
+    /// Adds the kernel that decodes bytes once for many tokens. Codes that
+    /// [need pairs](Self::bytes_in_pairs) get them.
+    pub fn byte_slabs(mut self) -> Self {
+        visit_targets(&mut ByteSlabs(&mut self));
+        self
+    }
+
+    /// Adds those of [`Self::bytes`] where it has not, with activations that are limited in pairs. That
+    /// makes their rounding a quarter coarser.
+    pub fn bytes_in_pairs(mut self) -> Self {
+        const { assert!(F::GROUP >= STEP, "pairs are encoded in whole steps") };
+        visit_targets(&mut Bytes::<F, false, true>(&mut self));
         self
     }
 }
@@ -225,25 +250,45 @@ impl<F: Format> TargetVisitor for Prescaled<'_, F> {
     }
 }
 
-/// Visits the targets that are only for look-ups, or else all the others.
-struct Bytes<'a, F, const LOOKUPS: bool>(&'a mut TableBuilder<F>);
+struct ByteSlabs<'a, F>(&'a mut TableBuilder<F>);
 
-impl<F: ByteFormat, const LOOKUPS: bool> Bytes<'_, F, LOOKUPS> {
-    fn add<S: Simd, const BYTES: usize>(&mut self) {
-        if const {
-            let is_wanted =
-                S::TUNING.only_for_lookups == LOOKUPS && runs::<S>(I8Tile::<F, BYTES>::METHOD);
-            is_wanted && I8Tile::<F, BYTES>::quads_per_widening::<S>() > 0
-        } {
-            let entry = stream::run::<S, I8Tile<F, BYTES>>;
-            let method = I8Tile::<F, BYTES>::METHOD;
+impl<F: ByteFormat> TargetVisitor for ByteSlabs<'_, F> {
+    fn visit<S: Simd>(&mut self) {
+        const { assert!(F::GROUP >= STEP || F::GROUP == 16 && !I8Tile::<F, 1>::needs_pairs::<S>()) };
+        if const { runs::<S>(Method::I8Slab) } {
+            let encoding = I8Tile::<F, 1>::encoding::<S>();
             self.0
-                .add(method, S::TARGET, I8Tile::<F, BYTES>::ENCODING, entry);
+                .add(Method::I8Slab, S::TARGET, encoding, i8_block::run::<S, F>);
         }
     }
 }
 
-impl<F: ByteFormat, const LOOKUPS: bool> TargetVisitor for Bytes<'_, F, LOOKUPS> {
+/// Visits the targets that are only for look-ups, or else all the others. Of those, it takes the ones
+/// that need activations in pairs, or else the rest.
+struct Bytes<'a, F, const LOOKUPS: bool, const IN_PAIRS: bool>(&'a mut TableBuilder<F>);
+
+impl<F: ByteFormat, const LOOKUPS: bool, const IN_PAIRS: bool> Bytes<'_, F, LOOKUPS, IN_PAIRS> {
+    fn add<S: Simd, const BYTES: usize>(&mut self) {
+        if const {
+            let is_wanted =
+                S::TUNING.only_for_lookups == LOOKUPS && runs::<S>(I8Tile::<F, BYTES>::METHOD);
+            is_wanted && I8Tile::<F, BYTES>::needs_pairs::<S>() == IN_PAIRS
+        } {
+            let entry = stream::run::<S, I8Tile<F, BYTES>>;
+            let method = I8Tile::<F, BYTES>::METHOD;
+            self.0.add(
+                method,
+                S::TARGET,
+                I8Tile::<F, BYTES>::encoding::<S>(),
+                entry,
+            );
+        }
+    }
+}
+
+impl<F: ByteFormat, const LOOKUPS: bool, const IN_PAIRS: bool> TargetVisitor
+    for Bytes<'_, F, LOOKUPS, IN_PAIRS>
+{
     fn visit<S: Simd>(&mut self) {
         self.add::<S, 2>();
         self.add::<S, 1>();

@@ -18,6 +18,8 @@ pub enum Method {
     Bf16,
     /// Byte products, with each activation as one byte.
     I8,
+    /// The same, with a block of weights decoded once for all tokens.
+    I8Slab,
     /// AMX tiles of BF16.
     AmxBf16,
     /// AMX tiles of bytes.
@@ -26,13 +28,14 @@ pub enum Method {
 
 impl Method {
     /// Every method, with its name. Where the switches of two claim a token count, the later runs.
-    pub const NAMED: [(&str, Self); 8] = [
+    pub const NAMED: [(&str, Self); 9] = [
         ("f32", Self::F32),
         ("f32-prescaled", Self::F32Prescaled),
         ("i8x2", Self::I8x2),
         ("i16", Self::I16),
         ("bf16", Self::Bf16),
         ("i8", Self::I8),
+        ("i8-slab", Self::I8Slab),
         ("amx-bf16", Self::AmxBf16),
         ("amx-i8", Self::AmxI8),
     ];
@@ -47,7 +50,7 @@ impl Method {
 
     /// Whether it decodes in registers, and so reads each panel from end to end.
     pub(crate) fn streams(self) -> bool {
-        self != Self::I16 && !self.uses_tiles()
+        !matches!(self, Self::I16 | Self::I8Slab) && !self.uses_tiles()
     }
 
     /// Whether it runs on AMX tiles.
@@ -58,7 +61,7 @@ impl Method {
     /// The tightest budget that this method keeps on ordinary inputs.
     pub fn precision(self) -> Precision {
         match self {
-            Self::I8 | Self::AmxI8 => Precision::Fast,
+            Self::I8 | Self::I8Slab | Self::AmxI8 => Precision::Fast,
             _ => Precision::Accurate,
         }
     }

@@ -51,6 +51,7 @@ impl Simd for Portable {
         sub_i32: i32 = i32::wrapping_sub;
         max_i32: i32 = i32::max;
         min_i32: i32 = i32::min;
+        add_i16: i16 = i16::wrapping_add;
         sub_i8: i8 = i8::wrapping_sub;
         scale_i16: i16 = |a, b| ((i32::from(a) * i32::from(b) + 0x4000) >> 15) as i16;
         merge_u16: u32 = |low, high| low & 0xffff | high & 0xffff_0000;
@@ -80,6 +81,11 @@ impl Simd for Portable {
     #[inline(always)]
     fn widen_u8(self, bytes: &[u8; 16]) -> V {
         bytes.map(u32::from)
+    }
+
+    #[inline(always)]
+    fn widen_i8(self, bytes: &[u8; 16]) -> V {
+        bytes.map(|byte| i32::from(byte as i8) as u32)
     }
 
     #[inline(always)]

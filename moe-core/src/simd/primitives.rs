@@ -51,6 +51,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn to_bytes(self, v: Self::V) -> [u8; LINE];
     /// Zero-extends 16 bytes.
     fn widen_u8(self, bytes: &[u8; 16]) -> Self::V;
+    /// Sign-extends 16 bytes.
+    fn widen_i8(self, bytes: &[u8; 16]) -> Self::V;
     /// Zero-extends 16 u16.
     fn widen_u16(self, bytes: &[u8; 32]) -> Self::V;
     fn widen_f16(self, bytes: &[u8; 32]) -> Self::V;
@@ -89,6 +91,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn sub_i32(self, a: Self::V, b: Self::V) -> Self::V;
     fn max_i32(self, a: Self::V, b: Self::V) -> Self::V;
     fn min_i32(self, a: Self::V, b: Self::V) -> Self::V;
+    fn add_i16(self, a: Self::V, b: Self::V) -> Self::V;
     fn sub_i8(self, a: Self::V, b: Self::V) -> Self::V;
     /// Keeps each byte that has any of `bits` set, and clears the others. `bits` is below 128.
     fn keep_bytes_with(self, v: Self::V, bits: u8) -> Self::V;
@@ -113,6 +116,21 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn first_dot_bytes(self, unsigned: Self::V, signed: Self::V) -> Self::V;
     /// A sum from [`Self::dot_bytes`] as i32 lanes, times `2^shift`.
     fn finish_dot_bytes(self, sum: Self::V, shift: u32) -> Self::V;
+
+    /// Adds to each i32 lane the four products of its bytes, times `2^shift`. Each two must fit an i16.
+    #[inline(always)]
+    fn dot_bytes_widened(
+        self,
+        sum: Self::V,
+        unsigned: Self::V,
+        signed: Self::V,
+        shift: u32,
+    ) -> Self::V {
+        self.add_i32(
+            sum,
+            self.finish_dot_bytes(self.first_dot_bytes(unsigned, signed), shift),
+        )
+    }
 
     /// Gives `v` back, but makes the compiler have it in a register by this point of the program.
     /// With few registers it otherwise works ahead, and then keeps a kernel's sums in memory.

@@ -24,6 +24,7 @@ fn results<S: Simd>(s: S, inputs: &[Bytes; 3]) -> Results {
     let finite_f16 = s.narrow_u16(s.and(a, s.splat_bits(0xfbff)));
     let vectors = [
         ("widen_u8", s.widen_u8(&s.narrow_u8(a))),
+        ("widen_i8", s.widen_i8(&s.narrow_u8(a))),
         ("widen_u16", s.widen_u16(&s.narrow_u16(a))),
         ("widen_f16", s.widen_f16(&finite_f16)),
         (
@@ -46,6 +47,7 @@ fn results<S: Simd>(s: S, inputs: &[Bytes; 3]) -> Results {
         ("sub_i32", s.sub_i32(a, b)),
         ("max_i32", s.max_i32(a, b)),
         ("min_i32", s.min_i32(a, b)),
+        ("add_i16", s.add_i16(a, b)),
         ("sub_i8", s.sub_i8(a, b)),
         ("keep_bytes_with", s.keep_bytes_with(a, 0x18)),
         ("scale_i16", s.scale_i16(a, b)),
@@ -59,6 +61,10 @@ fn results<S: Simd>(s: S, inputs: &[Bytes; 3]) -> Results {
         ("swap 2", s.swap(a, 2)),
         ("swap 4", s.swap(a, 4)),
         ("swap 8", s.swap(a, 8)),
+        (
+            "dot_bytes_widened",
+            s.dot_bytes_widened(c, s.and(a, s.splat_bits(0x7f7f_7f7f)), b, 7),
+        ),
         ("dot_i16", s.dot_i16(a, b, c)),
         ("dot_bytes", s.finish_dot_bytes(byte_sums, 7)),
     ];

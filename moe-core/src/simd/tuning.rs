@@ -56,6 +56,8 @@ pub(crate) enum Matrices {
     WithShortGroups,
     /// Each scale covers whole steps.
     WithoutShortGroups,
+    /// Codes are looked up in a codebook.
+    SlowToDecode,
     /// The codes are integer bytes.
     WithShortI16Decoder,
 }
@@ -104,6 +106,14 @@ const fn beats_bytes_in_short_groups(from_tokens: usize) -> Switch {
     Switch {
         matrices: Matrices::WithShortGroups,
         ..beats(Method::I8x2, from_tokens)
+    }
+}
+
+/// A kernel that decodes in registers does so in every pass, and the others only once.
+const fn if_slow_to_decode(switch: Switch) -> Switch {
+    Switch {
+        matrices: Matrices::SlowToDecode,
+        ..switch
     }
 }
 
@@ -166,6 +176,7 @@ pub(super) const AVX2: Tuning = Tuning {
             ],
             ..YMM_I8
         },
+        YMM_I8_SLAB,
     ],
 };
 
@@ -187,6 +198,7 @@ const YMM_I16: KernelTuning = KernelTuning {
         beats(Method::F32Prescaled, 6),
         beats(Method::I8x2, 5),
         beats_bytes_in_short_groups(3),
+        if_slow_to_decode(beats(Method::I8x2, 3)),
         // These decode in registers, with half the instructions that f32 needs for that.
         Switch {
             matrices: Matrices::WithShortI16Decoder,
@@ -198,16 +210,24 @@ const YMM_I16: KernelTuning = KernelTuning {
 const YMM_I8: KernelTuning = KernelTuning {
     method: Method::I8,
     // 8 registers of sums, beside the totals and the decoder's.
-    tile_tokens: 4,
+    tile_tokens: 5,
     // It does half the multiplications of i16 at any count.
     switches: ALWAYS,
+};
+
+const YMM_I8_SLAB: KernelTuning = KernelTuning {
+    method: Method::I8Slab,
+    // As for the bytes that are decoded in registers, whose loop it shares.
+    tile_tokens: 5,
+    // Decoding to memory is repaid by a third pass, or by a second if codes are looked up.
+    switches: &[from(11), if_slow_to_decode(from(6))],
 };
 
 /// The registers of AVX2, and so most of its shapes. Only the integer products differ.
 pub(super) const AVX_VNNI: Tuning = Tuning {
     // A second would load more than its shorter products leave time for.
     i16_panels: 1,
-    kernels: &[YMM_I8X2, YMM_I16, YMM_I8],
+    kernels: &[YMM_I8X2, YMM_I16, YMM_I8, YMM_I8_SLAB],
     ..AVX2
 };
 
@@ -237,6 +257,7 @@ pub(super) const AVX512: Tuning = Tuning {
         ZMM_I8X2,
         ZMM_I16,
         ZMM_I8,
+        ZMM_I8_SLAB,
     ],
 };
 
@@ -259,6 +280,7 @@ const ZMM_I16: KernelTuning = KernelTuning {
         beats(Method::F32Prescaled, 7),
         beats(Method::I8x2, 11),
         beats_bytes_in_short_groups(5),
+        if_slow_to_decode(beats(Method::I8x2, 6)),
     ],
 };
 
@@ -270,9 +292,16 @@ const ZMM_I8: KernelTuning = KernelTuning {
     switches: ALWAYS,
 };
 
+const ZMM_I8_SLAB: KernelTuning = KernelTuning {
+    method: Method::I8Slab,
+    tile_tokens: 6,
+    // At the passes at which it wins on AVX2.
+    switches: &[from(13), if_slow_to_decode(from(7))],
+};
+
 /// The registers of AVX-512, and so its shapes. Only the integer products differ.
 pub(super) const AVX512_VNNI: Tuning = Tuning {
-    kernels: &[ZMM_I8X2, ZMM_I16, ZMM_I8],
+    kernels: &[ZMM_I8X2, ZMM_I16, ZMM_I8, ZMM_I8_SLAB],
     ..AVX512
 };
 
@@ -307,6 +336,7 @@ pub(super) const AMX: Tuning = Tuning {
                 beats(Method::Bf16, 4),
                 beats(Method::I16, 9),
                 beats(Method::I8, 18),
+                beats(Method::I8Slab, 18),
             ],
         },
         KernelTuning {

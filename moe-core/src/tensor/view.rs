@@ -1,7 +1,7 @@
 //! A checked, read-only view of a tensor in memory or in a file.
 
 use super::data::Data;
-use crate::base::{Dtype, Element, Error, Result};
+use crate::base::{Dtype, Element, Error, GgmlType, Result};
 use crate::sys::{reserve, with_default_float_mode};
 use std::borrow::Cow;
 use std::{fmt, ops::Range, sync::Arc};
@@ -11,6 +11,8 @@ use std::{fmt, ops::Range, sync::Arc};
 pub struct Tensor<'a> {
     name: Arc<str>,
     dtype: Dtype,
+    /// The type of the blocks that each row's bytes are, if they are any.
+    blocks: Option<GgmlType>,
     shape: Vec<usize>,
     /// In bytes.
     strides: Vec<usize>,
@@ -30,6 +32,36 @@ impl<'a> Tensor<'a> {
     /// Views `bytes`, which need no alignment, as a row-major tensor.
     pub fn from_bytes(bytes: &'a [u8], dtype: Dtype, shape: &[usize]) -> Result<Self> {
         Self::row_major(Data::Memory(bytes), bytes.len(), dtype, shape)
+    }
+
+    /// Views `bytes`, which need no alignment, as a tensor of ggml's. `shape` counts weights, and has
+    /// the inputs last, where a GGUF header lists them first.
+    ///
+    /// For a quantized type the view is of bytes, so the last number of its [shape](Self::shape) is
+    /// the bytes in a row.
+    pub fn from_ggml(bytes: &'a [u8], ggml_type: GgmlType, shape: &[usize]) -> Result<Self> {
+        Self::of_ggml(Data::Memory(bytes), bytes.len(), ggml_type, shape)
+    }
+
+    pub(super) fn of_ggml(
+        data: Data<'a>,
+        len: usize,
+        ggml_type: GgmlType,
+        shape: &[usize],
+    ) -> Result<Self> {
+        if let Some(dtype) = ggml_type.float() {
+            return Self::row_major(data, len, dtype, shape);
+        }
+        let what = format_args!("{ggml_type} {shape:?}");
+        let block = ggml_type.block_weights();
+        let (&inputs, outer) = shape.split_last().unwrap_or((&1, &[]));
+        if !inputs.is_multiple_of(block) {
+            let expected = format_args!("rows of whole blocks of {block} weights");
+            return Err(Error::mismatch(what, expected, inputs));
+        }
+        let row_bytes = (inputs / block).saturating_mul(ggml_type.block_bytes());
+        let bytes = Self::row_major(data, len, Dtype::U8, &[outer, &[row_bytes]].concat());
+        bytes.map_err(|error| error.about(what))?.holding(ggml_type)
     }
 
     /// Views `bytes` with one stride per dimension, counted in elements.
@@ -72,6 +104,7 @@ impl<'a> Tensor<'a> {
         Ok(Self {
             name: "tensor".into(),
             dtype,
+            blocks: None,
             shape: shape.to_vec(),
             strides,
             data: Data::Memory(bytes),
@@ -99,6 +132,7 @@ impl<'a> Tensor<'a> {
         Ok(Self {
             name: "tensor".into(),
             dtype,
+            blocks: None,
             shape: shape.to_vec(),
             strides,
             data,
@@ -116,6 +150,11 @@ impl<'a> Tensor<'a> {
         self.dtype
     }
 
+    /// The quantized type of ggml whose blocks its bytes are, if any.
+    pub fn ggml_type(&self) -> Option<GgmlType> {
+        self.blocks
+    }
+
     /// The length of each dimension.
     pub fn shape(&self) -> &[usize] {
         &self.shape
@@ -130,13 +169,45 @@ impl<'a> Tensor<'a> {
         &self.name
     }
 
+    /// States its type in ggml. If that is quantized, it must have rows of bytes in whole blocks.
+    pub fn holding(self, ggml_type: GgmlType) -> Result<Self> {
+        if let Some(dtype) = ggml_type.float() {
+            return if dtype == self.dtype {
+                Ok(self)
+            } else {
+                Err(self.unexpected(dtype))
+            };
+        }
+        let bytes = ggml_type.block_bytes();
+        let has_whole_blocks = self
+            .shape
+            .last()
+            .is_some_and(|row| row.is_multiple_of(bytes));
+        if self.dtype != Dtype::U8 || !has_whole_blocks {
+            let expected = format!("U8 rows of whole {ggml_type} blocks, of {bytes} bytes each");
+            return Err(self.unexpected(expected));
+        }
+        Ok(Self {
+            blocks: Some(ggml_type),
+            ..self
+        })
+    }
+
+    /// Its type and shape, for messages. Blocks are counted in weights.
+    fn description(&self) -> String {
+        let mut shape = self.shape.clone();
+        match (self.blocks, shape.last_mut()) {
+            (Some(blocks), Some(row)) => {
+                *row = *row / blocks.block_bytes() * blocks.block_weights();
+                format!("{blocks} {shape:?}")
+            }
+            _ => format!("{} {shape:?}", self.dtype),
+        }
+    }
+
     /// The error for a tensor that is not what `expected` describes.
     pub fn unexpected(&self, expected: impl fmt::Display) -> Error {
-        Error::mismatch(
-            &self.name,
-            expected,
-            format_args!("{} {:?}", self.dtype, self.shape),
-        )
+        Error::mismatch(&self.name, expected, self.description())
     }
 
     /// Bytes that the elements take, gaps not counted.
@@ -304,7 +375,7 @@ impl<'a> Tensor<'a> {
 
     /// The elements in row-major order. They must be integers.
     pub fn to_i64(&self) -> Result<Vec<i64>> {
-        if !self.dtype.is_integer() {
+        if !self.dtype.is_integer() || self.blocks.is_some() {
             return Err(self.unexpected("integers"));
         }
         self.collect(|value| value as i64)
@@ -321,7 +392,7 @@ impl<'a> Tensor<'a> {
 
 impl fmt::Debug for Tensor<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} {} {:?}", self.name, self.dtype, self.shape)
+        write!(f, "{:?} {}", self.name, self.description())
     }
 }
 

@@ -63,6 +63,17 @@ impl<'a> Window<'a> {
         Ok(())
     }
 
+    /// A row of a window on consecutive columns of bytes. Padding gives `None`.
+    pub(crate) fn row_of_bytes(&self, row: usize) -> Option<Cow<'_, [u8]>> {
+        let start = self.rows[row]? / 8;
+        let columns = 0..self.columns.len();
+        if self.has_words {
+            return Some(Cow::Borrowed(&self.bytes[start..][columns]));
+        }
+        let byte = |column| self.get(row, column).unwrap_or(0) as u8;
+        Some(columns.map(byte).collect())
+    }
+
     /// The bits of a value, by its place in the window. Padding gives `None`.
     #[inline(always)]
     pub fn get(&self, row: usize, column: usize) -> Option<u64> {

@@ -2,11 +2,16 @@
 
 mod oracle;
 
-pub use crate::backends::subjects;
+pub use crate::backends::{ggml_subjects, subjects};
 pub use moe_core::internal::selftest::*;
 pub use oracle::{Oracle, Routing};
 
-/// Every way of storing weights that this build reads.
+/// Every backend of this build.
+pub fn all_subjects() -> Vec<sample::Subject> {
+    [subjects(), ggml_subjects()].concat()
+}
+
+/// Every way of storing weights in safetensors that this build reads.
 pub fn variants() -> Vec<&'static sample::Variant> {
     subjects()
         .into_iter()
@@ -16,11 +21,11 @@ pub fn variants() -> Vec<&'static sample::Variant> {
 
 /// The variant of this name, or the first of the backend of this name.
 pub fn variant(name: &str) -> &'static sample::Variant {
-    let first = subjects()
-        .into_iter()
-        .find(|subject| subject.name == name)
-        .map(|subject| &subject.variants[0]);
-    first
-        .or(variants().into_iter().find(|variant| variant.name == name))
+    let all = all_subjects();
+    let named = all.iter().find(|subject| subject.name == name);
+    let mut variants = all.iter().flat_map(|subject| subject.variants);
+    named
+        .map(|subject| &subject.variants[0])
+        .or(variants.find(|variant| variant.name == name))
         .expect("a variant of this build")
 }

@@ -136,6 +136,7 @@ fn copy_bits(bits: usize, from: &[u8], from_bit: usize, to: &mut [u8], to_bit: u
 }
 
 impl<const TUNED: bool> BlockFormat for Planes<TUNED> {
+    type Packed = Self;
     const STORED_BYTES: usize = STORED_BYTES;
 
     fn pack(stored: &[u8], lane: usize, header: &mut [u8], steps: &mut [u8]) {

@@ -1,9 +1,9 @@
 //! What a backend of a grouped format writes: the meaning of the codes in a line of 16 words. Every
 //! method must be `#[inline(always)]`.
 
-use crate::format::unshifted;
+use crate::format::{signed_bytes, unshifted};
+use crate::simd::Simd;
 use crate::simd::math::{ROUNDER, power_of_two};
-use crate::simd::{Simd, ZERO_BYTE};
 
 /// A kind of code. A weight is its code's value times its group's scale.
 ///
@@ -90,41 +90,24 @@ impl<I: IntegerCode> Code for I {
     const BITS: usize = I::BITS;
     const SIGNIFICANT_BITS: u32 = I::SIGNIFICANT_BITS;
     const ZERO_POINTS: bool = I::ZERO_POINTS;
-    const VALUE_SHIFT: i32 = 24 + I::SIGNED_SHIFT;
-    // Any more would not fit the i16 that `i16_factor` makes.
-    const LARGEST_I16_FACTOR: f32 = 255.0 * power_of_two(I::SIGNED_SHIFT);
-    // `scale_i16` rounds ties up, and values of fewer significant bits tie more often.
-    const I16_BIAS: f32 = match I::SIGNIFICANT_BITS {
-        ..=2 => 1.0 / 8.0,
-        3..=4 => 1.0 / 16.0,
-        _ => 1.0 / 64.0,
-    };
+    const VALUE_SHIFT: i32 = signed_bytes::VALUE_SHIFT + I::SIGNED_SHIFT;
+    const LARGEST_I16_FACTOR: f32 = signed_bytes::largest_i16_factor(I::SIGNED_SHIFT);
+    const I16_BIAS: f32 = signed_bytes::i16_bias(I::SIGNIFICANT_BITS);
     const IS_FLOAT: bool = I::IS_FLOAT;
 
     #[inline(always)]
     fn value<S: Simd>(s: S, words: S::V, zero_point: S::V, k: usize) -> S::V {
-        let bytes = I::signed(s, words, zero_point, k / 4);
-        // At the top of its lane a byte keeps its sign, and is 2^24 times as large.
-        let top = s.pick_bytes(bytes, [ZERO_BYTE, ZERO_BYTE, ZERO_BYTE, (k % 4) as u8]);
-        s.float_from_i32(top)
+        signed_bytes::value(s, I::signed(s, words, zero_point, k / 4), k)
     }
 
     #[inline(always)]
     fn i16_factor<S: Simd>(s: S, factor: S::V) -> S::V {
-        // `i16_pair` has values times 2^(8 + SIGNED_SHIFT), and `scale_i16` divides by 2^15.
-        let correction = s.splat(power_of_two(15 - 8 - I::SIGNED_SHIFT));
-        let rounded = s.mul_add(factor, correction, s.splat(ROUNDER));
-        // The integer is in the low 16 bits of each lane, and both i16 need it.
-        s.pick_bytes(rounded, [0, 1, 0, 1])
+        signed_bytes::i16_factor(s, factor, I::SIGNED_SHIFT)
     }
 
     #[inline(always)]
     fn i16_pair<S: Simd>(s: S, words: [S::V; 2], zero_point: S::V, k: usize, factor: S::V) -> S::V {
-        let bytes = I::signed(s, words[0], zero_point, k / 4);
-        let first = (k % 4) as u8;
-        // Each byte goes to the top of an i16.
-        let pair = s.pick_bytes(bytes, [ZERO_BYTE, first, ZERO_BYTE, first + 1]);
-        s.scale_i16(pair, factor)
+        signed_bytes::i16_pair(s, I::signed(s, words[0], zero_point, k / 4), k, factor)
     }
 }
 

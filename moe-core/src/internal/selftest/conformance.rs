@@ -4,7 +4,7 @@
 use super::Rng;
 use super::reference::Errors;
 use super::sample::{Draw, Sample, SampleExperts, Subject, Variant};
-use super::tolerance::{Expected, OUTLIER};
+use super::tolerance::{Expected, OUTLIER, Rounding};
 use crate::base::{FloatSlice, Precision};
 use crate::format::STRIP;
 use crate::matmul::{
@@ -46,11 +46,16 @@ pub fn run(subject: &Subject, mut report: impl FnMut(&KernelTable, Method, Targe
         let cases = Cases::new(subject, table);
         for kernel in table.kernels() {
             let (method, target) = (kernel.method(), kernel.target());
+            let rounding = Rounding {
+                method,
+                is_in_pairs: kernel.encoding().is_in_pairs(),
+                has_minimum: table.has_minimum,
+            };
             let check = |()| {
                 cases
                     .as_ref()
                     .map_err(ToString::to_string)?
-                    .check(method, target)
+                    .check(rounding, target)
             };
             let outcome = match target.check().map(check) {
                 Err(why) => Outcome::Skipped(why),
@@ -112,7 +117,8 @@ impl<'a> Cases<'a> {
         })
     }
 
-    fn check(&self, method: Method, target: Target) -> Verdict<f64> {
+    fn check(&self, rounding: Rounding, target: Target) -> Verdict<f64> {
+        let method = rounding.method;
         let isa = Isa::of(target);
         let threads = Threads::new(1)?;
         let forced = Forced {
@@ -125,7 +131,7 @@ impl<'a> Cases<'a> {
             let matrix = case
                 .plan(self.subject, &mut kernels)?
                 .attach(Memory::Borrowed(packed));
-            let outcome = case.check(&matrix, method, &mut scratch);
+            let outcome = case.check(&matrix, rounding, &mut scratch);
             outcome.map_err(|why| format!("{} {:?}, {why}", case.name, case.shape))?;
         }
         let options = Options::new()
@@ -255,7 +261,7 @@ impl MatrixCase {
         Ok(memory)
     }
 
-    fn check(&self, matrix: &PackedMatrix, method: Method, scratch: &mut [u8]) -> Verdict<()> {
+    fn check(&self, matrix: &PackedMatrix, rounding: Rounding, scratch: &mut [u8]) -> Verdict<()> {
         let [rows, columns] = self.shape;
         let tokens_of =
             |call: &Range<usize>| &self.tokens[call.start * columns..call.end * columns];
@@ -264,7 +270,7 @@ impl MatrixCase {
             |tokens: &[f32], scratch: &mut [u8]| product(matrix, tokens, Pieces::WHOLE, scratch);
         for call in &self.calls {
             let found = whole(tokens_of(call), scratch)?;
-            let outcome = self.expected.check(method, call.start, &found);
+            let outcome = self.expected.check(rounding, call.start, &found);
             outcome.map_err(|why| format!("{} tokens: {why}", call.len()))?;
         }
         // Three pieces end within most blocks. They give the same bits together as one by one.
@@ -275,7 +281,7 @@ impl MatrixCase {
                 count: 3,
             };
             let together = product(matrix, tokens, pieces.clone(), scratch)?;
-            let outcome = self.expected.check(method, 0, &together);
+            let outcome = self.expected.check(rounding, 0, &together);
             outcome.map_err(|why| format!("in pieces: {why}"))?;
             let mut sums = vec![0.0; together.len()];
             for piece in pieces.each() {

@@ -5,7 +5,7 @@
 use super::Rng;
 use super::reference::{self, Dense};
 use crate::backend::{KernelTable, QuantConfig};
-use crate::base::Dtype;
+use crate::base::{Dtype, GgmlType};
 use crate::matmul::Backend;
 use crate::moe::{Activation, Mlp, Weights};
 use crate::tensor::{Packing, Projection, Tensor};
@@ -163,6 +163,8 @@ pub struct Sample {
     /// By the suffix of their names in a checkpoint.
     pub tensors: Vec<(&'static str, Owned)>,
     pub stated: QuantConfig,
+    /// The type of the blocks that its first tensor holds, if it holds any.
+    pub ggml_type: Option<GgmlType>,
     pub dense: Dense,
     /// The places in `dense` of the weights that a quick decoder may take for zero, in order.
     pub dropped: Vec<usize>,
@@ -181,6 +183,7 @@ impl Sample {
         Self {
             tensors,
             stated,
+            ggml_type: None,
             dense: Dense::new(weights.collect()),
             dropped: Vec::new(),
         }
@@ -200,6 +203,10 @@ impl Sample {
 
     /// The projection with another view of its codes.
     pub fn projection_of<'a>(&'a self, codes: Tensor<'a>) -> Projection<'a> {
+        let codes = match self.ggml_type {
+            Some(ggml_type) => codes.holding(ggml_type).expect("a sample has whole blocks"),
+            None => codes,
+        };
         let plain =
             Projection::new(codes.named(self.tensors[0].0)).stating(|stated| *stated = self.stated);
         self.tensors[1..]

@@ -16,10 +16,22 @@ const F32_STEP: f64 = 1.0 / (1 << 23) as f64;
 /// The value of the channels that are to be taken out as outliers, and so multiplied exactly.
 pub const OUTLIER: f32 = 300.0;
 
+/// What a kernel rounds.
+#[derive(Clone, Copy)]
+pub struct Rounding {
+    pub method: Method,
+    /// Whether the scale of bytes must hold the sum of each pair.
+    pub is_in_pairs: bool,
+    /// Whether groups have a minimum, which i16 may round apart.
+    pub has_minimum: bool,
+}
+
 /// The largest magnitude and the L2 norm of a row or a token.
 #[derive(Clone, Copy)]
 struct Size {
     peak: f64,
+    /// The largest magnitude of a value, or of the sum of an even one and the next.
+    peak_of_pairs: f64,
     norm: f64,
 }
 
@@ -27,8 +39,14 @@ impl Size {
     fn of(values: &[f32]) -> Self {
         let rounded = values.iter().filter(|value| value.abs() != OUTLIER);
         let sizes = rounded.map(|value| f64::from(value.abs()));
+        let peak = sizes.clone().fold(0.0, f64::max);
+        let of_pair = |pair: &[f32]| {
+            let rounded = pair.iter().filter(|value| value.abs() != OUTLIER);
+            f64::from(rounded.sum::<f32>().abs())
+        };
         Self {
-            peak: sizes.clone().fold(0.0, f64::max),
+            peak,
+            peak_of_pairs: values.chunks(2).map(of_pair).fold(peak, f64::max),
             norm: sizes.map(|size| size * size).sum::<f64>().sqrt(),
         }
     }
@@ -109,22 +127,27 @@ impl Expected {
         }
     }
 
-    fn deviation(&self, method: Method, row: Size, token: Size, spread: f64) -> f64 {
+    fn deviation(&self, rounding: Rounding, row: Size, token: Size, spread: f64) -> f64 {
         // Each of the additions rounds a partial sum, which is about twice the spread at most.
         let of_sums = 2.0 * spread * F32_STEP * (self.columns as f64).sqrt();
-        let (of_weights, of_activations) = match method {
+        let peak = match rounding.is_in_pairs {
+            true => token.peak_of_pairs,
+            false => token.peak,
+        };
+        let (of_weights, of_activations) = match rounding.method {
             Method::F32 | Method::F32Prescaled => (0.0, 0.0),
             Method::Bf16 => (0.0, spread * BF16_STEP),
             Method::AmxBf16 => (spread * BF16_STEP, spread * BF16_STEP),
-            Method::I8 | Method::AmxI8 => (0.0, row.norm * token.peak / 127.0),
-            Method::I8x2 => (0.0, row.norm * token.peak / (84.0 * 128.0)),
+            Method::I8 | Method::I8Slab | Method::AmxI8 => (0.0, row.norm * peak / 127.0),
+            Method::I8x2 => (0.0, row.norm * peak / (84.0 * 128.0)),
             Method::I16 => {
                 // A 4-bit code fills only half of an i16, and a row need not have the largest code.
                 let step = row.i16_step(8192.0);
                 // A group's factor is rounded too, by half a step at the peak.
                 let of_factors = spread * step / row.peak.max(f64::MIN_POSITIVE);
+                let roundings: f64 = if rounding.has_minimum { 2.0 } else { 1.0 };
                 (
-                    f64::hypot(step * token.norm, of_factors),
+                    f64::hypot(step * roundings.sqrt() * token.norm, of_factors),
                     row.norm * token.i16_step(32_000.0),
                 )
             }
@@ -134,14 +157,19 @@ impl Expected {
     }
 
     /// Checks the outputs of some tokens, from `first_token` on.
-    pub fn check(&self, method: Method, first_token: usize, found: &[f32]) -> Result<(), String> {
+    pub fn check(
+        &self,
+        rounding: Rounding,
+        first_token: usize,
+        found: &[f32],
+    ) -> Result<(), String> {
         let mut squares = 0.0;
         for (index, &found) in (first_token * self.rows.len()..).zip(found) {
             let token = index / self.rows.len();
             let row = index % self.rows.len();
-            let value = self.outputs[index].value_by(method);
+            let value = self.outputs[index].value_by(rounding.method);
             let spread = self.outputs[index].spread;
-            let deviation = self.deviation(method, self.rows[row], self.tokens[token], spread);
+            let deviation = self.deviation(rounding, self.rows[row], self.tokens[token], spread);
             let deviations = (f64::from(found) - value).abs() / deviation.max(f64::MIN_POSITIVE);
             if deviations > MOST_DEVIATIONS || found.is_nan() {
                 return Err(format!(
@@ -180,14 +208,19 @@ mod tests {
                 .map(|value| value as f32)
                 .collect()
         };
+        let plain = |method| Rounding {
+            method,
+            is_in_pairs: false,
+            has_minimum: false,
+        };
         let in_bf16 = products(|value| half::bf16::from_f32(value).into());
-        assert_eq!(expected.check(Method::Bf16, 0, &in_bf16), Ok(()));
+        assert_eq!(expected.check(plain(Method::Bf16), 0, &in_bf16), Ok(()));
         for method in [Method::F32, Method::I16, Method::I8x2] {
-            assert!(expected.check(method, 0, &in_bf16).is_err());
+            assert!(expected.check(plain(method), 0, &in_bf16).is_err());
         }
         let mut exact = products(|value| value);
-        assert_eq!(expected.check(Method::F32, 0, &exact), Ok(()));
+        assert_eq!(expected.check(plain(Method::F32), 0, &exact), Ok(()));
         exact[77] += 1e-3;
-        assert!(expected.check(Method::F32, 0, &exact).is_err());
+        assert!(expected.check(plain(Method::F32), 0, &exact).is_err());
     }
 }

@@ -11,6 +11,9 @@ use bytemuck::{Pod, Zeroable};
 const OF_A_STEP: f32 = 0.288_675_14;
 /// Both a weight and its group's factor are rounded to make an i16, which gives √2 times as much.
 pub(super) const OF_I16_WEIGHTS: f32 = OF_A_STEP * std::f32::consts::SQRT_2;
+/// A group's minimum may be rounded apart. Its error is then the same in up to 32 weights, so at worst
+/// it has 16 times the variance of the other two together: √17 times as much in all.
+const OF_I16_MINIMUMS: f32 = 4.13;
 /// The relative error of rounding to bf16, as the root mean square over an octave of values.
 const OF_BF16: f32 = 1.66e-3;
 /// Rounding methods rescale or flush, so terms that are far smaller than a token's peak can
@@ -111,7 +114,7 @@ impl MeasureNoise<'_> {
         let rounding = match self.method {
             Method::F32 | Method::F32Prescaled => 0.0,
             Method::I16 => head.scale * OF_A_STEP * self.profile.all_steps,
-            Method::I8 | Method::I8x2 | Method::AmxI8 => {
+            Method::I8 | Method::I8Slab | Method::I8x2 | Method::AmxI8 => {
                 let scales = self.encoding.step_scales(record, self.steps);
                 let steps = self.profile.steps.as_chunks().0;
                 head.scale * OF_A_STEP * weighted_norm(s, scales, 1.0, steps)
@@ -125,12 +128,16 @@ impl MeasureNoise<'_> {
             false => head.drift,
         };
         let of_peak = match self.method {
-            Method::I8 | Method::I8x2 => OF_OFFSETS,
+            Method::I8 | Method::I8Slab | Method::I8x2 => OF_OFFSETS,
             _ => UNDERFLOW,
+        };
+        let of_weights = match self.table.has_minimum {
+            true => OF_I16_MINIMUMS * head.i16_norm,
+            false => head.i16_norm,
         };
         Noise {
             per_row_norm: rounding + drift * self.profile.lean + head.peak * of_peak + LEAST_NOISE,
-            per_i16_error: head.i16_norm + of_bias * self.profile.weight_of_shared_errors,
+            per_i16_error: of_weights + of_bias * self.profile.weight_of_shared_errors,
             // However the dropped weights lie, none meets more than the peak.
             per_dropped: head.peak,
             per_output: head.shrinkage,

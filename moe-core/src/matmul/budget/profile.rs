@@ -85,7 +85,7 @@ impl Profile {
         prefetch(s, self.row_dropped.get(rows.clone()).unwrap_or(&[]));
         match method {
             Method::I16 => prefetch(s, &self.row_i16_errors[rows]),
-            Method::I8 | Method::I8x2 | Method::AmxI8 => prefetch(s, &self.steps),
+            Method::I8 | Method::I8Slab | Method::I8x2 | Method::AmxI8 => prefetch(s, &self.steps),
             _ => {}
         }
         if self.position == Position::Last {

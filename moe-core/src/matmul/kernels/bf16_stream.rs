@@ -1,6 +1,6 @@
 //! The micro-kernel on the BF16 dot product, for weights that need no decoding.
 
-use super::stream::{MicroKernel, Pass};
+use super::stream::{MicroKernel, Pass, PassState};
 use crate::format::{GAINS_BYTES, STEP};
 use crate::simd::{LINE, Method, Simd, unroll_4};
 
@@ -13,7 +13,7 @@ impl<S: Simd> MicroKernel<S> for Bf16Tile {
 
     #[inline(always)]
     unsafe fn multiply<const TOKENS: usize, const PANELS: usize>(s: S, pass: &Pass) {
-        let values = pass.values::<TOKENS>();
+        let values = PassState::<TOKENS>::values_of(pass.records);
         let codes = pass.panel.wrapping_add(GAINS_BYTES);
         let mut prefetcher = pass.prefetcher;
         let mut sums = [[s.zero(); PANELS]; TOKENS];

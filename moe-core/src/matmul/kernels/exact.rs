@@ -130,8 +130,13 @@ impl<F: Format> Routine for Expand<'_, F> {
                         scale_peak = s.max_i32(scale_peak, s.abs(s.mul(group.minimum, s.zero())));
                     }
                 }
+                // Columns share a decoder's loads only if no store comes between them.
+                let mut eight = [s.zero(); 8];
                 unroll_8!(K => {
-                    let values = F::exact_value(s, step, &group, first + K);
+                    eight[K] = F::exact_value(s, step, &group, first + K);
+                });
+                unroll_8!(K => {
+                    let values = eight[K];
                     if F::DROPPED_BELOW > 0.0 {
                         let limit = s.splat(F::DROPPED_BELOW);
                         let squares = s.mul(values, values);

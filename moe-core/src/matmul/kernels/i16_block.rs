@@ -6,14 +6,13 @@
 //! decoder is short they decode in registers instead, to the same bits.
 
 use super::prefetch::Prefetcher;
+use super::slabs::{Slab, Slabs};
 use super::{PerTokenCount, with_token_count};
 use crate::base::even_runs;
-use crate::format::{Cursor, Format, Group, Layout, STEP, STRIP, Step, WHOLE_BLOCK, starts_group};
+use crate::format::{Cursor, Format, Group, STEP, Step, WHOLE_BLOCK, starts_group};
 use crate::matmul::call::{Call, SCRATCH_BYTES};
 use crate::matmul::encoding::{Head, I16_RUN};
-use crate::simd::{
-    LANES, LINE, Method, Simd, Target, TargetVisitor, unroll_4, unroll_16, visit_targets,
-};
+use crate::simd::{LINE, Method, Simd, Target, TargetVisitor, unroll_4, unroll_16, visit_targets};
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -51,25 +50,7 @@ const fn tile_tokens<S: Simd>(panels: usize) -> usize {
     S::TUNING.tile_tokens(Method::I16) * S::TUNING.panels / panels
 }
 
-/// Some steps of one or two panels. It is *valid* if those and `out` lie within a checked call,
-/// whose scratch `decoded` is.
-struct Slab<'a> {
-    /// `[pair of columns][panel]`, a line each.
-    decoded: *mut u8,
-    /// The first panel.
-    panel: *const u8,
-    /// Bytes to the second, as in `stream`.
-    gap: usize,
-    layout: &'a Layout,
-    first_step: usize,
-    steps: usize,
-    /// Whether no slab has written to `out` yet.
-    is_first: bool,
-    /// The first token's sums for the first panel.
-    out: *mut f32,
-    out_pitch: usize,
-}
-
+// A decoded slab is `[pair of columns][panel]`, a line each.
 impl Slab<'_> {
     /// Where the slab's values of each token start.
     #[inline(always)]
@@ -107,13 +88,8 @@ impl Slab<'_> {
                 let scale = s.splat(Head::of(records[TOKEN]).scale);
                 for panel in 0..PANELS {
                     let sum = s.mul(s.float_from_i32(sums[TOKEN][panel]), inverse_gains[panel]);
-                    let offset = (first_token + TOKEN) * self.out_pitch + panel * self.out_pitch / 2;
-                    // SAFETY: the call's output has 16 values for each of its tokens and panels.
-                    unsafe {
-                        let out = self.out.add(offset).cast::<u8>();
-                        let before = if self.is_first { s.zero() } else { s.read(out) };
-                        s.write(out, s.mul_add(sum, scale, before));
-                    }
+                    // SAFETY: the caller vouches for the slab, the token and the panel.
+                    unsafe { self.add(s, first_token + TOKEN, panel, sum, scale) };
                 }
             }
         });
@@ -124,8 +100,9 @@ impl Slab<'_> {
 #[inline(always)]
 fn i16_group<S: Simd, F: Format>(s: S, step: Step, column: usize, gains: S::V) -> Group<S> {
     let mut group = F::group(s, step, column);
-    group.scale = F::i16_factor(s, s.mul(group.scale, gains));
-    group.minimum = s.mul(group.minimum, gains);
+    let factor = s.mul(group.scale, gains);
+    group.scale = F::i16_factor(s, factor);
+    group.minimum = F::i16_minimum(s, s.mul(group.minimum, gains), factor);
     group
 }
 
@@ -136,76 +113,41 @@ pub(in crate::matmul) unsafe fn run<S: Simd, F: Format>(call: &mut Call) {
     let s = unsafe { S::assume() };
     let panels = slab_panels::<S, F>();
     let multiply = compiled_for(S::TARGET, panels);
-    let layout = call.layout;
-    let depth = I16_RUN / STEP / panels;
-    let slab_bytes = depth * layout.panel_bytes / layout.steps;
-    let passes = call.records.len().div_ceil(tile_tokens::<S>(panels));
-    let is_direct = decodes_in_registers::<S, F>() && DIRECT_TOKENS.contains(&call.records.len());
+    let records = call.records;
+    let passes = records.len().div_ceil(tile_tokens::<S>(panels));
+    let is_direct = decodes_in_registers::<S, F>() && DIRECT_TOKENS.contains(&records.len());
     // For each eight columns, decoding fetches once for each panel, and a pass once for each that it
     // keeps in registers.
-    let fetches_per_eight = panels
-        + if is_direct {
-            0
-        } else {
-            passes * S::TUNING.panels
-        };
-    let first_panels = 2 * call.strips() / panels;
-    let gap = call.strips() * layout.panel_bytes;
-    let out_pitch = call.strips() * STRIP;
-    let all_steps = call.steps();
-    let read = layout.bytes_of(&all_steps);
-    for first_panel in 0..first_panels {
-        let panel = call.panel(first_panel);
-        for first_step in all_steps.clone().step_by(depth) {
-            let steps = depth.min(all_steps.end - first_step);
-            let (next, next_bytes) = match all_steps.end - first_step - steps {
-                0 => (
-                    call.read_after(first_panel, first_panels, read.start),
-                    slab_bytes.min(read.len()),
-                ),
-                left => (
-                    Cursor::new(layout, panel, first_step + steps).codes,
-                    slab_bytes * left.min(depth) / depth,
-                ),
+    let fetches_of_passes = if is_direct {
+        0
+    } else {
+        passes * S::TUNING.panels
+    };
+    let slabs = Slabs {
+        panels,
+        depth: I16_RUN / STEP / panels,
+        fetches_per_step: (panels + fetches_of_passes) * STEP / 8,
+    };
+    slabs.each(call, |slab, prefetcher| {
+        if const { decodes_in_registers::<S, F>() } && is_direct {
+            let tile = DirectTile::<S, F> {
+                s,
+                slab,
+                records,
+                prefetcher,
+                format: PhantomData,
             };
-            let fetches = fetches_per_eight * steps * STEP / 8;
-            let prefetcher = match panels {
-                2 => Prefetcher::new(next, gap, next_bytes, fetches),
-                // A single panel's next slab is fetched as two halves.
-                _ => Prefetcher::new(next, next_bytes / 2, next_bytes / 2, fetches),
-            };
-            let slab = &Slab {
-                decoded: call.scratch.as_mut_ptr(),
-                panel,
-                gap,
-                layout,
-                first_step,
-                steps,
-                is_first: first_step == all_steps.start,
-                out: call.out.as_mut_ptr().wrapping_add(first_panel * LANES),
-                out_pitch,
-            };
-            if const { decodes_in_registers::<S, F>() } && is_direct {
-                let tile = DirectTile::<S, F> {
-                    s,
-                    slab,
-                    records: call.records,
-                    prefetcher,
-                    format: PhantomData,
-                };
-                // SAFETY: the loops keep the slab within the checked call, and these are its tokens.
-                unsafe { with_token_count(call.records.len(), tile) };
-                continue;
-            }
-            let prefetcher = s.enter(
-                #[inline(always)]
-                // SAFETY: the loops keep the slab within the checked call, and within `SLAB_BYTES`.
-                || unsafe { decode::<S, F>(s, slab, prefetcher) },
-            );
-            // SAFETY: the function is for `S`, and the valid slab has just been decoded.
-            unsafe { multiply(slab, call.records, prefetcher) };
+            // SAFETY: the slab is of the checked call, and these are its tokens.
+            return unsafe { with_token_count(records.len(), tile) };
         }
-    }
+        let prefetcher = s.enter(
+            #[inline(always)]
+            // SAFETY: the slab is of the checked call, and its depth keeps it within `SLAB_BYTES`.
+            || unsafe { decode::<S, F>(s, slab, prefetcher) },
+        );
+        // SAFETY: the function is for `S`, and the valid slab has just been decoded.
+        unsafe { multiply(slab, records, prefetcher) };
+    });
 }
 
 /// # Safety

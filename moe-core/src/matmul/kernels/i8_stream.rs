@@ -3,16 +3,32 @@
 use super::prefetch::{code_lines, header_lines};
 use super::stream::{MicroKernel, Pass, PassState};
 use crate::format::{Block, ByteFormat, Cursor, Group, STEP, group_columns};
-use crate::matmul::encoding::{Encoding, GROUP_TAIL_BYTES, UPPER_BYTE_PEAK, UPPER_BYTE_SHIFT};
+use crate::matmul::encoding::{
+    Encoding, GROUP_TAIL_BYTES, LARGEST_PAIR, UPPER_BYTE_PEAK, UPPER_BYTE_SHIFT,
+};
 use crate::simd::{Method, Simd, unroll_8};
 use std::marker::PhantomData;
+
+/// A group's weights, times [`ByteFormat::UNSIGNED_SCALE`], are its unsigned bytes times the first of
+/// these plus the second.
+#[inline(always)]
+pub(super) fn scale_and_minimum<S: Simd, F: ByteFormat>(s: S, group: &Group<S>) -> [S::V; 2] {
+    let minimum = match F::HAS_MINIMUM {
+        true => s.mul(group.minimum, s.splat(F::UNSIGNED_SCALE)),
+        // Every byte is too large by its offset.
+        false => s.mul(
+            group.scale,
+            s.mul(F::unsigned_offset(s, group), s.splat(-1.0)),
+        ),
+    };
+    [group.scale, minimum]
+}
 
 /// Each activation is `BYTES` bytes: 1 or 2.
 pub struct I8Tile<F, const BYTES: usize>(PhantomData<F>);
 
 impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
     pub const METHOD: Method = if BYTES == 1 { Method::I8 } else { Method::I8x2 };
-    pub(in crate::matmul) const ENCODING: Encoding = Encoding::bytes(BYTES, Self::COLUMNS);
     /// Columns whose sums are scaled together. Groups of 8 have no encoding.
     const COLUMNS: usize = group_columns::<F>();
     const QUADS: usize = Self::COLUMNS / 4;
@@ -20,14 +36,35 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
     /// Lines of a panel that go with a step.
     const LINES: usize = header_lines::<F>() + code_lines::<F>();
 
-    /// How many quads `S` can sum before it must widen to 32 bits. It is 0 if even one may
-    /// overflow.
+    /// Whether even one quad could overflow on `S`, unless the activations are limited in pairs.
+    pub const fn needs_pairs<S: Simd>() -> bool {
+        Self::quads_that_fit::<S>(false) == 0
+    }
+
+    /// Short groups round finely enough to take pairs wherever that saves widening.
+    const fn is_in_pairs<S: Simd>() -> bool {
+        let gains = Self::quads_that_fit::<S>(true) > Self::quads_that_fit::<S>(false);
+        Self::needs_pairs::<S>() || (gains && Self::GROUPS == 2 && BYTES == 1)
+    }
+
+    pub(in crate::matmul) const fn encoding<S: Simd>() -> Encoding {
+        Encoding::bytes(BYTES, Self::COLUMNS, Self::is_in_pairs::<S>())
+    }
+
+    /// How many quads `S` sums before it widens to 32 bits.
     pub const fn quads_per_widening<S: Simd>() -> usize {
-        let largest_activation = if BYTES == 1 { 127 } else { UPPER_BYTE_PEAK };
+        Self::quads_that_fit::<S>(Self::is_in_pairs::<S>())
+    }
+
+    const fn quads_that_fit<S: Simd>(in_pairs: bool) -> usize {
         // Each i16 takes two of a quad's four products.
-        let per_quad = 2 * F::LARGEST_UNSIGNED * largest_activation;
+        let largest_pair = match (in_pairs, BYTES) {
+            (true, _) => LARGEST_PAIR,
+            (false, 1) => 2 * 127,
+            (false, _) => 2 * UPPER_BYTE_PEAK,
+        };
         let mut quads = Self::QUADS;
-        while !S::WIDE_DOT && quads * per_quad > i16::MAX as usize {
+        while !S::WIDE_DOT && quads * largest_pair * F::LARGEST_UNSIGNED > i16::MAX as usize {
             quads /= 2;
         }
         quads
@@ -60,15 +97,23 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
                             // SAFETY: the group has `BYTES` runs of a byte for each of its columns.
                             let quad = unsafe { s.read_splat(pass.values[token].add(at)) };
                             let sum = &mut narrow[token][panel][byte];
+                            let wide = &mut wide[token][panel];
+                            // The upper bytes come first.
+                            let shift = UPPER_BYTE_SHIFT * (BYTES - 1 - byte) as u32;
+                            if span == 1 && QUAD > 0 {
+                                *wide = s.dot_bytes_widened(*wide, codes, quad, shift);
+                                continue;
+                            }
                             *sum = match QUAD % span {
                                 0 => s.first_dot_bytes(codes, quad),
                                 _ => s.dot_bytes(*sum, codes, quad),
                             };
                             if QUAD % span == span - 1 {
-                                // The upper bytes come first.
-                                let shift = UPPER_BYTE_SHIFT * (BYTES - 1 - byte) as u32;
-                                let widened = s.finish_dot_bytes(*sum, shift);
-                                wide[token][panel] = s.add_i32(wide[token][panel], widened);
+                                *wide = s.add_i32(*wide, s.finish_dot_bytes(*sum, shift));
+                                // Otherwise the compiler puts all widening off, and spills.
+                                if span < Self::QUADS {
+                                    *wide = s.anchor(*wide);
+                                }
                             }
                         }
                     }
@@ -94,34 +139,56 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
         let offset = (step_index * Self::GROUPS + group_index) * group_bytes;
         // A decoder may branch here. After the products, that would take the sums out of their
         // registers.
-        let mut groups = [Group::scaled(s, s.zero()); PANELS];
+        let mut factors = [[s.zero(); 2]; PANELS];
         for panel in 0..PANELS {
             // SAFETY: the caller vouches for the step, in each panel.
             let step = unsafe { pass.cursor.step(&pass.layout, panel * pass.gap) };
-            groups[panel] = F::group(s, step, group_index * Self::COLUMNS);
+            let group = F::group(s, step, group_index * Self::COLUMNS);
+            factors[panel] = scale_and_minimum::<S, F>(s, &group);
         }
         // SAFETY: the caller vouches for the step, and checked records have all groups of all steps.
         let sums = unsafe { Self::group_sums::<S, TOKENS, PANELS>(s, pass, group_index, offset) };
         for panel in 0..PANELS {
-            let group = groups[panel];
-            let offsets = F::unsigned_offset(s, &group);
+            let [scale, minimum] = factors[panel];
             for token in 0..TOKENS {
                 let tail = pass.values[token].wrapping_add(offset + BYTES * Self::COLUMNS);
                 // SAFETY: the group's bytes are followed by these two f32.
-                let (scale, activation_sum) =
+                let (activation_scale, activation_sum) =
                     unsafe { (s.read_splat(tail), s.read_splat(tail.add(4))) };
-                // Every code was too large by its offset, so take off that times the activations.
-                let excess = s.mul(offsets, activation_sum);
-                let product = s.mul_sub(s.float_from_i32(sums[token][panel]), scale, excess);
+                // In this order, only the last multiplication waits for the sums.
                 let total = &mut totals[token][panel];
-                *total = s.mul_add(product, group.scale, *total);
+                *total = s.mul_add(minimum, activation_sum, *total);
+                let sum = s.float_from_i32(sums[token][panel]);
+                *total = s.mul_add(sum, s.mul(scale, activation_scale), *total);
                 // On AVX2 this makes the compiler spill fewer sums, except beside a table of floats.
                 if const { BYTES == 2 && !S::WIDE_DOT && !F::IS_FLOAT } {
                     *total = s.anchor(*total);
                 }
-                if F::HAS_MINIMUM {
-                    let minimum = s.mul(group.minimum, s.splat(F::UNSIGNED_SCALE));
-                    *total = s.mul_add(minimum, activation_sum, *total);
+            }
+        }
+    }
+
+    /// [`Self::add_group`] for each group of a step.
+    ///
+    /// # Safety
+    /// That of [`Self::add_group`].
+    #[inline(always)]
+    pub(super) unsafe fn add_step<S: Simd, const TOKENS: usize, const PANELS: usize>(
+        s: S,
+        pass: &PassState<TOKENS>,
+        step_index: usize,
+        totals: &mut [[S::V; PANELS]; TOKENS],
+    ) {
+        // A loop keeps the totals in memory, so two groups are written out. Where the decoder
+        // branches on the layout, that would spill even more.
+        // SAFETY: the caller vouches for the step, and it has these groups.
+        unsafe {
+            if const { Self::GROUPS == 2 && matches!(F::BLOCK, Block::Fixed { .. }) } {
+                Self::add_group(s, pass, step_index, 0, totals);
+                Self::add_group(s, pass, step_index, 1, totals);
+            } else {
+                for group in 0..Self::GROUPS {
+                    Self::add_group(s, pass, step_index, group, totals);
                 }
             }
         }
@@ -135,6 +202,7 @@ impl<S: Simd, F: ByteFormat, const BYTES: usize> MicroKernel<S> for I8Tile<F, BY
     // a second panel would spill.
     const PANELS_OF_ONE_TOKEN: usize = match (BYTES, Self::GROUPS) {
         (2, 2) => S::TUNING.panels,
+        _ if F::IS_SLOW_TO_DECODE => S::TUNING.panels,
         _ => 2,
     };
 
@@ -149,19 +217,8 @@ impl<S: Simd, F: ByteFormat, const BYTES: usize> MicroKernel<S> for I8Tile<F, BY
             state.cursor.advance(&layout);
             state.prefetcher.jump_if_due();
             state.prefetcher.fetch::<S, PANELS>(s, Self::LINES);
-            // A loop keeps the totals in memory, so two groups are written out. Where the decoder
-            // branches on the layout, that would spill even more.
-            // SAFETY: the cursor is at `step_index`, which the pass covers, and it has these groups.
-            unsafe {
-                if const { Self::GROUPS == 2 && matches!(F::BLOCK, Block::Fixed { .. }) } {
-                    Self::add_group(s, &state, step_index, 0, &mut totals);
-                    Self::add_group(s, &state, step_index, 1, &mut totals);
-                } else {
-                    for group in 0..Self::GROUPS {
-                        Self::add_group(s, &state, step_index, group, &mut totals);
-                    }
-                }
-            }
+            // SAFETY: the cursor is at `step_index`, which the pass covers.
+            unsafe { Self::add_step(s, &state, step_index, &mut totals) };
         }
         // SAFETY: the caller vouches that the pass covers these tokens and panels.
         unsafe { pass.finish(s, &totals, 1.0 / F::UNSIGNED_SCALE) };

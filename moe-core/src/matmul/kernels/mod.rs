@@ -11,8 +11,10 @@ pub(super) mod bf16_stream;
 pub(super) mod exact;
 pub(super) mod f32_stream;
 pub(super) mod i16_block;
+pub(super) mod i8_block;
 pub(super) mod i8_stream;
 mod prefetch;
+mod slabs;
 pub(super) mod stream;
 
 use crate::simd::unroll_16;

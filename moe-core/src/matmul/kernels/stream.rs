@@ -19,7 +19,7 @@ pub struct Pass<'a> {
     /// faster in long streams that are far apart.
     pub(super) gap: usize,
     pub(super) prefetcher: Prefetcher,
-    records: &'a [&'a [u8]],
+    pub(super) records: &'a [&'a [u8]],
     /// The first token's sums for the first panel.
     out: *mut f32,
     /// Values from one token's sums to the next's.
@@ -27,16 +27,6 @@ pub struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    /// Where the values of each token start.
-    #[inline(always)]
-    pub(super) fn values<const TOKENS: usize>(&self) -> [*const u8; TOKENS] {
-        let mut values = [std::ptr::null(); TOKENS];
-        for token in 0..TOKENS {
-            values[token] = self.records[token][LINE..].as_ptr();
-        }
-        values
-    }
-
     /// Writes `totals · factor ·` each token's scale.
     ///
     /// # Safety
@@ -77,8 +67,18 @@ impl<const TOKENS: usize> PassState<TOKENS> {
             gap: pass.gap,
             cursor,
             prefetcher: pass.prefetcher,
-            values: pass.values(),
+            values: Self::values_of(pass.records),
         }
+    }
+
+    /// Where the values of each token start.
+    #[inline(always)]
+    pub fn values_of(records: &[&[u8]]) -> [*const u8; TOKENS] {
+        let mut values = [std::ptr::null(); TOKENS];
+        for token in 0..TOKENS {
+            values[token] = records[token][LINE..].as_ptr();
+        }
+        values
     }
 }
 

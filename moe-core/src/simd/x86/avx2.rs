@@ -49,6 +49,34 @@ unsafe fn dot_i16_at<const OFFSET: usize, const HALF: usize>(
 
 #[inline]
 #[target_feature(enable = "avx2")]
+fn dot_bytes_widened(
+    mut sum: __m256i,
+    unsigned: __m256i,
+    signed: __m256i,
+    factors: __m256i,
+) -> __m256i {
+    let products: __m256i;
+    // SAFETY: these instructions touch only the named registers. Left to itself, the compiler would
+    // make all products of a step first, and spill them.
+    unsafe {
+        std::arch::asm!(
+            "vpmaddubsw {products}, {unsigned}, {signed}",
+            "vpmaddwd {products}, {products}, {factors}",
+            "vpaddd {sum}, {sum}, {products}",
+            sum = inout(ymm_reg) sum,
+            unsigned = in(ymm_reg) unsigned,
+            signed = in(ymm_reg) signed,
+            factors = in(ymm_reg) factors,
+            products = out(ymm_reg) products,
+            options(nomem, nostack, preserves_flags)
+        )
+    };
+    let _ = products;
+    sum
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
 fn anchor(mut v: __m256i) -> __m256i {
     // SAFETY: there is no instruction. Without `pure`, the compiler keeps such blocks in their
     // order.
@@ -119,6 +147,10 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
             let halves = [_mm_loadl_epi64(bytes.as_ptr().cast()), _mm_loadl_epi64(bytes[8..].as_ptr().cast())];
             both!(_mm256_cvtepu8_epi32, halves)
         }
+        fn widen_i8(bytes: &[u8; 16]) -> V {
+            let halves = [_mm_loadl_epi64(bytes.as_ptr().cast()), _mm_loadl_epi64(bytes[8..].as_ptr().cast())];
+            both!(_mm256_cvtepi8_epi32, halves)
+        }
         fn widen_u16(bytes: &[u8; 32]) -> V { both!(_mm256_cvtepu16_epi32, cast::<_, [__m128i; 2]>(*bytes)) }
         fn widen_f16(bytes: &[u8; 32]) -> V { both!(_mm256_cvtph_ps, cast::<_, [__m128i; 2]>(*bytes)) }
         fn widen_e4m3(bytes: &[u8; 16]) -> V {
@@ -161,6 +193,7 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
         fn sub_i32(a: V, b: V) -> V { both!(_mm256_sub_epi32, a, b) }
         fn max_i32(a: V, b: V) -> V { both!(_mm256_max_epi32, a, b) }
         fn min_i32(a: V, b: V) -> V { both!(_mm256_min_epi32, a, b) }
+        fn add_i16(a: V, b: V) -> V { both!(_mm256_add_epi16, a, b) }
         fn sub_i8(a: V, b: V) -> V { both!(_mm256_sub_epi8, a, b) }
         fn keep_bytes_with(v: V, bits: u8) -> V {
             // Taking on the sign of a positive byte changes nothing, and that of zero clears.
@@ -201,6 +234,9 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
                 true => both!(_mm256_sll_epi32, sum; _mm_cvtsi32_si128(shift as i32)),
                 false => both!(_mm256_madd_epi16, sum; _mm256_set1_epi16(1 << shift)),
             }
+        }
+        fn dot_bytes_widened(sum: V, a: V, b: V, shift: u32) -> V {
+            both!(dot_bytes_widened, sum, a, b; _mm256_set1_epi16(1 << shift))
         }
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn prefetch_far(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }

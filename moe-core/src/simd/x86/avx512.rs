@@ -85,6 +85,7 @@ impl<const T: u8> Simd for Zmm<T> {
         fn load_bytes(bytes: &[u8; LINE]) -> V { _mm512_loadu_si512(bytes.as_ptr().cast()) }
         fn to_bytes(v: V) -> [u8; LINE] { cast(v) }
         fn widen_u8(bytes: &[u8; 16]) -> V { _mm512_cvtepu8_epi32(cast(*bytes)) }
+        fn widen_i8(bytes: &[u8; 16]) -> V { _mm512_cvtepi8_epi32(cast(*bytes)) }
         fn widen_u16(bytes: &[u8; 32]) -> V { _mm512_cvtepu16_epi32(cast(*bytes)) }
         fn widen_f16(bytes: &[u8; 32]) -> V { float!(_mm512_cvtph_ps, *bytes) }
         fn widen_e4m3(bytes: &[u8; 16]) -> V {
@@ -116,6 +117,7 @@ impl<const T: u8> Simd for Zmm<T> {
         fn sub_i32(a: V, b: V) -> V { _mm512_sub_epi32(a, b) }
         fn max_i32(a: V, b: V) -> V { _mm512_max_epi32(a, b) }
         fn min_i32(a: V, b: V) -> V { _mm512_min_epi32(a, b) }
+        fn add_i16(a: V, b: V) -> V { _mm512_add_epi16(a, b) }
         fn sub_i8(a: V, b: V) -> V { _mm512_sub_epi8(a, b) }
         fn keep_bytes_with(v: V, bits: u8) -> V {
             _mm512_maskz_mov_epi8(_mm512_test_epi8_mask(v, _mm512_set1_epi8(bits as i8)), v)

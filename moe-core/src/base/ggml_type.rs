@@ -1,0 +1,143 @@
+//! The element types of GGUF files.
+
+use super::{Dtype, Error, Result, choose};
+use std::{fmt, str::FromStr};
+
+/// Defines the enum, and a row of facts for each variant.
+macro_rules! ggml_types {
+    ($($name:ident = $id:literal: $weights:literal in $bytes:literal,)*) => {
+        /// A type of ggml, as in GGUF files. It parses from, and prints as, its name there.
+        ///
+        /// A row of weights is a run of *blocks*. Each holds some codes and their scales, or one float.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        #[allow(missing_docs, non_camel_case_types)]
+        pub enum GgmlType {
+            $($name,)*
+        }
+
+        const ROWS: &[Row] = &[$(Row {
+            of: GgmlType::$name,
+            name: stringify!($name),
+            id: $id,
+            block_weights: $weights,
+            block_bytes: $bytes,
+        },)*];
+    };
+}
+
+struct Row {
+    of: GgmlType,
+    name: &'static str,
+    id: u32,
+    block_weights: usize,
+    block_bytes: usize,
+}
+
+ggml_types! {
+    F32 = 0: 1 in 4,
+    F16 = 1: 1 in 2,
+    BF16 = 30: 1 in 2,
+    Q4_0 = 2: 32 in 18,
+    Q4_1 = 3: 32 in 20,
+    Q5_0 = 6: 32 in 22,
+    Q5_1 = 7: 32 in 24,
+    Q8_0 = 8: 32 in 34,
+    IQ4_NL = 20: 32 in 18,
+    MXFP4 = 39: 32 in 17,
+    Q2_K = 10: 256 in 84,
+    Q3_K = 11: 256 in 110,
+    Q4_K = 12: 256 in 144,
+    Q5_K = 13: 256 in 176,
+    Q6_K = 14: 256 in 210,
+    IQ4_XS = 23: 256 in 136,
+    IQ1_S = 19: 256 in 50,
+    IQ1_M = 29: 256 in 56,
+    IQ2_XXS = 16: 256 in 66,
+    IQ2_XS = 17: 256 in 74,
+    IQ2_S = 22: 256 in 82,
+    IQ3_XXS = 18: 256 in 98,
+    IQ3_S = 21: 256 in 110,
+}
+
+/// ggml's other types, which hold no weights that can be multiplied here: the id, the name, and the
+/// weights and bytes of a block.
+const OTHERS: [(u32, &str, [usize; 2]); 12] = [
+    (9, "Q8_1", [32, 36]),
+    (15, "Q8_K", [256, 292]),
+    (24, "I8", [1, 1]),
+    (25, "I16", [1, 2]),
+    (26, "I32", [1, 4]),
+    (27, "I64", [1, 8]),
+    (28, "F64", [1, 8]),
+    (34, "TQ1_0", [256, 54]),
+    (35, "TQ2_0", [256, 66]),
+    (40, "NVFP4", [64, 36]),
+    (41, "Q1_0", [128, 18]),
+    (42, "Q2_0", [64, 18]),
+];
+
+impl GgmlType {
+    /// The type with this number in ggml and in GGUF files.
+    pub fn from_id(id: u32) -> Result<Self> {
+        match (ROWS.iter().find(|row| row.id == id), Self::other(id)) {
+            (Some(row), _) => Ok(row.of),
+            (None, Some((name, _))) => Err(Error::unsupported(format_args!(
+                "ggml type {name} ({id}) is not supported"
+            ))),
+            (None, None) => Err(Error::unsupported(format_args!("unknown ggml type {id}"))),
+        }
+    }
+
+    /// Its number in ggml and in GGUF files.
+    pub const fn id(self) -> u32 {
+        ROWS[self as usize].id
+    }
+
+    /// Weights in a block.
+    pub const fn block_weights(self) -> usize {
+        ROWS[self as usize].block_weights
+    }
+
+    /// Bytes in a block.
+    pub const fn block_bytes(self) -> usize {
+        ROWS[self as usize].block_bytes
+    }
+
+    /// Every type.
+    #[doc(hidden)]
+    pub fn all() -> impl Iterator<Item = Self> {
+        ROWS.iter().map(|row| row.of)
+    }
+
+    /// The element type, if this is one of the plain floats.
+    pub(crate) fn float(self) -> Option<Dtype> {
+        match self {
+            Self::F32 => Some(Dtype::F32),
+            Self::F16 => Some(Dtype::F16),
+            Self::BF16 => Some(Dtype::BF16),
+            _ => None,
+        }
+    }
+
+    /// The name of one of ggml's other types, with the weights and bytes of its blocks.
+    pub(crate) fn other(id: u32) -> Option<(&'static str, [usize; 2])> {
+        let found = OTHERS.iter().find(|other| other.0 == id);
+        found.map(|&(_, name, block)| (name, block))
+    }
+}
+
+impl fmt::Display for GgmlType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(ROWS[*self as usize].name)
+    }
+}
+
+impl FromStr for GgmlType {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let names = Vec::from_iter(ROWS.iter().map(|row| (row.name, row.of)));
+        choose("ggml type", name, &names)
+    }
+}

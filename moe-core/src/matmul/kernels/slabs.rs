@@ -1,0 +1,101 @@
+//! The loop of the kernels that decode to memory: a slab of weights at a time, by all tokens.
+
+use super::prefetch::Prefetcher;
+use crate::format::{Cursor, Layout, STRIP};
+use crate::matmul::call::Call;
+use crate::simd::{LANES, Simd};
+
+/// Some steps of one or two panels. It is *valid* if those and `out` lie within a checked call,
+/// whose scratch `decoded` is.
+pub(super) struct Slab<'a> {
+    pub decoded: *mut u8,
+    /// The first panel.
+    pub panel: *const u8,
+    /// Bytes to the second, as in `stream`.
+    pub gap: usize,
+    pub layout: &'a Layout,
+    pub first_step: usize,
+    pub steps: usize,
+    /// Whether no slab has written to `out` yet.
+    is_first: bool,
+    /// The first token's sums for the first panel.
+    out: *mut f32,
+    out_pitch: usize,
+}
+
+impl Slab<'_> {
+    /// Adds `sums · scale` to what the slabs before have left for a token and a panel.
+    ///
+    /// # Safety
+    /// The slab must be valid and have this panel, and its call must have this token.
+    #[inline(always)]
+    pub unsafe fn add<S: Simd>(&self, s: S, token: usize, panel: usize, sums: S::V, scale: S::V) {
+        let offset = token * self.out_pitch + panel * self.out_pitch / 2;
+        // SAFETY: the call's output has 16 values for each of its tokens and panels.
+        unsafe {
+            let out = self.out.add(offset).cast::<u8>();
+            let before = if self.is_first { s.zero() } else { s.read(out) };
+            s.write(out, s.mul_add(sums, scale, before));
+        }
+    }
+}
+
+/// The size of a kernel's slabs, and how it fetches the next one.
+#[derive(Clone, Copy)]
+pub(super) struct Slabs {
+    /// 1 or 2.
+    pub panels: usize,
+    /// The most steps.
+    pub depth: usize,
+    /// Over decoding and all passes.
+    pub fetches_per_step: usize,
+}
+
+impl Slabs {
+    /// Calls `multiply` on each slab of a call, with a prefetcher for the one after it. If the call is
+    /// checked, the slabs are valid.
+    #[inline(always)]
+    pub fn each(self, call: &mut Call, mut multiply: impl FnMut(&Slab, Prefetcher)) {
+        let Self { panels, depth, .. } = self;
+        let layout = call.layout;
+        let slab_bytes = depth * layout.panel_bytes / layout.steps;
+        let first_panels = 2 * call.strips() / panels;
+        let gap = call.strips() * layout.panel_bytes;
+        let all_steps = call.steps();
+        let read = layout.bytes_of(&all_steps);
+        for first_panel in 0..first_panels {
+            let panel = call.panel(first_panel);
+            for first_step in all_steps.clone().step_by(depth) {
+                let steps = depth.min(all_steps.end - first_step);
+                let (next, next_bytes) = match all_steps.end - first_step - steps {
+                    0 => (
+                        call.read_after(first_panel, first_panels, read.start),
+                        slab_bytes.min(read.len()),
+                    ),
+                    left => (
+                        Cursor::new(layout, panel, first_step + steps).first_unread(layout),
+                        slab_bytes * left.min(depth) / depth,
+                    ),
+                };
+                let fetches = self.fetches_per_step * steps;
+                let prefetcher = match panels {
+                    2 => Prefetcher::new(next, gap, next_bytes, fetches),
+                    // A single panel's next slab is fetched as two halves.
+                    _ => Prefetcher::new(next, next_bytes / 2, next_bytes / 2, fetches),
+                };
+                let slab = Slab {
+                    decoded: call.scratch.as_mut_ptr(),
+                    panel,
+                    gap,
+                    layout,
+                    first_step,
+                    steps,
+                    is_first: first_step == all_steps.start,
+                    out: call.out.as_mut_ptr().wrapping_add(first_panel * LANES),
+                    out_pitch: call.strips() * STRIP,
+                };
+                multiply(&slab, prefetcher);
+            }
+        }
+    }
+}

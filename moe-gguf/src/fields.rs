@@ -1,0 +1,84 @@
+//! The form between a stored block and a packed one, and the way to describe either.
+//!
+//! A layout is a list of *links*, each between some bits of a block and some bits of the fields. The
+//! same list reads a block and writes one, so packing and unpacking cannot drift apart.
+
+/// Quads in a step. A *quad* is four weights in a row, a byte each.
+pub const QUADS: usize = 8;
+/// A mask times this is in every byte of a quad.
+pub const EACH_BYTE: u32 = 0x0101_0101;
+/// The place of a codebook weight's sign in its byte.
+pub const SIGN_BIT: u32 = 3;
+
+/// All that a block says of one step: 32 weights of a row. A type leaves at zero what it lacks.
+#[derive(Default)]
+pub struct Fields {
+    /// The bits of the whole block's scale and minimum.
+    pub scale: u32,
+    pub minimum: u32,
+    /// What multiplies those in each group of the step.
+    pub sub_scales: [u32; 2],
+    pub sub_minimums: [u32; 2],
+    /// The codes. In a codebook type, just the signs.
+    pub quads: [u32; QUADS],
+    /// The entries of a codebook, each for four or eight weights.
+    pub indices: [u32; QUADS],
+}
+
+/// One direction of copying. The side that is written must start as zeros.
+pub trait Link {
+    /// Links the bits `mask << shift` of the little-endian word at `byte` with the bits `mask << at` of
+    /// `field`.
+    fn masked(&mut self, byte: usize, shift: u32, mask: u32, field: &mut u32, at: u32);
+
+    /// Links `count` bits from `bit` on with as many of `field`, from `at` on.
+    #[inline(always)]
+    fn bits(&mut self, bit: usize, count: u32, field: &mut u32, at: u32) {
+        self.masked(bit / 8, (bit % 8) as u32, (1 << count) - 1, field, at);
+    }
+
+    /// Links up to four bits from `bit` on with the bit `at` of as many bytes of a quad.
+    fn spread(&mut self, bit: usize, count: u32, quad: &mut u32, at: u32);
+}
+
+/// Copies from a block to the fields.
+pub struct Reader<'a>(pub &'a [u8]);
+
+/// Copies from the fields to a block.
+pub struct Writer<'a>(pub &'a mut [u8]);
+
+impl Link for Reader<'_> {
+    #[inline(always)]
+    fn masked(&mut self, byte: usize, shift: u32, mask: u32, field: &mut u32, at: u32) {
+        // A word that would pass the end of the block starts earlier.
+        let start = byte.min(self.0.len() - 4);
+        let word: u32 = bytemuck::pod_read_unaligned(&self.0[start..][..4]);
+        *field |= (word >> (8 * (byte - start) as u32 + shift) & mask) << at;
+    }
+
+    #[inline(always)]
+    fn spread(&mut self, bit: usize, count: u32, quad: &mut u32, at: u32) {
+        let mut bits = 0;
+        self.bits(bit, count, &mut bits, 0);
+        // Copies that are seven places apart have bit `j` at the start of byte `j`.
+        *quad |= ((bits * 0x0020_4081) & EACH_BYTE) << at;
+    }
+}
+
+impl Link for Writer<'_> {
+    #[inline(always)]
+    fn masked(&mut self, byte: usize, shift: u32, mask: u32, field: &mut u32, at: u32) {
+        let start = byte.min(self.0.len() - 4);
+        let place = &mut self.0[start..][..4];
+        let bits = (*field >> at & mask) << (8 * (byte - start) as u32 + shift);
+        let word = bits | bytemuck::pod_read_unaligned::<u32>(place);
+        place.copy_from_slice(&word.to_le_bytes());
+    }
+
+    #[inline(always)]
+    fn spread(&mut self, bit: usize, count: u32, quad: &mut u32, at: u32) {
+        // Such copies of the four bytes have their first bits side by side in the top one.
+        let mut bits = (*quad >> at & EACH_BYTE).wrapping_mul(0x0102_0408) >> 24;
+        self.bits(bit, count, &mut bits, 0);
+    }
+}

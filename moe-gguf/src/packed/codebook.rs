@@ -1,0 +1,230 @@
+//! The codebook types at their own width. Entries are looked up in every call.
+//!
+//! ```text
+//! header = scale (f16), lines of nibbles    a row's word in such a line has a nibble for each step
+//! step   = indices, a line of signs         IQ1 has its few signs in the header
+//! ```
+//!
+//! The indices of one look-up are a string of bits for all 16 rows. In a row's word of signs, each
+//! nibble is in the place that its weight has in an entry, and has a bit for each eight of the step.
+//! Where the last sign of eight follows from the others, its nibble holds the step's first sub-scale.
+
+use super::scales::{F16_BYTES, LONG_BLOCK, f16s, index_of, link_f16};
+use super::{Codes, Scales};
+use crate::books::{HasBook, Signs};
+use crate::fields::{EACH_BYTE, Fields, Link, QUADS, SIGN_BIT};
+use moe_core::backend::{Group, LANES, LINE, STEP, Simd, Step, nibbles};
+use std::marker::PhantomData;
+
+/// The sign of each weight in an entry.
+const SIGN_BITS: u32 = 0x8888_8888;
+/// The first bit of a word's last nibble.
+const LAST_NIBBLE: u32 = 28;
+
+pub struct Codebook<T>(PhantomData<T>);
+
+impl<T: HasBook> Codebook<T> {
+    const INDEX_BITS: usize = T::BOOK.index_bits();
+    const LOOKUP_BYTES: usize = LANES * Self::INDEX_BITS / 8;
+    const SIGNS_AT: usize = T::BOOK.lookups() * Self::LOOKUP_BYTES;
+    const HAS_SIGN_LINE: bool =
+        matches!(T::BOOK.signs, Signs::OfEachWeight | Signs::OfSevenInEight);
+    const GROUPS: usize = STEP / T::BOOK.group;
+    const SUB_SCALES_IN_STEP: usize = matches!(T::BOOK.signs, Signs::OfSevenInEight) as usize;
+    const SUB_SCALE_LINES: usize = Self::GROUPS - Self::SUB_SCALES_IN_STEP;
+    /// A step's only sign is the top bit of the sub-scale's nibble.
+    const SUB_SCALE_MASK: u32 = match T::BOOK.signs {
+        Signs::OfEachStep => 7,
+        _ => 15,
+    };
+
+    /// Each row's entry of the codebook.
+    #[inline(always)]
+    fn entries<S: Simd>(s: S, step: Step, lookup: usize) -> S::V {
+        let indices = &step.codes[lookup * Self::LOOKUP_BYTES..][..Self::LOOKUP_BYTES];
+        let grid = const { T::BOOK.grid };
+        let mut entries = [0u32; LANES];
+        // Single loads beat the gather instructions of most CPUs.
+        for lane in 0..LANES {
+            let bit = lane * Self::INDEX_BITS;
+            // The last words start early, so as to end within the string.
+            let start = (bit / 8).min(Self::LOOKUP_BYTES - 4);
+            let index = match Self::INDEX_BITS {
+                8 => indices[lane].into(),
+                _ => {
+                    bytemuck::pod_read_unaligned::<u32>(&indices[start..][..4]) >> (bit - 8 * start)
+                }
+            };
+            entries[lane] = grid[index as usize % grid.len()];
+        }
+        s.load_bytes(&bytemuck::cast(entries))
+    }
+
+    #[inline(always)]
+    fn sign_line<S: Simd>(s: S, step: Step) -> S::V {
+        s.load_bytes(step.codes.last_chunk().expect("the step has such a line"))
+    }
+
+    /// A line of the header, with the step's nibble at the low end of each word.
+    #[inline(always)]
+    fn header_nibbles<S: Simd>(s: S, step: Step, line: usize) -> S::V {
+        let words = s.load_bytes(step.header_bytes(F16_BYTES + line * LINE));
+        s.shr(words, 4 * index_of(step) as u32)
+    }
+
+    /// The signs of an `eight`, each as the top bit of its nibble. The other bits are arbitrary.
+    #[inline(always)]
+    fn signs<S: Simd>(s: S, step: Step, eight: usize) -> S::V {
+        let (line, bit) = match const { T::BOOK.signs } {
+            Signs::OfEachWeight => return s.shl(Self::sign_line(s, step), SIGN_BIT - eight as u32),
+            Signs::OfSevenInEight => {
+                let words = Self::sign_line(s, step);
+                // The last nibble becomes the parity of all eight. Against itself, that leaves the parity
+                // of the other seven.
+                let mut parities = words;
+                for distance in [16, 8, 4] {
+                    parities = s.xor(parities, s.shl(parities, distance));
+                }
+                let signs = s.xor(words, s.and(parities, s.splat_bits(15 << LAST_NIBBLE)));
+                return s.shl(signs, SIGN_BIT - eight as u32);
+            }
+            Signs::OfEachEight => (Self::SUB_SCALE_LINES, eight as u32),
+            Signs::OfEachStep => (0, SIGN_BIT),
+        };
+        // From the top of a word, an arithmetic shift copies the bit into all others.
+        s.shr_i32(s.shl(Self::header_nibbles(s, step, line), 31 - bit), 31)
+    }
+
+    /// A quad's weights, as `table` has their levels.
+    #[inline(always)]
+    fn quad<S: Simd>(s: S, step: Step, quad: usize, table: [i8; 16]) -> S::V {
+        let signs = Self::signs(s, step, quad / 2);
+        if const { T::BOOK.width == 8 } {
+            let both = s.or(
+                Self::entries(s, step, quad / 2),
+                s.and(signs, s.splat_bits(SIGN_BITS)),
+            );
+            return s.lookup_nibbles(table, nibbles(s, both, quad % 2));
+        }
+        let signs = s.and(
+            nibbles(s, signs, quad % 2),
+            s.splat_bits(EACH_BYTE << SIGN_BIT),
+        );
+        let table = s.load_bytes(&bytemuck::cast([table; 4]));
+        s.shuffle(table, s.or(Self::entries(s, step, quad), signs))
+    }
+}
+
+impl<T: HasBook> Codes for Codebook<T> {
+    const STEP_BYTES: usize = Self::SIGNS_AT + Self::HAS_SIGN_LINE as usize * LINE;
+    const OFFSET: usize = T::BOOK.levels.peak();
+    const LARGEST_UNSIGNED: usize = 2 * Self::OFFSET;
+    const SIGNED_SHIFT: i32 = T::BOOK.levels.shift_within(i8::MAX as usize);
+    const IS_SLOW_TO_DECODE: bool = true;
+
+    #[inline(always)]
+    fn unsigned<S: Simd>(s: S, step: Step, quad: usize) -> S::V {
+        Self::quad(
+            s,
+            step,
+            quad,
+            const { T::BOOK.levels.table(0, Self::OFFSET) },
+        )
+    }
+
+    #[inline(always)]
+    fn signed<S: Simd>(s: S, step: Step, quad: usize) -> S::V {
+        Self::quad(
+            s,
+            step,
+            quad,
+            const { T::BOOK.levels.table(Self::SIGNED_SHIFT, 0) },
+        )
+    }
+
+    #[inline(always)]
+    fn link(link: &mut impl Link, lane: usize, fields: &mut Fields) {
+        for lookup in 0..T::BOOK.lookups() {
+            let bit = (lookup * LANES + lane) * Self::INDEX_BITS;
+            link.bits(bit, Self::INDEX_BITS as u32, &mut fields.indices[lookup], 0);
+        }
+        if !Self::HAS_SIGN_LINE {
+            return;
+        }
+        let word = Self::SIGNS_AT + 4 * lane;
+        for quad in 0..QUADS {
+            let lacks_last = Self::SUB_SCALES_IN_STEP == 1 && quad % 2 == 1;
+            let mask = if lacks_last {
+                EACH_BYTE >> 8
+            } else {
+                EACH_BYTE
+            };
+            let shift = 4 * (quad % 2) + quad / 2;
+            link.masked(word, shift as u32, mask, &mut fields.quads[quad], SIGN_BIT);
+        }
+        if Self::SUB_SCALES_IN_STEP == 1 {
+            link.masked(word, LAST_NIBBLE, 15, &mut fields.sub_scales[0], 0);
+        }
+    }
+}
+
+impl<T: HasBook> Scales for Codebook<T> {
+    const COLUMNS: usize = LONG_BLOCK;
+    const HEADER_BYTES: usize = {
+        let sign_lines = matches!(T::BOOK.signs, Signs::OfEachEight) as usize;
+        F16_BYTES + (Self::SUB_SCALE_LINES + sign_lines) * LINE
+    };
+    const GROUP: usize = T::BOOK.group;
+
+    #[inline(always)]
+    fn group<S: Simd>(s: S, step: Step, column: usize) -> Group<S> {
+        let group = column / Self::GROUP % Self::GROUPS;
+        let sub_scales = match group.checked_sub(Self::SUB_SCALES_IN_STEP) {
+            None => s.shr(Self::sign_line(s, step), LAST_NIBBLE),
+            Some(line) => s.and(
+                Self::header_nibbles(s, step, line),
+                s.splat_bits(Self::SUB_SCALE_MASK),
+            ),
+        };
+        let unit = const { T::BOOK.unit };
+        let factors = s.mul_add(
+            s.float_from_i32(sub_scales),
+            s.splat(2.0 * unit),
+            s.splat(unit),
+        );
+        Group::scaled(s, s.mul(f16s(s, step, 0), factors))
+    }
+
+    #[inline(always)]
+    fn link(link: &mut impl Link, lane: usize, step: usize, fields: &mut Fields) {
+        link_f16(link, lane, 0, &mut fields.scale);
+        let word = |line: usize| F16_BYTES + line * LINE + 4 * lane;
+        let nibble = 4 * step as u32;
+        for line in 0..Self::SUB_SCALE_LINES {
+            let sub_scale = &mut fields.sub_scales[Self::SUB_SCALES_IN_STEP + line];
+            link.masked(word(line), nibble, Self::SUB_SCALE_MASK, sub_scale, 0);
+        }
+        match T::BOOK.signs {
+            Signs::OfEachStep => link.masked(
+                word(0),
+                nibble + SIGN_BIT,
+                1,
+                &mut fields.quads[0],
+                SIGN_BIT,
+            ),
+            Signs::OfEachEight => {
+                for eight in 0..4 {
+                    let quad = &mut fields.quads[2 * eight];
+                    link.masked(
+                        word(Self::SUB_SCALE_LINES),
+                        nibble + eight as u32,
+                        1,
+                        quad,
+                        SIGN_BIT,
+                    );
+                }
+            }
+            Signs::OfEachWeight | Signs::OfSevenInEight => {}
+        }
+    }
+}

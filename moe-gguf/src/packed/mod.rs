@@ -1,0 +1,131 @@
+//! The packed formats. Each pairs a kind of codes, which fill the steps of a block, with a kind of
+//! scales, which fill its header. Every method that decodes must be `#[inline(always)]`.
+
+pub mod codebook;
+pub mod codes;
+pub mod scales;
+pub mod wide;
+
+use crate::fields::{Fields, Link};
+use moe_core::backend::{Block, ByteFormat, Format, Group, Simd, Step, signed_bytes};
+use std::marker::PhantomData;
+
+/// Codes that stand for small integers.
+pub trait Codes: 'static {
+    /// See [`Format::STEP_BYTES`].
+    const STEP_BYTES: usize;
+    /// [`Self::unsigned`] gives each integer plus this.
+    const OFFSET: usize;
+    /// See [`ByteFormat::LARGEST_UNSIGNED`].
+    const LARGEST_UNSIGNED: usize;
+    /// [`Self::signed`] gives each integer times 2 to this power.
+    const SIGNED_SHIFT: i32;
+    /// See [`Format::IS_FLOAT`].
+    const IS_FLOAT: bool = false;
+    /// See [`Format::IS_SLOW_TO_DECODE`].
+    const IS_SLOW_TO_DECODE: bool = false;
+
+    fn unsigned<S: Simd>(s: S, step: Step, quad: usize) -> S::V;
+
+    fn signed<S: Simd>(s: S, step: Step, quad: usize) -> S::V;
+
+    /// Links the fields with the places of one row in a step.
+    fn link(link: &mut impl Link, lane: usize, fields: &mut Fields);
+}
+
+/// What the groups of a block are multiplied by.
+pub trait Scales: 'static {
+    /// In a block.
+    const COLUMNS: usize;
+    const HEADER_BYTES: usize;
+    /// See [`Format::GROUP`].
+    const GROUP: usize;
+    /// With minimums, weights count from the lowest code rather than from [`Codes::OFFSET`].
+    const HAS_MINIMUM: bool = false;
+
+    /// See [`Format::group`].
+    fn group<S: Simd>(s: S, step: Step, column: usize) -> Group<S>;
+
+    /// Links the fields of a `step` with the places of one row in the header.
+    fn link(link: &mut impl Link, lane: usize, step: usize, fields: &mut Fields);
+}
+
+pub struct Packed<C, Z>(PhantomData<(C, Z)>);
+
+impl<C: Codes, Z: Scales> Format for Packed<C, Z> {
+    const BLOCK: Block = Block::Fixed {
+        columns: Z::COLUMNS,
+        header_bytes: Z::HEADER_BYTES,
+    };
+    const STEP_BYTES: usize = C::STEP_BYTES;
+    const GROUP: usize = Z::GROUP;
+    const HAS_MINIMUM: bool = Z::HAS_MINIMUM;
+    const VALUE_SHIFT: i32 = match Z::HAS_MINIMUM {
+        true => signed_bytes::VALUE_SHIFT,
+        false => signed_bytes::VALUE_SHIFT + C::SIGNED_SHIFT,
+    };
+    const LARGEST_I16_FACTOR: f32 = signed_bytes::largest_i16_factor(C::SIGNED_SHIFT);
+    // That of the narrowest codes bounds the others.
+    const I16_BIAS: f32 = signed_bytes::i16_bias(2);
+    const IS_FLOAT: bool = C::IS_FLOAT;
+    const IS_SLOW_TO_DECODE: bool = C::IS_SLOW_TO_DECODE;
+
+    #[inline(always)]
+    fn value<S: Simd>(s: S, step: Step, _: &Group<S>, column: usize) -> S::V {
+        let quad = match Z::HAS_MINIMUM {
+            true => C::unsigned(s, step, column / 4),
+            false => C::signed(s, step, column / 4),
+        };
+        signed_bytes::value(s, quad, column)
+    }
+
+    #[inline(always)]
+    fn group<S: Simd>(s: S, step: Step, column: usize) -> Group<S> {
+        Z::group(s, step, column)
+    }
+
+    #[inline(always)]
+    fn i16_factor<S: Simd>(s: S, factor: S::V) -> S::V {
+        signed_bytes::i16_factor(s, factor, C::SIGNED_SHIFT)
+    }
+
+    #[inline(always)]
+    fn i16_minimum<S: Simd>(s: S, minimum: S::V, factor: S::V) -> S::V {
+        // Signed bytes count from the middle code, so this is that code's weight.
+        let middle = s.mul_add(factor, s.splat(C::OFFSET as f32), minimum);
+        signed_bytes::i16_twice(s, middle, 1.0)
+    }
+
+    #[inline(always)]
+    fn i16_pair<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
+        let pair = signed_bytes::i16_pair(s, C::signed(s, step, column / 4), column, group.scale);
+        match Z::HAS_MINIMUM {
+            // The minimum may have wrapped, but the sum is a weight, which fits.
+            true => s.add_i16(pair, group.minimum),
+            false => pair,
+        }
+    }
+}
+
+impl<C: Codes, Z: Scales> ByteFormat for Packed<C, Z> {
+    const LARGEST_UNSIGNED: usize = C::LARGEST_UNSIGNED;
+    const SIGNED_SHIFT: i32 = C::SIGNED_SHIFT;
+
+    #[inline(always)]
+    fn unsigned_offset<S: Simd>(s: S, _: &Group<S>) -> S::V {
+        match Z::HAS_MINIMUM {
+            true => s.zero(),
+            false => s.splat(C::OFFSET as f32),
+        }
+    }
+
+    #[inline(always)]
+    fn unsigned<S: Simd>(s: S, step: Step, quad: usize) -> S::V {
+        C::unsigned(s, step, quad)
+    }
+
+    #[inline(always)]
+    fn signed<S: Simd>(s: S, step: Step, _: &Group<S>, quad: usize) -> S::V {
+        C::signed(s, step, quad)
+    }
+}

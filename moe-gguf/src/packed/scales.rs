@@ -1,0 +1,165 @@
+//! The headers of blocks. Each field is an array with an element for each of the 16 rows.
+
+use super::Scales;
+use crate::fields::{Fields, Link};
+use moe_core::backend::{self, Group, LANES, PowersOfTwo, STEP, Simd, Step};
+
+/// Columns and steps in a block that has sub-scales.
+pub const LONG_BLOCK: usize = 256;
+const LONG_STEPS: usize = LONG_BLOCK / STEP;
+/// Bytes of an f16 for each row.
+pub const F16_BYTES: usize = 2 * LANES;
+
+/// The f16 that come first in a header, by their order there.
+#[inline(always)]
+pub fn f16s<S: Simd>(s: S, step: Step, order: usize) -> S::V {
+    s.widen_f16(step.header_bytes(order * F16_BYTES))
+}
+
+#[inline(always)]
+pub fn link_f16(link: &mut impl Link, lane: usize, order: usize, field: &mut u32) {
+    link.bits(8 * (order * F16_BYTES + 2 * lane), 16, field, 0);
+}
+
+/// The place of a step in a long block. The remainder changes nothing, but spares bounds checks.
+#[inline(always)]
+pub fn index_of(step: Step) -> usize {
+    step.index % LONG_STEPS
+}
+
+/// An f16 scale for each step, and perhaps an f16 minimum.
+pub struct Halves<const HAS_MINIMUM: bool>;
+
+impl<const HAS_MINIMUM: bool> Scales for Halves<HAS_MINIMUM> {
+    const COLUMNS: usize = STEP;
+    const HEADER_BYTES: usize = (1 + HAS_MINIMUM as usize) * F16_BYTES;
+    const GROUP: usize = STEP;
+    const HAS_MINIMUM: bool = HAS_MINIMUM;
+
+    #[inline(always)]
+    fn group<S: Simd>(s: S, step: Step, _: usize) -> Group<S> {
+        let mut group = Group::scaled(s, f16s(s, step, 0));
+        if HAS_MINIMUM {
+            group.minimum = f16s(s, step, 1);
+        }
+        group
+    }
+
+    #[inline(always)]
+    fn link(link: &mut impl Link, lane: usize, _: usize, fields: &mut Fields) {
+        link_f16(link, lane, 0, &mut fields.scale);
+        if HAS_MINIMUM {
+            link_f16(link, lane, 1, &mut fields.minimum);
+        }
+    }
+}
+
+/// An E8M0 scale for each step, of codes that are twice their values.
+pub struct HalvedPowers;
+
+impl Scales for HalvedPowers {
+    const COLUMNS: usize = STEP;
+    const HEADER_BYTES: usize = LANES;
+    const GROUP: usize = STEP;
+
+    #[inline(always)]
+    fn group<S: Simd>(s: S, step: Step, _: usize) -> Group<S> {
+        let powers = <PowersOfTwo as backend::Scales>::read(s, step, 0);
+        Group::scaled(s, s.mul(powers, s.splat(0.5)))
+    }
+
+    #[inline(always)]
+    fn link(link: &mut impl Link, lane: usize, _: usize, fields: &mut Fields) {
+        link.bits(8 * lane, 8, &mut fields.scale, 0);
+    }
+}
+
+/// An f16 scale, then a signed byte for each group that multiplies it.
+pub struct SignedBytes<const GROUP: usize>;
+
+impl<const GROUP: usize> SignedBytes<GROUP> {
+    const PER_STEP: usize = STEP / GROUP;
+
+    #[inline(always)]
+    fn place(step: usize, group: usize) -> usize {
+        F16_BYTES + (step * Self::PER_STEP + group) * LANES
+    }
+}
+
+impl<const GROUP: usize> Scales for SignedBytes<GROUP> {
+    const COLUMNS: usize = LONG_BLOCK;
+    const HEADER_BYTES: usize = F16_BYTES + LONG_BLOCK / GROUP * LANES;
+    const GROUP: usize = GROUP;
+
+    #[inline(always)]
+    fn group<S: Simd>(s: S, step: Step, column: usize) -> Group<S> {
+        let sub_scales = s.widen_i8(step.header_bytes(Self::place(index_of(step), column / GROUP)));
+        Group::scaled(s, s.mul(f16s(s, step, 0), s.float_from_i32(sub_scales)))
+    }
+
+    #[inline(always)]
+    fn link(link: &mut impl Link, lane: usize, step: usize, fields: &mut Fields) {
+        link_f16(link, lane, 0, &mut fields.scale);
+        for group in 0..Self::PER_STEP {
+            link.bits(
+                8 * (Self::place(step, group) + lane),
+                8,
+                &mut fields.sub_scales[group],
+                0,
+            );
+        }
+    }
+}
+
+/// An f16 scale and an f16 minimum, then two bytes for each step. With groups of 32 they multiply the
+/// scale and the minimum. With groups of 16, each has a nibble for both.
+pub struct WithMinimums<const GROUP: usize>;
+
+impl<const GROUP: usize> WithMinimums<GROUP> {
+    #[inline(always)]
+    fn place(step: usize, byte: usize) -> usize {
+        2 * F16_BYTES + (2 * step + byte) * LANES
+    }
+
+    #[inline(always)]
+    fn bytes<S: Simd>(s: S, step: Step, byte: usize) -> S::V {
+        s.widen_u8(step.header_bytes(Self::place(index_of(step), byte)))
+    }
+}
+
+impl<const GROUP: usize> Scales for WithMinimums<GROUP> {
+    const COLUMNS: usize = LONG_BLOCK;
+    const HEADER_BYTES: usize = 2 * F16_BYTES + 2 * LONG_STEPS * LANES;
+    const GROUP: usize = GROUP;
+    const HAS_MINIMUM: bool = true;
+
+    #[inline(always)]
+    fn group<S: Simd>(s: S, step: Step, column: usize) -> Group<S> {
+        let (sub_scales, sub_minimums) = if GROUP == STEP {
+            (Self::bytes(s, step, 0), Self::bytes(s, step, 1))
+        } else {
+            let both = Self::bytes(s, step, column / GROUP);
+            (s.and(both, s.splat_bits(15)), s.shr(both, 4))
+        };
+        Group {
+            minimum: s.mul(f16s(s, step, 1), s.float_from_i32(sub_minimums)),
+            ..Group::scaled(s, s.mul(f16s(s, step, 0), s.float_from_i32(sub_scales)))
+        }
+    }
+
+    #[inline(always)]
+    fn link(link: &mut impl Link, lane: usize, step: usize, fields: &mut Fields) {
+        link_f16(link, lane, 0, &mut fields.scale);
+        link_f16(link, lane, 1, &mut fields.minimum);
+        let bit = |byte: usize| 8 * (Self::place(step, byte) + lane);
+        if GROUP == STEP {
+            link.bits(bit(0), 8, &mut fields.sub_scales[0], 0);
+            link.bits(bit(1), 8, &mut fields.sub_minimums[0], 0);
+            return;
+        }
+        for group in 0..2 {
+            link.bits(bit(group), 4, &mut fields.sub_scales[group], 0);
+            link.bits(bit(group) + 4, 4, &mut fields.sub_minimums[group], 0);
+        }
+    }
+}

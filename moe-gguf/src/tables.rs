@@ -1,0 +1,97 @@
+//! The packed format of each type, and its kernels.
+
+use crate::books::HasBook;
+use crate::packed::Packed;
+use crate::packed::codebook::Codebook;
+use crate::packed::codes::{Bits, Nibbles, NonLinear, TwiceE2m1};
+use crate::packed::scales::{HalvedPowers, Halves, SignedBytes, WithMinimums};
+use crate::packed::wide::{WideNibbles, WideScales};
+use crate::repack::{LookedUp, NegatedMinimum, OffsetBytes, Repack, SignedSubScales, Unchanged};
+use crate::stored;
+use moe_core::backend::{KernelTable, Source, View};
+use moe_core::{GgmlType, Result};
+use std::sync::LazyLock;
+
+/// For each type: the name of its table, its recoding, its codes and scales, and the kernels that it has
+/// beyond those of every byte format.
+macro_rules! formats {
+    ($($type:ident $name:literal: $recoding:ty, $codes:ty, $scales:ty $(, $more:ident)*;)*) => {
+        $(static $type: LazyLock<KernelTable> = LazyLock::new(|| {
+            KernelTable::of::<Packed<$codes, $scales>>($name).bytes().byte_slabs()$(.$more())*.build()
+        });)*
+
+        /// The table of a type at its own width. Plain floats have none here.
+        pub fn table(ggml_type: GgmlType) -> Option<&'static KernelTable> {
+            match ggml_type {
+                $(GgmlType::$type => Some(&$type),)*
+                _ => None,
+            }
+        }
+
+        fn at_own_width<'a>(view: &View<'_, 'a>, ggml_type: GgmlType) -> Result<Source<'a>> {
+            let stored = match ggml_type {
+                $(GgmlType::$type => view.blocks::<Repack<stored::$type, $recoding, $codes, $scales>>()?,)*
+                _ => return Err(view.weight.unexpected("a quantized type that has kernels")),
+            };
+            Ok(Source::new(table(ggml_type).expect("it is in the same list"), stored))
+        }
+    };
+}
+
+formats! {
+    Q4_0 "q4_0": Unchanged, Bits<4>, Halves<false>;
+    Q4_1 "q4_1": Unchanged, Bits<4>, Halves<true>;
+    Q5_0 "q5_0": Unchanged, Bits<5>, Halves<false>;
+    Q5_1 "q5_1": Unchanged, Bits<5>, Halves<true>;
+    Q8_0 "q8_0": OffsetBytes, Bits<8>, Halves<false>, bytes_in_pairs;
+    IQ4_NL "iq4_nl": Unchanged, Nibbles<NonLinear>, Halves<false>, bytes_in_pairs, looked_up;
+    MXFP4 "mxfp4-gguf": Unchanged, Nibbles<TwiceE2m1>, HalvedPowers, looked_up;
+    Q2_K "q2_k": NegatedMinimum, Bits<2>, WithMinimums<16>;
+    Q3_K "q3_k": SignedSubScales, Bits<3>, SignedBytes<16>;
+    Q4_K "q4_k": NegatedMinimum, Bits<4>, WithMinimums<32>;
+    Q5_K "q5_k": NegatedMinimum, Bits<5>, WithMinimums<32>;
+    Q6_K "q6_k": Unchanged, Bits<6>, SignedBytes<16>;
+    IQ4_XS "iq4_xs": SignedSubScales, Nibbles<NonLinear>, SignedBytes<32>, bytes_in_pairs, looked_up;
+    IQ1_S "iq1_s": Unchanged, Codebook<stored::IQ1_S>, Codebook<stored::IQ1_S>;
+    IQ1_M "iq1_m": Unchanged, Codebook<stored::IQ1_M>, Codebook<stored::IQ1_M>;
+    IQ2_XXS "iq2_xxs": Unchanged, Codebook<stored::IQ2_XXS>, Codebook<stored::IQ2_XXS>;
+    IQ2_XS "iq2_xs": Unchanged, Codebook<stored::IQ2_XS>, Codebook<stored::IQ2_XS>;
+    IQ2_S "iq2_s": Unchanged, Codebook<stored::IQ2_S>, Codebook<stored::IQ2_S>;
+    IQ3_XXS "iq3_xxs": Unchanged, Codebook<stored::IQ3_XXS>, Codebook<stored::IQ3_XXS>;
+    IQ3_S "iq3_s": Unchanged, Codebook<stored::IQ3_S>, Codebook<stored::IQ3_S>;
+}
+
+/// For widened codebook types, in groups of 16 and of 32.
+pub static WIDE: LazyLock<[KernelTable; 2]> =
+    LazyLock::new(|| [wide_table::<16>(), wide_table::<32>()]);
+
+fn wide_table<const GROUP: usize>() -> KernelTable {
+    KernelTable::of::<Packed<WideNibbles, WideScales<GROUP>>>("iq-wide")
+        .bytes()
+        .byte_slabs()
+        .build()
+}
+
+fn widened<'a, T: HasBook, const GROUP: usize>(view: &View<'_, 'a>) -> Result<Source<'a>> {
+    const { assert!(GROUP == T::BOOK.group) };
+    let stored = view.blocks::<Repack<T, LookedUp<T>, WideNibbles, WideScales<GROUP>>>()?;
+    Ok(Source::new(&WIDE[GROUP / 32], stored))
+}
+
+/// The blocks of a quantized type, with their kernels.
+pub fn source<'a>(
+    view: &View<'_, 'a>,
+    ggml_type: GgmlType,
+    widens_codebooks: bool,
+) -> Result<Source<'a>> {
+    match (ggml_type, widens_codebooks) {
+        (GgmlType::IQ1_S, true) => widened::<stored::IQ1_S, 32>(view),
+        (GgmlType::IQ1_M, true) => widened::<stored::IQ1_M, 16>(view),
+        (GgmlType::IQ2_XXS, true) => widened::<stored::IQ2_XXS, 32>(view),
+        (GgmlType::IQ2_XS, true) => widened::<stored::IQ2_XS, 16>(view),
+        (GgmlType::IQ2_S, true) => widened::<stored::IQ2_S, 16>(view),
+        (GgmlType::IQ3_XXS, true) => widened::<stored::IQ3_XXS, 32>(view),
+        (GgmlType::IQ3_S, true) => widened::<stored::IQ3_S, 32>(view),
+        _ => at_own_width(view, ggml_type),
+    }
+}
