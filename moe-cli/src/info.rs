@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use moe_kernels::internal::{KernelChoice, Machine, Selection, Size, Target};
-use moe_kernels::selftest::subjects;
+use moe_kernels::selftest::all_subjects;
 use moe_kernels::{Isa, Precision, Threads};
 use std::io::Write;
 
@@ -37,7 +37,10 @@ pub fn info(out: &mut impl Write) -> Result<()> {
         writeln!(out, "free memory      {}, by {limit}", Size(free))?;
     }
     writeln!(out, "kernels, from each count of tokens in an expert")?;
-    for table in subjects().into_iter().flat_map(|subject| subject.tables) {
+    for table in all_subjects()
+        .into_iter()
+        .flat_map(|subject| subject.tables)
+    {
         let mut shown = Vec::new();
         for precision in [Precision::Accurate, Precision::Fast] {
             for (has_long_groups, remark) in [(false, ""), (true, ", in groups of 64 or more")] {
@@ -53,7 +56,7 @@ pub fn info(out: &mut impl Write) -> Result<()> {
                     .collect();
                 writeln!(
                     out,
-                    "  {table:<8} {precision:<8} {}{remark}",
+                    "  {table:<10} {precision:<8} {}{remark}",
                     text.join(", ")
                 )?;
                 shown.push(switches);

@@ -2,6 +2,7 @@
 
 use crate::hub::Source;
 use anyhow::{Result, bail};
+use moe_kernels::Model;
 use moe_kernels::internal::Size;
 use std::io::Write;
 
@@ -22,12 +23,14 @@ pub fn inspect(out: &mut impl Write, source: &Source) -> Result<()> {
     };
     let checked = model.layer(layer).check()?;
     let bytes = checked.weight_bytes() as u64;
+    let mut formats = checked.experts().formats();
+    let mut all_bytes = bytes.saturating_mul(layers.len() as u64);
     writeln!(out, "family         {}", model.family())?;
-    writeln!(
-        out,
-        "format         {}",
-        checked.experts().formats().join(" and ")
-    )?;
+    if let Some(architecture) = model.gguf_architecture() {
+        writeln!(out, "architecture   {architecture}")?;
+        (formats, all_bytes) = of_each_layer(&model)?;
+    }
+    writeln!(out, "format         {}", formats.join(" and "))?;
     writeln!(
         out,
         "MoE layers     {} ({} of {})",
@@ -56,7 +59,7 @@ pub fn inspect(out: &mut impl Write, source: &Source) -> Result<()> {
         out,
         "memory         {} for layer {layer}; {} for all such layers",
         Size(bytes),
-        Size(bytes.saturating_mul(layers.len() as u64))
+        Size(all_bytes)
     )?;
     let scratch = |tokens| Size(checked.scratch_bytes(tokens) as u64);
     Ok(writeln!(
@@ -65,4 +68,19 @@ pub fn inspect(out: &mut impl Write, source: &Source) -> Result<()> {
         scratch(1),
         scratch(usize::MAX)
     )?)
+}
+
+/// The formats and the bytes of all MoE layers. In GGUF, each may have types of its own.
+fn of_each_layer(model: &Model) -> Result<(Vec<&'static str>, u64)> {
+    let (mut formats, mut bytes) = (Vec::new(), 0);
+    for layer in model.moe_layers() {
+        let checked = model.layer(layer).check()?;
+        bytes += checked.weight_bytes() as u64;
+        for format in checked.experts().formats() {
+            if !formats.contains(&format) {
+                formats.push(format);
+            }
+        }
+    }
+    Ok((formats, bytes))
 }

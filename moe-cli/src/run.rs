@@ -26,6 +26,9 @@ pub struct Run {
     /// Quantize float, FP8 or FP4 experts as they load: int8 or int4
     #[arg(long, value_name = "FORMAT")]
     quantize: Option<Quantize>,
+    /// Hold GGUF's IQ1, IQ2 and IQ3 types in 4.3 or 4.6 bits, which is faster
+    #[arg(long)]
+    widen_codebooks: bool,
     /// Keep packed weights in this folder
     #[arg(long, value_name = "DIR")]
     cache: Option<PathBuf>,
@@ -51,6 +54,7 @@ impl Run {
             .layer(self.layer)
             .options(options)
             .quantize(self.quantize)
+            .widen_codebooks(self.widen_codebooks)
             .check()?;
         let width = model.hidden_size();
         let shape = input.shape("hidden_states").unwrap_or(&[]);

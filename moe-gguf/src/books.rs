@@ -7,13 +7,13 @@ use crate::stored::{self, Stored};
 /// Which signs a type stores.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Signs {
-    OfEachWeight,
+    PerWeight,
     /// The last of eight makes the count of negative ones even.
-    OfSevenInEight,
+    SevenInEight,
     /// One for each eight weights.
-    OfEachEight,
+    PerEight,
     /// One for each 32.
-    OfEachStep,
+    PerStep,
 }
 
 /// A codebook, with the way in which one type uses it.
@@ -52,14 +52,14 @@ impl HasBook for stored::IQ1_S {
         // The sign is not the weight's. It moves -8, 0 and 8 up or down by one.
         levels: Levels([-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0]),
         unit: 1.0 / 8.0,
-        signs: Signs::OfEachStep,
+        signs: Signs::PerStep,
         group: 32,
     };
 }
 
 impl HasBook for stored::IQ1_M {
     const BOOK: Book = Book {
-        signs: Signs::OfEachEight,
+        signs: Signs::PerEight,
         group: 16,
         ..stored::IQ1_S::BOOK
     };
@@ -71,7 +71,7 @@ impl HasBook for stored::IQ2_XXS {
         width: 8,
         levels: Levels::with_signs([8, 25, 43, 0, 0, 0, 0, 0]),
         unit: 1.0 / 8.0,
-        signs: Signs::OfSevenInEight,
+        signs: Signs::SevenInEight,
         group: 32,
     };
 }
@@ -87,7 +87,7 @@ impl HasBook for stored::IQ2_XS {
 impl HasBook for stored::IQ2_S {
     const BOOK: Book = Book {
         grid: &grids::IQ2_S,
-        signs: Signs::OfEachWeight,
+        signs: Signs::PerWeight,
         ..stored::IQ2_XS::BOOK
     };
 }
@@ -99,7 +99,7 @@ impl HasBook for stored::IQ3_XXS {
         // They are half of ggml's, with twice its unit. Sums of smaller bytes stay in 16 bits for longer.
         levels: Levels::with_signs([2, 6, 10, 14, 18, 22, 26, 31]),
         unit: 1.0 / 2.0,
-        signs: Signs::OfSevenInEight,
+        signs: Signs::SevenInEight,
         group: 32,
     };
 }
@@ -110,7 +110,7 @@ impl HasBook for stored::IQ3_S {
         width: 4,
         levels: Levels::with_signs([1, 3, 5, 7, 9, 11, 13, 15]),
         unit: 1.0,
-        signs: Signs::OfEachWeight,
+        signs: Signs::PerWeight,
         group: 32,
     };
 }

@@ -108,13 +108,13 @@ impl<T: HasBook> LookedUp<T> {
         let of_step = quads[0];
         for eight in quads.as_chunks_mut::<2>().0 {
             match T::BOOK.signs {
-                Signs::OfEachWeight => {}
-                Signs::OfSevenInEight => {
+                Signs::PerWeight => {}
+                Signs::SevenInEight => {
                     let parity = (eight[0] ^ eight[1]).count_ones() % 2;
                     eight[1] |= parity << (24 + SIGN_BIT);
                 }
-                Signs::OfEachEight => *eight = [eight[0] * EACH_BYTE; 2],
-                Signs::OfEachStep => *eight = [of_step * EACH_BYTE; 2],
+                Signs::PerEight => *eight = [eight[0] * EACH_BYTE; 2],
+                Signs::PerStep => *eight = [of_step * EACH_BYTE; 2],
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Finds the tensors of one layer's MoE block, under any of the names that checkpoints use.
 
 use crate::family::{Family, LayerFacts, Shared};
+use crate::gguf::tensors::{self as gguf, Tensors};
 use crate::inventory::Place;
 use crate::mlps::{Arrangement, Finder};
 use moe_core::internal::Prefix;
@@ -43,9 +44,24 @@ impl<'a> Block<'a> {
         modules.map(|module| format!("{}.", &**module)).collect()
     }
 
+    /// The block's tensors, if they are in GGUF.
+    fn in_gguf(&self) -> Option<Tensors<'a>> {
+        let tensors = || Tensors::under(self.checkpoint, &self.place.block);
+        self.checkpoint.is_gguf().then(tensors)
+    }
+
+    /// What this checkpoint calls something that safetensors have under this name within a block.
+    fn own<'n>(&self, name: &'n str) -> &'n str {
+        match self.checkpoint.is_gguf() {
+            true => gguf::renamed(name),
+            false => name,
+        }
+    }
+
     /// The tensor of this name within the block.
     pub fn tensor(&self, name: &str) -> Result<Tensor<'static>> {
-        self.checkpoint.tensor(&self.place.block.join(name))
+        self.checkpoint
+            .tensor(&self.place.block.join(self.own(name)))
     }
 
     /// The `count` finite values of a tensor within the block.
@@ -54,16 +70,19 @@ impl<'a> Block<'a> {
     }
 
     pub fn contains(&self, name: &str) -> bool {
-        self.checkpoint.contains(&self.place.block.join(name))
+        self.checkpoint
+            .contains(&self.place.block.join(self.own(name)))
     }
 
     /// The projection of this name within the block.
     pub fn projection(&self, name: &str) -> Result<Projection<'static>> {
-        self.checkpoint.projection(&self.place.block.join(name))
+        self.checkpoint
+            .projection(&self.place.block.join(self.own(name)))
     }
 
     /// A projection that has no siblings, so that any other tensor under it is refused.
     pub fn lone_projection(&self, name: &str) -> Result<Projection<'static>> {
+        let name = self.own(name);
         let start = format!("{name}.");
         let is_beside = |other: &str| !other.starts_with(&start);
         self.checkpoint
@@ -73,6 +92,9 @@ impl<'a> Block<'a> {
 
     /// The router's weight, with any bias on the logits.
     pub fn router(&self) -> Result<Projection<'static>> {
+        if let Some(tensors) = self.in_gguf() {
+            return tensors.router(self.family);
+        }
         let block = &self.place.block;
         let is_there = |name: &&str| self.checkpoint.has_projection(&block.join(name));
         let name = match Vec::from_iter(ROUTERS.into_iter().filter(is_there))[..] {
@@ -100,6 +122,7 @@ impl<'a> Block<'a> {
         let block = &self.place.block;
         let tensor = match self.checkpoint.one_of(block, &SELECTION_BIASES)? {
             Some((_, tensor)) => tensor,
+            None if self.checkpoint.is_gguf() => self.tensor(gguf::SELECTION_BIAS)?,
             None if self.contains("gate.bias") => self.tensor("gate.bias")?,
             None => {
                 let names = SELECTION_BIASES.join(" or ");
@@ -119,12 +142,19 @@ impl<'a> Block<'a> {
 
     pub fn routed(&self) -> Result<Weights<'a>> {
         let facts = &self.facts;
+        if let Some(tensors) = self.in_gguf() {
+            return tensors.routed(Some(self.family), facts.activations[0].is_gated());
+        }
         let sizes = [facts.latent.unwrap_or(facts.hidden), facts.width];
         self.finder()
             .routed(&self.place.experts, facts.experts, sizes)
     }
 
     pub fn shared(&self) -> Result<Option<Mlp<'static>>> {
+        if let Some(tensors) = self.in_gguf() {
+            let shared = || tensors.shared(self.facts.activations[1].is_gated());
+            return (self.facts.shared_width > 0).then(shared).transpose();
+        }
         let finder = self.finder();
         let within = SHARED_WITHIN.map(|name| self.place.block.join(name));
         let beside = SHARED_BESIDE.map(|name| self.place.layer.join(name));

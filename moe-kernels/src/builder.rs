@@ -44,6 +44,14 @@ impl<'a> LayerBuilder<'a> {
         }
     }
 
+    /// See [`AnyFormat::widen_codebooks`].
+    pub fn widen_codebooks(self, widen: bool) -> Self {
+        Self {
+            backend: self.backend.widen_codebooks(widen),
+            ..self
+        }
+    }
+
     /// See [`Config::expert_map`]. For a whole layer it must have an entry for each of the router's
     /// experts.
     pub fn expert_map(self, map: &[Option<usize>]) -> Self {

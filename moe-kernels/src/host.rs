@@ -1,6 +1,8 @@
 //! Routed experts alone, for a host that has its own router. Their family need not be known.
 
-use crate::family::{Family, Reader, named_activation};
+use crate::description::Description;
+use crate::family::named_activation;
+use crate::gguf::tensors::Tensors;
 use crate::inventory::Inventory;
 use crate::mlps::{Arrangement, Finder};
 use moe_core::backend::Settings;
@@ -30,13 +32,17 @@ pub enum ExpertFunction {
 impl ExpertFunction {
     /// Reads a checkpoint's config.
     pub fn of(checkpoint: &Checkpoint, layer: usize) -> Result<Self> {
-        let config = checkpoint.settings();
-        if let Some(family) = Family::find(config)? {
+        if let Some(description) = Description::find(checkpoint)? {
             return Ok(Self::Known {
-                activation: Reader { config, family }.activations(layer)?[0],
-                weighs_input: family.weight_on_input,
+                activation: description.activations(layer)?[0],
+                weighs_input: description.family()?.weight_on_input,
             });
         }
+        // GGUF has no key for the activation.
+        if let (true, Err(unknown)) = (checkpoint.is_gguf(), Description::of(checkpoint)) {
+            return Ok(Self::Unstated(unknown));
+        }
+        let config = checkpoint.settings();
         Ok(
             match ACTIVATION_KEYS.iter().find(|key| config.get(key).is_some()) {
                 Some(key) => Self::Named(without_parameters(config, key)),
@@ -86,7 +92,11 @@ impl Inventory {
     ) -> Result<(Weights<'_>, usize)> {
         let checkpoint = self.checkpoint();
         let config = checkpoint.settings();
-        let Some(family) = Family::find(config)? else {
+        let Some(description) = Description::find(checkpoint)? else {
+            if checkpoint.is_gguf() {
+                let tensors = Tensors::under(checkpoint, &self.place(layer, None)?.experts);
+                return Ok((tensors.routed(None, is_gated)?, tensors.expert_count()?));
+            }
             let layers = config.count("num_hidden_layers", limits::LAYERS)?;
             let module = &self.place(layer, layers)?.experts;
             let finder = Finder {
@@ -99,9 +109,15 @@ impl Inventory {
             let count = finder.count(module)?;
             return Ok((finder.routed(module, count, sizes)?, count));
         };
-        let reader = Reader { config, family };
-        let module = &self.place_in(&reader.sparse_layers()?, layer)?.experts;
-        let count = reader.expert_count(layer)?;
+        let family = description.family()?;
+        let module = &self.place_in(&description.sparse_layers()?, layer)?.experts;
+        let count = description.expert_count(layer)?;
+        if checkpoint.is_gguf() {
+            return Ok((
+                Tensors::under(checkpoint, module).routed(Some(family), is_gated)?,
+                count,
+            ));
+        }
         let arrangement = Arrangement::of(family, is_gated);
         Ok((
             self.experts_under(module, arrangement, count, sizes)?,

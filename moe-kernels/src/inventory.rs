@@ -2,6 +2,7 @@
 //! family.
 
 use crate::AnyFormat;
+use crate::gguf::tensors as gguf;
 use moe_core::internal::Prefix;
 use moe_core::{Backend, Checkpoint, Error, Result};
 use std::collections::{BTreeMap, BTreeSet};
@@ -35,10 +36,15 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    /// Opens a model's folder, or that of one of its files.
+    /// Opens what [`Checkpoint::open`] does.
     pub fn open(folder: &Path) -> Result<Self> {
         let checkpoint = Checkpoint::open_with(folder, &AnyFormat::new().conventions())?;
         let mut places = BTreeMap::<_, BTreeSet<_>>::new();
+        let place_of = if checkpoint.is_gguf() {
+            place_in_gguf
+        } else {
+            place_of
+        };
         let mut last = String::from(".");
         for name in checkpoint.names() {
             // Names are sorted, so those of one layer's experts come together.
@@ -99,12 +105,28 @@ impl Inventory {
                 "layer {layer} is under both `{}` and `{}`",
                 &*first.experts, &*second.experts
             ))),
+            (None, _) if self.checkpoint.is_gguf() => {
+                let message = format!("no tensor is named like blk.{layer}.ffn_*_exps.*");
+                Err(self.checkpoint.blame(message))
+            }
             (None, _) => {
                 let message = format!("no tensor is named like *layers.{layer}.*experts.*");
                 Err(self.checkpoint.blame(message))
             }
         }
     }
+}
+
+/// As [`place_of`]. GGUF has no modules within a layer.
+fn place_in_gguf(name: &str) -> Option<((Stack, usize), Place)> {
+    let index = gguf::layer_of(name)?;
+    let layer = gguf::prefix(index);
+    let place = Place {
+        block: layer.clone(),
+        experts: layer.clone(),
+        layer,
+    };
+    Some(((Stack::Main, index), place))
 }
 
 /// The layer and place of a tensor, if it is one of the routed experts'.

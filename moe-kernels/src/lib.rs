@@ -17,14 +17,16 @@
 //! # Ok::<(), moe_kernels::Error>(())
 //! ```
 //!
-//! Each backend is a feature: `bf16`, `fp8`, `awq`, `k2`, `mxfp4`, `nvfp4` and `int8`. All are on
-//! by default. For weights in memory, use [`Config`] with [`AnyFormat`].
+//! Each backend is a feature: `bf16`, `fp8`, `awq`, `k2`, `mxfp4`, `nvfp4`, `int8` and `gguf`. All
+//! are on by default. For weights in memory, use [`Config`] with [`AnyFormat`].
 
 mod backends;
 mod block;
 mod builder;
+mod description;
 mod family;
 mod frame;
+mod gguf;
 mod host;
 mod inventory;
 mod layer;

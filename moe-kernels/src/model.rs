@@ -2,7 +2,8 @@
 
 use crate::LayerBuilder;
 use crate::block::Block;
-use crate::family::{Family, LayerFacts, Reader};
+use crate::description::Description;
+use crate::family::{Family, LayerFacts};
 use crate::inventory::Inventory;
 use moe_core::{Activation, Checkpoint, Result};
 use std::path::Path;
@@ -20,20 +21,20 @@ pub struct Model {
 }
 
 impl Model {
-    /// Opens a model's folder, or that of one of its files.
+    /// Opens a model's folder, or that of one of its files. For GGUF it takes a file, any file of a
+    /// split set, or a folder that holds one model.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         Self::of(Arc::new(Inventory::open(folder.as_ref())?))
     }
 
     #[doc(hidden)]
     pub fn of(inventory: Arc<Inventory>) -> Result<Self> {
-        let config = inventory.checkpoint().settings();
-        let family = Family::of(config)?;
-        let reader = Reader { config, family };
-        let sparse = reader.sparse_layers()?;
+        let description = Description::of(inventory.checkpoint())?;
+        let family = description.family()?;
+        let sparse = description.sparse_layers()?;
         let first = sparse.iter().position(|&is_sparse| is_sparse);
         Ok(Self {
-            first: reader.facts(first.unwrap_or(0))?,
+            first: description.facts(first.unwrap_or(0))?,
             inventory,
             family,
             sparse,
@@ -43,6 +44,14 @@ impl Model {
     /// The family's name, such as `deepseek_v3`.
     pub fn family(&self) -> &'static str {
         self.family.types[0]
+    }
+
+    /// The architecture that a GGUF file names, such as `deepseek2`.
+    pub fn gguf_architecture(&self) -> Option<&'static str> {
+        match Description::of(self.checkpoint()) {
+            Ok(Description::Gguf(reader)) => Some(reader.architecture()),
+            _ => None,
+        }
     }
 
     /// The number of layers, dense ones included.
@@ -110,15 +119,11 @@ impl Model {
 
     pub(crate) fn block(&self, layer: usize) -> Result<Block<'_>> {
         let checkpoint = self.checkpoint();
-        let reader = Reader {
-            config: checkpoint.settings(),
-            family: self.family,
-        };
         Ok(Block {
             checkpoint,
             family: self.family,
             place: self.inventory.place_in(&self.sparse, layer)?,
-            facts: reader.facts(layer)?,
+            facts: Description::of(checkpoint)?.facts(layer)?,
         })
     }
 }

@@ -1,11 +1,11 @@
 //! Each backend works with the others compiled out, and an error names the feature of one that is.
 
-use moe_kernels::testing::{Generated, Rng, reference::Errors, subjects};
+use moe_kernels::testing::{Generated, Rng, all_subjects, reference::Errors, subjects};
 use moe_kernels::*;
 
 #[test]
 fn the_backends_of_this_build_run() {
-    assert!(!subjects().is_empty());
+    assert!(!all_subjects().is_empty());
     for subject in subjects() {
         let generated = Generated::small("deepseek_v3", subject.name);
         let folder = tempfile::tempdir().unwrap();
@@ -51,6 +51,12 @@ fn the_others_are_named() {
                 .global_scale(view(Dtype::F32, [1, 1])),
         ),
         ("int8", scaled(Dtype::I8, 32, Dtype::F32)),
+        (
+            "gguf",
+            Tensor::from_ggml(&[0; 32 * 34], GgmlType::Q8_0, &[32, 32])
+                .unwrap()
+                .into(),
+        ),
     ] {
         let weights = Weights::per_expert(|_| {
             Ok(Mlp::separate(
@@ -64,11 +70,27 @@ fn the_others_are_named() {
             .unwrap()
             .check(&AnyFormat::new(), &weights)
         {
-            Ok(checked) => assert_eq!(checked.formats(), [feature]),
+            Ok(checked) => assert_eq!(checked.formats(), [feature.replace("gguf", "q8_0")]),
             Err(error) => assert!(
                 error.to_string().contains(&format!("`{feature}` feature"))
-                    && subjects().iter().all(|it| it.name != feature)
+                    && all_subjects().iter().all(|it| it.name != feature)
             ),
         }
     }
+}
+
+#[cfg(feature = "gguf")]
+#[test]
+fn a_gguf_file_needs_no_other_backend() {
+    let generated = Generated::small("qwen3_moe", "q4_0");
+    let folder = tempfile::tempdir().unwrap();
+    testing::gguf::GgufFile::of(&generated, GgmlType::Q4_0).save(&folder.path().join("model.gguf"));
+    let layer = Model::open(folder.path()).unwrap().layer(1).load().unwrap();
+    let hidden = Rng(1).normals(960);
+    let mut output = [0f32; 960];
+    layer
+        .forward(&mut Workspace::new(), &hidden, &mut output)
+        .unwrap();
+    let errors = Errors::of(&output, &generated.oracle.forward(&hidden), 96);
+    errors.within(Precision::Accurate).unwrap();
 }

@@ -55,7 +55,7 @@ mod _native {
         array::Array,
         handoff::{Mask, Registration, callbacks, drain, stop},
         linear::Linear,
-        model::Model,
+        model::{Model, choose_gguf},
         pack::pack,
         router::grouped_topk,
         run::{Experts, Layer},

@@ -4,7 +4,7 @@ use crate::array::Array;
 use crate::run::Facts;
 use crate::spec::{Matrix, Options};
 use crate::work::{detached, with_workspace};
-use moe_kernels::{AnyFormat, LinearConfig};
+use moe_kernels::LinearConfig;
 use pyo3::prelude::*;
 
 #[pyclass(frozen)]
@@ -22,7 +22,7 @@ impl Linear {
     ) -> PyResult<Self> {
         let projection = weight.projection()?;
         let config = LinearConfig::new(in_features, out_features).options(options.options.clone());
-        let backend = AnyFormat::new().quantize(options.quantize);
+        let backend = options.backend();
         detached(py, || config.check(&backend, projection)?.load()).map(Self)
     }
 

@@ -53,7 +53,16 @@ fn load(
 ) -> Result<Experts, Error> {
     let config = spec.config(count, function)?;
     let plan = config.options(options.options.clone()).plan()?;
-    Experts::load(plan.check(&AnyFormat::new().quantize(options.quantize), &weights)?)
+    Experts::load(plan.check(&options.backend(), &weights)?)
+}
+
+/// The files of the one GGUF model among `names`, or of the one in this quantization.
+#[pyfunction]
+pub fn choose_gguf(
+    names: Vec<String>,
+    quantization: Option<&str>,
+) -> PyResult<Option<Vec<String>>> {
+    moe_kernels::internal::choose_gguf(&names, quantization).raise()
 }
 
 #[pymethods]
@@ -70,6 +79,11 @@ impl Model {
     #[getter]
     fn folder(&self) -> &Path {
         self.checkpoint().folder()
+    }
+
+    #[getter]
+    fn is_gguf(&self) -> bool {
+        self.checkpoint().is_gguf()
     }
 
     /// Every file that may be read.
@@ -130,7 +144,8 @@ impl Model {
         let mut builder = self
             .builder(index)?
             .options(options.options.clone())
-            .quantize(options.quantize);
+            .quantize(options.quantize)
+            .widen_codebooks(options.widens_codebooks);
         if !shared {
             builder = builder.without_shared();
         }

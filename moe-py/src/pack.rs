@@ -3,7 +3,7 @@
 use crate::spec::{Function, Matrix, Options, Spec};
 use crate::work::detached;
 use crate::{Raise, run::Experts};
-use moe_kernels::{AnyFormat, Error, ExpertFunction, Mlp, Weights};
+use moe_kernels::{Error, ExpertFunction, Mlp, Weights};
 use pyo3::prelude::*;
 use std::path::PathBuf;
 
@@ -42,9 +42,6 @@ pub fn pack(
         .and_then(|config| config.options(options.options.clone()).plan())
         .raise()?;
     detached(py, || {
-        Experts::load(plan.check(
-            &AnyFormat::new().quantize(options.quantize),
-            &Weights::stacked(mlp),
-        )?)
+        Experts::load(plan.check(&options.backend(), &Weights::stacked(mlp))?)
     })
 }

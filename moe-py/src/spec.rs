@@ -3,7 +3,8 @@
 use crate::{Raise, array::Array, threads::Threads};
 use moe_kernels::internal::choose;
 use moe_kernels::{
-    Activation, Config, Error, ExpertFunction, Orientation, Packing, Projection, Quantize,
+    Activation, AnyFormat, Config, Error, ExpertFunction, GgmlType, Orientation, Packing,
+    Projection, Quantize,
 };
 use pyo3::prelude::*;
 use std::collections::BTreeMap;
@@ -13,11 +14,20 @@ use std::path::PathBuf;
 pub struct Options {
     pub options: moe_kernels::Options,
     pub quantize: Option<Quantize>,
+    pub widens_codebooks: bool,
+}
+
+impl Options {
+    pub fn backend(&self) -> AnyFormat {
+        let backend = AnyFormat::new().quantize(self.quantize);
+        backend.widen_codebooks(self.widens_codebooks)
+    }
 }
 
 #[pymethods]
 impl Options {
     #[new]
+    #[allow(clippy::too_many_arguments)]
     fn new(
         threads: &Threads,
         precision: &str,
@@ -26,6 +36,7 @@ impl Options {
         cache: Option<PathBuf>,
         quantize: Option<&str>,
         scratch_budget: Option<usize>,
+        widens_codebooks: bool,
     ) -> PyResult<Self> {
         let mut options = moe_kernels::Options::new()
             .threads(threads.0.clone())
@@ -43,6 +54,7 @@ impl Options {
         Ok(Self {
             options,
             quantize: quantize.map(str::parse).transpose().raise()?,
+            widens_codebooks,
         })
     }
 
@@ -184,6 +196,13 @@ pub struct Matrix {
     block: Option<[usize; 2]>,
     /// Bits in a code, and whether it is a float, where the caller has said.
     code: Option<(usize, bool)>,
+    ggml_type: Option<NameOrId>,
+}
+
+#[derive(FromPyObject)]
+enum NameOrId {
+    Name(String),
+    Id(u32),
 }
 
 impl Matrix {
@@ -197,8 +216,16 @@ impl Matrix {
             ("gptq-v2", Packing::GptqV2),
             ("signed", Packing::Signed),
         ];
-        let mut projection = Projection::new(self.weight.get().tensor()?)
-            .packing(choose("packing", &self.packing, &packings).raise()?);
+        let mut weight = self.weight.get().tensor()?;
+        if let Some(stated) = &self.ggml_type {
+            let ggml_type = match stated {
+                NameOrId::Name(name) => name.parse(),
+                NameOrId::Id(id) => GgmlType::from_id(*id),
+            };
+            weight = ggml_type.and_then(|it| weight.holding(it)).raise()?;
+        }
+        let mut projection =
+            Projection::new(weight).packing(choose("packing", &self.packing, &packings).raise()?);
         for (array, add) in self.extras.iter().zip([
             Projection::scales,
             Projection::zeros,
@@ -219,6 +246,7 @@ impl Matrix {
         Ok(projection.orientation(orientation).stating(|stated| {
             (stated.group, stated.block) = (self.group_size, self.block);
             (stated.bits, stated.float) = self.code.unzip();
+            stated.format = self.ggml_type.as_ref().map(|_| "gguf");
         }))
     }
 }

@@ -1,4 +1,4 @@
-"""Models by folder and by hub id. The hub is a mock on this machine that serves only `resolve/` URLs."""
+"""Models by folder and by hub id. The hub is a mock on this machine."""
 
 import copy
 import hashlib
@@ -14,6 +14,7 @@ import moe_cpu.transformers
 import numpy as np
 import pytest
 import torch
+from gguf_models import Model
 from moe_cpu import Layer, _checkpoints, _native
 from reference import checkpoint
 from safetensors.torch import load_file, save_file
@@ -43,7 +44,13 @@ class Handler(BaseHTTPRequestHandler):
         return body[:-2048] + bytes(2048) if hub.corrupts and name.endswith(".safetensors") else body
 
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        if not (self.server.lists_files and self.path.startswith("/api/models/owner/name")):
+            return self.wfile.write(self.do_HEAD())
+        folder = self.server.root / COMMITS["main"]
+        files = [{"rfilename": str(path.relative_to(folder))} for path in folder.rglob("*.*")]
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"id": "owner/name", "sha": COMMITS["main"], "siblings": files}).encode())
 
     def log_message(self, *_):
         pass
@@ -53,6 +60,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.root, server.requests, server.corrupts = tmp_path / "hub", [], False
+    server.lists_files = False
     server.endpoint = f"http://127.0.0.1:{server.server_port}"
     server.downloads = lambda: [path for method, path, _ in server.requests if method == "GET"]
     for name, value in {
@@ -104,6 +112,24 @@ def test_a_corrupt_download_is_refused_and_not_kept(hub):
         Layer.from_pretrained("owner/name", 0)
     hub.corrupts = False
     assert Layer.from_pretrained("owner/name", 0)(x).equal(Layer.from_pretrained(hub.root / COMMITS["main"], 0)(x))
+
+
+def test_a_gguf_model_is_picked_by_its_quantization(hub):
+    (folder := hub.root / COMMITS["main"] / "Q8_0").mkdir(parents=True)
+    Model("qwen3moe").save(folder / "tiny-Q8_0.gguf", split_max_tensors=2)
+    hub.lists_files, x = True, torch.randn(3, 256)
+    expected = Layer.from_pretrained(folder, 1)(x)
+    assert Layer.from_pretrained("owner/name", 1)(x).equal(expected)
+    (folder.parent / "tiny-Q4_0.gguf").write_text("not fetched")
+    for name in ("owner/name", "owner/name:Q2_K"):
+        with pytest.raises(ValueError, match="owner/name.*tiny-Q8_0.*tiny-Q4_0"):
+            Layer.from_pretrained(name, 1)
+    assert Layer.from_pretrained("owner/name:q8_0", 1)(x).equal(expected)
+    assert not any("Q4_0" in path for path in hub.downloads())
+    hub.lists_files = False
+    assert Layer.from_pretrained("owner/name:Q8_0", 1, local_files_only=True)(x).equal(expected)
+    with pytest.raises(NotImplementedError, match="GGUF"):
+        moe_cpu.transformers.load("owner/name:Q8_0")
 
 
 def test_modelopts_file_is_fetched(hub):

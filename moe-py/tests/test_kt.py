@@ -87,7 +87,7 @@ def test_tensors_clamps_and_absent_experts(tmp_path):
 @pytest.mark.parametrize(
     "option",
     [
-        {"method": "LLAMAFILE"},
+        {"method": "MOE_INT8"},
         {"mode": "sft"},
         {"lora_rank": 8},
         {"cpu_save": True},

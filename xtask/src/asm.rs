@@ -7,22 +7,34 @@ use std::collections::BTreeMap;
 
 /// A kernel, as words in its symbol; then the multiplication that it must hold, and the registers
 /// that this must use.
-const HOT: [(&[&str], &str, &str); 20] = [
+const HOT: [(&[&str], &str, &str); 24] = [
     (&["enter_avx2:", "::F32Tile<"], "vfmadd", "ymm"),
     (&["enter_avx2:", "::I8Tile<"], "vpmaddubsw", "ymm"),
+    (&["enter_avx2:", "::i8_block::Tile<"], "vpmaddubsw", "ymm"),
     (&["enter_avx2:", "::I16Tile<"], "vpmaddwd", "ymm"),
     (&["enter_avx2:", "::DirectTile<"], "vpmaddwd", "ymm"),
     (&["enter_avx2:", "::Tokens<"], "vfmadd", "ymm"),
     (&["enter_avx2:", "::Activate>"], "vfmadd", "ymm"),
     (&["enter_avx_vnni:", "::I8Tile<"], "{vex} vpdpbusd", "ymm"),
+    (
+        &["enter_avx_vnni:", "::i8_block::Tile<"],
+        "{vex} vpdpbusd",
+        "ymm",
+    ),
     (&["enter_avx_vnni:", "::I16Tile<"], "{vex} vpdpwssd", "ymm"),
     (&["enter_avx512:", "::F32Tile<"], "vfmadd", "zmm"),
     (&["enter_avx512:", "::I8Tile<"], "vpmaddubsw", "zmm"),
+    (&["enter_avx512:", "::i8_block::Tile<"], "vpmaddubsw", "zmm"),
     (&["enter_avx512:", "::I16Tile<"], "vpmaddwd", "zmm"),
     (&["enter_avx512:", "::Tokens<"], "vfmadd", "zmm"),
     (&["enter_avx512:", "::Activate>"], "vfmadd", "zmm"),
     (&["enter_avx512:", "::Weigh>"], "vmulps", "zmm"),
     (&["enter_avx512_vnni:", "::I8Tile<"], "vpdpbusd", "zmm"),
+    (
+        &["enter_avx512_vnni:", "::i8_block::Tile<"],
+        "vpdpbusd",
+        "zmm",
+    ),
     (&["enter_avx512_vnni:", "::I16Tile<"], "vpdpwssd", "zmm"),
     (&["enter_avx512_vbmi:", "::I8Tile<"], "vpdpbusd", "zmm"),
     (&["enter_avx512_bf16:", "::Bf16Tile"], "vdpbf16ps", "zmm"),
@@ -119,9 +131,16 @@ pub fn check(print_counts: bool) -> Result<()> {
                 is_vector(text) && text.split(',').next().is_some_and(|to| to.contains("[rsp"))
             });
             // Sums that are kept in memory are stored after every multiplication.
-            let keeps_sums = ["F32Tile<", "Bf16Tile", "I8Tile<", "I16Tile<", "DirectTile<"]
-                .iter()
-                .any(|tile| function.name.contains(tile));
+            let keeps_sums = [
+                "F32Tile<",
+                "Bf16Tile",
+                "I8Tile<",
+                "I16Tile<",
+                "DirectTile<",
+                "i8_block::Tile<",
+            ]
+            .iter()
+            .any(|tile| function.name.contains(tile));
             ensure!(
                 !keeps_sums || 2 * spills <= count(&multiplies),
                 "{} stores {spills} vectors on the stack in its loop",

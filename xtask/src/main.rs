@@ -60,7 +60,7 @@ fn bench(peers: bool, flags: &[String]) -> Result<()> {
             .args(flags));
     }
     for format in [
-        "bf16", "fp8", "int8", "awq", "k2", "mxfp4", "nvfp4", "mxfp8",
+        "bf16", "fp8", "int8", "awq", "k2", "mxfp4", "nvfp4", "mxfp8", "q4_k", "q6_k", "iq3_s",
     ] {
         run(std::process::Command::new(shell::moe())
             .args(["bench", "--format", format])
@@ -82,7 +82,7 @@ fn fuzz(seconds: usize) -> Result<()> {
     {
         run(&mut cargo("install --locked cargo-fuzz"))?;
     }
-    for target in ["config", "tensors", "cache", "forward"] {
+    for target in ["config", "tensors", "cache", "forward", "gguf"] {
         run(&mut cargo(&format!(
             "fuzz run --sanitizer none {target} -- -max_total_time={seconds} -max_len=256 -timeout=10"
         )))?;

@@ -33,7 +33,7 @@ impl Test {
         let suite = suite("--workspace")?;
         // An emulator uses one core, and takes longer than all else.
         thread::scope(|scope| {
-            let emulating = scope.spawn(|| self.under_runners(&suite));
+            let emulating = scope.spawn(|| self.under_runners(&suite, "every_cpu", usize::MAX));
             let native = both_languages(&python);
             native.and(emulating.join().expect("waiting does not panic"))
         })?;
@@ -54,14 +54,15 @@ impl Test {
         crate::install::all()
     }
 
-    fn under_runners(&self, suite: &Path) -> Result<()> {
-        for runner in &self.runner {
+    /// Runs the tests that match `filter` under each of the first `count` runners.
+    fn under_runners(&self, suite: &Path, filter: &str, count: usize) -> Result<()> {
+        for runner in self.runner.iter().take(count) {
             let (targets, line) = runner
                 .split_once('=')
                 .context("a runner is TARGETS=COMMAND")?;
             run(command(line)
                 .arg(suite)
-                .args(["every_cpu", "--test-threads=1"])
+                .args([filter, "--test-threads=1"])
                 .env("MOE_REQUIRE", targets))?;
         }
         Ok(())
@@ -85,7 +86,8 @@ impl Test {
         } else {
             eprintln!("SKIPPED the kernels under valgrind, which is not installed");
         }
-        self.under_runners(&suite)?;
+        self.under_runners(&suite, "every_cpu", usize::MAX)?;
+        self.under_runners(&suite, "gguf::every_kernel_in_full", 1)?;
         run(&mut cargo(
             "run --release -p moe-kernels --example soak 100000",
         ))
@@ -111,7 +113,7 @@ fn both_languages(python: &Environment) -> Result<()> {
 
 /// Each backend alone, and all of them without the x86 modules.
 fn other_features() -> Result<()> {
-    for feature in ["bf16", "fp8", "awq", "k2", "mxfp4", "nvfp4", "int8"] {
+    for feature in ["bf16", "fp8", "awq", "k2", "mxfp4", "nvfp4", "int8", "gguf"] {
         run(&mut cargo(&format!(
             "test -p moe-kernels --no-default-features --features {feature} --test features"
         )))?;

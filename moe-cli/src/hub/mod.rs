@@ -8,18 +8,18 @@ mod download;
 mod environment;
 mod server;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use cache::Cache;
 use environment::Environment;
 use moe_kernels::Model;
-use moe_kernels::internal::{CONFIG, INDEX, SINGLE};
+use moe_kernels::internal::{CONFIG, INDEX, SINGLE, choose_gguf, gguf_files_in};
 use server::{Failure, Server};
 use std::path::Path;
 
 /// The arguments that name a model.
 #[derive(clap::Args)]
 pub struct Source {
-    /// A folder, or a Hugging Face model id
+    /// A folder, a GGUF file, or a Hugging Face model id. Among GGUF models, ID:Q4_K_M picks one
     pub model: String,
     /// The branch, tag or commit of a model id [default: its main branch]
     #[arg(long, value_name = "NAME")]
@@ -27,7 +27,8 @@ pub struct Source {
 }
 
 impl Source {
-    /// From the hub, only the files that hold `layer`, or else the first MoE layer, are fetched.
+    /// From the hub, only the safetensors that hold `layer`, or else the first MoE layer, are fetched. A
+    /// GGUF model has no index, so all of its files are.
     pub fn open(&self, layer: Option<usize>) -> Result<Model> {
         let name = &self.model;
         if Path::new(name).exists() {
@@ -37,14 +38,26 @@ impl Source {
             );
             return Ok(Model::open(name)?);
         }
-        ensure!(is_model_id(name), "{name}: no such folder");
+        let (id, quantization) = match name.split_once(':') {
+            Some((id, quantization)) => (id, Some(quantization)),
+            None => (name.as_str(), None),
+        };
+        let is_gguf_file = name.to_ascii_lowercase().ends_with(".gguf");
+        ensure!(
+            !is_gguf_file || quantization.is_some(),
+            "{name}: no such file"
+        );
+        ensure!(
+            is_model_id(id) && quantization != Some(""),
+            "{name}: no such folder"
+        );
         let revision = self.revision.as_deref().unwrap_or("main");
         ensure!(
             is_revision(revision),
             "--revision: `{revision}` is no branch, tag or commit"
         );
-        Snapshot::find(name, revision)
-            .and_then(|snapshot| snapshot.open(layer))
+        Snapshot::find(id, revision)
+            .and_then(|snapshot| snapshot.open(layer, quantization))
             .with_context(|| format!("{name} is not a folder, and as a hub model"))
     }
 }
@@ -114,11 +127,50 @@ impl<'a> Snapshot<'a> {
         })
     }
 
-    fn open(&self, layer: Option<usize>) -> Result<Model> {
-        self.require(CONFIG)?;
-        if self.cache.file(&self.commit, SINGLE).exists() || !self.fetch(INDEX)? {
-            self.require(SINGLE)?;
+    fn open(&self, layer: Option<usize>, quantization: Option<&str>) -> Result<Model> {
+        let model = if quantization.is_some() {
+            let files = choose_gguf(&self.gguf_files()?, quantization)?;
+            self.open_gguf(&files.context("it has no GGUF files")?)?
+        } else if let Some(missing) = self.fetch_config_and_listing()? {
+            // A hub that cannot list files may well have no GGUF.
+            let files = choose_gguf(&self.gguf_files().unwrap_or_default(), None)?;
+            self.open_gguf(&files.ok_or_else(|| self.lacks(missing))?)?
+        } else {
+            self.open_safetensors(layer)?
+        };
+        // Until now the revision has led to the older commit, which still works without a network.
+        self.cache.remember(self.revision, &self.commit);
+        Ok(model)
+    }
+
+    /// The names of files that may be GGUF: the hub's, or if it cannot tell, those in the cache.
+    fn gguf_files(&self) -> Result<Vec<String>> {
+        let cached = gguf_files_in(&self.cache.snapshot(&self.commit));
+        match &self.server {
+            Ok(server) => match server.files(&self.commit, cached.is_empty()) {
+                Err(failure) if cached.is_empty() => Err(failure).context("cannot list its files"),
+                listed => Ok(listed.unwrap_or(cached)),
+            },
+            Err(why) if cached.is_empty() => bail!("no GGUF file is in the cache, and {why}"),
+            Err(_) => Ok(cached),
         }
+    }
+
+    fn open_gguf(&self, files: &[String]) -> Result<Model> {
+        files.iter().try_for_each(|file| self.require(file))?;
+        Ok(Model::open(self.cache.file(&self.commit, &files[0]))?)
+    }
+
+    /// Fetches the config, and the file that lists the safetensors. It names whichever is missing.
+    fn fetch_config_and_listing(&self) -> Result<Option<&'static str>> {
+        if !self.fetch(CONFIG)? {
+            return Ok(Some(CONFIG));
+        }
+        let has_index = !self.cache.file(&self.commit, SINGLE).exists() && self.fetch(INDEX)?;
+        Ok((!has_index && !self.fetch(SINGLE)?).then_some(SINGLE))
+    }
+
+    fn open_safetensors(&self, layer: Option<usize>) -> Result<Model> {
         let model = self.open_with_side_files()?;
         let layer = layer
             .or(model.moe_layers().first().copied())
@@ -126,8 +178,6 @@ impl<'a> Snapshot<'a> {
         for file in model.layer(layer).files()? {
             self.require(&file.to_string_lossy())?;
         }
-        // Until now the revision has led to the older commit, which still works without a network.
-        self.cache.remember(self.revision, &self.commit);
         Ok(model)
     }
 
@@ -149,10 +199,15 @@ impl<'a> Snapshot<'a> {
     }
 
     fn require(&self, file: &str) -> Result<()> {
-        match (self.fetch(file)?, &self.server) {
-            (true, _) => Ok(()),
-            (false, Ok(_)) => bail!("{file} is not on the hub"),
-            (false, Err(why)) => bail!("{file} is not in the cache, and {why}"),
+        self.fetch(file)?
+            .then_some(())
+            .ok_or_else(|| self.lacks(file))
+    }
+
+    fn lacks(&self, file: &str) -> anyhow::Error {
+        match &self.server {
+            Ok(_) => anyhow!("{file} is not on the hub"),
+            Err(why) => anyhow!("{file} is not in the cache, and {why}"),
         }
     }
 

@@ -1,9 +1,11 @@
-//! Requests to the hub. They use only its `resolve/` URLs, which is all that some mirrors serve.
+//! Requests to the hub. For safetensors they use only its `resolve/` URLs, which is all that some mirrors
+//! serve. The files of GGUF models have no fixed names, so those need its API too.
 
 use super::download::Hash;
 use super::environment::Environment;
 use moe_kernels::internal::CONFIG;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
 use std::sync::Arc;
 use std::time::Duration;
 use ureq::http::{Method, Request, Response, Uri};
@@ -76,6 +78,29 @@ impl Retries {
     }
 }
 
+/// Makes a request. Only if `is_patient` is a failure tried again.
+fn trying<T>(is_patient: bool, request: impl Fn() -> Result<T, Failure>) -> Result<T, Failure> {
+    let mut retries = Retries::default();
+    loop {
+        match request() {
+            Err(failure) if is_patient => retries.after(failure)?,
+            outcome => return outcome,
+        }
+    }
+}
+
+/// What the hub's API says of a revision.
+#[derive(Deserialize)]
+struct Contents {
+    sha: Option<String>,
+    siblings: Vec<Sibling>,
+}
+
+#[derive(Deserialize)]
+struct Sibling {
+    rfilename: String,
+}
+
 /// What the hub says of a file.
 pub struct Listed {
     pub name: String,
@@ -129,11 +154,36 @@ impl Server {
 
     /// The commit that a branch or tag is at. Only if `is_patient` is a failure tried again.
     pub fn commit_of(&self, revision: &str, is_patient: bool) -> Result<String, Failure> {
-        let headers = self.headers(&self.url(revision, CONFIG), is_patient)?;
-        headers
-            .commit
+        let commit = match self.headers(&self.url(revision, CONFIG), is_patient) {
+            // A repository of GGUF files need not have a config.
+            Err(Failure::NoFile) => {
+                self.contents(revision, is_patient)
+                    .map_err(|_| Failure::NoFile)?
+                    .sha
+            }
+            headers => headers?.commit,
+        };
+        commit
             .filter(|commit| super::is_commit(commit))
             .ok_or_else(|| self.not_a_hub("commit"))
+    }
+
+    /// The names of all files of a commit.
+    pub fn files(&self, commit: &str, is_patient: bool) -> Result<Vec<String>, Failure> {
+        let files = self.contents(commit, is_patient)?.siblings;
+        Ok(files.into_iter().map(|file| file.rfilename).collect())
+    }
+
+    fn contents(&self, revision: &str, is_patient: bool) -> Result<Contents, Failure> {
+        let revision = utf8_percent_encode(revision, ESCAPED);
+        let url = format!(
+            "{}/api/models/{}/revision/{revision}",
+            self.environment.endpoint, self.name
+        );
+        let text = trying(is_patient, || {
+            Ok(self.get(&url, 0)?.into_body().read_to_vec()?)
+        })?;
+        serde_json::from_slice(&text).map_err(|_| self.not_a_hub("list of files"))
     }
 
     pub fn describe(&self, commit: &str, file: &str, is_patient: bool) -> Result<Listed, Failure> {
@@ -157,13 +207,7 @@ impl Server {
     }
 
     fn headers(&self, url: &str, is_patient: bool) -> Result<Headers, Failure> {
-        let mut retries = Retries::default();
-        loop {
-            match self.headers_once(url) {
-                Err(failure) if is_patient => retries.after(failure)?,
-                outcome => return outcome,
-            }
-        }
+        trying(is_patient, || self.headers_once(url))
     }
 
     fn headers_once(&self, url: &str) -> Result<Headers, Failure> {

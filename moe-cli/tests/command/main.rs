@@ -1,5 +1,6 @@
 //! The `moe` command, as a user runs it.
 
+mod gguf;
 mod hub;
 mod mock;
 mod refusals;

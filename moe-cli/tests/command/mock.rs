@@ -1,4 +1,4 @@
-//! A hub on this machine that serves only `resolve/` URLs, and fails as it is told to.
+//! A hub on this machine that serves `resolve/` URLs, and fails as it is told to.
 
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 use std::collections::{BTreeMap, VecDeque};
@@ -42,6 +42,8 @@ pub struct State {
     pub refusal: Option<(u16, &'static str)>,
     /// Another server, to which requests for the weights are sent on.
     pub storage: Option<String>,
+    /// Whether its API lists files, which that of some mirrors does not.
+    pub lists_files: bool,
     pub requests: Vec<Request>,
     stalled: Vec<TcpStream>,
 }
@@ -132,6 +134,20 @@ impl State {
         }
         if let Some(rest) = request.path.strip_prefix("/owner/renamed/") {
             return bare(307, &format!("Location: /owner/name/{rest}\r\n"));
+        }
+        if let Some(revision) = request
+            .path
+            .strip_prefix("/api/models/owner/name/revision/")
+            && self.lists_files
+        {
+            let commit = self
+                .revisions
+                .get(revision)
+                .map_or(revision, String::as_str);
+            let names = self.commits[commit].keys();
+            let siblings = Vec::from_iter(names.map(|name| serde_json::json!({"rfilename": name})));
+            let body = serde_json::json!({"sha": commit, "siblings": siblings});
+            return (200, String::new(), body.to_string().into());
         }
         let rest = request.path.strip_prefix("/owner/name/resolve/");
         let Some((revision, file)) = rest.and_then(|rest| rest.split_once('/')) else {

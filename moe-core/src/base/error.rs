@@ -105,6 +105,11 @@ impl Error {
         Self::file(path, &cause).caused_by(cause)
     }
 
+    /// As [`Self::io`], for a caller that names the file later.
+    pub(crate) fn unnamed_io(cause: io::Error) -> Self {
+        Self::new(ErrorKind::Io, &cause).caused_by(cause)
+    }
+
     pub(crate) fn caused_by(self, cause: io::Error) -> Self {
         Self {
             cause: Some(SystemError(Arc::new(cause))),

@@ -60,33 +60,34 @@ ggml_types! {
     IQ3_S = 21: 256 in 110,
 }
 
-/// ggml's other types, which hold no weights that can be multiplied here: the id, the name, and the
-/// weights and bytes of a block.
-const OTHERS: [(u32, &str, [usize; 2]); 12] = [
-    (9, "Q8_1", [32, 36]),
-    (15, "Q8_K", [256, 292]),
-    (24, "I8", [1, 1]),
-    (25, "I16", [1, 2]),
-    (26, "I32", [1, 4]),
-    (27, "I64", [1, 8]),
-    (28, "F64", [1, 8]),
-    (34, "TQ1_0", [256, 54]),
-    (35, "TQ2_0", [256, 66]),
-    (40, "NVFP4", [64, 36]),
-    (41, "Q1_0", [128, 18]),
-    (42, "Q2_0", [64, 18]),
+/// The names of ggml's other types, by their numbers.
+const OTHERS: [(u32, &str); 12] = [
+    (9, "Q8_1"),
+    (15, "Q8_K"),
+    (24, "I8"),
+    (25, "I16"),
+    (26, "I32"),
+    (27, "I64"),
+    (28, "F64"),
+    (34, "TQ1_0"),
+    (35, "TQ2_0"),
+    (40, "NVFP4"),
+    (41, "Q1_0"),
+    (42, "Q2_0"),
 ];
 
 impl GgmlType {
     /// The type with this number in ggml and in GGUF files.
     pub fn from_id(id: u32) -> Result<Self> {
-        match (ROWS.iter().find(|row| row.id == id), Self::other(id)) {
-            (Some(row), _) => Ok(row.of),
-            (None, Some((name, _))) => Err(Error::unsupported(format_args!(
-                "ggml type {name} ({id}) is not supported"
-            ))),
-            (None, None) => Err(Error::unsupported(format_args!("unknown ggml type {id}"))),
+        if let Some(row) = ROWS.iter().find(|row| row.id == id) {
+            return Ok(row.of);
         }
+        Err(Error::unsupported(
+            match OTHERS.iter().find(|other| other.0 == id) {
+                Some((_, name)) => format!("ggml type {name} ({id}) is not supported"),
+                None => format!("unknown ggml type {id}"),
+            },
+        ))
     }
 
     /// Its number in ggml and in GGUF files.
@@ -120,10 +121,10 @@ impl GgmlType {
         }
     }
 
-    /// The name of one of ggml's other types, with the weights and bytes of its blocks.
-    pub(crate) fn other(id: u32) -> Option<(&'static str, [usize; 2])> {
-        let found = OTHERS.iter().find(|other| other.0 == id);
-        found.map(|&(_, name, block)| (name, block))
+    /// The element type of ggml's type with this number, if that is a plain one but no [`GgmlType`].
+    pub(crate) fn other_element(id: u32) -> Option<Dtype> {
+        let (_, name) = OTHERS.iter().find(|other| other.0 == id)?;
+        name.parse().ok()
     }
 }
 

@@ -44,3 +44,12 @@ pub const INDEX: Json = Json {
     bytes: 128 << 20,
     values: 1 << 20,
 };
+
+/// Bytes in the header of a GGUF file, with its tokenizer.
+pub const GGUF_HEADER_BYTES: u64 = 256 << 20;
+/// Keys in such a header.
+pub const GGUF_KEYS: usize = 1 << 14;
+/// Bytes in the name of a key or a tensor there.
+pub const GGUF_NAME_BYTES: usize = 1 << 10;
+/// Tensors in all files of a GGUF model.
+pub const GGUF_TENSORS: usize = 1 << 17;

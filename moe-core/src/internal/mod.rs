@@ -14,4 +14,4 @@ pub use crate::sys::{
     Buffer, Executor, Machine, Work, fork_generation, interruptible, leave_openmp_binding, reserve,
     with_default_float_mode,
 };
-pub use crate::tensor::{CONFIG, INDEX, Prefix, SINGLE, Shard};
+pub use crate::tensor::{CONFIG, INDEX, Prefix, SINGLE, Shard, choose_gguf, gguf_files_in};

@@ -210,7 +210,7 @@ const YMM_I16: KernelTuning = KernelTuning {
 const YMM_I8: KernelTuning = KernelTuning {
     method: Method::I8,
     // 8 registers of sums, beside the totals and the decoder's.
-    tile_tokens: 5,
+    tile_tokens: 4,
     // It does half the multiplications of i16 at any count.
     switches: ALWAYS,
 };
@@ -218,9 +218,9 @@ const YMM_I8: KernelTuning = KernelTuning {
 const YMM_I8_SLAB: KernelTuning = KernelTuning {
     method: Method::I8Slab,
     // As for the bytes that are decoded in registers, whose loop it shares.
-    tile_tokens: 5,
+    tile_tokens: 4,
     // Decoding to memory is repaid by a third pass, or by a second if codes are looked up.
-    switches: &[from(11), if_slow_to_decode(from(6))],
+    switches: &[from(9), if_slow_to_decode(from(5))],
 };
 
 /// The registers of AVX2, and so most of its shapes. Only the integer products differ.

@@ -10,7 +10,7 @@ mod window;
 
 pub use checkpoint::{
     CONFIG, Checkpoint, Conventions, INDEX, ModuleRules, Prefix, QuantMethod, SINGLE, Schemes,
-    Settings, Shard,
+    Settings, Shard, choose_gguf, gguf_files_in,
 };
 pub(crate) use code_view::StoredForm;
 pub use code_view::{Along, CodeView, CodeWriter};

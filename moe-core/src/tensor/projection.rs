@@ -141,7 +141,8 @@ impl<'a> Projection<'a> {
         }
     }
 
-    /// Adds the number that NVFP4's weights are multiplied by: ModelOpt's `weight_scale_2`.
+    /// Adds the number that all weights are multiplied by: ModelOpt's `weight_scale_2` for NVFP4, or a
+    /// `.scale` in GGUF.
     pub fn global_scale(self, scale: Tensor<'a>) -> Self {
         self.with_extra(Role::GLOBAL_SCALE, scale)
     }
@@ -219,6 +220,13 @@ impl<'a> Projection<'a> {
     #[doc(hidden)]
     pub fn without_bias(self) -> Self {
         Self { bias: None, ..self }
+    }
+
+    /// Leaves out any global scale.
+    #[doc(hidden)]
+    pub fn without_global_scale(mut self) -> Self {
+        self.extras.retain(|(role, _)| *role != Role::GLOBAL_SCALE);
+        self
     }
 
     /// The tensor that has this role.

@@ -169,14 +169,10 @@ impl<'a> Tensor<'a> {
         &self.name
     }
 
-    /// States its type in ggml. If that is quantized, it must have rows of bytes in whole blocks.
+    /// States its type in ggml. It must have that type already, or rows of bytes in whole blocks.
     pub fn holding(self, ggml_type: GgmlType) -> Result<Self> {
-        if let Some(dtype) = ggml_type.float() {
-            return if dtype == self.dtype {
-                Ok(self)
-            } else {
-                Err(self.unexpected(dtype))
-            };
+        if ggml_type.float() == Some(self.dtype) {
+            return Ok(self);
         }
         let bytes = ggml_type.block_bytes();
         let has_whole_blocks = self
@@ -187,22 +183,41 @@ impl<'a> Tensor<'a> {
             let expected = format!("U8 rows of whole {ggml_type} blocks, of {bytes} bytes each");
             return Err(self.unexpected(expected));
         }
-        Ok(Self {
-            blocks: Some(ggml_type),
-            ..self
-        })
+        match ggml_type.float() {
+            Some(dtype) => self.bytes_as(dtype),
+            None => Ok(Self {
+                blocks: Some(ggml_type),
+                ..self
+            }),
+        }
     }
 
-    /// Its type and shape, for messages. Blocks are counted in weights.
-    fn description(&self) -> String {
-        let mut shape = self.shape.clone();
-        match (self.blocks, shape.last_mut()) {
-            (Some(blocks), Some(row)) => {
-                *row = *row / blocks.block_bytes() * blocks.block_weights();
-                format!("{blocks} {shape:?}")
-            }
-            _ => format!("{} {shape:?}", self.dtype),
+    /// Reads rows of bytes as whole elements of `dtype`, as the `gguf` package leaves BF16 to be read.
+    fn bytes_as(mut self, dtype: Dtype) -> Result<Self> {
+        let last = self.shape.len() - 1;
+        if self.strides[last] != 1 {
+            return Err(self.unexpected("rows of consecutive bytes"));
         }
+        self.shape[last] /= dtype.size();
+        self.strides[last] = dtype.size();
+        Ok(Self { dtype, ..self })
+    }
+
+    /// Its shape, with any blocks counted by their weights.
+    pub fn shape_in_weights(&self) -> Vec<usize> {
+        let mut shape = self.shape.clone();
+        if let (Some(blocks), Some(row)) = (self.blocks, shape.last_mut()) {
+            *row = *row / blocks.block_bytes() * blocks.block_weights();
+        }
+        shape
+    }
+
+    /// Its type and shape, for messages.
+    fn description(&self) -> String {
+        let kind = self
+            .blocks
+            .map_or(self.dtype.to_string(), |it| it.to_string());
+        format!("{kind} {:?}", self.shape_in_weights())
     }
 
     /// The error for a tensor that is not what `expected` describes.

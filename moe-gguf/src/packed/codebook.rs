@@ -27,14 +27,13 @@ impl<T: HasBook> Codebook<T> {
     const INDEX_BITS: usize = T::BOOK.index_bits();
     const LOOKUP_BYTES: usize = LANES * Self::INDEX_BITS / 8;
     const SIGNS_AT: usize = T::BOOK.lookups() * Self::LOOKUP_BYTES;
-    const HAS_SIGN_LINE: bool =
-        matches!(T::BOOK.signs, Signs::OfEachWeight | Signs::OfSevenInEight);
+    const HAS_SIGN_LINE: bool = matches!(T::BOOK.signs, Signs::PerWeight | Signs::SevenInEight);
     const GROUPS: usize = STEP / T::BOOK.group;
-    const SUB_SCALES_IN_STEP: usize = matches!(T::BOOK.signs, Signs::OfSevenInEight) as usize;
+    const SUB_SCALES_IN_STEP: usize = matches!(T::BOOK.signs, Signs::SevenInEight) as usize;
     const SUB_SCALE_LINES: usize = Self::GROUPS - Self::SUB_SCALES_IN_STEP;
     /// A step's only sign is the top bit of the sub-scale's nibble.
     const SUB_SCALE_MASK: u32 = match T::BOOK.signs {
-        Signs::OfEachStep => 7,
+        Signs::PerStep => 7,
         _ => 15,
     };
 
@@ -76,8 +75,8 @@ impl<T: HasBook> Codebook<T> {
     #[inline(always)]
     fn signs<S: Simd>(s: S, step: Step, eight: usize) -> S::V {
         let (line, bit) = match const { T::BOOK.signs } {
-            Signs::OfEachWeight => return s.shl(Self::sign_line(s, step), SIGN_BIT - eight as u32),
-            Signs::OfSevenInEight => {
+            Signs::PerWeight => return s.shl(Self::sign_line(s, step), SIGN_BIT - eight as u32),
+            Signs::SevenInEight => {
                 let words = Self::sign_line(s, step);
                 // The last nibble becomes the parity of all eight. Against itself, that leaves the parity
                 // of the other seven.
@@ -88,8 +87,8 @@ impl<T: HasBook> Codebook<T> {
                 let signs = s.xor(words, s.and(parities, s.splat_bits(15 << LAST_NIBBLE)));
                 return s.shl(signs, SIGN_BIT - eight as u32);
             }
-            Signs::OfEachEight => (Self::SUB_SCALE_LINES, eight as u32),
-            Signs::OfEachStep => (0, SIGN_BIT),
+            Signs::PerEight => (Self::SUB_SCALE_LINES, eight as u32),
+            Signs::PerStep => (0, SIGN_BIT),
         };
         // From the top of a word, an arithmetic shift copies the bit into all others.
         s.shr_i32(s.shl(Self::header_nibbles(s, step, line), 31 - bit), 31)
@@ -171,7 +170,7 @@ impl<T: HasBook> Codes for Codebook<T> {
 impl<T: HasBook> Scales for Codebook<T> {
     const COLUMNS: usize = LONG_BLOCK;
     const HEADER_BYTES: usize = {
-        let sign_lines = matches!(T::BOOK.signs, Signs::OfEachEight) as usize;
+        let sign_lines = matches!(T::BOOK.signs, Signs::PerEight) as usize;
         F16_BYTES + (Self::SUB_SCALE_LINES + sign_lines) * LINE
     };
     const GROUP: usize = T::BOOK.group;
@@ -205,14 +204,14 @@ impl<T: HasBook> Scales for Codebook<T> {
             link.masked(word(line), nibble, Self::SUB_SCALE_MASK, sub_scale, 0);
         }
         match T::BOOK.signs {
-            Signs::OfEachStep => link.masked(
+            Signs::PerStep => link.masked(
                 word(0),
                 nibble + SIGN_BIT,
                 1,
                 &mut fields.quads[0],
                 SIGN_BIT,
             ),
-            Signs::OfEachEight => {
+            Signs::PerEight => {
                 for eight in 0..4 {
                     let quad = &mut fields.quads[2 * eight];
                     link.masked(
@@ -224,7 +223,7 @@ impl<T: HasBook> Scales for Codebook<T> {
                     );
                 }
             }
-            Signs::OfEachWeight | Signs::OfSevenInEight => {}
+            Signs::PerWeight | Signs::SevenInEight => {}
         }
     }
 }

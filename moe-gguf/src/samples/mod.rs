@@ -38,7 +38,7 @@ pub fn subjects() -> [Subject; 3] {
 
 macro_rules! variants {
     ($($name:literal $type:ident),*) => {
-        &[$(Variant { name: $name, config: "", make: |draw, shape| make(draw, shape, GgmlType::$type) },)*]
+        &[$(Variant { name: $name, config: "null", make: |draw, shape| make(draw, shape, GgmlType::$type) },)*]
     };
 }
 

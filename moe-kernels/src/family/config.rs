@@ -28,6 +28,8 @@ pub struct LayerFacts {
     pub width: usize,
     /// 0 if there is no shared expert.
     pub shared_width: usize,
+    /// Whether a shared expert is weighted by the sigmoid of a product.
+    pub has_shared_gate: bool,
     /// Of the routed experts, and of the shared one.
     pub activations: [Activation; 2],
     /// The epsilon of the layer's RMS norms, if it has any.
@@ -35,6 +37,8 @@ pub struct LayerFacts {
     /// Short of what tensors give.
     pub rule: Rule,
     pub has_selection_bias: bool,
+    /// Whether the router has a scale for each expert's weight.
+    pub has_expert_scales: bool,
     pub routes_by_token_id: bool,
     pub image_ids: Range<i64>,
 }
@@ -45,6 +49,14 @@ impl<T: Copy> Setting<T> {
             Self::Always(value) => Ok(value),
             Self::Default(value) => Ok(stated()?.unwrap_or(value)),
         }
+    }
+}
+
+impl Family {
+    /// The token ids of images, given what a config states as the first.
+    pub fn image_ids(&self, stated: impl FnOnce() -> Result<Option<usize>>) -> Result<Range<i64>> {
+        let first = self.first_image_id.resolve(stated)? as i64;
+        Ok(first..first + IMAGE_IDS)
     }
 }
 
@@ -114,7 +126,6 @@ impl Reader<'_> {
             _ => None,
         };
         let first_image_id = || self.count("image_token_id", u32::MAX as usize);
-        let first_image_id = family.first_image_id.resolve(first_image_id)? as i64;
         Ok(LayerFacts {
             experts,
             top_k,
@@ -122,14 +133,16 @@ impl Reader<'_> {
             latent,
             width,
             shared_width: self.shared_width(width)?,
+            has_shared_gate: matches!(family.shared, Shared::Gated(_)),
             activations: self.activations(layer)?,
             norm_epsilon: self.norm_epsilon(latent.is_some())?,
             rule: self.rule(Rule::new(experts, top_k))?,
             has_selection_bias: family
                 .selection_bias
                 .resolve(|| self.flag("use_expert_bias"))?,
+            has_expert_scales: family.frame == Frame::Norms,
             routes_by_token_id: self.routes_by_token_id(layer)?,
-            image_ids: first_image_id..first_image_id + IMAGE_IDS,
+            image_ids: family.image_ids(first_image_id)?,
         })
     }
 

@@ -123,14 +123,16 @@ pub struct Family {
 }
 
 impl Family {
+    /// The family that has this `model_type`.
+    pub fn named(name: &str) -> Option<&'static Self> {
+        let is_it = |known: &&str| known.eq_ignore_ascii_case(name);
+        FAMILIES.iter().find(|row| row.types.iter().any(is_it))
+    }
+
     /// The family of a config, if it is known. A wrapper's type comes before its language model's.
     pub fn find(config: Settings) -> Result<Option<&'static Self>> {
-        let named = |name: &str| {
-            let is_it = |known: &&str| known.eq_ignore_ascii_case(name);
-            FAMILIES.iter().find(|row| row.types.iter().any(is_it))
-        };
-        let outer = config.top().text("model_type")?.and_then(named);
-        Ok(outer.or(config.text("model_type")?.and_then(named)))
+        let outer = config.top().text("model_type")?.and_then(Self::named);
+        Ok(outer.or(config.text("model_type")?.and_then(Self::named)))
     }
 
     /// As [`Self::find`], with an error for an unknown one.

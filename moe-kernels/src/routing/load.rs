@@ -3,7 +3,7 @@
 use super::Routing;
 use crate::AnyFormat;
 use crate::block::Block;
-use crate::family::{Frame, LayerFacts, Shared};
+use crate::family::{Frame, LayerFacts};
 use moe_core::backend::Role;
 use moe_core::internal::{KernelChoice, MatrixPlan, reserve, with_default_float_mode};
 use moe_core::{
@@ -21,6 +21,8 @@ impl Routing {
         let mut logits = Logits::read(&block.router()?, [facts.experts, facts.hidden])?;
         if block.family.frame == Frame::Norms {
             logits.scale_inputs(&block.values("router.scale", facts.hidden)?);
+        }
+        if facts.has_expert_scales {
             rule = rule.expert_scales(&block.values("router.per_expert_scale", facts.experts)?);
         }
         let mut images = None;
@@ -35,7 +37,7 @@ impl Routing {
             rule = rule.bias(&block.selection_bias()?);
         }
         let mut shared_gate = None;
-        if has_shared && facts.shared_width > 0 && matches!(block.family.shared, Shared::Gated(_)) {
+        if has_shared && facts.shared_width > 0 && facts.has_shared_gate {
             let weight = block.projection("shared_expert_gate")?.without_bias();
             shared_gate = Some(Logits::read(&weight, [1, facts.hidden])?.load(plan)?);
         }

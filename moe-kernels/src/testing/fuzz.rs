@@ -3,6 +3,7 @@
 //!
 //! A panic is a finding, as is an error from a worker that panicked, or a wrong result.
 
+use super::gguf::{self, GgufFile};
 use super::reference::Errors;
 use super::sample::SampleExperts;
 use super::{FAMILIES, Generated, Rng, files, variant, variants};
@@ -137,6 +138,47 @@ static MODELS: LazyLock<Vec<Generated>> = LazyLock::new(|| {
         .map(|(family, variant)| Generated::new(family, variant, [4, 2, 32, 32]))
         .collect()
 });
+
+/// From a GGUF header to a layer's output: changes its keys, then its bytes.
+pub fn gguf(input: &[u8]) -> bool {
+    const KEYS: [&str; 10] = [
+        "general.alignment",
+        "split.count",
+        "qwen3moe.block_count",
+        "qwen3moe.nextn_predict_layers",
+        "qwen3moe.embedding_length",
+        "qwen3moe.expert_count",
+        "qwen3moe.expert_used_count",
+        "qwen3moe.expert_group_count",
+        "qwen3moe.expert_group_used_count",
+        "qwen3moe.expert_shared_count",
+    ];
+    static FILE: LazyLock<GgufFile> = LazyLock::new(|| {
+        let generated = Generated::new("qwen3_moe", variant("q4_1"), [4, 2, 32, 32]);
+        let tokens = gguf::Value::array(&["a", "bc"].map(gguf::Value::text));
+        GgufFile::of(&generated, GgmlType::Q4_1).with("tokenizer.ggml.tokens", tokens)
+    });
+    let mut choices = Choices::new(input);
+    let mut file = FILE.clone();
+    for _ in 0..choices.below(3) {
+        let sizes = [choices.size(), choices.size()];
+        let value = match choices.below(4) {
+            0 => gguf::Value::array(&sizes.map(gguf::Value::u32)),
+            1 => gguf::Value(choices.below(14) as u32, sizes[0].to_le_bytes().into()),
+            _ => gguf::Value::u32(sizes[0]),
+        };
+        file = file.with(choices.pick(&KEYS), value);
+    }
+    let mut bytes = file.bytes();
+    let data = bytes.split_off(file.header().len());
+    for _ in 0..choices.below(3) {
+        choices.damage(&mut bytes);
+    }
+    let folder = tempfile::tempdir().expect("a folder to write to");
+    fs::write(folder.path().join("model.gguf"), [bytes, data].concat())
+        .expect("room for a small file");
+    run(folder.path(), options()).is_some()
+}
 
 /// From a config to a layer's plan: changes values anywhere in it, then its text.
 pub fn config(input: &[u8]) -> bool {

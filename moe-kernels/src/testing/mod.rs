@@ -4,6 +4,7 @@
 pub mod files;
 pub mod fuzz;
 mod generated;
+pub mod gguf;
 mod maker;
 
 pub use crate::selftest::*;

@@ -28,8 +28,10 @@ fn check_every_kernel(hard: &Hard, form: Form) {
 #[test]
 fn a_search_among_hard_inputs() {
     let cases = std::env::var("MOE_CASES").map_or(24, |count| count.parse().unwrap());
-    hard::search(cases, [7, 256, 128]);
-    hard::search(cases / 8, [2, 2048, 64]);
+    let forms = [&FORMS[..], &crate::ggml_blocks::SHORT_FORMS].concat();
+    hard::search(&forms, cases, [7, 256, 128]);
+    hard::search(&forms, cases / 8, [2, 2048, 64]);
+    hard::search(&crate::ggml_blocks::LONG_FORMS, cases, [7, 256, 256]);
 }
 
 #[test]

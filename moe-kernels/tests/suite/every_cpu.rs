@@ -4,21 +4,40 @@
 
 use crate::*;
 use moe_kernels::internal::Selection;
-use moe_kernels::testing::conformance::{self, Outcome};
-use moe_kernels::testing::subjects;
+use moe_kernels::testing::conformance::{self, Coverage, Outcome};
+use moe_kernels::testing::sample::Subject;
+use moe_kernels::testing::{all_subjects, ggml_subjects, subjects};
 use std::io::Write;
 
 #[test]
 fn every_entry_of_every_kernel_table() {
+    conform(
+        subjects().into_iter().chain(planes::subjects()),
+        Coverage::Full,
+    );
+}
+
+/// In full they would take an emulator half an hour, so that is a test of its own.
+#[test]
+fn the_kernels_of_ggmls_types_in_brief() {
+    conform(ggml_subjects(), Coverage::Brief);
+}
+
+#[allow(clippy::explicit_write)]
+pub fn conform(subjects: impl IntoIterator<Item = Subject>, coverage: Coverage) {
     let required = std::env::var("MOE_REQUIRE").unwrap_or_default();
     let mut ran = Vec::new();
     let mut skipped = Vec::new();
-    for subject in subjects().into_iter().chain(planes::subjects()) {
-        conformance::run(&subject, |table, method, target, outcome| match outcome {
-            Outcome::Passed(_) => ran.push(target.to_string()),
-            Outcome::Skipped(why) => skipped.push(format!("{target} ({why})")),
-            Outcome::Failed(why) => panic!("{table} {method} {target}: {why}"),
-        });
+    for subject in subjects {
+        conformance::run(
+            &subject,
+            coverage,
+            |table, method, target, outcome| match outcome {
+                Outcome::Passed(_) => ran.push(target.to_string()),
+                Outcome::Skipped(why) => skipped.push(format!("{target} ({why})")),
+                Outcome::Failed(why) => panic!("{table} {method} {target}: {why}"),
+            },
+        );
     }
     for target in required
         .split(',')
@@ -55,7 +74,10 @@ fn a_set_runs_its_own_kernels_or_is_refused() {
             );
             continue;
         };
-        for table in subjects().into_iter().flat_map(|subject| subject.tables) {
+        for table in all_subjects()
+            .into_iter()
+            .flat_map(|subject| subject.tables)
+        {
             for precision in [Precision::Accurate, Precision::Fast] {
                 let (_, _, target) = *Selection::new(
                     table,
@@ -152,6 +174,7 @@ fn long_jobs_and_deep_rows_have_the_same_bits_however_they_are_cut() {
         ("k2", Precision::Accurate, 20),
         ("int8", Precision::Fast, 130),
         ("int8", Precision::Accurate, 4),
+        ("q5_1", Precision::Fast, 70),
     ] {
         let fixture = Fixture::new(name, [1, 1, 1152, 64]);
         let [alone, together] = [1, 16].map(|count| {
@@ -167,7 +190,8 @@ fn long_jobs_and_deep_rows_have_the_same_bits_however_they_are_cut() {
 
 #[test]
 fn the_budget_holds_on_hard_inputs() {
-    hard::search(2, [3, 128, 64]);
+    hard::search(&hard::FORMS, 2, [3, 128, 64]);
+    hard::search(&crate::ggml_blocks::SHORT_FORMS, 2, [3, 128, 64]);
 }
 
 #[test]

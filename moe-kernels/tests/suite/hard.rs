@@ -8,7 +8,7 @@ use moe_kernels::testing::reference::{self, Dense};
 use moe_kernels::testing::sample::{Owned, Sample};
 use proptest::prelude::{Strategy, TestCaseError, any, prop_oneof};
 
-/// A format, and the inputs that share a scale. There is one for each kernel table.
+/// A format, and the inputs that share a scale. There is one for each kernel table of safetensors.
 pub type Form = (&'static str, usize);
 pub const FORMS: [Form; 21] = [
     ("bf16", 0),
@@ -85,6 +85,9 @@ pub fn stored((format, group): Form, shape: [usize; 2], weights: &[f32]) -> Samp
         let value = |row: usize, column: usize| values[row * columns + column];
         return Sample::new(tensors, QuantConfig::default(), shape, value);
     }
+    if group == crate::ggml_blocks::IN_BLOCKS {
+        return crate::ggml_blocks::stored(format.parse().unwrap(), shape, weights);
+    }
     let table = magnitudes(format);
     let peak = |group: &[f32]| group.iter().fold(1e-44, |peak, it| it.abs().max(peak));
     let scale_of = |group: &[f32]| (peak(group) / table[table.len() - 1].0).max(2e-38);
@@ -145,12 +148,12 @@ pub fn stored((format, group): Form, shape: [usize; 2], weights: &[f32]) -> Samp
 
 /// The entries of a form's table that this CPU can run.
 pub fn kernels_of(form: Form) -> Vec<&'static Kernel> {
-    let sample = stored(form, [1, 128], &[1.0; 128]);
+    let sample = stored(form, [1, 256], &[1.0; 256]);
     let mut choice = KernelChoice::new(Isa::Portable, Precision::Accurate).unwrap();
     let plan = MatrixPlan::new(
         &AnyFormat::new(),
         &sample.projection(),
-        [1, 128],
+        [1, 256],
         &mut choice,
     );
     let all = plan.unwrap().table().kernels().iter();
@@ -390,10 +393,10 @@ pub fn check(
 }
 
 /// Draws `count` cases for each form, and runs each on every kernel.
-pub fn search(count: u32, shape: [usize; 3]) {
+pub fn search(forms: &[Form], count: u32, shape: [usize; 3]) {
     let second_passes = std::cell::Cell::new(0);
     let runs = std::cell::Cell::new(0);
-    for (index, form) in FORMS.into_iter().enumerate() {
+    for (index, form) in forms.iter().copied().enumerate() {
         let mut config = seeded(count);
         config.rng_seed = proptest::test_runner::RngSeed::Fixed(index as u64);
         config.max_shrink_iters = 64;

@@ -6,7 +6,8 @@
     feature = "k2",
     feature = "mxfp4",
     feature = "nvfp4",
-    feature = "int8"
+    feature = "int8",
+    feature = "gguf"
 ))]
 
 mod budget;
@@ -17,6 +18,8 @@ mod every_cpu;
 mod families;
 mod formats;
 mod forward;
+mod ggml_blocks;
+mod gguf;
 mod hard;
 mod layouts;
 mod linear;

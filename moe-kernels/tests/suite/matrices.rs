@@ -7,7 +7,7 @@ use moe_kernels::internal::{
 };
 use moe_kernels::testing::reference::wide;
 use moe_kernels::testing::sample::{Draw, Sample};
-use moe_kernels::testing::{subjects, variants};
+use moe_kernels::testing::{all_subjects, variants};
 
 fn plan<'a>(backend: &dyn Backend, sample: &'a Sample, shape: [usize; 2]) -> MatrixPlan<'a> {
     let mut kernels = KernelChoice::new(Isa::Auto, Precision::Accurate).unwrap();
@@ -24,7 +24,7 @@ fn packed(backend: &dyn Backend, sample: &Sample, shape: [usize; 2]) -> PackedMa
 
 #[test]
 fn every_variant_unpacks_to_the_checkpoints_bytes() {
-    for subject in subjects().into_iter().chain(planes::subjects()) {
+    for subject in all_subjects().into_iter().chain(planes::subjects()) {
         for (variant, [rows, columns]) in subject
             .variants
             .iter()

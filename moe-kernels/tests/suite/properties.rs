@@ -37,3 +37,8 @@ fn cache() {
 fn forward() {
     run(fuzz::forward);
 }
+
+#[test]
+fn gguf() {
+    run(fuzz::gguf);
+}

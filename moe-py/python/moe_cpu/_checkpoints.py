@@ -1,5 +1,7 @@
 """From a model's name to its opened checkpoint."""
 
+import contextlib
+import functools
 import os
 import re
 import time
@@ -10,7 +12,7 @@ from . import _native
 from ._hub import Snapshot
 from ._options import PathLike
 
-_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
 # A file can change twice within one tick of its clock, so one that is younger than this proves nothing.
 _SETTLED_NS = 50_000_000
 
@@ -20,15 +22,26 @@ _last: tuple[str, _native.Model, _Stamps] | None = None
 
 
 class Source:
-    """A model in a folder, or on the hub. At first only its config is fetched."""
+    """A model on this machine, or on the hub. Nothing is fetched until it is needed."""
 
     def __init__(self, model: PathLike, subfolder: str = "", **hub_options: Any) -> None:
         """`hub_options` are those of `hf_hub_download`, and mean nothing for a folder."""
+        self._path = Path(model, subfolder)
+        self._snapshot, self._quantization = None, None
         # Under an owner that is a folder here, it is a mistyped path.
-        is_id = isinstance(model, str) and _ID.fullmatch(model) and not os.path.isdir(os.path.dirname(model))
-        self._snapshot = Snapshot(str(model), subfolder=subfolder, **hub_options) if is_id else None
-        self._path = self._snapshot.folder if self._snapshot else Path(model, subfolder)
-        self.folder = self._path.parent if self._path.is_file() else self._path
+        if isinstance(model, str) and (match := _ID.fullmatch(model)) and not os.path.isdir(os.path.dirname(model)):
+            self._snapshot, self._quantization = Snapshot(match[1], subfolder=subfolder, **hub_options), match[2]
+
+    @property
+    def names_gguf(self) -> bool:
+        return self._quantization is not None or self._path.suffix.lower() == ".gguf"
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        """The folder of its config, which this fetches."""
+        if self._snapshot:
+            return self._snapshot.start()
+        return self._path.parent if self._path.is_file() else self._path
 
     def has(self, file: str) -> bool:
         """Whether the model has this file, which is then in `folder`."""
@@ -38,7 +51,19 @@ class Source:
         """Return the checkpoint, with the files that hold `layer`, or those of all layers."""
         if self._snapshot is None:
             return open_checkpoint(self._path)
-        self._snapshot.fetch_listing()
+        if self._quantization is not None:
+            if first := self._snapshot.fetch_gguf(self._quantization):
+                return open_checkpoint(first)
+            raise FileNotFoundError(f"{self._path}: the model has no GGUF files")
+        try:
+            self._path = self.folder
+            self._snapshot.fetch_listing()
+        except self._snapshot.NotFound:
+            # GGUF serves only single layers. A hub that cannot list files may well have none.
+            with contextlib.suppress(FileNotFoundError):
+                if layer is not None and (first := self._snapshot.fetch_gguf(None)):
+                    return open_checkpoint(first)
+            raise
         checkpoint, tried = open_checkpoint(self._path), 0
         # One of ModelOpt's files beside the config may call for another.
         while tried < len(wanted := checkpoint.side_files()):

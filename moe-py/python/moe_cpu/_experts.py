@@ -70,6 +70,7 @@ class Experts(Loaded):
         pin_threads: bool = False,
         scratch_budget_mib: int | None = None,
         quantize: str | None = None,
+        widen_codebooks: bool = False,
         cache: PathLike | None = None,
         layer: int = 0,
     ) -> None:
@@ -89,7 +90,17 @@ class Experts(Loaded):
             matrices,
             arrangement,
             spec,
-            options(threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib),
+            options(
+                threads,
+                precision,
+                isa,
+                parts,
+                cache,
+                quantize,
+                pin_threads,
+                scratch_budget_mib,
+                widen_codebooks=widen_codebooks,
+            ),
         )
         self._describe(self._native)
 

@@ -5,11 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
+from . import _native
+
 CONFIG, INDEX, SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
 
 
 class Snapshot:
-    """One commit of a model on the hub. Files are asked for one by one, which works on mirrors too."""
+    """One commit of a model on the hub. Safetensors are asked for one by one, which works on mirrors too."""
 
     def __init__(self, model: str, revision: str | None = None, subfolder: str = "", **options: Any) -> None:
         """`options` are those of `hf_hub_download`."""
@@ -21,9 +23,43 @@ class Snapshot:
             raise FileNotFoundError(message) from error
         self._hub, self._model, self._options = huggingface_hub, model, options
         self._revision, self._subfolder = revision, subfolder
-        self.folder = self.fetch(CONFIG).parent
+        self.NotFound: type[Exception] = huggingface_hub.errors.EntryNotFoundError
+
+    def start(self, file: str = CONFIG) -> Path:
+        """Fetch a first file, and return the snapshot's folder."""
+        self.folder = self.fetch(file).parents[len(Path(file).parts) - 1]
         # From now on the revision is the commit, so that all files come from one.
-        self._revision = self.folder.parts[-1 - len(Path(subfolder).parts)]
+        self._revision = self.folder.parts[-1 - len(Path(self._subfolder).parts)]
+        return self.folder
+
+    def fetch_gguf(self, quantization: str | None) -> Path | None:
+        """Fetch all files of the one GGUF model, or of the one in this quantization, and return the first."""
+        try:
+            files = _native.choose_gguf(self._files(), quantization)
+        except ValueError as error:
+            raise ValueError(f"{self._model}: {error}") from None
+        if files is None:
+            return None
+        self.start(files[0])
+        return [self.fetch(file) for file in files][0]
+
+    def _files(self) -> list[str]:
+        """The hub's names of all files, or if it cannot tell, those in the cache."""
+        failure = None
+        if not self._options.get("local_files_only"):
+            try:
+                info = self._hub.model_info(self._model, revision=self._revision, token=self._options.get("token"))
+                return [file.rfilename for file in info.siblings or []]
+            except Exception as error:  # Its HTTP library, and so the type of error, changes between versions.
+                failure = error
+        cache = self._options.get("cache_dir")
+        try:
+            folder = self._hub.snapshot_download(
+                self._model, revision=self._revision, cache_dir=cache, local_files_only=True
+            )
+        except self.NotFound as error:
+            raise FileNotFoundError(f"{self._model}: cannot list its files: {failure or error}") from failure
+        return [path.relative_to(folder).as_posix() for path in Path(folder).rglob("*")]
 
     def fetch(self, file: str) -> Path:
         """Return the path of a file, which is fetched unless the cache has it."""
@@ -37,7 +73,7 @@ class Snapshot:
     def fetch_if_present(self, file: str) -> bool:
         try:
             self.fetch(file)
-        except self._hub.errors.EntryNotFoundError:
+        except self.NotFound:
             return False
         return True
 

@@ -38,6 +38,7 @@ class Linear(Loaded):
         pin_threads: bool = False,
         scratch_budget_mib: int | None = None,
         quantize: str | None = None,
+        widen_codebooks: bool = False,
         cache: PathLike | None = None,
     ) -> None:
         projection = weight if isinstance(weight, Projection) else Projection(weight)
@@ -51,7 +52,17 @@ class Linear(Loaded):
             matrix("weight", projection, inputs_first=False),
             self.in_features,
             self.out_features,
-            options(threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib),
+            options(
+                threads,
+                precision,
+                isa,
+                parts,
+                cache,
+                quantize,
+                pin_threads,
+                scratch_budget_mib,
+                widen_codebooks=widen_codebooks,
+            ),
         )
         self._describe(self._native)
 

@@ -27,6 +27,7 @@ class Options:
         cache: str | PathLike[str] | None,
         quantize: str | None,
         scratch_budget: int | None,
+        widens_codebooks: bool,
     ) -> None: ...
 
 class Experts:
@@ -47,6 +48,7 @@ class Linear:
 
 class Model:
     folder: Path
+    is_gguf: bool
     def __init__(self, folder: str | PathLike[str]) -> None: ...
     def paths(self) -> list[Path]: ...
     def side_files(self) -> list[str]: ...
@@ -76,6 +78,7 @@ class Registration:
 def pack(
     matrices: list[Matrix], order: str, spec: Spec, options: Options, folder: str | PathLike[str] | None = None
 ) -> Experts: ...
+def choose_gguf(names: list[str], quantization: str | None) -> list[str] | None: ...
 def grouped_topk(
     logits: Array,
     bias: Array | None,

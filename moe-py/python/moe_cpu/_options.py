@@ -40,8 +40,10 @@ def options(
     pin_threads: bool = False,
     scratch_budget_mib: int | None = None,
     nodes: tuple[int, ...] | None = None,
+    widen_codebooks: bool = False,
 ) -> _native.Options:
     team = _torch_team() if threads is None and not pin_threads and "torch" in sys.modules else None
     parts = None if parts is None else count("parts", parts)
     budget = None if scratch_budget_mib is None else count("scratch_budget_mib", scratch_budget_mib) << 20
-    return _native.Options(team or _pool(threads, nodes, pin_threads), precision, isa, parts, cache, quantize, budget)
+    pool = team or _pool(threads, nodes, pin_threads)
+    return _native.Options(pool, precision, isa, parts, cache, quantize, budget, widen_codebooks)

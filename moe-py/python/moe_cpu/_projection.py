@@ -19,8 +19,10 @@ class Projection:
         packing: plain, signed, compressed-tensors, awq-gemm, awq-gemv, gptq-v1 or gptq-v2.
         group_size: Inputs that share a scale. Without it, the scales must divide each row evenly.
         block: Outputs and inputs that share a scale of FP8 weights.
-        global_scale: What NVFP4 weights are multiplied by: ModelOpt's `weight_scale_2`.
+        global_scale: What the weights are multiplied by: ModelOpt's `weight_scale_2` for NVFP4, or GGUF's `.scale`.
         global_divisor: Or what they are divided by: compressed-tensors' `weight_global_scale`.
+        ggml_type: The name or number of a GGUF type, such as "q4_k". If that is quantized, `weight` is uint8 with
+            whole blocks in each row, as the `gguf` package reads it.
     """
 
     weight: Tensor
@@ -34,6 +36,7 @@ class Projection:
     block: tuple[int, int] | None = None
     global_scale: Tensor | None = None
     global_divisor: Tensor | None = None
+    ggml_type: str | int | None = None
 
 
 def matrix(name: str, given: Projection | Tensor, inputs_first: bool) -> Matrix:
@@ -41,4 +44,6 @@ def matrix(name: str, given: Projection | Tensor, inputs_first: bool) -> Matrix:
     extras = [optional(f"{name}.{key}", getattr(it, key)) for key in _EXTRAS]
     group = None if it.group_size is None else count(f"{name}.group_size", it.group_size)
     block = it.block and (count(f"{name}.block", it.block[0]), count(f"{name}.block", it.block[1]))
-    return Matrix(borrow(name, it.weight), extras, inputs_first, it.packing, group, block)
+    stated = it.ggml_type
+    ggml_type = stated if stated is None or isinstance(stated, str) else count(f"{name}.ggml_type", stated)
+    return Matrix(borrow(name, it.weight), extras, inputs_first, it.packing, group, block, ggml_type=ggml_type)

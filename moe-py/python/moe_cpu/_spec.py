@@ -39,6 +39,7 @@ class Matrix:
     group_size: int | None = None
     block: tuple[int, int] | None = None
     code: tuple[int, bool] | None = None
+    ggml_type: str | int | None = None
 
 
 @dataclass

@@ -5,7 +5,7 @@ use crate::shell::{cargo, run, target};
 use anyhow::{Context, Result};
 use public_api::{PublicApi, PublicItem, tokens::Token};
 
-const CRATES: [&str; 10] = [
+const CRATES: [&str; 11] = [
     "moe_core",
     "moe_router",
     "moe_bf16",
@@ -15,6 +15,7 @@ const CRATES: [&str; 10] = [
     "moe_mxfp4",
     "moe_nvfp4",
     "moe_int8",
+    "moe_gguf",
     "moe_kernels",
 ];
 /// These automatic traits follow from private fields, and are not promised.

@@ -29,10 +29,22 @@ const TOKEN_COUNTS: [usize; 16] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 16, 17, 33
 /// Tokens in a call that reads codes back.
 const READ_BACK_TOKENS: usize = 96;
 
+/// With a whole long block, more than one tile of each kernel, and both sides of a band of AMX.
+const BRIEF: [usize; 2] = [20, 288];
+const BRIEF_TOKEN_COUNTS: [usize; 7] = [1, 2, 3, 4, 5, 6, 18];
+
+/// How much each kernel must pass.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Coverage {
+    Full,
+    /// One small matrix, for an emulator.
+    Brief,
+}
+
 /// What came of one entry.
 pub enum Outcome {
-    /// With the error of a layer's output.
-    Passed(f64),
+    /// With the error of a layer's output, if the coverage is full.
+    Passed(Option<f64>),
     /// With what the CPU lacks.
     Skipped(&'static str),
     Failed(String),
@@ -41,9 +53,25 @@ pub enum Outcome {
 type Verdict<T> = Result<T, Box<dyn std::error::Error>>;
 
 /// Runs every entry of every table of `subject`, and reports each as it finishes.
-pub fn run(subject: &Subject, mut report: impl FnMut(&KernelTable, Method, Target, Outcome)) {
+pub fn run(
+    subject: &Subject,
+    coverage: Coverage,
+    mut report: impl FnMut(&KernelTable, Method, Target, Outcome),
+) {
+    let tables = Vec::from_iter(
+        subject
+            .variants
+            .iter()
+            .map(|variant| table_of(subject, variant)),
+    );
     for &table in &subject.tables {
-        let cases = Cases::new(subject, table);
+        let variants = subject.variants.iter().zip(&tables);
+        let own = variants.filter(|(_, own)| std::ptr::eq(**own, table));
+        let cases = Cases::new(
+            subject,
+            &Vec::from_iter(own.map(|(variant, _)| variant)),
+            coverage,
+        );
         for kernel in table.kernels() {
             let (method, target) = (kernel.method(), kernel.target());
             let rounding = Rounding {
@@ -67,57 +95,60 @@ pub fn run(subject: &Subject, mut report: impl FnMut(&KernelTable, Method, Targe
     }
 }
 
+fn table_of(subject: &Subject, variant: &Variant) -> &'static KernelTable {
+    let shape = [8, DEEP[1].next_multiple_of(subject.input_multiple)];
+    let sample = (variant.make)(&mut Draw::new(0), shape);
+    let mut kernels =
+        KernelChoice::new(Isa::Portable, Precision::Accurate).expect("any CPU has it");
+    let plan = MatrixPlan::new(subject.backend, &sample.projection(), shape, &mut kernels);
+    plan.expect("a backend reads its own samples").table()
+}
+
 /// All that the kernels of one table must pass.
 struct Cases<'a> {
     subject: &'a Subject,
     /// Each with its packed bytes, which are the same for every kernel.
     matrices: Vec<(MatrixCase, Buffer)>,
-    layer: LayerCase,
+    layer: Option<LayerCase>,
 }
 
 impl<'a> Cases<'a> {
-    fn new(subject: &'a Subject, table: &KernelTable) -> Verdict<Self> {
+    /// `variants` are those of one table.
+    fn new(subject: &'a Subject, variants: &[&Variant], coverage: Coverage) -> Verdict<Self> {
         let fit =
             |[rows, columns]: [usize; 2]| [rows, columns.next_multiple_of(subject.input_multiple)];
-        let is_of_table = |variant: &&Variant| {
-            let sample = (variant.make)(&mut Draw::new(0), fit([8, DEEP[1]]));
-            let mut kernels =
-                KernelChoice::new(Isa::Portable, Precision::Accurate).expect("any CPU has it");
-            let plan = MatrixPlan::new(
-                subject.backend,
-                &sample.projection(),
-                fit([8, DEEP[1]]),
-                &mut kernels,
-            );
-            std::ptr::eq(
-                plan.expect("a backend reads its own samples").table(),
-                table,
-            )
-        };
-        let variants: Vec<_> = subject.variants.iter().filter(is_of_table).collect();
         let (first, others) = variants.split_first().expect("a variant for each table");
+        let mut matrices = match coverage {
+            Coverage::Brief => vec![MatrixCase::products(first, fit(BRIEF), &BRIEF_TOKEN_COUNTS)],
+            Coverage::Full => vec![
+                MatrixCase::products(first, fit(DEEP), &TOKEN_COUNTS),
+                MatrixCase::products(first, fit(WIDE), &[1, 7, 32]),
+                MatrixCase::ordinary(first, fit(DEEPER), 35),
+                MatrixCase::read_back(first, fit(READ_BACK)),
+            ],
+        };
         // Variants of one table differ in their scales and groups, which no shape of tile depends
         // on.
-        let mut matrices = vec![
-            MatrixCase::products(first, fit(DEEP), &TOKEN_COUNTS),
-            MatrixCase::products(first, fit(WIDE), &[1, 7, 32]),
-            MatrixCase::ordinary(first, fit(DEEPER), 35),
-            MatrixCase::read_back(first, fit(READ_BACK)),
-        ];
+        let shape = if coverage == Coverage::Full {
+            DEEP
+        } else {
+            BRIEF
+        };
         matrices.extend(
             others
                 .iter()
-                .map(|other| MatrixCase::products(other, fit(DEEP), &[1, 2, 19])),
+                .map(|other| MatrixCase::products(other, fit(shape), &[1, 2, 19])),
         );
         let pack = |case: MatrixCase| case.pack(subject).map(|packed| (case, packed));
         Ok(Self {
             subject,
             matrices: matrices.into_iter().map(pack).collect::<Verdict<_>>()?,
-            layer: LayerCase::new(first, subject.input_multiple),
+            layer: (coverage == Coverage::Full)
+                .then(|| LayerCase::new(first, subject.input_multiple)),
         })
     }
 
-    fn check(&self, rounding: Rounding, target: Target) -> Verdict<f64> {
+    fn check(&self, rounding: Rounding, target: Target) -> Verdict<Option<f64>> {
         let method = rounding.method;
         let isa = Isa::of(target);
         let threads = Threads::new(1)?;
@@ -134,17 +165,19 @@ impl<'a> Cases<'a> {
             let outcome = case.check(&matrix, rounding, &mut scratch);
             outcome.map_err(|why| format!("{} {:?}, {why}", case.name, case.shape))?;
         }
+        let Some(layer) = &self.layer else {
+            return Ok(None);
+        };
         let options = Options::new()
             .isa(isa)
             .threads(threads)
             .parts(1)
             .precision(method.precision())
             .force(method, target);
-        let errors = self
-            .layer
+        let errors = layer
             .errors(self.subject, options)?
             .within(method.precision());
-        Ok(errors.map_err(|why| format!("layer: {why}"))?.whole)
+        Ok(Some(errors.map_err(|why| format!("layer: {why}"))?.whole))
     }
 }
 

@@ -100,7 +100,7 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
                             let wide = &mut wide[token][panel];
                             // The upper bytes come first.
                             let shift = UPPER_BYTE_SHIFT * (BYTES - 1 - byte) as u32;
-                            if span == 1 && QUAD > 0 {
+                            if span == 1 && QUAD != 0 {
                                 *wide = s.dot_bytes_widened(*wide, codes, quad, shift);
                                 continue;
                             }

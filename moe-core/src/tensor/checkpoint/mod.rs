@@ -1,7 +1,8 @@
-//! A model's folder: its config, and its tensors in one or more safetensors files.
+//! A model's settings and tensors: a folder with a config and safetensors files, or GGUF files.
 
 mod conventions;
 mod dialect;
+mod gguf;
 mod json;
 mod listing;
 mod methods;
@@ -14,6 +15,7 @@ mod side_files;
 
 pub use conventions::{Conventions, QuantMethod, Schemes};
 pub(crate) use dialect::Dialect;
+pub use gguf::{choose_gguf, gguf_files_in};
 pub use prefix::Prefix;
 pub use rules::ModuleRules;
 pub use settings::Settings;
@@ -44,6 +46,8 @@ pub struct Checkpoint {
     side_files: SideFiles,
     dialect: Dialect,
     contents: Contents,
+    /// The config then has the keys of the first file, and that file's name.
+    is_gguf: bool,
 }
 
 /// Where the tensors are.
@@ -75,22 +79,29 @@ impl Contents {
     fn from_headers(folder: &Path) -> Result<Self> {
         let mut contents = Self::default();
         for file in shard_names(folder)? {
-            let shard = Shard::open(&folder.join(&file))?;
-            for name in shard.names() {
-                if let Some(other) = contents.files.insert(name.clone(), file.clone()) {
-                    let both = format!("tensor {name} is in both {other} and {file}");
-                    return Err(Error::invalid(both).about(folder.display()));
-                }
-            }
-            contents.shards.insert(file, OnceLock::from(Ok(shard)));
+            contents.add(folder, &file, Shard::open(&folder.join(&file))?)?;
         }
         Ok(contents)
+    }
+
+    /// Adds the tensors of a `file` in `folder`.
+    fn add(&mut self, folder: &Path, file: &str, shard: Shard) -> Result<()> {
+        for name in shard.names() {
+            if let Some(other) = self.files.insert(name.clone(), file.into()) {
+                let both = format!("tensor {name} is in both {other} and {file}");
+                return Err(Error::invalid(both).about(folder.display()));
+            }
+        }
+        self.shards.insert(file.into(), OnceLock::from(Ok(shard)));
+        Ok(())
     }
 }
 
 impl Checkpoint {
     /// Opens a folder that holds `config.json`, and `model.safetensors`, an index of shards, or
     /// just the shards. The path of any of those files stands for the folder.
+    ///
+    /// It also opens GGUF: a file, any file of a split set, or a folder that holds one model.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         Self::open_with(folder.as_ref(), &[])
     }
@@ -98,12 +109,12 @@ impl Checkpoint {
     /// As [`Self::open`], with the rows that backends add to the table of conventions.
     #[doc(hidden)]
     pub fn open_with(path: &Path, conventions: &[&'static Conventions]) -> Result<Self> {
-        let Some(folder) = path.parent().filter(|_| path.is_file()) else {
+        if let Some(file) = gguf::find(path)? {
+            return Self::open_gguf(&file);
+        } else if !path.is_file() {
             return Self::open_folder(path, conventions);
-        };
-        let is_here = folder.as_os_str().is_empty();
-        let folder = if is_here { Path::new(".") } else { folder };
-        let checkpoint = Self::open_folder(folder, conventions)?;
+        }
+        let checkpoint = Self::open_folder(folder_of(path), conventions)?;
         // Another file in the folder may well hold other weights.
         if !checkpoint
             .paths()
@@ -133,6 +144,7 @@ impl Checkpoint {
             config,
             config_name,
             contents: Contents::default(),
+            is_gguf: false,
         })
     }
 
@@ -152,7 +164,7 @@ impl Checkpoint {
     /// The table of conventions with these rows added, if there are any.
     pub(crate) fn dialect_with(&self, conventions: &[&'static Conventions]) -> Option<Dialect> {
         let dialect = || Dialect::new(self.settings(), &self.side_files, conventions);
-        (!conventions.is_empty()).then(dialect)
+        (!conventions.is_empty() && !self.is_gguf).then(dialect)
     }
 
     pub(crate) fn dialect(&self) -> &Dialect {
@@ -212,12 +224,18 @@ impl Checkpoint {
         &self.folder
     }
 
+    #[doc(hidden)]
+    pub fn is_gguf(&self) -> bool {
+        self.is_gguf
+    }
+
     /// Every file that may be read.
     #[doc(hidden)]
     pub fn paths(&self) -> impl Iterator<Item = PathBuf> {
         [CONFIG, INDEX]
             .into_iter()
             .chain(side_files::NAMES)
+            .filter(|_| !self.is_gguf)
             .chain(self.contents.shards.keys().map(String::as_str))
             .map(|file| self.folder.join(file))
     }
@@ -230,7 +248,16 @@ impl Checkpoint {
 
     #[doc(hidden)]
     pub fn blame(&self, message: impl std::fmt::Display) -> Error {
-        Error::invalid(message).about(self.folder.display())
+        self.about(Error::invalid(message))
+    }
+
+    /// Puts the model's folder before an error, or its first GGUF file.
+    #[doc(hidden)]
+    pub fn about(&self, error: Error) -> Error {
+        match self.is_gguf {
+            true => error.about(&self.config_name),
+            false => error.about(self.folder.display()),
+        }
     }
 }
 
@@ -264,6 +291,15 @@ fn indexed_shards(files: &BTreeMap<String, String>) -> Result<BTreeSet<&str>> {
         }
     }
     Ok(shards)
+}
+
+fn folder_of(file: &Path) -> &Path {
+    let parent = file.parent().filter(|it| !it.as_os_str().is_empty());
+    parent.unwrap_or(Path::new("."))
+}
+
+fn has_safetensors(folder: &Path) -> bool {
+    folder.join(INDEX).exists() || shard_names(folder).is_ok()
 }
 
 /// The safetensors files of a folder without an index.

@@ -56,6 +56,10 @@ impl Checkpoint {
         for scheme in &mut schemes {
             scheme.packing = packing_under(name, suffix, &weight, scheme.packing)?;
             scheme.is_from_checkpoint = true;
+            // No other backend takes floats with a scale.
+            if self.is_gguf && !extras.is_empty() {
+                scheme.format = Some("gguf");
+            }
             scheme.has_unknown_nibbles = scheme.packing == Packing::Plain
                 && scheme.bits.is_none()
                 && scheme.format.is_none()
@@ -104,7 +108,7 @@ impl Checkpoint {
             if !has_other_use(name) && !is_known(name) {
                 let why = "is not understood, and may change the result";
                 let error = Error::unsupported(format_args!("tensor {start}{name} {why}"));
-                return Err(error.about(self.folder().display()));
+                return Err(self.about(error));
             }
         }
         Ok(())

@@ -1,31 +1,81 @@
-//! One safetensors file. Only its header is read; tensors are read piece by piece when they are
-//! used.
+//! One file of tensors. Only its header is read; tensors are read piece by piece when they are used.
 //!
 //! The `safetensors` crate wants the whole file in memory, and refuses it for one unknown dtype, so
 //! it cannot serve.
 
 use super::json;
 use super::listing::Listing;
-use crate::base::{Dtype, Error, Result, limits};
+use crate::base::{Error, GgmlType, Result, limits};
 use crate::tensor::Tensor;
 use crate::tensor::data::Data;
 use crate::tensor::file::TensorFile;
 use serde::Deserialize;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 
+/// A tensor in the header of a safetensors file.
 #[derive(Deserialize)]
 #[serde(expecting = "a dtype, a shape and data offsets")]
-struct Entry {
+struct Listed {
     dtype: String,
     shape: Vec<usize>,
     data_offsets: [u64; 2],
 }
 
+#[derive(Deserialize)]
+#[serde(from = "Listed")]
+pub(super) struct Entry {
+    pub stored: Stored,
+    pub shape: Vec<usize>,
+    /// From the start of the data.
+    pub place: Range<u64>,
+}
+
+/// The type of a tensor as its file gives it, which need not be a known one.
+pub(super) enum Stored {
+    Named(String),
+    Ggml(u32),
+}
+
+impl From<Listed> for Entry {
+    fn from(listed: Listed) -> Self {
+        let [start, end] = listed.data_offsets;
+        Self {
+            stored: Stored::Named(listed.dtype),
+            shape: listed.shape,
+            place: start..end,
+        }
+    }
+}
+
+impl Entry {
+    fn view(&self, data: Data<'static>) -> Result<Tensor<'static>> {
+        let bytes = (self.place.end - self.place.start) as usize;
+        let dtype = match self.stored {
+            Stored::Named(ref name) => name.parse()?,
+            Stored::Ggml(id) => match GgmlType::other_element(id) {
+                Some(dtype) => dtype,
+                None => return Tensor::of_ggml(data, bytes, GgmlType::from_id(id)?, &self.shape),
+            },
+        };
+        Tensor::row_major(data, bytes, dtype, &self.shape)
+    }
+}
+
+pub(super) const LFS_POINTER: &str =
+    "this is a Git LFS pointer, not the weights; run `git lfs pull`";
+
+pub(super) fn truncated(needed: u64, size: u64) -> Error {
+    Error::invalid(format_args!(
+        "truncated: expected at least {needed} bytes, found {size}"
+    ))
+}
+
 /// Bytes before the header, which give its length.
 const LENGTH_BYTES: u64 = 8;
 
-/// The checked header of a safetensors file.
+/// The checked header of a file of tensors.
 pub struct Shard {
     file: TensorFile,
     data_start: u64,
@@ -33,16 +83,14 @@ pub struct Shard {
 }
 
 impl Shard {
-    /// Reads the header, and checks that every tensor has bytes of its own within the file.
+    /// Reads a safetensors header, and checks that every tensor has bytes of its own within the file.
     pub fn open(path: &Path) -> Result<Self> {
         let file = TensorFile::open(path)?;
         let size = file.size();
         let fail = |why: String| Error::invalid(why).about(path.display());
         let require_size = |needed: u64| match needed <= size {
             true => Ok(()),
-            false => Err(fail(format!(
-                "truncated: expected at least {needed} bytes, found {size}"
-            ))),
+            false => Err(truncated(needed, size).about(path.display())),
         };
         let reader = file.reader()?;
         let read = |start: u64, count: u64| {
@@ -52,9 +100,7 @@ impl Shard {
 
         let length = read(0, LENGTH_BYTES)?;
         if length == b"version " {
-            return Err(fail(
-                "this is a Git LFS pointer, not the weights; run `git lfs pull`".into(),
-            ));
+            return Err(fail(LFS_POINTER.into()));
         }
         let length: u64 = bytemuck::pod_read_unaligned(&length);
         let limit = limits::INDEX.bytes;
@@ -70,11 +116,16 @@ impl Shard {
         let data_start = LENGTH_BYTES + length;
         let data_bytes = data_bytes(&entries).map_err(fail)?;
         require_size(data_start.saturating_add(data_bytes))?;
-        Ok(Self {
+        Ok(Self::new(file, data_start, entries))
+    }
+
+    /// The entries must have been checked against the file.
+    pub(super) fn new(file: TensorFile, data_start: u64, entries: BTreeMap<String, Entry>) -> Self {
+        Self {
             file,
             data_start,
             entries,
-        })
+        }
     }
 
     pub(super) fn names(&self) -> impl Iterator<Item = &String> {
@@ -94,18 +145,18 @@ impl Shard {
                 "{path}: tensor {name} is missing"
             )));
         };
-        let [start, end] = entry.data_offsets;
         // `open` has not checked the place of a tensor without bytes.
         let data = Data::File {
             file: self.file.reader()?,
-            start: self.data_start.saturating_add(start),
+            start: self.data_start.saturating_add(entry.place.start),
         };
-        let view =
-            |dtype: Dtype| Tensor::row_major(data, (end - start) as usize, dtype, &entry.shape);
-        match entry.dtype.parse().and_then(view) {
-            Ok(tensor) => Ok(tensor.named(name)),
-            Err(error) => Err(error.about(format_args!("{path}: {name}"))),
-        }
+        let in_file = format!("{path}: {name}");
+        let tensor = entry.view(data).map_err(|error| error.about(&in_file))?;
+        Ok(match entry.stored {
+            Stored::Named(_) => tensor.named(name),
+            // A folder may hold many GGUF models, whose tensors have the same names.
+            Stored::Ggml(_) => tensor.named(&in_file),
+        })
     }
 }
 
@@ -113,7 +164,7 @@ impl Shard {
 fn data_bytes(entries: &BTreeMap<String, Entry>) -> Result<u64, String> {
     let places = entries
         .iter()
-        .map(|(name, entry)| (entry.data_offsets, name));
+        .map(|(name, entry)| ([entry.place.start, entry.place.end], name));
     let mut places: Vec<_> = places.filter(|([start, end], _)| start != end).collect();
     places.sort_unstable();
     let mut previous_end = 0;

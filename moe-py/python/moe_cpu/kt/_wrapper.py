@@ -20,8 +20,8 @@ from .._spec import Matrix, Spec, count
 from . import _cuda
 from ._handoff import DTYPES, Channel, release_buffers
 
-# For each method: the packed formats that it stands for, and what is quantized at load.
-_METHODS: dict[str, tuple[set[str], str | None]] = {
+# For each method: the packed formats that it stands for, or None for any in GGUF, and what is quantized at load.
+_METHODS: dict[str, tuple[set[str] | None, str | None]] = {
     "BF16": ({"bf16", "f16", "f32"}, None),
     "FP8": ({"fp8"}, None),
     "FP8_PERCHANNEL": ({"fp8"}, None),
@@ -31,6 +31,7 @@ _METHODS: dict[str, tuple[set[str], str | None]] = {
     "MXFP4": ({"mxfp4"}, None),
     "NVFP4": ({"nvfp4"}, None),
     "MXFP8": ({"mxfp8"}, None),
+    "LLAMAFILE": (None, None),
     "AMXINT8": ({"int8"}, "int8"),
     "AMXINT4": ({"k2"}, "int4"),
 }
@@ -65,7 +66,7 @@ class KTMoEWrapper(Loaded):
         load_masked_experts: If false, experts that are masked when the weights load take no host memory. Unmasking one
             is then an error.
         host_callbacks: Signal with host callbacks even where the driver has stream memory operations.
-        precision, isa, cache, pin_threads, scratch_budget_mib: As in `Layer.from_pretrained`.
+        precision, isa, cache, pin_threads, scratch_budget_mib, widen_codebooks: As in `Layer.from_pretrained`.
     """
 
     _capture_batch_sizes: list[int] = []
@@ -106,6 +107,7 @@ class KTMoEWrapper(Loaded):
         cache: PathLike | None = None,
         pin_threads: bool = False,
         scratch_budget_mib: int | None = None,
+        widen_codebooks: bool = False,
     ) -> None:
         training = {
             "mode": mode != "inference",
@@ -141,7 +143,9 @@ class KTMoEWrapper(Loaded):
         threads = count("cpuinfer_threads", cpuinfer_threads)
         parts = count("threadpool_count", threadpool_count)
         self._options = {
-            quantize: options(threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib, nodes)
+            quantize: options(
+                threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib, nodes, widen_codebooks
+            )
             for _, quantize in _METHODS.values()
         }
         self._load_masked, self._host_callbacks = load_masked_experts, host_callbacks
@@ -185,12 +189,13 @@ class KTMoEWrapper(Loaded):
         """Load this layer from the checkpoint at `weight_path`. Id p runs the checkpoint's expert map[p]."""
         self._place(physical_to_logical_map_cpu)
         try:
-            experts = open_checkpoint(self.weight_path).experts(self._spec, self._options[_METHODS[self.method][1]])
+            checkpoint = open_checkpoint(self.weight_path)
+            experts = checkpoint.experts(self._spec, self._options[_METHODS[self.method][1]])
         except (OSError, ValueError):
             if _is_converted(Path(self.weight_path)):
                 _lacks("weight_path", "kt-kernel's converted files; give the original checkpoint")
             raise
-        self._adopt(experts)
+        self._adopt(experts, checkpoint.is_gguf)
 
     def load_weights_from_tensors(
         self,
@@ -218,10 +223,15 @@ class KTMoEWrapper(Loaded):
         absent = [masked and not self._load_masked for masked in self._mask.tolist()]
         self._spec.expert_map = [None if out else count(name, at) for at, out in zip(experts, absent, strict=True)]
 
-    def _adopt(self, experts: _native.Experts) -> None:
+    def _adopt(self, experts: _native.Experts, is_gguf: bool = False) -> None:
+        formats = _METHODS[self.method][0]
         # A quantizer may have left some projections in another format.
-        if _METHODS[self.method][0].isdisjoint(experts.formats):
-            raise ValueError(f"method: {self.method} does not fit these weights, which are {experts.formats}")
+        fits = is_gguf if formats is None else not formats.isdisjoint(experts.formats)
+        if not fits:
+            where = "in GGUF, for LLAMAFILE" if is_gguf else "not in GGUF" if formats is None else ""
+            raise ValueError(
+                f"method: {self.method} does not fit these weights, which are {experts.formats} {where}".strip()
+            )
         for channel in self._channels.values():
             channel.registration.replace(experts)
         self._experts = experts

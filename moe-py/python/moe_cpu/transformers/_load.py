@@ -16,6 +16,7 @@ from ._state import dense_state
 _HUB_KEYWORDS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 # What Kimi-K2.5 puts before the names of its language model's tensors.
 _TEXT = "language_model."
+_NO_GGUF = "`load` does not build whole models from GGUF; `Layer.from_pretrained` loads their MoE layers"
 
 
 def load(
@@ -43,12 +44,16 @@ def load(
     chosen = options(threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib)
     keywords.pop("trust_remote_code", None)
     source = Source(model, **{key: it for key in _HUB_KEYWORDS if (it := keywords.pop(key, None)) is not None})
+    if source.names_gguf:
+        raise NotImplementedError(f"{model}: {_NO_GGUF}")
     # The config comes first, so that a model which cannot be built is refused before its shards are fetched.
     folder = source.folder
     outline = outline_of(folder, dtype)
     steps = steps_for(outline)
 
     checkpoint = source.open(None)
+    if checkpoint.is_gguf:
+        raise NotImplementedError(f"{model}: {_NO_GGUF}")
     wrapper = _TEXT if is_wrapped_kimi(folder) else ""
     names = Names(outline, keywords.get("key_mapping"), wrapper)
     tensors = [name for name in checkpoint.tensors() if name.startswith(wrapper)]

@@ -4,7 +4,7 @@
 use super::configure;
 use super::feed::{Decoder, TokenFeed, WeightFeed};
 use super::order::{Block, Order, SLAB_BYTES};
-use crate::format::{Cursor, Format, Group, Layout, STRIP, Step, kept_values, starts_group};
+use crate::format::{self, Cursor, Format, Group, Layout, STRIP, Step, kept_values, starts_group};
 use crate::matmul::call::{Call, SCRATCH_BYTES};
 use crate::matmul::encoding::{Encoding, Head};
 use crate::matmul::tile_order::TileOrder;
@@ -55,6 +55,34 @@ impl<F: Format> Decoder for ToBf16<F> {
         if F::PLAIN_BF16 {
             return;
         }
+        // SAFETY: the caller vouches for the step and the slot, and the portion is the same.
+        unsafe {
+            // Where each portion is arranged in a way of its own, the decoder must know which it has.
+            if const { matches!(F::BLOCK, format::Block::Fixed { .. }) && !F::HAS_EQUAL_QUARTERS } {
+                unroll_4!(PORTION => {
+                    if portion == PORTION {
+                        self.decode_portion(s, layout, cursor, PORTION, slot);
+                    }
+                });
+            } else {
+                self.decode_portion(s, layout, cursor, portion, slot);
+            }
+        }
+    }
+}
+
+impl<F: Format> ToBf16<F> {
+    /// # Safety
+    /// That of [`Decoder::decode`].
+    #[inline(always)]
+    unsafe fn decode_portion(
+        &mut self,
+        s: Amx,
+        layout: &Layout,
+        cursor: Cursor,
+        portion: usize,
+        slot: usize,
+    ) {
         let first = 8 * portion;
         for panel in 0..2 {
             // SAFETY: the caller vouches for the step, and the second panel follows the first.
