@@ -27,7 +27,7 @@ def test_random_bytes_decode_to_exactly_the_packages_weights(name, widen):
     # The portable kernel rounds nothing, so each of these tokens reads one column back.
     linear = Linear(weight, in_features=512, out_features=100, isa="portable", widen_codebooks=widen)
     assert np.array_equal(linear(np.eye(512, dtype=np.float32)).T, values)
-    assert (linear.weight_bytes > 128 * 512 / 2) == (widen or name not in [*CODEBOOK_TYPES, "Q2_K", "Q3_K"])
+    assert (linear.nbytes > 128 * 512 / 2) == (widen or name not in [*CODEBOOK_TYPES, "Q2_K", "Q3_K"])
 
 
 def test_the_codebooks_are_the_packages():

@@ -14,16 +14,6 @@ pub const fn largest_i16_factor(shift: i32) -> f32 {
     255.0 * power_of_two(shift)
 }
 
-/// The mean error of [`i16_pair`]. It rounds ties up, and values of fewer significant bits tie more
-/// often.
-pub const fn i16_bias(significant_bits: u32) -> f32 {
-    match significant_bits {
-        ..=2 => 1.0 / 8.0,
-        3..=4 => 1.0 / 16.0,
-        _ => 1.0 / 64.0,
-    }
-}
-
 /// The byte of `column` as f32.
 #[inline(always)]
 pub fn value<S: Simd>(s: S, quad: S::V, column: usize) -> S::V {

@@ -37,14 +37,16 @@ impl<T: HasBook> Codebook<T> {
         _ => 15,
     };
 
-    /// Each row's entry of the codebook.
-    #[inline(always)]
-    fn entries<S: Simd>(s: S, step: Step, lookup: usize) -> S::V {
-        let indices = &step.codes[lookup * Self::LOOKUP_BYTES..][..Self::LOOKUP_BYTES];
+    /// The entries of the four rows from `FIRST` on. Single loads beat the gather instructions of most CPUs.
+    ///
+    /// It is small enough to be inlined unasked. Forced, it would be optimised anew for every column of
+    /// every kernel, which takes minutes.
+    #[inline]
+    fn four_entries<const FIRST: usize>(codes: &[u8], lookup: usize) -> [u32; 4] {
+        let indices = &codes[lookup * Self::LOOKUP_BYTES..][..Self::LOOKUP_BYTES];
         let grid = const { T::BOOK.grid };
-        let mut entries = [0u32; LANES];
-        // Single loads beat the gather instructions of most CPUs.
-        for lane in 0..LANES {
+        let mut entries = [0; 4];
+        for lane in FIRST..FIRST + 4 {
             let bit = lane * Self::INDEX_BITS;
             // The last words start early, so as to end within the string.
             let start = (bit / 8).min(Self::LOOKUP_BYTES - 4);
@@ -54,9 +56,20 @@ impl<T: HasBook> Codebook<T> {
                     bytemuck::pod_read_unaligned::<u32>(&indices[start..][..4]) >> (bit - 8 * start)
                 }
             };
-            entries[lane] = grid[index as usize % grid.len()];
+            entries[lane - FIRST] = grid[index as usize % grid.len()];
         }
-        s.load_bytes(&bytemuck::cast(entries))
+        entries
+    }
+
+    /// Each row's entry of the codebook.
+    #[inline(always)]
+    fn entries<S: Simd>(s: S, step: Step, lookup: usize) -> S::V {
+        s.load_bytes(&bytemuck::cast([
+            Self::four_entries::<0>(step.codes, lookup),
+            Self::four_entries::<4>(step.codes, lookup),
+            Self::four_entries::<8>(step.codes, lookup),
+            Self::four_entries::<12>(step.codes, lookup),
+        ]))
     }
 
     #[inline(always)]
@@ -74,21 +87,21 @@ impl<T: HasBook> Codebook<T> {
     /// The signs of an `eight`, each as the top bit of its nibble. The other bits are arbitrary.
     #[inline(always)]
     fn signs<S: Simd>(s: S, step: Step, eight: usize) -> S::V {
-        let (line, bit) = match const { T::BOOK.signs } {
-            Signs::PerWeight => return s.shl(Self::sign_line(s, step), SIGN_BIT - eight as u32),
-            Signs::SevenInEight => {
-                let words = Self::sign_line(s, step);
+        if const { Self::HAS_SIGN_LINE } {
+            let mut signs = Self::sign_line(s, step);
+            if const { Self::SUB_SCALES_IN_STEP == 1 } {
                 // The last nibble becomes the parity of all eight. Against itself, that leaves the parity
                 // of the other seven.
-                let mut parities = words;
-                for distance in [16, 8, 4] {
-                    parities = s.xor(parities, s.shl(parities, distance));
-                }
-                let signs = s.xor(words, s.and(parities, s.splat_bits(15 << LAST_NIBBLE)));
-                return s.shl(signs, SIGN_BIT - eight as u32);
+                let of_twos = s.xor(signs, s.shl(signs, 16));
+                let of_fours = s.xor(of_twos, s.shl(of_twos, 8));
+                let of_all = s.xor(of_fours, s.shl(of_fours, 4));
+                signs = s.xor(signs, s.and(of_all, s.splat_bits(15 << LAST_NIBBLE)));
             }
-            Signs::PerEight => (Self::SUB_SCALE_LINES, eight as u32),
+            return s.shl(signs, SIGN_BIT - eight as u32);
+        }
+        let (line, bit) = match const { T::BOOK.signs } {
             Signs::PerStep => (0, SIGN_BIT),
+            _ => (Self::SUB_SCALE_LINES, eight as u32),
         };
         // From the top of a word, an arithmetic shift copies the bit into all others.
         s.shr_i32(s.shl(Self::header_nibbles(s, step, line), 31 - bit), 31)

@@ -80,14 +80,12 @@ impl<const BITS: usize> Codes for Bits<BITS> {
 
     #[inline(always)]
     fn unsigned<S: Simd>(s: S, step: Step, quad: usize) -> S::V {
-        if quad < Self::WHOLE_QUADS {
+        if const { Self::WHOLE_QUADS == QUADS } || quad < Self::WHOLE_QUADS {
             return Self::read(s, step, Self::whole(quad));
         }
-        let mut codes = s.zero();
-        for index in 0..MOST_PIECES {
-            codes = s.or(codes, Self::read(s, step, Self::PIECES[quad][index]));
-        }
-        codes
+        let [first, second, third] = Self::PIECES[quad];
+        let first_two = s.or(Self::read(s, step, first), Self::read(s, step, second));
+        s.or(first_two, Self::read(s, step, third))
     }
 
     #[inline(always)]

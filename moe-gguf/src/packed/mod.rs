@@ -65,14 +65,14 @@ impl<C: Codes, Z: Scales> Format for Packed<C, Z> {
         false => signed_bytes::VALUE_SHIFT + C::SIGNED_SHIFT,
     };
     const LARGEST_I16_FACTOR: f32 = signed_bytes::largest_i16_factor(C::SIGNED_SHIFT);
-    // That of the narrowest codes bounds the others.
-    const I16_BIAS: f32 = signed_bytes::i16_bias(2);
+    // Where blocks are alike, all equal codes round one way, by up to half a step. So do their minimums.
+    const I16_BIAS: f32 = if Z::HAS_MINIMUM { 1.0 } else { 0.5 };
     const IS_FLOAT: bool = C::IS_FLOAT;
     const IS_SLOW_TO_DECODE: bool = C::IS_SLOW_TO_DECODE;
 
     #[inline(always)]
     fn value<S: Simd>(s: S, step: Step, _: &Group<S>, column: usize) -> S::V {
-        let quad = match Z::HAS_MINIMUM {
+        let quad = match const { Z::HAS_MINIMUM } {
             true => C::unsigned(s, step, column / 4),
             false => C::signed(s, step, column / 4),
         };

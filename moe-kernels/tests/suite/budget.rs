@@ -360,3 +360,16 @@ fn no_decoder_makes_a_subnormal_of_any_code() {
         }
     }
 }
+
+#[test]
+fn blocks_that_are_all_alike_round_alike() {
+    // The weights pass the range of f16 scales, so each is at one end of it.
+    let twists = [Twist::Aligned(225.07233), Twist::Decades(-12)];
+    let hard = Hard::new([7, 256, 128], 3695284687224147304, &twists);
+    for form in crate::ggml_blocks::SHORT_FORMS {
+        let fixture = hard.in_form(form);
+        for kernel in kernels_of(form) {
+            check(&fixture, &hard.tokens, forcing(kernel)).unwrap();
+        }
+    }
+}

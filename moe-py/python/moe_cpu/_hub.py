@@ -1,5 +1,6 @@
 """Fetches a model's files through huggingface_hub, and checks them against their hashes, which it does not."""
 
+import contextlib
 import hashlib
 import re
 from pathlib import Path
@@ -45,21 +46,21 @@ class Snapshot:
 
     def _files(self) -> list[str]:
         """The hub's names of all files, or if it cannot tell, those in the cache."""
-        failure = None
+        why: object = "local_files_only is set"
         if not self._options.get("local_files_only"):
             try:
-                info = self._hub.model_info(self._model, revision=self._revision, token=self._options.get("token"))
-                return [file.rfilename for file in info.siblings or []]
+                api = self._hub.HfApi(token=self._options.get("token"))
+                return [file.rfilename for file in api.model_info(self._model, revision=self._revision).siblings or []]
             except Exception as error:  # Its HTTP library, and so the type of error, changes between versions.
-                failure = error
-        cache = self._options.get("cache_dir")
-        try:
-            folder = self._hub.snapshot_download(
-                self._model, revision=self._revision, cache_dir=cache, local_files_only=True
-            )
-        except self.NotFound as error:
-            raise FileNotFoundError(f"{self._model}: cannot list its files: {failure or error}") from failure
-        return [path.relative_to(folder).as_posix() for path in Path(folder).rglob("*")]
+                why = error
+        with contextlib.suppress(self._hub.errors.CacheNotFound):
+            cache = self._hub.scan_cache_dir(self._options.get("cache_dir"))
+            for cached in (
+                it for repository in cache.repos if repository.repo_id == self._model for it in repository.revisions
+            ):
+                if (self._revision or "main") in (cached.commit_hash, *cached.refs):
+                    return [file.file_path.relative_to(cached.snapshot_path).as_posix() for file in cached.files]
+        raise FileNotFoundError(f"{self._model}: it is not in the cache, and its files cannot be listed: {why}")
 
     def fetch(self, file: str) -> Path:
         """Return the path of a file, which is fetched unless the cache has it."""

@@ -41,6 +41,7 @@ class DistributedLayer(Loaded):
         pin_threads: bool = False,
         scratch_budget_mib: int | None = None,
         quantize: str | None = None,
+        widen_codebooks: bool = False,
         cache: PathLike | None = None,
         revision: str | None = None,
         token: str | bool | None = None,
@@ -57,7 +58,17 @@ class DistributedLayer(Loaded):
             total = checkpoint.expert_count(layer)
             own = range(total * rank // ranks, total * (rank + 1) // ranks)
             folder = None if cache is None else f"{cache}/_rank_{rank}"
-            chosen = options(threads, precision, isa, parts, folder, quantize, pin_threads, scratch_budget_mib)
+            chosen = options(
+                threads,
+                precision,
+                isa,
+                parts,
+                folder,
+                quantize,
+                pin_threads,
+                scratch_budget_mib,
+                widen_codebooks=widen_codebooks,
+            )
             local = checkpoint.layer(layer, chosen, [at if at in own else None for at in range(total)], rank == 0)
         except Exception:
             _agree(None, group)

@@ -92,7 +92,12 @@ impl<I: IntegerCode> Code for I {
     const ZERO_POINTS: bool = I::ZERO_POINTS;
     const VALUE_SHIFT: i32 = signed_bytes::VALUE_SHIFT + I::SIGNED_SHIFT;
     const LARGEST_I16_FACTOR: f32 = signed_bytes::largest_i16_factor(I::SIGNED_SHIFT);
-    const I16_BIAS: f32 = signed_bytes::i16_bias(I::SIGNIFICANT_BITS);
+    // `scale_i16` rounds ties up, and values of fewer significant bits tie more often.
+    const I16_BIAS: f32 = match I::SIGNIFICANT_BITS {
+        ..=2 => 1.0 / 8.0,
+        3..=4 => 1.0 / 16.0,
+        _ => 1.0 / 64.0,
+    };
     const IS_FLOAT: bool = I::IS_FLOAT;
 
     #[inline(always)]

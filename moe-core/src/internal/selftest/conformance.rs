@@ -226,7 +226,16 @@ impl MatrixCase {
                 3 => token.iter_mut().for_each(|value| *value *= 1e-20),
                 4 => token.fill(0.0),
                 // The largest sum that the first row can give.
-                5 => token.copy_from_slice(&sample.dense.weights[..columns]),
+                5 => {
+                    token.copy_from_slice(&sample.dense.weights[..columns]);
+                    // Some of ggml's types have so few levels that these would not round independently.
+                    if sample.ggml_type.is_some() {
+                        let mut rng = Rng(5);
+                        token
+                            .iter_mut()
+                            .for_each(|value| *value *= 1.0 + rng.unit() / 8.0);
+                    }
+                }
                 _ => {}
             }
         }

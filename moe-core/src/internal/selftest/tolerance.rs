@@ -32,6 +32,8 @@ struct Size {
     peak: f64,
     /// The largest magnitude of a value, or of the sum of an even one and the next.
     peak_of_pairs: f64,
+    /// The L2 norm of the sums of groups: of 16 or of 32, whichever gives more.
+    norm_of_groups: f64,
     norm: f64,
 }
 
@@ -40,13 +42,15 @@ impl Size {
         let rounded = values.iter().filter(|value| value.abs() != OUTLIER);
         let sizes = rounded.map(|value| f64::from(value.abs()));
         let peak = sizes.clone().fold(0.0, f64::max);
-        let of_pair = |pair: &[f32]| {
-            let rounded = pair.iter().filter(|value| value.abs() != OUTLIER);
+        let size_of_sum = |run: &[f32]| {
+            let rounded = run.iter().filter(|value| value.abs() != OUTLIER);
             f64::from(rounded.sum::<f32>().abs())
         };
+        let of_groups = |group| values.chunks(group).map(size_of_sum).fold(0.0, f64::hypot);
         Self {
             peak,
-            peak_of_pairs: values.chunks(2).map(of_pair).fold(peak, f64::max),
+            norm_of_groups: of_groups(16).max(of_groups(32)),
+            peak_of_pairs: values.chunks(2).map(size_of_sum).fold(peak, f64::max),
             norm: sizes.map(|size| size * size).sum::<f64>().sqrt(),
         }
     }
@@ -145,9 +149,14 @@ impl Expected {
                 let step = row.i16_step(8192.0);
                 // A group's factor is rounded too, by half a step at the peak.
                 let of_factors = spread * step / row.peak.max(f64::MIN_POSITIVE);
-                let roundings: f64 = if rounding.has_minimum { 2.0 } else { 1.0 };
+                // All weights of a group have the same error in their minimum.
+                let of_minimums = if rounding.has_minimum {
+                    step * token.norm_of_groups
+                } else {
+                    0.0
+                };
                 (
-                    f64::hypot(step * roundings.sqrt() * token.norm, of_factors),
+                    f64::hypot(step * token.norm, of_factors).hypot(of_minimums),
                     row.norm * token.i16_step(32_000.0),
                 )
             }
