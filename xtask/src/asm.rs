@@ -141,8 +141,11 @@ pub fn check(print_counts: bool) -> Result<()> {
             ]
             .iter()
             .any(|tile| function.name.contains(tile));
+            // A vector of a codebook's entries is put together lane by lane, and may wait there too.
+            let insertions = if registers == "ymm" { 6 } else { 12 };
+            let looked_up = count(&|text| text.starts_with("vpinsrd")) / insertions;
             ensure!(
-                !keeps_sums || 2 * spills <= count(&multiplies),
+                !keeps_sums || 2 * spills.saturating_sub(looked_up) <= count(&multiplies),
                 "{} stores {spills} vectors on the stack in its loop",
                 function.name
             );

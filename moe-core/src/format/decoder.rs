@@ -238,6 +238,11 @@ pub fn weights<S: Simd, F: Format>(s: S, step: Step, group: &Group<S>, column: u
     group.weights::<F>(s, F::exact_value(s, step, group, column))
 }
 
+/// Whether a format has blocks of its own, in which each eight columns may be arranged differently.
+pub const fn has_long_decoder<F: Format>() -> bool {
+    matches!(F::BLOCK, Block::Fixed { .. }) && !F::HAS_EQUAL_QUARTERS
+}
+
 /// The columns of a step that share a group.
 pub const fn group_columns<F: Format>() -> usize {
     if F::GROUP < STEP { F::GROUP } else { STEP }

@@ -20,7 +20,7 @@ pub(crate) use cursor::Cursor;
 #[cfg(x86_kernels)]
 pub(crate) use decoder::kept_values;
 pub use decoder::{Block, ByteFormat, Format, Group, Step, WHOLE_BLOCK};
-pub(crate) use decoder::{group_columns, starts_group, unshifted, weights};
+pub(crate) use decoder::{group_columns, has_long_decoder, starts_group, unshifted, weights};
 pub(crate) use grouped::Loss;
 pub use grouped::{
     AnyScales, Code, E2m1, Grouped, GroupedMatrix, IntegerCode, PowersOfTwo, Quantizer, Scales,

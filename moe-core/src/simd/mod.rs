@@ -100,6 +100,14 @@ macro_rules! unroll_8 {
 }
 pub(crate) use unroll_8;
 
+/// As [`unroll_8`], from 0 to 1.
+macro_rules! unroll_2 {
+    ($index:ident => $body:block) => {
+        $crate::simd::unroll_8!($index, $body, 0 1)
+    };
+}
+pub(crate) use unroll_2;
+
 /// As [`unroll_8`], from 0 to 3.
 macro_rules! unroll_4 {
     ($index:ident => $body:block) => {

@@ -30,14 +30,17 @@ impl<const BITS: usize> Bits<BITS> {
         let none = Self::piece(0, 0, 0, 0);
         let mut pieces = [[none; MOST_PIECES]; QUADS];
         let spare = 8 % BITS;
-        let mut spares_taken = 0;
+        // Each of the last quads starts with all that one line has to spare. So they share their masks,
+        // which saves registers.
+        let mut spares_taken = (QUADS - Self::WHOLE_QUADS) * spare;
         let mut quad = 0;
         while quad < Self::WHOLE_QUADS {
             pieces[quad][0] = Self::whole(quad);
             quad += 1;
         }
         while quad < QUADS {
-            let (mut index, mut at) = (0, 0);
+            pieces[quad][0] = Self::piece(quad - Self::WHOLE_QUADS, 8 - spare, 0, spare);
+            let (mut index, mut at) = (1, spare);
             while at < BITS {
                 let left = spare - spares_taken % spare;
                 let count = if left < BITS - at { left } else { BITS - at };

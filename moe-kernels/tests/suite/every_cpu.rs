@@ -17,7 +17,7 @@ fn every_entry_of_every_kernel_table() {
     );
 }
 
-/// In full they would take an emulator half an hour, so that is a test of its own.
+/// In full they would take an emulator as long as all else here, so that is a test of its own.
 #[test]
 fn the_kernels_of_ggmls_types_in_brief() {
     conform(ggml_subjects(), Coverage::Brief);

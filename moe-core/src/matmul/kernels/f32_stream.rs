@@ -5,7 +5,7 @@ use super::stream::{MicroKernel, Pass, PassState};
 use crate::format::{Cursor, Format, Group, STEP, Step, WHOLE_BLOCK, group_columns, weights};
 use crate::matmul::encoding::PRESCALE_EXPONENT;
 use crate::simd::math::power_of_two;
-use crate::simd::{Method, Simd, unroll_8};
+use crate::simd::{Method, Simd, unroll_2, unroll_8};
 use std::marker::PhantomData;
 
 /// With `PRESCALED` the decoder's shift is undone once at the end, not on every weight.
@@ -50,17 +50,20 @@ impl<F: Format, const PRESCALED: bool> F32Tile<F, PRESCALED> {
                     let column = first_column + 8 * eight + K;
                     let offset = 4 * (first_step * STEP + piece * (STEP / Self::PIECES) + column);
                     pass.prefetcher.fetch::<S, PANELS>(s, const { fetches_at(K, 8, Self::CODE_FETCHES) });
-                    for panel in 0..PANELS {
-                        // SAFETY: the caller vouches for the steps, in each panel.
-                        let step = unsafe { pass.cursor.piece(&pass.layout, panel * pass.gap, Self::PIECES, piece) };
-                        let factors = Self::factors(s, step, &groups[panel], column);
-                        for token in 0..TOKENS {
-                            // SAFETY: a checked record has an f32 for each column of each step.
-                            let value = unsafe { s.read_splat(pass.values[token].add(offset)) };
-                            let sum = &mut sums[token][panel];
-                            *sum = s.anchor(s.mul_add(factors, value, *sum));
+                    // With a long decoder in it, the compiler would not unroll a loop.
+                    unroll_2!(PANEL => {
+                        if const { PANEL < PANELS } {
+                            // SAFETY: the caller vouches for the steps, in each panel.
+                            let step = unsafe { pass.cursor.piece(&pass.layout, PANEL * pass.gap, Self::PIECES, piece) };
+                            let factors = Self::factors(s, step, &groups[PANEL], column);
+                            for token in 0..TOKENS {
+                                // SAFETY: a checked record has an f32 for each column of each step.
+                                let value = unsafe { s.read_splat(pass.values[token].add(offset)) };
+                                let sum = &mut sums[token][PANEL];
+                                *sum = s.anchor(s.mul_add(factors, value, *sum));
+                            }
                         }
-                    }
+                    });
                 });
             }
         }

@@ -4,7 +4,7 @@
 //! A decoded slab is a panel of a format whose decoder only loads, so the products are those of
 //! [`I8Tile`], and are compiled once for all formats.
 
-use super::i8_stream::{I8Tile, scale_and_minimum};
+use super::i8_stream::I8Tile;
 use super::prefetch::Prefetcher;
 use super::slabs::{Slab, Slabs};
 use super::stream::PassState;
@@ -118,14 +118,12 @@ unsafe fn run_in_groups<S: Simd, F: ByteFormat, const GROUP: usize>(call: &mut C
     // the other copies unbuilt.
     let multiply = if const { widens_in_time::<S, F, GROUP, 15>() } {
         multiply::<S, GROUP, 15>
-    } else if const { widens_in_time::<S, F, GROUP, 31>() } {
-        multiply::<S, GROUP, 31>
     } else if const { widens_in_time::<S, F, GROUP, 63>() } {
         multiply::<S, GROUP, 63>
     } else if const { widens_in_time::<S, F, GROUP, 127>() } {
         multiply::<S, GROUP, 127>
     } else {
-        unreachable!("the table builder allows no such format")
+        multiply::<S, GROUP, 255>
     };
     let records = call.records;
     let panels = S::TUNING.panels;
@@ -173,10 +171,7 @@ unsafe fn decode<S: Simd, F: ByteFormat, const GROUP: usize>(
             // All loads come before the stores, which the compiler must assume to overlap them.
             let mut groups = [[s.zero(); 2]; 2];
             for index in 0..STEP / GROUP {
-                let group = F::group(s, step, index * GROUP);
-                let [scale, minimum] = scale_and_minimum::<S, F>(s, &group);
-                let unit = s.splat(1.0 / F::UNSIGNED_SCALE);
-                groups[index] = [s.mul(scale, unit), s.mul(minimum, unit)];
+                groups[index] = scale_and_minimum::<S, F>(s, &F::group(s, step, index * GROUP));
             }
             let mut quads = [s.zero(); 8];
             unroll_8!(QUAD => {
@@ -199,6 +194,17 @@ unsafe fn decode<S: Simd, F: ByteFormat, const GROUP: usize>(
         }
     }
     prefetcher
+}
+
+/// What makes weights of a group's unsigned bytes.
+#[inline(always)]
+fn scale_and_minimum<S: Simd, F: ByteFormat>(s: S, group: &Group<S>) -> [S::V; 2] {
+    let scale = s.mul(group.scale, s.splat(1.0 / F::UNSIGNED_SCALE));
+    let offsets = F::unsigned_offset(s, group);
+    match F::HAS_MINIMUM {
+        true => [scale, group.minimum],
+        false => [scale, s.mul(scale, s.mul(offsets, s.splat(-1.0)))],
+    }
 }
 
 /// # Safety

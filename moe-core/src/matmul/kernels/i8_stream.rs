@@ -2,27 +2,12 @@
 
 use super::prefetch::{code_lines, header_lines};
 use super::stream::{MicroKernel, Pass, PassState};
-use crate::format::{Block, ByteFormat, Cursor, Group, STEP, group_columns};
+use crate::format::{Block, ByteFormat, Cursor, Group, STEP, group_columns, has_long_decoder};
 use crate::matmul::encoding::{
     Encoding, GROUP_TAIL_BYTES, LARGEST_PAIR, UPPER_BYTE_PEAK, UPPER_BYTE_SHIFT,
 };
-use crate::simd::{Method, Simd, unroll_8};
+use crate::simd::{Method, Simd, unroll_2, unroll_8};
 use std::marker::PhantomData;
-
-/// A group's weights, times [`ByteFormat::UNSIGNED_SCALE`], are its unsigned bytes times the first of
-/// these plus the second.
-#[inline(always)]
-pub(super) fn scale_and_minimum<S: Simd, F: ByteFormat>(s: S, group: &Group<S>) -> [S::V; 2] {
-    let minimum = match F::HAS_MINIMUM {
-        true => s.mul(group.minimum, s.splat(F::UNSIGNED_SCALE)),
-        // Every byte is too large by its offset.
-        false => s.mul(
-            group.scale,
-            s.mul(F::unsigned_offset(s, group), s.splat(-1.0)),
-        ),
-    };
-    [group.scale, minimum]
-}
 
 /// Each activation is `BYTES` bytes: 1 or 2.
 pub struct I8Tile<F, const BYTES: usize>(PhantomData<F>);
@@ -41,10 +26,11 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
         Self::quads_that_fit::<S>(false) == 0
     }
 
-    /// Short groups round finely enough to take pairs wherever that saves widening.
+    /// Two kinds of format take pairs wherever that saves widening: short groups, which round finely
+    /// enough, and those with minimums, whose decoders leave no registers for wide sums.
     const fn is_in_pairs<S: Simd>() -> bool {
         let gains = Self::quads_that_fit::<S>(true) > Self::quads_that_fit::<S>(false);
-        Self::needs_pairs::<S>() || (gains && Self::GROUPS == 2 && BYTES == 1)
+        Self::needs_pairs::<S>() || (gains && BYTES == 1 && (Self::GROUPS == 2 || F::HAS_MINIMUM))
     }
 
     pub(in crate::matmul) const fn encoding<S: Simd>() -> Encoding {
@@ -70,6 +56,47 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
         quads
     }
 
+    /// Adds the products of a `quad` of codes to one token's sums: the narrow ones of each byte, and in
+    /// their turn those to the wide one.
+    ///
+    /// # Safety
+    /// A group of the token's record must start at `values`.
+    #[inline(always)]
+    unsafe fn add_quad<S: Simd>(
+        s: S,
+        quad: usize,
+        codes: S::V,
+        values: *const u8,
+        (narrow, wide): (&mut [S::V; BYTES], &mut S::V),
+    ) {
+        let span = const { Self::quads_per_widening::<S>() };
+        for byte in 0..BYTES {
+            // SAFETY: the group has `BYTES` runs of a byte for each of its columns.
+            let activations = unsafe { s.read_splat(values.add(byte * Self::COLUMNS + 4 * quad)) };
+            // The upper bytes come first.
+            let shift = UPPER_BYTE_SHIFT * (BYTES - 1 - byte) as u32;
+            if span == 1 && quad > 0 {
+                *wide = s.dot_bytes_widened(*wide, codes, activations, shift);
+                continue;
+            }
+            narrow[byte] = match quad % span {
+                0 => s.first_dot_bytes(codes, activations),
+                _ => s.dot_bytes(narrow[byte], codes, activations),
+            };
+            // Otherwise the compiler decodes far ahead, and spills.
+            if const { S::WIDE_DOT && has_long_decoder::<F>() } {
+                narrow[byte] = s.anchor(narrow[byte]);
+            }
+            if quad % span == span - 1 {
+                *wide = s.add_i32(*wide, s.finish_dot_bytes(narrow[byte], shift));
+                // Otherwise the compiler puts all widening off, and spills.
+                if span < Self::QUADS && const { has_long_decoder::<F>() } {
+                    *wide = s.anchor(*wide);
+                }
+            }
+        }
+    }
+
     /// The integer sums of one group, whose activations start at `offset` of each token's `values`.
     ///
     /// # Safety
@@ -82,45 +109,41 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
         group: usize,
         offset: usize,
     ) -> [[S::V; PANELS]; TOKENS] {
-        let span = const { Self::quads_per_widening::<S>() };
         let mut narrow = [[[s.zero(); BYTES]; PANELS]; TOKENS];
         let mut wide = [[s.zero(); PANELS]; TOKENS];
         unroll_8!(QUAD => {
             if const { QUAD < Self::QUADS } {
-                for panel in 0..PANELS {
-                    // SAFETY: the caller vouches for the step, in each panel.
-                    let step = unsafe { pass.cursor.step(&pass.layout, panel * pass.gap) };
-                    let codes = F::unsigned(s, step, group * Self::QUADS + QUAD);
-                    for token in 0..TOKENS {
-                        for byte in 0..BYTES {
-                            let at = offset + byte * Self::COLUMNS + 4 * QUAD;
-                            // SAFETY: the group has `BYTES` runs of a byte for each of its columns.
-                            let quad = unsafe { s.read_splat(pass.values[token].add(at)) };
-                            let sum = &mut narrow[token][panel][byte];
-                            let wide = &mut wide[token][panel];
-                            // The upper bytes come first.
-                            let shift = UPPER_BYTE_SHIFT * (BYTES - 1 - byte) as u32;
-                            if span == 1 && QUAD != 0 {
-                                *wide = s.dot_bytes_widened(*wide, codes, quad, shift);
-                                continue;
-                            }
-                            *sum = match QUAD % span {
-                                0 => s.first_dot_bytes(codes, quad),
-                                _ => s.dot_bytes(*sum, codes, quad),
-                            };
-                            if QUAD % span == span - 1 {
-                                *wide = s.add_i32(*wide, s.finish_dot_bytes(*sum, shift));
-                                // Otherwise the compiler puts all widening off, and spills.
-                                if span < Self::QUADS {
-                                    *wide = s.anchor(*wide);
-                                }
-                            }
+                // With a long decoder in it, the compiler would not unroll a loop.
+                unroll_2!(PANEL => {
+                    if const { PANEL < PANELS } {
+                        // SAFETY: the caller vouches for the step, in each panel.
+                        let step = unsafe { pass.cursor.step(&pass.layout, PANEL * pass.gap) };
+                        let codes = F::unsigned(s, step, group * Self::QUADS + QUAD);
+                        for token in 0..TOKENS {
+                            let values = pass.values[token].wrapping_add(offset);
+                            let sums = (&mut narrow[token][PANEL], &mut wide[token][PANEL]);
+                            // SAFETY: the caller vouches for the group.
+                            unsafe { Self::add_quad(s, QUAD, codes, values, sums) };
                         }
                     }
-                }
+                });
             }
         });
         wide
+    }
+
+    /// # Safety
+    /// The cursor must be at a step of the pass's panels, of which `panel` must be one.
+    #[inline(always)]
+    unsafe fn group<S: Simd, const TOKENS: usize>(
+        s: S,
+        pass: &PassState<TOKENS>,
+        panel: usize,
+        index: usize,
+    ) -> Group<S> {
+        // SAFETY: the caller vouches for the step.
+        let step = unsafe { pass.cursor.step(&pass.layout, panel * pass.gap) };
+        F::group(s, step, index * Self::COLUMNS)
     }
 
     /// Adds the scaled sums of one of a step's groups to `totals`.
@@ -137,29 +160,42 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
     ) {
         let group_bytes = BYTES * Self::COLUMNS + GROUP_TAIL_BYTES;
         let offset = (step_index * Self::GROUPS + group_index) * group_bytes;
-        // A decoder may branch here. After the products, that would take the sums out of their
-        // registers.
-        let mut factors = [[s.zero(); 2]; PANELS];
+        // Scales that are read late take no registers during the products. But a decoder may branch,
+        // and after the products that would take the sums out of their registers.
+        let is_read_early = const { !has_long_decoder::<F>() };
+        let mut groups = [Group::scaled(s, s.zero()); PANELS];
         for panel in 0..PANELS {
-            // SAFETY: the caller vouches for the step, in each panel.
-            let step = unsafe { pass.cursor.step(&pass.layout, panel * pass.gap) };
-            let group = F::group(s, step, group_index * Self::COLUMNS);
-            factors[panel] = scale_and_minimum::<S, F>(s, &group);
+            if is_read_early {
+                // SAFETY: the caller vouches for the step, in each panel.
+                groups[panel] = unsafe { Self::group(s, pass, panel, group_index) };
+            }
         }
         // SAFETY: the caller vouches for the step, and checked records have all groups of all steps.
         let sums = unsafe { Self::group_sums::<S, TOKENS, PANELS>(s, pass, group_index, offset) };
         for panel in 0..PANELS {
-            let [scale, minimum] = factors[panel];
+            let group = match is_read_early {
+                true => groups[panel],
+                // SAFETY: as above.
+                false => unsafe { Self::group(s, pass, panel, group_index) },
+            };
+            let offsets = F::unsigned_offset(s, &group);
             for token in 0..TOKENS {
                 let tail = pass.values[token].wrapping_add(offset + BYTES * Self::COLUMNS);
                 // SAFETY: the group's bytes are followed by these two f32.
-                let (activation_scale, activation_sum) =
+                let (scale, activation_sum) =
                     unsafe { (s.read_splat(tail), s.read_splat(tail.add(4))) };
-                // In this order, only the last multiplication waits for the sums.
                 let total = &mut totals[token][panel];
-                *total = s.mul_add(minimum, activation_sum, *total);
                 let sum = s.float_from_i32(sums[token][panel]);
-                *total = s.mul_add(sum, s.mul(scale, activation_scale), *total);
+                if F::HAS_MINIMUM {
+                    // In this order, only the last multiplication waits for the sums.
+                    let minimum = s.mul(group.minimum, s.splat(F::UNSIGNED_SCALE));
+                    *total = s.mul_add(minimum, activation_sum, *total);
+                    *total = s.mul_add(sum, s.mul(group.scale, scale), *total);
+                } else {
+                    // Every code was too large by its offset, so take off that times the activations.
+                    let excess = s.mul(offsets, activation_sum);
+                    *total = s.mul_add(s.mul_sub(sum, scale, excess), group.scale, *total);
+                }
                 // On AVX2 this makes the compiler spill fewer sums, except beside a table of floats.
                 if const { BYTES == 2 && !S::WIDE_DOT && !F::IS_FLOAT } {
                     *total = s.anchor(*total);
@@ -202,7 +238,10 @@ impl<S: Simd, F: ByteFormat, const BYTES: usize> MicroKernel<S> for I8Tile<F, BY
     // a second panel would spill.
     const PANELS_OF_ONE_TOKEN: usize = match (BYTES, Self::GROUPS) {
         (2, 2) => S::TUNING.panels,
-        _ if F::IS_SLOW_TO_DECODE => S::TUNING.panels,
+        // So would a decoder that looks up, or that pieces codes together beside two lines of scales.
+        _ if F::IS_SLOW_TO_DECODE || (F::HAS_MINIMUM && Self::is_in_pairs::<S>()) => {
+            S::TUNING.panels
+        }
         _ => 2,
     };
 

@@ -1,6 +1,6 @@
 //! Vectors as pairs of 256-bit registers.
 
-use super::{pinned, primitives};
+use super::{dot_bytes_widened, pinned, primitives};
 use crate::simd::{LINE, Simd, Target};
 use bytemuck::cast;
 use std::arch::x86_64::*;
@@ -47,33 +47,7 @@ unsafe fn dot_i16_at<const OFFSET: usize, const HALF: usize>(
     sum
 }
 
-#[inline]
-#[target_feature(enable = "avx2")]
-fn dot_bytes_widened(
-    mut sum: __m256i,
-    unsigned: __m256i,
-    signed: __m256i,
-    factors: __m256i,
-) -> __m256i {
-    let products: __m256i;
-    // SAFETY: these instructions touch only the named registers. Left to itself, the compiler would
-    // make all products of a step first, and spill them.
-    unsafe {
-        std::arch::asm!(
-            "vpmaddubsw {products}, {unsigned}, {signed}",
-            "vpmaddwd {products}, {products}, {factors}",
-            "vpaddd {sum}, {sum}, {products}",
-            sum = inout(ymm_reg) sum,
-            unsigned = in(ymm_reg) unsigned,
-            signed = in(ymm_reg) signed,
-            factors = in(ymm_reg) factors,
-            products = out(ymm_reg) products,
-            options(nomem, nostack, preserves_flags)
-        )
-    };
-    let _ = products;
-    sum
-}
+dot_bytes_widened!(ymm_reg __m256i, "avx2");
 
 #[inline]
 #[target_feature(enable = "avx2")]

@@ -1,6 +1,6 @@
 //! Vectors as 512-bit registers.
 
-use super::{pinned, primitives};
+use super::{dot_bytes_widened, pinned, primitives};
 use crate::simd::{LINE, Simd, Target};
 use bytemuck::cast;
 use std::arch::x86_64::*;
@@ -19,6 +19,8 @@ pinned! {
     dot_bytes_vnni "avx512vnni": "vpdpbusd {sum}, {a}, {b}";
     dot_bf16 "avx512bf16": "vdpbf16ps {sum}, {a}, {b}";
 }
+
+dot_bytes_widened!(zmm_reg V, "avx512bw");
 
 /// Applies a float intrinsic to untyped vectors.
 macro_rules! float {
@@ -158,6 +160,9 @@ impl<const T: u8> Simd for Zmm<T> {
                 true => _mm512_sll_epi32(sum, _mm_cvtsi32_si128(shift as i32)),
                 false => _mm512_madd_epi16(sum, _mm512_set1_epi16(1 << shift)),
             }
+        }
+        fn dot_bytes_widened(sum: V, a: V, b: V, shift: u32) -> V {
+            dot_bytes_widened(sum, a, b, _mm512_set1_epi16(1 << shift))
         }
         fn dot_bf16(sum: V, a: V, b: V) -> V {
             assert!(Self::BF16, "the kernel tables use BF16 products only on targets that have them");

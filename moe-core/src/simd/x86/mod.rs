@@ -141,3 +141,32 @@ macro_rules! pinned {
     )*};
 }
 use pinned;
+
+/// Defines the three instructions of [`Simd::dot_bytes_widened`] as one `asm!`. Left to itself, the
+/// compiler would make all products of a step first, and spill them.
+macro_rules! dot_bytes_widened {
+    ($register:ident $type:ty, $features:literal) => {
+        #[inline]
+        #[target_feature(enable = $features)]
+        fn dot_bytes_widened(mut sum: $type, unsigned: $type, signed: $type, factors: $type) -> $type {
+            let products: $type;
+            // SAFETY: these instructions touch only the named registers.
+            unsafe {
+                std::arch::asm!(
+                    "vpmaddubsw {products}, {unsigned}, {signed}",
+                    "vpmaddwd {products}, {products}, {factors}",
+                    "vpaddd {sum}, {sum}, {products}",
+                    sum = inout($register) sum,
+                    unsigned = in($register) unsigned,
+                    signed = in($register) signed,
+                    factors = in($register) factors,
+                    products = out($register) products,
+                    options(nomem, nostack, preserves_flags)
+                )
+            };
+            let _ = products;
+            sum
+        }
+    };
+}
+use dot_bytes_widened;

@@ -4,7 +4,9 @@
 use super::configure;
 use super::feed::{Decoder, TokenFeed, WeightFeed};
 use super::order::{Block, Order, SLAB_BYTES};
-use crate::format::{self, Cursor, Format, Group, Layout, STRIP, Step, kept_values, starts_group};
+use crate::format::{
+    Cursor, Format, Group, Layout, STRIP, Step, has_long_decoder, kept_values, starts_group,
+};
 use crate::matmul::call::{Call, SCRATCH_BYTES};
 use crate::matmul::encoding::{Encoding, Head};
 use crate::matmul::tile_order::TileOrder;
@@ -58,7 +60,7 @@ impl<F: Format> Decoder for ToBf16<F> {
         // SAFETY: the caller vouches for the step and the slot, and the portion is the same.
         unsafe {
             // Where each portion is arranged in a way of its own, the decoder must know which it has.
-            if const { matches!(F::BLOCK, format::Block::Fixed { .. }) && !F::HAS_EQUAL_QUARTERS } {
+            if const { has_long_decoder::<F>() } {
                 unroll_4!(PORTION => {
                     if portion == PORTION {
                         self.decode_portion(s, layout, cursor, PORTION, slot);
