@@ -62,7 +62,7 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
     /// # Safety
     /// A group of the token's record must start at `values`.
     #[inline(always)]
-    unsafe fn add_quad<S: Simd>(
+    unsafe fn add_quad<S: Simd, const TOKENS: usize>(
         s: S,
         quad: usize,
         codes: S::V,
@@ -84,7 +84,7 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
                 _ => s.dot_bytes(narrow[byte], codes, activations),
             };
             // Otherwise the compiler decodes far ahead, and spills.
-            if const { S::WIDE_DOT && has_long_decoder::<F>() } {
+            if const { has_long_decoder::<F>() && (S::WIDE_DOT || TOKENS == 1 && F::HAS_MINIMUM) } {
                 narrow[byte] = s.anchor(narrow[byte]);
             }
             if quad % span == span - 1 {
@@ -123,7 +123,7 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
                             let values = pass.values[token].wrapping_add(offset);
                             let sums = (&mut narrow[token][PANEL], &mut wide[token][PANEL]);
                             // SAFETY: the caller vouches for the group.
-                            unsafe { Self::add_quad(s, QUAD, codes, values, sums) };
+                            unsafe { Self::add_quad::<S, TOKENS>(s, QUAD, codes, values, sums) };
                         }
                     }
                 });
@@ -238,10 +238,8 @@ impl<S: Simd, F: ByteFormat, const BYTES: usize> MicroKernel<S> for I8Tile<F, BY
     // a second panel would spill.
     const PANELS_OF_ONE_TOKEN: usize = match (BYTES, Self::GROUPS) {
         (2, 2) => S::TUNING.panels,
-        // So would a decoder that looks up, or that pieces codes together beside two lines of scales.
-        _ if F::IS_SLOW_TO_DECODE || (F::HAS_MINIMUM && Self::is_in_pairs::<S>()) => {
-            S::TUNING.panels
-        }
+        // So would a decoder that looks codes up.
+        _ if F::IS_SLOW_TO_DECODE => S::TUNING.panels,
         _ => 2,
     };
 
