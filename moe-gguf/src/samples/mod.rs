@@ -121,6 +121,11 @@ fn make(draw: &mut Draw, [rows, columns]: [usize; 2], ggml_type: GgmlType) -> Sa
         count,
         1.0 / (columns as f32).sqrt(),
     );
+    sample(ggml_type, bytes, [rows, columns])
+}
+
+/// The projection of this shape that has these blocks.
+pub fn sample(ggml_type: GgmlType, bytes: Vec<u8>, [rows, columns]: [usize; 2]) -> Sample {
     let values = weights(ggml_type, &bytes);
     let tensor = Owned {
         dtype: Dtype::U8,

@@ -5,7 +5,9 @@ mod oracle;
 pub use crate::backends::{ggml_subjects, subjects};
 pub use moe_core::internal::selftest::*;
 #[cfg(feature = "gguf")]
-pub use moe_gguf::samples::{set_scale as set_ggml_scale, weights as ggml_weights};
+pub use moe_gguf::samples::{
+    sample as ggml_sample, set_scale as set_ggml_scale, weights as ggml_weights,
+};
 pub use oracle::{Oracle, Routing};
 
 /// Every backend of this build.

@@ -3,9 +3,7 @@
 
 use crate::hard::Form;
 use crate::*;
-use moe_kernels::backend::QuantConfig;
-use moe_kernels::testing::ggml_weights;
-use moe_kernels::testing::sample::{Owned, Sample};
+use moe_kernels::testing::sample::Sample;
 
 /// As the group of a [`Form`], says that its format is a type of ggml.
 pub const IN_BLOCKS: usize = usize::MAX;
@@ -16,7 +14,7 @@ pub const SHORT_FORMS: [Form; 3] = [
 ];
 pub const LONG_FORMS: [Form; 2] = [("q2_k", IN_BLOCKS), ("q6_k", IN_BLOCKS)];
 
-pub fn stored(ggml_type: GgmlType, [rows, columns]: [usize; 2], weights: &[f32]) -> Sample {
+pub fn stored(ggml_type: GgmlType, shape: [usize; 2], weights: &[f32]) -> Sample {
     let block = match ggml_type {
         GgmlType::Q4_1 => q4_1,
         GgmlType::Q8_0 => q8_0,
@@ -28,22 +26,7 @@ pub fn stored(ggml_type: GgmlType, [rows, columns]: [usize; 2], weights: &[f32])
     // Scales are f16.
     let weights = Vec::from_iter(weights.iter().map(|it| it.clamp(-3e4, 3e4)));
     let bytes = Vec::from_iter(weights.chunks(ggml_type.block_weights()).flat_map(block));
-    let values = ggml_weights(ggml_type, &bytes);
-    let tensor = Owned {
-        dtype: Dtype::U8,
-        shape: vec![rows, bytes.len() / rows],
-        bytes,
-    };
-    let value = |row: usize, column: usize| values[row * columns + column];
-    Sample {
-        ggml_type: Some(ggml_type),
-        ..Sample::new(
-            vec![("weight", tensor)],
-            QuantConfig::default(),
-            [rows, columns],
-            value,
-        )
-    }
+    testing::ggml_sample(ggml_type, bytes, shape)
 }
 
 fn peak(values: &[f32]) -> f32 {
