@@ -14,17 +14,22 @@ fn every_entry_of_every_kernel_table() {
     conform(
         subjects().into_iter().chain(planes::subjects()),
         Coverage::Full,
+        &[],
     );
 }
 
 /// In full they would take an emulator as long as all else here, so that is a test of its own.
 #[test]
 fn the_kernels_of_ggmls_types_in_brief() {
-    conform(ggml_subjects(), Coverage::Brief);
+    conform(ggml_subjects(), Coverage::Brief, WITHOUT_GGML_KERNELS);
 }
 
+/// ggml's types run the integer kernels of other targets on a CPU that has these.
+pub const WITHOUT_GGML_KERNELS: &[&str] = &["avx512-bf16"];
+
+/// Runs every kernel of `subjects`, which have none for the targets in `absent`.
 #[allow(clippy::explicit_write)]
-pub fn conform(subjects: impl IntoIterator<Item = Subject>, coverage: Coverage) {
+pub fn conform(subjects: impl IntoIterator<Item = Subject>, coverage: Coverage, absent: &[&str]) {
     let required = std::env::var("MOE_REQUIRE").unwrap_or_default();
     let mut ran = Vec::new();
     let mut skipped = Vec::new();
@@ -41,7 +46,7 @@ pub fn conform(subjects: impl IntoIterator<Item = Subject>, coverage: Coverage) 
     }
     for target in required
         .split(',')
-        .filter(|name| !name.is_empty())
+        .filter(|name| !name.is_empty() && !absent.contains(name))
         .chain(["portable"])
     {
         assert!(

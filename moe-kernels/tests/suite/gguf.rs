@@ -30,7 +30,11 @@ fn from_bytes(bytes: &[u8]) -> Result<Layer> {
 
 #[test]
 fn every_kernel_in_full() {
-    every_cpu::conform(ggml_subjects(), Coverage::Full);
+    every_cpu::conform(
+        ggml_subjects(),
+        Coverage::Full,
+        every_cpu::WITHOUT_GGML_KERNELS,
+    );
 }
 
 #[test]
