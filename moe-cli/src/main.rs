@@ -7,6 +7,8 @@
 mod bench;
 mod compute;
 mod demo;
+#[cfg(target_os = "linux")]
+mod exec;
 mod files;
 mod hub;
 mod info;
@@ -32,6 +34,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run llama-server, or any other program of llama.cpp, on our kernels
+    #[cfg(target_os = "linux")]
+    Exec(exec::Exec),
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    WatchHost(exec::Watch),
     /// Run one MoE layer of a model on hidden states from a file
     Run(run::Run),
     /// Describe a model without loading its weights
@@ -53,6 +61,10 @@ fn main() -> ExitCode {
     let out = &mut io::stdout();
     let outcome = match Cli::parse().command {
         None => demo::demo(out),
+        #[cfg(target_os = "linux")]
+        Some(Command::Exec(exec)) => exec.run(out),
+        #[cfg(target_os = "linux")]
+        Some(Command::WatchHost(watch)) => watch.run(),
         Some(Command::Run(run)) => run.run(),
         Some(Command::Inspect(source)) => inspect::inspect(out, &source),
         Some(Command::Info) => info::info(out),

@@ -75,6 +75,7 @@ fn model(workers: usize, nodes: usize, preemptions: usize, caller: fn(&Arc<Proto
         };
         let workers = Vec::from_iter((1..=workers).map(start));
         caller(&protocol);
+        protocol.rest();
         protocol.stop();
         workers
             .into_iter()

@@ -207,15 +207,6 @@ enum NameOrId {
 
 impl Matrix {
     pub fn projection(&self) -> PyResult<Projection<'_>> {
-        let packings = [
-            ("plain", Packing::Plain),
-            ("compressed-tensors", Packing::CompressedTensors),
-            ("awq-gemm", Packing::AwqGemm),
-            ("awq-gemv", Packing::AwqGemv),
-            ("gptq-v1", Packing::GptqV1),
-            ("gptq-v2", Packing::GptqV2),
-            ("signed", Packing::Signed),
-        ];
         let mut weight = self.weight.get().tensor()?;
         if let Some(stated) = &self.ggml_type {
             let ggml_type = match stated {
@@ -224,8 +215,8 @@ impl Matrix {
             };
             weight = ggml_type.and_then(|it| weight.holding(it)).raise()?;
         }
-        let mut projection =
-            Projection::new(weight).packing(choose("packing", &self.packing, &packings).raise()?);
+        let packing = choose("packing", &self.packing, &Packing::NAMED).raise()?;
+        let mut projection = Projection::new(weight).packing(packing);
         for (array, add) in self.extras.iter().zip([
             Projection::scales,
             Projection::zeros,

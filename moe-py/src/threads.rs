@@ -2,9 +2,10 @@
 #![allow(unsafe_code)]
 
 use crate::work::detached;
-use moe_kernels::internal::{Executor, Machine, Work, fork_generation};
+use moe_kernels::internal::{Executor, Machine, OpenMp, Work, fork_generation};
 use pyo3::prelude::*;
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::c_int;
+use std::num::NonZeroUsize;
 
 #[pyclass(frozen)]
 pub struct Threads(pub moe_kernels::Threads);
@@ -34,12 +35,18 @@ impl Threads {
 
     /// Takes the addresses of `GOMP_parallel`, `omp_get_thread_num` and `at::get_num_threads`.
     #[staticmethod]
-    fn openmp(addresses: [std::num::NonZeroUsize; 3]) -> Self {
+    fn openmp(addresses: [NonZeroUsize; 3]) -> Self {
+        let [parallel, thread_number, size] = addresses;
         // SAFETY: the package passes those functions, from a library that is never unloaded.
-        let functions =
-            unsafe { std::mem::transmute::<[std::num::NonZeroUsize; 3], Functions>(addresses) };
+        let (runtime, size) = unsafe {
+            (
+                OpenMp::new(parallel, thread_number),
+                std::mem::transmute::<NonZeroUsize, TeamSize>(size),
+            )
+        };
         Self(moe_kernels::Threads::lent(Team {
-            functions,
+            runtime,
+            size,
             generation: (!is_forked()).then(fork_generation),
         }))
     }
@@ -59,17 +66,12 @@ fn is_forked() -> bool {
     flags.is_some_and(|flags| flags & PF_FORKNOEXEC != 0)
 }
 
-#[repr(C)]
-struct Functions {
-    parallel: unsafe extern "C" fn(extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint),
-    number: extern "C" fn() -> c_int,
-    /// PyTorch's own, which unlike OpenMP's follows `torch.set_num_threads` on any thread.
-    most: extern "C" fn() -> c_int,
-}
+type TeamSize = extern "C" fn() -> c_int;
 
-/// With one team for both libraries, neither's idle threads spin against the other's work.
 struct Team {
-    functions: Functions,
+    runtime: OpenMp,
+    /// PyTorch's own, which unlike OpenMP's follows `torch.set_num_threads` on any thread.
+    size: TeamSize,
     /// That of the process in which OpenMP works, if there is one.
     generation: Option<u32>,
 }
@@ -78,29 +80,16 @@ struct Team {
 // barrier. The pool that stands in for it is an executor itself, whose surplus workers do nothing.
 unsafe impl Executor for Team {
     fn count(&self) -> usize {
-        (self.functions.most)() as usize
+        (self.size)() as usize
     }
 
     fn broadcast(&self, workers: usize, work: &Work) {
-        extern "C" fn enter(data: *mut c_void) {
-            // SAFETY: `data` is the pair below, which outlives the region.
-            let (team, work) = unsafe { *data.cast::<(&Team, &Work)>() };
-            work((team.functions.number)() as usize)
-        }
         // GNU OpenMP hangs in a forked child.
         if self.generation != Some(fork_generation()) {
             return moe_kernels::Threads::default()
                 .executor()
                 .broadcast(workers, work);
         }
-        // SAFETY: `enter` matches the data, and does not unwind.
-        unsafe {
-            (self.functions.parallel)(
-                enter,
-                std::ptr::from_mut(&mut (self, work)).cast(),
-                workers as c_uint,
-                0,
-            )
-        }
+        self.runtime.broadcast(self.count(), workers, work)
     }
 }

@@ -40,7 +40,7 @@ enum Task {
         #[arg(long)]
         counts: bool,
     },
-    /// Add whatever is new in the public API to its record
+    /// Generate the C header, and add whatever is new in the public API to its record
     RecordApi,
     /// Install and run the project outside the checkout, in each way that users can
     Installs,

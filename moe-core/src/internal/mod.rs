@@ -6,12 +6,12 @@ pub mod selftest;
 
 pub use crate::base::{Escaped, FloatSlice, FloatSliceMut, Size, choose, limits, within};
 pub use crate::matmul::{
-    Forced, Kernel, KernelChoice, MatrixPlan, PackedMatrix, ScratchSize, Selection,
+    Forced, Kernel, KernelChoice, MatrixPlan, MatrixStack, PackedMatrix, ScratchSize, Selection,
 };
 pub use crate::moe::{Assembly, ExpertSet, Place, tokens_in};
 pub use crate::simd::{Method, Routine, Target, dispatch, math, widen};
 pub use crate::sys::{
-    Buffer, Executor, Machine, Work, fork_generation, interruptible, leave_openmp_binding, reserve,
-    with_default_float_mode,
+    Buffer, Executor, Machine, OpenMp, Work, fork_generation, interruptible, leave_openmp_binding,
+    reserve, with_default_float_mode,
 };
 pub use crate::tensor::{CONFIG, INDEX, Prefix, SINGLE, Shard, choose_gguf, gguf_files_in};

@@ -137,6 +137,12 @@ impl<'m> PackedMatrix<'m> {
     /// Some rows, on the same memory, such as gate or up of a matrix that holds both. They must
     /// start at a multiple of 32, and end at one or with the matrix.
     pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
+        self.unsurveyed_rows(rows)?
+            .surveyed(&Threads::new(1)?, Position::Last)
+    }
+
+    /// [`Self::rows`], for a caller that will survey them.
+    pub(crate) fn unsurveyed_rows(&self, rows: Range<usize>) -> Result<Self> {
         let outputs = self.form.outputs;
         let is_edge = |row: usize| row == outputs || (row < outputs && row.is_multiple_of(STRIP));
         if rows.is_empty() || !is_edge(rows.start) || !is_edge(rows.end) {
@@ -153,7 +159,14 @@ impl<'m> PackedMatrix<'m> {
             origin.part.rows.range = first + rows.start..first + rows.end;
         }
         let memory = self.memory.slice(self.strip_bytes(&strips));
-        Self::new(form, origin, memory).surveyed(&Threads::new(1)?, Position::Last)
+        Ok(Self::new(form, origin, memory))
+    }
+
+    /// Adds `bias`, which has a value for each output, to every product.
+    pub(crate) fn set_bias(&mut self, bias: &[f32]) {
+        let mut padded = bias.to_vec();
+        padded.resize(self.form.strips() * STRIP, 0.0);
+        self.form.bias = Some(padded.into());
     }
 
     /// The same weights, multiplied by other kernels.

@@ -4,7 +4,8 @@ use super::expert::Slice;
 use super::layout::LayerLayout;
 use super::{ExpertSet, Plan};
 use crate::base::{Error, Result};
-use crate::matmul::{KernelChoice, PackedMatrix};
+use crate::matmul::{KernelChoice, MatrixStack, PackedMatrix};
+use std::ops::Range;
 
 /// The place of a matrix in an expert.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,6 +67,29 @@ impl<'m> Assembly<'m> {
             return Err(Error::mismatch(name, "one matrix", "a second"));
         }
         *entry = Some(matrix.with_kernels(&mut self.kernels)?);
+        Ok(())
+    }
+
+    /// Adds the same `rows` of each matrix of a stack, one for each expert. They must be
+    /// [whole strips](PackedMatrix::rows). A bias is `[experts, outputs]`, over all of the rows.
+    pub fn insert_stack(
+        &mut self,
+        place: Place,
+        stack: &MatrixStack,
+        rows: Range<usize>,
+        bias: Option<&[f32]>,
+    ) -> Result<()> {
+        let mut rest_of_bias = bias;
+        for (expert, whole) in stack.matrices.iter().enumerate() {
+            let mut matrix = whole.unsurveyed_rows(rows.clone())?;
+            if let Some(rest) = &mut rest_of_bias {
+                let [outputs, _] = whole.shape();
+                let missing = || Error::invalid(format_args!("expert {expert} has no whole bias"));
+                let own = rest.split_off(..outputs).ok_or_else(missing)?;
+                matrix.set_bias(&own[rows.clone()]);
+            }
+            self.insert(expert, place, matrix)?;
+        }
         Ok(())
     }
 

@@ -7,20 +7,21 @@ use super::phases::{Pass, Phases};
 use super::schedule::{PassTokens, Schedule};
 use super::scratch::Scratch;
 use super::{Batch, Plan};
-use crate::base::{Error, FloatSlice, FloatSliceMut, Result, even_runs};
+use crate::base::{Error, FloatSlice, FloatSliceMut, Result, even_runs, limits, within};
 use crate::matmul::{
     Estimate, PackedMatrix, Position, Review, SecondPasses, Tier, Workspace, report_odd_panels,
     survey_all,
 };
 use crate::simd::{Method, Target};
 use crate::sys::{Crew, take};
+use std::sync::Arc;
 
 /// Experts whose packed matrices may lie in borrowed memory. [`Experts`](super::Experts) owns its
 /// own.
 pub struct ExpertSet<'m> {
     pub(super) plan: Plan,
     pub(super) layout: LayerLayout,
-    pub(super) experts: Vec<Expert<PackedMatrix<'m>>>,
+    pub(super) experts: Arc<[Expert<PackedMatrix<'m>>]>,
     second_passes: SecondPasses,
 }
 
@@ -46,7 +47,22 @@ impl<'m> ExpertSet<'m> {
         Ok(Self {
             plan,
             layout,
-            experts,
+            experts: experts.into(),
+            second_passes: SecondPasses::default(),
+        })
+    }
+
+    /// The same experts, for batches with another number of ids a token. No weight is read.
+    pub fn with_top_k(&self, top_k: usize) -> Result<Self> {
+        let mut plan = self.plan.clone();
+        plan.config.top_k = within("experts per token", top_k, limits::TOP_K)?;
+        let LayerLayout {
+            parts, has_shared, ..
+        } = self.layout;
+        Ok(Self {
+            layout: LayerLayout::new(&plan, parts, &self.experts, has_shared),
+            plan,
+            experts: self.experts.clone(),
             second_passes: SecondPasses::default(),
         })
     }

@@ -17,6 +17,7 @@ mod queue;
 mod quotas;
 mod sync;
 mod tasks;
+mod team;
 mod threads;
 
 pub(crate) use crew::{Crew, CrewMemory};
@@ -32,5 +33,6 @@ pub use memory::{Buffer, reserve};
 pub use openmp::leave_openmp_binding;
 pub(crate) use queue::Claim;
 pub(crate) use tasks::{Segment, Task, TaskPlan};
+pub use team::OpenMp;
 pub(crate) use threads::catch_panic;
 pub use threads::{Executor, Threads, Work};

@@ -85,6 +85,10 @@ unsafe impl Executor for Pool {
             None => work(0),
         }
     }
+
+    fn rest(&self) {
+        self.protocol.rest();
+    }
 }
 
 impl Drop for Pool {

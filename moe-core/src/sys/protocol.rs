@@ -11,6 +11,7 @@
 
 use super::sync::{AtomicPtr, AtomicU64, Condvar, GROUP_SEATS, Idle, Mutex, poll};
 use std::sync::PoisonError;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 // The state word has a bit for each seat in each of three fields, which start at these bits.
@@ -97,6 +98,8 @@ pub struct Protocol {
     /// Held while waiting for `turn`. A caller that ends a broadcast and starts another has to pass
     /// here, so it cannot overtake one that waits.
     next_turn: Mutex<()>,
+    /// Idle workers sleep at once. Nothing but speed depends on it, so loom does not follow it.
+    is_resting: Apart<AtomicBool>,
 }
 
 /// Ends a broadcast to this many workers and waits for them, even if the caller's share unwinds.
@@ -135,6 +138,7 @@ impl Protocol {
             work: Apart::default(),
             turn: Mutex::default(),
             next_turn: Mutex::default(),
+            is_resting: Apart::default(),
         }
     }
 
@@ -159,6 +163,10 @@ impl Protocol {
         let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
         drop(waiting);
 
+        // Workers poll this line, so it is written only if it changes.
+        if self.is_resting.0.load(Relaxed) {
+            self.is_resting.0.store(false, Relaxed);
+        }
         let address = (&raw const work).cast_mut().cast();
         self.work.0.store(address, Relaxed);
         let _open = OpenBroadcast(self, workers);
@@ -166,6 +174,11 @@ impl Protocol {
             group.invite(count);
         }
         work(0);
+    }
+
+    /// Sends the workers to sleep without their usual spin, until the next broadcast.
+    pub fn rest(&self) {
+        self.is_resting.0.store(true, Relaxed);
     }
 
     /// Makes every worker return from [`Self::serve`]. It is called once, after the last broadcast.
@@ -208,7 +221,7 @@ impl Protocol {
         let idle = Idle::start();
         while !poll(|| is_wanted(group.state.0.load(Acquire), seat)) {
             let others_work = !self.work.0.load(Relaxed).is_null();
-            if idle.should_sleep(others_work) {
+            if self.is_resting.0.load(Relaxed) || idle.should_sleep(others_work) {
                 return group.sleep(seat);
             }
         }

@@ -68,7 +68,7 @@ impl Machine {
     }
 
     /// Refuses to go on if `bytes` more, for `what`, would not fit.
-    pub(crate) fn check_memory(&self, what: &str, bytes: usize) -> Result<()> {
+    pub fn check_memory(&self, what: &str, bytes: usize) -> Result<()> {
         if std::env::var_os(OVERRIDE).is_some_and(|value| value == "1") {
             return Ok(());
         }

@@ -28,6 +28,9 @@ pub unsafe trait Executor: Send + Sync {
 
     /// Runs `work`, which does not unwind, on up to `workers` threads.
     fn broadcast(&self, workers: usize, work: &Work);
+
+    /// Says that other threads need the CPUs now, so that idle ones should not spin.
+    fn rest(&self) {}
 }
 
 /// A handle to a set of threads. Clones share them, and the caller of a layer always works too.

@@ -36,6 +36,20 @@ pub enum Packing {
     Signed,
 }
 
+impl Packing {
+    /// The names that Python and C give them.
+    #[doc(hidden)]
+    pub const NAMED: [(&str, Self); 7] = [
+        ("plain", Self::Plain),
+        ("compressed-tensors", Self::CompressedTensors),
+        ("awq-gemm", Self::AwqGemm),
+        ("awq-gemv", Self::AwqGemv),
+        ("gptq-v1", Self::GptqV1),
+        ("gptq-v2", Self::GptqV2),
+        ("signed", Self::Signed),
+    ];
+}
+
 /// What a config or a caller states about quantization. `None` is not stated.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct QuantConfig {

@@ -1,7 +1,8 @@
 """Fast Mixture-of-Experts layers of open LLMs on CPUs.
 
 Tensors are NumPy arrays, PyTorch tensors, or anything else with ``__dlpack__``. Results are PyTorch tensors for
-PyTorch inputs, and otherwise NumPy arrays. The submodules ``transformers``, ``distributed`` and ``kt`` need PyTorch.
+PyTorch inputs, and otherwise NumPy arrays. The submodules ``transformers``, ``distributed`` and ``kt`` need PyTorch,
+and ``llama_cpp`` needs llama-cpp-python.
 """
 
 from ._experts import Experts

@@ -3,6 +3,7 @@
 //!
 //! The fields of `moe bench --json`, and the names that options take, are pinned by tests.
 
+mod c;
 mod rust;
 
 use crate::shell::{command, read, root, target};
@@ -20,6 +21,7 @@ pub fn compare(record: bool) -> Result<()> {
         ("rust.txt", rust::lines()?),
         ("flags.txt", flags()?),
         ("python.txt", python),
+        ("c.txt", c::lines(record)?),
     ] {
         let path = root().join("api").join(file);
         let recorded = lines_of(&fs::read_to_string(&path)?);
@@ -68,7 +70,7 @@ fn gone<'a>(recorded: &'a Lines, current: &'a Lines) -> Vec<&'a String> {
 fn flags() -> Result<Lines> {
     crate::test::build()?;
     let mut lines = Lines::new();
-    for name in ["run", "inspect", "info", "bench", "selftest"] {
+    for name in ["exec", "run", "inspect", "info", "bench", "selftest"] {
         let help = read(Command::new(target().join("debug/moe")).args([name, "-h"]))?;
         lines.insert(format!("moe {name}"));
         for line in help

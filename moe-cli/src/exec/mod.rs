@@ -1,0 +1,47 @@
+//! `moe exec`: runs a host with the plug-in for llama.cpp loaded.
+//!
+//! The command takes the place of this process, so its signals and exit status are its own.
+
+mod plugin;
+mod watch;
+
+pub use watch::Watch;
+
+use anyhow::Result;
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::unix::process::CommandExt;
+use std::process::{self, Command};
+
+#[derive(clap::Args)]
+pub struct Exec {
+    /// Print the path of the plug-in, and run nothing
+    #[arg(long, conflicts_with = "command")]
+    print_plugin: bool,
+    /// The program and its arguments, such as llama-server -m model.gguf
+    #[arg(required_unless_present = "print_plugin", trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+impl Exec {
+    pub fn run(self, out: &mut impl std::io::Write) -> Result<()> {
+        let plugin = plugin::find()?;
+        let Some((program, arguments)) = self.command.split_first() else {
+            return Ok(writeln!(out, "{}", plugin.display())?);
+        };
+        let mut host = Command::new(program);
+        host.args(arguments);
+        plugin::load_in(&mut host, &plugin)?;
+        let mut watcher = watch::start(&mut host)?;
+
+        let cause = host.exec();
+        watcher.kill()?;
+        watcher.wait()?;
+        eprintln!("error: cannot run {program:?}: {cause}");
+        // As a shell reports the two cases.
+        process::exit(match cause.kind() {
+            ErrorKind::NotFound => 127,
+            _ => 126,
+        })
+    }
+}

@@ -1,0 +1,52 @@
+//! What users can set, all through the environment.
+
+use moe_kernels::internal::choose;
+use moe_kernels::{Error, Isa, Precision, Result};
+
+pub struct Settings {
+    pub precision: Precision,
+    pub isa: Isa,
+    /// Whether to take dense weights. `None` is wherever that is faster.
+    pub takes_dense: Option<bool>,
+    pub runs_beside_gpu: bool,
+    pub runs_on_newer_ggml: bool,
+    pub widens_codebooks: bool,
+}
+
+impl Settings {
+    pub fn from_environment() -> Result<Self> {
+        Ok(Self {
+            precision: variable("MOE_PRECISION", str::parse)?.unwrap_or(Precision::Fast),
+            isa: choose_isa(variable("MOE_ISA", str::parse)?)?,
+            takes_dense: switch("MOE_DENSE")?,
+            runs_beside_gpu: switch("MOE_BESIDE_GPU")?.unwrap_or(false),
+            runs_on_newer_ggml: switch("MOE_NEWER_GGML")?.unwrap_or(false),
+            widens_codebooks: switch("MOE_WIDEN_CODEBOOKS")?.unwrap_or(false),
+        })
+    }
+}
+
+fn choose_isa(wanted: Option<Isa>) -> Result<Isa> {
+    let isa = wanted.unwrap_or_default().resolve()?;
+    if isa == Isa::Portable && wanted != Some(Isa::Portable) {
+        return Err(Error::unsupported(
+            "this CPU lacks AVX2, and our portable kernels are slower than ggml's",
+        ));
+    }
+    Ok(isa)
+}
+
+/// An empty variable counts as unset.
+fn variable<T>(name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
+    let value = std::env::var_os(name).unwrap_or_default();
+    match value.to_string_lossy().trim() {
+        "" => Ok(None),
+        text => parse(text).map(Some).map_err(|error| error.about(name)),
+    }
+}
+
+fn switch(name: &str) -> Result<Option<bool>> {
+    variable(name, |text| {
+        choose("value", text, &[("0", false), ("1", true)])
+    })
+}
