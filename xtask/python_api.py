@@ -37,7 +37,7 @@ def describe(name: str, path: Path, node: ast.stmt | None) -> Iterator[str]:
                     yield from describe(f"{name}.{member.name}", path, member)
 
 
-for file in ["__init__.py", "distributed.py", "kt/__init__.py", "transformers/__init__.py"]:
+for file in ["__init__.py", "distributed.py", "kt/__init__.py", "llama_cpp.py", "transformers/__init__.py"]:
     module = f"moe_cpu.{file}".removesuffix(".py").removesuffix("__init__").rstrip("./")
     for statement in ast.parse((PACKAGE / file).read_text()).body:
         if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == "__all__":

@@ -15,10 +15,11 @@ pub fn accepts(plugin: &Plugin, node: Node) -> bool {
     match node.op() {
         op if op.computes_nothing() => true,
         Op::MulMat | Op::MulMatId => accepts_product(plugin, node),
-        // Any other sum belongs to the host's graph, such as that with the residual.
-        Op::Add => node
-            .source(1)
-            .is_some_and(|term| term.op() == Op::View && follows_experts(plugin, node)),
+        // The first term is the sum so far, and the second a view of one choice. Any other sum
+        // belongs to the host's graph, such as that with the residual.
+        Op::Add => node.source(1).is_some_and(|term| {
+            node.is_f32() && term.op() == Op::View && follows_experts(plugin, term)
+        }),
         _ => follows_experts(plugin, node),
     }
 }
@@ -28,9 +29,8 @@ fn follows_experts(plugin: &Plugin, mut node: Node) -> bool {
     for _ in 0..=MOST_STEPS_BACK {
         let earlier = match node.op() {
             Op::MulMatId => return accepts_product(plugin, node),
-            Op::None | Op::Reshape | Op::MulMat | Op::Other => None,
-            // The first term is the sum so far, which is a longer way back.
-            Op::Add => node.source(1),
+            // A block ends with its sum.
+            Op::None | Op::Reshape | Op::MulMat | Op::Add | Op::Other => None,
             _ => node.source(0),
         };
         match earlier {

@@ -31,7 +31,6 @@ impl Plugin {
     /// Checks the host on the first call, and says why if it will not do.
     pub fn start() -> Option<&'static Self> {
         let start = || {
-            report::say_warnings();
             report::tell_launcher();
             let decline = |why: &Error| {
                 report::say(format_args!("declined, so the host runs as stock: {why}"))
@@ -49,6 +48,7 @@ impl Plugin {
 
     fn new() -> Result<Self> {
         let settings = Settings::from_environment()?;
+        report::say_warnings(settings.is_verbose);
         let host = Host::find(settings.runs_on_newer_ggml)?;
         let host_threads = HostThreads::new(host.openmp());
         let plugin = Self {

@@ -3,7 +3,7 @@
 use log::{LevelFilter, Log, Metadata, Record};
 use moe_kernels::internal::{Escaped, Size};
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io::Write;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
@@ -19,27 +19,37 @@ pub fn say(message: impl Display) {
     let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
-/// From now on, the first few warnings of this workspace's crates are said.
-pub fn say_warnings() {
-    static WARNINGS: Warnings = Warnings(AtomicUsize::new(0));
-    if log::set_logger(&WARNINGS).is_ok() {
+/// From now on, the warnings of this workspace's crates are said: all of them, or the first few.
+pub fn say_warnings(is_verbose: bool) {
+    let warnings = Warnings {
+        is_verbose,
+        count: AtomicUsize::new(0),
+    };
+    if log::set_logger(Box::leak(Box::new(warnings))).is_ok() {
         log::set_max_level(LevelFilter::Warn);
     }
 }
 
-/// Counts them.
-struct Warnings(AtomicUsize);
+struct Warnings {
+    is_verbose: bool,
+    count: AtomicUsize,
+}
 
 impl Log for Warnings {
-    fn enabled(&self, _: &Metadata) -> bool {
-        true
+    /// In any real model, a few tokens or rows take a wider kernel. Users can do nothing about that.
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        self.is_verbose || !metadata.target().starts_with("moe_core::matmul")
     }
 
     fn log(&self, record: &Record) {
-        match self.0.fetch_add(1, Relaxed) {
-            ..MOST_WARNINGS => say(format_args!("warning: {}", record.args())),
-            MOST_WARNINGS => say("further warnings are not shown"),
-            _ => {}
+        if !self.enabled(record.metadata()) {
+            return;
+        }
+        let earlier = self.count.fetch_add(1, Relaxed);
+        if self.is_verbose || earlier < MOST_WARNINGS {
+            say(format_args!("warning: {}", record.args()));
+        } else if earlier == MOST_WARNINGS {
+            say("MOE_VERBOSE=1 shows further warnings");
         }
     }
 
@@ -58,6 +68,26 @@ pub fn tell_launcher() {
     };
     // It stops listening once any process has told it.
     let _ = send();
+}
+
+/// How a backend has run its nodes.
+#[derive(Default, PartialEq)]
+pub struct Counts {
+    pub blocks: usize,
+    pub expert_products: usize,
+    pub dense_products: usize,
+    pub nodes_on_host: usize,
+}
+
+impl Display for Counts {
+    fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            to,
+            "ran {} fused blocks, {} lone products of experts and {} dense products, and handed {} \
+             nodes back to ggml",
+            self.blocks, self.expert_products, self.dense_products, self.nodes_on_host
+        )
+    }
 }
 
 #[derive(Clone, Copy, Default)]

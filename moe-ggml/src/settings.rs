@@ -11,6 +11,7 @@ pub struct Settings {
     pub runs_beside_gpu: bool,
     pub runs_on_newer_ggml: bool,
     pub widens_codebooks: bool,
+    pub is_verbose: bool,
 }
 
 impl Settings {
@@ -22,6 +23,7 @@ impl Settings {
             runs_beside_gpu: switch("MOE_BESIDE_GPU")?.unwrap_or(false),
             runs_on_newer_ggml: switch("MOE_NEWER_GGML")?.unwrap_or(false),
             widens_codebooks: switch("MOE_WIDEN_CODEBOOKS")?.unwrap_or(false),
+            is_verbose: switch("MOE_VERBOSE")?.unwrap_or(false),
         })
     }
 }

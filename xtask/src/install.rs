@@ -96,7 +96,7 @@ impl Outside {
                 &unpacked,
                 command("tar --strip-components=1 -xf").arg(&archive),
             )?;
-            if !matches!(name.as_str(), "moe-cli" | "moe-py") {
+            if !matches!(name.as_str(), "moe-c" | "moe-cli" | "moe-ggml" | "moe-py") {
                 patches += &format!("{name} = {{ path = \"../{name}\" }}\n");
             }
         }
@@ -134,7 +134,7 @@ impl Outside {
 
     /// With NumPy alone. `cargo xtask test` runs the same wheel beside PyTorch.
     fn wheels(&self) -> Result<()> {
-        let file = crate::test::wheel(&python_environment("dev")?)?.into_os_string();
+        let file = crate::wheel::build(&python_environment("dev")?)?.into_os_string();
         for (name, source) in [
             ("by-file", file),
             ("by-url", format!("git+{}", self.url()).into()),
@@ -150,6 +150,7 @@ impl Outside {
                     .command("python")
                     .arg(root().join("examples/numpy_experts.py")),
             )?;
+            self.run(&self.folder, &mut clean.command("moe exec --print-plugin"))?;
         }
         Ok(())
     }

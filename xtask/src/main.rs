@@ -5,8 +5,10 @@ mod asm;
 mod install;
 mod layers;
 mod lint;
+mod llama;
 mod shell;
 mod test;
+mod wheel;
 
 use anyhow::Result;
 use clap::Parser;
@@ -70,7 +72,7 @@ fn bench(peers: bool, flags: &[String]) -> Result<()> {
         "bench -p moe-kernels --bench layer --bench threads",
     ))?;
     let python = python_environment("dev")?;
-    test::install_wheel(&python)?;
+    python.install_alone(&wheel::build(&python)?)?;
     run(&mut python.command("python benchmarks/linear.py"))
 }
 

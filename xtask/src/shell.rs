@@ -75,10 +75,20 @@ impl Environment {
         Ok(Self(folder))
     }
 
+    pub fn program(&self, name: &str) -> PathBuf {
+        self.0.join("bin").join(name)
+    }
+
+    /// Installs a wheel afresh, without its dependencies.
+    pub fn install_alone(&self, wheel: &Path) -> Result<()> {
+        let mut pip = self.command("pip install --quiet --force-reinstall --no-deps");
+        run(pip.arg(wheel))
+    }
+
     /// As [`command`], for a program of this environment.
     pub fn command(&self, line: &str) -> Command {
         let mut words = line.split_whitespace();
-        let mut command = Command::new(self.0.join("bin").join(words.next().unwrap_or_default()));
+        let mut command = Command::new(self.program(words.next().unwrap_or_default()));
         command
             .args(words)
             .env_remove("PYTHONPATH")

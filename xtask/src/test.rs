@@ -1,5 +1,6 @@
 //! `cargo xtask test`. The quick tests all share one build, since compiling is most of their time.
 
+use crate::llama;
 use crate::shell::{Environment, cargo, command, python_environment, read, root, run, target};
 use anyhow::{Context, Result, bail, ensure};
 use std::path::{Path, PathBuf};
@@ -26,15 +27,16 @@ pub fn build() -> Result<()> {
 
 impl Test {
     pub fn run(self) -> Result<()> {
-        let installing = thread::spawn(|| python_environment("dev"));
+        let install = || anyhow::Ok((python_environment("dev")?, llama::install_from_conda()?));
+        let installing = thread::spawn(install);
         let built = build();
-        let python = installing.join().expect("installing does not panic")?;
+        let (python, host) = installing.join().expect("installing does not panic")?;
         built?;
         let suite = suite("--workspace")?;
         // An emulator uses one core, and takes longer than all else.
         thread::scope(|scope| {
             let emulating = scope.spawn(|| self.under_runners(&suite, "every_cpu", usize::MAX));
-            let native = both_languages(&python);
+            let native = both_languages(&python, host.as_deref());
             native.and(emulating.join().expect("waiting does not panic"))
         })?;
         if self.runner.is_empty() {
@@ -49,8 +51,10 @@ impl Test {
         run(cargo("test --locked --workspace --test pool_model").env("MOE_DEEP", "1"))?;
         other_features()?;
         self.release_build()?;
-        install_wheel(&python)?;
+        let wheel = crate::wheel::build(&python)?;
+        python.install_alone(&wheel)?;
         run(&mut python.command("pytest --quiet"))?;
+        llama::test_under_python(&wheel)?;
         crate::install::all()
     }
 
@@ -94,19 +98,22 @@ impl Test {
     }
 }
 
-/// Runs Rust's tests and Python's side by side, since Python's mostly use one core.
-fn both_languages(python: &Environment) -> Result<()> {
+/// Runs the Python package's tests beside all others, since they mostly use one core.
+fn both_languages(python: &Environment, host: Option<&Path>) -> Result<()> {
+    let moe = target().join("debug/moe");
     let mut pytest = python.command("pytest --quiet");
     pytest.env("PYTHONPATH", python_package()?);
-    pytest.env("MOE_COMMAND", target().join("debug/moe"));
+    pytest.env("MOE_COMMAND", &moe);
     let pytest = thread::spawn(move || pytest.output());
     let of_rust = run(&mut cargo("test --locked --workspace"));
+    let of_libraries = llama::test_libraries(python, &moe, host);
     let done = pytest.join().expect("waiting does not panic")?;
     eprintln!(
         "$ pytest --quiet\n{}",
         String::from_utf8_lossy(&[done.stdout, done.stderr].concat())
     );
     of_rust?;
+    of_libraries?;
     ensure!(done.status.success(), "pytest failed: {}", done.status);
     Ok(())
 }
@@ -157,21 +164,4 @@ fn python_package() -> Result<PathBuf> {
         folder.join("moe_cpu/_native.abi3.so"),
     )?;
     Ok(folder)
-}
-
-pub fn install_wheel(python: &Environment) -> Result<()> {
-    run(python
-        .command("pip install --quiet --force-reinstall --no-deps")
-        .arg(wheel(python)?))
-}
-
-/// Builds the wheel, and returns its path.
-pub fn wheel(python: &Environment) -> Result<PathBuf> {
-    let folder = target().join("wheels");
-    let _ = fs::remove_dir_all(&folder);
-    run(python
-        .command("maturin build --release --locked --out")
-        .arg(&folder))?;
-    let mut wheels = folder.read_dir()?;
-    Ok(wheels.next().context("maturin built no wheel")??.path())
 }

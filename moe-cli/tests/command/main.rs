@@ -1,5 +1,6 @@
 //! The `moe` command, as a user runs it.
 
+mod exec;
 mod gguf;
 mod hub;
 mod mock;

@@ -9,6 +9,7 @@ mod product;
 
 use crate::host::{CpuBackend, Graph, Node, Op};
 use crate::plugin::Plugin;
+use crate::report::{self, Counts};
 use crate::weights::{Form, Home, Weight};
 use block::Block;
 use moe_kernels::{Result, Workspace};
@@ -19,7 +20,7 @@ pub struct Runner {
     plugin: &'static Plugin,
     /// `None` is one for each core.
     pub thread_count: Option<usize>,
-    pub fused_blocks: usize,
+    counts: Counts,
     workspace: Workspace,
     /// Copies of tokens, where the host's will not do as they lie.
     inputs: Vec<f32>,
@@ -33,7 +34,7 @@ impl Runner {
         Self {
             plugin,
             thread_count: None,
-            fused_blocks: 0,
+            counts: Counts::default(),
             workspace: Workspace::new(),
             inputs: Vec::new(),
             outputs: Vec::new(),
@@ -62,13 +63,22 @@ impl Runner {
         if let Some(block) = Block::starting_at(graph, first)
             && self.try_block(&block)?
         {
-            self.fused_blocks += 1;
+            self.counts.blocks += 1;
             return Ok(block.last);
         }
         match (packed_weight(node), node.op()) {
-            (Some(weight), Op::MulMat) => self.multiply(node, &weight)?,
-            (Some(weight), _) => self.multiply_by_ids(node, &weight)?,
-            (None, _) => self.leave_to_host(node)?,
+            (Some(weight), Op::MulMat) => {
+                self.counts.dense_products += 1;
+                self.multiply(node, &weight)?
+            }
+            (Some(weight), _) => {
+                self.counts.expert_products += 1;
+                self.multiply_by_ids(node, &weight)?
+            }
+            (None, _) => {
+                self.counts.nodes_on_host += 1;
+                self.leave_to_host(node)?
+            }
         }
         Ok(first)
     }
@@ -84,6 +94,14 @@ impl Runner {
             false => 1,
         };
         operand::run_on_host(cpu, node, threads)
+    }
+}
+
+impl Drop for Runner {
+    fn drop(&mut self) {
+        if self.plugin.settings.is_verbose && self.counts != Counts::default() {
+            report::say(&self.counts);
+        }
     }
 }
 

@@ -48,12 +48,6 @@ pub unsafe extern "C" fn set_threads(backend: *mut Backend, count: c_int) {
     runner.thread_count = usize::try_from(count).ok().filter(|&count| count > 0);
 }
 
-/// For tests, which cannot tell from a result how it was computed.
-pub unsafe extern "C" fn fused_blocks(backend: *mut Backend) -> usize {
-    // SAFETY: they pass one of our backends.
-    unsafe { runner(backend) }.fused_blocks
-}
-
 unsafe extern "C" fn graph_compute(backend: *mut Backend, graph: *mut c_void) -> c_int {
     let run = || {
         if has_lost_data() {

@@ -55,7 +55,6 @@ unsafe extern "C" fn function_named(_: *const Registry, name: *const c_char) -> 
     // SAFETY: ggml passes a string.
     match unsafe { CStr::from_ptr(name) }.to_bytes() {
         b"ggml_backend_set_n_threads" => backend::set_threads as *const c_void,
-        b"moe_ggml_fused_blocks" => backend::fused_blocks as *const c_void,
         _ => std::ptr::null(),
     }
 }

@@ -1,0 +1,168 @@
+"""Graphs on the host's libggml, through ctypes. Shapes are NumPy's, with the innermost dimension last."""
+
+import ctypes
+import functools
+import math
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from host import PLUGIN, PREFIX
+
+WEIGHTS = 1
+GRAPH_NODES = 2048
+
+
+class Pointer(c_void_p):
+    """ctypes leaves a subclass as it is, where it would turn a plain pointer into an int."""
+
+
+class ContextSettings(ctypes.Structure):
+    _fields_ = [("bytes", c_size_t), ("memory", c_void_p), ("holds_no_data", c_bool)]
+
+
+@functools.cache
+def library():
+    return ctypes.CDLL(str(PREFIX / "lib/libggml.so"))
+
+
+def call(name, *arguments, returns=Pointer):
+    """On 64-bit Linux an integer of any width goes in one register, so each is passed as 64 bits."""
+    widths = {int: c_int64, float: c_float, bytes: c_char_p}
+    function = library()[f"ggml_{name}"]
+    function.restype = returns
+    return function(*(widths.get(type(value), lambda same: same)(value) for value in arguments))
+
+
+def address(array):
+    return Pointer(array.ctypes.data)
+
+
+def load_plugin():
+    """Its registry, which is null if it declines."""
+    return call("backend_load", PLUGIN.encode())
+
+
+@functools.cache
+def device():
+    assert load_plugin()
+    return call("backend_dev_by_name", b"MOE")
+
+
+def our_memory():
+    return call("backend_dev_buffer_type", device())
+
+
+def host_memory():
+    return call("backend_cpu_buffer_type")
+
+
+def quantize(values, kind):
+    """ggml's bytes for float32 values, and the float64 weights that the `gguf` package reads from them."""
+    size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    width = values.shape[-1]
+    blocks = np.zeros((*values.shape[:-1], width // size * block_bytes), np.uint8)
+    importance = np.ones(width, np.float32)
+    rows = values.size // width
+    call("quantize_chunk", int(kind), address(values), address(blocks), 0, rows, width, address(importance))
+    return blocks, gguf.dequantize(blocks, kind).astype(np.float64)
+
+
+def write(tensor, array, offset=0):
+    array = np.ascontiguousarray(array)
+    call("backend_tensor_set", tensor, address(array), offset, array.nbytes)
+
+
+def read(tensor, dtype=np.float32, offset=0, size=None):
+    found = np.empty(call("nbytes", tensor, returns=c_size_t) if size is None else size, np.uint8)
+    call("backend_tensor_get", tensor, address(found), offset, found.size)
+    return found.view(dtype)
+
+
+class Graph:
+    """Any other method makes the node of ggml's function of that name."""
+
+    def __init__(self, results_in=host_memory):
+        self.results_in = results_in
+        self.rng = np.random.default_rng(0)
+        self.contexts, self.buffers, self.inputs = [], [], []
+        self.context = self.new_context()
+        self.graph = call("new_graph", self.context)
+
+    def __getattr__(self, name):
+        return functools.partial(call, name, self.context)
+
+    def new_context(self):
+        self.contexts.append(call("init", ContextSettings(4 << 20, None, True)))
+        return self.contexts[-1]
+
+    def empty(self, kind, shape, context=None):
+        return call("new_tensor", context or self.context, int(kind), len(shape), address_of_shape(shape))
+
+    def constant(self, kind, shape, data, memory):
+        context = self.new_context()
+        tensor = self.empty(kind, shape, context)
+        self.buffers.append(call("backend_alloc_ctx_tensors_from_buft", context, memory()))
+        call("backend_buffer_set_usage", self.buffers[-1], WEIGHTS)
+        write(tensor, data)
+        return tensor
+
+    def normals(self, *shape):
+        return self.rng.standard_normal(shape, np.float32)
+
+    def weight(self, kind, *shape, memory=our_memory):
+        """A random tensor, and its values."""
+        blocks, values = quantize(self.normals(*shape) / np.float32(math.sqrt(shape[-1])), kind)
+        return self.constant(kind, shape, blocks, memory), values
+
+    def input(self, array):
+        tensor = self.empty(Type.I32 if array.dtype == np.int32 else Type.F32, array.shape)
+        call("set_input", tensor)
+        self.inputs.append((tensor, array))
+        return tensor
+
+    def expand(self, node):
+        call("build_forward_expand", self.graph, node)
+        return node
+
+    def try_run(self, *outputs, threads=2):
+        """The outputs' values, or None if the graph fails. It is scheduled as llama.cpp would have it."""
+        for output in outputs:
+            call("set_output", self.expand(output))
+        ours = call("backend_dev_init", device(), None)
+        cpu = call("backend_init_by_type", 0, None)
+        for backend in ours, cpu:
+            set_threads(backend, threads)
+        backends = (Pointer * 2)(ours, cpu)
+        memories = (Pointer * 2)(self.results_in(), host_memory())
+        scheduler = call("backend_sched_new", backends, memories, 2, GRAPH_NODES, 0, 0)
+        assert call("backend_sched_alloc_graph", scheduler, self.graph, returns=c_bool)
+        for tensor, array in self.inputs:
+            write(tensor, array)
+        has_failed = call("backend_sched_graph_compute", scheduler, self.graph, returns=c_int)
+        values = None if has_failed else [read(output) for output in outputs]
+        call("backend_sched_free", scheduler)
+        call("backend_free", ours)
+        call("backend_free", cpu)
+        return values
+
+    def run(self, output, **options):
+        [values] = self.try_run(output, **options)
+        return values
+
+    def __del__(self):
+        for buffer in self.buffers:
+            call("backend_buffer_free", buffer)
+        for context in self.contexts:
+            call("free", context)
+
+
+def address_of_shape(shape):
+    return (c_int64 * len(shape))(*reversed(shape))
+
+
+def set_threads(backend, count):
+    registry = call("backend_dev_backend_reg", call("backend_get_device", backend))
+    function = call("backend_reg_get_proc_address", registry, b"ggml_backend_set_n_threads")
+    ctypes.CFUNCTYPE(None, Pointer, c_int)(function.value)(backend, count)

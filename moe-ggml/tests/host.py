@@ -1,0 +1,49 @@
+"""The llama.cpp under test, and programs that run on it."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+TESTS = Path(__file__).parent
+# It has the host's `lib` and `include`.
+PREFIX = Path(os.environ["MOE_LLAMA_PREFIX"])
+MOE = os.environ["MOE_COMMAND"]
+PLUGIN = subprocess.check_output([MOE, "exec", "--print-plugin"], text=True).removesuffix("\n")
+
+
+def compile_c(source, output, *flags):
+    paths = [f"-I{PREFIX}/include", f"-L{PREFIX}/lib", f"-Wl,-rpath,{PREFIX}/lib"]
+    # The host's libraries may need a newer libstdc++ than the linker's, and bring their own.
+    strict = ["-Wall", "-Wextra", "-Werror", "-Wl,--allow-shlib-undefined"]
+    subprocess.run(["cc", *strict, *paths, source, *flags, "-o", output], check=True)
+    return output
+
+
+def run(command, stdin=b"", **variables):
+    """Its stdout, and its stderr as text."""
+    words = [str(word) for word in command]
+    done = subprocess.run(words, input=stdin, capture_output=True, env=os.environ | variables, timeout=300)
+    said = done.stderr.decode(errors="replace")
+    assert done.returncode == 0, said
+    return done.stdout, said
+
+
+class Counts(NamedTuple):
+    blocks: int = 0
+    expert_products: int = 0
+    dense_products: int = 0
+    nodes_on_host: int = 0
+
+
+def counts(said):
+    """How the plug-in says that it ran its nodes, which no result shows."""
+    lines = re.findall(r"moe-ggml: ran (.*)", said)
+    return Counts(*map(int, re.findall(r"\d+", lines[-1]))) if lines else Counts()
+
+
+def error(got, expected):
+    return np.linalg.norm(got.reshape(expected.shape) - expected) / np.linalg.norm(expected)

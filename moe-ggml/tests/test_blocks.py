@@ -1,0 +1,238 @@
+"""The graphs of llama.cpp's `build_moe_ffn`, against NumPy in float64."""
+
+import math
+
+import ggml
+import numpy as np
+import pytest
+from ggml import Graph
+from gguf import GGMLQuantizationType as Type
+from host import Counts, counts, error
+
+EXPERTS, HIDDEN, WIDTH = 6, 256, 96
+BUDGET = 5e-3
+FLOAT = 4
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def silu(x):
+    return x * sigmoid(x)
+
+
+def soft_cap_node(graph, x, cap):
+    return graph.scale(graph.tanh(graph.scale(x, 1 / cap)), cap)
+
+
+def situ_gate_node(graph, gate):
+    return graph.mul(soft_cap_node(graph, gate, 0.5), graph.sigmoid(gate))
+
+
+def situ_gate(gate):
+    return 0.5 * np.tanh(gate / 0.5) * sigmoid(gate)
+
+
+# Each has its nodes, then its values. Limits are low, so that they bite.
+GATED = {
+    "swiglu": (lambda graph, gate, up: graph.swiglu_split(gate, up), lambda gate, up: silu(gate) * up),
+    "oai": (
+        lambda graph, gate, up: graph.swiglu_oai(gate, up, 1.5, 0.7),
+        lambda gate, up: np.minimum(gate, 0.7) * sigmoid(1.5 * np.minimum(gate, 0.7)) * (up.clip(-0.7, 0.7) + 1),
+    ),
+    "clamp": (
+        lambda graph, gate, up: graph.swiglu_clamp(gate, up, 0.7),
+        lambda gate, up: silu(np.minimum(gate, 0.7)) * up.clip(-0.7, 0.7),
+    ),
+    "geglu": (
+        lambda graph, gate, up: graph.geglu_split(gate, up),
+        lambda gate, up: gate / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))) * up,
+    ),
+    "geglu_erf": (
+        lambda graph, gate, up: graph.geglu_erf_split(gate, up),
+        lambda gate, up: gate / 2 * (1 + np.vectorize(math.erf)(gate / math.sqrt(2))) * up,
+    ),
+    "step": (
+        lambda graph, gate, up: graph.mul(graph.clamp(graph.silu(gate), -math.inf, 0.7), graph.clamp(up, -0.7, 0.7)),
+        lambda gate, up: np.minimum(silu(gate), 0.7) * up.clip(-0.7, 0.7),
+    ),
+    "situ": (
+        lambda graph, gate, up: graph.mul(situ_gate_node(graph, gate), soft_cap_node(graph, up, 2.0)),
+        lambda gate, up: situ_gate(gate) * 2 * np.tanh(up / 2),
+    ),
+    "situ_uncapped": (
+        lambda graph, gate, up: graph.mul(situ_gate_node(graph, gate), up),
+        lambda gate, up: situ_gate(gate) * up,
+    ),
+}
+UNGATED = {
+    "relu": (lambda graph, _, up: graph.relu(up), lambda _, up: np.maximum(up, 0)),
+    "relu2": (lambda graph, _, up: graph.sqr(graph.relu(up)), lambda _, up: np.maximum(up, 0) ** 2),
+}
+# These are close to a known one, and must not be taken for it.
+UNKNOWN = {
+    "reglu": (lambda graph, gate, up: graph.reglu_split(gate, up), lambda gate, up: np.maximum(gate, 0) * up),
+    "step_with_two_limits": (
+        lambda graph, gate, up: graph.mul(graph.clamp(graph.silu(gate), -math.inf, 0.3), graph.clamp(up, -0.7, 0.7)),
+        lambda gate, up: np.minimum(silu(gate), 0.3) * up.clip(-0.7, 0.7),
+    ),
+    "situ_with_sigmoid_of_up": (
+        lambda graph, gate, up: graph.mul(graph.mul(soft_cap_node(graph, gate, 0.5), graph.sigmoid(up)), up),
+        lambda gate, up: 0.5 * np.tanh(gate / 0.5) * sigmoid(up) * up,
+    ),
+}
+
+
+class Block:
+    """Each step gives a node and its float64 values. `has` names what differs from the plainest block."""
+
+    def __init__(self, activation="swiglu", has="", tokens=5, top_k=3, results_in=ggml.host_memory):
+        self.graph = graph = Graph(results_in)
+        self.has, self.tokens, self.top_k = has.split(), tokens, top_k
+        ranks = graph.normals(tokens, EXPERTS).argsort().astype(np.int32)
+        # As in llama.cpp, the ids are the first columns of a wider tensor.
+        self.ids = graph.view_2d(graph.input(ranks), top_k, tokens, EXPERTS * FLOAT, 0), ranks[:, :top_k]
+        self.hidden = graph.normals(tokens, 1, HIDDEN)
+        self.weights = graph.normals(tokens, top_k, 1)
+        x, weights = self.computed(self.hidden), self.computed(self.weights)
+        if "weight_on_input" in self.has:
+            x = graph.mul(graph.repeat_4d(x[0], HIDDEN, top_k, tokens, 1), weights[0]), x[1] * weights[1]
+
+        gate, self.up = self.gate_and_up(x, is_gated=activation not in UNGATED)
+        nodes, values = (GATED | UNGATED | UNKNOWN)[activation]
+        self.activated = nodes(graph, gate[0], self.up[0]), values(gate[1], self.up[1])
+        self.down = down = self.project("down", self.activated, Type.Q5_0, HIDDEN, WIDTH)
+        if "weight_on_input" not in self.has:
+            down = graph.mul(down[0], weights[0]), down[1] * weights[1]
+        self.output = self.add_choices(down)
+
+    def computed(self, array):
+        """A node of the host's, whose memory the block's output may take."""
+        return self.graph.expand(self.graph.scale(self.graph.input(array), 1.0)), array.astype(np.float64)
+
+    def gate_and_up(self, x, is_gated):
+        if "fused" not in self.has:
+            up = self.project("up", x, Type.Q4_K, WIDTH, HIDDEN)
+            return self.project("gate", x, Type.Q8_0, WIDTH, HIDDEN) if is_gated else (None, None), up
+        node, values = self.project("gate_up", x, Type.Q4_K, 2 * WIDTH, HIDDEN)
+        row = 2 * WIDTH * FLOAT
+        halves = [
+            (
+                self.graph.view_3d(node, WIDTH, self.top_k, self.tokens, row, row * self.top_k, first * FLOAT),
+                values[..., first : first + WIDTH],
+            )
+            for first in (0, WIDTH)
+        ]
+        return halves[::-1] if "up_first" in self.has else halves
+
+    def project(self, name, x, kind, outputs, inputs):
+        graph, (id_node, ids) = self.graph, self.ids
+        if f"{name}_on_host" in self.has:
+            tensor, matrices = graph.weight(Type.F32, EXPERTS, outputs, inputs, memory=ggml.host_memory)
+        else:
+            tensor, matrices = graph.weight(kind, EXPERTS, outputs, inputs)
+        node = graph.mul_mat_id(tensor, x[0], id_node)
+        values = (matrices[ids] @ x[1][..., None])[..., 0]
+        if f"{name}_scale" in self.has:
+            scale_node, scales = self.computed(graph.normals(self.tokens, self.top_k, 1))
+            node, values = graph.mul(node, scale_node), values * scales
+        if "biases" in self.has:
+            biases = graph.normals(EXPERTS, outputs)
+            tensor = graph.constant(Type.F32, biases.shape, biases, ggml.host_memory)
+            node, values = graph.add_id(node, tensor, id_node), values + biases[ids]
+        return node, values
+
+    def add_choices(self, weighted):
+        graph, (node, values) = self.graph, weighted
+        choices = list(range(self.top_k))
+        if "one_choice_twice" in self.has:
+            choices[-1] = 0
+        row = HIDDEN * FLOAT
+        graph.expand(node)
+        views = [graph.expand(graph.view_2d(node, HIDDEN, self.tokens, row * self.top_k, it * row)) for it in choices]
+        total = views[0]
+        for view in views[1:]:
+            total = graph.expand(graph.add(total, view))
+        return graph.cont(total) if self.top_k == 1 else total, values[:, choices].sum(axis=1)
+
+    def check(self, capfd, *also, **options):
+        """Runs it, and says how."""
+        nodes, expected = zip(self.output, *also, strict=True)
+        for got, values in zip(self.graph.try_run(*nodes, **options), expected, strict=True):
+            assert error(got, values) <= BUDGET
+        return counts(capfd.readouterr().err)
+
+
+@pytest.mark.parametrize("has", ["", "biases", "fused", "fused biases", "fused up_first biases"])
+@pytest.mark.parametrize("activation", GATED)
+def test_a_gated_block_is_one_call(capfd, activation, has):
+    if activation == "clamp" and not hasattr(ggml.library(), "ggml_swiglu_clamp"):
+        pytest.skip("this host has no SWIGLU_CLAMP")
+    assert Block(activation, has).check(capfd) == Counts(blocks=1)
+
+
+@pytest.mark.parametrize("has", ["", "biases"])
+@pytest.mark.parametrize("activation", UNGATED)
+def test_an_ungated_block_is_one_call(capfd, activation, has):
+    assert Block(activation, has).check(capfd) == Counts(blocks=1)
+
+
+@pytest.mark.parametrize("results_in", [ggml.host_memory, ggml.our_memory])
+@pytest.mark.parametrize(("tokens", "top_k", "threads"), [(1, 1, 1), (1, 6, 2), (4, 1, 2), (9, 2, 3), (150, 3, 2)])
+def test_any_number_of_tokens_choices_and_threads(capfd, tokens, top_k, threads, results_in):
+    block = Block(tokens=tokens, top_k=top_k, results_in=results_in)
+    assert block.check(capfd, threads=threads) == Counts(blocks=1)
+
+
+def test_no_tokens_are_no_work(capfd):
+    block = Block(tokens=0)
+    # ggml cannot allocate a graph that has nothing else.
+    other, _ = block.computed(np.ones(8, np.float32))
+    assert block.graph.try_run(block.output[0], other)[0].size == 0
+    assert counts(capfd.readouterr().err) == Counts()
+
+
+@pytest.mark.parametrize("has", ["weight_on_input", "down_scale", "one_choice_twice"])
+def test_an_unusual_sum_leaves_the_rest_fused(capfd, has):
+    found = Block(has=has).check(capfd)
+    assert found.blocks == 1 and found.nodes_on_host > 0
+
+
+@pytest.mark.parametrize("results_in", [ggml.host_memory, ggml.our_memory])
+@pytest.mark.parametrize(
+    ("activation", "has", "products"),
+    [
+        *((activation, "", 3) for activation in UNKNOWN),
+        ("swiglu", "up_scale", 3),
+        *(("oai", f"biases {name}_on_host", 2) for name in ["gate", "up", "down"]),
+    ],
+)
+def test_any_other_block_runs_node_by_node(capfd, activation, has, products, results_in):
+    assert Block(activation, has, results_in=results_in).check(capfd)[:2] == (0, products)
+
+
+@pytest.mark.parametrize(("inner", "blocks"), [("up", 0), ("activated", 0), ("down", 1)])
+@pytest.mark.parametrize("has_reader", [False, True])
+def test_an_inner_result_that_is_wanted_is_computed(capfd, inner, blocks, has_reader):
+    block = Block()
+    node, values = getattr(block, inner)
+    wanted = (block.graph.neg(node), -values) if has_reader else (node, values)
+    assert block.check(capfd, wanted).blocks == blocks
+
+
+def test_a_nan_stays_in_its_token():
+    block = Block()
+    block.hidden[2, 0, 7] = np.nan
+    got = block.graph.run(block.output[0]).reshape(-1, HIDDEN)
+    others = [0, 1, 3, 4]
+    assert np.isnan(got[2]).all() and error(got[others], block.output[1][others]) <= BUDGET
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "reglu"])
+@pytest.mark.parametrize("wrong", [-1, EXPERTS])
+def test_an_expert_that_does_not_exist_fails_the_graph(capfd, activation, wrong):
+    block = Block(activation)
+    block.ids[1][3, 1] = wrong
+    assert block.graph.try_run(block.output[0]) is None
+    assert f"expert ids: expected 0 to 5, found {wrong}" in capfd.readouterr().err
