@@ -11,8 +11,9 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-# Every clone has it. A text that the model knows less well, given with --text, is a better test.
-TEXT = ROOT / "LICENSE-APACHE"
+# Our own manual is English that no model has learnt by heart. With fewer chunks, chance outweighs the difference.
+TEXT = "".join(page.read_text(encoding="utf-8") for page in sorted(ROOT.glob("docs/*.md")))
+CHUNKS = 32
 
 
 def speeds(launcher: list[str], programs: Path, model: str, flags: list[str]) -> list[float]:
@@ -24,9 +25,10 @@ def speeds(launcher: list[str], programs: Path, model: str, flags: list[str]) ->
     return [statistics.median(test["samples_ts"]) for test in json.loads(done.stdout)]
 
 
-def perplexity(launcher: list[str], programs: Path, model: str, flags: list[str], text: Path) -> float:
-    command = [*launcher, str(programs / "llama-perplexity"), "-m", model, "-f", str(text), "-c", "512"]
-    said = subprocess.run(command + flags, check=True, capture_output=True, text=True).stderr
+def perplexity(launcher: list[str], programs: Path, model: str, flags: list[str]) -> float:
+    command = [*launcher, str(programs / "llama-perplexity"), "-m", model, "-c", "512", "--chunks", str(CHUNKS)]
+    command += [*flags, "-f", "/dev/stdin"]
+    said = subprocess.run(command, input=TEXT, check=True, capture_output=True, encoding="utf-8").stderr
     return float(re.findall(r"Final estimate: PPL = (\S+)", said)[0])
 
 
@@ -37,7 +39,6 @@ def main() -> None:
     parser.add_argument("--moe", default=str(ROOT / "target/release/moe"))
     parser.add_argument("--threads", default="2")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--text", type=Path, default=TEXT, help="for the perplexity")
     arguments = parser.parse_args()
     launchers = [[], [arguments.moe, "exec"]]
     flags = ["-t", arguments.threads]
@@ -50,7 +51,7 @@ def main() -> None:
             ratios = sorted(of_ours[place] / of_stock[place] for of_stock, of_ours in rounds)
             summary = f"{statistics.median(ratios):.2f} times ({ratios[0]:.2f} to {ratios[-1]:.2f})"
             print(f"  {name}: stock {stock:.1f}, ours {ours:.1f} tokens/s; {summary}", flush=True)
-        stock, ours = (perplexity(it, arguments.programs, model, flags, arguments.text) for it in launchers)
+        stock, ours = (perplexity(it, arguments.programs, model, flags) for it in launchers)
         print(f"  perplexity: stock {stock:.4f}, ours {ours:.4f}; {ours / stock - 1:+.2%}", flush=True)
 
 

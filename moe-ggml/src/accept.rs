@@ -88,5 +88,8 @@ fn takes_dense(plugin: &Plugin, weight: Node, form: Form) -> bool {
             && !plugin.host.has_gpu()
             && !plugin.host.has_feature(c"AMX_INT8")
     };
-    plugin.settings.takes_dense.unwrap_or_else(is_faster)
+    // An output head that is tied to the embeddings would be a second copy of them.
+    let is_tied = weight.name() == "token_embd.weight";
+    let by_default = || !is_tied && is_faster();
+    plugin.settings.takes_dense.unwrap_or_else(by_default)
 }

@@ -105,8 +105,13 @@ def test_a_type_that_we_lack_is_declined_and_named(capfd):
     assert "left 1 expert tensors, as " in said and "TQ2_0" in said
 
 
-def test_a_router_is_never_taken():
-    assert not is_taken("blk.0.ffn_gate_inp.weight", Type.BF16, (256, 4096))
+def test_a_router_and_a_tied_head_stay_with_the_host():
+    shape = 256, 4096
+    assert not is_taken("blk.0.ffn_gate_inp.weight", Type.BF16, shape)
+    assert not is_taken("token_embd.weight", Type.BF16, shape)
+    if ggml.call("cpu_has_amx_int8", returns=ctypes.c_int):
+        pytest.skip("this host has AMX, and keeps every dense weight")
+    assert is_taken("output.weight", Type.BF16, shape)
 
 
 # A device whose every function answers 1, which is the type of a GPU.
