@@ -24,4 +24,4 @@ llama_cpp.llama_free(context)
 @pytest.mark.skipif(not NAMES, reason=f"there are no samples in {SAMPLES}")
 def test_install_loads_the_plugin():
     _, said = host.run([sys.executable, "-c", SCRIPT, SAMPLES / "gguf-base-gpt-oss/model.gguf"])
-    assert "took 3 expert tensors" in said and host.counts(said).blocks == 1
+    assert "took 6 expert tensors" in said and host.counts(said).blocks == 2
