@@ -56,7 +56,7 @@ class Sample:
 def test_a_sample_is_fused_and_within_the_budget(run_block, name):
     sample = Sample(run_block, name)
     found, said = sample.run()
-    # Small shared experts stay with ggml, which rounds their activations to 8 bits.
+    # A small shared expert stays with the host, which may round its activations to 8 bits.
     assert found <= (sample.stock_error() if sample.has_shared_expert else 5e-3)
     assert f"took {sample.expert_tensors} expert tensors" in said
     assert counts(said)._replace(dense_products=0) == (sample.blocks, 0, 0, 0)
