@@ -7,12 +7,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
 TESTS = Path(__file__).parent
 # It has the host's `lib` and `include`.
 PREFIX = Path(os.environ["MOE_LLAMA_PREFIX"])
 MOE = os.environ["MOE_COMMAND"]
 PLUGIN = subprocess.check_output([MOE, "exec", "--print-plugin"], text=True).removesuffix("\n")
+SAMPLES = TESTS.parents[2] / "shared/cases"
+NAMES = sorted(path.name for path in SAMPLES.glob("gguf-*"))
+
+needs_samples = pytest.mark.skipif(not NAMES, reason=f"there are no samples in {SAMPLES}")
 
 
 def compile_c(source, output, *flags):

@@ -9,16 +9,14 @@ import gguf
 import host
 import numpy as np
 import pytest
-from host import MOE, PLUGIN, PREFIX, counts, error
+from host import MOE, NAMES, PLUGIN, PREFIX, SAMPLES, counts, error
 from safetensors.numpy import load_file
 
-SAMPLES = host.TESTS.parents[2] / "shared/cases"
-NAMES = sorted(path.name for path in SAMPLES.glob("gguf-*"))
 # What llama.cpp calls a block's input, where that is not `ffn_norm`.
 INPUT_NODES = {"glm4moe": "post_attn_norm", "gpt-oss": "attn_post_norm"}
 EXEC = [MOE, "exec"]
 
-pytestmark = pytest.mark.skipif(not NAMES, reason=f"there are no samples in {SAMPLES}")
+pytestmark = host.needs_samples
 
 
 class Sample:
@@ -87,6 +85,20 @@ def test_the_default_is_fast_and_one_line(run_block, name, tokens):
 def test_dense_weights_can_be_left(run_block):
     found, said = Sample(run_block).run(MOE_DENSE="0")
     assert found <= 5e-3 and " 0 dense tensors" in said and counts(said).dense_products == 0
+
+
+def test_codebooks_can_be_widened(run_block):
+    sizes = []
+    for setting in "01":
+        found, said = Sample(run_block, "gguf-iq-qwen3moe").run(MOE_WIDEN_CODEBOOKS=setting)
+        assert found <= 5e-3
+        sizes.append(float(re.search(r"expert tensors \((\S+) KiB", said)[1]))
+    assert sizes[0] < sizes[1]
+
+
+def test_the_instruction_set_can_be_held(run_block):
+    found, said = Sample(run_block).run(MOE_ISA="portable")
+    assert found <= 5e-3 and "; accurate, portable, " in said
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -5,7 +5,6 @@ import sys
 
 import host
 import pytest
-from test_libllama import NAMES, SAMPLES
 
 # The samples have no tokenizer, which the class `Llama` needs.
 SCRIPT = """
@@ -21,7 +20,7 @@ llama_cpp.llama_free(context)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("llama_cpp"), reason="llama-cpp-python comes with --all")
-@pytest.mark.skipif(not NAMES, reason=f"there are no samples in {SAMPLES}")
+@host.needs_samples
 def test_install_loads_the_plugin():
-    _, said = host.run([sys.executable, "-c", SCRIPT, SAMPLES / "gguf-base-gpt-oss/model.gguf"])
+    _, said = host.run([sys.executable, "-c", SCRIPT, host.SAMPLES / "gguf-base-gpt-oss/model.gguf"])
     assert "took 6 expert tensors" in said and host.counts(said).blocks == 2
