@@ -16,7 +16,7 @@ pub struct Array {
     /// Keeps the memory alive.
     _imported: ImportedDlpack,
     name: String,
-    dtype: Dtype,
+    pub dtype: Dtype,
     #[pyo3(get)]
     pub shape: Vec<usize>,
     strides: Vec<usize>,
@@ -34,11 +34,11 @@ impl Array {
     #[pyo3(signature = (capsule, name, dtype, read_only = false))]
     fn new(
         capsule: Bound<PyAny>,
-        name: String,
+        name: &str,
         dtype: Option<&str>,
         read_only: bool,
     ) -> PyResult<Self> {
-        let mut array = Self::import(&capsule, &name, dtype).map_err(|error| {
+        let mut array = Self::import(&capsule, name, dtype).map_err(|error| {
             let py = capsule.py();
             PyErr::from_type(error.get_type(py), format!("{name}: {}", error.value(py)))
         })?;
@@ -60,6 +60,15 @@ fn row_major(shape: &[usize]) -> Vec<usize> {
 
 /// The type of a tensor's elements, or the `stated` one of the same size.
 fn element_type(stored: DLDataType, stated: Option<&str>) -> PyResult<Dtype> {
+    // Every call of a layer has these, so they do without the text below.
+    match (stored.code, stored.bits, stored.lanes, stated) {
+        (DLDataTypeCode::BFLOAT, 16, 1, None) => return Ok(Dtype::BF16),
+        (DLDataTypeCode::FLOAT, 16, 1, None) => return Ok(Dtype::F16),
+        (DLDataTypeCode::FLOAT, 32, 1, None) => return Ok(Dtype::F32),
+        (DLDataTypeCode::INT, 32, 1, None) => return Ok(Dtype::I32),
+        (DLDataTypeCode::INT, 64, 1, None) => return Ok(Dtype::I64),
+        _ => {}
+    }
     let kind = match stored.code {
         DLDataTypeCode::INT => "I",
         DLDataTypeCode::UINT | DLDataTypeCode::BOOL => "U",
@@ -101,7 +110,7 @@ fn strides_of(tensor: &TensorRef, shape: &[usize]) -> PyResult<Vec<usize>> {
 }
 
 impl Array {
-    fn import(capsule: &Bound<PyAny>, name: &str, dtype: Option<&str>) -> PyResult<Self> {
+    pub fn import(capsule: &Bound<PyAny>, name: &str, dtype: Option<&str>) -> PyResult<Self> {
         let imported = from_dlpack(capsule.as_borrowed(), None, None)?;
         let tensor = imported
             .validate()
@@ -188,13 +197,21 @@ impl Array {
         }
     }
 
+    fn is_row_major(&self) -> bool {
+        let mut elements = 1;
+        for (&len, &stride) in self.shape.iter().zip(&self.strides).rev() {
+            if len > 1 && stride != elements {
+                return false;
+            }
+            elements *= len;
+        }
+        true
+    }
+
     /// The bytes of a tensor that has no gaps.
     pub fn dense(&self) -> PyResult<&[u8]> {
-        let dense = row_major(&self.shape);
-        if self.span > 0
-            && (0..dense.len())
-                .any(|axis| self.shape[axis] > 1 && self.strides[axis] != dense[axis])
-        {
+        if self.span > 0 && !self.is_row_major() {
+            let dense = row_major(&self.shape);
             return Err(self.wrong(format_args!("contiguous strides {dense:?}"), &self.strides));
         } else if !self.start().addr().is_multiple_of(self.dtype.size()) {
             return Err(self.wrong("aligned elements", self.start()));
@@ -233,9 +250,13 @@ impl Array {
         match self.span {
             _ if !self.dtype.is_float() => Err(self.wrong_type("floats")),
             0 => Ok(Vec::new()),
-            _ => match (self.dtype, self.dense()) {
-                (Dtype::F32, Ok(bytes)) => Ok(bytemuck::cast_slice(bytes).to_vec()),
-                _ => self.tensor()?.to_f32().raise(),
+            _ => match self.floats() {
+                Ok(floats) => {
+                    let mut values = vec![0.0; floats.count()];
+                    floats.copy_to(&mut values);
+                    Ok(values)
+                }
+                Err(_) => self.tensor()?.to_f32().raise(),
             },
         }
     }

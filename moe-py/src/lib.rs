@@ -12,6 +12,7 @@
 
 mod array;
 mod handoff;
+mod joined;
 mod linear;
 mod model;
 mod pack;
@@ -19,6 +20,7 @@ mod router;
 mod run;
 mod spec;
 mod threads;
+mod torch;
 mod work;
 
 use moe_kernels::{Error, ErrorKind};

@@ -1,14 +1,37 @@
 //! A dense layer. The GIL is released for the work.
 
 use crate::array::Array;
+use crate::joined::{self, Member};
 use crate::run::Facts;
 use crate::spec::{Matrix, Options};
+use crate::torch;
 use crate::work::{detached, with_workspace};
-use moe_kernels::LinearConfig;
+use moe_kernels::{Error, LinearConfig, Projection};
+use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
+use std::sync::Arc;
 
 #[pyclass(frozen)]
-pub struct Linear(moe_kernels::Linear);
+pub struct Linear {
+    layer: moe_kernels::Linear,
+    /// Its place among the layers that it has been joined with.
+    member: Option<Member>,
+}
+
+impl Linear {
+    pub fn load(
+        weight: Projection,
+        in_features: usize,
+        out_features: usize,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        let config = LinearConfig::new(in_features, out_features).options(options.options.clone());
+        Ok(Self {
+            layer: config.check(&options.backend(), weight)?.load()?,
+            member: None,
+        })
+    }
+}
 
 #[pymethods]
 impl Linear {
@@ -20,10 +43,31 @@ impl Linear {
         out_features: usize,
         options: &Options,
     ) -> PyResult<Self> {
-        let projection = weight.projection()?;
-        let config = LinearConfig::new(in_features, out_features).options(options.options.clone());
-        let backend = options.backend();
-        detached(py, || config.check(&backend, projection)?.load()).map(Self)
+        let weight = weight.projection()?;
+        detached(py, || {
+            Self::load(weight, in_features, out_features, options)
+        })
+    }
+
+    /// Stand-ins for `layers`, which have the same options and are called with the same input.
+    /// `None` if one product cannot serve them.
+    #[staticmethod]
+    fn join(py: Python, layers: Vec<Py<Self>>) -> PyResult<Option<Vec<Self>>> {
+        let layers = Vec::from_iter(layers.iter().map(|it| &it.get().layer));
+        let Some((moved, whole)) = detached(py, || moe_kernels::Linear::join(&layers))? else {
+            return Ok(None);
+        };
+        let whole = Arc::new(whole);
+        let mut members = Vec::new();
+        let mut end = 0;
+        for layer in moved {
+            let outputs = end..end + layer.out_features();
+            end = outputs.end;
+            let whole = whole.clone();
+            let member = Some(Member { whole, outputs });
+            members.push(Self { layer, member });
+        }
+        Ok(Some(members))
     }
 
     /// It never changes, so a copy can be the same object.
@@ -31,8 +75,19 @@ impl Linear {
         this
     }
 
+    /// Outputs and inputs.
+    #[getter]
+    fn shape(&self) -> (usize, usize) {
+        (self.layer.out_features(), self.layer.in_features())
+    }
+
+    #[getter]
+    fn is_joined(&self) -> bool {
+        self.member.is_some()
+    }
+
     fn facts(&self) -> Facts {
-        let linear = &self.0;
+        let linear = &self.layer;
         let failure = linear.cache_failure().map(ToString::to_string);
         (
             linear.weight_bytes(),
@@ -44,15 +99,52 @@ impl Linear {
     }
 
     fn forward(&self, py: Python, input: &Array, output: &Array) -> PyResult<()> {
-        let in_features = self.0.in_features();
+        let in_features = self.layer.in_features();
         let Some(leading) = input.shape.strip_suffix(&[in_features]) else {
             return Err(input.wrong(format_args!("shape [..., {in_features}]"), &input.shape));
         };
         let values = input.floats()?;
         let output = output
-            .require_shape(&[leading, &[self.0.out_features()]].concat())?
+            .require_shape(&[leading, &[self.layer.out_features()]].concat())?
             .floats_mut(&[input])?;
-        let run = |workspace: &mut _| self.0.forward_erased(workspace, values, output);
+        let is_short = values.count() <= joined::MOST_TOKENS * in_features;
+        let stored = (input.dtype, input.dense()?);
+        let run = |workspace: &mut _| match &self.member {
+            Some(member) if is_short => member.forward(workspace, values, stored, output),
+            _ => self.layer.forward_erased(workspace, values, output),
+        };
         detached(py, || with_workspace(run))
+    }
+
+    /// The result for a [plain](torch::plain) tensor, and otherwise `None`.
+    fn call<'py>(&self, x: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let Some(input) = torch::plain(x, "x") else {
+            return Ok(None);
+        };
+        let leading = &input.shape[..input.shape.len().saturating_sub(1)];
+        let shape = [leading, &[self.layer.out_features()]].concat();
+        torch::filled(x, &shape, |output| self.forward(x.py(), &input, output))
+    }
+
+    /// Fills `output`, `[*ids.shape, in_features]`, with the weights of those outputs.
+    fn rows(&self, py: Python, ids: &Array, output: &Array) -> PyResult<()> {
+        let count = self.layer.out_features();
+        let row = |id: i64| match usize::try_from(id) {
+            Ok(row) if row < count => Ok(row),
+            // As in PyTorch's embedding.
+            _ => Err(PyIndexError::new_err(format!(
+                "ids: expected 0 to {}, found {id}",
+                count - 1
+            ))),
+        };
+        let rows: Vec<_> = ids
+            .to_i64()?
+            .into_iter()
+            .map(row)
+            .collect::<PyResult<_>>()?;
+        let output = output
+            .require_shape(&[&ids.shape[..], &[self.layer.in_features()]].concat())?
+            .floats_mut(&[])?;
+        detached(py, || self.layer.decode_rows(&rows, output))
     }
 }

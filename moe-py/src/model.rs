@@ -1,5 +1,6 @@
 //! Loading from a checkpoint.
 
+use crate::linear::Linear;
 use crate::run::{Experts, Layer};
 use crate::spec::{Function, Options, Spec};
 use crate::work::detached;
@@ -196,6 +197,21 @@ impl Model {
             let weights =
                 inventory.experts_under(&stored.module, arrangement, stored.count, spec.sizes())?;
             load(spec, Function::default(), (weights, stored.count), options)
+        })
+    }
+
+    /// The dense layer whose tensors start with `name`, without its bias.
+    fn linear(
+        &self,
+        py: Python,
+        name: &str,
+        in_features: usize,
+        out_features: usize,
+        options: &Options,
+    ) -> PyResult<Linear> {
+        detached(py, || {
+            let weight = self.checkpoint().projection(name)?.without_bias();
+            Linear::load(weight, in_features, out_features, options)
         })
     }
 

@@ -1,6 +1,7 @@
 //! Calls on loaded layers. The GIL is released for the work.
 
 use crate::array::Array;
+use crate::torch;
 use crate::work::{detached, with_workspace};
 use moe_kernels::{Batch, Checked, Error, Workspace};
 use pyo3::prelude::*;
@@ -60,6 +61,26 @@ impl Experts {
     /// It never changes, so a copy can be the same object.
     fn __deepcopy__(this: Py<Self>, _memo: &Bound<PyAny>) -> Py<Self> {
         this
+    }
+
+    /// The result for [plain](torch::plain) tensors, and otherwise `None`.
+    fn call<'py>(
+        &self,
+        states: &Bound<'py, PyAny>,
+        ids: &Bound<PyAny>,
+        weights: &Bound<PyAny>,
+        lenient: bool,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let (Some(hidden), Some(ids), Some(weights)) = (
+            torch::plain(states, "hidden_states"),
+            torch::plain(ids, "topk_ids"),
+            torch::plain(weights, "topk_weights"),
+        ) else {
+            return Ok(None);
+        };
+        torch::filled(states, &hidden.shape, |output| {
+            self.forward(states.py(), &hidden, &ids, &weights, None, lenient, output)
+        })
     }
 
     /// With `lenient`, an id that is out of range is skipped rather than refused.

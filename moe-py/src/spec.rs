@@ -58,6 +58,15 @@ impl Options {
         })
     }
 
+    /// The same options, with other weights to quantize into.
+    fn quantizing(&self, quantize: Option<&str>) -> PyResult<Self> {
+        Ok(Self {
+            options: self.options.clone(),
+            quantize: quantize.map(str::parse).transpose().raise()?,
+            widens_codebooks: self.widens_codebooks,
+        })
+    }
+
     /// It never changes, so a copy can be the same object.
     fn __deepcopy__(this: Py<Self>, _memo: &Bound<PyAny>) -> Py<Self> {
         this
@@ -197,6 +206,8 @@ pub struct Matrix {
     /// Bits in a code, and whether it is a float, where the caller has said.
     code: Option<(usize, bool)>,
     ggml_type: Option<NameOrId>,
+    /// Whether a config says that any zero points are in the middle of their range.
+    is_symmetric: bool,
 }
 
 #[derive(FromPyObject)]
@@ -237,6 +248,7 @@ impl Matrix {
         Ok(projection.orientation(orientation).stating(|stated| {
             (stated.group, stated.block) = (self.group_size, self.block);
             (stated.bits, stated.float) = self.code.unzip();
+            stated.zero_point = self.is_symmetric.then_some(false);
             stated.format = self.ggml_type.as_ref().map(|_| "gguf");
         }))
     }

@@ -76,7 +76,7 @@ def test_whole_layers_match_the_block_in_float64(family, changes, tmp_path):
 def test_load_matches_eager(kind, changes, tmp_path):
     model = tiny(kind, **changes)
     model.save_pretrained(tmp_path)
-    loaded = moe_cpu.transformers.load(tmp_path, dtype=torch.float32, isa="portable")
+    loaded = moe_cpu.transformers.load(tmp_path, dtype=torch.float32, isa="portable", dense="moe_cpu")
     assert error(logits(loaded), logits(model)) < 1e-4
     assert any(hasattr(module, "nbytes") for module in loaded.modules())
     # JetMoE's attention has experts too, which are no MLPs.

@@ -5,8 +5,10 @@
 
 mod budget;
 mod call;
+mod decode;
 mod encode;
 mod encoding;
+mod join;
 mod kernels;
 mod multiplier;
 mod odd_panels;

@@ -1,5 +1,6 @@
 //! Carries out plans: packs or quantizes their weights on all threads, or expands them to f32.
 
+use super::decode::ExpandedPanel;
 use super::encoding::I16_RUN;
 use super::kernels::exact::Peaks;
 use super::{CheckedSource, KernelTable, MatrixPlan, row_gains};
@@ -181,7 +182,7 @@ impl MatrixPlan<'_> {
         let layout = &self.form.layout;
         let inputs = self.form.inputs;
         let rows_at_once = self.strips_per_packing_task() * STRIP;
-        let mut columns = vec![[0.0; LANES]; layout.columns()];
+        let mut expanded = ExpandedPanel::new(&self.form);
         for (index, out) in out.chunks_mut(rows_at_once * inputs).enumerate() {
             let mut panels = vec![0; (out.len() / inputs).div_ceil(LANES) * layout.panel_bytes];
             self.pack_panels(index * rows_at_once, &mut panels)?;
@@ -189,14 +190,9 @@ impl MatrixPlan<'_> {
                 .chunks(layout.panel_bytes)
                 .zip(out.chunks_mut(LANES * inputs))
             {
-                (self.table().expand)(self.form.isa(), layout, panel, 0, &mut columns);
-                for (packed, weights) in columns.iter().enumerate() {
-                    let Some(column) = self.part.columns.get(packed) else {
-                        continue;
-                    };
-                    for (row, &weight) in out.chunks_mut(inputs).zip(weights) {
-                        row[column] = weight * self.form.factor;
-                    }
+                expanded.expand(panel);
+                for (lane, row) in out.chunks_mut(inputs).enumerate() {
+                    expanded.read_row(lane, row);
                 }
             }
         }

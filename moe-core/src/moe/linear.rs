@@ -85,7 +85,7 @@ impl CheckedLinear<'_> {
             .machine()
             .check_memory("the weights", plan.bytes())?;
         check_sources(threads, &[plan.source()])?;
-        let mut buffer = self.allocate()?;
+        let mut buffer = allocate(plan.bytes(), &self.options)?;
         let mut report = Report::default();
         let pack = |buffer: &mut [u8]| pack_all(threads, &[plan], buffer, &|_| Ok(()));
         let loss = match &self.options.cache {
@@ -109,19 +109,19 @@ impl CheckedLinear<'_> {
             options: self.options,
         })
     }
+}
 
-    /// One buffer, with an equal run of rows on the NUMA node of each part.
-    fn allocate(&self) -> Result<Buffer> {
-        let Resolved { threads, parts, .. } = &self.options;
-        let buffer = Buffer::new(self.plan.bytes())?;
-        let edge = |part: usize| buffer.len() * part / parts;
-        for part in 0..*parts {
-            if let Some(node) = threads.machine().node_of_part(part, *parts) {
-                buffer.prefer_node(edge(part)..edge(part + 1), node.id);
-            }
+/// One buffer, with an equal run of rows on the NUMA node of each part.
+fn allocate(bytes: usize, options: &Resolved) -> Result<Buffer> {
+    let Resolved { threads, parts, .. } = options;
+    let buffer = Buffer::new(bytes)?;
+    let edge = |part: usize| buffer.len() * part / parts;
+    for part in 0..*parts {
+        if let Some(node) = threads.machine().node_of_part(part, *parts) {
+            buffer.prefer_node(edge(part)..edge(part + 1), node.id);
         }
-        Ok(buffer)
     }
+    Ok(buffer)
 }
 
 /// A dense layer, `y = x·Wᵀ + bias`, in any format and within the error budget of its options. Any
@@ -164,6 +164,39 @@ impl Linear {
             input,
             output,
         )
+    }
+
+    /// Overwrites `output`, `[rows, in_features]`, with the weights of these outputs.
+    #[doc(hidden)]
+    pub fn decode_rows(&self, rows: &[usize], output: FloatSliceMut) -> Result<()> {
+        self.matrix.decode_rows(self.threads(), rows, output)
+    }
+
+    /// Copies layers that have the same options and input into one buffer. Returns them on that
+    /// memory, and a layer that gives all their outputs in a row. `None` if their forms differ.
+    #[doc(hidden)]
+    pub fn join(members: &[&Self]) -> Result<Option<(Vec<Self>, Self)>> {
+        let matrices = Vec::from_iter(members.iter().map(|member| &member.matrix));
+        let fits = |pair: &[&PackedMatrix]| pair[0].form.can_be_followed_by(&pair[1].form);
+        if members.len() < 2 || !matrices.windows(2).all(fits) {
+            return Ok(None);
+        }
+        let options = &members[0].options;
+        let bytes = members.iter().map(|member| member.weight_bytes()).sum();
+        let (moved, whole) = PackedMatrix::join(&matrices, allocate(bytes, options)?);
+        let whole = Self {
+            matrix: whole.surveyed(&options.threads, Position::Last)?,
+            options: options.clone(),
+            weight_error: None,
+            cache: Report::default(),
+        };
+        let moved = members.iter().zip(moved).map(|(member, matrix)| Self {
+            matrix,
+            options: member.options.clone(),
+            weight_error: member.weight_error,
+            cache: member.cache.clone(),
+        });
+        Ok(Some((moved.collect(), whole)))
     }
 
     /// Values in a token of the input.

@@ -5,28 +5,12 @@ from enum import Enum
 from typing import Literal
 
 from . import _native
-from ._arrays import Tensor, borrow, dense, empty, optional, refuse_gradients
+from ._arrays import Tensor
+from ._calls import ExpertsCall
 from ._loaded import Loaded
 from ._options import PathLike, options
 from ._projection import Projection, matrix
 from ._spec import Spec, activation_name, slots
-
-
-def run(
-    experts: _native.Experts,
-    hidden_states: Tensor,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    mask: Tensor | None = None,
-    output: Tensor | None = None,
-    lenient: bool = False,
-) -> Tensor:
-    refuse_gradients(hidden_states=hidden_states, topk_weights=topk_weights, output=output)
-    hidden = dense("hidden_states", hidden_states)
-    output = empty(hidden_states, hidden.shape) if output is None else output
-    routing = dense("topk_ids", topk_ids), dense("topk_weights", topk_weights), optional("mask", mask)
-    experts.forward(hidden, *routing, lenient, borrow("output", output))
-    return output
 
 
 class Experts(Loaded):
@@ -103,6 +87,7 @@ class Experts(Loaded):
             ),
         )
         self._describe(self._native)
+        self._call = ExpertsCall(self._native)
 
     def __call__(
         self,
@@ -122,4 +107,4 @@ class Experts(Loaded):
             mask: A boolean for each id; true skips it.
             output: A contiguous tensor to fill and return, of any of the three types.
         """
-        return run(self._native, hidden_states, topk_ids, topk_weights, mask, output)
+        return self._call.experts(hidden_states, topk_ids, topk_weights, mask, output)

@@ -3,10 +3,11 @@
 from enum import Enum
 
 from . import _native
-from ._arrays import Tensor, borrow, dense, integers, optional, refuse_gradients
-from ._experts import run
+from ._arrays import Tensor, borrow, dense, integers, optional, refuse_gradient
+from ._calls import ExpertsCall
 from ._options import options
 from ._spec import Matrix, Spec, activation_name, count, slots
+from ._tracing import is_tracing
 
 # For each flag: the bits of a code, whether it is a float, and the types that hold it.
 _CODES = {
@@ -66,7 +67,24 @@ def fused_moe(
     if len(flags) > 1:
         raise ValueError(f"expected one format, found {' and '.join(flags)}")
     bits, is_float, dtypes = _CODES[flags[0]] if flags else (16, True, ("BF16", "F16", "F32"))
-    refuse_gradients(w13=w13, w2=w2)
+    refuse_gradient("w13", w13)
+    refuse_gradient("w2", w2)
+    if is_tracing():
+        from ._operators import torch
+
+        refuse_gradient("hidden_states", hidden_states)
+        refuse_gradient("topk_weights", topk_weights)
+        result = torch.ops.moe_cpu.fused_moe(
+            [hidden_states, w13, w13_scales, w13_bias, w2, w2_scales, w2_bias, topk_weights, topk_ids, expert_map],
+            [n_experts_per_token, num_experts, ep_rank, ep_size],
+            activation_name(activation),
+            [is_fp8, is_int4, is_mxfp4, is_mxfp8, is_block_fp8],
+            hidden_states.dtype if output is None else output.dtype,
+            gemm1_clamp_limit,
+            activation_situ_beta,
+            activation_situ_linear_beta,
+        )
+        return result if output is None else output.copy_(result)
 
     def matrix(name: str, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Matrix:
         array = borrow(name, weight)
@@ -96,9 +114,8 @@ def fused_moe(
     spec = Spec(n_experts_per_token, hidden[1], width, name, {key: it for key, it in situ.items() if it is not None})
     spec.clamp, spec.expert_map = gemm1_clamp_limit, [slot if id in used else None for id, slot in enumerate(placed)]
     order = {"swigluoai": "interleaved", "relu2_no_mul": "ungated"}.get(name, "halves")
-    return run(
-        _native.pack([first, down], order, spec, options()), hidden_states, topk_ids, topk_weights, output=output
-    )
+    call = ExpertsCall(_native.pack([first, down], order, spec, options()))
+    return call.experts(hidden_states, topk_ids, topk_weights, output=output)
 
 
 def _width(w13: list[int], w2: list[int], experts: int, hidden: int, activation: str, packed: bool) -> int:

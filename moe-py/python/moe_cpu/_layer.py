@@ -1,7 +1,8 @@
 """A whole layer from a checkpoint."""
 
 from . import _native
-from ._arrays import Tensor, borrow, dense, empty, optional, refuse_gradients
+from ._arrays import Tensor
+from ._calls import LayerCall
 from ._checkpoints import Source
 from ._loaded import Loaded
 from ._options import PathLike, options
@@ -13,7 +14,7 @@ class Layer(Loaded):
 
     def __init__(self, native: _native.Layer) -> None:
         """Use `from_pretrained`."""
-        self._native = native
+        self._call = LayerCall(native)
         self._describe(native)
 
     @classmethod
@@ -78,8 +79,4 @@ class Layer(Loaded):
             input_ids: Each token's id in the vocabulary, for DeepSeek-V4's hash layers and images.
             output: A contiguous tensor of that shape, or [T, H], to fill and return, of any of the three types.
         """
-        refuse_gradients(hidden_states=hidden_states, output=output)
-        hidden = dense("hidden_states", hidden_states)
-        output = empty(hidden_states, hidden.shape) if output is None else output
-        self._native.forward(hidden, optional("input_ids", input_ids), borrow("output", output))
-        return output
+        return self._call.layer(hidden_states, input_ids, output)

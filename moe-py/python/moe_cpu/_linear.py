@@ -3,7 +3,8 @@
 import dataclasses
 
 from . import _native
-from ._arrays import Tensor, borrow, dense, empty, refuse_gradients
+from ._arrays import Tensor
+from ._calls import LinearCall
 from ._loaded import Loaded
 from ._options import PathLike, options
 from ._projection import Projection, matrix
@@ -65,6 +66,7 @@ class Linear(Loaded):
             ),
         )
         self._describe(self._native)
+        self._call = LinearCall(self._native)
 
     def __call__(self, x: Tensor, *, output: Tensor | None = None) -> Tensor:
         """Return [..., out_features] in the type of `x`.
@@ -73,9 +75,4 @@ class Linear(Loaded):
             x: [..., in_features] in float32, bfloat16 or float16.
             output: A contiguous tensor to fill and return, of any of the three types.
         """
-        refuse_gradients(x=x, output=output)
-        values = dense("x", x)
-        if output is None:
-            output = empty(x, [*values.shape[:-1], self.out_features])
-        self._native.forward(values, borrow("output", output))
-        return output
+        return self._call.linear(x, output)

@@ -40,6 +40,7 @@ class Matrix:
     block: tuple[int, int] | None = None
     code: tuple[int, bool] | None = None
     ggml_type: str | int | None = None
+    is_symmetric: bool = False
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from . import _native
 from ._arrays import Tensor, borrow, dense, empty, optional
 from ._spec import count
+from ._tracing import is_tracing
 
 
 def grouped_topk(
@@ -21,6 +22,13 @@ def grouped_topk(
     sum of its two best biased scores, or its best score if there is no bias. Ties go to the lowest id. Only the length
     of `hidden_states` is looked at.
     """
+    if is_tracing() and gating_output.shape[0] == hidden_states.shape[0]:
+        from ._operators import torch
+
+        factor = torch.as_tensor(routed_scaling_factor, dtype=torch.float32)
+        rule = topk, bool(renormalize), num_expert_group, topk_group, e_score_correction_bias, factor
+        ids, weights = torch.ops.moe_cpu.grouped_topk(gating_output, *rule)
+        return ids.detach(), weights.detach()
     logits = dense("gating_output", gating_output)
     if len(logits.shape) != 2 or logits.shape[0] != len(hidden_states):
         raise ValueError(f"gating_output: expected shape [{len(hidden_states)}, experts], found {logits.shape}")

@@ -29,7 +29,7 @@ const VERSION_1_RECIPES: [&str; 10] = [
 ];
 
 /// What the cache did while a layer loaded.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Report {
     pub notes: Vec<String>,
     /// The first reason why a file could not be saved.

@@ -12,8 +12,8 @@ import torch
 
 from .. import _native
 from .._arrays import borrow, integers
+from .._calls import ExpertsCall
 from .._checkpoints import open_checkpoint
-from .._experts import run
 from .._loaded import Loaded
 from .._options import PathLike, options
 from .._spec import Matrix, Spec, count
@@ -270,7 +270,8 @@ class KTMoEWrapper(Loaded):
                 raise ValueError(
                     f"gpu_experts_mask: expert {unmasked[0]} is unmasked, but load_masked_experts=False left it out"
                 )
-            self._submitted = run(self._experts, hidden, topk_ids, topk_weights.detach(), self._mask, lenient=True)
+            call = ExpertsCall(self._experts, lenient=True)
+            self._submitted = call.experts(hidden, topk_ids, topk_weights.detach(), self._mask)
         else:
             if self._mask.data_ptr() != self._mask_bytes.address:
                 raise RuntimeError("gpu_experts_mask: its memory was replaced, so changes to it would not be seen")

@@ -1,4 +1,4 @@
-"""Runs the experts of transformers' models on moe_cpu.
+"""Runs the experts and dense layers of transformers' models on moe_cpu.
 
 Importing this registers ``experts_implementation="moe_cpu"``, which packs a second copy of each layer's experts on its
 first call. `load` holds them only once, and keeps quantized experts quantized.

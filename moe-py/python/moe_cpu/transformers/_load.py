@@ -1,6 +1,6 @@
 """Loads a model with its experts held once."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import GenerationConfig
@@ -8,9 +8,10 @@ from transformers import GenerationConfig
 from .._checkpoints import Source
 from .._options import PathLike, options
 from ._config import is_wrapped_kimi, outline_of
+from ._dense import DensePlan
 from ._names import Names
 from ._plan import locate, placeholders, replace, steps_for
-from ._state import dense_state
+from ._state import Tensors
 
 # The keywords of `from_pretrained` that say where the files come from.
 _HUB_KEYWORDS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
@@ -24,6 +25,8 @@ def load(
     *,
     dtype: torch.dtype = torch.bfloat16,
     quantize: str | None = None,
+    dense: Literal["auto", "moe_cpu", "torch"] = "auto",
+    quantize_dense: str | None = None,
     threads: int | None = None,
     precision: str = "accurate",
     isa: str = "auto",
@@ -33,15 +36,22 @@ def load(
     cache: PathLike | None = None,
     **keywords: Any,
 ) -> Any:
-    """Return the causal language model of a folder or hub id, with its routed experts packed and held only once.
+    """Return the causal language model of a folder or hub id, with its experts and dense layers packed and held once.
 
-    Quantized experts stay quantized, and `quantize` shrinks float ones. All other weights become `dtype`, even if the
-    checkpoint has them quantized. A type without a causal class gets the class that it was saved as.
+    Quantized weights stay quantized. A packed layer's `weight` reads as `dtype`, and all other weights become that. A
+    type without a causal class gets the class that it was saved as.
 
-    The options are those of `Layer.from_pretrained`; further keywords mean what they do in transformers'
+    Args:
+        quantize: "int8" or "int4", to shrink float, FP8 or FP4 routed experts.
+        dense: Who runs the dense layers. With "torch", quantized ones are expanded to `dtype`. With "auto" those are
+            ours, and so are float ones, except on a CPU where PyTorch has wide instructions for `dtype`.
+        quantize_dense: "int8" or "int4", to shrink float dense layers. Routers and embeddings stay floats.
+
+    The other options are those of `Layer.from_pretrained`; further keywords mean what they do in transformers'
     `from_pretrained`. A model's own code is never run, whatever `trust_remote_code` says.
     """
     chosen = options(threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib)
+    dense_plan = DensePlan(dense, quantize_dense, isa, chosen)
     keywords.pop("trust_remote_code", None)
     source = Source(model, **{key: it for key in _HUB_KEYWORDS if (it := keywords.pop(key, None)) is not None})
     if source.names_gguf:
@@ -58,13 +68,15 @@ def load(
     names = Names(outline, keywords.get("key_mapping"), wrapper)
     tensors = [name for name in checkpoint.tensors() if name.startswith(wrapper)]
     ours = locate(steps, outline, names, tensors)
-    state = dense_state(checkpoint, [name for name in tensors if name not in ours], names, dtype)
+    files, others = Tensors(checkpoint), [name for name in tensors if name not in ours]
+    packed = dense_plan.locate(outline, [step.name for step in steps], files, others, names)
+    state = files.as_floats(others, packed, names, dtype) | dense_plan.placeholders(outline)
     state = {key.removeprefix(wrapper): it for key, it in state.items()} | placeholders(steps, outline)
     wants_report = keywords.pop("output_loading_info", False)
     result, report = type(outline).from_pretrained(
         None, config=outline.config, state_dict=state, dtype=dtype, output_loading_info=True, **keywords
     )
-    del state
+    del state, files
     # transformers would only warn, and fill them at random.
     if missing := sorted(key for key in report["missing_keys"] for it in steps if key.startswith(f"{it.name}.")):
         raise ValueError(f"{folder}: the tensors for {missing[0]} are missing")
@@ -72,6 +84,7 @@ def load(
         result.generation_config = GenerationConfig.from_pretrained(folder)
 
     result.requires_grad_(False).eval()
+    dense_plan.replace(result, checkpoint)
     for step in sorted(steps, key=lambda step: step.twin is not None):
         replace(step, result, checkpoint, chosen)
     return (result.eval(), report) if wants_report else result.eval()

@@ -1,22 +1,34 @@
-"""The modules that stand in for a model's experts."""
+"""The modules that stand in for a model's experts and dense layers."""
 
 from typing import Any
 
 import torch
 
 from .. import _native
-from .._experts import run
+from .._calls import ExpertsCall
 from .._loaded import Loaded
+from .._weight import linear
+
+
+class PackedLinear(torch.nn.Linear):
+    """Any module would multiply by a `PackedWeight` on our kernels. This one gets there in half the time."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        own = self._parameters
+        # Pruning and parametrizing take a parameter out of there.
+        if "weight" in own and "bias" in own:
+            return linear(input, own["weight"], own["bias"])
+        return super().forward(input)
 
 
 def run_by_pair(
-    experts: _native.Experts, host: Any, hidden_states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    call: ExpertsCall, host: Any, hidden_states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
     """Run experts that were packed for one id a token, so that the `host` module can norm each one's output."""
     tokens, top_k = ids.shape
     ids = ids.reshape(-1, 1)
     ones = torch.ones(ids.shape, dtype=torch.float32)
-    outputs: torch.Tensor = run(experts, hidden_states.repeat_interleave(top_k, 0), ids, ones, lenient=True)
+    outputs: torch.Tensor = call.experts(hidden_states.repeat_interleave(top_k, 0), ids, ones)
     if getattr(host, "has_post_expert_norm", False):
         outputs = host._apply_post_expert_norm(outputs, ids[:, 0].clamp(max=host.num_experts - 1))
     weighted = outputs.reshape(tokens, top_k, outputs.shape[-1]) * weights[..., None]
@@ -28,14 +40,15 @@ class PackedExperts(torch.nn.Module, Loaded):
 
     def __init__(self, native: _native.Experts) -> None:
         super().__init__()
-        self._native = native
+        self._formats = native.formats
+        self._call = ExpertsCall(native, lenient=True)
         self._describe(native)
 
     def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
-        return run(self._native, hidden_states, top_k_index, top_k_weights, lenient=True)
+        return self._call.experts(hidden_states, top_k_index, top_k_weights)
 
     def extra_repr(self) -> str:
-        return f"{' and '.join(self._native.formats)}, {self.nbytes} bytes, {self.isa}"
+        return f"{' and '.join(self._formats)}, {self.nbytes} bytes, {self.isa}"
 
     def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
         raise NotImplementedError("experts that moe_cpu has packed cannot be saved; keep the original checkpoint")
@@ -52,7 +65,7 @@ class ExpertsByPair(PackedExperts):
         self.host = host
 
     def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
-        return run_by_pair(self._native, self.host, hidden_states, top_k_index, top_k_weights)
+        return run_by_pair(self._call, self.host, hidden_states, top_k_index, top_k_weights)
 
 
 class Llama4Block(torch.nn.Module):

@@ -14,6 +14,7 @@ from ._gate import gated, identify
 from ._modules import ExpertsByPair, Llama4Block, PackedExperts
 from ._names import Names, Target, arrangement_of
 from ._older import BUILDERS
+from ._state import placeholder
 
 # No model has as many layers, so this far apart the numbers of its stacks stay distinct in the cache.
 _STACK = 4096
@@ -82,11 +83,11 @@ def _claim(stored: Arrangement, module: Any, members: dict[str, Target], tensors
 
 
 def placeholders(steps: list[Step], outline: Any) -> dict[str, torch.Tensor]:
-    """One zero, stretched to the right shape, in place of each tensor of experts that we read ourselves."""
+    """For each tensor of experts that we read ourselves."""
     state = {}
     for step in (it for it in steps if it.stored):
         for key, parameter in outline.get_submodule(step.name).named_parameters(step.name, recurse=False):
-            state[key] = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
+            state[key] = placeholder(parameter)
     return state
 
 

@@ -1,0 +1,71 @@
+//! Packed weights as floats again, for a host that reads them or looks up tied embeddings.
+
+use super::{MatrixForm, PackedMatrix};
+use crate::base::{Error, FloatSliceMut, Result};
+use crate::simd::{LANES, narrow};
+use crate::sys::Threads;
+
+/// The weights of one panel at a time.
+pub(super) struct ExpandedPanel<'a> {
+    form: &'a MatrixForm,
+    /// In their packed order, each with a lane for each row.
+    columns: Vec<[f32; LANES]>,
+}
+
+impl<'a> ExpandedPanel<'a> {
+    pub fn new(form: &'a MatrixForm) -> Self {
+        let columns = vec![[0.0; LANES]; form.layout.columns()];
+        Self { form, columns }
+    }
+
+    pub fn expand(&mut self, panel: &[u8]) {
+        let form = self.form;
+        (form.kernels.table().expand)(form.isa(), &form.layout, panel, 0, &mut self.columns);
+    }
+
+    /// Fills `row` with a weight for each input.
+    pub fn read_row(&self, lane: usize, row: &mut [f32]) {
+        for (packed, weights) in self.columns.iter().enumerate() {
+            if let Some(column) = self.form.columns.get(packed) {
+                row[column] = weights[lane] * self.form.factor;
+            }
+        }
+    }
+}
+
+impl PackedMatrix<'_> {
+    /// Overwrites `output`, `[rows, inputs]`, with the weights of these rows.
+    pub(crate) fn decode_rows(
+        &self,
+        threads: &Threads,
+        rows: &[usize],
+        output: FloatSliceMut,
+    ) -> Result<()> {
+        let [outputs, inputs] = self.shape();
+        if let Some(row) = rows.iter().find(|&&row| row >= outputs) {
+            let expected = format_args!("0 to {}", outputs - 1);
+            return Err(Error::mismatch("rows", expected, row));
+        }
+        if Some(output.count()) != rows.len().checked_mul(inputs) {
+            let expected = format!("{inputs} values for each of {} rows", rows.len());
+            return Err(Error::mismatch("output", expected, output.count()));
+        }
+        let (dtype, bytes) = output.into_bytes();
+        let row_bytes = inputs * dtype.size();
+        let tasks = rows.chunks(LANES).zip(bytes.chunks_mut(LANES * row_bytes));
+        threads.each(tasks, |(rows, bytes)| {
+            let mut panel = ExpandedPanel::new(&self.form);
+            let mut expanded = None;
+            let mut values = vec![0.0; inputs];
+            for (row, bytes) in rows.iter().zip(bytes.chunks_mut(row_bytes)) {
+                if expanded != Some(row / LANES) {
+                    panel.expand(self.panel(row / LANES));
+                    expanded = Some(row / LANES);
+                }
+                panel.read_row(row % LANES, &mut values);
+                narrow(self.form.isa(), &values, dtype, bytes);
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,107 @@
+"""Every call under `torch.compile`, with no break in the graph.
+
+The backend `aot_eager` traces all that Inductor would, and needs no C++ compiler. vLLM's tests use Inductor.
+"""
+
+import moe_cpu
+import moe_cpu.transformers
+import pytest
+import torch
+from reference import checkpoint, routing
+from tiny import TOKENS, tiny
+
+
+@pytest.fixture(autouse=True)
+def no_graphs_yet():
+    torch.compiler.reset()
+
+
+def compiled(function, **options):
+    return torch.compile(function, fullgraph=True, backend="aot_eager", **options)
+
+
+def linear():
+    return moe_cpu.Linear(torch.randn(40, 128), torch.randn(40), in_features=128, out_features=40)
+
+
+def test_each_call_gives_its_eager_bits_at_any_length(tmp_path):
+    gate, up, down = checkpoint(tmp_path)[0]
+    experts = moe_cpu.Experts(gate=gate, up=up, down=down, layout="ENK", hidden_size=128, intermediate_size=64, top_k=2)
+    layer, dense, mask = moe_cpu.Layer.from_pretrained(tmp_path, 0), linear(), torch.arange(7) == 3
+    both = torch.cat([gate, up], 1).mT
+
+    def calls(x, ids, weights, output):
+        return [
+            dense(x[None]),
+            dense(x, output=output),
+            layer(x),
+            experts(x, ids, weights, mask=mask),
+            *moe_cpu.grouped_topk(x, x[:, :16], 3, True, 4, 2, x[0, :16].float(), 2.5),
+            moe_cpu.fused_moe(x, both, None, None, down.mT, None, None, weights, ids, 2, "silu", 7, 1, 2, None, None),
+        ]
+
+    function = compiled(calls, dynamic=True)
+    for tokens in 5, 1, 23:
+        ids, weights = routing(tokens, 7, 2)
+        arguments = torch.randn(tokens, 128).bfloat16(), ids, weights
+        output = torch.empty(tokens, 40)
+        found, expected = function(*arguments, output), calls(*arguments, torch.empty(tokens, 40))
+        torch.testing.assert_close([*found, output], [*expected, expected[1]], atol=0, rtol=0)
+
+
+def test_one_graph_serves_any_layer_of_its_shape():
+    graphs = []
+    function = torch.compile(lambda layer, x: layer(x), fullgraph=True, backend=lambda it, _: graphs.append(it) or it)
+    x = torch.randn(3, 128)
+    for layer in linear(), linear():
+        assert torch.equal(function(layer, x), layer(x))
+    assert len(graphs) == 1 and "moe_cpu.linear" in graphs[0].code
+
+
+def test_the_operators_pass_pytorchs_own_checks():
+    from moe_cpu import _operators  # noqa: F401
+
+    layer, x, operators = linear(), torch.randn(3, 128), torch.ops.moe_cpu
+    checks = ("test_schema", "test_faketensor")
+    torch.library.opcheck(operators.linear, (layer._call.number, [x], [3, 40], torch.half), test_utils=checks)
+    torch.library.opcheck(operators.grouped_topk, (x, 3, True, 4, 2, None, torch.ones(())), test_utils=checks)
+
+
+def test_errors_and_gradients_are_still_refused():
+    function = torch.compile(linear(), backend="aot_eager")
+    with pytest.raises(ValueError, match=r"x: expected shape \[..., 128\]"):
+        function(torch.ones(2, 64))
+    with torch.enable_grad(), pytest.raises(RuntimeError, match="x needs gradients"):
+        function(torch.ones(2, 128, requires_grad=True))
+
+
+def logits(model):
+    return model(input_ids=TOKENS, use_cache=False).logits
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_a_loaded_model_with_tied_embeddings(mode, tmp_path):
+    tiny("qwen2_moe", tie_word_embeddings=True, num_hidden_layers=1).save_pretrained(tmp_path)
+    model = moe_cpu.transformers.load(tmp_path, dense="moe_cpu")
+    with mode():
+        torch.testing.assert_close(compiled(logits)(model), logits(model), atol=0, rtol=0)
+
+
+def test_a_graph_that_reads_a_weight_follows_its_changes(tmp_path):
+    tiny("mixtral", num_hidden_layers=1).save_pretrained(tmp_path)
+    head, x = moe_cpu.transformers.load(tmp_path, dtype=torch.float32, dense="moe_cpu").lm_head, torch.randn(2, 64)
+    function = compiled(lambda: head(x) + head.weight.T[3:5])
+    before = function()
+    torch.testing.assert_close(before, head(x) + head.weight.T[3:5])
+    with pytest.warns(RuntimeWarning, match="is written to"):
+        head.weight.neg_()
+    torch.testing.assert_close(function(), -before, atol=1e-3, rtol=0)
+
+
+def test_the_experts_implementation_from_its_first_call():
+    function = compiled(logits)
+    for model in tiny("mixtral", num_hidden_layers=1), tiny("mixtral", num_hidden_layers=1):
+        model.set_experts_implementation("moe_cpu")
+        torch.testing.assert_close(function(model), logits(model))
+    model.model.layers[0].mlp.experts.down_proj.mul_(3)
+    torch.testing.assert_close(function(model), logits(model))
