@@ -21,6 +21,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
+from transformers import AutoModelForCausalLM
+
 PROMPT, DECODE, CLIENTS, SCORED = 256, 64, 8, 512
 TEXT = Path(__file__).parent.parent / "examples/sample.txt"
 LOCAL = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
@@ -88,6 +91,10 @@ class Server:
         scores = self.ask("/v1/completions", prompt=tokens, max_tokens=1, prompt_logprobs=0)["choices"][0]
         return [it[str(token)]["logprob"] for it, token in zip(scores["prompt_logprobs"][1:], tokens[1:], strict=True)]
 
+    def answer(self, prompt: list[int]) -> list[int]:
+        greedy = {"max_tokens": DECODE, "ignore_eos": True, "temperature": 0, "return_token_ids": True}
+        return list(self.ask("/v1/completions", prompt=prompt, **greedy)["choices"][0]["token_ids"])
+
     def gibibytes(self) -> float:
         """The anonymous memory of all its processes."""
         total = 0
@@ -98,29 +105,43 @@ class Server:
         return total / 2**20
 
 
-def compare(servers: dict[str, Server], rounds: int) -> None:
-    scores, speeds = {}, {name: list[tuple[float, ...]]() for name in servers}
-    for name, server in servers.items():
-        with server.running():
-            tokens = server.ask("/tokenize", prompt=TEXT.read_text())["tokens"][:SCORED]
-            scores[name] = server.log_probabilities(tokens)
-            server.seconds([tokens[:8]], 4)
+def compare_speeds(servers: dict[str, Server], tokens: list[int], rounds: int) -> None:
+    speeds = {name: list[tuple[float, ...]]() for name in servers}
     for _ in range(rounds):
         for name, server in servers.items():
             with server.running():
                 speeds[name].append(server.speeds(tokens))
-
-    print(f"{'':8} {'prompt':>15} {'decode':>15} {f'{CLIENTS} clients':>15} {'loss':>7} {'GiB':>6}")
+    print(f"{'tokens/s':8} {'prompt':>15} {'decode':>15} {f'{CLIENTS} clients':>15} {'GiB':>6}")
     medians = {name: [statistics.median(it) for it in zip(*own, strict=True)] for name, own in speeds.items()}
     for name, server in servers.items():
         cells = [f"{own:.1f} ({own / base:.2f}x)" for own, base in zip(medians[name], medians["stock"], strict=True)]
-        loss = -statistics.mean(scores[name])
-        print(f"{name:8}", *(f"{it:>15}" for it in cells), f"{loss:7.3f} {server.gibibytes():6.2f}")
-    differences = [ours - stock for ours, stock in zip(scores["moe_cpu"], scores["stock"], strict=True)]
-    mean, size = statistics.mean(differences), statistics.mean(map(abs, differences))
-    print(f"log-probabilities differ by {mean:+.4f} on average, and by {size:.4f} in size")
-    if not abs(mean) <= 0.02:
-        raise SystemExit("that is more than 0.02")
+        print(f"{name:8}", *(f"{it:>15}" for it in cells), f"{server.gibibytes():6.2f}")
+
+
+@torch.inference_mode()
+def compare_scores(servers: dict[str, Server], tokens: list[int], model: str) -> bool:
+    """Whether ours are within 0.02 of stock's in their mean, and in their distance from transformers' in F32."""
+    exact = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    with servers["stock"].running():
+        answers = [prompt + servers["stock"].answer(prompt) for prompt in (tokens[:it] for it in (16, 48, 96, 160))]
+    is_close = True
+    print("log-probabilities  mean, ours - stock  |ours - stock|  |ours - F32|  |stock - F32|")
+    for title, texts, count in ("a given text", [tokens], len(tokens) - 1), ("stock's answers", answers, DECODE):
+        scores = []
+        for server in servers.values():
+            with server.running():
+                scores.append(torch.tensor([it for text in texts for it in server.log_probabilities(text)[-count:]]))
+        stock, ours = scores
+        f32 = torch.cat([log_probabilities(exact, torch.tensor(text))[-count:] for text in texts])
+        sizes = [float(it.abs().mean()) for it in (ours - stock, ours - f32, stock - f32)]
+        print(f"{title:17} {(ours - stock).mean():+19.4f} {sizes[0]:15.4f} {sizes[1]:13.4f} {sizes[2]:14.4f}")
+        is_close &= bool((ours - stock).mean().abs() <= 0.02) and sizes[1] <= sizes[2] + 0.02
+    return is_close
+
+
+def log_probabilities(model: Any, text: torch.Tensor) -> torch.Tensor:
+    logits: torch.Tensor = model(text[None]).logits[0, :-1]
+    return logits.log_softmax(-1).gather(1, text[1:, None]).flatten()
 
 
 def main() -> None:
@@ -134,7 +155,13 @@ def main() -> None:
             servers[name] = Server(arguments.model, flags, name == "moe_cpu", Path(folder, name))
             stack.callback(servers[name].signal, signal.SIGKILL)
             servers[name].wait()
-        compare(servers, arguments.rounds)
+        with servers["stock"].running():
+            tokens = servers["stock"].ask("/tokenize", prompt=TEXT.read_text())["tokens"][:SCORED]
+        # This also warms both servers up.
+        is_close = compare_scores(servers, tokens, arguments.model)
+        compare_speeds(servers, tokens, arguments.rounds)
+    if not is_close:
+        raise SystemExit("the log-probabilities differ by more than 0.02")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Generates text with a released MoE model, and compares moe_cpu with stock transformers.
 
-All models take turns in one process. Each figure is the median of three.
+All models take turns in one process. Each figure is the median of several rounds.
 """
 
 import argparse
@@ -34,11 +34,17 @@ def speeds(model: Any, tokens: torch.Tensor) -> tuple[float, float]:
     return DECODE / decode, PREFILL / prefill
 
 
+def weight_bytes(model: Any) -> int:
+    dense = sum(getattr(it, "packed", it).nbytes for it in model.parameters())
+    return int(dense + sum(getattr(it, "nbytes", 0) for it in model.modules()))
+
+
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--isa", default="auto")
     parser.add_argument("--quantize", nargs="*", default=[], choices=["int8", "int4"], help="also compare these")
     arguments = parser.parse_args()
@@ -49,9 +55,8 @@ def main() -> None:
         arguments.model, dtype=torch.bfloat16, experts_implementation="grouped_mm"
     )
     load = functools.partial(moe_cpu.transformers.load, arguments.model, isa=arguments.isa)
-    models = {"grouped_mm": stock, "moe_cpu": load()} | {
-        f"moe_cpu {it}": load(quantize=it) for it in arguments.quantize
-    }
+    models = {"grouped_mm": stock, "experts only": load(dense="torch"), "moe_cpu": load()}
+    models |= {f"moe_cpu {it}": load(quantize=it, quantize_dense=it) for it in arguments.quantize}
 
     chat = [{"role": "user", "content": "In two sentences, what is a mixture of experts?"}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
@@ -60,15 +65,15 @@ def main() -> None:
 
     tokens = tokenizer(TEXT.read_text(), return_tensors="pt").input_ids[:, :SCORED]
     losses = {name: float(model(tokens, labels=tokens).loss) for name, model in models.items()}
-    rounds = [{name: speeds(model, tokens) for name, model in models.items()} for _ in range(3)]
+    rounds = [{name: speeds(model, tokens) for name, model in models.items()} for _ in range(arguments.rounds)]
     medians = {name: [statistics.median(one[name][phase] for one in rounds) for phase in (0, 1)] for name in models}
     print(f"{'':13} {'decode tokens/s':>16} {'prefill tokens/s':>17} {'loss':>7} {'perplexity':>11} {'GiB':>6}")
     for (name, model), loss in zip(models.items(), losses.values(), strict=True):
-        size = sum(it.nbytes for it in model.parameters()) + sum(getattr(it, "nbytes", 0) for it in model.modules())
         decode, prefill = (
-            f"{own:.1f} ({own / base:.1f}x)" for own, base in zip(medians[name], medians["grouped_mm"], strict=True)
+            f"{own:.1f} ({own / base:.2f}x)" for own, base in zip(medians[name], medians["grouped_mm"], strict=True)
         )
-        print(f"{name:13} {decode:>16} {prefill:>17} {loss:7.3f} {math.exp(loss):11.3f} {size / 2**30:6.2f}")
+        size = weight_bytes(model) / 2**30
+        print(f"{name:13} {decode:>16} {prefill:>17} {loss:7.3f} {math.exp(loss):11.3f} {size:6.2f}")
     if not abs(losses["moe_cpu"] - losses["grouped_mm"]) <= 0.02:
         raise SystemExit("the losses differ by more than 0.02")
 

@@ -63,6 +63,7 @@ mod _native {
         run::{Experts, Layer},
         spec::Options,
         threads::Threads,
+        torch::run_operator,
     };
 
     #[pymodule_export]

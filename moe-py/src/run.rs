@@ -63,18 +63,20 @@ impl Experts {
         this
     }
 
-    /// The result for [plain](torch::plain) tensors, and otherwise `None`.
+    /// The result for [plain](torch::plain) tensors and no mask, and otherwise `None`.
     fn call<'py>(
         &self,
+        lenient: bool,
         states: &Bound<'py, PyAny>,
         ids: &Bound<PyAny>,
         weights: &Bound<PyAny>,
-        lenient: bool,
+        mask: Option<&Bound<PyAny>>,
     ) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let (Some(hidden), Some(ids), Some(weights)) = (
+        let (Some(hidden), Some(ids), Some(weights), None) = (
             torch::plain(states, "hidden_states"),
             torch::plain(ids, "topk_ids"),
             torch::plain(weights, "topk_weights"),
+            mask,
         ) else {
             return Ok(None);
         };

@@ -8,7 +8,7 @@ use crate::array::Array;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyDict, PyTuple};
 
 struct Torch {
     tensor: Py<PyAny>,
@@ -41,7 +41,10 @@ fn borrow(tensor: &Bound<PyAny>, name: &str) -> Option<Array> {
 pub fn plain(tensor: &Bound<PyAny>, name: &str) -> Option<Array> {
     let py = tensor.py();
     let is_true = |flag: PyResult<Bound<PyAny>>| flag.and_then(|it| it.is_truthy()).unwrap_or(true);
-    if !tensor.get_type().is(&torch(py)?.tensor)
+    // The name comes first, so that NumPy's arrays do not search for PyTorch in every call.
+    let class = tensor.get_type();
+    if class.name().ok()? != "Tensor"
+        || !class.is(&torch(py)?.tensor)
         || is_true(tensor.getattr(intern!(py, "requires_grad")))
         || is_true(tensor.call_method0(intern!(py, "is_neg")))
     {
@@ -62,4 +65,29 @@ pub fn filled<'py>(
         return Ok(None);
     };
     fill(&output).map(|()| Some(tensor))
+}
+
+/// The body of an operator whose arguments are a layer's number, its inputs, a width and a type. It
+/// tries the layer's entry in `shortcuts`, and then `general`.
+///
+/// It is native so as to enter no Python function. Under the huge frame of a compiled graph, each
+/// such entry can cost CPython an `mmap` and a `munmap` of its stack.
+#[pyfunction]
+#[pyo3(signature = (shortcuts, general, *arguments))]
+pub fn run_operator<'py>(
+    shortcuts: &Bound<'py, PyDict>,
+    general: &Bound<'py, PyAny>,
+    arguments: &Bound<'py, PyTuple>,
+) -> PyResult<Bound<'py, PyAny>> {
+    if let [number, inputs @ .., _width, dtype] = &Vec::from_iter(arguments)[..]
+        && dtype.is_none()
+        && let number = number.call_method0(intern!(number.py(), "item"))?
+        && let Some(shortcut) = shortcuts.get_item(number)?
+    {
+        let result = shortcut.call1(PyTuple::new(arguments.py(), inputs)?)?;
+        if !result.is_none() {
+            return Ok(result);
+        }
+    }
+    general.call1(arguments)
 }

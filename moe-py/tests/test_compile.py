@@ -3,6 +3,9 @@
 The backend `aot_eager` traces all that Inductor would, and needs no C++ compiler. vLLM's tests use Inductor.
 """
 
+import subprocess
+import sys
+
 import moe_cpu
 import moe_cpu.transformers
 import pytest
@@ -63,7 +66,7 @@ def test_the_operators_pass_pytorchs_own_checks():
 
     layer, x, operators = linear(), torch.randn(3, 128), torch.ops.moe_cpu
     checks = ("test_schema", "test_faketensor")
-    torch.library.opcheck(operators.linear, (layer._call.number, [x], [3, 40], torch.half), test_utils=checks)
+    torch.library.opcheck(operators.linear, (layer._call.number, x, 40, torch.half), test_utils=checks)
     torch.library.opcheck(operators.grouped_topk, (x, 3, True, 4, 2, None, torch.ones(())), test_utils=checks)
 
 
@@ -105,3 +108,24 @@ def test_the_experts_implementation_from_its_first_call():
         torch.testing.assert_close(function(model), logits(model))
     model.model.layers[0].mlp.experts.down_proj.mul_(3)
     torch.testing.assert_close(function(model), logits(model))
+
+
+def test_a_layer_from_before_pytorch_was_imported():
+    script = """
+import moe_cpu, numpy as np
+layer = moe_cpu.Linear(np.eye(32, dtype="float32"), in_features=32, out_features=32, threads=1)
+import torch
+x = torch.arange(32.0)
+assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), x)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_dropped_layer_leaves_nothing_behind():
+    from moe_cpu._tracing import CALLEES, SHORTCUTS
+
+    layer = linear()
+    number = int(layer._call.number)
+    assert number in CALLEES and number in SHORTCUTS["linear"]
+    del layer
+    assert number not in CALLEES and number not in SHORTCUTS["linear"]

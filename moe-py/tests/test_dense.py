@@ -72,6 +72,16 @@ def test_tied_embeddings_are_held_once_and_exactly(dtype, tmp_path):
             embeddings(torch.tensor([id]))
 
 
+@pytest.mark.parametrize("factor", [1, -1])
+def test_a_head_that_is_stored_although_the_config_ties_it(factor, models, tmp_path):
+    tensors = load_file(tmp_path / "model.safetensors")
+    head = factor * tensors["model.embed_tokens.weight"]
+    save_file(tensors | {"lm_head.weight": head}, tmp_path / "model.safetensors")
+    loaded = load(tmp_path)
+    assert (loaded.lm_head.weight is loaded.get_input_embeddings().weight) == (factor == 1)
+    assert usual_error(logits(loaded), factor * logits(models[0])) < 5e-3
+
+
 @pytest.mark.parametrize(("quantize", "budget"), [("int8", 0.03), ("int4", 0.4)])
 def test_quantizing_spares_embeddings_and_routers(quantize, budget, models, tmp_path):
     model, plain = models

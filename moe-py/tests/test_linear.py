@@ -84,3 +84,10 @@ def test_pinned_threads_and_a_small_scratch_budget():
     assert error(linear(x), F.linear(x.double(), weight.double())) < 5e-3
     with pytest.raises(ValueError, match="scratch budget"):
         Linear(weight, **SIZES, scratch_budget_mib=0)
+
+
+def test_tensors_that_the_short_path_must_not_take():
+    weight, x = torch.randn(72, 160), torch.randn(160, 160)
+    linear = Linear(weight, **SIZES)
+    for unusual in x.T, x[::2], torch._neg_view(x), torch.nn.Parameter(x), x[:1].expand(3, 160):
+        assert error(linear(unusual), F.linear(unusual.double(), weight.double())) < 5e-3

@@ -56,11 +56,10 @@ def python(script, **variables):
     return subprocess.run([sys.executable, "-c", script], env=os.environ | variables, capture_output=True, text=True)
 
 
-def run_apart(folder, **variables):
+def run_apart(folder, options=None, **variables):
     """As `run`, in a process with other settings. Also returns its log."""
-    script = (
-        f"import sys; sys.path[0] = {str(Path(__file__).parent)!r}; import hosts; print(hosts.run({str(folder)!r}))"
-    )
+    script = f"import sys; sys.path[0] = {str(Path(__file__).parent)!r}; import hosts\n"
+    script += f"print(hosts.run({str(folder)!r}, **{options or {}}))"
     done = python(script, **variables)
     assert done.returncode == 0, done.stderr
     return json.loads(next(it for it in done.stdout.splitlines() if it.startswith("[-"))), done.stdout + done.stderr

@@ -1,5 +1,7 @@
 """Each format and kind of layer in one process, against its dequantized twin."""
 
+import copy
+
 import pytest
 import torch
 from hosts import engine, run, run_apart, scored
@@ -31,6 +33,44 @@ def test_families_with_classes_and_loaders_of_their_own(family, kind, tmp_path, 
     expected = make(tmp_path, family, kind)
     assert distance(run(tmp_path), expected) < 0.02
     assert "took 2 of 2 MoE layers" in log()
+
+
+def test_a_model_that_transformers_implements(tmp_path):
+    expected = make(tmp_path, kind="ct-int4")
+    # vLLM changes transformers' class for good.
+    found, log = run_apart(tmp_path, {"model_impl": "transformers"})
+    assert distance(found, expected) < 0.02 and "took 2 of 2 MoE layers (int4)" in log
+
+
+def test_a_quantized_head(tmp_path):
+    floats = {"ignore": ["re:.*gate$"], "config_groups": copy.deepcopy(FORMATS["ct-int4"][1]["config_groups"])}
+    floats["config_groups"]["a"]["targets"].append("re:.*lm_head")
+    expected = make(tmp_path, kind="ct-int4", quantized=r"(_proj|lm_head)\.weight$", stated=floats)
+    with engine(tmp_path) as llm:
+        assert distance(scored(llm), expected) < 0.02
+        assert llm.apply_model(lambda it: it.lm_head.weight.packed.nbytes / it.lm_head.weight.numel())[0] < 0.65
+
+
+def test_a_tied_head_that_the_config_calls_quantized(tmp_path):
+    expected = make(
+        tmp_path, kind="modelopt-fp8", stated={"ignore": ["*.gate", "*expert_gate"]}, tie_word_embeddings=True
+    )
+    assert distance(run(tmp_path), expected) < 0.02
+
+
+def test_rules_for_single_modules(tmp_path, log):
+    rules = {"dynamic": {r"-:.*layers\.0\..*": {}, r"+:.*layers\.1\..*": {"bits": 8, "group_size": 128}}, "bits": 4}
+    expected = make(tmp_path, kind="gptq8", quantized=r"layers\.1\..*_proj\.weight$", stated=rules | {"group_size": 32})
+    assert distance(run(tmp_path), expected) < 0.02
+    assert "took 2 of 2 MoE layers (bfloat16, gptq8)" in log()
+
+
+def test_modelopts_mixed_precision(tmp_path, log):
+    layers = {f"model.layers.{at}.mlp.experts": {"quant_algo": "NVFP4", "group_size": 16} for at in (0, 1)}
+    stated = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    expected = make(tmp_path, kind="modelopt-nvfp4", quantized=r"experts\.\d+\.\w+\.weight$", stated=stated)
+    assert distance(run(tmp_path), expected) < 0.02
+    assert "took 2 of 2 MoE layers (nvfp4)" in log()
 
 
 def test_a_tied_head_is_held_once_and_reads_as_it_was_stored(tmp_path):

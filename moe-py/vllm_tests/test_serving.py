@@ -7,8 +7,10 @@ from hosts import served
 from models import distance, make
 
 
-def test_compiled_graphs_are_cached_apart_from_stocks(tmp_path):
+def test_compiled_graphs_are_cached_apart_from_stocks(tmp_path, monkeypatch):
     expected = make(tmp_path, "granitemoe")
+    # With its default, vLLM 0.32 fails to load any graph on a CPU, and compiles again.
+    monkeypatch.setenv("VLLM_USE_MEGA_AOT_ARTIFACT", "0")
     found, log = served(tmp_path, MOE_VLLM="")
     assert distance(found, expected) < 0.02 and "moe_cpu took" not in log
     # vLLM allows no break in its graph, so this also shows that there is none.

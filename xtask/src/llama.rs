@@ -1,6 +1,6 @@
 //! The tests of the C library, and of the plug-in on real builds of llama.cpp.
 
-use crate::shell::{Environment, command, python_environment, read, run, target};
+use crate::shell::{Environment, command, python_environment, run, target};
 use anyhow::Result;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -39,9 +39,8 @@ pub fn test_libraries(python: &Environment, moe: &Path, host: Option<&Path>) -> 
 pub fn test_under_python(wheel: &Path) -> Result<()> {
     let python = python_environment("llama")?;
     python.install_alone(wheel)?;
-    let script = "import sysconfig; print(sysconfig.get_path('platlib'), end='')";
-    let prefix = read(python.command("python -c").arg(script))?;
-    run(plugin_tests(&python, prefix.as_ref()).env("MOE_COMMAND", python.program("moe")))
+    let prefix = python.packages()?;
+    run(plugin_tests(&python, &prefix).env("MOE_COMMAND", python.program("moe")))
 }
 
 fn plugin_tests(python: &Environment, prefix: &Path) -> Command {

@@ -8,6 +8,7 @@ mod lint;
 mod llama;
 mod shell;
 mod test;
+mod vllm;
 mod wheel;
 
 use anyhow::Result;
@@ -46,6 +47,8 @@ enum Task {
     RecordApi,
     /// Install and run the project outside the checkout, in each way that users can
     Installs,
+    /// Build the wheel, install vLLM beside it, and test its plug-in
+    Vllm,
     /// Run each fuzz target
     Fuzz {
         #[arg(default_value_t = 600)]
@@ -104,6 +107,7 @@ fn main() -> Result<()> {
         Task::Asm { counts } => asm::check(counts),
         Task::RecordApi => api::compare(true),
         Task::Installs => install::all(),
+        Task::Vllm => vllm::test(&wheel::build(&python_environment("dev")?)?),
         Task::Fuzz { seconds } => fuzz(seconds),
     }
 }

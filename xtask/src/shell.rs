@@ -79,6 +79,12 @@ impl Environment {
         self.0.join("bin").join(name)
     }
 
+    /// The folder of its installed packages.
+    pub fn packages(&self) -> Result<PathBuf> {
+        let script = "import sysconfig; print(sysconfig.get_path('platlib'), end='')";
+        read(self.command("python -c").arg(script)).map(PathBuf::from)
+    }
+
     /// Installs a wheel afresh, without its dependencies.
     pub fn install_alone(&self, wheel: &Path) -> Result<()> {
         let mut pip = self.command("pip install --quiet --force-reinstall --no-deps");

@@ -9,7 +9,7 @@ use std::{env, fs, thread};
 
 #[derive(clap::Args)]
 pub struct Test {
-    /// Also run the slow checks: other feature sets, the release build, the wheel and the installs
+    /// Also run the slow checks: other feature sets, the release build, the wheel, vLLM and the installs
     #[arg(long)]
     all: bool,
     /// Also test the kernels under a runner, which must offer these targets: "amx,avx512=sde -spr
@@ -55,6 +55,7 @@ impl Test {
         python.install_alone(&wheel)?;
         run(&mut python.command("pytest --quiet"))?;
         llama::test_under_python(&wheel)?;
+        crate::vllm::test(&wheel)?;
         crate::install::all()
     }
 

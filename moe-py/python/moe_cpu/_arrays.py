@@ -23,7 +23,8 @@ _AS_INTEGERS = {
 
 
 def is_torch(tensor: Tensor) -> bool:
-    return "torch" in sys.modules and isinstance(tensor, sys.modules["torch"].Tensor)
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(tensor, torch.Tensor)
 
 
 @functools.cache

@@ -31,7 +31,7 @@ def is_torch_faster(dtype: torch.dtype, isa: str) -> bool:
         return bool(torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
     if dtype == torch.float16:
         return capability == "AVX512" and bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
-    return capability == "AVX512"
+    return capability == "AVX512" or dtype != torch.float32
 
 
 def pack_floats(name: str, weight: torch.Tensor, options: _native.Options) -> _native.Linear:
@@ -69,6 +69,7 @@ class Dense(LinearCall, Loaded):
             warnings.warn(f"{self.name} is written to, so PyTorch runs it from now on", RuntimeWarning, stacklevel=4)
             self.floats(keep=True)
             self.is_changed = True
+            self._withdraw_shortcut()
 
     def linear(self, x: torch.Tensor, output: torch.Tensor | None = None) -> torch.Tensor:
         if not self.is_changed:
@@ -80,7 +81,7 @@ class Dense(LinearCall, Loaded):
     def rows(self, ids: torch.Tensor, output: torch.Tensor | None = None) -> torch.Tensor:
         """The weights of these outputs, which is a lookup in tied embeddings."""
         if is_tracing():
-            result: torch.Tensor = trace("rows", self.number, [ids], [*ids.shape, self.in_features], self.dtype, output)
+            result: torch.Tensor = trace("rows", self.number, [ids], self.in_features, output, self.dtype)
             return result
         if output is None:
             output = torch.empty((*ids.shape, self.in_features), dtype=self.dtype, device="cpu")

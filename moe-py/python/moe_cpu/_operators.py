@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from . import _native
 from ._fused import fused_moe
 from ._topk import grouped_topk
-from ._tracing import CALLEES
+from ._tracing import CALLEES, SHORTCUTS
 
 __all__ = ["torch"]
 
@@ -21,13 +22,15 @@ def _define(name: str, schema: str, function: Any, fake: Any) -> None:
     torch.library.register_fake(f"moe_cpu::{name}", fake, lib=_LIBRARY)
 
 
-def _call(method: str, number: torch.Tensor, inputs: list[Any], shape: list[int], dtype: torch.dtype) -> Any:
-    output = number.new_empty(shape, dtype=dtype)
-    return getattr(CALLEES[int(number)], method)(*inputs, output=output)
+def _empty(method: str, number: torch.Tensor, first: torch.Tensor, *others: Any) -> torch.Tensor:
+    *_, width, dtype = others
+    leading = first.shape if method == "rows" else first.shape[:-1]
+    return first.new_empty((*leading, width), dtype=dtype)
 
 
-def _fake_call(number: torch.Tensor, inputs: list[Any], shape: list[int], dtype: torch.dtype) -> torch.Tensor:
-    return number.new_empty(shape, dtype=dtype)
+def _call(method: str, number: torch.Tensor, *arguments: Any) -> Any:
+    *inputs, _width, _dtype = arguments
+    return getattr(CALLEES[int(number)], method)(*inputs, output=_empty(method, number, *arguments))
 
 
 def _grouped_topk(logits: torch.Tensor, *arguments: Any) -> Any:
@@ -46,7 +49,7 @@ def _fused_moe(
     top_k, *placement = layer
     limit, beta, linear_beta = numbers
     output = operands[0].new_empty(operands[0].shape, dtype=dtype)
-    arguments = [*operands, top_k, activation, *placement, expert_map, output, *flags, limit]
+    arguments: list[Any] = [*operands, top_k, activation, *placement, expert_map, output, *flags, limit]
     return fused_moe(*arguments, activation_situ_beta=beta, activation_situ_linear_beta=linear_beta)
 
 
@@ -54,12 +57,19 @@ def _fake_fused_moe(tensors: list[Any], layer: Any, activation: str, flags: Any,
     return tensors[0].new_empty(tensors[0].shape, dtype=dtype)
 
 
-for _name in ("experts", "layer", "linear", "rows"):
+# The methods of a `Callee`, with their inputs.
+_METHODS = {
+    "experts": "Tensor x, Tensor ids, Tensor weights, Tensor? mask",
+    "layer": "Tensor x, Tensor? input_ids",
+    "linear": "Tensor x",
+    "rows": "Tensor ids",
+}
+for _method, _inputs in _METHODS.items():
     _define(
-        _name,
-        "(Tensor number, Tensor?[] inputs, SymInt[] shape, ScalarType dtype) -> Tensor",
-        functools.partial(_call, _name),
-        _fake_call,
+        _method,
+        f"(Tensor number, {_inputs}, SymInt width, ScalarType? dtype) -> Tensor",
+        functools.partial(_native.run_operator, SHORTCUTS[_method], functools.partial(_call, _method)),
+        functools.partial(_empty, _method),
     )
 _define(
     "grouped_topk",

@@ -2,9 +2,10 @@
 
 import itertools
 import sys
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from ._arrays import Tensor
 
 _numbers = itertools.count()
 CALLEES: "WeakValueDictionary[int, Callee]" = WeakValueDictionary()
+# By operator and number, native functions of the inputs. Each gives a result of the first input's type, or None.
+SHORTCUTS: dict[str, dict[int, Callable[..., Tensor | None]]] = defaultdict(dict)
 
 
 class Callee:
@@ -25,32 +28,33 @@ class Callee:
         torch = sys.modules.get("torch")
         self.number: Tensor = np.array(number) if torch is None else torch.tensor(number, device="cpu")
 
+    def _offer_shortcut(self, operator: str, function: Callable[..., Tensor | None]) -> None:
+        SHORTCUTS[operator][int(self.number)] = function
+        self._withdraw_shortcut = finalize(self, SHORTCUTS[operator].pop, int(self.number))
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "Callee":
         """Packed weights never change, so a copy can be the same object."""
         return self
 
 
 def is_tracing() -> bool:
-    return "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling()
-
-
-def is_eager_torch() -> bool:
-    """Whether PyTorch is there, and is running this code rather than reading it."""
-    return "torch" in sys.modules and not sys.modules["torch"].compiler.is_dynamo_compiling()
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    # PyTorch cannot say before 2.3.
+    return compiler is not None and hasattr(compiler, "is_compiling") and bool(compiler.is_compiling())
 
 
 def trace(
     operator: str,
     number: Tensor,
     inputs: list[Tensor | None],
-    shape: Sequence[int],
-    dtype: Any,
+    width: int,
     output: Tensor | None = None,
+    dtype: Any = None,
 ) -> Tensor:
-    """Put a call in the graph. Its result has this shape and type, unless there is an `output` to fill."""
+    """Put a call in the graph. Its result has rows of `width`, and by default the type of the first input."""
     from ._operators import torch
 
     call = getattr(torch.ops.moe_cpu, operator)
     if output is None:
-        return call(torch.as_tensor(number), inputs, shape, dtype)
-    return output.copy_(call(torch.as_tensor(number), inputs, output.shape, output.dtype))
+        return call(torch.as_tensor(number), *inputs, width, dtype)
+    return output.copy_(call(torch.as_tensor(number), *inputs, width, output.dtype).view(output.shape))

@@ -11,6 +11,7 @@ from ._tracing import CALLEES, trace
 
 # The outputs, inputs and type of a whole matrix.
 _Whole = tuple[int, int, torch.dtype]
+_CPU = torch.device("cpu")
 
 
 class PackedWeight(torch.Tensor):
@@ -30,7 +31,7 @@ class PackedWeight(torch.Tensor):
     def __new__(cls, number: torch.Tensor, whole: _Whole, like: torch.Tensor) -> "PackedWeight":
         """`like` has the view's shape, strides, offset and type."""
         geometry = like.shape, like.stride(), like.storage_offset()
-        self: PackedWeight = torch.Tensor._make_wrapper_subclass(cls, *geometry, dtype=like.dtype, device="cpu")
+        self: PackedWeight = torch.Tensor._make_wrapper_subclass(cls, *geometry, dtype=like.dtype, device=_CPU)
         self.number, self._whole = number, whole
         self._is_whole = (*geometry, like.dtype) == (whole[:2], (whole[1], 1), 0, whole[2])
         if type(number) is torch.Tensor and number.is_cpu and not torch.compiler.is_compiling():
@@ -56,7 +57,7 @@ class PackedWeight(torch.Tensor):
         if hasattr(self, "packed"):
             return self._view_of(self.packed.floats(keep))
         outputs, inputs, dtype = self._whole
-        return self._view_of(trace("rows", self.number, [torch.arange(outputs)], [outputs, inputs], dtype))
+        return self._view_of(trace("rows", self.number, [torch.arange(outputs)], inputs, dtype=dtype))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -95,7 +96,7 @@ class PackedWeight(torch.Tensor):
     def _rows(self, ids: torch.Tensor) -> Any:
         if hasattr(self, "packed"):
             return self.packed.rows(ids)
-        return trace("rows", self.number, [ids], [*ids.shape, self._whole[1]], self.dtype)
+        return trace("rows", self.number, [ids], self._whole[1], dtype=self.dtype)
 
     # With these two, `torch.compile` can trace it.
 
@@ -163,9 +164,10 @@ def linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -
     # The first question is much the cheaper.
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"):
         input = input.to(torch.get_autocast_dtype("cpu"))
-    output: torch.Tensor
-    if torch.compiler.is_dynamo_compiling():
-        output = trace("linear", weight.number, [input], [*input.shape[:-1], weight._whole[0]], input.dtype)
+    if torch.compiler.is_dynamo_compiling() or not hasattr(weight, "packed"):
+        output: torch.Tensor = trace("linear", weight.number, [input], weight._whole[0])
     else:
         output = weight.packed.linear(input)
-    return output if bias is None else output.add_(bias)
+    if bias is not None:
+        output.add_(bias)
+    return output

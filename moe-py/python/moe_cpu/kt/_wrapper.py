@@ -150,6 +150,7 @@ class KTMoEWrapper(Loaded):
         }
         self._load_masked, self._host_callbacks = load_masked_experts, host_callbacks
         self._experts: _native.Experts | None = None
+        self._call: ExpertsCall | None = None
         self._channels: dict[_cuda.Link, Channel] = {}
         self._submitted: Channel | torch.Tensor | None = None
         self._is_built = True
@@ -162,7 +163,7 @@ class KTMoEWrapper(Loaded):
             if name == "method":
                 _check_method(str(value))
             # The old weights must not answer for the new setting.
-            self._experts = None
+            self._experts = self._call = None
         super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "KTMoEWrapper":
@@ -234,7 +235,7 @@ class KTMoEWrapper(Loaded):
             )
         for channel in self._channels.values():
             channel.registration.replace(experts)
-        self._experts = experts
+        self._experts, self._call = experts, ExpertsCall(experts, lenient=True)
         self._absent = [at for at, slot in enumerate(self._spec.expert_map or []) if slot is None]
         self._describe(experts)
 
@@ -245,7 +246,7 @@ class KTMoEWrapper(Loaded):
 
         Ids that are negative, too large or masked add nothing. A failure in an earlier batch is raised here.
         """
-        if self._experts is None or self._submitted is not None:
+        if self._experts is None or self._call is None or self._submitted is not None:
             raise RuntimeError(f"call {'load_weights' if self._experts is None else 'sync_forward'} first")
         self._check()
         width, top_k = self._spec.hidden_size, self._spec.top_k
@@ -270,8 +271,7 @@ class KTMoEWrapper(Loaded):
                 raise ValueError(
                     f"gpu_experts_mask: expert {unmasked[0]} is unmasked, but load_masked_experts=False left it out"
                 )
-            call = ExpertsCall(self._experts, lenient=True)
-            self._submitted = call.experts(hidden, topk_ids, topk_weights.detach(), self._mask)
+            self._submitted = self._call.experts(hidden, topk_ids, topk_weights.detach(), self._mask)
         else:
             if self._mask.data_ptr() != self._mask_bytes.address:
                 raise RuntimeError("gpu_experts_mask: its memory was replaced, so changes to it would not be seen")

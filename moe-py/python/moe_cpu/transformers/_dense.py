@@ -1,6 +1,6 @@
 """What `load` does about a model's dense layers. They stay the model's own modules, and get packed weights."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,21 +46,32 @@ class DensePlan:
         """Find the layers outside the modules of `experts`. Return the stems among `tensors` that we read ourselves."""
         if self._dense != "torch":
             self._layers = list(_plain_layers(outline, experts))
-        tied = {*outline.all_tied_weights_keys, *outline.all_tied_weights_keys.values()}
-        untied = {f"{name}.weight": name for name in self._layers if f"{name}.weight" not in tied}
-        for tensor in tensors:
-            stem, _, suffix = tensor.rpartition(".")
-            if suffix not in files.of_codes:
+        targets = {it: names.target(it) for it in tensors if it.rpartition(".")[2] in files.of_codes}
+        readers = self._readers(outline, {it.name for it in targets.values()})
+        for tensor, target in targets.items():
+            if target.converter or target.name not in readers:
                 continue
-            target = names.target(tensor)
-            if target.converter or target.name not in untied:
-                continue
-            dtype = outline.get_parameter(target.name).dtype
+            stem, wanted, found = tensor.rpartition(".")[0], outline.get_parameter(target.name), files.read(tensor)
             if files.is_quantized(stem):
-                self._stored[untied[target.name]] = stem, self._as_stored
-            elif files.read(tensor).dtype == dtype and self._takes_floats(dtype):
-                self._stored[untied[target.name]] = stem, self._for_floats
+                self._stored[readers[target.name]] = stem, self._as_stored
+            elif (found.dtype, found.shape) == (wanted.dtype, wanted.shape) and self._takes_floats(wanted.dtype):
+                self._stored[readers[target.name]] = stem, self._for_floats
         return {stem for stem, _ in self._stored.values()}
+
+    def _readers(self, outline: Any, stored: set[str]) -> dict[str, str]:
+        """The layer that each parameter's tensors can be packed for, without transformers seeing their values."""
+        source_of = outline.all_tied_weights_keys
+        ties = Counter([*source_of, *source_of.values()])
+        readers = {}
+        for name in self._layers:
+            weight = f"{name}.weight"
+            if weight not in ties:
+                readers[weight] = name
+            # A head that is all that is tied to the embeddings. If it is stored too, transformers compares the two.
+            elif weight in source_of and ties[source_of[weight]] == 1 and weight not in stored and not self._quantizes:
+                if isinstance(outline.get_submodule(source_of[weight].rpartition(".")[0]), torch.nn.Embedding):
+                    readers[source_of[weight]] = name
+        return readers
 
     def placeholders(self, outline: Any) -> dict[str, torch.Tensor]:
         """By their names in the checkpoint, so that transformers renames them as it would the real ones."""

@@ -25,7 +25,7 @@ class _Repacking(Callee):
         self._stamp: object = None
         self._call: ExpertsCall | None = None
 
-    def experts(self, states: Tensor, ids: Tensor, weights: Tensor, output: Tensor | None = None) -> Tensor:
+    def experts(self, states: Tensor, ids: Tensor, weights: Tensor, mask: None = None, output: Tensor = None) -> Tensor:
         module: Any = self._module()
         top_k = 1 if module.has_post_expert_norm else ids.shape[-1]
         # Tensors made in inference mode count no versions.
@@ -50,7 +50,7 @@ def _repacking(module: Any) -> _Repacking:
     return _OF_MODULE[module]
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _number(module: Any, identity: int) -> int:
     """This runs once, as a graph is traced. Asking for the `identity` ties that graph to the module."""
     return int(_repacking(module).number)
@@ -62,8 +62,8 @@ def forward(module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor,
     if not torch.compiler.is_compiling():
         return _repacking(module).experts(hidden_states, top_k_index, top_k_weights)
     refuse_gradient("hidden_states", hidden_states)
-    inputs = [hidden_states, top_k_index, top_k_weights]
-    return trace("experts", _number(module, id(module)), inputs, hidden_states.shape, hidden_states.dtype)
+    inputs = [hidden_states, top_k_index, top_k_weights, None]
+    return trace("experts", _number(module, id(module)), inputs, hidden_states.shape[-1])
 
 
 def sizes_of(module: Any) -> tuple[int, int]:

@@ -24,16 +24,16 @@ def _activation(moe: Any) -> tuple[str, dict[str, float]]:
     alpha, beta = 1.0 if moe.swiglu_alpha is None else moe.swiglu_alpha, moe.swiglu_beta or 0.0
     if name in ("silu", "swigluoai_uninterleave") and (alpha, beta) == (1, 0):
         return ("silu", {}) if limit is None else ("clamped_swiglu", {"limit": limit})
-    if name == "swigluoai_uninterleave" and beta == 1:
+    if name == "swigluoai_uninterleave" and beta == 1 and limit is not None:
         return "swigluoai", {"alpha": alpha, "limit": limit}
     if name == "swiglustep":
         return name, {} if limit is None else {"limit": limit}
-    if name == "situ":
+    if name == "situ" and limit is None:
         linear_beta = moe.activation_situ_linear_beta or 0
         return name, {"beta": moe.activation_situ_beta, "linear_beta": linear_beta if linear_beta > 0 else math.inf}
-    if name in ("gelu", "gelu_tanh", "relu2_no_mul", "swigluoai"):
+    if name in ("gelu", "gelu_tanh", "relu2_no_mul", "swigluoai") and limit is None and (alpha, beta) == (1, 0):
         return name, {}
-    raise Unsupported(f"its activation is {name}, with alpha {alpha} and beta {beta}")
+    raise Unsupported(f"its activation is {name}, with the limit {limit}, alpha {alpha} and beta {beta}")
 
 
 def _wrap(form: Form, part: Part, memory: torch.Tensor, loader: Any) -> torch.nn.Parameter:

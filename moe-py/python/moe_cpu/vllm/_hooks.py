@@ -6,6 +6,7 @@ a word. The functions that all those classes call are wrapped instead. `_version
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -26,14 +27,18 @@ from ._versions import logger
 
 @functools.cache
 def install(settings: Settings) -> None:
+    """vLLM may load its plug-ins twice in a process, and the second call does nothing."""
+
     def wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
-        stock = getattr(owner, name)
+        """The hook gets the settings and vLLM's own function before that function's arguments."""
+        found = inspect.getattr_static(owner, name)
+        stock = found.__func__ if isinstance(found, classmethod) else found
 
         @functools.wraps(stock)
         def wrapper(*arguments: Any, **keywords: Any) -> Any:
             return hook(settings, stock, *arguments, **keywords)
 
-        setattr(owner, name, staticmethod(wrapper) if owner is CpuPlatform else wrapper)
+        setattr(owner, name, classmethod(wrapper) if isinstance(found, classmethod) else wrapper)
 
     wrap(CpuPlatform, "check_and_update_config", _configure)
     wrap(RoutedExperts, "_get_quant_method", _method_of_experts)
@@ -42,13 +47,13 @@ def install(settings: Settings) -> None:
     wrap(base_loader, "process_weights_after_loading", _finish_loading)
 
 
-def _configure(settings: Settings, stock: Any, vllm_config: Any) -> None:
+def _configure(settings: Settings, stock: Any, platform: Any, vllm_config: Any) -> None:
     _refusals.check_config(vllm_config)
     # This enters the key of vLLM's cache of compiled graphs, which would otherwise serve stock's graph.
     vllm_config.additional_config = vllm_config.additional_config | {
         "moe_cpu": dataclasses.asdict(settings) | {"version": VERSION}
     }
-    stock(vllm_config)
+    stock(platform, vllm_config)
 
 
 def _method_of_experts(
@@ -91,12 +96,10 @@ def _report(model: Any, model_config: Any, settings: Settings) -> None:
     dense = [it.quant_method for it in model.modules() if isinstance(it, kinds)]
     packed = [method for method in dense if isinstance(method, PackedMethod)]
     matrices = {*ours, *(matrix for method in packed for matrix in method.matrices)}
-    formats = sorted({method.form.name for method in ours})
-    logger.info(
-        "moe_cpu took %d of %d MoE layers (%s) and %d of %d dense layers: %.1f MiB on %s, %s",
-        *(len(ours), len(experts), ", ".join(formats) or "none", len(packed), len(dense)),
-        *(sum(it.nbytes for it in matrices) / 2**20, next((it.isa for it in matrices), "nothing"), settings.precision),
-    )
+    formats = ", ".join(sorted({method.form.name for method in ours})) or "none"
+    taken = f"{len(ours)} of {len(experts)} MoE layers ({formats}) and {len(packed)} of {len(dense)} dense layers"
+    mebibytes, isa = sum(it.nbytes for it in matrices) / 2**20, next((it.isa for it in matrices), "nothing")
+    logger.info("moe_cpu took %s: %.1f MiB on %s, %s", taken, mebibytes, isa, settings.precision)
     if stock := [name for name, method in experts.items() if method not in ours]:
         logger.warning("These MoE layers stay stock: %s", ", ".join(stock))
     if model_config.is_moe and not experts:
