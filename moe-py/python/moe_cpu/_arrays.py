@@ -42,36 +42,23 @@ class _Writable:
         self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
 
 
-def _borrow_from_torch(name: str, tensor: Tensor) -> Array:
-    torch = sys.modules["torch"]
-    if not tensor.is_cpu:
-        raise ValueError(f"{name}: expected a CPU tensor, found one on {tensor.device}")
-    if type(tensor) is not torch.Tensor and hasattr(tensor, "unpacked"):  # A `PackedWeight`.
-        tensor = tensor.unpacked()
-    if tensor.is_neg():
-        tensor = tensor.resolve_neg()
-    if stated := _torch_bytes(tensor.dtype):
-        tensor = tensor.detach().view(torch.uint8)
-    try:
-        capsule = torch.utils.dlpack.to_dlpack(tensor)
-    except (BufferError, RuntimeError) as error:
-        raise _unexportable(name, tensor, error) from error
-    return Array(capsule, name, stated)
-
-
-def _unexportable(name: str, tensor: Tensor, cause: Exception) -> TypeError:
-    found = getattr(tensor, "dtype", type(tensor).__name__)
-    return TypeError(f"{name}: expected a tensor that DLPack can export, found {found} ({cause})")
-
-
 def borrow(name: str, tensor: Tensor) -> Array:
     """View `tensor` in place. `name` is the argument that errors name."""
-    if is_torch(tensor):
-        return _borrow_from_torch(name, tensor)
     if not hasattr(tensor, "__dlpack__"):
         raise TypeError(f"{name}: expected a tensor that has __dlpack__, found {type(tensor).__name__}")
     stated, read_only = None, False
     try:
+        if is_torch(tensor):
+            torch, stated = sys.modules["torch"], _torch_bytes(tensor.dtype)
+            if not tensor.is_cpu:
+                raise ValueError(f"{name}: expected a CPU tensor, found one on {tensor.device}")
+            if type(tensor) is not torch.Tensor and hasattr(tensor, "unpacked"):  # A `PackedWeight`.
+                tensor = tensor.unpacked()
+            if tensor.is_neg():
+                tensor = tensor.resolve_neg()
+            if stated:
+                tensor = tensor.detach().view(torch.uint8)
+            return Array(torch.utils.dlpack.to_dlpack(tensor), name, stated)
         if isinstance(tensor, np.ndarray) and tensor.dtype.name in _AS_INTEGERS:
             container, stated = _AS_INTEGERS[tensor.dtype.name]
             tensor = tensor.view(container)
@@ -82,7 +69,8 @@ def borrow(name: str, tensor: Tensor) -> Array:
         except TypeError:  # A producer from before DLPack 1.0.
             capsule = tensor.__dlpack__()
     except (BufferError, RuntimeError) as error:
-        raise _unexportable(name, tensor, error) from error
+        found = getattr(tensor, "dtype", type(tensor).__name__)
+        raise TypeError(f"{name}: expected a tensor that DLPack can export, found {found} ({error})") from error
     return Array(capsule, name, stated, read_only)
 
 
@@ -92,10 +80,9 @@ def optional(name: str, tensor: Tensor | None) -> Array | None:
 
 def dense(name: str, tensor: Tensor) -> Array:
     """As `borrow`, but a tensor with gaps is copied first."""
-    if is_torch(tensor):
-        is_strided = tensor.layout is sys.modules["torch"].strided
-        return _borrow_from_torch(name, tensor.contiguous() if is_strided else tensor)
-    if isinstance(tensor, np.ndarray):
+    if is_torch(tensor) and tensor.layout == sys.modules["torch"].strided:
+        tensor = tensor.contiguous()
+    elif isinstance(tensor, np.ndarray):
         tensor = np.require(tensor, requirements=["C", "A"])
     return borrow(name, tensor)
 
