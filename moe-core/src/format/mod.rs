@@ -10,6 +10,7 @@ mod cursor;
 mod decoder;
 mod grouped;
 mod layout;
+mod lines;
 mod part;
 pub mod signed_bytes;
 mod storage;
@@ -21,13 +22,14 @@ pub(crate) use cursor::Cursor;
 pub(crate) use decoder::kept_values;
 pub use decoder::{Block, ByteFormat, Format, Group, Step, WHOLE_BLOCK};
 pub(crate) use decoder::{group_columns, has_long_decoder, starts_group, unshifted, weights};
-pub(crate) use grouped::Loss;
 pub use grouped::{
     AnyScales, Code, E2m1, Grouped, GroupedMatrix, IntegerCode, PowersOfTwo, Quantizer, Scales,
     Zeros, bare_nibbles, nibbles,
 };
+pub(crate) use grouped::{Grouping, Loss};
 pub(crate) use layout::GAINS_BYTES;
 pub use layout::{Layout, STEP, STRIP};
+pub(crate) use lines::{Lines, Narrowed};
 pub use part::{ColumnOrder, IndexMap, MatrixPart};
 pub use storage::{Storage, StoredMatrix};
 pub use view::View;

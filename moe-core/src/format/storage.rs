@@ -1,6 +1,6 @@
 //! How a checkpoint's tensors become a format's blocks, and the reverse.
 
-use super::{ColumnOrder, Layout, MatrixPart};
+use super::{ColumnOrder, Grouping, Layout, MatrixPart};
 use crate::base::Result;
 use crate::simd::Isa;
 use crate::tensor::{CodeView, CodeWriter, Role};
@@ -44,6 +44,11 @@ pub trait Storage: Send + Sync + 'static {
         panels: &[u8],
         to: &mut CodeWriter,
     ) -> Result<()>;
+
+    /// How to read the part's codes and scales, if those are all that it holds.
+    fn grouping(&self, _part: &MatrixPart) -> Option<Grouping> {
+        None
+    }
 
     /// For the cache's key: whatever decides the packed bytes, beside the views, part and layout.
     fn settings(&self) -> Vec<usize> {

@@ -8,6 +8,7 @@ mod call;
 mod decode;
 mod encode;
 mod encoding;
+mod export;
 mod join;
 mod kernels;
 mod multiplier;
@@ -33,6 +34,7 @@ pub(crate) use budget::{
 pub(crate) use call::{MOST_TOKENS, SCRATCH_BYTES};
 pub(crate) use encode::{Encode, Staging, TOKENS_PER_ENCODING_TASK};
 pub(crate) use encoding::Encoding;
+pub(crate) use export::{Panel, PanelRows, RowWriter};
 pub(crate) use multiplier::{Multiplier, StripProduct};
 pub use packed::PackedMatrix;
 pub(crate) use packed::{MatrixForm, Memory, report_odd_panels};

@@ -5,7 +5,7 @@ use super::{
     survey_all,
 };
 use crate::base::{Error, Result};
-use crate::format::{ColumnOrder, IndexMap, Layout, MatrixPart, STRIP, Storage};
+use crate::format::{ColumnOrder, Grouping, IndexMap, Layout, MatrixPart, STRIP, Storage};
 use crate::simd::Isa;
 use crate::sys::{Buffer, Threads, with_default_float_mode};
 use crate::tensor::{Role, StoredForm};
@@ -27,9 +27,9 @@ pub struct MatrixForm {
     /// The input that each column reads, unless that is the one in its own place.
     pub(crate) order: Option<ColumnOrder>,
     /// The stored column of each packed one, which tells the padding.
-    pub(super) columns: IndexMap,
+    pub(crate) columns: IndexMap,
     /// What the packed weights are to be multiplied by.
-    pub(super) factor: f32,
+    pub(crate) factor: f32,
     /// Padded to whole strips.
     pub(crate) bias: Option<Arc<[f32]>>,
 }
@@ -178,6 +178,12 @@ impl<'m> PackedMatrix<'m> {
     /// Bytes of the checkpoint's tensor with this role, if [`Self::unpack`] can write it.
     pub fn stored_bytes(&self, role: Role) -> Option<usize> {
         Some(self.stored_form(role)?.bytes)
+    }
+
+    /// `None` if the matrix is not just the checkpoint's codes and scales.
+    pub(crate) fn grouping(&self) -> Option<Grouping> {
+        let origin = self.origin.as_ref()?;
+        origin.storage.grouping(&origin.part)
     }
 
     fn stored_form(&self, role: Role) -> Option<&StoredForm> {

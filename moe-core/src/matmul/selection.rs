@@ -123,7 +123,7 @@ impl Selection {
         })
     }
 
-    pub(super) fn table(&self) -> &'static KernelTable {
+    pub(crate) fn table(&self) -> &'static KernelTable {
         self.table
     }
 

@@ -20,6 +20,7 @@ mod primitives;
 mod target;
 #[cfg(test)]
 mod tests;
+mod transpose;
 mod tuning;
 #[cfg(x86_kernels)]
 pub(crate) mod x86;
@@ -33,6 +34,7 @@ pub use portable::Portable;
 pub(crate) use primitives::Aligned;
 pub use primitives::{LANES, LINE, Simd, ZERO_BYTE};
 pub use target::Target;
+pub(crate) use transpose::transpose;
 pub(crate) use tuning::Matrices;
 pub use tuning::Tuning;
 

@@ -149,9 +149,14 @@ impl Machine {
         (0..count).map(place).map(Some).collect()
     }
 
-    /// One thread for each usable core, within any cgroup quota and any limit on address space.
+    /// One thread for each usable core of its nodes, within any cgroup quota and any limit on
+    /// address space.
     pub fn default_threads(&self) -> usize {
-        let cores: BTreeSet<_> = self.cpus.iter().map(|&cpu| self.core_of(cpu)).collect();
+        let is_on_a_node = |cpu: &&usize| {
+            self.nodes.is_empty() || self.nodes.iter().any(|node| node.cpus.contains(cpu))
+        };
+        let cpus = self.cpus.iter().filter(is_on_a_node);
+        let cores: BTreeSet<_> = cpus.map(|&cpu| self.core_of(cpu)).collect();
         let room = self.room_for_threads().unwrap_or(usize::MAX);
         cores.len().min(self.cpu_quota).min(room).max(1)
     }

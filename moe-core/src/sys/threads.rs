@@ -111,8 +111,10 @@ impl Threads {
     /// for a thread that we have started, and costs nothing once that is there.
     #[doc(hidden)]
     pub fn place_caller(&self) {
-        thread_local!(static PLACE: RefCell<Option<Arc<[usize]>>> = const { RefCell::new(None) });
-        if PLACE.replace(self.caller_cpus.clone()) != self.caller_cpus {
+        type Place = Option<Arc<[usize]>>;
+        // At first it has the CPUs of the thread that started it, which a host may have pinned.
+        thread_local!(static PLACE: RefCell<Option<Place>> = const { RefCell::new(None) });
+        if PLACE.replace(Some(self.caller_cpus.clone())).as_ref() != Some(&self.caller_cpus) {
             affinity::confine(self.caller_cpus.as_deref().unwrap_or(self.machine.cpus()));
         }
     }
@@ -335,7 +337,17 @@ mod tests {
         };
         Threads::pinned(Some(1)).unwrap().place_caller();
         assert_eq!(cpus(), Some(Machine::host().cpus()[0].to_string()));
-        Threads::new(1).unwrap().place_caller();
+        let unplaced = Threads::new(1).unwrap();
+        // A new thread inherits the one CPU.
+        let of_new_thread = std::thread::scope(|scope| {
+            let thread = scope.spawn(|| {
+                unplaced.place_caller();
+                cpus()
+            });
+            thread.join().unwrap()
+        });
+        assert_eq!(of_new_thread.as_ref(), Some(&all));
+        unplaced.place_caller();
         assert_eq!(cpus(), Some(all));
     }
 }

@@ -132,6 +132,12 @@ fn default_threads_follow_cores_masks_and_quotas() {
             3
         );
     }
+    let nodes = [
+        ("NODES/node0/cpulist", "0-4"),
+        ("NODES/node1/cpulist", "5-7"),
+    ];
+    let (_root, both) = machine(8, &nodes);
+    assert_eq!(both.with_nodes(&[1]).unwrap().default_threads(), 3);
     assert!(Threads::default().count() <= std::thread::available_parallelism().unwrap().get());
 }
 

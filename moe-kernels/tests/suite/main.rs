@@ -15,6 +15,7 @@ mod cache;
 mod checkpoints;
 mod damaged;
 mod every_cpu;
+mod export;
 mod families;
 mod formats;
 mod forward;

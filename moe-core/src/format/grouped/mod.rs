@@ -17,6 +17,7 @@ mod decode;
 mod e2m1;
 mod gather;
 mod gptq;
+mod lines;
 mod matrix;
 mod pack;
 mod quantize;
@@ -27,6 +28,7 @@ mod unpack;
 pub use code::{Code, IntegerCode, bare_nibbles, nibbles};
 pub use decode::Grouped;
 pub use e2m1::E2m1;
+pub use lines::Grouping;
 pub use matrix::{GroupedMatrix, Zeros};
 pub use quantize::{Loss, Quantizer};
 pub use scales::{AnyScales, PowersOfTwo, Scales};
@@ -61,6 +63,7 @@ impl ScaleKind {
         Self::None,
     ];
 
+    #[inline(always)]
     fn bytes(self) -> usize {
         match self {
             Self::None => 0,

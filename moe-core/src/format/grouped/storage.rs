@@ -1,6 +1,6 @@
 //! The storage of the grouped formats: the geometry that packing and unpacking share.
 
-use super::{ScaleKind, pack, unpack};
+use super::{Grouping, ScaleKind, pack, unpack};
 use crate::base::{Dtype, Error, Result};
 use crate::format::{ColumnOrder, Layout, MatrixPart, STEP, Storage};
 use crate::simd::{Isa, LANES, LINE};
@@ -210,6 +210,21 @@ impl Storage for GroupedStorage {
             _ => unpack::zero_points(self, part, panels, to),
         }
         Ok(())
+    }
+
+    fn grouping(&self, part: &MatrixPart) -> Option<Grouping> {
+        let is_plain = self.zero_points == ZeroPoints::None && self.order.is_none();
+        // Gate or up may start in the middle of a block of a tensor that holds both.
+        let rows = &part.rows;
+        let has_own_blocks = self.rows_per_scale == 1
+            || self.rows_per_scale >= self.rows
+            || (rows.step == 1 && rows.first.is_multiple_of(self.rows_per_scale));
+        (is_plain && has_own_blocks).then_some(Grouping {
+            bits: self.bits,
+            block: [self.rows_per_scale, self.group],
+            scale_dtype: self.scale_dtype,
+            scale_kind: self.scale_kind(part),
+        })
     }
 
     fn settings(&self) -> Vec<usize> {
