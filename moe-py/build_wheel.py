@@ -17,6 +17,7 @@ from hatchling.builders.config import BuilderConfig
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 MODULE = "moe_cpu/_native.abi3.so"
+SHIM = "moe-py/python/moe_cpu/_shim"
 
 
 def build(root: str, packages: list[str]) -> dict[str, Path]:
@@ -53,6 +54,9 @@ class NativeParts(BuildHookInterface[BuilderConfig]):
         build_data["shared_scripts"][stripped("moe")] = "moe"
         if has_plugin:
             build_data["shared_data"][stripped("moe_ggml")] = "lib/moe-kernels/libmoe_ggml.so"
+            # `moe exec` cannot know where Python keeps the package, so it has a copy of this.
+            for source in Path(self.root, SHIM).glob("kt_kernel/*.py"):
+                build_data["shared_data"][str(source)] = f"lib/moe-kernels/python/kt_kernel/{source.name}"
         build_data["pure_python"] = False
         build_data["tag"] = f"cp310-abi3-{platform_tag()}"
 

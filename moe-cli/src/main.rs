@@ -34,7 +34,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run llama-server, or any other program of llama.cpp, on our kernels
+    /// Run SGLang, llama-server or any other program of llama.cpp on our kernels
     #[cfg(target_os = "linux")]
     Exec(exec::Exec),
     #[cfg(target_os = "linux")]

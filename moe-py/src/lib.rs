@@ -55,14 +55,16 @@ mod _native {
     #[pymodule_export]
     use crate::{
         array::Array,
-        handoff::{Mask, Registration, callbacks, drain, stop},
+        handoff::{
+            Carry, Mask, Registration, Stage, callbacks, drain, stop, submit_export, sync_exports,
+        },
         linear::Linear,
         model::{Model, choose_gguf},
         pack::pack,
         router::grouped_topk,
         run::{Experts, Layer},
         spec::Options,
-        threads::Threads,
+        threads::{Threads, default_threads},
         torch::run_operator,
     };
 

@@ -1,14 +1,16 @@
 //! Calls on loaded layers. The GIL is released for the work.
 
+use crate::Raise;
 use crate::array::Array;
 use crate::torch;
 use crate::work::{detached, with_workspace};
+use moe_kernels::internal::ExportForm;
 use moe_kernels::{Batch, Checked, Error, Workspace};
 use pyo3::prelude::*;
 use std::sync::Arc;
 
 /// The count of tokens in `[tokens, width]`.
-fn tokens(hidden: &Array, width: usize) -> PyResult<usize> {
+pub fn tokens(hidden: &Array, width: usize) -> PyResult<usize> {
     match hidden.shape[..] {
         [tokens, found] if found == width => Ok(tokens),
         _ => Err(hidden.wrong(format_args!("shape [tokens, {width}]"), &hidden.shape)),
@@ -83,6 +85,28 @@ impl Experts {
         torch::filled(states, &hidden.shape, |output| {
             self.forward(states.py(), &hidden, &ids, &weights, None, lenient, output)
         })
+    }
+
+    /// Ids, ids for each token, and values in a token.
+    #[getter]
+    fn shape(&self) -> (usize, usize, usize) {
+        let experts = &self.inner;
+        (experts.id_count(), experts.top_k(), experts.hidden_size())
+    }
+
+    /// Overwrites BF16 or F32 tensors with an id's weights: gate and then up, and down.
+    fn decode(&self, py: Python, id: usize, readers: &Array, down: &Array) -> PyResult<()> {
+        let (dtype, of_down) = down.floats_mut(&[readers])?.into_bytes();
+        let of_readers = readers.output(&[down])?;
+        detached(py, || {
+            let export = self.inner.set().export(id, ExportForm::Floats(dtype), 1)?;
+            export.write(&mut [[of_readers, &mut [], of_down, &mut []]])
+        })
+    }
+
+    /// An id's biases, in the same two runs.
+    fn biases(&self, id: usize) -> PyResult<[Vec<f32>; 2]> {
+        self.inner.set().biases(id).raise()
     }
 
     /// With `lenient`, an id that is out of range is skipped rather than refused.

@@ -1,11 +1,14 @@
 //! Our own pools, and PyTorch's OpenMP team as a stand-in for one.
 #![allow(unsafe_code)]
 
+use crate::Raise;
 use crate::work::detached;
-use moe_kernels::internal::{Executor, Machine, OpenMp, Work, fork_generation};
+use moe_kernels::Error;
+use moe_kernels::internal::{Executor, Machine, OpenMp, Work, fork_generation, limits};
 use pyo3::prelude::*;
 use std::ffi::c_int;
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 
 #[pyclass(frozen)]
 pub struct Threads(pub moe_kernels::Threads);
@@ -20,10 +23,7 @@ impl Threads {
         is_pinned: bool,
     ) -> PyResult<Self> {
         let start = || {
-            let machine = match nodes {
-                Some(nodes) => Machine::host().with_nodes(&nodes)?.into(),
-                None => Machine::host(),
-            };
+            let machine = machine_of(nodes)?;
             match count {
                 _ if is_pinned => moe_kernels::Threads::pinned_on(machine, count),
                 Some(count) => moe_kernels::Threads::on(machine, count),
@@ -50,6 +50,21 @@ impl Threads {
             generation: (!is_forked()).then(fork_generation),
         }))
     }
+}
+
+/// This machine, with only these nodes if any are named.
+fn machine_of(nodes: Option<Vec<usize>>) -> Result<Arc<Machine>, Error> {
+    match nodes {
+        Some(nodes) => Machine::host().with_nodes(&nodes).map(Arc::new),
+        None => Ok(Machine::host()),
+    }
+}
+
+/// One for each core that the process may use.
+#[pyfunction]
+pub fn default_threads(nodes: Option<Vec<usize>>) -> PyResult<usize> {
+    let cores = machine_of(nodes).raise()?.default_threads();
+    Ok(cores.min(limits::THREADS))
 }
 
 /// Whether this process is a copy of its parent, which may have used OpenMP before this module was

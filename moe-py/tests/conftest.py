@@ -1,5 +1,7 @@
 import pytest
 import torch
+from moe_cpu.kt import KTMoEWrapper
+from stand_in import StandIn
 
 
 @pytest.fixture(autouse=True)
@@ -7,3 +9,11 @@ def seeded_and_without_gradients():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(params=["memory operations", "callbacks"])
+def stream(request, monkeypatch):
+    """Sends every `KTMoEWrapper`'s batches through the hand-off."""
+    link = StandIn(request.param == "memory operations")
+    monkeypatch.setattr(KTMoEWrapper, "_link", lambda self, device: link)
+    return link

@@ -90,7 +90,21 @@ def _gptq8(rows, columns):
     return tensors | {"scales": scales}, values, {"quant_method": "gptq", "bits": 8, "group_size": 32, "sym": False}
 
 
-OTHERS = {"nvfp4": _nvfp4, "mxfp8": _mxfp8, "gptq8": _gptq8}
+def _channel_fp8(rows, columns):
+    codes = (torch.randn(rows, columns) * 50).to(torch.float8_e4m3fn)
+    scales = ((0.5 + torch.rand(rows, 1)) * columns**-0.5 / 50).bfloat16()
+    group = {"weights": {"num_bits": 8, "strategy": "channel", "type": "float"}}
+    config = {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": {"a": group}}
+    return {"weight": codes, "weight_scale": scales}, codes.float() * scales.float(), config
+
+
+def _symmetric_gptq(rows, columns):
+    tensors, values, config = stored("gptq", (rows, columns))
+    index = torch.arange(columns, dtype=torch.int32) // 32
+    return tensors | {"g_idx": index}, values, config | {"sym": True, "desc_act": False}
+
+
+OTHERS = {"nvfp4": _nvfp4, "mxfp8": _mxfp8, "gptq8": _gptq8, "channel_fp8": _channel_fp8, "gptq_sym": _symmetric_gptq}
 
 
 def stored(kind, shape):
@@ -124,23 +138,23 @@ def stored(kind, shape):
     return tensors, values, {"quant_method": kind, "bits": 4, "group_size": 32}
 
 
-def checkpoint(folder, kind="bf16", experts=7, layers=1):
-    """Saves a Qwen2-MoE model's blocks with H = 128, I = 64 and k = 2. Returns gate, up and down of each layer."""
+def checkpoint(folder, kind="bf16", experts=7, layers=1, hidden=128, width=64):
+    """Saves a Qwen2-MoE model's blocks with k = 2. Returns gate, up and down of each layer."""
     tensors, values = {}, []
     for layer in range(layers):
         block, dense = f"model.layers.{layer}.mlp", {"gate_proj": [], "up_proj": [], "down_proj": []}
         for expert in [*(f"experts.{at}" for at in range(experts)), "shared_expert"]:
             for name, all_experts in dense.items():
-                own, weight, config = stored(kind, (128, 64) if name == "down_proj" else (64, 128))
+                own, weight, config = stored(kind, (hidden, width) if name == "down_proj" else (width, hidden))
                 tensors |= {f"{block}.{expert}.{name}.{suffix}": tensor for suffix, tensor in own.items()}
                 all_experts.append(weight)
         tensors |= {
-            f"{block}.gate.weight": torch.randn(experts, 128),
-            f"{block}.shared_expert_gate.weight": torch.randn(1, 128) / 9,
+            f"{block}.gate.weight": torch.randn(experts, hidden),
+            f"{block}.shared_expert_gate.weight": torch.randn(1, hidden) / 9,
         }
         values.append([torch.stack(weights[:experts]) for weights in dense.values()])
     save_file(tensors, folder / "model.safetensors")
-    sizes = {"hidden_size": 128, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+    sizes = {"hidden_size": hidden, "moe_intermediate_size": width, "shared_expert_intermediate_size": width}
     counts = {"num_experts": experts, "num_experts_per_tok": 2, "num_hidden_layers": layers}
     (folder / "config.json").write_text(
         json.dumps({"model_type": "qwen2_moe", "quantization_config": config, **sizes, **counts})

@@ -5,6 +5,7 @@ import ctypes
 import queue
 import threading
 import time
+from types import SimpleNamespace
 
 import torch
 
@@ -12,6 +13,7 @@ import torch
 class StandIn:
     # Flags are polled for as long as the process lives.
     memory = []
+    device = torch.device("cpu")
 
     def __init__(self, has_memory_operations):
         self.has_memory_operations, self.queue, self.graph, self.freed = has_memory_operations, queue.Queue(), None, 0
@@ -78,3 +80,22 @@ class StandIn:
 
     def synchronize(self):
         self.queue.join()
+
+
+class InStep(StandIn):
+    """For a host that computes between its calls. Its operators run at once on CPU tensors, so ours must too."""
+
+    def __init__(self):
+        self.has_memory_operations, self.graph, self.freed = True, None, 0
+
+    def enqueue(self, operation):
+        operation()
+
+    def recorder(self):
+        return lambda work: work
+
+    def mark(self):
+        return SimpleNamespace(synchronize=self.synchronize)
+
+    def synchronize(self):
+        pass

@@ -50,6 +50,8 @@ def batch(tokens):
         ("FP8", "block_fp8", 5e-3),
         ("RAWINT4", "int4", 5e-3),
         ("GPTQ_INT4", "gptq", 5e-3),
+        ("GPTQ_INT4", "gptq_sym", 5e-3),
+        ("FP8_PERCHANNEL", "channel_fp8", 5e-3),
         ("AWQ", "awq", 5e-3),
         ("NVFP4", "nvfp4", 5e-3),
         ("MXFP8", "mxfp8", 5e-3),
@@ -91,7 +93,6 @@ def test_tensors_clamps_and_absent_experts(tmp_path):
         {"mode": "sft"},
         {"lora_rank": 8},
         {"cpu_save": True},
-        {"max_deferred_experts_per_token": 2},
     ],
 )
 def test_what_is_lacking_is_named(option):
@@ -196,17 +197,24 @@ def test_an_assignment_takes_effect_or_raises(tmp_path):
 
 
 def test_misuse(tmp_path):
-    (tmp_path / "_layer_0/_numa_0").mkdir(parents=True)
-    (tmp_path / "_layer_0/_numa_0/INT4_gate_0_8Byte_quant_.kt").touch()
-    with pytest.raises(NotImplementedError, match="converted files"):
-        loaded(tmp_path)
     checkpoint(tmp_path)
     with pytest.raises(ValueError, match="method: FP8 does not fit"):
         loaded(tmp_path, method="FP8")
     with pytest.raises(RuntimeError, match="load_weights first"):
         wrapper(tmp_path).forward(*batch(1), 0)
-    with pytest.raises(NotImplementedError, match="weight export"):
-        wrapper(tmp_path).submit_write_weight_scale_to_buffer(1, 0, [], [], [], [])
+    with pytest.raises(ValueError, match="num_gpu_experts: expected at most 7, found 8"):
+        wrapper(tmp_path, num_gpu_experts=8)
+    with pytest.raises(ValueError, match="num_gpu_experts: expected the 3 of gpu_experts_mask, found 2"):
+        wrapper(tmp_path, mask=PLACES < 3, num_gpu_experts=2)
+
+
+def test_a_gpu_that_cannot_be_reached_is_named(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(RuntimeError, match="cuda:7: PyTorch finds no NVIDIA GPU"):
+        wrapper("")._link(torch.device("cuda:7"))
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.raises(NotImplementedError, match="ROCm"):
+        wrapper("")._link(torch.device("cuda:7"))
 
 
 def test_masks_and_capture_sizes():
@@ -215,20 +223,6 @@ def test_masks_and_capture_sizes():
     assert generate_gpu_experts_masks(frequencies, 99).all() and not generate_gpu_experts_masks(frequencies, -1).any()
     KTMoEWrapper.set_capture_batch_sizes([1, 4])
     assert KTMoEWrapper.get_capture_batch_sizes() == [1, 4]
-
-
-def test_install_reaches_worker_processes():
-    check = "import kt_kernel; assert kt_kernel.KTMoEWrapper.__module__.startswith('moe_cpu')"
-    worker = f"subprocess.run([sys.executable, '-c', {check!r}], check=True)"
-    script = f"import subprocess, sys, moe_cpu.kt; moe_cpu.kt.install(); {check}; {worker}"
-    subprocess.run([sys.executable, "-c", script], check=True)
-
-
-@pytest.fixture(params=["memory operations", "callbacks"])
-def stream(request, monkeypatch):
-    link = StandIn(request.param == "memory operations")
-    monkeypatch.setattr(KTMoEWrapper, "_link", lambda self, device: link)
-    return link
 
 
 def test_submit_returns_before_the_stream_runs(tmp_path, stream):
@@ -372,8 +366,3 @@ gate.set()
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, timeout=1200)
     assert (done.returncode, done.stderr) == (0, b"")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no NVIDIA GPU: the hand-off ran only against a stand-in")
-def test_the_example_on_a_real_gpu():
-    subprocess.run([sys.executable, Path(__file__).parents[2] / "examples/hybrid.py", "--replays", "300"], check=True)

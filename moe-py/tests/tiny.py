@@ -125,9 +125,10 @@ def tiny(model_type, **changes):
     return model.eval()
 
 
-def logits(model):
-    more = {"decoder_input_ids": TOKENS} if "decoder_input_ids" in inspect.signature(model.forward).parameters else {}
-    return model(input_ids=TOKENS, use_cache=False, **more).logits.double()
+def logits(model, tokens=TOKENS):
+    tokens = tokens.to(model.device)
+    more = {"decoder_input_ids": tokens} if "decoder_input_ids" in inspect.signature(model.forward).parameters else {}
+    return model(input_ids=tokens, use_cache=False, **more).logits.double()
 
 
 def usual_error(found, expected):

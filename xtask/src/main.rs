@@ -6,6 +6,7 @@ mod install;
 mod layers;
 mod lint;
 mod llama;
+mod sglang;
 mod shell;
 mod test;
 mod vllm;

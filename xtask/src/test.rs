@@ -1,7 +1,7 @@
 //! `cargo xtask test`. The quick tests all share one build, since compiling is most of their time.
 
-use crate::llama;
 use crate::shell::{Environment, cargo, command, python_environment, read, root, run, target};
+use crate::{llama, sglang};
 use anyhow::{Context, Result, bail, ensure};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -27,16 +27,20 @@ pub fn build() -> Result<()> {
 
 impl Test {
     pub fn run(self) -> Result<()> {
-        let install = || anyhow::Ok((python_environment("dev")?, llama::install_from_conda()?));
+        let install = || {
+            let python = python_environment("dev")?;
+            let of_sglang = sglang::wheels(&python)?;
+            anyhow::Ok((python, of_sglang, llama::install_from_conda()?))
+        };
         let installing = thread::spawn(install);
         let built = build();
-        let (python, host) = installing.join().expect("installing does not panic")?;
+        let (python, of_sglang, host) = installing.join().expect("installing does not panic")?;
         built?;
         let suite = suite("--workspace")?;
         // An emulator uses one core, and takes longer than all else.
         thread::scope(|scope| {
             let emulating = scope.spawn(|| self.under_runners(&suite, "every_cpu", usize::MAX));
-            let native = both_languages(&python, host.as_deref());
+            let native = both_languages(&python, &of_sglang, host.as_deref());
             native.and(emulating.join().expect("waiting does not panic"))
         })?;
         if self.runner.is_empty() {
@@ -53,7 +57,7 @@ impl Test {
         self.release_build()?;
         let wheel = crate::wheel::build(&python)?;
         python.install_alone(&wheel)?;
-        run(&mut python.command("pytest --quiet"))?;
+        run(&mut package_tests(&python, &of_sglang))?;
         llama::test_under_python(&wheel)?;
         crate::vllm::test(&wheel)?;
         crate::install::all()
@@ -99,10 +103,16 @@ impl Test {
     }
 }
 
-/// Runs the Python package's tests beside all others, since they mostly use one core.
-fn both_languages(python: &Environment, host: Option<&Path>) -> Result<()> {
-    let moe = target().join("debug/moe");
+fn package_tests(python: &Environment, of_sglang: &Path) -> Command {
     let mut pytest = python.command("pytest --quiet");
+    pytest.env("MOE_HOST_WHEELS", of_sglang);
+    pytest
+}
+
+/// Runs the Python package's tests beside all others, since they mostly use one core.
+fn both_languages(python: &Environment, of_sglang: &Path, host: Option<&Path>) -> Result<()> {
+    let moe = target().join("debug/moe");
+    let mut pytest = package_tests(python, of_sglang);
     pytest.env("PYTHONPATH", python_package()?);
     pytest.env("MOE_COMMAND", &moe);
     let pytest = thread::spawn(move || pytest.output());

@@ -1,8 +1,10 @@
-//! `moe exec`: runs a host with the plug-in for llama.cpp loaded.
+//! `moe exec`: runs a host with the plug-in for llama.cpp loaded, and with our `kt_kernel`.
 //!
 //! The command takes the place of this process, so its signals and exit status are its own.
 
 mod plugin;
+mod shim;
+mod variables;
 mod watch;
 
 pub use watch::Watch;
@@ -32,6 +34,7 @@ impl Exec {
         let mut host = Command::new(program);
         host.args(arguments);
         plugin::load_in(&mut host, &plugin)?;
+        shim::put_on_path(&mut host)?;
         let mut watcher = watch::start(&mut host)?;
 
         let cause = host.exec();

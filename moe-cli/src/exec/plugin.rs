@@ -1,8 +1,8 @@
 //! Finding the plug-in, and the variables that make a host load it.
 
+use super::variables::{append, variable};
 use anyhow::{Context, Result, ensure};
 use std::env;
-use std::ffi::{OsStr, OsString};
 use std::path::{self, Path, PathBuf};
 use std::process::Command;
 
@@ -63,14 +63,4 @@ pub fn load_in(host: &mut Command, plugin: &Path) -> Result<()> {
         _ => append(host, "LD_PRELOAD", plugin.as_os_str()),
     }
     Ok(())
-}
-
-fn append(host: &mut Command, name: &str, entry: &OsStr) {
-    let entries = Vec::from_iter(variable(name).into_iter().chain([entry.to_owned()]));
-    host.env(name, entries.join(OsStr::new(":")));
-}
-
-/// An empty variable counts as unset.
-fn variable(name: &str) -> Option<OsString> {
-    env::var_os(name).filter(|value| !value.is_empty())
 }

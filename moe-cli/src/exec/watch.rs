@@ -1,6 +1,7 @@
 //! A small second process, which warns if the host never loads the plug-in.
 //!
-//! It is the host's child, and listens on a socket that the plug-in writes to as it starts.
+//! It is the host's child, and listens on a socket that the plug-in, or our `kt_kernel`, writes to
+//! as it starts.
 
 use anyhow::{Context, Result};
 use std::hash::{BuildHasher, RandomState};
@@ -56,12 +57,13 @@ impl Watch {
                 break "never loaded the plug-in, so it ran as stock";
             }
             if start.elapsed() > PATIENCE {
-                break "has not loaded the plug-in so far, so it runs as stock";
+                break "has not loaded the plug-in so far, and until it does it runs as stock";
             }
         };
         log::warn!(
-            "the command {fault}. It needs a llama.cpp with a shared libggml; in \
-             llama-cpp-python, call moe_cpu.llama_cpp.install()"
+            "the command {fault}. It needs a llama.cpp with a shared libggml, or an SGLang that \
+             imports kt_kernel under the moe that pip installed; in llama-cpp-python, call \
+             moe_cpu.llama_cpp.install()"
         );
         Ok(())
     }

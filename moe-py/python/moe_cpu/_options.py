@@ -30,6 +30,11 @@ def _torch_team() -> _native.Threads | None:
     return _native.Threads.openmp([ctypes.cast(function, ctypes.c_void_p).value for function in functions])
 
 
+def threads_beside_gpu(nodes: tuple[int, ...] | None = None) -> int:
+    """One core is left to the thread that feeds the GPU, which spins while it waits."""
+    return max(1, _native.default_threads(nodes) - 1)
+
+
 def options(
     threads: int | None = None,
     precision: str = "accurate",

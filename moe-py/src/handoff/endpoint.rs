@@ -1,13 +1,12 @@
 //! One layer as the poller sees it: its flag, its buffers, and how a request is run.
 
 use super::lock;
-use crate::work::with_workspace;
+use super::stage::{Scratch, Stage, without_panic};
 use moe_kernels::internal::{FloatSlice, FloatSliceMut, within};
-use moe_kernels::{Batch, Dtype, Error, ErrorKind, Experts, Result};
+use moe_kernels::{Dtype, Error, ErrorKind, Experts, Result};
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::{ptr, slice};
 
@@ -26,19 +25,11 @@ pub struct Buffer {
     pub dtype: Dtype,
 }
 
-/// The poller's own scratch.
-#[derive(Default)]
-pub struct Scratch {
-    ids: Vec<i32>,
-    mask: Vec<bool>,
-}
-
 pub struct Endpoint {
     pub flag: &'static AtomicU32,
     /// It is locked while a request runs.
     is_open: Mutex<bool>,
-    mask: Arc<[AtomicU8]>,
-    experts: Mutex<Arc<Experts>>,
+    stage: Mutex<Arc<Stage>>,
     buffers: Mutex<BTreeMap<u8, Buffer>>,
     failure: Mutex<Option<Error>>,
 }
@@ -53,29 +44,17 @@ fn batch_bytes(experts: &Experts, tokens: usize, dtype: Dtype) -> [usize; 2] {
 }
 
 impl Endpoint {
-    pub fn new(
-        flag: &'static AtomicU32,
-        mask: Arc<[AtomicU8]>,
-        experts: Arc<Experts>,
-    ) -> Result<Self> {
-        if mask.len() != experts.id_count() {
-            return Err(Error::mismatch(
-                "gpu_experts_mask",
-                format_args!("{} values", experts.id_count()),
-                mask.len(),
-            ));
-        }
-        Ok(Self {
+    pub fn new(flag: &'static AtomicU32, stage: Stage) -> Self {
+        Self {
             flag,
             is_open: Mutex::new(true),
-            mask,
-            experts: Mutex::new(experts),
+            stage: Mutex::new(stage.into()),
             buffers: Mutex::default(),
             failure: Mutex::default(),
-        })
+        }
     }
 
-    pub fn replace(&self, experts: Arc<Experts>) -> Result<()> {
+    pub fn replace(&self, stage: Stage) -> Result<()> {
         let shape = |experts: &Experts| {
             format!(
                 "{} ids, {} a token, and hidden size {}",
@@ -84,15 +63,12 @@ impl Endpoint {
                 experts.hidden_size()
             )
         };
-        let mut current = lock(&self.experts);
-        if shape(&experts) != shape(&current) {
-            return Err(Error::mismatch(
-                "new experts",
-                shape(&current),
-                shape(&experts),
-            ));
+        let mut current = lock(&self.stage);
+        let [expected, found] = [&current.experts, &stage.experts].map(|experts| shape(experts));
+        if found != expected {
+            return Err(Error::mismatch("new experts", expected, found));
         }
-        *current = experts;
+        *current = stage.into();
         Ok(())
     }
 
@@ -103,7 +79,7 @@ impl Endpoint {
     /// them until the flag is zero again.
     pub unsafe fn set_buffer(&self, number: u8, buffer: Buffer) -> Result<()> {
         within("tokens in a batch", buffer.capacity, 1 << (TOKEN_BITS - 1))?;
-        let expected = batch_bytes(&lock(&self.experts), buffer.capacity, buffer.dtype);
+        let expected = batch_bytes(&lock(&self.stage).experts, buffer.capacity, buffer.dtype);
         let found = [buffer.input.len(), buffer.output.len()];
         if found != expected {
             return Err(Error::mismatch(
@@ -139,16 +115,25 @@ impl Endpoint {
         if !*is_open {
             return false;
         }
-        if !draining && let Err(error) = self.serve(request, scratch) {
-            lock(&self.failure).get_or_insert(error);
+        let stage = lock(&self.stage).clone();
+        let mut has_answered = false;
+        if !draining {
+            match self.serve(&stage, request, scratch) {
+                Ok(()) => has_answered = true,
+                Err(error) => _ = lock(&self.failure).get_or_insert(error),
+            }
         }
         self.flag.store(0, Ordering::Release);
+        // These run beside the GPU's next work, and end before the next request is seen.
+        if has_answered {
+            stage.run_deferred(scratch);
+        }
         true
     }
 
     /// On any failure of a known request, the output is NaN.
-    fn serve(&self, request: u32, scratch: &mut Scratch) -> Result<()> {
-        let experts = lock(&self.experts).clone();
+    fn serve(&self, stage: &Stage, request: u32, scratch: &mut Scratch) -> Result<()> {
+        let experts = &stage.experts;
         experts.threads().place_caller();
         let tokens = (request % (1 << TOKEN_BITS)) as usize;
         let buffer = lock(&self.buffers)
@@ -167,11 +152,10 @@ impl Endpoint {
         // SAFETY: that duty covers the output too.
         let output =
             unsafe { slice::from_raw_parts_mut(at(buffer.output.start), buffer.output.len()) };
-        let [input_bytes, output_bytes] = batch_bytes(&experts, tokens, buffer.dtype);
+        let [input_bytes, output_bytes] = batch_bytes(experts, tokens, buffer.dtype);
         let run = || {
             let (ids, rest) = input[..input_bytes].split_at(tokens * experts.top_k() * ID_BYTES);
             let (weights, hidden) = rest.split_at(tokens * experts.top_k() * WEIGHT_BYTES);
-            self.read_routing(&experts, bytemuck::cast_slice(ids), scratch)?;
             let hidden = FloatSlice::from_bytes(buffer.dtype, hidden);
             let output = FloatSliceMut::from_bytes(buffer.dtype, &mut output[..output_bytes]);
             let Some((hidden, output)) = hidden.zip(output) else {
@@ -181,34 +165,9 @@ impl Endpoint {
                     buffer.dtype,
                 ));
             };
-            let batch = Batch::erased(hidden, &scratch.ids, bytemuck::cast_slice(weights))
-                .mask(&scratch.mask);
-            with_workspace(|workspace| experts.forward_erased(workspace, batch, output))
+            let ids = bytemuck::cast_slice(ids);
+            stage.answer(hidden, ids, bytemuck::cast_slice(weights), output, scratch)
         };
-        let panicked = |_| Err(Error::new(ErrorKind::Internal, "the poller panicked"));
-        let outcome = catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(panicked);
-        outcome.inspect_err(|_| output.fill(0xff))
-    }
-
-    /// Copies the mask as it is now, and the ids, of which any that is out of range is skipped.
-    fn read_routing(&self, experts: &Experts, ids: &[i64], scratch: &mut Scratch) -> Result<()> {
-        let valid = 0..self.mask.len() as i64;
-        scratch.ids.clear();
-        scratch.ids.extend(
-            ids.iter()
-                .map(|id| if valid.contains(id) { *id as i32 } else { -1 }),
-        );
-        scratch.mask.clear();
-        scratch.mask.extend(
-            self.mask
-                .iter()
-                .map(|byte| byte.load(Ordering::Relaxed) != 0),
-        );
-        match (0..scratch.mask.len()).find(|&id| !scratch.mask[id] && !experts.is_loaded(id)) {
-            Some(id) => Err(Error::invalid(format_args!(
-                "gpu_experts_mask: expert {id} is unmasked, but load_masked_experts=False left it out"
-            ))),
-            None => Ok(()),
-        }
+        without_panic(run).inspect_err(|_| output.fill(0xff))
     }
 }

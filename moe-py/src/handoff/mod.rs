@@ -2,16 +2,22 @@
 //!
 //! Each layer has a flag in host memory. The stream copies a batch into a buffer, writes a request
 //! to the flag, and later waits for it to be zero. One thread polls all flags, runs the batch and
-//! writes that zero. No Python runs on that thread.
+//! writes that zero. It also exports weights in the background. No Python runs on that thread.
 #![allow(unsafe_code)]
 
+mod deferral;
 mod endpoint;
+mod exports;
 mod poller;
+mod stage;
+mod writable;
 
+pub use deferral::Carry;
+pub use exports::{submit_export, sync_exports};
 pub use poller::{callbacks, drain, stop};
+pub use stage::Stage;
 
 use crate::Raise;
-use crate::run::Experts;
 use endpoint::{Buffer, Endpoint};
 use moe_kernels::internal::{limits, within};
 use pyo3::prelude::*;
@@ -54,12 +60,11 @@ pub struct Registration {
 impl Registration {
     /// `flag` is the address of four aligned zero bytes that are never freed.
     #[new]
-    fn new(experts: &Experts, mask: &Mask, flag: usize) -> PyResult<Self> {
+    fn new(stage: &Stage, flag: usize) -> PyResult<Self> {
         // SAFETY: the package passes such an address, and the stream writes the flag only as a
         // whole.
         let flag = unsafe { AtomicU32::from_ptr(std::ptr::with_exposed_provenance_mut(flag)) };
-        let endpoint =
-            Arc::new(Endpoint::new(flag, mask.0.clone(), experts.inner.clone()).raise()?);
+        let endpoint = Arc::new(Endpoint::new(flag, stage.clone()));
         Ok(Self {
             number: poller::register(endpoint.clone())?,
             endpoint,
@@ -67,8 +72,8 @@ impl Registration {
     }
 
     /// Swaps in experts of the same shape.
-    fn replace(&self, experts: &Experts) -> PyResult<()> {
-        self.endpoint.replace(experts.inner.clone()).raise()
+    fn replace(&self, stage: &Stage) -> PyResult<()> {
+        self.endpoint.replace(stage.clone()).raise()
     }
 
     /// Says which buffer requests mean by `number`. `input` and `output` are each an address and a

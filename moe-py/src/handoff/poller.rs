@@ -1,7 +1,8 @@
-//! The thread that polls every layer's flag.
+//! The thread that polls every layer's flag, and the queue of exports.
 
-use super::endpoint::{Endpoint, Scratch};
-use super::lock;
+use super::endpoint::Endpoint;
+use super::stage::Scratch;
+use super::{exports, lock};
 use pyo3::prelude::*;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::*};
@@ -25,8 +26,8 @@ static POLLER: Mutex<Option<JoinHandle<()>>> = Mutex::new(None);
 static DRAINING: AtomicBool = AtomicBool::new(false);
 static STOPPED: AtomicBool = AtomicBool::new(false);
 
-/// Starts to poll `endpoint`, and returns a number that no other has had.
-pub fn register(endpoint: Arc<Endpoint>) -> std::io::Result<usize> {
+/// Starts the thread, unless it is running.
+pub fn start() -> std::io::Result<()> {
     let mut poller = lock(&POLLER);
     if poller.is_none() {
         *poller = Some(
@@ -35,6 +36,12 @@ pub fn register(endpoint: Arc<Endpoint>) -> std::io::Result<usize> {
                 .spawn(poll)?,
         );
     }
+    Ok(())
+}
+
+/// Starts to poll `endpoint`, and returns a number that no other has had.
+pub fn register(endpoint: Arc<Endpoint>) -> std::io::Result<usize> {
+    start()?;
     let mut endpoints = lock(&ENDPOINTS);
     let number = CHANGES.fetch_add(1, Release);
     endpoints.insert(number, endpoint);
@@ -63,8 +70,12 @@ fn poll() {
         } else {
             READS_PER_SCAN.div_ceil(endpoints.len() + 1)
         };
-        for endpoint in (0..passes).flat_map(|_| &endpoints) {
-            if endpoint.poll(DRAINING.load(Relaxed), &mut scratch) {
+        for _ in 0..passes {
+            let mut has_worked = exports::run_next(true);
+            for endpoint in &endpoints {
+                has_worked |= endpoint.poll(DRAINING.load(Relaxed), &mut scratch);
+            }
+            if has_worked {
                 last_batch = Instant::now();
             }
         }

@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from types import SimpleNamespace
@@ -14,6 +14,8 @@ _WAIT_FOR_EQUAL = 1
 _RELAXED_CAPTURE = 2
 # Up to this many bytes are moved by a kernel, which starts sooner than a copy engine does.
 _SMALL = 64 << 10
+
+Work = Callable[[], torch.Tensor]
 
 
 class Link:
@@ -122,10 +124,44 @@ class Link:
     def call(self, function: int, argument: int) -> None:
         self._call("cuLaunchHostFunc", self._handle(), c_void_p(function), c_void_p(argument))
 
+    def recorder(self) -> Callable[[Work], Work]:
+        """A function that captures some work, and gives one that replays it.
+
+        Its graphs share their memory, so a result must be used before the next replay of any.
+        """
+        pool = torch.cuda.graph_pool_handle()
+        stream = torch.cuda.Stream(self.device)
+
+        def record(work: Work) -> Work:
+            # Libraries set themselves up for a stream in their first call on it.
+            stream.wait_stream(self.stream())
+            with torch.cuda.stream(stream):
+                work()
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                result = work()
+
+            def replay() -> torch.Tensor:
+                graph.replay()
+                return result
+
+            return replay
+
+        return record
+
+    def mark(self) -> torch.cuda.Event:
+        """An event after all work so far."""
+        return self.stream().record_event()  # type: ignore[no-any-return]
+
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)
 
 
 @functools.cache
 def link_to(device: torch.device) -> Link:
+    # A build for ROCm calls its devices "cuda" too.
+    if torch.version.hip:
+        raise NotImplementedError(f"{device} is an AMD GPU under ROCm; moe_cpu's hand-off needs NVIDIA's driver")
+    if not torch.cuda.is_available():
+        raise RuntimeError(f"{device}: PyTorch finds no NVIDIA GPU")
     return Link(device)

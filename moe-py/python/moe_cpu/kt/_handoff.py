@@ -5,6 +5,7 @@ Buffers come in powers of two and are shared by all layers, which keeps their to
 """
 
 import atexit
+import ctypes
 import os
 from collections import defaultdict
 from dataclasses import dataclass
@@ -38,6 +39,10 @@ _CAPTURED: set["Channel"] = set()
 _PROCESS = os.getpid()
 
 
+# Exports must end before the host's buffers go.
+atexit.register(_native.sync_exports)
+
+
 @atexit.register
 def _finish() -> None:
     """Let streams run out before the poller ends, and end it before the driver goes."""
@@ -60,17 +65,25 @@ def release_buffers() -> None:
             link.free(buffer.output)
 
 
+def view_of(mask: _native.Mask, ids: int) -> torch.Tensor:
+    """A tensor of booleans on the mask's own bytes, which it keeps alive."""
+    memory = (ctypes.c_uint8 * ids).from_address(mask.address)
+    memory.owner = mask  # type: ignore[attr-defined]
+    with torch.inference_mode(False):
+        return torch.frombuffer(memory, dtype=torch.bool)
+
+
 class Channel:
     """One layer's exchange with one device. It carries one batch at a time."""
 
-    def __init__(self, link: Link, experts: _native.Experts, mask: _native.Mask, layer: int, callbacks: bool) -> None:
+    def __init__(self, link: Link, stage: _native.Stage, layer: int, callbacks: bool) -> None:
         global _PROCESS
         _PROCESS = os.getpid()
         if not _FLAGS[link]:
             page = link.allocate(4096).data_ptr()
             _FLAGS[link] += range(page, page + 4096, _FLAG_PITCH)
         self.link, self._flag, self._parity = link, _FLAGS[link].pop(), layer % 2
-        self.registration = _native.Registration(experts, mask, self._flag)
+        self.registration = _native.Registration(stage, self._flag)
         self._callbacks = _native.callbacks() if callbacks or not link.has_memory_operations else None
         self._numbers: WeakKeyDictionary[_Buffer, int] = WeakKeyDictionary()
         self._pending: tuple[_Key, _Buffer, int, Any] | None = None

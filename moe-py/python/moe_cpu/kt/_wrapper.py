@@ -1,66 +1,38 @@
 """`KTMoEWrapper`: kt-kernel's arguments and calls, on our experts."""
 
 import copy
-import ctypes
 import inspect
+import logging
+import os
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
 
 import torch
 
 from .. import _native
-from .._arrays import borrow, integers
-from .._calls import ExpertsCall
+from .._arrays import borrow, dense, integers
 from .._checkpoints import open_checkpoint
 from .._loaded import Loaded
-from .._options import PathLike, options
+from .._options import PathLike, options, threads_beside_gpu
 from .._spec import Matrix, Spec, count
 from . import _cuda
-from ._handoff import DTYPES, Channel, release_buffers
+from ._converted import Converted
+from ._handoff import DTYPES, Channel, release_buffers, view_of
+from ._methods import METHODS, check_fit, check_name, exported_scales, lacks
 
-# For each method: the packed formats that it stands for, or None for any in GGUF, and what is quantized at load.
-_METHODS: dict[str, tuple[set[str] | None, str | None]] = {
-    "BF16": ({"bf16", "f16", "f32"}, None),
-    "FP8": ({"fp8"}, None),
-    "FP8_PERCHANNEL": ({"fp8"}, None),
-    "RAWINT4": ({"k2"}, None),
-    "GPTQ_INT4": ({"awq"}, None),
-    "AWQ": ({"awq"}, None),
-    "MXFP4": ({"mxfp4"}, None),
-    "NVFP4": ({"nvfp4"}, None),
-    "MXFP8": ({"mxfp8"}, None),
-    "LLAMAFILE": (None, None),
-    "AMXINT8": ({"int8"}, "int8"),
-    "AMXINT4": ({"k2"}, "int4"),
-}
 # The attributes that `load_weights` reads, and so those that may be given new values.
 _READ_AT_LOAD = ("layer_idx", "weight_path", "method")
 _FREE = ("gpu_experts_mask", "chunked_prefill_size")
-
-
-def _lacks(option: str, why: str) -> NoReturn:
-    raise NotImplementedError(f"{option}: moe_cpu.kt does not support {why}")
-
-
-def _check_method(method: str) -> None:
-    if method not in _METHODS:
-        _lacks(f"method={method!r}", f"it; the methods are {', '.join(_METHODS)}")
-
-
-def _view_of(mask: _native.Mask, ids: int) -> torch.Tensor:
-    """A tensor of booleans on the mask's own bytes, which it keeps alive."""
-    memory = (ctypes.c_uint8 * ids).from_address(mask.address)
-    memory.owner = mask  # type: ignore[attr-defined]
-    with torch.inference_mode(False):
-        return torch.frombuffer(memory, dtype=torch.bool)
+# The layers of one model, known by its path and hidden size, pass deferred sums on through one of these.
+_CARRIES: weakref.WeakValueDictionary[tuple[str, int], _native.Carry] = weakref.WeakValueDictionary()
 
 
 class KTMoEWrapper(Loaded):
     """The routed experts of one layer, for an engine that keeps the rest on a GPU.
 
-    The positional arguments are kt-kernel's. Ours are:
+    The positional arguments are kt-kernel's. Without a mask, the ids below `num_gpu_experts` are the GPU's. Without a
+    count of threads there is one for each core but one. Our own arguments are:
 
     Args:
         load_masked_experts: If false, experts that are masked when the weights load take no host memory. Unmasking one
@@ -79,17 +51,17 @@ class KTMoEWrapper(Loaded):
         num_experts_per_tok: int,
         hidden_size: int,
         moe_intermediate_size: int,
-        gpu_experts_mask: torch.Tensor | None,
-        cpuinfer_threads: int,
-        threadpool_count: int,
-        weight_path: PathLike,
-        chunked_prefill_size: int,
+        gpu_experts_mask: torch.Tensor | None = None,
+        cpuinfer_threads: int | None = None,
+        threadpool_count: int | None = None,
+        weight_path: PathLike = "",
+        chunked_prefill_size: int | None = None,
         cpu_save: bool = False,
         max_deferred_experts_per_token: int | None = None,
         method: str = "AMXINT4",
         numa_nodes: Sequence[int] | None = None,
         mode: str = "inference",
-        num_gpu_experts: int = 0,
+        num_gpu_experts: int | None = 0,
         lora_rank: int = 16,
         lora_alpha: float = 32.0,
         lora_dropout: float = 0.0,
@@ -111,7 +83,6 @@ class KTMoEWrapper(Loaded):
     ) -> None:
         training = {
             "mode": mode != "inference",
-            "num_gpu_experts": num_gpu_experts != 0,
             "lora_rank": lora_rank != 16,
             "lora_alpha": lora_alpha != 32.0,
             "lora_dropout": lora_dropout != 0.0,
@@ -121,39 +92,51 @@ class KTMoEWrapper(Loaded):
             "full_weight_grad": full_weight_grad,
         }
         if changed := [option for option, is_set in training.items() if is_set]:
-            _lacks(", ".join(changed), "training")
+            lacks(", ".join(changed), "training or expert LoRA")
         if cpu_save:
-            _lacks("cpu_save", "kt-kernel's converted files; pass cache= to keep packed weights")
-        if max_deferred_experts_per_token:
-            _lacks("max_deferred_experts_per_token", "deferred experts")
-        _check_method(method)
-        if numa_nodes is not None and len(numa_nodes) != threadpool_count:
+            lacks("cpu_save", "writing kt-kernel's converted files; pass cache= to keep packed weights")
+        check_name(method)
+        if numa_nodes is not None and threadpool_count not in (None, len(numa_nodes)):
             raise ValueError(f"numa_nodes: expected threadpool_count = {threadpool_count} nodes, found {numa_nodes}")
 
         self.layer_idx, self.num_experts, self.num_experts_per_tok = layer_idx, num_experts, num_experts_per_tok
         self.hidden_size, self.moe_intermediate_size, self.method = hidden_size, moe_intermediate_size, method
         self.weight_path, self.chunked_prefill_size = weight_path, chunked_prefill_size
         self._mask_bytes = _native.Mask(count("num_experts", num_experts))
-        self._mask = _view_of(self._mask_bytes, num_experts)
+        self._mask = view_of(self._mask_bytes, num_experts)
         if gpu_experts_mask is not None:
             self.gpu_experts_mask = gpu_experts_mask
+        if num_gpu_experts:
+            self._mask_first(count("num_gpu_experts", num_gpu_experts), has_mask=gpu_experts_mask is not None)
+        self.max_deferred_experts_per_token = count(
+            "max_deferred_experts_per_token", max_deferred_experts_per_token or 0
+        )
         self._spec = Spec(num_experts_per_tok, hidden_size, moe_intermediate_size, layer=layer_idx)
         self._spec.swiglu_alpha, self._spec.swiglu_limit = swiglu_alpha or None, swiglu_limit or None
         nodes = None if numa_nodes is None else tuple(dict.fromkeys(numa_nodes))
-        threads = count("cpuinfer_threads", cpuinfer_threads)
-        parts = count("threadpool_count", threadpool_count)
+        threads = threads_beside_gpu(nodes) if cpuinfer_threads is None else count("cpuinfer_threads", cpuinfer_threads)
+        parts = None if threadpool_count is None else count("threadpool_count", threadpool_count)
+        self._threads = threads
         self._options = {
             quantize: options(
                 threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib, nodes, widen_codebooks
             )
-            for _, quantize in _METHODS.values()
+            for quantize in {it.quantize for it in METHODS.values()}
         }
         self._load_masked, self._host_callbacks = load_masked_experts, host_callbacks
         self._experts: _native.Experts | None = None
-        self._call: ExpertsCall | None = None
+        self._stage: _native.Stage | None = None
         self._channels: dict[_cuda.Link, Channel] = {}
         self._submitted: Channel | torch.Tensor | None = None
         self._is_built = True
+
+    def _mask_first(self, experts: int, has_mask: bool) -> None:
+        """Upstream SGLang gives the count of the GPU's experts in the place of a mask."""
+        if not has_mask:
+            self._mask[:experts] = True
+        if (masked := int(self._mask.sum())) != experts:
+            expected = f"the {masked} of gpu_experts_mask" if has_mask else f"at most {masked}"
+            raise ValueError(f"num_gpu_experts: expected {expected}, found {experts}")
 
     def __setattr__(self, name: str, value: object) -> None:
         """A new value either takes effect or raises."""
@@ -161,9 +144,9 @@ class KTMoEWrapper(Loaded):
             if name not in _READ_AT_LOAD:
                 raise AttributeError(f"{name} cannot be changed; make a new KTMoEWrapper")
             if name == "method":
-                _check_method(str(value))
+                check_name(str(value))
             # The old weights must not answer for the new setting.
-            self._experts = self._call = None
+            self._experts = self._stage = None
         super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "KTMoEWrapper":
@@ -171,8 +154,10 @@ class KTMoEWrapper(Loaded):
         other = copy.copy(self)
         other._spec, other._channels, other._submitted = copy.copy(self._spec), {}, None
         other._mask_bytes = _native.Mask(self.num_experts)
-        other._mask = _view_of(other._mask_bytes, self.num_experts)
+        other._mask = view_of(other._mask_bytes, self.num_experts)
         other.gpu_experts_mask = self._mask
+        if self._experts is not None:
+            other._stage = other._stage_of(self._experts)
         return other
 
     @property
@@ -191,12 +176,15 @@ class KTMoEWrapper(Loaded):
         self._place(physical_to_logical_map_cpu)
         try:
             checkpoint = open_checkpoint(self.weight_path)
-            experts = checkpoint.experts(self._spec, self._options[_METHODS[self.method][1]])
+            experts = checkpoint.experts(self._spec, self._options[METHODS[self.method].quantize])
         except (OSError, ValueError):
-            if _is_converted(Path(self.weight_path)):
-                _lacks("weight_path", "kt-kernel's converted files; give the original checkpoint")
-            raise
-        self._adopt(experts, checkpoint.is_gguf)
+            if not (converted := Converted(Path(self.weight_path), self.layer_idx)):
+                raise
+        else:
+            return self._adopt(experts, checkpoint.is_gguf)
+        sizes = self.num_experts, self.hidden_size, self.moe_intermediate_size
+        matrices = converted.matrices(self.method, *sizes, self._threads)
+        self._adopt(_native.pack(matrices, "separate", self._spec, self._options[None], self.weight_path))
 
     def load_weights_from_tensors(
         self,
@@ -212,7 +200,7 @@ class KTMoEWrapper(Loaded):
         self._place(physical_to_logical_map_cpu)
         given = {"gate_proj": gate_proj, "up_proj": up_proj, "down_proj": down_proj}
         matrices = [Matrix(borrow(name, tensor), [None] * 4) for name, tensor in given.items()]
-        chosen = self._options[_METHODS[self.method][1]]
+        chosen = self._options[METHODS[self.method].quantize]
         self._adopt(_native.pack(matrices, "separate", self._spec, chosen, self.weight_path or None))
 
     def _place(self, placement: torch.Tensor | None) -> None:
@@ -225,19 +213,20 @@ class KTMoEWrapper(Loaded):
         self._spec.expert_map = [None if out else count(name, at) for at, out in zip(experts, absent, strict=True)]
 
     def _adopt(self, experts: _native.Experts, is_gguf: bool = False) -> None:
-        formats = _METHODS[self.method][0]
-        # A quantizer may have left some projections in another format.
-        fits = is_gguf if formats is None else not formats.isdisjoint(experts.formats)
-        if not fits:
-            where = "in GGUF, for LLAMAFILE" if is_gguf else "not in GGUF" if formats is None else ""
-            raise ValueError(
-                f"method: {self.method} does not fit these weights, which are {experts.formats} {where}".strip()
-            )
+        check_fit(self.method, experts, is_gguf)
+        stage = self._stage_of(experts)
         for channel in self._channels.values():
-            channel.registration.replace(experts)
-        self._experts, self._call = experts, ExpertsCall(experts, lenient=True)
-        self._absent = [at for at, slot in enumerate(self._spec.expert_map or []) if slot is None]
+            channel.registration.replace(stage)
+        self._experts, self._stage = experts, stage
         self._describe(experts)
+        facts = self.layer_idx, " and ".join(experts.formats), self.nbytes / 2**20, self.isa, self._threads
+        logging.getLogger("moe_cpu.kt").info("moe_cpu: layer %d: %s, %.0f MiB, %s on %d threads", *facts)
+
+    def _stage_of(self, experts: _native.Experts) -> _native.Stage:
+        model = os.fspath(self.weight_path or ""), self._spec.hidden_size
+        self._carry = _CARRIES.setdefault(model, _native.Carry())
+        deferred = self.max_deferred_experts_per_token
+        return _native.Stage(experts, self._mask_bytes, self.layer_idx, deferred, self._carry)
 
     def submit_forward(
         self, hidden_states: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, cuda_stream: int | None
@@ -246,8 +235,8 @@ class KTMoEWrapper(Loaded):
 
         Ids that are negative, too large or masked add nothing. A failure in an earlier batch is raised here.
         """
-        if self._experts is None or self._call is None or self._submitted is not None:
-            raise RuntimeError(f"call {'load_weights' if self._experts is None else 'sync_forward'} first")
+        if self._stage is None or self._submitted is not None:
+            raise RuntimeError(f"call {'load_weights' if self._stage is None else 'sync_forward'} first")
         self._check()
         width, top_k = self._spec.hidden_size, self._spec.top_k
         if hidden_states.shape[-1:] != (width,):
@@ -267,22 +256,26 @@ class KTMoEWrapper(Loaded):
         if len(hidden) == 0:
             self._submitted = torch.empty_like(hidden)
         elif link is None:
-            if unmasked := [at for at in self._absent if not self._mask[at]]:
-                raise ValueError(
-                    f"gpu_experts_mask: expert {unmasked[0]} is unmasked, but load_masked_experts=False left it out"
-                )
-            self._submitted = self._call.experts(hidden, topk_ids, topk_weights.detach(), self._mask)
+            self._submitted = self._run_here(self._stage, hidden, topk_ids, topk_weights.detach())
         else:
             if self._mask.data_ptr() != self._mask_bytes.address:
                 raise RuntimeError("gpu_experts_mask: its memory was replaced, so changes to it would not be seen")
             with link.on(cuda_stream):
                 if link not in self._channels:
-                    self._channels[link] = Channel(
-                        link, self._experts, self._mask_bytes, self.layer_idx, self._host_callbacks
-                    )
+                    self._channels[link] = Channel(link, self._stage, self.layer_idx, self._host_callbacks)
                     weakref.finalize(self, self._channels[link].close).atexit = False
                 self._channels[link].submit(hidden, topk_ids, topk_weights.detach())
             self._submitted = self._channels[link]
+
+    def _run_here(
+        self, stage: _native.Stage, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        if self._mask.data_ptr() != self._mask_bytes.address:
+            view_of(self._mask_bytes, self.num_experts).copy_(self._mask)
+        output = torch.empty(hidden.shape, dtype=hidden.dtype, device="cpu")
+        routing = dense("topk_ids", ids), dense("topk_weights", weights)
+        stage.forward(dense("hidden_states", hidden), *routing, borrow("output", output))
+        return output
 
     def sync_forward(self, hidden_states: torch.Tensor, cuda_stream: int | None) -> torch.Tensor:
         """Return the submitted batch's result [M, H]. On a GPU it is reused from the layer after next on."""
@@ -311,11 +304,29 @@ class KTMoEWrapper(Loaded):
         for channel in self._channels.values():
             channel.registration.check()
 
-    def submit_write_weight_scale_to_buffer(self, *arguments: object, **keywords: object) -> NoReturn:
-        _lacks("submit_write_weight_scale_to_buffer", "weight export; set --kt-gpu-prefill-token-threshold to 0")
+    def submit_write_weight_scale_to_buffer(
+        self,
+        gpu_tp_count: int,
+        expert_id: int,
+        w13_weight_ptrs: Sequence[int],
+        w13_scale_ptrs: Sequence[int],
+        w2_weight_ptrs: Sequence[int],
+        w2_scale_ptrs: Sequence[int],
+    ) -> None:
+        """Start to write one id's codes and scales, cut for the GPU ranks. Each list has an address for each rank.
 
-    def sync_write_weight_scale_to_buffer(self) -> NoReturn:
-        _lacks("sync_write_weight_scale_to_buffer", "weight export")
+        The memory must stay allocated and untouched until `sync_write_weight_scale_to_buffer` returns.
+        """
+        if self._experts is None:
+            raise RuntimeError("call load_weights first")
+        scales = exported_scales(self.method, self._experts)
+        addresses = [list(it) for it in (w13_weight_ptrs, w13_scale_ptrs, w2_weight_ptrs, w2_scale_ptrs)]
+        ranks = count("gpu_tp_count", gpu_tp_count)
+        _native.submit_export(self._experts, count("expert_id", expert_id), scales, ranks, addresses)
+
+    def sync_write_weight_scale_to_buffer(self) -> None:
+        """Wait for every export that any layer has started."""
+        _native.sync_exports()
 
     @staticmethod
     def set_capture_batch_sizes(capture_bs: Sequence[int]) -> None:
@@ -334,12 +345,3 @@ class KTMoEWrapper(Loaded):
 
 # Every argument and every fact of the weights, whether or not it is kept as an attribute.
 _SETTINGS = {*inspect.signature(KTMoEWrapper).parameters, *Loaded.__annotations__} - set(_FREE)
-
-
-def _is_converted(folder: Path) -> bool:
-    """Whether the folder holds the output of kt-kernel's converter, in either of its forms."""
-    for path in folder.glob("*.safetensors"):
-        with path.open("rb") as file:
-            if b"_exps." in file.read(1 << 20):
-                return True
-    return any(folder.glob("_layer_*/_numa_*/*.kt"))

@@ -1,0 +1,138 @@
+//! The queue of experts that are to be written into a host's own buffers.
+
+use super::stage::without_panic;
+use super::{lock, poller, writable};
+use crate::Raise;
+use moe_kernels::internal::ExportForm;
+use moe_kernels::{Error, Experts};
+use pyo3::prelude::*;
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::*};
+use std::sync::{Arc, Mutex};
+use std::{ptr, slice, thread};
+
+/// The arguments of kt-kernel that give a rank's four tensors.
+const NAMES: [&str; 4] = [
+    "w13_weight_ptrs",
+    "w13_scale_ptrs",
+    "w2_weight_ptrs",
+    "w2_scale_ptrs",
+];
+
+struct Job {
+    experts: Arc<Experts>,
+    id: usize,
+    form: ExportForm,
+    /// The addresses of each rank's tensors.
+    ranks: Vec<[Range<usize>; 4]>,
+}
+
+static QUEUE: Mutex<VecDeque<Job>> = Mutex::new(VecDeque::new());
+/// The jobs in the queue, and any that is running.
+static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
+/// The first failure since the last sync. It is locked while a job runs, so they run in order.
+static FAILURE: Mutex<Option<Error>> = Mutex::new(None);
+
+impl Job {
+    fn run(&self) -> Result<(), Error> {
+        let tensor = |place: &Range<usize>| match place.len() {
+            0 => &mut [],
+            // SAFETY: `submit_export` has checked that the places are writable and distinct. The
+            // host has promised to keep them so, and to leave them alone, until it syncs.
+            len => unsafe {
+                slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(place.start), len)
+            },
+        };
+        let mut ranks = Vec::from_iter(self.ranks.iter().map(|it| it.each_ref().map(tensor)));
+        let export = self.experts.set().export(self.id, self.form, ranks.len())?;
+        export.write(&mut ranks)
+    }
+}
+
+/// Runs the next job, unless there is none or one is running, and says whether it did. A thread of
+/// our own first moves to where the job's caller belongs.
+#[inline]
+pub fn run_next(is_own_thread: bool) -> bool {
+    if UNFINISHED.load(Acquire) == 0 {
+        return false;
+    }
+    let Ok(mut failure) = FAILURE.try_lock() else {
+        return false;
+    };
+    let Some(job) = lock(&QUEUE).pop_front() else {
+        return false;
+    };
+    if is_own_thread {
+        job.experts.threads().place_caller();
+    }
+    if let Err(error) = without_panic(|| job.run()) {
+        failure.get_or_insert(error);
+    }
+    UNFINISHED.fetch_sub(1, Release);
+    true
+}
+
+/// Checks an export, and queues it. `addresses` has a list for each tensor, with an entry for each
+/// rank. Without `scales`, their lists are ignored.
+#[pyfunction]
+pub fn submit_export(
+    experts: &crate::run::Experts,
+    id: usize,
+    scales: Option<&str>,
+    ranks: usize,
+    addresses: [Vec<usize>; 4],
+) -> PyResult<()> {
+    let scales = scales.map(str::parse).transpose().raise()?;
+    let form = ExportForm::Stored { scales };
+    let bytes = experts.inner.set().export(id, form, ranks).raise()?.bytes();
+    let mut places = vec![[const { 0..0 }; 4]; ranks];
+    let mut named = Vec::new();
+    for tensor in (0..4).filter(|&tensor| bytes[tensor] > 0) {
+        if addresses[tensor].len() != ranks {
+            let expected = format!("an address for each of {ranks} ranks");
+            return Err(Error::mismatch(
+                NAMES[tensor],
+                expected,
+                addresses[tensor].len(),
+            ))
+            .raise();
+        }
+        for (rank, &start) in addresses[tensor].iter().enumerate() {
+            let bytes = start..start.saturating_add(bytes[tensor]);
+            places[rank][tensor] = bytes.clone();
+            named.push(writable::Place {
+                name: NAMES[tensor],
+                rank,
+                bytes,
+            });
+        }
+    }
+    writable::check(&mut named).raise()?;
+    poller::start()?;
+    // The count comes first, since the job could otherwise end before it is counted.
+    UNFINISHED.fetch_add(1, Release);
+    lock(&QUEUE).push_back(Job {
+        experts: experts.inner.clone(),
+        id,
+        form,
+        ranks: places,
+    });
+    poller::wake();
+    Ok(())
+}
+
+/// Waits for all exports, and raises the first failure among them.
+#[pyfunction]
+pub fn sync_exports(py: Python) -> PyResult<()> {
+    let failure = py.detach(|| {
+        while UNFINISHED.load(Acquire) > 0 {
+            // The poller may be slow to wake, have ended, or be the parent's of a forked process.
+            if !run_next(false) {
+                thread::yield_now();
+            }
+        }
+        lock(&FAILURE).take()
+    });
+    failure.map_or(Ok(()), Err).raise()
+}
