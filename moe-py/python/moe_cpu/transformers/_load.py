@@ -6,10 +6,11 @@ import torch
 from transformers import GenerationConfig
 
 from .._checkpoints import Source
-from .._options import PathLike, options
+from .._options import PathLike, options, threads_beside_gpu
 from ._config import is_wrapped_kimi, outline_of
 from ._dense import DensePlan
 from ._names import Names
+from ._offload import Offload
 from ._plan import locate, placeholders, replace, steps_for
 from ._state import Tensors
 
@@ -24,6 +25,9 @@ def load(
     model: PathLike,
     *,
     dtype: torch.dtype = torch.bfloat16,
+    device: str | torch.device = "cpu",
+    gpu_experts_gib: float = 0,
+    gpu_prompt_tokens: int | None = None,
     quantize: str | None = None,
     dense: Literal["auto", "moe_cpu", "torch"] = "auto",
     quantize_dense: str | None = None,
@@ -42,6 +46,10 @@ def load(
     type without a causal class gets the class that it was saved as.
 
     Args:
+        device: With "cuda", all but the routed experts goes to that GPU, as `dtype`.
+        gpu_experts_gib: Memory of that GPU for experts, which are held there as `dtype`, evenly over the layers.
+        gpu_prompt_tokens: The count of tokens from which the other experts' weights are sent to the GPU, rather than
+            run on the CPU. 0 is never. By default the first long prompts time both.
         quantize: "int8" or "int4", to shrink float, FP8 or FP4 routed experts.
         dense: Who runs the dense layers. With "torch", quantized ones are expanded to `dtype`. With "auto" those are
             ours, and so are float ones, except on a CPU where PyTorch has wide instructions for `dtype`.
@@ -50,6 +58,21 @@ def load(
     The other options are those of `Layer.from_pretrained`; further keywords mean what they do in transformers'
     `from_pretrained`. A model's own code is never run, whatever `trust_remote_code` says.
     """
+    offload, device = None, torch.device(device)
+    if device.type == "cuda":
+        if dense == "moe_cpu" or quantize_dense or "device_map" in keywords:
+            raise ValueError(f'device: {device} takes the dense layers, so no device_map, quantize_dense or "moe_cpu"')
+        # transformers would choose the hub's kernels while the model is still on the CPU.
+        if keywords.get("use_kernels") or keywords.get("kernel_config"):
+            raise ValueError(f"use_kernels: with {device}, call the loaded model's set_use_kernels instead")
+        keywords["use_kernels"] = False
+        offload = Offload(device, dtype, gpu_experts_gib, gpu_prompt_tokens)
+        dense = "torch" if dense == "auto" else dense
+        threads = threads_beside_gpu() if threads is None else threads
+    elif device.type != "cpu":
+        raise ValueError(f"device: expected cpu or cuda, found {device}")
+    elif gpu_experts_gib or gpu_prompt_tokens is not None:
+        raise ValueError('gpu_experts_gib and gpu_prompt_tokens need device="cuda"')
     chosen = options(threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib)
     dense_plan = DensePlan(dense, quantize_dense, isa, chosen)
     keywords.pop("trust_remote_code", None)
@@ -85,6 +108,12 @@ def load(
 
     result.requires_grad_(False).eval()
     dense_plan.replace(result, checkpoint)
+    if offload:
+        offload.move_all_but(result, [step.name for step in steps])
     for step in sorted(steps, key=lambda step: step.twin is not None):
         replace(step, result, checkpoint, chosen)
+        if offload:
+            offload.connect(result, step.name)
+    if offload:
+        offload.finish(result)
     return (result.eval(), report) if wants_report else result.eval()

@@ -22,12 +22,12 @@ class PackedLinear(torch.nn.Linear):
 
 
 def run_by_pair(
-    call: ExpertsCall, host: Any, hidden_states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    call: Any, host: Any, hidden_states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
     """Run experts that were packed for one id a token, so that the `host` module can norm each one's output."""
     tokens, top_k = ids.shape
     ids = ids.reshape(-1, 1)
-    ones = torch.ones(ids.shape, dtype=torch.float32)
+    ones = torch.ones_like(ids, dtype=torch.float32)
     outputs: torch.Tensor = call.experts(hidden_states.repeat_interleave(top_k, 0), ids, ones)
     if getattr(host, "has_post_expert_norm", False):
         outputs = host._apply_post_expert_norm(outputs, ids[:, 0].clamp(max=host.num_experts - 1))
@@ -40,15 +40,17 @@ class PackedExperts(torch.nn.Module, Loaded):
 
     def __init__(self, native: _native.Experts) -> None:
         super().__init__()
-        self._formats = native.formats
-        self._call = ExpertsCall(native, lenient=True)
+        self.native = native
+        # On a GPU, `load` puts a `HybridCall` here.
+        self.call: Any = ExpertsCall(native, lenient=True)
         self._describe(native)
 
     def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
-        return self._call.experts(hidden_states, top_k_index, top_k_weights)
+        return self.call.experts(hidden_states, top_k_index, top_k_weights)
 
     def extra_repr(self) -> str:
-        return f"{' and '.join(self._formats)}, {self.nbytes} bytes, {self.isa}"
+        on_gpu = f", {kept} on the GPU" if (kept := getattr(self.call, "kept", 0)) else ""
+        return f"{' and '.join(self.native.formats)}, {self.nbytes} bytes, {self.isa}{on_gpu}"
 
     def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
         raise NotImplementedError("experts that moe_cpu has packed cannot be saved; keep the original checkpoint")
@@ -65,7 +67,7 @@ class ExpertsByPair(PackedExperts):
         self.host = host
 
     def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
-        return run_by_pair(self._call, self.host, hidden_states, top_k_index, top_k_weights)
+        return run_by_pair(self.call, self.host, hidden_states, top_k_index, top_k_weights)
 
 
 class Llama4Block(torch.nn.Module):

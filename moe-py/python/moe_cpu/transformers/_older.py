@@ -48,7 +48,7 @@ class _JetMoeBlock(torch.nn.Module):
         # The router gives its choices sorted by expert, with the place that each came from.
         places, _, gates, counts, _ = self.router(flat)
         unsorted = places.argsort().view(len(flat), -1)
-        ids = torch.repeat_interleave(torch.tensor(counts))
+        ids = torch.repeat_interleave(torch.tensor(counts, device=flat.device))
         return self.experts(flat, ids[unsorted], gates[unsorted]).view_as(layer_input) + self.bias
 
 
@@ -60,8 +60,8 @@ def _jetmoe(module: Any, parent: Any, layer: int, options: _native.Options) -> t
 
 class _OneExpert(PackedExperts):
     def forward(self, hidden_states: torch.Tensor) -> Any:  # type: ignore[override]
-        shape = (len(hidden_states), 1)
-        return super().forward(hidden_states, torch.zeros(shape, dtype=torch.int32), torch.ones(shape))
+        ones = hidden_states.new_ones(len(hidden_states), 1, dtype=torch.float32)
+        return super().forward(hidden_states, torch.zeros_like(ones, dtype=torch.int32), ones)
 
 
 def _one_by_one(module: Any, parent: Any, layer: int, options: _native.Options) -> torch.nn.Module:

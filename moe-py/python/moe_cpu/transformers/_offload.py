@@ -1,0 +1,171 @@
+"""What `load` does for a model on a GPU, whose routed experts stay with the CPU."""
+
+import math
+import threading
+import weakref
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from .. import _native
+from .._arrays import refuse_gradient
+from .._spec import count
+from ..kt._cuda import link_to
+from ..kt._handoff import Channel, view_of
+from ._gpu_function import Function, function_of
+from ._gpu_weights import Conveyor, Kept
+from ._modules import PackedExperts
+from ._sides import Sides
+
+
+class Gpu:
+    """What the layers of one model share."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, prompt_tokens: int | None) -> None:
+        if device.index is None and torch.cuda.is_available():
+            device = torch.device("cuda", torch.cuda.current_device())
+        self.link, self.dtype = link_to(device), dtype
+        self.conveyor = Conveyor(self.link, dtype)
+        self.record = self.link.recorder()
+        self.sides = Sides(prompt_tokens, self.link.synchronize)
+        # Channels and slots carry one batch at a time.
+        self.lock = threading.Lock()
+        weakref.finalize(self, self.conveyor.close).atexit = False
+
+
+class HybridCall:
+    """Runs one layer's experts on tensors of the GPU. The first ids may have their weights there."""
+
+    def __init__(self, gpu: Gpu, native: _native.Experts, function: Function | None) -> None:
+        self._gpu, self._native, self._function = gpu, native, function
+        self._ids, self._top_k, self._hidden = native.shape
+        self._kept: Kept | None = None
+        self.kept = 0
+        """Experts on the GPU."""
+        self._mask = _native.Mask(self._ids)
+        # Nothing is deferred and each result is copied, so all layers go as the first, and share its buffers.
+        stage = _native.Stage(native, self._mask, 0, 0, _native.Carry())
+        with gpu.link.on(None):
+            self._channel = Channel(gpu.link, stage, 0, callbacks=False)
+        weakref.finalize(self, self._channel.close).atexit = False
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "HybridCall":
+        """Its weights never change, so a copy can be the same object."""
+        return self
+
+    @property
+    def can_keep(self) -> bool:
+        return self._function is not None
+
+    def keep(self, budget: int) -> int:
+        """Put as many experts on the GPU as fit in `budget` bytes, and return the bytes that they take."""
+        assert self._function
+        gpu = self._gpu
+        expert_bytes = self._function.expert_bytes(self._hidden, gpu.dtype)
+        self.kept = min(self._ids, budget // expert_bytes)
+        if self.kept:
+            with gpu.link.on(None):
+                self._kept = Kept(gpu.conveyor, self._native, self._function, self.kept, gpu.record)
+            view_of(self._mask, self._ids)[: self.kept] = True
+        return self.kept * expert_bytes
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def experts(self, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        refuse_gradient("hidden_states", states)
+        refuse_gradient("topk_weights", weights)
+        self._check(states, ids, weights)
+        if len(states) == 0:
+            return torch.empty_like(states)
+        gpu = self._gpu
+        with gpu.lock, gpu.link.on(None):
+            self._channel.registration.check()
+            if self._kept and self.kept == self._ids:
+                return self._kept.run(states, ids, weights).clone()
+            # Sending weights takes Python, which a graph does not replay.
+            if self._function is None or gpu.link.is_capturing():
+                return self._hand_off(states, ids, weights)
+            batch = states, ids, weights
+            return gpu.sides.run(len(states), lambda: self._hand_off(*batch), lambda: self._send_weights(*batch))
+
+    def _check(self, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> None:
+        device = self._gpu.link.device
+        widths = {"hidden_states": self._hidden, "topk_ids": self._top_k, "topk_weights": self._top_k}
+        for (name, width), tensor in zip(widths.items(), (states, ids, weights), strict=True):
+            if tensor.shape != (len(states), width) or tensor.device != device:
+                found = f"{list(tensor.shape)} on {tensor.device}"
+                raise ValueError(f"{name}: expected {[len(states), width]} on {device}, found {found}")
+
+    def _hand_off(self, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        self._channel.submit(states, ids, weights)
+        try:
+            of_gpu = self._kept.run(states, ids, weights) if self._kept else None
+        finally:
+            of_cpu = self._channel.sync()
+        # The channel reuses its tensor.
+        return of_cpu.clone() if of_gpu is None else of_cpu + of_gpu
+
+    def _send_weights(self, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """Run the pairs of a token and an expert in the order of their experts, as the weights arrive."""
+        assert self._function
+        flat = ids.flatten()
+        pairs = ((flat >= self.kept) & (flat < self._ids)).nonzero()[:, 0]
+        pairs = pairs[flat[pairs].argsort(stable=True)]
+        used, places, counts = flat[pairs].unique_consecutive(return_inverse=True, return_counts=True)
+        edges = [0, *accumulate(counts.tolist())]
+        outputs = states.new_zeros(len(flat), self._hidden)
+        first = 0
+        for tensors in self._gpu.conveyor.bring(self._native, self._function, used.tolist()):
+            own = slice(edges[first], edges[first + len(tensors[0])])
+            run = pairs[own]
+            batch = (
+                states[run // self._top_k].to(self._gpu.dtype),
+                places[own, None] - first,
+                weights.flatten()[run, None],
+            )
+            outputs[run] = self._function.run(tensors, *batch).to(states.dtype)
+            first += len(tensors[0])
+        output = outputs.view(len(states), self._top_k, -1).sum(1)
+        return output + self._kept.run(states, ids, weights) if self._kept else output
+
+
+class Offload:
+    """Its methods are called in the order in which they stand."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, experts_gib: float, prompt_tokens: int | None) -> None:
+        if not 0 <= experts_gib < math.inf:
+            raise ValueError(f"gpu_experts_gib: expected a size, found {experts_gib}")
+        self._budget = int(experts_gib * 2**30)
+        self._gpu = Gpu(device, dtype, None if prompt_tokens is None else count("gpu_prompt_tokens", prompt_tokens))
+        self._originals: dict[str, tuple[torch.nn.Module, Function | None]] = {}
+
+    def move_all_but(self, model: Any, experts: list[str]) -> None:
+        """It comes before the long work of packing, since the GPU may be too small."""
+        modules = {name: model.get_submodule(name) for name in experts}
+        self._originals = {name: (module, function_of(module)) for name, module in modules.items()}
+        if self._budget and not any(function for _, function in self._originals.values()):
+            raise NotImplementedError(f"gpu_experts_gib: the experts of {type(model).__name__} run only on the CPU")
+        for name in modules:
+            model.set_submodule(name, torch.nn.Identity())
+        model.to(self._gpu.link.device)
+        for name, module in modules.items():
+            model.set_submodule(name, module)
+
+    def connect(self, model: Any, name: str) -> None:
+        """Follows the replacement of the module of this name."""
+        original, function = self._originals.pop(name)
+        if function:
+            # `function` keeps the module, for its activation alone.
+            for key, _ in list(original.named_parameters(recurse=False)):
+                delattr(original, key)
+        for module in model.get_submodule(name).modules():
+            if isinstance(module, PackedExperts) and not isinstance(module.call, HybridCall):
+                module.call = HybridCall(self._gpu, module.native, function)
+
+    def finish(self, model: Any) -> None:
+        # Routers and norms may have been inside the modules that were replaced.
+        model.to(self._gpu.link.device)
+        calls = [it.call for it in model.modules() if isinstance(it, PackedExperts) and it.call.can_keep]
+        left = self._budget
+        for done, call in enumerate(calls):
+            left -= call.keep(left // (len(calls) - done))

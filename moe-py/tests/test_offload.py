@@ -1,0 +1,165 @@
+"""`load(device="cuda")`, with CPU tensors and a stand-in for the GPU's stream."""
+
+import copy
+import itertools
+import json
+
+import pytest
+import torch
+from moe_cpu._arrays import borrow
+from moe_cpu._checkpoints import open_checkpoint
+from moe_cpu._options import options
+from moe_cpu._spec import Spec
+from moe_cpu.transformers import _gpu_weights, _offload, _sides, load
+from moe_cpu.transformers._modules import PackedExperts
+from reference import checkpoint, error
+from safetensors.torch import load_file, save_file
+from stand_in import InStep
+from tiny import TOKENS, logits, tiny, usual_error
+
+GIB = 2**30
+
+
+@pytest.fixture(autouse=True)
+def link(monkeypatch):
+    # A copy holds three of the tiny experts.
+    monkeypatch.setattr(_gpu_weights, "_COPY_BYTES", 80_000)
+    link = InStep()
+    link.handed_off = 0
+    write = link.write
+
+    def counting(flag, value):
+        link.handed_off += 1
+        write(flag, value)
+
+    link.write = counting
+    monkeypatch.setattr(_offload, "link_to", lambda device: link)
+    return link
+
+
+def calls(model):
+    return [it.call for it in model.modules() if isinstance(it, PackedExperts)]
+
+
+def offloaded(folder, **options):
+    return load(folder, **{"device": "cuda", "dtype": torch.float32, "isa": "portable"} | options)
+
+
+# Between them: biases, interleaved and transposed weights, clamps, no gate, a weighted input, ids past the experts,
+# a norm after each expert, and experts that two modules share.
+@pytest.mark.parametrize(
+    "family", "qwen3_moe gpt_oss deepseek_v4 nemotron_h llama4_text longcat_flash muse_spark diffusion_gemma".split()
+)
+def test_each_side_gives_the_models_own_logits(family, tmp_path, link):
+    original = tiny(family)
+    original.save_pretrained(tmp_path)
+    expected = logits(original)
+    for size, from_tokens in itertools.product((0, 100_000 / GIB, 1), (0, 24)):
+        before, model = link.handed_off, offloaded(tmp_path, gpu_experts_gib=size, gpu_prompt_tokens=from_tokens)
+        assert usual_error(logits(model), expected) < 1e-4, (size, from_tokens)
+        assert (link.handed_off > before) == (size < 1 and not from_tokens)
+        assert usual_error(logits(model, TOKENS[:1, :1]), logits(original, TOKENS[:1, :1])) < 1e-4
+        assert any(it.kept for it in calls(model)) == (size > 0)
+
+
+@pytest.mark.parametrize("family", ["dbrx", "jetmoe", "switch_transformers"])
+def test_older_experts_stay_with_the_cpu(family, tmp_path, link):
+    original = tiny(family)
+    original.save_pretrained(tmp_path)
+    assert usual_error(logits(offloaded(tmp_path, gpu_prompt_tokens=1)), logits(original)) < 1e-4 and link.handed_off
+    with pytest.raises(NotImplementedError, match="gpu_experts_gib: the experts of .* run only on the CPU"):
+        offloaded(tmp_path, gpu_experts_gib=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_as_many_experts_as_fit_are_kept_evenly(tmp_path, dtype):
+    original = tiny("qwen3_moe", num_hidden_layers=3)
+    original.save_pretrained(tmp_path)
+    expert_bytes = 3 * 64 * 32 * 2
+    model = offloaded(tmp_path, dtype=dtype, gpu_experts_gib=(8 * expert_bytes - 1) / GIB, gpu_prompt_tokens=20)
+    assert [it.kept for it in calls(model)] == [2, 2, 3] and "3 on the GPU" in repr(model)
+    assert usual_error(logits(copy.deepcopy(model)), logits(original)) < 3e-2
+    assert model.generate(TOKENS, max_new_tokens=3, min_new_tokens=3).shape == (2, 15)
+
+
+def test_nothing_of_the_experts_is_moved_to_the_device(tmp_path, monkeypatch):
+    tiny("qwen3_moe").save_pretrained(tmp_path)
+    moved = []
+    monkeypatch.setattr(torch.nn.Module, "to", lambda model, device: moved.extend(dict(model.named_parameters())))
+    monkeypatch.setattr(_gpu_weights.Conveyor, "bring", None)
+    model = offloaded(tmp_path)
+    assert set(moved) == set(dict(model.named_parameters())) and not any("experts" in name for name in moved)
+
+
+def scatter_groups(folder):
+    """Gives a GPTQ checkpoint an activation order. Returns what that does to a projection's weights."""
+    tensors = {name: it.clone() for name, it in load_file(folder / "model.safetensors").items()}
+    orders = {columns: torch.randperm(columns) // 32 for columns in (1088, 96)}
+    for name in [name for name in tensors if name.endswith("qweight")]:
+        tensors[name.replace("qweight", "g_idx")] = orders[8 * len(tensors[name])].int()
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"]["desc_act"] = True
+    (folder / "config.json").write_text(json.dumps(config))
+
+    def reordered(name, weights):
+        scales = tensors[f"model.layers.0.mlp.experts.1.{name}_proj.scales"].float().T
+        return weights / scales.repeat_interleave(32, 1) * scales[:, orders[weights.shape[1]]]
+
+    return reordered
+
+
+@pytest.mark.parametrize("kind", "bf16 block_fp8 int4 awq gptq gptq8 mxfp4 nvfp4 mxfp8 quantized".split())
+def test_weights_of_any_format_are_sent_as_their_values(kind, tmp_path):
+    (stacks,) = checkpoint(tmp_path, "bf16" if kind == "quantized" else kind, 2, hidden=1088, width=96)
+    values = {name: it[1] for name, it in zip(("gate", "up", "down"), stacks, strict=True)}
+    if kind == "gptq":
+        reordered = scatter_groups(tmp_path)
+        values = {name: reordered(name, it) for name, it in values.items()}
+    chosen = options(parts=2, quantize="int8" if kind == "quantized" else None)
+    native = open_checkpoint(tmp_path).experts(Spec(2, 1088, 96), chosen)
+    for dtype in torch.float32, torch.bfloat16:
+        readers, down = torch.full((192, 1088), torch.nan, dtype=dtype), torch.full((1088, 96), torch.nan, dtype=dtype)
+        native.decode(1, borrow("readers", readers), borrow("down", down))
+        for found, expected in zip((*readers.chunk(2), down), values.values(), strict=True):
+            assert error(found, expected.to(dtype).double()) < {"quantized": 1e-2, "nvfp4": 1e-4}.get(kind, 1e-7)
+
+
+@pytest.mark.parametrize("even", [300, 1500, 6000])
+def test_long_prompts_come_to_take_the_faster_side_even_after_a_slow_start(even, monkeypatch):
+    """The clock is made up: the CPU takes a second for each token, and sending takes `even` seconds."""
+    clock, taken = [0], []
+    monkeypatch.setattr(_sides.time, "perf_counter", lambda: clock[0])
+    sides = _sides.Sides(None, lambda: None)
+
+    def side(name, seconds):
+        clock[0] += seconds + 100_000 * (taken.count(name) < (2 if name == "cpu" else 1))
+        taken.append(name)
+
+    for tokens in 1, 128, 512, 4096, 2048, 200, 8192, 1000:
+        taken.clear()
+        for _ in range(48):
+            sides.run(tokens, lambda tokens=tokens: side("cpu", tokens), lambda: side("gpu", even))
+        assert set(taken[0 if tokens <= 128 else 14 :]) == {"cpu" if tokens < even else "gpu"}
+
+
+def test_misuse(tmp_path):
+    tiny("qwen3_moe").save_pretrained(tmp_path)
+    for arguments, message in [
+        ({"device": "meta"}, "device: expected cpu or cuda"),
+        ({"device": "cpu", "gpu_experts_gib": 1}, 'need device="cuda"'),
+        ({"gpu_experts_gib": -1}, "gpu_experts_gib: expected a size"),
+        ({"gpu_prompt_tokens": -1}, "gpu_prompt_tokens: expected a count"),
+        ({"quantize_dense": "int8"}, "takes the dense layers"),
+        ({"use_kernels": True}, "set_use_kernels"),
+        ({"device_map": "auto"}, "takes the dense layers"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            offloaded(tmp_path, **arguments)
+    experts = offloaded(tmp_path).model.layers[0].mlp.experts
+    ids, weights = torch.zeros(3, 2, dtype=torch.int64), torch.ones(3, 2)
+    with pytest.raises(ValueError, match=r"hidden_states: expected \[3, 64\] on cpu, found \[3, 64\] on meta"):
+        experts(torch.ones(3, 64, device="meta"), ids, weights)
+    with torch.enable_grad(), pytest.raises(RuntimeError, match="needs gradients"):
+        experts(torch.ones(3, 64, requires_grad=True), ids, weights)
+    assert experts(torch.ones(0, 64), ids[:0], weights[:0]).shape == (0, 64)
