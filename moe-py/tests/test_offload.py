@@ -1,6 +1,7 @@
 """`load(device="cuda")`, with CPU tensors and a stand-in for the GPU's stream."""
 
 import copy
+import gc
 import itertools
 import json
 
@@ -163,3 +164,14 @@ def test_misuse(tmp_path):
     with torch.enable_grad(), pytest.raises(RuntimeError, match="needs gradients"):
         experts(torch.ones(3, 64, requires_grad=True), ids, weights)
     assert experts(torch.ones(0, 64), ids[:0], weights[:0]).shape == (0, 64)
+
+
+@pytest.mark.parametrize("is_capturing", [False, True])
+def test_a_dropped_model_waits_for_the_gpu_unless_a_graph_is_being_captured(tmp_path, link, is_capturing):
+    tiny("qwen3_moe").save_pretrained(tmp_path)
+    model, waits = offloaded(tmp_path, gpu_prompt_tokens=2), []
+    logits(model)
+    link.is_capturing, link.synchronize = lambda: is_capturing, lambda: waits.append(1)
+    del model
+    gc.collect()
+    assert (bool(waits), link.freed) == ((False, 0) if is_capturing else (True, 2))

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
@@ -16,6 +17,18 @@ _RELAXED_CAPTURE = 2
 _SMALL = 64 << 10
 
 Work = Callable[[], torch.Tensor]
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Collecting a dropped model frees its graphs, which would spoil a capture in progress."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Link:
@@ -138,7 +151,7 @@ class Link:
             with torch.cuda.stream(stream):
                 work()
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            with _without_collection(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 result = work()
 
             def replay() -> torch.Tensor:

@@ -62,8 +62,10 @@ class Conveyor:
                 self._slots = [_Slot(self.link.allocate(size)) for _ in range(2)]
 
     def close(self) -> None:
-        if self._slots:
-            self.link.synchronize()
+        """A model may be collected during a capture, which forbids waiting. Its slots are then left."""
+        if not self._slots or self.link.is_capturing():
+            return
+        self.link.synchronize()
         while self._slots:
             self.link.free(self._slots.pop().memory)
 
