@@ -10,11 +10,24 @@ use pyo3::prelude::*;
 use std::sync::Arc;
 
 /// The count of tokens in `[tokens, width]`.
-pub fn tokens(hidden: &Array, width: usize) -> PyResult<usize> {
+fn tokens(hidden: &Array, width: usize) -> PyResult<usize> {
     match hidden.shape[..] {
         [tokens, found] if found == width => Ok(tokens),
         _ => Err(hidden.wrong(format_args!("shape [tokens, {width}]"), &hidden.shape)),
     }
+}
+
+/// The ids and weights for `hidden`, once the shapes of all three fit the experts.
+pub fn routing(
+    experts: &moe_kernels::Experts,
+    hidden: &Array,
+    ids: &Array,
+    weights: &Array,
+) -> PyResult<(Vec<i64>, Vec<f32>)> {
+    let pairs = [tokens(hidden, experts.hidden_size())?, experts.top_k()];
+    let ids = ids.require_shape(&pairs)?.to_i64()?;
+    let weights = weights.require_shape(&pairs)?.to_f32()?;
+    Ok((ids, weights))
 }
 
 /// Refuses an array that has neither the `usual` shape nor the `flat` one.
@@ -121,23 +134,17 @@ impl Experts {
         lenient: bool,
         output: &Array,
     ) -> PyResult<()> {
-        let pairs = [
-            tokens(hidden, self.inner.hidden_size())?,
-            self.inner.top_k(),
-        ];
+        let (wide_ids, weights) = routing(&self.inner, hidden, ids, weights)?;
         let count = self.inner.id_count();
         let narrow = |id: i64| match (-1..count as i64).contains(&id) {
             true => Ok(id as i32),
             false if lenient => Ok(-1),
             false => Err(ids.wrong(format_args!("-1 to {}", count - 1), id)),
         };
-        let ids = ids
-            .require_shape(&pairs)?
-            .to_i64()?
+        let ids = wide_ids
             .into_iter()
             .map(narrow)
             .collect::<PyResult<Vec<_>>>()?;
-        let weights = weights.require_shape(&pairs)?.to_f32()?;
         let mask = mask
             .map(|mask| mask.require_shape(&[count])?.to_i64())
             .transpose()?;

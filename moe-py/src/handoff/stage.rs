@@ -4,7 +4,7 @@ use super::Mask;
 use super::deferral::{Carry, Deferred, Sums};
 use crate::Raise;
 use crate::array::Array;
-use crate::run::{self, tokens};
+use crate::run::{self, routing};
 use crate::work::{detached, with_workspace};
 use moe_kernels::internal::{FloatSlice, FloatSliceMut};
 use moe_kernels::{Batch, Error, ErrorKind, Experts, Result};
@@ -68,12 +68,7 @@ impl Stage {
         weights: &Array,
         output: &Array,
     ) -> PyResult<()> {
-        let pairs = [
-            tokens(hidden, self.experts.hidden_size())?,
-            self.experts.top_k(),
-        ];
-        let ids = ids.require_shape(&pairs)?.to_i64()?;
-        let weights = weights.require_shape(&pairs)?.to_f32()?;
+        let (ids, weights) = routing(&self.experts, hidden, ids, weights)?;
         let output = output.require_shape(&hidden.shape)?.floats_mut(&[hidden])?;
         let hidden = hidden.floats()?;
         detached(py, || {
