@@ -4,7 +4,7 @@
 use crate::Raise;
 use crate::work::detached;
 use moe_kernels::Error;
-use moe_kernels::internal::{Executor, Machine, OpenMp, Work, fork_generation, limits};
+use moe_kernels::internal::{Executor, Machine, OpenMp, Work, fork_generation};
 use pyo3::prelude::*;
 use std::ffi::c_int;
 use std::num::NonZeroUsize;
@@ -63,8 +63,7 @@ fn machine_of(nodes: Option<Vec<usize>>) -> Result<Arc<Machine>, Error> {
 /// One for each core that the process may use.
 #[pyfunction]
 pub fn default_threads(nodes: Option<Vec<usize>>) -> PyResult<usize> {
-    let cores = machine_of(nodes).raise()?.default_threads();
-    Ok(cores.min(limits::THREADS))
+    Ok(machine_of(nodes).raise()?.default_threads())
 }
 
 /// Whether this process is a copy of its parent, which may have used OpenMP before this module was

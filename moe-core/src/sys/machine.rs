@@ -1,7 +1,7 @@
 //! The NUMA nodes and the cores that this process may use.
 
 use super::{affinity, openmp};
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, limits};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
@@ -150,7 +150,7 @@ impl Machine {
     }
 
     /// One thread for each usable core of its nodes, within any cgroup quota and any limit on
-    /// address space.
+    /// address space. It is a count that a pool accepts.
     pub fn default_threads(&self) -> usize {
         let is_on_a_node = |cpu: &&usize| {
             self.nodes.is_empty() || self.nodes.iter().any(|node| node.cpus.contains(cpu))
@@ -158,7 +158,8 @@ impl Machine {
         let cpus = self.cpus.iter().filter(is_on_a_node);
         let cores: BTreeSet<_> = cpus.map(|&cpu| self.core_of(cpu)).collect();
         let room = self.room_for_threads().unwrap_or(usize::MAX);
-        cores.len().min(self.cpu_quota).min(room).max(1)
+        let allowed = cores.len().min(self.cpu_quota).min(room);
+        allowed.clamp(1, limits::THREADS)
     }
 
     /// A core goes by the first of its usable CPUs.

@@ -81,7 +81,7 @@ impl Threads {
     /// [`Self::pinned`] on such a machine.
     #[doc(hidden)]
     pub fn pinned_on(machine: Arc<Machine>, count: Option<usize>) -> Result<Self> {
-        let count = count.unwrap_or_else(|| machine.default_threads().min(limits::THREADS));
+        let count = count.unwrap_or_else(|| machine.default_threads());
         Self::start(machine, count, true)
     }
 
@@ -278,7 +278,7 @@ impl Default for Threads {
     fn default() -> Self {
         // Where threads cannot be started, the caller works alone.
         static SHARED: LazyLock<Threads> = LazyLock::new(|| {
-            let count = Machine::host().default_threads().min(limits::THREADS);
+            let count = Machine::host().default_threads();
             Threads::new(count)
                 .inspect_err(|why| log::warn!("{why}; running on one thread"))
                 .or_else(|_| Threads::new(1))
