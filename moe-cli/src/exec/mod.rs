@@ -2,6 +2,7 @@
 //!
 //! The command takes the place of this process, so its signals and exit status are its own.
 
+mod installation;
 mod plugin;
 mod shim;
 mod variables;

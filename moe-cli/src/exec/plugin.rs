@@ -1,8 +1,8 @@
 //! Finding the plug-in, and the variables that make a host load it.
 
+use super::installation::Installation;
 use super::variables::{append, variable};
 use anyhow::{Context, Result, ensure};
-use std::env;
 use std::path::{self, Path, PathBuf};
 use std::process::Command;
 
@@ -20,11 +20,12 @@ pub fn find() -> Result<PathBuf> {
         );
         return Ok(named);
     }
-    let program = env::current_exe().context("cannot tell where moe is installed")?;
-    let folder = program.parent().unwrap_or(&program);
-    let prefix = folder.parent().unwrap_or(folder);
+    let installation = Installation::find()?;
     // Where cargo builds it, and where the wheel installs it.
-    let places = [folder.join(FILE), prefix.join("lib/moe-kernels").join(FILE)];
+    let places = [
+        installation.folder.join(FILE),
+        installation.libraries().join(FILE),
+    ];
     let found = places.iter().find(|place| place.is_file());
     found.cloned().with_context(|| {
         format!(
@@ -33,7 +34,7 @@ pub fn find() -> Result<PathBuf> {
              --release` and copy target/release/{FILE} to {}",
             places[0].display(),
             places[1].display(),
-            folder.display()
+            installation.folder.display()
         )
     })
 }
