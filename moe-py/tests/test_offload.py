@@ -39,7 +39,7 @@ def link(monkeypatch):
 
 
 def calls(model):
-    return [it.call for it in model.modules() if isinstance(it, PackedExperts)]
+    return [it._call for it in model.modules() if isinstance(it, PackedExperts)]
 
 
 def offloaded(folder, **options):

@@ -40,17 +40,17 @@ class PackedExperts(torch.nn.Module, Loaded):
 
     def __init__(self, native: _native.Experts) -> None:
         super().__init__()
-        self.native = native
+        self._native = native
         # On a GPU, `load` puts a `HybridCall` here.
-        self.call: Any = ExpertsCall(native, lenient=True)
+        self._call: Any = ExpertsCall(native, lenient=True)
         self._describe(native)
 
     def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
-        return self.call.experts(hidden_states, top_k_index, top_k_weights)
+        return self._call.experts(hidden_states, top_k_index, top_k_weights)
 
     def extra_repr(self) -> str:
-        on_gpu = f", {kept} on the GPU" if (kept := getattr(self.call, "kept", 0)) else ""
-        return f"{' and '.join(self.native.formats)}, {self.nbytes} bytes, {self.isa}{on_gpu}"
+        on_gpu = f", {kept} on the GPU" if (kept := getattr(self._call, "kept", 0)) else ""
+        return f"{' and '.join(self._native.formats)}, {self.nbytes} bytes, {self.isa}{on_gpu}"
 
     def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
         raise NotImplementedError("experts that moe_cpu has packed cannot be saved; keep the original checkpoint")
@@ -67,7 +67,7 @@ class ExpertsByPair(PackedExperts):
         self.host = host
 
     def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
-        return run_by_pair(self.call, self.host, hidden_states, top_k_index, top_k_weights)
+        return run_by_pair(self._call, self.host, hidden_states, top_k_index, top_k_weights)
 
 
 class Llama4Block(torch.nn.Module):

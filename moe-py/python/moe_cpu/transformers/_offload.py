@@ -159,13 +159,13 @@ class Offload:
             for key, _ in list(original.named_parameters(recurse=False)):
                 delattr(original, key)
         for module in model.get_submodule(name).modules():
-            if isinstance(module, PackedExperts) and not isinstance(module.call, HybridCall):
-                module.call = HybridCall(self._gpu, module.native, function)
+            if isinstance(module, PackedExperts) and not isinstance(module._call, HybridCall):
+                module._call = HybridCall(self._gpu, module._native, function)
 
     def finish(self, model: Any) -> None:
         # Routers and norms may have been inside the modules that were replaced.
         model.to(self._gpu.link.device)
-        calls = [it.call for it in model.modules() if isinstance(it, PackedExperts) and it.call.can_keep]
+        calls = [it._call for it in model.modules() if isinstance(it, PackedExperts) and it._call.can_keep]
         left = self._budget
         for done, call in enumerate(calls):
             left -= call.keep(left // (len(calls) - done))
