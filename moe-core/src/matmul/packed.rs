@@ -120,8 +120,8 @@ impl<'m> PackedMatrix<'m> {
     }
 
     /// See [`Profile::precede`]. Both must have been surveyed.
-    pub(crate) fn precede(&mut self, next: &Self) {
-        self.profile.precede(&next.profile);
+    pub(crate) fn precede(&mut self, next: &mut Self) {
+        self.profile.precede(&mut next.profile);
     }
 
     /// Outputs and inputs.
@@ -287,5 +287,24 @@ pub fn report_odd_panels<'a>(
 impl AsRef<MatrixForm> for PackedMatrix<'_> {
     fn as_ref(&self) -> &MatrixForm {
         &self.form
+    }
+}
+
+/// A buffer in which matrices lie one after another.
+pub(crate) struct Room {
+    buffer: Arc<Buffer>,
+    taken: usize,
+}
+
+impl Room {
+    pub fn new(buffer: Arc<Buffer>) -> Self {
+        Self { buffer, taken: 0 }
+    }
+
+    /// The memory of the next matrix.
+    pub fn take(&mut self, bytes: usize) -> Memory<'static> {
+        let start = self.taken;
+        self.taken += bytes;
+        Memory::Owned(self.buffer.clone(), start..self.taken)
     }
 }

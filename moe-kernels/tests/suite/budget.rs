@@ -373,3 +373,23 @@ fn blocks_that_are_all_alike_round_alike() {
         }
     }
 }
+
+#[test]
+fn rows_that_are_multiples_of_one_another_err_together() {
+    let mut hard = Hard::new([600, 256, 64], 1, &[]);
+    let gains = Rng(2).normals(64);
+    for weights in &mut hard.weights[..2] {
+        let first = weights[..256].to_vec();
+        for (at, weight) in weights.iter_mut().enumerate() {
+            *weight = first[at % 256] * gains[at / 256];
+        }
+    }
+    for form in [
+        ("q8_0", crate::ggml_blocks::IN_BLOCKS),
+        ("k2", 32),
+        ("f32", 0),
+        ("bf16", 0),
+    ] {
+        check_every_kernel(&hard, form);
+    }
+}

@@ -48,17 +48,21 @@ pub struct Profile {
     pub(super) pooling: f32,
     /// How many times more an error counts if all rows have it. See [`Self::precede`].
     pub(super) weight_of_shared_errors: f32,
-    /// One over the number of equal rows that would spread an error as evenly as these do.
+    /// How far the rows are multiples of one another, and so err together: from 0 to 1.
+    pub(super) likeness: f64,
+    /// One over the number of equal, independent rows that would spread an error as evenly as these
+    /// do.
     pub(super) concentration: f64,
 }
 
 impl Profile {
     /// Notes the matrix that the outputs go on to. If its weights lean, it adds up the errors that
-    /// the outputs share.
-    pub fn precede(&mut self, next: &Self) {
+    /// the outputs share. If these rows are alike, so are the errors that it is given.
+    pub fn precede(&mut self, next: &mut Self) {
         // By chance, even weights that do not lean pool a little more than 1.
         const BY_CHANCE: f32 = 0.5;
         self.weight_of_shared_errors = (next.pooling - BY_CHANCE).max(1.0);
+        next.concentration = next.concentration.max(self.likeness);
     }
 
     /// The rows of some strips of an [inner](Position::Inner) matrix.

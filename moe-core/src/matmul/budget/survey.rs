@@ -22,6 +22,10 @@ const TASKS_PER_TURN: usize = 16;
 const RUN: usize = 256;
 /// No column counts for less, so that one whose squares were too small for f32 still counts.
 const LEAST_COLUMN: f32 = power_of_two(-40);
+/// Each row is compared with the one so many lanes away, which is the cheapest to reach.
+const PARTNER: usize = LANES / 2;
+/// The rows of trained matrices are a little alike, which the estimate's own slack covers.
+const USUAL_LIKENESS: f64 = 1.0 / 32.0;
 
 /// Gives each matrix its profile.
 pub fn survey_all(threads: &Threads, matrices: &mut [(&mut PackedMatrix, Position)]) -> Result<()> {
@@ -67,6 +71,10 @@ struct Sums {
     columns: Vec<f64>,
     /// The squares of the sums of the same rows.
     row_sums: f64,
+    /// The squares of the products of the same rows with their [partners](PARTNER).
+    overlaps: f64,
+    /// What those would be if each row were a multiple of its partner.
+    most_overlaps: f64,
 }
 
 impl Sums {
@@ -88,6 +96,7 @@ impl Sums {
         let mut peaks = vec![Peaks::default(); panels.len()];
         let mut row_squares = vec![[0.0; LANES]; panels.len()];
         let mut row_sums = vec![[0.0; LANES]; panels.len()];
+        let mut overlaps = vec![[0.0; LANES]; panels.len()];
         let mut columns = Vec::with_capacity(layout.columns());
         for first in (0..layout.columns()).step_by(RUN) {
             let run = &mut run[..RUN.min(layout.columns() - first)];
@@ -104,6 +113,7 @@ impl Sums {
                     factors: &factors.as_chunks().0[index],
                     rows: &mut row_squares[index],
                     row_sums: &mut row_sums[index],
+                    overlaps: &mut overlaps[index],
                     columns: column_squares,
                     next: next_panel.wrapping_add(run_bytes * first / RUN),
                     next_bytes: run_bytes,
@@ -115,10 +125,17 @@ impl Sums {
         }
         let row_sums = row_sums.as_flattened().iter();
         let mut row_sums: f64 = row_sums.map(|&sum| f64::from(sum).powi(2)).sum();
+        let overlaps = overlaps.as_flattened().iter();
+        let mut overlaps: f64 = overlaps.map(|&sum| f64::from(sum).powi(2)).sum();
+        let squares = row_squares.as_flattened();
+        let of_pair = |row: usize| f64::from(squares[row]) * f64::from(squares[row ^ PARTNER]);
+        let mut most_overlaps: f64 = (0..squares.len()).map(of_pair).sum();
         if position == Position::Last {
             let unit = f64::from(least_factor).powi(-2);
             columns.iter_mut().for_each(|squares| *squares *= unit);
             row_sums *= unit;
+            overlaps *= unit * unit;
+            most_overlaps *= unit * unit;
         }
 
         let row = |row: usize| {
@@ -131,6 +148,8 @@ impl Sums {
             rows: (0..factors.len()).map(row).collect(),
             columns,
             row_sums,
+            overlaps,
+            most_overlaps,
         }
     }
 
@@ -138,15 +157,34 @@ impl Sums {
     fn append(&mut self, next: Self) {
         self.rows.extend(next.rows);
         self.row_sums += next.row_sums;
+        self.overlaps += next.overlaps;
+        self.most_overlaps += next.most_overlaps;
         self.columns.resize(next.columns.len(), 0.0);
         for (sum, more) in self.columns.iter_mut().zip(next.columns) {
             *sum += more;
         }
     }
 
-    /// The number of equal columns that would spread the weights as evenly, given their `total`.
+    /// One over the number of equal columns that would spread the weights as evenly, given their
+    /// `total`.
+    fn column_concentration(&self, total: f64) -> f64 {
+        self.columns.iter().map(|it| (it / total).powi(2)).sum()
+    }
+
+    /// See [`Profile::likeness`]. It is the mean squared cosine between partners, less what
+    /// unrelated rows would have by chance.
+    fn likeness(&self, total: f64) -> f64 {
+        // Too few rows to have partners may well be alike, unless all are zero.
+        if self.most_overlaps == 0.0 {
+            return f64::from(total > f64::MIN_POSITIVE);
+        }
+        let by_chance = self.column_concentration(total);
+        (self.overlaps / self.most_overlaps - by_chance - USUAL_LIKENESS).max(0.0)
+    }
+
+    /// The number of columns over which a row's mean counts, given their `total`.
     fn columns_that_count(&self, total: f64) -> f64 {
-        let concentration: f64 = self.columns.iter().map(|it| (it / total).powi(2)).sum();
+        let concentration = self.column_concentration(total);
         // With fewer, the drift of all the other columns would count for more than their noise.
         let least = 2.0 * (self.columns.len() as f64).sqrt();
         concentration.recip().max(least)
@@ -166,13 +204,14 @@ impl Sums {
             lean: (pooling / self.columns_that_count(total)) as f32,
             pooling: pooling as f32,
             weight_of_shared_errors: 1.0,
+            likeness: self.likeness(total),
             all_steps: steps.iter().map(|step| step * step).sum::<f32>().sqrt(),
             steps,
             ..Profile::default()
         };
         if position == Position::Last {
             let shares = self.rows.iter().map(|row| (row.norm / total).powi(2));
-            profile.concentration = shares.sum();
+            profile.concentration = shares.sum::<f64>() + profile.likeness;
             self.rows = vec![
                 self.rows
                     .iter()
@@ -259,6 +298,8 @@ struct AddSquares<'a> {
     rows: &'a mut [f32; LANES],
     /// Of the weights themselves.
     row_sums: &'a mut [f32; LANES],
+    /// The products of each row with its [partner](PARTNER).
+    overlaps: &'a mut [f32; LANES],
     /// Lanes are summed once all panels are in.
     columns: &'a mut [[f32; LANES]],
     /// About where the same run of the next panel lies. It is only prefetched.
@@ -272,8 +313,9 @@ impl Routine for AddSquares<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let factors = s.load(self.factors);
-        // Four sums do not wait on each other.
-        let mut rows = [s.load(self.rows), s.zero(), s.zero(), s.zero()];
+        // Two sums do not wait on each other.
+        let mut rows = [s.load(self.rows), s.zero()];
+        let mut overlaps = [s.load(self.overlaps), s.zero()];
         let mut sums = [s.load(self.row_sums), s.zero()];
         let columns = self.columns.as_chunks_mut::<4>().0;
         let mut to_fetch = (0..self.next_bytes).step_by(LINE);
@@ -285,11 +327,14 @@ impl Routine for AddSquares<'_> {
             for index in 0..4 {
                 let scaled = s.mul(s.load(&weights[index]), factors);
                 sums[index % 2] = s.add(sums[index % 2], scaled);
-                rows[index] = s.mul_add(scaled, scaled, rows[index]);
+                rows[index % 2] = s.mul_add(scaled, scaled, rows[index % 2]);
+                let partners = s.swap(scaled, PARTNER);
+                overlaps[index % 2] = s.mul_add(scaled, partners, overlaps[index % 2]);
                 columns[index] = s.to_floats(s.mul_add(scaled, scaled, s.load(&columns[index])));
             }
         }
         *self.row_sums = s.to_floats(s.add(sums[0], sums[1]));
-        *self.rows = s.to_floats(s.add(s.add(rows[0], rows[1]), s.add(rows[2], rows[3])));
+        *self.rows = s.to_floats(s.add(rows[0], rows[1]));
+        *self.overlaps = s.to_floats(s.add(overlaps[0], overlaps[1]));
     }
 }
