@@ -14,4 +14,6 @@ pub use crate::sys::{
     Buffer, Executor, Machine, OpenMp, Work, fork_generation, interruptible, leave_openmp_binding,
     reserve, with_default_float_mode,
 };
-pub use crate::tensor::{CONFIG, INDEX, Prefix, SINGLE, Shard, choose_gguf, gguf_files_in};
+pub use crate::tensor::{
+    CONFIG, INDEX, Prefix, SINGLE, Shard, choose_gguf, gguf_files_in, has_whole_gguf_header,
+};

@@ -1,6 +1,6 @@
 //! Matrices with the same inputs, as one. Strips lie in order, so their bytes need only be adjacent.
 
-use super::{MatrixForm, Memory, PackedMatrix};
+use super::{MatrixForm, Memory, PackedMatrix, Room};
 use crate::format::STRIP;
 use crate::sys::Buffer;
 use std::sync::Arc;
@@ -24,19 +24,17 @@ impl PackedMatrix<'static> {
     /// a `buffer` of their total size. Returns them in their new place, and their whole, which is
     /// yet to be surveyed.
     pub(crate) fn join(members: &[&Self], mut buffer: Buffer) -> (Vec<Self>, Self) {
-        let mut ranges = Vec::new();
         let mut end = 0;
-        for member in members {
-            let range = end..end + member.bytes().len();
-            buffer[range.clone()].copy_from_slice(member.bytes());
-            end = range.end;
-            ranges.push(range);
+        for bytes in members.iter().map(|member| member.bytes()) {
+            buffer[end..][..bytes.len()].copy_from_slice(bytes);
+            end += bytes.len();
         }
         let buffer = Arc::new(buffer);
+        let mut room = Room::new(buffer.clone());
         let mut moved = Vec::new();
-        for (&member, range) in members.iter().zip(ranges) {
+        for &member in members {
             let mut member = member.clone();
-            member.memory = Memory::Owned(buffer.clone(), range);
+            member.memory = room.take(member.bytes().len());
             moved.push(member);
         }
         let mut form = members[0].form.clone();

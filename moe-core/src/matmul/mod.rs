@@ -37,7 +37,7 @@ pub(crate) use encoding::Encoding;
 pub(crate) use export::{Panel, PanelRows, RowWriter};
 pub(crate) use multiplier::{Multiplier, StripProduct};
 pub use packed::PackedMatrix;
-pub(crate) use packed::{MatrixForm, Memory, report_odd_panels};
+pub(crate) use packed::{MatrixForm, Memory, Room, report_odd_panels};
 pub(crate) use packing::{check_sources, pack_all};
 pub(crate) use pieces::Pieces;
 pub use plan::MatrixPlan;

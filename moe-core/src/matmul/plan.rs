@@ -89,6 +89,17 @@ impl<'a> MatrixPlan<'a> {
         self.form.bytes()
     }
 
+    /// Packed bytes for each weight, padding included.
+    pub fn bytes_per_weight(&self) -> f64 {
+        let weights = self.part.rows.range.len() * self.part.columns.range.len();
+        self.bytes() as f64 / weights as f64
+    }
+
+    /// Whether tokens must be reordered for it.
+    pub fn is_reordered(&self) -> bool {
+        self.form.order.is_some()
+    }
+
     /// The kernels of the packed format.
     pub fn table(&self) -> &'static KernelTable {
         self.form.kernels.table()

@@ -1,6 +1,6 @@
 //! Matrices that are packed before it is known what they will be used for.
 
-use super::{MatrixPlan, Memory, PackedMatrix, Position, check_sources, pack_all, survey_all};
+use super::{MatrixPlan, PackedMatrix, Position, Room, check_sources, pack_all, survey_all};
 use crate::base::{Error, Result};
 use crate::sys::{Buffer, Threads};
 use crate::tensor::Role;
@@ -22,13 +22,8 @@ impl MatrixStack {
         check_sources(threads, &sources)?;
         let mut buffer = Buffer::new(plans.iter().map(MatrixPlan::bytes).sum())?;
         pack_all(threads, &Vec::from_iter(plans), &mut buffer, &|_| Ok(()))?;
-        let buffer = Arc::new(buffer);
-        let mut end = 0;
-        let attach = |plan: &MatrixPlan| {
-            let start = end;
-            end += plan.bytes();
-            plan.attach(Memory::Owned(buffer.clone(), start..end))
-        };
+        let mut room = Room::new(Arc::new(buffer));
+        let attach = |plan: &MatrixPlan| plan.attach(room.take(plan.bytes()));
         Ok(Self {
             matrices: plans.iter().map(attach).collect(),
         })

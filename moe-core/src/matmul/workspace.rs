@@ -3,6 +3,7 @@
 use crate::base::Result;
 use crate::sys::{Buffer, Crew, CrewMemory, Threads};
 use std::ops::Range;
+use std::sync::OnceLock;
 
 /// The bytes that a call's buffers may take, unless the layer's options give another number.
 pub const DEFAULT_SCRATCH_BUDGET: usize = 240 << 20;
@@ -77,6 +78,25 @@ impl Workspace {
     ) -> Result<()> {
         let mut crew = self.crew.crew(threads, threads.count(), 0)?;
         crew.each_run(items, least.max(1), columns, work)
+    }
+
+    /// As [`Self::each_run`], for work that can fail. It gives one of the errors.
+    #[doc(hidden)]
+    pub fn try_each_run<T: bytemuck::Pod + Send, const N: usize>(
+        &mut self,
+        threads: &Threads,
+        items: usize,
+        least: usize,
+        columns: [&mut [T]; N],
+        work: impl Fn(Range<usize>, [&mut [T]; N]) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let failure = OnceLock::new();
+        self.each_run(threads, items, least, columns, |run, values| {
+            if let Err(error) = work(run, values) {
+                failure.get_or_init(|| error);
+            }
+        })?;
+        failure.into_inner().map_or(Ok(()), Err)
     }
 
     /// Lends `bytes` more, for a router's results, beside the workspace itself.

@@ -9,7 +9,7 @@ use super::{ExpertSet, Experts, Plan};
 use crate::base::Result;
 use crate::format::Loss;
 use crate::matmul::{
-    CheckedSource, MatrixPlan, Memory, PackedMatrix, ScratchSize, check_sources, pack_all,
+    CheckedSource, MatrixPlan, PackedMatrix, Room, ScratchSize, check_sources, pack_all,
 };
 use crate::sys::{Buffer, catch_panic};
 use std::sync::Arc;
@@ -71,6 +71,13 @@ impl Checked<'_> {
             }
         }
         names
+    }
+
+    /// The first expert's matrices in its first part: any gate, up and down.
+    #[doc(hidden)]
+    pub fn first_matrices(&self) -> Vec<&MatrixPlan<'_>> {
+        let first = self.experts.iter().flatten().take(1);
+        first.flat_map(Slice::matrices).collect()
     }
 
     /// Packs the weights, or takes them from the cache. It refuses at once if they would not fit in
@@ -143,13 +150,9 @@ fn attach(
     plans: &[Expert<MatrixPlan>],
     buffers: &[Arc<Buffer>],
 ) -> Vec<Expert<PackedMatrix<'static>>> {
-    let mut ends = vec![0; buffers.len()];
+    let mut rooms = Vec::from_iter(buffers.iter().cloned().map(Room::new));
     let mut attach_slice = |(part, slice): (usize, &Slice<MatrixPlan>)| {
-        slice.map(|plan| {
-            let start = ends[part];
-            ends[part] += plan.bytes();
-            plan.attach(Memory::Owned(buffers[part].clone(), start..ends[part]))
-        })
+        slice.map(|plan| plan.attach(rooms[part].take(plan.bytes())))
     };
     plans
         .iter()

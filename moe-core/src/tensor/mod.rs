@@ -10,7 +10,7 @@ mod window;
 
 pub use checkpoint::{
     CONFIG, Checkpoint, Conventions, INDEX, ModuleRules, Prefix, QuantMethod, SINGLE, Schemes,
-    Settings, Shard, choose_gguf, gguf_files_in,
+    Settings, Shard, choose_gguf, gguf_files_in, has_whole_gguf_header,
 };
 pub(crate) use code_view::StoredForm;
 pub use code_view::{Along, CodeView, CodeWriter};

@@ -1,7 +1,9 @@
 //! The codes and the scales of a grouped panel, as [`Lines`].
 
 use super::ScaleKind;
+use super::{AnyScales, Scales};
 use crate::base::Dtype;
+use crate::format::Step;
 use crate::format::{Layout, Lines, STEP};
 use crate::simd::{LINE, Simd};
 
@@ -106,17 +108,18 @@ impl Lines for GroupScales<'_> {
         self.group += 1;
         let block = group >> self.per_block_log2;
         let in_block = group - (block << self.per_block_log2);
-        let at = block * self.block_bytes + in_block * self.kind.bytes();
-        let bytes = self.blocks;
+        let at = in_block * self.kind.bytes();
+        let step = Step {
+            block: &self.blocks[block * self.block_bytes..],
+            header_len: self.block_bytes,
+            codes: &[],
+            index: 0,
+            variant: self.kind as u8,
+        };
         match self.kind {
-            ScaleKind::None => s.splat(1.0),
-            ScaleKind::Bf16 => s.shl(s.widen_u16(bytes_at(bytes, at)), 16),
-            ScaleKind::F16 => s.widen_f16(bytes_at(bytes, at)),
-            ScaleKind::F32 => s.load_bytes(bytes_at(bytes, at)),
-            ScaleKind::E8m0 => super::scales::powers_of_two(s, bytes_at(bytes, at)),
             // As NVFP4's decoder reads them, which the matrix's factor makes up for.
-            ScaleKind::E4m3 => s.widen_e4m3(bytes_at(bytes, at)),
-            ScaleKind::PerPanel => s.splat_bits(u32::from_le_bytes(*bytes_at(bytes, at))),
+            ScaleKind::E4m3 => s.widen_e4m3(step.header_bytes(at)),
+            _ => AnyScales::read(s, step, at),
         }
     }
 }

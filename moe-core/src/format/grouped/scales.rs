@@ -49,13 +49,8 @@ impl Scales for PowersOfTwo {
 
     #[inline(always)]
     fn read<S: Simd>(s: S, step: Step, offset: usize) -> S::V {
-        powers_of_two(s, step.header_bytes(offset))
+        // The byte is an f32's exponent field, except that 0 is the subnormal 2^-127.
+        let exponents = s.shl(s.widen_u8(step.header_bytes(offset)), 23);
+        s.max_i32(exponents, s.splat_bits(1 << 22))
     }
-}
-
-#[inline(always)]
-pub(super) fn powers_of_two<S: Simd>(s: S, bytes: &[u8; 16]) -> S::V {
-    // The byte is an f32's exponent field, except that 0 is the subnormal 2^-127.
-    let exponents = s.shl(s.widen_u8(bytes), 23);
-    s.max_i32(exponents, s.splat_bits(1 << 22))
 }

@@ -97,11 +97,7 @@ pub fn run(
 
 fn table_of(subject: &Subject, variant: &Variant) -> &'static KernelTable {
     let shape = [8, DEEP[1].next_multiple_of(subject.input_multiple)];
-    let sample = (variant.make)(&mut Draw::new(0), shape);
-    let mut kernels =
-        KernelChoice::new(Isa::Portable, Precision::Accurate).expect("any CPU has it");
-    let plan = MatrixPlan::new(subject.backend, &sample.projection(), shape, &mut kernels);
-    plan.expect("a backend reads its own samples").table()
+    subject.inspect(variant, shape, |plan| plan.table())
 }
 
 /// All that the kernels of one table must pass.

@@ -5,9 +5,10 @@
 use super::Rng;
 use super::reference::{self, Dense};
 use crate::backend::{KernelTable, QuantConfig};
-use crate::base::{Dtype, GgmlType};
-use crate::matmul::Backend;
+use crate::base::{Dtype, GgmlType, Precision};
+use crate::matmul::{Backend, KernelChoice, MatrixPlan};
 use crate::moe::{Activation, Mlp, Weights};
+use crate::simd::Isa;
 use crate::tensor::{Packing, Projection, Tensor};
 use half::{bf16, f16};
 
@@ -245,6 +246,22 @@ pub struct Subject {
     pub variants: &'static [Variant],
     /// The inputs of a matrix must be a multiple of this.
     pub input_multiple: usize,
+}
+
+impl Subject {
+    /// What `look` finds in the plan for a sample of this `shape`.
+    pub fn inspect<T>(
+        &self,
+        variant: &Variant,
+        shape: [usize; 2],
+        look: impl FnOnce(&MatrixPlan) -> T,
+    ) -> T {
+        let sample = (variant.make)(&mut Draw::new(0), shape);
+        let mut kernels =
+            KernelChoice::new(Isa::Portable, Precision::Accurate).expect("any CPU has it");
+        let plan = MatrixPlan::new(self.backend, &sample.projection(), shape, &mut kernels);
+        look(&plan.expect("a backend reads its own samples"))
+    }
 }
 
 /// Gate, up and down for some experts.

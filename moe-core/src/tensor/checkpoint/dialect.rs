@@ -99,7 +99,7 @@ impl Dialect {
     }
 }
 
-fn quantization_config(model: Settings) -> Option<Settings> {
+pub(super) fn quantization_config(model: Settings) -> Option<Settings> {
     let config = model.get("quantization_config");
     let config = config.or(model.get("compression_config"));
     config.map(|config| model.within(config))

@@ -1,5 +1,6 @@
 //! A model's settings and tensors: a folder with a config and safetensors files, or GGUF files.
 
+mod contents;
 mod conventions;
 mod dialect;
 mod gguf;
@@ -15,20 +16,18 @@ mod side_files;
 
 pub use conventions::{Conventions, QuantMethod, Schemes};
 pub(crate) use dialect::Dialect;
-pub use gguf::{choose_gguf, gguf_files_in};
+pub use gguf::{choose_gguf, gguf_files_in, has_whole_gguf_header};
 pub use prefix::Prefix;
 pub use rules::ModuleRules;
 pub use settings::Settings;
 pub use shard::Shard;
 
-use super::Tensor;
-use crate::base::{Error, Result, limits};
-use listing::{Listing, Text};
+use super::{QuantConfig, Tensor};
+use crate::base::{Error, Result};
+use contents::{Contents, has_safetensors};
 use side_files::SideFiles;
-use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
-use std::path::{Component, Path, PathBuf};
-use std::sync::OnceLock;
+use std::path::{Path, PathBuf};
 
 /// The names of a checkpoint's files.
 pub const CONFIG: &str = "config.json";
@@ -50,53 +49,6 @@ pub struct Checkpoint {
     is_gguf: bool,
 }
 
-/// Where the tensors are.
-#[derive(Default)]
-struct Contents {
-    /// The file of each tensor.
-    files: BTreeMap<String, String>,
-    /// By the names of their files.
-    shards: BTreeMap<String, OnceLock<Result<Shard>>>,
-}
-
-impl Contents {
-    fn from_index(path: &Path) -> Result<Self> {
-        let bytes = json::read(path, limits::INDEX)?;
-        let text = json::text(&bytes);
-        let index: Index = json::parse(path, text.as_bytes(), limits::INDEX)?;
-        let listed = index.weight_map.0.into_iter();
-        let files = listed
-            .map(|(name, Text(file))| (name, file.into_owned()))
-            .collect();
-        let named = indexed_shards(&files).map_err(|error| error.about(path.display()))?;
-        let shards = named
-            .into_iter()
-            .map(|file| (file.to_owned(), OnceLock::new()))
-            .collect();
-        Ok(Self { files, shards })
-    }
-
-    fn from_headers(folder: &Path) -> Result<Self> {
-        let mut contents = Self::default();
-        for file in shard_names(folder)? {
-            contents.add(folder, &file, Shard::open(&folder.join(&file))?)?;
-        }
-        Ok(contents)
-    }
-
-    /// Adds the tensors of a `file` in `folder`.
-    fn add(&mut self, folder: &Path, file: &str, shard: Shard) -> Result<()> {
-        for name in shard.names() {
-            if let Some(other) = self.files.insert(name.clone(), file.into()) {
-                let both = format!("tensor {name} is in both {other} and {file}");
-                return Err(Error::invalid(both).about(folder.display()));
-            }
-        }
-        self.shards.insert(file.into(), OnceLock::from(Ok(shard)));
-        Ok(())
-    }
-}
-
 impl Checkpoint {
     /// Opens a folder that holds `config.json`, and `model.safetensors`, an index of shards, or
     /// just the shards. The path of any of those files stands for the folder.
@@ -110,7 +62,7 @@ impl Checkpoint {
     #[doc(hidden)]
     pub fn open_with(path: &Path, conventions: &[&'static Conventions]) -> Result<Self> {
         if let Some(file) = gguf::find(path)? {
-            return Self::open_gguf(&file);
+            return Self::open_gguf(&file, gguf::Extent::Whole);
         } else if !path.is_file() {
             return Self::open_folder(path, conventions);
         }
@@ -148,15 +100,27 @@ impl Checkpoint {
         })
     }
 
+    /// Reads what tells of a model before its weights are there: the config, or headers of GGUF.
+    /// With those, files may end before their tensors, so nothing can be loaded.
+    #[doc(hidden)]
+    pub fn open_outline(path: &Path, conventions: &[&'static Conventions]) -> Result<Self> {
+        if let Some(file) = gguf::find(path)? {
+            return Self::open_gguf(&file, gguf::Extent::Header);
+        }
+        let is_own = |name: &str| name == CONFIG || name == INDEX || name.ends_with(".safetensors");
+        match path.file_name().filter(|_| path.is_file()) {
+            None => Self::open_config(path, conventions),
+            Some(name) if is_own(&name.to_string_lossy()) => {
+                Self::open_config(folder_of(path), conventions)
+            }
+            Some(_) => Err(Error::file(path, "neither GGUF nor a model's config.json")),
+        }
+    }
+
     fn open_folder(folder: &Path, conventions: &[&'static Conventions]) -> Result<Self> {
         let without_tensors = Self::open_config(folder, conventions)?;
-        let index = folder.join(INDEX);
-        let contents = match index.exists() && !folder.join(SINGLE).exists() {
-            true => Contents::from_index(&index)?,
-            false => Contents::from_headers(folder)?,
-        };
         Ok(Self {
-            contents,
+            contents: Contents::of_folder(folder)?,
             ..without_tensors
         })
     }
@@ -175,12 +139,30 @@ impl Checkpoint {
     /// come, the checkpoint must be opened again, and may then want another.
     #[doc(hidden)]
     pub fn side_files(&self) -> &'static [&'static str] {
-        let is_quantized = self.names().any(|name| name.contains("weight_scale"));
-        &side_files::NAMES[..if is_quantized {
-            self.side_files.wanted
-        } else {
-            0
-        }]
+        let has_scales = self.names().any(|name| name.contains("weight_scale"));
+        match has_scales || self.contents.files.is_empty() {
+            true => &side_files::NAMES[..self.side_files.wanted],
+            false => &[],
+        }
+    }
+
+    /// The settings of its quantizer, if it has one.
+    #[doc(hidden)]
+    pub fn quantization(&self) -> Result<Option<Settings<'_>>> {
+        let of_config = dialect::quantization_config(self.settings());
+        Ok(self.side_files.settings()?.or(of_config))
+    }
+
+    /// The schemes that a module may follow if it is quantized.
+    #[doc(hidden)]
+    pub fn schemes_of(&self, module: &str) -> Result<Vec<QuantConfig>> {
+        self.dialect.schemes_of(module)
+    }
+
+    /// Whether the config says that the routed experts are MXFP4, whatever its schemes are.
+    #[doc(hidden)]
+    pub fn says_fp4(&self) -> bool {
+        self.dialect.says_fp4
     }
 
     /// Whether a tensor of this name is listed.
@@ -190,14 +172,22 @@ impl Checkpoint {
 
     /// The tensor of this name.
     pub fn tensor(&self, name: &str) -> Result<Tensor<'static>> {
+        self.shard_of(name)?.tensor(name)
+    }
+
+    /// The bytes of a tensor in its file, whatever its type.
+    #[doc(hidden)]
+    pub fn stored_bytes(&self, name: &str) -> Result<u64> {
+        self.shard_of(name)?.stored_bytes(name)
+    }
+
+    fn shard_of(&self, name: &str) -> Result<&Shard> {
         let Some(file) = self.contents.files.get(name) else {
             return Err(self.blame(format_args!("tensor {name} is missing")));
         };
         let open = || Shard::open(&self.folder.join(file));
-        match self.contents.shards[file].get_or_init(open) {
-            Ok(shard) => shard.tensor(name),
-            Err(error) => Err(error.clone()),
-        }
+        let shard = self.contents.shards[file].get_or_init(open);
+        shard.as_ref().map_err(Clone::clone)
     }
 
     #[doc(hidden)]
@@ -267,62 +257,7 @@ impl std::fmt::Debug for Checkpoint {
     }
 }
 
-#[derive(serde::Deserialize)]
-struct Index<'a> {
-    #[serde(borrow)]
-    weight_map: Listing<Text<'a>>,
-}
-
-/// The files that an index names, which must be inside its folder.
-fn indexed_shards(files: &BTreeMap<String, String>) -> Result<BTreeSet<&str>> {
-    let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-    let mut shards = BTreeSet::new();
-    for (name, file) in files {
-        if shards.insert(file.as_str()) && !Path::new(file).components().all(is_inside) {
-            return Err(Error::invalid(format_args!(
-                "{name} is in {file}, outside the folder"
-            )));
-        } else if shards.len() > limits::SHARDS {
-            return Err(Error::mismatch(
-                "weight_map",
-                format_args!("at most {} shards", limits::SHARDS),
-                "more",
-            ));
-        }
-    }
-    Ok(shards)
-}
-
 fn folder_of(file: &Path) -> &Path {
     let parent = file.parent().filter(|it| !it.as_os_str().is_empty());
     parent.unwrap_or(Path::new("."))
-}
-
-fn has_safetensors(folder: &Path) -> bool {
-    folder.join(INDEX).exists() || shard_names(folder).is_ok()
-}
-
-/// The safetensors files of a folder without an index.
-fn shard_names(folder: &Path) -> Result<Vec<String>> {
-    if folder.join(SINGLE).symlink_metadata().is_ok() {
-        return Ok(vec![SINGLE.into()]);
-    }
-    let entries = folder
-        .read_dir()
-        .map_err(|cause| Error::io(folder, cause))?
-        .flatten();
-    let is_shard = |name: &String| name.ends_with(".safetensors") && !name.starts_with('.');
-    let mut names: Vec<_> = entries
-        .map(|entry| entry.file_name().to_string_lossy().into_owned())
-        .filter(is_shard)
-        .collect();
-    names.sort();
-    if names.is_empty() {
-        Err(Error::file(
-            folder,
-            format_args!("found neither {SINGLE} nor {INDEX}"),
-        ))
-    } else {
-        Ok(names)
-    }
 }

@@ -137,14 +137,23 @@ impl Shard {
         self.entries.get(name).map(|entry| &entry.shape[..])
     }
 
+    fn entry(&self, name: &str) -> Result<&Entry> {
+        let path = self.file.path().display();
+        let missing = || Error::invalid(format_args!("{path}: tensor {name} is missing"));
+        self.entries.get(name).ok_or_else(missing)
+    }
+
+    /// The bytes of a tensor in the file. In GGUF, one of a type that is not supported
+    /// counts as 0.
+    pub(super) fn stored_bytes(&self, name: &str) -> Result<u64> {
+        let place = &self.entry(name)?.place;
+        Ok(place.end.saturating_sub(place.start))
+    }
+
     /// The tensor of this name.
     pub fn tensor(&self, name: &str) -> Result<Tensor<'static>> {
         let path = self.file.path().display();
-        let Some(entry) = self.entries.get(name) else {
-            return Err(Error::invalid(format_args!(
-                "{path}: tensor {name} is missing"
-            )));
-        };
+        let entry = self.entry(name)?;
         // `open` has not checked the place of a tensor without bytes.
         let data = Data::File {
             file: self.file.reader()?,

@@ -41,15 +41,18 @@ pub struct Header {
 
 impl Header {
     pub fn read(path: &Path) -> Result<Self> {
-        let file = open_file(path)?;
-        let metadata = file.metadata().map_err(|cause| Error::io(path, cause))?;
-        let mut input = Input {
-            file: BufReader::with_capacity(BUFFER_BYTES, file),
-            position: 0,
-            size: metadata.len(),
-            values_left: limits::CONFIG.values,
-        };
-        input.header().map_err(|error| error.about(path.display()))
+        let header = Input::open(path)?.header();
+        header.map_err(|error| error.about(path.display()))
+    }
+}
+
+/// Whether the start of a GGUF file that has been fetched so far holds all of its header. Any other
+/// fault of the header is an error, which does not name the file.
+pub fn has_whole_gguf_header(path: &Path) -> Result<bool> {
+    let mut input = Input::open(path)?;
+    match input.header() {
+        Err(_) if input.has_run_out => Ok(false),
+        header => header.map(|_| true),
     }
 }
 
@@ -59,9 +62,23 @@ struct Input {
     size: u64,
     /// How many more elements of lists may be kept.
     values_left: usize,
+    /// Whether the header goes on past the file's end.
+    has_run_out: bool,
 }
 
 impl Input {
+    fn open(path: &Path) -> Result<Self> {
+        let file = open_file(path)?;
+        let metadata = file.metadata().map_err(|cause| Error::io(path, cause))?;
+        Ok(Self {
+            file: BufReader::with_capacity(BUFFER_BYTES, file),
+            position: 0,
+            size: metadata.len(),
+            values_left: limits::CONFIG.values,
+            has_run_out: false,
+        })
+    }
+
     fn header(&mut self) -> Result<Header> {
         self.require_known_version()?;
         let tensor_count = self.count("tensors", limits::GGUF_TENSORS)?;
@@ -241,9 +258,13 @@ impl Input {
     }
 
     /// The position after `bytes` more, if the header can have them.
-    fn require(&self, bytes: u64) -> Result<u64> {
+    fn require(&mut self, bytes: u64) -> Result<u64> {
         match self.position.saturating_add(bytes) {
-            end if end > self.size => Err(truncated(end, self.size)),
+            end if end > self.size => {
+                // No more of the file can mend a header that is past the limit.
+                self.has_run_out = end <= limits::GGUF_HEADER_BYTES;
+                Err(truncated(end, self.size))
+            }
             end if end > limits::GGUF_HEADER_BYTES => Err(at_most(
                 "bytes in the header",
                 limits::GGUF_HEADER_BYTES,

@@ -3,6 +3,7 @@
 mod header;
 mod names;
 
+pub use header::has_whole_gguf_header;
 pub use names::{choose_gguf, gguf_files_in};
 
 use super::shard::{Entry, Stored, truncated};
@@ -26,6 +27,19 @@ static CONVENTIONS: Conventions = Conventions {
     suffixes: &[(".scale", Role::GLOBAL_SCALE)],
 };
 
+/// Scales take no memory of their own, and would have to be read.
+static WITHOUT_DATA: Conventions = Conventions {
+    methods: &[],
+    suffixes: &[(".scale", Role::OfActivations)],
+};
+
+/// How much of each file must be there.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Extent {
+    Whole,
+    Header,
+}
+
 /// A file of the GGUF model that `path` is, or that it holds instead of safetensors.
 pub(super) fn find(path: &Path) -> Result<Option<PathBuf>> {
     if !path.is_dir() {
@@ -46,14 +60,14 @@ pub(super) fn find(path: &Path) -> Result<Option<PathBuf>> {
 
 impl Checkpoint {
     /// Reads the headers of all files of the set that `path` is in.
-    pub(super) fn open_gguf(path: &Path) -> Result<Self> {
+    pub(super) fn open_gguf(path: &Path, extent: Extent) -> Result<Self> {
         let folder = super::folder_of(path);
-        let names = set_of(path, &GgufFile::open(path)?)?;
+        let names = set_of(path, &GgufFile::open(path, extent)?)?;
         let mut contents = Contents::default();
         let mut config = Value::Null;
         for (index, name) in names.iter().enumerate() {
             let path = path.with_file_name(name);
-            let file = GgufFile::open(&path)?;
+            let file = GgufFile::open(&path, extent)?;
             file.require_place(index, names.len())?;
             contents.add(folder, name, file.shard)?;
             if contents.files.len() > limits::GGUF_TENSORS {
@@ -73,9 +87,13 @@ impl Checkpoint {
             return Err(settings.blame(Error::mismatch("tensors in all files", stated, found)));
         }
         let side_files = SideFiles::default();
+        let conventions = match extent {
+            Extent::Whole => &CONVENTIONS,
+            Extent::Header => &WITHOUT_DATA,
+        };
         Ok(Self {
             folder: folder.into(),
-            dialect: Dialect::new(settings.within(&Value::Null), &side_files, &[&CONVENTIONS]),
+            dialect: Dialect::new(settings.within(&Value::Null), &side_files, &[conventions]),
             side_files,
             config,
             config_name,
@@ -105,7 +123,7 @@ struct GgufFile {
 }
 
 impl GgufFile {
-    fn open(path: &Path) -> Result<Self> {
+    fn open(path: &Path, extent: Extent) -> Result<Self> {
         let file = TensorFile::open(path)?;
         let header = Header::read(path)?;
         let name = path.display().to_string();
@@ -122,7 +140,7 @@ impl GgufFile {
         let data_bytes = entries.values().map(|entry| entry.place.end).max();
         // A file without tensors need not be padded.
         let needed = data_bytes.map_or(0, |bytes| data_start.saturating_add(bytes));
-        if needed > file.size() {
+        if extent == Extent::Whole && needed > file.size() {
             return Err(settings.blame(truncated(needed, file.size())));
         }
         let shard = Shard::new(file, data_start, entries);
