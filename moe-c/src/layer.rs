@@ -106,7 +106,8 @@ pub unsafe extern "C" fn moe_layer_forward(
             let (hidden, output) = input_and_output(dtype, shape, hidden, output)?;
             let input_ids =
                 (!input_ids.is_null()).then(|| array("input_ids", input_ids, &[tokens]));
-            layer.forward_erased(workspace, hidden, input_ids.transpose()?, output)
+            let batch = moe_kernels::LayerBatch::erased(hidden, input_ids.transpose()?);
+            layer.forward_erased(workspace, batch, output)
         }
     })
 }

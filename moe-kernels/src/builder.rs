@@ -124,6 +124,12 @@ impl<'a> LayerBuilder<'a> {
         self.check()?.load()
     }
 
+    /// Sets both [`Self::quantize`] and [`Self::widen_codebooks`].
+    #[doc(hidden)]
+    pub fn backend(self, backend: AnyFormat) -> Self {
+        Self { backend, ..self }
+    }
+
     /// Routed experts in this layer.
     #[doc(hidden)]
     pub fn expert_count(&self) -> Result<usize> {

@@ -38,7 +38,10 @@ pub struct Inventory {
 impl Inventory {
     /// Opens what [`Checkpoint::open`] does.
     pub fn open(folder: &Path) -> Result<Self> {
-        let checkpoint = Checkpoint::open_with(folder, &AnyFormat::new().conventions())?;
+        Checkpoint::open_with(folder, &AnyFormat::new().conventions()).map(Self::of)
+    }
+
+    pub(crate) fn of(checkpoint: Checkpoint) -> Self {
         let mut places = BTreeMap::<_, BTreeSet<_>>::new();
         let place_of = if checkpoint.is_gguf() {
             place_in_gguf
@@ -55,7 +58,7 @@ impl Inventory {
                 places.entry(key).or_default().insert(place);
             }
         }
-        Ok(Self { checkpoint, places })
+        Self { checkpoint, places }
     }
 
     /// The tensors.
@@ -117,6 +120,11 @@ impl Inventory {
     }
 }
 
+/// Whether a tensor is in a stack beside the language model's.
+pub(crate) fn is_of_a_tower(name: &str) -> bool {
+    TOWERS.iter().any(|tower| name.contains(tower))
+}
+
 /// As [`place_of`]. GGUF has no modules within a layer.
 fn place_in_gguf(name: &str) -> Option<((Stack, usize), Place)> {
     let index = gguf::layer_of(name)?;
@@ -134,8 +142,7 @@ fn place_of(name: &str) -> Option<((Stack, usize), Place)> {
     let words: Vec<&str> = name.split('.').collect();
     let number = |(at, word): (usize, &&str)| Some((at, usize::from(word.parse::<u16>().ok()?)));
     let (at, index) = words.iter().enumerate().find_map(number)?;
-    let is_in = |stack: &&str| words[..at].iter().any(|word| word.contains(stack));
-    if TOWERS.iter().any(is_in) {
+    if words[..at].iter().any(|word| is_of_a_tower(word)) {
         return None;
     }
     let within = &words[at + 1..];
@@ -156,7 +163,7 @@ fn place_of(name: &str) -> Option<((Stack, usize), Place)> {
         block: prefix(block),
         experts: prefix(experts),
     };
-    let stack = if is_in(&"mtp") {
+    let stack = if words[..at].iter().any(|word| word.contains("mtp")) {
         Stack::Draft
     } else {
         Stack::Main

@@ -1,8 +1,9 @@
 //! Running a whole layer: the router's product, top-k, then the experts.
 
+use crate::LayerBatch;
 use crate::frame::{Chunk, Chunking, Frame};
-use crate::routing::Routing;
-use moe_core::internal::{FloatSlice, FloatSliceMut, tokens_in};
+use crate::routing::{Request, Routing};
+use moe_core::internal::{FloatSliceMut, tokens_in};
 use moe_core::{Experts, Float, Result, Workspace};
 
 /// A model's MoE block, ready to run. Any number of threads may share it.
@@ -21,12 +22,7 @@ impl Layer {
         hidden: &[I],
         output: &mut [O],
     ) -> Result<()> {
-        self.forward_erased(
-            workspace,
-            FloatSlice::new(hidden),
-            None,
-            FloatSliceMut::new(output),
-        )
+        self.forward_batch(workspace, LayerBatch::new(hidden), output)
     }
 
     /// As [`Self::forward`], given each token's id in the vocabulary. Hash layers need it, and it
@@ -38,12 +34,18 @@ impl Layer {
         input_ids: &[i64],
         output: &mut [O],
     ) -> Result<()> {
-        self.forward_erased(
-            workspace,
-            FloatSlice::new(hidden),
-            Some(input_ids),
-            FloatSliceMut::new(output),
-        )
+        let batch = LayerBatch::new(hidden).input_ids(input_ids);
+        self.forward_batch(workspace, batch, output)
+    }
+
+    /// As [`Self::forward`], for a batch that gives its routing, or asks for it.
+    pub fn forward_batch<O: Float>(
+        &self,
+        workspace: &mut Workspace,
+        batch: LayerBatch,
+        output: &mut [O],
+    ) -> Result<()> {
+        self.forward_erased(workspace, batch, FloatSliceMut::new(output))
     }
 
     /// Whether the layer routes by token id, as DeepSeek-V4's first layers do.
@@ -62,6 +64,16 @@ impl Layer {
         self.routing.logits.in_features()
     }
 
+    /// The routed experts that the router chooses from.
+    pub fn expert_count(&self) -> usize {
+        self.routing.logits.out_features()
+    }
+
+    /// Experts for each token.
+    pub fn top_k(&self) -> usize {
+        self.experts.top_k()
+    }
+
     /// Bytes of packed weights, those of any latent projections included.
     pub fn weight_bytes(&self) -> usize {
         self.experts.weight_bytes() + self.frame.weight_bytes()
@@ -77,26 +89,35 @@ impl Layer {
     pub fn forward_erased(
         &self,
         workspace: &mut Workspace,
-        hidden: FloatSlice,
-        input_ids: Option<&[i64]>,
+        mut batch: LayerBatch,
         mut output: FloatSliceMut,
     ) -> Result<()> {
-        let width = self.hidden_size();
-        let tokens = tokens_in(width, hidden.count(), output.count())?;
-        self.routing.check_input_ids(input_ids, tokens)?;
+        let (width, top_k) = (self.hidden_size(), self.top_k());
+        let tokens = tokens_in(width, batch.hidden.count(), output.count())?;
+        batch.check(tokens * top_k, self.expert_count())?;
+        if !batch.is_routed() {
+            self.routing.check_input_ids(batch.input_ids, tokens)?;
+        }
+        let input_ids = batch.input_ids.unwrap_or(&[]);
         let most = self.chunking.tokens(tokens).max(1);
         workspace.with_routing(self.chunking.bytes(tokens), |workspace, buffer| {
             for first in (0..tokens).step_by(most) {
                 let count = most.min(tokens - first);
                 let values = first * width..(first + count) * width;
+                let pairs = first * top_k..(first + count) * top_k;
                 let chunk = Chunk {
-                    hidden: hidden.slice(values.clone()),
-                    input_ids: input_ids.and_then(|ids| ids.get(first..)).unwrap_or(&[]),
+                    hidden: batch.hidden.slice(values.clone()),
+                    request: match batch.given(pairs.clone()) {
+                        Some(given) => Request::Given(given),
+                        None => Request::Choose(input_ids.get(first..).unwrap_or(&[])),
+                    },
                     output: output.slice(values),
                     buffers: self.chunking.split(buffer, count),
                 };
-                self.frame
+                let choice = self
+                    .frame
                     .forward(workspace, &self.routing, &self.experts, chunk)?;
+                batch.record(pairs, choice.pairs);
             }
             Ok(())
         })

@@ -30,8 +30,13 @@ mod gguf;
 mod host;
 mod inventory;
 mod layer;
+mod layer_batch;
 mod mlps;
 mod model;
+mod outline;
+#[cfg(feature = "progress")]
+#[doc(hidden)]
+pub mod progress;
 mod routing;
 #[cfg(feature = "selftest")]
 #[doc(hidden)]
@@ -45,11 +50,19 @@ pub mod testing;
 pub use backends::{AnyFormat, Quantize};
 pub use builder::{CheckedLayer, LayerBuilder};
 pub use layer::Layer;
+pub use layer_batch::LayerBatch;
 pub use model::Model;
 #[doc(hidden)]
 pub use moe_core::{backend, internal};
 pub use moe_router::{Router, Rule, Scoring};
 #[doc(hidden)]
-pub use {host::ExpertFunction, inventory::Inventory, mlps::Arrangement};
+pub use {
+    host::ExpertFunction, inventory::Inventory, mlps::Arrangement, model::Shape, outline::Outline,
+};
 
 moe_core::export_api!();
+
+/// The examples of the manual are tests too.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/rust.md")]
+struct Manual;

@@ -14,10 +14,29 @@ use std::sync::Arc;
 /// Where layers differ in their sizes or activation, it tells those of the first with experts.
 pub struct Model {
     inventory: Arc<Inventory>,
-    family: &'static Family,
+    pub(crate) family: &'static Family,
     /// Whether each layer has experts.
     sparse: Vec<bool>,
     first: LayerFacts,
+}
+
+/// The sizes of one layer's routed experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Shape {
+    pub experts: usize,
+    pub top_k: usize,
+    /// The values that they take and give, which in some families are of a latent width.
+    pub hidden: usize,
+    pub width: usize,
+    pub is_gated: bool,
+}
+
+impl Shape {
+    /// Weights in one expert.
+    pub fn expert_weights(self) -> usize {
+        (2 + usize::from(self.is_gated)) * self.hidden * self.width
+    }
 }
 
 impl Model {
@@ -117,13 +136,28 @@ impl Model {
         LayerBuilder::new(self, index)
     }
 
+    #[doc(hidden)]
+    pub fn shape(&self, layer: usize) -> Result<Shape> {
+        let facts = self.facts(layer)?;
+        Ok(Shape {
+            experts: facts.experts,
+            top_k: facts.top_k,
+            hidden: facts.latent.unwrap_or(facts.hidden),
+            width: facts.width,
+            is_gated: facts.activations[0].is_gated(),
+        })
+    }
+
+    pub(crate) fn facts(&self, layer: usize) -> Result<LayerFacts> {
+        Description::of(self.checkpoint())?.facts(layer)
+    }
+
     pub(crate) fn block(&self, layer: usize) -> Result<Block<'_>> {
-        let checkpoint = self.checkpoint();
         Ok(Block {
-            checkpoint,
+            checkpoint: self.checkpoint(),
             family: self.family,
             place: self.inventory.place_in(&self.sparse, layer)?,
-            facts: Description::of(checkpoint)?.facts(layer)?,
+            facts: self.facts(layer)?,
         })
     }
 }

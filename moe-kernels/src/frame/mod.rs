@@ -5,7 +5,7 @@ mod rows;
 
 use crate::block::Block;
 use crate::family::{self, LayerFacts};
-use crate::routing::Routing;
+use crate::routing::{Choice, Request, Routing};
 use latent::{CheckedLatent, Latent};
 use moe_core::internal::{FloatSlice, FloatSliceMut, ScratchSize};
 use moe_core::{Experts, Mlp, Options, Plan, Result, Workspace};
@@ -123,8 +123,7 @@ impl CheckedFrame {
 /// Some tokens of a call.
 pub(crate) struct Chunk<'a> {
     pub hidden: FloatSlice<'a>,
-    /// Empty if the caller has given none.
-    pub input_ids: &'a [i64],
+    pub request: Request<'a>,
     pub output: FloatSliceMut<'a>,
     /// See [`Chunking::split`].
     pub buffers: [&'a mut [f32]; 2],
@@ -138,36 +137,38 @@ impl Frame {
         }
     }
 
-    /// Runs the router and the experts within this frame.
-    pub fn forward(
+    /// Runs the router and the experts within this frame, and tells which experts those were.
+    pub fn forward<'a>(
         &self,
         workspace: &mut Workspace,
         routing: &Routing,
         experts: &Experts,
-        chunk: Chunk,
-    ) -> Result<()> {
+        chunk: Chunk<'a>,
+    ) -> Result<Choice<'a>> {
         let Chunk {
             hidden,
-            input_ids,
+            request,
             output,
             buffers: [results, values],
         } = chunk;
         match self {
             Self::Nothing => {
-                let choice = routing.route(workspace, hidden, input_ids, results)?;
-                experts.forward_erased(workspace, choice.batch(hidden), output)
+                let choice = routing.route(workspace, hidden, request, results)?;
+                experts.forward_erased(workspace, choice.batch(hidden), output)?;
+                Ok(choice)
             }
             Self::Norms(norm) => {
                 let rows = Rows::beside(experts, experts.hidden_size());
                 rows.widen_and_normalize(workspace, hidden, norm.epsilon, values)?;
-                let choice =
-                    routing.route(workspace, FloatSlice::new(values), input_ids, results)?;
+                let choice = routing.route(workspace, FloatSlice::new(values), request, results)?;
                 rows.multiply(workspace, values, &norm.weights)?;
-                experts.forward_erased(workspace, choice.batch(FloatSlice::new(values)), output)
+                experts.forward_erased(workspace, choice.batch(FloatSlice::new(values)), output)?;
+                Ok(choice)
             }
             Self::Latent(latent) => {
-                let choice = routing.route(workspace, hidden, input_ids, results)?;
-                latent.forward(workspace, experts, &choice, hidden, values, output)
+                let choice = routing.route(workspace, hidden, request, results)?;
+                latent.forward(workspace, experts, &choice, hidden, values, output)?;
+                Ok(choice)
             }
         }
     }

@@ -42,6 +42,11 @@ pub fn layer_of(name: &str) -> Option<usize> {
     (within == ROUTER || is_of(within, ROUTED)).then_some(layer)
 }
 
+/// Whether a name within a layer is that of a tensor of the routed experts.
+pub fn is_routed(name: &str) -> bool {
+    is_of(name, ROUTED)
+}
+
 /// Whether a name within a layer is that of a tensor of these experts.
 fn is_of(name: &str, experts: &str) -> bool {
     let module = name.split('.').next().unwrap_or(name);

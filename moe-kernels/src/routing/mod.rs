@@ -2,11 +2,11 @@
 
 mod load;
 
+use crate::layer_batch::Pairs;
 use moe_core::internal::{FloatSlice, FloatSliceMut, with_default_float_mode};
 use moe_core::{Batch, Error, Linear, Result, Workspace};
 use moe_router::Router;
 use std::ops::Range;
-use std::sync::OnceLock;
 
 /// Fewer tokens are routed sooner than another worker can join.
 const TASK_TOKENS: usize = 16;
@@ -22,17 +22,25 @@ pub(crate) struct Routing {
     top_k: usize,
 }
 
+/// Where the experts of some tokens come from.
+#[derive(Clone, Copy)]
+pub(crate) enum Request<'a> {
+    /// From the router, with the ids of these tokens and any later ones, if the caller has given them.
+    Choose(&'a [i64]),
+    Given(Pairs<'a>),
+}
+
 /// The experts of some tokens.
 pub(crate) struct Choice<'a> {
-    ids: &'a [i32],
-    weights: &'a [f32],
+    pub pairs: Pairs<'a>,
     shared_weights: Option<&'a [f32]>,
 }
 
 impl<'a> Choice<'a> {
     /// The batch in which the experts get `hidden`.
     pub fn batch(&self, hidden: FloatSlice<'a>) -> Batch<'a> {
-        let batch = Batch::erased(hidden, self.ids, self.weights);
+        let (ids, weights) = self.pairs;
+        let batch = Batch::erased(hidden, ids, weights);
         self.shared_weights
             .map_or(batch, |it| batch.shared_weights(it))
     }
@@ -85,38 +93,17 @@ impl Routing {
         &self,
         workspace: &mut Workspace,
         hidden: FloatSlice,
-        input_ids: &[i64],
+        request: Request<'a>,
         results: &'a mut [f32],
     ) -> Result<Choice<'a>> {
         let tokens = hidden.count() / self.logits.in_features();
-        let experts = self.logits.out_features();
-        let (logits, rest) = results.split_at_mut(tokens * experts);
-        let (ids, rest) = rest.split_at_mut(tokens * self.top_k);
-        let (weights, rest) = rest.split_at_mut(tokens * self.top_k);
-        let ids: &mut [i32] = bytemuck::cast_slice_mut(ids);
-
-        self.logits
-            .forward_erased(workspace, hidden, FloatSliceMut::new(logits))?;
-        if let Some(table) = &self.table {
-            for (ids, &token) in ids.chunks_mut(self.top_k).zip(input_ids) {
-                ids.copy_from_slice(&table[token as usize * self.top_k..][..self.top_k]);
-            }
-        }
-        let failure = OnceLock::new();
-        let choose = |run: Range<usize>, [ids, weights]: [&mut [i32]; 2]| {
-            let logits = &logits[run.start * experts..run.end * experts];
-            let input_ids = input_ids.get(run).unwrap_or(&[]);
-            let outcome = self.choose(logits, input_ids, ids, bytemuck::cast_slice_mut(weights));
-            if let Err(error) = outcome {
-                failure.get_or_init(|| error);
+        let (of_router, rest) = results.split_at_mut(tokens * (self.values_per_token() - 1));
+        let pairs = match request {
+            Request::Given(pairs) => pairs,
+            Request::Choose(input_ids) => {
+                self.run_router(workspace, hidden, input_ids, of_router)?
             }
         };
-        let choices = [&mut *ids, bytemuck::cast_slice_mut(weights)];
-        workspace.each_run(self.logits.threads(), tokens, TASK_TOKENS, choices, choose)?;
-        if let Some(error) = failure.into_inner() {
-            return Err(error);
-        }
-
         let mut shared_weights = None;
         if let Some(gate) = &self.shared_gate {
             let shared = &mut rest[..tokens];
@@ -126,10 +113,40 @@ impl Routing {
             shared_weights = Some(&*shared);
         }
         Ok(Choice {
-            ids,
-            weights,
+            pairs,
             shared_weights,
         })
+    }
+
+    /// `results` has room for each token's logits, ids and weights.
+    fn run_router<'a>(
+        &self,
+        workspace: &mut Workspace,
+        hidden: FloatSlice,
+        input_ids: &[i64],
+        results: &'a mut [f32],
+    ) -> Result<Pairs<'a>> {
+        let tokens = hidden.count() / self.logits.in_features();
+        let experts = self.logits.out_features();
+        let (logits, rest) = results.split_at_mut(tokens * experts);
+        let (ids, weights) = rest.split_at_mut(tokens * self.top_k);
+        let ids: &mut [i32] = bytemuck::cast_slice_mut(ids);
+
+        self.logits
+            .forward_erased(workspace, hidden, FloatSliceMut::new(logits))?;
+        if let Some(table) = &self.table {
+            for (ids, &token) in ids.chunks_mut(self.top_k).zip(input_ids) {
+                ids.copy_from_slice(&table[token as usize * self.top_k..][..self.top_k]);
+            }
+        }
+        let choose = |run: Range<usize>, [ids, weights]: [&mut [i32]; 2]| {
+            let logits = &logits[run.start * experts..run.end * experts];
+            let input_ids = input_ids.get(run).unwrap_or(&[]);
+            self.choose(logits, input_ids, ids, bytemuck::cast_slice_mut(weights))
+        };
+        let choices = [&mut *ids, bytemuck::cast_slice_mut(weights)];
+        workspace.try_each_run(self.logits.threads(), tokens, TASK_TOKENS, choices, choose)?;
+        Ok((ids, weights))
     }
 
     /// Fills `weights`, and `ids` unless the table has. Without `input_ids`, all tokens are text.

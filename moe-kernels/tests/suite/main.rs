@@ -26,10 +26,12 @@ mod layouts;
 mod linear;
 mod machines;
 mod matrices;
+mod outline;
 mod planes;
 mod properties;
 mod quantizers;
 mod router;
+mod routing;
 mod soundness;
 mod warnings;
 
