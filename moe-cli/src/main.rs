@@ -7,19 +7,26 @@
 mod bench;
 mod compute;
 mod demo;
+mod errors;
 #[cfg(target_os = "linux")]
 mod exec;
 mod files;
 mod hub;
 mod info;
 mod inspect;
-mod report;
+mod output;
+mod plan;
 mod run;
 mod selftest;
 mod stand_in;
 
-use clap::{Parser, Subcommand};
-use std::{io, process::ExitCode};
+use anyhow::{Result, ensure};
+use clap::{CommandFactory, Parser, Subcommand};
+use output::Output;
+use std::process::ExitCode;
+
+/// What a shell reports for a program that wrote to a closed pipe.
+const BROKEN_PIPE: u8 = 141;
 
 /// Mixture-of-Experts layers of open LLMs on CPUs.
 ///
@@ -30,10 +37,15 @@ use std::{io, process::ExitCode};
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
+    /// Print the report as JSON, and nothing else, on stdout
+    #[arg(long, global = true)]
+    json: bool,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    /// Tell whether a model fits this machine and how fast it may run, without fetching its weights
+    Plan(plan::Plan),
     /// Run SGLang, llama-server or any other program of llama.cpp on our kernels
     #[cfg(target_os = "linux")]
     Exec(exec::Exec),
@@ -46,7 +58,7 @@ enum Command {
     Inspect(hub::Source),
     /// Show the CPU's features, the kernels chosen and the threads
     Info,
-    /// Time routed experts on generated weights, against this machine's ceilings
+    /// Time routed experts of a model or on generated weights, against this machine's ceilings
     Bench(bench::Bench),
     /// Check every kernel that this CPU can run against the reference
     Selftest {
@@ -54,27 +66,49 @@ enum Command {
         #[arg(long, value_name = "TARGETS", value_delimiter = ',')]
         require: Vec<String>,
     },
+    /// Print a script that completes commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    fn run(self, output: Output) -> Result<()> {
+        match self {
+            Self::Plan(plan) => plan.run(output),
+            #[cfg(target_os = "linux")]
+            Self::Exec(exec) => exec.run(output),
+            #[cfg(target_os = "linux")]
+            Self::WatchHost(watch) => watch.run(),
+            Self::Run(run) => run.run(output),
+            Self::Inspect(source) => output.print(&inspect::inspect(&source)?),
+            Self::Info => output.print(&info::info()?),
+            Self::Bench(bench) => bench.run(output),
+            Self::Selftest { require } => selftest::selftest(output, &require),
+            Self::Completions { shell } => {
+                ensure!(
+                    !output.is_json,
+                    "--json: completions are a script, not a report"
+                );
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "moe", &mut script);
+                output::write(&script)
+            }
+        }
+    }
 }
 
 fn main() -> ExitCode {
-    report::print_warnings();
-    let out = &mut io::stdout();
-    let outcome = match Cli::parse().command {
-        None => demo::demo(out),
-        #[cfg(target_os = "linux")]
-        Some(Command::Exec(exec)) => exec.run(out),
-        #[cfg(target_os = "linux")]
-        Some(Command::WatchHost(watch)) => watch.run(),
-        Some(Command::Run(run)) => run.run(),
-        Some(Command::Inspect(source)) => inspect::inspect(out, &source),
-        Some(Command::Info) => info::info(out),
-        Some(Command::Bench(bench)) => bench.run(out),
-        Some(Command::Selftest { require }) => selftest::selftest(out, &require),
+    errors::print_warnings();
+    let cli = Cli::parse();
+    let output = Output { is_json: cli.json };
+    let outcome = match cli.command {
+        Some(command) => command.run(output),
+        None => demo::demo().and_then(|report| output.print(&report)),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<output::Closed>() => BROKEN_PIPE.into(),
         Err(error) => {
-            eprintln!("error: {}", report::one_line(&error));
+            eprintln!("error: {}", errors::one_line(&error));
             ExitCode::FAILURE
         }
     }

@@ -1,44 +1,114 @@
 //! `moe selftest`.
 
-use anyhow::{Result, bail};
+use crate::output::Output;
+use anyhow::{Result, ensure};
 use moe_kernels::internal::{Target, choose};
+use moe_kernels::progress;
 use moe_kernels::selftest::all_subjects;
 use moe_kernels::selftest::conformance::{self, Coverage, Outcome};
-use std::io::Write;
+use serde::Serialize;
+use std::fmt::{self, Display};
 
-pub fn selftest(out: &mut impl Write, required: &[String]) -> Result<()> {
+#[derive(Serialize)]
+struct Report {
+    passed: usize,
+    failed: usize,
+    skipped: usize,
+    kernels: Vec<Kernel>,
+}
+
+#[derive(Serialize)]
+struct Kernel {
+    format: &'static str,
+    method: String,
+    target: String,
+    verdict: Verdict,
+    /// Of a layer's output, against f64.
+    error: Option<f64>,
+    /// Why it has not passed.
+    reason: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Verdict {
+    Passed,
+    Skipped,
+    Failed,
+}
+
+pub fn selftest(output: Output, required: &[String]) -> Result<()> {
     let required = required
         .iter()
         .map(|name| choose("target", name, &Target::NAMED))
         .collect::<Result<Vec<_>, _>>()?;
-    let (mut passed, mut skipped, mut failed) = (0, 0, 0);
-    for subject in all_subjects() {
-        let mut lines = Vec::new();
-        conformance::run(
-            &subject,
-            Coverage::Full,
-            |table, method, target, outcome| {
-                let (count, said) = match outcome {
-                    Outcome::Passed(Some(error)) => (&mut passed, format!("ok, error {error:.1e}")),
-                    Outcome::Passed(None) => (&mut passed, "ok".into()),
-                    Outcome::Skipped(why) if !required.contains(&target) => {
-                        (&mut skipped, format!("SKIPPED: {why}"))
-                    }
-                    Outcome::Skipped(why) => (&mut failed, format!("FAILED: required, but {why}")),
-                    Outcome::Failed(why) => (&mut failed, format!("FAILED: {why}")),
-                };
-                *count += 1;
-                lines.push(format!("{table:<10} {method:<13} {target:<12} {said}"));
-            },
-        );
-        writeln!(out, "{}", lines.join("\n"))?;
-    }
-    writeln!(
-        out,
-        "{passed} kernels passed, {failed} failed, {skipped} skipped"
-    )?;
-    if failed > 0 {
-        bail!("{failed} kernels failed");
-    }
+    let kernels = check_all(&required);
+    let count = |verdict| kernels.iter().filter(|it| it.verdict == verdict).count();
+    let report = Report {
+        passed: count(Verdict::Passed),
+        failed: count(Verdict::Failed),
+        skipped: count(Verdict::Skipped),
+        kernels,
+    };
+    output.print(&report)?;
+    ensure!(report.failed == 0, "{} kernels failed", report.failed);
     Ok(())
+}
+
+fn check_all(required: &[Target]) -> Vec<Kernel> {
+    let subjects = all_subjects();
+    let tables = subjects.iter().flat_map(|subject| &subject.tables);
+    let bar = progress::of_steps("checking", tables.map(|table| table.kernels().len()).sum());
+    let mut kernels = Vec::new();
+    for subject in &subjects {
+        conformance::run(subject, Coverage::Full, |table, method, target, outcome| {
+            let (verdict, error, reason) = match outcome {
+                Outcome::Passed(error) => (Verdict::Passed, error, None),
+                Outcome::Skipped(why) if required.contains(&target) => {
+                    (Verdict::Failed, None, Some(format!("required, but {why}")))
+                }
+                Outcome::Skipped(why) => (Verdict::Skipped, None, Some(why.into())),
+                Outcome::Failed(why) => (Verdict::Failed, None, Some(why)),
+            };
+            kernels.push(Kernel {
+                format: table.name(),
+                method: method.to_string(),
+                target: target.to_string(),
+                verdict,
+                error,
+                reason,
+            });
+            bar.inc(1);
+        });
+    }
+    kernels
+}
+
+impl Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        for kernel in &self.kernels {
+            write!(
+                f,
+                "{:<10} {:<13} {:<12} ",
+                kernel.format, kernel.method, kernel.target
+            )?;
+            let reason = kernel.reason.as_deref().unwrap_or_default();
+            match (kernel.verdict, kernel.error) {
+                (Verdict::Passed, Some(error)) => writeln!(f, "ok, error {error:.1e}")?,
+                (Verdict::Passed, None) => writeln!(f, "ok")?,
+                (Verdict::Skipped, _) => writeln!(f, "SKIPPED: {reason}")?,
+                (Verdict::Failed, _) => writeln!(f, "FAILED: {reason}")?,
+            }
+        }
+        let Self {
+            passed,
+            failed,
+            skipped,
+            ..
+        } = self;
+        writeln!(
+            f,
+            "{passed} kernels passed, {failed} failed, {skipped} skipped"
+        )
+    }
 }

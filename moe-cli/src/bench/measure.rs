@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use moe_kernels::selftest::ceiling;
-use moe_kernels::{Experts, Precision};
+use moe_kernels::{Experts, Precision, Shape};
 use std::time::Instant;
 
 /// Seconds that a call takes.
@@ -27,6 +27,16 @@ pub fn quartiles(mut values: Vec<f64>) -> [f64; 3] {
 pub struct Work {
     pub bytes: f64,
     pub flop: f64,
+}
+
+impl Work {
+    /// Of a call with so many `tokens`, whose experts have so many `bytes`.
+    pub fn of(shape: Shape, tokens: usize, bytes: usize) -> Self {
+        Self {
+            bytes: bytes as f64,
+            flop: 2.0 * (tokens * shape.top_k) as f64 * shape.expert_weights() as f64,
+        }
+    }
 }
 
 /// Bytes and operations a second.

@@ -1,101 +1,49 @@
 //! `moe bench`. `docs/performance.md` gives the method.
 
 pub mod measure;
-mod rounds;
-mod stack;
+mod names;
+pub mod rounds;
+mod row;
+pub mod stack;
+pub mod supply;
+mod switches;
 
-use crate::compute::Compute;
+use crate::compute::{Compute, Holding};
+use crate::info::Memory;
+use crate::output::Output;
+use crate::{hub, inspect};
 use anyhow::{Result, ensure};
-use measure::{Gauge, median};
-use moe_kernels::internal::{Size, choose, within};
-use moe_kernels::selftest::sample::Subject;
-use moe_kernels::selftest::{ggml_subjects, subjects};
-use rounds::{Timing, repeat};
-use stack::{Routing, Shape, Stack};
-use std::io::Write;
+use measure::Gauge;
+use moe_kernels::internal::{Size, within};
+use moe_kernels::selftest::sample::SampleExperts;
+use moe_kernels::{Activation, Options, progress};
+use rounds::Timing;
+use row::{Row, Setting};
+use stack::{ROTATION_BYTES, Routing, Stack};
+use supply::{Generated, Released, Supply};
 
-const SHAPES: [(&str, Shape); 6] = [
-    (
-        "qwen3-30b",
-        Shape {
-            experts: 128,
-            top_k: 8,
-            hidden: 2048,
-            width: 768,
-        },
-    ),
-    (
-        "deepseek-v3",
-        Shape {
-            experts: 256,
-            top_k: 8,
-            hidden: 7168,
-            width: 2048,
-        },
-    ),
-    (
-        "kimi-k2",
-        Shape {
-            experts: 384,
-            top_k: 8,
-            hidden: 7168,
-            width: 2048,
-        },
-    ),
-    (
-        "granite-1b",
-        Shape {
-            experts: 32,
-            top_k: 8,
-            hidden: 1024,
-            width: 512,
-        },
-    ),
-    (
-        "gpt-oss-20b",
-        Shape {
-            experts: 32,
-            top_k: 4,
-            hidden: 2880,
-            width: 2880,
-        },
-    ),
-    (
-        "glm-4.5-air",
-        Shape {
-            experts: 128,
-            top_k: 8,
-            hidden: 4096,
-            width: 1408,
-        },
-    ),
-];
-/// Other names by which users know the formats.
-const ALIASES: [(&str, &str); 2] = [("int4", "k2"), ("gptq", "awq")];
-/// Formats that are not the first of their backend's variants.
-const LATER_VARIANTS: [&str; 3] = ["mxfp8", "f16", "f32"];
-
-/// Each backend's usual format. The [later ones](LATER_VARIANTS) and ggml's types come as if they were
-/// backends too.
-fn benchmarked() -> Vec<Subject> {
-    let mut all = subjects();
-    let of_ggml = ggml_subjects().into_iter().map(|subject| (subject, true));
-    for (subject, takes_all) in subjects().into_iter().map(|it| (it, false)).chain(of_ggml) {
-        for (index, variant) in subject.variants.iter().enumerate() {
-            if takes_all || LATER_VARIANTS.contains(&variant.name) {
-                all.push(Subject {
-                    name: variant.name,
-                    variants: &subject.variants[index..],
-                    ..subject.clone()
-                });
-            }
-        }
-    }
-    all
-}
+/// A layer that would take more is timed with only some of its experts.
+const MOST_LAYER_BYTES: usize = 6 << 30;
+/// Distinct experts that are generated.
+const SAMPLES: usize = 3;
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("of_a_model")
+    .args(["revision", "layer", "quantize", "widen_codebooks"])
+    .multiple(true)
+    .requires("model"))]
 pub struct Bench {
+    /// A folder, a GGUF file, or a Hugging Face model id. Without one, weights are generated
+    #[arg(conflicts_with_all = ["shape", "format"])]
+    model: Option<String>,
+    /// The branch, tag or commit of a model id [default: its main branch]
+    #[arg(long, value_name = "NAME")]
+    revision: Option<String>,
+    /// The model's layer, counted from 0 [default: its first with experts]
+    #[arg(long, value_name = "L")]
+    layer: Option<usize>,
+    #[command(flatten)]
+    holding: Holding,
     /// qwen3-30b, deepseek-v3, kimi-k2, granite-1b, gpt-oss-20b or glm-4.5-air
     #[arg(long, default_value = "qwen3-30b")]
     shape: String,
@@ -115,159 +63,134 @@ pub struct Bench {
     /// Seconds of calls for each batch size
     #[arg(long, default_value_t = 1.0)]
     seconds: f64,
-    /// Print one JSON object for each batch size, and nothing else, on stdout
-    #[arg(long)]
-    json: bool,
     /// Instead, time both kernels on both sides of each switch
-    #[arg(long, conflicts_with_all = ["json", "tokens", "routing"])]
+    #[arg(long, conflicts_with_all = ["tokens", "routing"])]
     switches: bool,
     #[command(flatten)]
     compute: Compute,
 }
 
+/// Some weights to time, with what the report calls them.
+struct Subject {
+    supply: Box<dyn Supply>,
+    name: String,
+    layer: Option<usize>,
+    format: String,
+}
+
 impl Bench {
-    pub fn run(self, out: &mut impl Write) -> Result<()> {
-        let shape = choose("shape", &self.shape, &SHAPES)?;
-        let all = benchmarked();
-        let mut formats: Vec<_> = all.iter().map(|subject| (subject.name, subject)).collect();
-        for (alias, name) in ALIASES {
-            formats.push((alias, choose("format", name, &formats)?));
+    pub fn run(self, output: Output) -> Result<()> {
+        for &tokens in &self.tokens {
+            within("tokens", tokens, 1 << 16)?;
         }
-        let subject = choose("format", &self.format, &formats)?;
-        let block = subject.input_multiple;
-        ensure!(
-            shape.hidden.is_multiple_of(block) && shape.width.is_multiple_of(block),
-            "{} has blocks of {block} weights, which do not divide the rows of {}: {} and {}",
-            subject.name,
-            self.shape,
-            shape.hidden,
-            shape.width
-        );
-        self.tokens
-            .iter()
-            .try_for_each(|&tokens| within("tokens", tokens, 1 << 16).map(drop))?;
-        ensure!(
-            (0.0..=3600.0).contains(&self.seconds),
-            "--seconds: expected 0 to 3600, found {}",
-            self.seconds
-        );
+        require_seconds(self.seconds)?;
         let options = self.compute.options()?;
-        let mut stack = Stack::new(shape, subject.clone())?;
-        if stack.shape.experts < shape.experts {
-            eprintln!(
-                "using {} of the {} experts, to fit in memory",
-                stack.shape.experts, shape.experts
-            );
+        let subject = match &self.model {
+            Some(name) => self.released(name)?,
+            None => self.generated()?,
+        };
+        let all_experts = subject.supply.shape().experts;
+        let room = Memory::of_this_machine().map_or(usize::MAX, |it| it.free_bytes as usize / 2);
+        let mut stack = Stack::new(subject.supply, room.min(MOST_LAYER_BYTES))?;
+        let experts = stack.shape.experts;
+        if experts < all_experts {
+            eprintln!("using {experts} of the {all_experts} experts, to fit in memory");
         }
+        load(&mut stack, &options)?;
         if self.switches {
-            return self.switches(out, subject, &mut stack);
+            return self.time_switches(output, &subject.format, &mut stack);
         }
-        stack.load(options)?;
-        let isa = stack.layers[0].isa();
-        let threads = stack.layers[0].threads().count();
-        let precision = self.compute.precision;
-        if !self.json {
-            writeln!(
-                out,
-                "{}, {}, {precision}, {isa}, {threads} threads, {} in rotation",
-                self.shape,
-                subject.name,
-                Size(stack.bytes() as u64)
-            )?;
-            writeln!(
-                out,
-                "tokens         ms    GB/s  GFLOP/s  of read  of peak  floor/time  middle half    error  read GB/s  \
-                 peak GFLOP/s  i16 GOP/s  i8 GOP/s"
-            )?;
+        let setting = Setting {
+            shape: subject.name,
+            layer: subject.layer,
+            format: subject.format,
+            precision: self.compute.precision().to_string(),
+            isa: stack.layers[0].isa().to_string(),
+            threads: stack.layers[0].threads().count(),
+            experts,
+            rotation_bytes: stack.bytes() as u64,
+        };
+        self.time_batches(output, &setting, &mut stack)
+    }
+
+    fn generated(&self) -> Result<Subject> {
+        let shape = names::shape(&self.shape)?;
+        let format = names::format(&self.format)?;
+        let (hidden, width, block) = (shape.hidden, shape.width, format.input_multiple);
+        ensure!(
+            hidden.is_multiple_of(block) && width.is_multiple_of(block),
+            "{} has blocks of {block} weights, which do not divide the rows of {}: {hidden} and {width}",
+            format.name,
+            self.shape
+        );
+        let _bar = progress::of_steps("generating", 1);
+        let supply = Generated {
+            shape,
+            samples: SampleExperts::new(&format.variants[0], 1, SAMPLES, hidden, width),
+            backend: format.backend,
+            activation: Activation::Silu,
+        };
+        Ok(Subject {
+            supply: Box::new(supply),
+            name: self.shape.clone(),
+            layer: None,
+            format: format.name.into(),
+        })
+    }
+
+    fn released(&self, name: &str) -> Result<Subject> {
+        let source = hub::Source {
+            model: name.into(),
+            revision: self.revision.clone(),
+        };
+        let model = source.open(self.layer)?;
+        let layer = self
+            .layer
+            .map_or_else(|| inspect::first_layer(&model), Ok)?;
+        let supply = Released::new(model, layer, self.holding.backend())?;
+        let format = supply.check(1, Options::new())?.formats().join(" and ");
+        Ok(Subject {
+            supply: Box::new(supply),
+            name: name.into(),
+            layer: Some(layer),
+            format,
+        })
+    }
+
+    fn time_batches(&self, output: Output, setting: &Setting, stack: &mut Stack) -> Result<()> {
+        if !output.is_json {
+            output.print(setting)?;
         }
+        let precision = self.compute.precision();
+        let bar = progress::of_steps("timing", self.tokens.len());
         let mut gauge = Gauge::new(&Vec::from_iter(&stack.layers))?;
         for &count in &self.tokens {
             let mut tokens = stack.tokens(count, self.routing, self.outliers);
-            let timing =
-                Timing::take(&mut stack, &mut tokens, &mut gauge, self.seconds, precision)?;
+            let timing = Timing::take(stack, &mut tokens, &mut gauge, self.seconds, precision)?;
             let error = stack.check(&tokens, precision)?.whole;
-            let Timing {
-                seconds,
-                work,
-                ceilings,
-                shares: [low, share, high],
-            } = timing;
-            let floor = ceilings.floor(work, precision);
-            let [i16_peak, i8_peak] =
-                [0, 1].map(|kind| ceilings.integers.map(|peaks| peaks[kind] / 1e9));
-            let ms = 1e3 * seconds;
-            let gbps = work.bytes / seconds / 1e9;
-            let gflops = work.flop / seconds / 1e9;
-            let read = ceilings.read / 1e9;
-            let peak = ceilings.tiles.unwrap_or(ceilings.float) / 1e9;
-            if self.json {
-                let row = serde_json::json!({
-                    "shape": self.shape, "format": subject.name, "precision": precision.to_string(), "isa": isa.to_string(),
-                    "threads": threads, "experts": stack.shape.experts, "tokens": count, "ms": ms, "gbps": gbps, "gflops": gflops,
-                    "read_gbps": read, "peak_gflops": peak, "floor_ms": 1e3 * floor, "share": share, "error": error,
-                    "share_low": low, "share_high": high, "i16_peak_gops": i16_peak, "i8_peak_gops": i8_peak,
-                });
-                writeln!(out, "{row}")?;
-            } else {
-                let [of_read, of_peak, low, share, high] =
-                    [gbps / read, gflops / peak, low, share, high].map(|it| 100.0 * it);
-                let [i16_peak, i8_peak] = [i16_peak, i8_peak]
-                    .map(|peak| peak.map_or("-".into(), |it| format!("{it:.0}")));
-                let rates = format!("{gbps:>7.1} {gflops:>8.1} {of_read:>7.0}% {of_peak:>7.0}%");
-                let shares = format!("{share:>10.0}% {:>12}", format!("{low:.0}-{high:.0}%"));
-                let peaks = format!("{read:>10.1} {peak:>13.0} {i16_peak:>10} {i8_peak:>9}");
-                writeln!(
-                    out,
-                    "{count:>6} {ms:>10.3} {rates} {shares} {error:>8.1e} {peaks}"
-                )?;
-            }
+            bar.suspend(|| output.print(&Row::new(setting, count, timing, precision, error)))?;
+            bar.inc(1);
         }
         Ok(())
     }
+}
 
-    fn switches(&self, out: &mut impl Write, subject: &Subject, stack: &mut Stack) -> Result<()> {
-        let (isa, precision) = (self.compute.isa.resolve()?, self.compute.precision);
-        stack.load(self.compute.options()?)?;
-        let switches = stack.layers[0].set().switches();
-        if switches.len() == 1 {
-            writeln!(
-                out,
-                "{} on {isa} runs {} at every count",
-                subject.name, switches[0].1
-            )?;
-        }
-        for pair in switches.windows(2) {
-            let counts = pair[1].0.saturating_sub(3).max(1)..=pair[1].0 + 3;
-            writeln!(
-                out,
-                "{} takes over at {} tokens in an expert; ms at each count:",
-                pair[1].1, pair[1].0
-            )?;
-            writeln!(
-                out,
-                "{:<24}{}",
-                "",
-                counts
-                    .clone()
-                    .map(|count| format!("{count:>8}"))
-                    .collect::<String>()
-            )?;
-            for &(_, method, target) in pair {
-                stack.load(self.compute.options()?.force(method, target))?;
-                write!(out, "{:<24}", format!("{method} ({target})"))?;
-                for count in counts.clone() {
-                    let mut tokens = stack.tokens(count, Routing::Together, self.outliers);
-                    let calls = repeat(stack, &mut tokens, self.seconds / 4.0)?;
-                    stack.check(&tokens, precision)?;
-                    write!(
-                        out,
-                        "{:>8.3}",
-                        1e3 * median(calls.into_iter().map(|(seconds, _)| seconds).collect())
-                    )?;
-                }
-                writeln!(out)?;
-            }
-        }
-        Ok(())
+pub fn require_seconds(seconds: f64) -> Result<()> {
+    let is_sensible = (0.0..=3600.0).contains(&seconds);
+    ensure!(
+        is_sensible,
+        "--seconds: expected 0 to 3600, found {seconds}"
+    );
+    Ok(())
+}
+
+fn load(stack: &mut Stack, options: &Options) -> Result<()> {
+    stack.load(options, ROTATION_BYTES, &progress::of_bytes("loading", 0))?;
+    if stack.bytes() < ROTATION_BYTES {
+        let bytes = Size(stack.bytes() as u64);
+        log::warn!(
+            "the layer is so small that only {bytes} are in rotation, which caches may hold"
+        );
     }
+    Ok(())
 }

@@ -63,8 +63,16 @@ impl Timing {
     }
 }
 
+/// The median call of those that [`repeat`] makes.
+pub fn median_seconds(stack: &mut Stack, tokens: &mut Tokens, seconds: f64) -> Result<f64> {
+    let calls = repeat(stack, tokens, seconds)?;
+    Ok(median(
+        calls.into_iter().map(|(seconds, _)| seconds).collect(),
+    ))
+}
+
 /// Calls for `seconds`, and at least once.
-pub fn repeat(stack: &mut Stack, tokens: &mut Tokens, seconds: f64) -> Result<Vec<(f64, Work)>> {
+fn repeat(stack: &mut Stack, tokens: &mut Tokens, seconds: f64) -> Result<Vec<(f64, Work)>> {
     let (start, mut calls) = (Instant::now(), vec![stack.call(tokens)?]);
     while start.elapsed().as_secs_f64() < seconds {
         calls.push(stack.call(tokens)?);

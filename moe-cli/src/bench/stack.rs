@@ -1,29 +1,20 @@
-//! Generated layers that take turns, and checked calls on them.
+//! Layers that take turns, and checked calls on them.
 
 use super::measure::{Work, time};
-use anyhow::{Error, Result, bail};
-use moe_kernels::internal::Machine;
+use super::supply::Supply;
+use anyhow::{Error, Result};
+use moe_kernels::progress::ProgressBar;
 use moe_kernels::selftest::Rng;
 use moe_kernels::selftest::reference::Errors;
-use moe_kernels::selftest::sample::{SampleExperts, Subject};
-use moe_kernels::{Activation, Batch, Config, Experts, Options, Precision, Workspace, bf16};
+use moe_kernels::{Batch, Experts, Options, Precision, Shape, Workspace, bf16};
 use std::collections::BTreeSet;
 
-/// Bytes of weights in rotation, at least and at most.
-const ROTATION: [usize; 2] = [1 << 30, 6 << 30];
-/// Distinct experts that are generated. Each expert of a layer is a copy of one of them, in memory
-/// of its own.
-const DISTINCT: usize = 3;
+/// With so many bytes of weights in rotation, they come from DRAM.
+pub const ROTATION_BYTES: usize = 1 << 30;
+/// A toy's layer would take thousands of copies to reach that.
+const MOST_COPIES: usize = 128;
 /// Tokens of a call that are compared with the reference.
 const CHECKED: usize = 4;
-
-#[derive(Clone, Copy)]
-pub struct Shape {
-    pub experts: usize,
-    pub top_k: usize,
-    pub hidden: usize,
-    pub width: usize,
-}
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Routing {
@@ -37,10 +28,10 @@ pub enum Routing {
 }
 
 pub struct Stack {
+    /// With the experts that it has.
     pub shape: Shape,
     pub layers: Vec<Experts>,
-    samples: SampleExperts,
-    subject: Subject,
+    supply: Box<dyn Supply>,
     expert_bytes: usize,
     workspace: Workspace,
     rng: Rng,
@@ -56,30 +47,18 @@ pub struct Tokens {
 }
 
 impl Stack {
-    /// Has fewer experts than `shape` where memory demands it.
-    pub fn new(mut shape: Shape, subject: Subject) -> Result<Self> {
-        let samples =
-            SampleExperts::new(&subject.variants[0], 1, DISTINCT, shape.hidden, shape.width);
-        let expert_bytes = Config::new(1, 1, shape.hidden, shape.width)
-            .plan()?
-            .check(subject.backend, &samples.weights(Activation::Silu))?
-            .source_bytes();
-        let room = Machine::host()
-            .free_memory()
-            .map_or(usize::MAX, |(free, _)| free as usize / 2)
-            .min(ROTATION[1]);
-        shape.experts = shape.experts.min(room / expert_bytes);
-        if shape.experts < 2 * shape.top_k {
-            bail!(
-                "there is memory for only {} experts of this shape",
-                shape.experts
-            );
-        }
+    /// Its layers have as many of the experts as fit in `most_bytes`, but at least twice as many as a
+    /// token uses.
+    pub fn new(supply: Box<dyn Supply>, most_bytes: usize) -> Result<Self> {
+        let mut shape = supply.shape();
+        let expert_bytes = supply.expert_bytes()?;
+        shape.experts = shape
+            .experts
+            .min((most_bytes / expert_bytes).max(2 * shape.top_k));
         Ok(Self {
             shape,
             layers: Vec::new(),
-            samples,
-            subject,
+            supply,
             expert_bytes,
             workspace: Workspace::new(),
             rng: Rng(2),
@@ -87,25 +66,17 @@ impl Stack {
         })
     }
 
-    pub fn load(&mut self, options: Options) -> Result<()> {
-        let Shape {
-            experts,
-            top_k,
-            hidden,
-            width,
-        } = self.shape;
-        let plan = Config::new(experts, top_k, hidden, width)
-            .options(options)
-            .plan()?;
+    /// Loads copies of the layer, to have `least_bytes` in all. `bar` follows their packed bytes.
+    pub fn load(&mut self, options: &Options, least_bytes: usize, bar: &ProgressBar) -> Result<()> {
+        let layer_bytes = self.shape.experts * self.expert_bytes;
+        let copies = least_bytes.div_ceil(layer_bytes).clamp(1, MOST_COPIES);
         self.layers.clear();
-        while self.bytes() < ROTATION[0] {
-            self.layers.push(
-                plan.check(
-                    self.subject.backend,
-                    &self.samples.weights(Activation::Silu),
-                )?
-                .load()?,
-            );
+        for copy in 0..copies {
+            let checked = self.supply.check(self.shape.experts, options.clone())?;
+            let bytes = checked.weight_bytes();
+            bar.set_length((copies * bytes) as u64);
+            let show = |done: usize| bar.set_position((copy * bytes + done) as u64);
+            self.layers.push(checked.load_with(&show)?);
         }
         Ok(())
     }
@@ -140,7 +111,7 @@ impl Stack {
             experts,
             top_k,
             hidden,
-            width,
+            ..
         } = self.shape;
         let count = tokens.hidden.len() / hidden;
         let (mut ids, weights) = self.rng.routing(count, experts, top_k);
@@ -164,13 +135,7 @@ impl Stack {
         })?;
         let bytes = ids.iter().collect::<BTreeSet<_>>().len() * self.expert_bytes;
         tokens.routed = (ids, weights);
-        Ok((
-            seconds,
-            Work {
-                bytes: bytes as f64,
-                flop: (6 * count * top_k * hidden * width) as f64,
-            },
-        ))
+        Ok((seconds, Work::of(self.shape, count, bytes)))
     }
 
     /// Compares some tokens of the last call, spread over the batch, with the reference.
@@ -184,17 +149,12 @@ impl Stack {
                 .iter()
                 .map(|value| value.to_f32())
                 .collect();
-            // Copies of one expert give one result, so their weights can be added.
-            let mut weights = [0.0; DISTINCT];
-            (token * top_k..(token + 1) * top_k).for_each(|pair| {
-                weights[tokens.routed.0[pair] as usize % DISTINCT] += tokens.routed.1[pair]
-            });
-            expected.extend(self.samples.expected(
-                Activation::Silu,
-                &input,
-                &std::array::from_fn::<_, DISTINCT, _>(|id| id as i32),
-                &weights,
-            ));
+            let pairs = token * top_k..(token + 1) * top_k;
+            let (ids, weights) = (&tokens.routed.0[pairs.clone()], &tokens.routed.1[pairs]);
+            expected.extend(
+                self.supply
+                    .expected(&self.layers[0], &input, ids, weights)?,
+            );
             found.extend(&tokens.output[token * hidden..][..hidden]);
         }
         Errors::of(&found, &expected, hidden)

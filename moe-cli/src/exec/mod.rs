@@ -10,10 +10,14 @@ mod watch;
 
 pub use watch::Watch;
 
-use anyhow::Result;
+use crate::output::Output;
+use anyhow::{Result, ensure};
+use serde::Serialize;
 use std::ffi::OsString;
+use std::fmt::{self, Display};
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{self, Command};
 
 #[derive(clap::Args)]
@@ -26,12 +30,27 @@ pub struct Exec {
     command: Vec<OsString>,
 }
 
+#[derive(Serialize)]
+struct Found {
+    plugin: PathBuf,
+}
+
+impl Display for Found {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(f, "{}", self.plugin.display())
+    }
+}
+
 impl Exec {
-    pub fn run(self, out: &mut impl std::io::Write) -> Result<()> {
+    pub fn run(self, output: Output) -> Result<()> {
         let plugin = plugin::find()?;
         let Some((program, arguments)) = self.command.split_first() else {
-            return Ok(writeln!(out, "{}", plugin.display())?);
+            return output.print(&Found { plugin });
         };
+        ensure!(
+            !output.is_json,
+            "--json: the output of {program:?} is its own"
+        );
         let mut host = Command::new(program);
         host.args(arguments);
         plugin::load_in(&mut host, &plugin)?;

@@ -1,15 +1,20 @@
-//! Fetches one file, in as many pieces as it takes, and checks it against its size and hash.
+//! Fetches a file or its header, in as many pieces as it takes. A whole file is checked against its
+//! size and hash.
 
-use super::server::{Failure, Listed, Retries, Server, header};
-use crate::files::progress_bar;
+use super::failure::{Failure, Retries};
+use super::server::{Listed, Server, Span, header};
 use anyhow::{Context, Result, bail, ensure};
-use moe_kernels::internal::{Escaped, Size};
+use moe_kernels::internal::{Escaped, Size, has_whole_gguf_header};
+use moe_kernels::progress;
 use ring::digest::{Context as Digest, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::Path;
 
 const BUFFER_BYTES: usize = 1 << 20;
+/// A header's length shows only as it is read, so it is asked for in pieces that double between these
+/// sizes. With its tokenizer it takes up to about 10 MiB.
+const HEADER_PIECES: [u64; 2] = [64 << 10, 2 << 20];
 
 /// In hexadecimal: the SHA-256 of a large file, or git's SHA-1 of a small one.
 #[derive(PartialEq)]
@@ -75,7 +80,7 @@ pub fn download(server: &Server, listed: &Listed, partial: &Path) -> Result<()> 
     eprintln!("fetching {} ({size})", Escaped(&listed.name));
     let mut is_last_try = false;
     loop {
-        complete(server, listed, partial)?;
+        complete(server, listed, partial, None)?;
         let Err(why) = verify(listed, partial) else {
             return Ok(());
         };
@@ -88,8 +93,22 @@ pub fn download(server: &Server, listed: &Listed, partial: &Path) -> Result<()> 
     }
 }
 
-/// Requests the rest of the file for as long as that makes headway.
-fn complete(server: &Server, listed: &Listed, partial: &Path) -> Result<()> {
+/// Fetches the start of a GGUF file, until that holds its header or is all that there is.
+pub fn download_header(server: &Server, listed: &Listed, to: &Path) -> Result<()> {
+    let size = listed.size.context("the hub does not tell its size")?;
+    eprintln!("fetching the header of {}", Escaped(&listed.name));
+    let mut end = 0;
+    loop {
+        end = size.min(end + end.clamp(HEADER_PIECES[0], HEADER_PIECES[1]));
+        complete(server, listed, to, Some(end))?;
+        if end == size || has_whole_gguf_header(to)? {
+            return Ok(());
+        }
+    }
+}
+
+/// Requests the rest of the file, or of its bytes before `end`, for as long as that makes headway.
+fn complete(server: &Server, listed: &Listed, partial: &Path, end: Option<u64>) -> Result<()> {
     let cannot_write = || format!("cannot write {}", partial.display());
     let opened = File::options().create(true).append(true).open(partial);
     let mut file = opened.with_context(cannot_write)?;
@@ -99,8 +118,8 @@ fn complete(server: &Server, listed: &Listed, partial: &Path) -> Result<()> {
     }
     let mut retries = Retries::default();
     let mut furthest = file.metadata()?.len();
-    while listed.size.is_none_or(|size| furthest < size) {
-        let outcome = append_rest(server, listed, &mut file).with_context(cannot_write)?;
+    while end.or(listed.size).is_none_or(|size| furthest < size) {
+        let outcome = append_rest(server, listed, &mut file, end).with_context(cannot_write)?;
         let reached = file.metadata()?.len();
         if reached > furthest {
             furthest = reached;
@@ -119,9 +138,10 @@ fn append_rest(
     server: &Server,
     listed: &Listed,
     file: &mut File,
+    end: Option<u64>,
 ) -> io::Result<Result<(), Failure>> {
     let mut held = file.metadata()?.len();
-    let response = match server.get(&listed.url, held) {
+    let response = match server.get(&listed.url, Span { start: held, end }) {
         Ok(response) => response,
         Err(failure) => return Ok(Err(failure)),
     };
@@ -144,9 +164,10 @@ fn append_rest(
         ))));
     }
 
-    let bar = progress_bar("fetching", listed.size.unwrap_or(0)).with_position(held);
-    // One byte too many is enough to fail the check.
-    let most = listed.size.map_or(u64::MAX, |size| size - held + 1);
+    let wanted = end.or(listed.size);
+    let bar = progress::of_bytes("fetching", wanted.unwrap_or(0)).with_position(held);
+    // Of a whole file, one byte too many is enough to fail the check.
+    let most = wanted.map_or(u64::MAX, |size| size - held + u64::from(end.is_none()));
     let mut body = bar.wrap_read(response.into_body().into_reader().take(most));
     let mut buffer = vec![0; BUFFER_BYTES];
     let cut = |why: &dyn std::fmt::Display| {
@@ -163,7 +184,7 @@ fn append_rest(
         }
     }
     let held = file.metadata()?.len();
-    Ok(match listed.size {
+    Ok(match wanted {
         Some(size) if held < size => Err(cut(&format_args!("{held} of {size} bytes"))),
         _ => Ok(()),
     })

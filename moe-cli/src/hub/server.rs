@@ -3,6 +3,7 @@
 
 use super::download::Hash;
 use super::environment::Environment;
+use super::failure::{Failure, trying};
 use moe_kernels::internal::CONFIG;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
@@ -13,81 +14,12 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 const MOST_REDIRECTS: usize = 10;
-const MOST_RETRIES: u32 = 5;
-/// Each further pause is twice as long, unless the server names one.
-const FIRST_PAUSE: Duration = Duration::from_millis(500);
-const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 /// What must be escaped in one segment of a URL's path.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'-')
     .remove(b'_')
     .remove(b'.')
     .remove(b'~');
-
-#[derive(Debug, thiserror::Error)]
-pub enum Failure {
-    #[error("it is not on the hub")]
-    NoFile,
-    #[error("the hub has no such branch, tag or commit")]
-    NoRevision,
-    /// It may pass, after the pause that the server has asked for.
-    #[error("{0}")]
-    Passing(String, Option<Duration>),
-    #[error("{0}")]
-    Lasting(String),
-}
-
-impl From<ureq::Error> for Failure {
-    fn from(error: ureq::Error) -> Self {
-        use std::io::ErrorKind::*;
-        let may_pass = match &error {
-            ureq::Error::Timeout(_) => true,
-            ureq::Error::Io(cause) => matches!(
-                cause.kind(),
-                ConnectionReset | ConnectionAborted | BrokenPipe | UnexpectedEof | TimedOut
-            ),
-            _ => false,
-        };
-        match may_pass {
-            true => Self::Passing(error.to_string(), None),
-            false => Self::Lasting(error.to_string()),
-        }
-    }
-}
-
-/// Counts the failures of something that is tried again and again.
-#[derive(Default)]
-pub struct Retries(u32);
-
-impl Retries {
-    /// Pauses if `failure` is worth another try, and otherwise gives it back.
-    pub fn after(&mut self, failure: Failure) -> Result<(), Failure> {
-        let Failure::Passing(why, asked) = &failure else {
-            return Err(failure);
-        };
-        if self.0 == MOST_RETRIES {
-            return Err(failure);
-        }
-        let pause = asked
-            .unwrap_or(FIRST_PAUSE * (1 << self.0))
-            .min(LONGEST_PAUSE);
-        log::warn!("{why}; trying again in {pause:?}");
-        std::thread::sleep(pause);
-        self.0 += 1;
-        Ok(())
-    }
-}
-
-/// Makes a request. Only if `is_patient` is a failure tried again.
-fn trying<T>(is_patient: bool, request: impl Fn() -> Result<T, Failure>) -> Result<T, Failure> {
-    let mut retries = Retries::default();
-    loop {
-        match request() {
-            Err(failure) if is_patient => retries.after(failure)?,
-            outcome => return outcome,
-        }
-    }
-}
 
 /// What the hub's API says of a revision.
 #[derive(Deserialize)]
@@ -107,6 +39,20 @@ pub struct Listed {
     pub url: String,
     pub hash: Hash,
     pub size: Option<u64>,
+}
+
+/// Some bytes of a file. Without an end, they go on to the file's.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Span {
+    pub start: u64,
+    pub end: Option<u64>,
+}
+
+impl Span {
+    const WHOLE: Self = Self {
+        start: 0,
+        end: None,
+    };
 }
 
 /// The headers that describe a file. Each may come with a redirect, or with the final answer.
@@ -181,7 +127,7 @@ impl Server {
             self.environment.endpoint, self.name
         );
         let text = trying(is_patient, || {
-            Ok(self.get(&url, 0)?.into_body().read_to_vec()?)
+            Ok(self.get(&url, Span::WHOLE)?.into_body().read_to_vec()?)
         })?;
         serde_json::from_slice(&text).map_err(|_| self.not_a_hub("list of files"))
     }
@@ -212,7 +158,7 @@ impl Server {
 
     fn headers_once(&self, url: &str) -> Result<Headers, Failure> {
         let mut found = Headers::default();
-        let last = self.follow(Method::HEAD, url, 0, |response| {
+        let last = self.follow(Method::HEAD, url, Span::WHOLE, |response| {
             let take = |known: &mut Option<String>, name| {
                 *known = known.take().or(header(response, name).map(String::from));
             };
@@ -230,9 +176,9 @@ impl Server {
         })
     }
 
-    /// Asks for a file from `offset` on. The answer's status is one of success.
-    pub fn get(&self, url: &str, offset: u64) -> Result<Response<Body>, Failure> {
-        self.follow(Method::GET, url, offset, |_| false)
+    /// Asks for some of a file. The answer's status is one of success.
+    pub fn get(&self, url: &str, span: Span) -> Result<Response<Body>, Failure> {
+        self.follow(Method::GET, url, span, |_| false)
     }
 
     /// Follows redirects to an answer, or until `is_enough` says so of one.
@@ -240,12 +186,12 @@ impl Server {
         &self,
         method: Method,
         url: &str,
-        offset: u64,
+        span: Span,
         mut is_enough: impl FnMut(&Response<Body>) -> bool,
     ) -> Result<Response<Body>, Failure> {
         let mut url = url.to_owned();
         for _ in 0..=MOST_REDIRECTS {
-            let response = self.send(&method, &url, offset)?;
+            let response = self.send(&method, &url, span)?;
             let location = header(&response, "location");
             let location = location.filter(|_| response.status().is_redirection());
             if location.is_none() && !response.status().is_success() {
@@ -259,12 +205,13 @@ impl Server {
         Err(Failure::Lasting("too many redirects".into()))
     }
 
-    fn send(&self, method: &Method, url: &str, offset: u64) -> Result<Response<Body>, ureq::Error> {
+    fn send(&self, method: &Method, url: &str, span: Span) -> Result<Response<Body>, ureq::Error> {
         let environment = &self.environment;
         let mut request = Request::builder().method(method).uri(url);
         request = request.header("accept-encoding", "identity");
-        if offset > 0 {
-            request = request.header("range", format!("bytes={offset}-"));
+        if span != Span::WHOLE {
+            let last = span.end.map_or(String::new(), |end| (end - 1).to_string());
+            request = request.header("range", format!("bytes={}-{last}", span.start));
         }
         if let Some(token) = &environment.token
             && origin(url) == origin(&environment.endpoint)

@@ -4,8 +4,10 @@ mod exec;
 mod gguf;
 mod hub;
 mod mock;
+mod plan;
 mod refusals;
 mod results;
+mod routing;
 
 use moe_kernels::Dtype;
 use moe_kernels::internal::Shard;
@@ -79,6 +81,14 @@ impl Case {
         )
     }
 
+    /// The one report of a command that succeeds with `--json`.
+    #[track_caller]
+    fn json(&self, arguments: &str) -> serde_json::Value {
+        let (code, printed, said) = self.moe(&format!("{arguments} --json"), true);
+        assert_eq!(code, 0, "{said}");
+        serde_json::from_str(&printed).unwrap()
+    }
+
     fn errors(&self) -> Errors {
         let output = Shard::open(&self.folder.path().join("io/out"))
             .unwrap()
@@ -108,4 +118,10 @@ impl Case {
             1
         );
     }
+}
+
+/// The names of an object's fields, which are a promise, in sorted order.
+fn fields(object: &serde_json::Value) -> String {
+    let names = object.as_object().unwrap().keys().map(String::as_str);
+    Vec::from_iter(names).join(" ")
 }

@@ -172,7 +172,9 @@ impl State {
         }
         headers += &format!("ETag: W/\"{etag}\"\r\n");
         let range = request.headers.get("range");
-        let start = range.map_or(0, |it| it["bytes=".len()..it.len() - 1].parse().unwrap());
+        let bounds = range.and_then(|it| it["bytes=".len()..].split_once('-'));
+        let start = bounds.map_or(0, |it| it.0.parse().unwrap());
+        let last = bounds.and_then(|it| it.1.parse::<usize>().ok());
         let part = |end: usize| {
             let range = format!("Content-Range: bytes {start}-{}/{size}\r\n", end - 1);
             (206, headers.clone() + &range, whole[start..end].to_vec())
@@ -184,7 +186,7 @@ impl State {
             Some(Fault::Zeroed) => (200, headers, [&whole[..size - 2048], &[0; 2048]].concat()),
             Some(Fault::Partial) => part(start + 100),
             Some(Fault::IgnoredRange) => (200, headers, whole.clone()),
-            _ if start > 0 => part(size),
+            _ if range.is_some() => part(last.map_or(size, |last| last + 1)),
             _ => (200, headers, whole.clone()),
         }
     }

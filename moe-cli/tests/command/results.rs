@@ -1,6 +1,6 @@
 //! What each command prints or writes.
 
-use crate::{Case, RUN};
+use crate::{Case, RUN, fields};
 use moe_kernels::internal::Shard;
 use moe_kernels::testing::{files, sample::Owned};
 use moe_kernels::{Dtype, Precision};
@@ -36,7 +36,9 @@ fn reports() {
     for (arguments, words) in [
         ("inspect .", &["deepseek_v3", "k2", "1 (1 of 2)", "KiB"][..]),
         ("info", &["threads", "mxfp4"]),
-        ("selftest", &["0 failed"]),
+        ("completions bash", &["--save-routing", "plan"]),
+        ("completions zsh", &["#compdef moe"]),
+        ("completions fish", &["complete -c moe"]),
     ] {
         let (code, printed, _) = case.moe(arguments, false);
         assert!(
@@ -44,6 +46,100 @@ fn reports() {
             "{printed}"
         );
     }
+}
+
+#[test]
+fn each_report_is_one_json_object_with_the_released_fields() {
+    let case = Case::new("kimi_k25", "k2", 96);
+    let run = case.json(RUN);
+    assert_eq!(
+        fields(&run),
+        "cache_notes expert_counts formats isa layer load_seconds tokens weight_bytes weight_error"
+    );
+    let inspection = case.json("inspect .");
+    assert_eq!(
+        fields(&inspection),
+        "activation all_layers_bytes expert_width experts family formats gguf_architecture hidden_size \
+         latent_size layer layer_bytes layers moe_layers most_scratch_bytes mtp_layers \
+         one_token_scratch_bytes shared_width top_k"
+    );
+    assert_eq!(
+        inspection["layer_bytes"].as_u64().unwrap(),
+        run["weight_bytes"]
+    );
+
+    let info = case.json("info");
+    assert_eq!(
+        fields(&info),
+        "isa kernels memory numa_nodes targets threads"
+    );
+    assert_eq!(fields(&info["memory"]), "free_bytes limited_by");
+    assert_eq!(fields(&info["targets"][0]), "is_supported name reason");
+    assert_eq!(
+        fields(&info["kernels"][0]),
+        "format long_groups precision switches"
+    );
+    assert_eq!(
+        fields(&info["kernels"][0]["switches"][0]),
+        "from_tokens method target"
+    );
+
+    let selftest = case.json("selftest");
+    assert_eq!(fields(&selftest), "failed kernels passed skipped");
+    assert_eq!(
+        fields(&selftest["kernels"][0]),
+        "error format method reason target verdict"
+    );
+    assert!(selftest["failed"] == 0 && selftest["passed"].as_u64() > Some(20));
+    assert_eq!(case.moe("completions bash --json", false).0, 1);
+}
+
+#[test]
+fn a_reader_that_leaves_early_gets_no_complaint() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let mut moe = Command::new(env!("CARGO_BIN_EXE_moe"));
+    let done = moe.arg("info").stdout(writer).output().unwrap();
+    assert_eq!((done.status.code(), &done.stderr[..]), (Some(141), &[][..]));
+}
+
+#[test]
+fn bench_times_and_checks_a_models_own_layer() {
+    // Between them they have biases, a weighted input, scattered groups and weights made at load.
+    for (family, format, flags, held) in [
+        ("gpt_oss", "mxfp4", "--layer 1", "mxfp4"),
+        ("llama4", "bf16", "--quantize int4 --precision fast", "k2"),
+        ("deepseek_v3", "gptq-v2-desc-act", "--parts 2", "awq"),
+    ] {
+        let case = Case::new(family, format, 96);
+        let row = case.json(&format!("bench . --tokens 5 --seconds 0 {flags}"));
+        assert!(
+            row["format"] == held && row["layer"] == 1 && row["experts"] == 8,
+            "{row}"
+        );
+        assert!(
+            row["error"].as_f64() > Some(0.0) && row["ms"].as_f64() > Some(0.0),
+            "{row}"
+        );
+    }
+    let case = Case::new("deepseek_v3", "k2", 96);
+    case.refuses("bench . --layer 0", "layer 0 is dense");
+    for flags in [
+        ". --format k2",
+        ". --shape kimi-k2",
+        "--layer 1",
+        "--quantize int8",
+    ] {
+        assert_eq!(case.moe(&format!("bench {flags}"), false).0, 2, "{flags}");
+    }
+    let (code, printed, _) = case.moe("bench . --switches --seconds 0 --json", true);
+    assert_eq!(code, 0);
+    for line in printed.lines() {
+        let switch = serde_json::from_str(line).unwrap();
+        assert_eq!(fields(&switch), "from_tokens kernels tokens");
+        assert_eq!(fields(&switch["kernels"][1]), "method ms target");
+    }
+    assert!(!printed.is_empty() || case.json("info")["isa"] == "portable");
 }
 
 #[test]

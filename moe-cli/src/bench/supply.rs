@@ -1,0 +1,188 @@
+//! Where the experts that are timed come from, and what they should give.
+
+use anyhow::{Result, bail};
+use moe_kernels::internal::ExportForm;
+use moe_kernels::selftest::reference::{self, Dense};
+use moe_kernels::selftest::sample::SampleExperts;
+use moe_kernels::{
+    Activation, AnyFormat, Backend, Checked, Config, Dtype, ExpertFunction, Experts, Model,
+    Options, Shape,
+};
+
+pub trait Supply {
+    fn shape(&self) -> Shape;
+
+    /// A layer of the first so many `experts`.
+    fn check(&self, experts: usize, options: Options) -> Result<Checked<'_>>;
+
+    /// The bytes that a call is taken to read for each of its experts.
+    fn expert_bytes(&self) -> Result<usize>;
+
+    /// The output in f64 for one token, given a loaded layer.
+    fn expected(
+        &self,
+        layer: &Experts,
+        token: &[f32],
+        ids: &[i32],
+        weights: &[f32],
+    ) -> Result<Vec<f64>>;
+}
+
+/// Each expert is a copy of one of a few samples, in memory of its own.
+pub struct Generated {
+    pub shape: Shape,
+    pub samples: SampleExperts,
+    pub backend: &'static dyn Backend,
+    pub activation: Activation,
+}
+
+impl Supply for Generated {
+    fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    fn check(&self, experts: usize, options: Options) -> Result<Checked<'_>> {
+        let Shape {
+            top_k,
+            hidden,
+            width,
+            ..
+        } = self.shape;
+        let config = Config::new(experts, top_k, hidden, width).activation(self.activation);
+        let weights = self.samples.weights(self.activation);
+        Ok(config
+            .options(options)
+            .plan()?
+            .check(self.backend, &weights)?)
+    }
+
+    fn expert_bytes(&self) -> Result<usize> {
+        Ok(self.check(1, Options::new())?.source_bytes())
+    }
+
+    fn expected(
+        &self,
+        _: &Experts,
+        token: &[f32],
+        ids: &[i32],
+        weights: &[f32],
+    ) -> Result<Vec<f64>> {
+        // Copies of one sample give one result, so their weights can be added.
+        let distinct = self.samples.experts.len();
+        let mut sums = vec![0.0; distinct];
+        for (&id, weight) in ids.iter().zip(weights) {
+            sums[id as usize % distinct] += weight;
+        }
+        let samples = Vec::from_iter(0..distinct as i32);
+        Ok(self
+            .samples
+            .expected(self.activation, token, &samples, &sums))
+    }
+}
+
+/// The routed experts of a layer of a checkpoint.
+pub struct Released {
+    model: Model,
+    layer: usize,
+    shape: Shape,
+    backend: AnyFormat,
+    activation: Activation,
+    weighs_input: bool,
+}
+
+impl Released {
+    pub fn new(model: Model, layer: usize, backend: AnyFormat) -> Result<Self> {
+        // This has the errors for a layer that is dense, or is not there.
+        model.layer(layer).backend(backend).check_experts()?;
+        let ExpertFunction::Known {
+            activation,
+            weighs_input,
+        } = ExpertFunction::of(model.checkpoint(), layer)?
+        else {
+            bail!("the function of its experts is not known");
+        };
+        let shape = model.shape(layer)?;
+        Ok(Self {
+            model,
+            layer,
+            shape,
+            backend,
+            activation,
+            weighs_input,
+        })
+    }
+
+    /// Gate, up and down with the weights as they are held. Without a gate, up stands in its place.
+    fn decode(&self, layer: &Experts, id: usize) -> Result<[Dense; 3]> {
+        let export = layer.set().export(id, ExportForm::Floats(Dtype::F32), 1)?;
+        let floats = |bytes: usize| vec![0f32; bytes / size_of::<f32>()];
+        let [mut readers, _, mut down, _] = export.bytes().map(floats);
+        let [of_readers, of_down] =
+            [&mut readers, &mut down].map(|it| bytemuck::cast_slice_mut(it));
+        export.write(&mut [[of_readers, &mut [], of_down, &mut []]])?;
+
+        let [reader_biases, bias] = layer.set().biases(id)?;
+        let Shape {
+            hidden,
+            width,
+            is_gated,
+            ..
+        } = self.shape;
+        let [gate, up] = [0, usize::from(is_gated)].map(|index| Dense {
+            weights: readers[index * width * hidden..][..width * hidden].to_vec(),
+            bias: reader_biases[index * width..][..width].to_vec(),
+        });
+        Ok([
+            gate,
+            up,
+            Dense {
+                weights: down,
+                bias,
+            },
+        ])
+    }
+}
+
+impl Supply for Released {
+    fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    fn check(&self, experts: usize, options: Options) -> Result<Checked<'_>> {
+        let map = Vec::from_iter((0..experts).map(Some));
+        let builder = self.model.layer(self.layer).options(options);
+        Ok(builder
+            .backend(self.backend)
+            .expert_map(&map)
+            .check_experts()?)
+    }
+
+    fn expert_bytes(&self) -> Result<usize> {
+        Ok(self.check(1, Options::new())?.weight_bytes())
+    }
+
+    fn expected(
+        &self,
+        layer: &Experts,
+        token: &[f32],
+        ids: &[i32],
+        weights: &[f32],
+    ) -> Result<Vec<f64>> {
+        let mut sums = vec![0.0; token.len()];
+        for (&id, &weight) in ids.iter().zip(weights) {
+            let weight = f64::from(weight);
+            let (before, after) = if self.weighs_input {
+                (weight, 1.0)
+            } else {
+                (1.0, weight)
+            };
+            let input = Vec::from_iter(token.iter().map(|&value| before * f64::from(value)));
+            let matrices = self.decode(layer, id as usize)?;
+            let output = reference::expert(matrices.each_ref(), self.activation, &input);
+            for (sum, value) in sums.iter_mut().zip(output) {
+                *sum += after * value;
+            }
+        }
+        Ok(sums)
+    }
+}
