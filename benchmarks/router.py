@@ -1,10 +1,10 @@
 """Times grouped top-k beside the same rule in PyTorch: 256 experts, 8 groups of which 4 are kept, k = 8.
 
-It needs moe_cpu and PyTorch. Both sides are called from Python, whose overhead counts against ours.
-Ours runs on one thread.
+It needs moe_cpu and PyTorch. Both are called from Python, run on PyTorch's threads, and take turns.
 """
 
 import itertools
+import statistics
 import timeit
 from functools import partial
 
@@ -23,11 +23,12 @@ def in_pytorch(logits: torch.Tensor, bias: torch.Tensor) -> tuple[torch.Tensor, 
 
 
 torch.manual_seed(0)
-for tokens, threads in itertools.product((1, 512), (1, 2)):
+for (tokens, calls), threads in itertools.product([(1, 200), (512, 10)], (1, 2)):
     torch.set_num_threads(threads)
-    given, selection_bias = torch.randn(tokens, 256), torch.randn(256)
-    ours = partial(moe_cpu.grouped_topk, given, given, 8, True, 8, 4, selection_bias, 2.5)
+    states, given, selection_bias = torch.empty(tokens, 7168), torch.randn(tokens, 256), torch.randn(256)
+    ours = partial(moe_cpu.grouped_topk, states, given, 8, True, 8, 4, selection_bias, 2.5)
     theirs = partial(in_pytorch, given, selection_bias)
     torch.testing.assert_close(ours(), theirs(), check_dtype=False)
-    own, other = (1e4 * sorted(timeit.repeat(call, number=100, repeat=5))[2] for call in (ours, theirs))
-    print(f"{tokens:3} tokens: {own:.1f} us, PyTorch on {threads} threads {other:.1f} us, {other / own:.1f}x")
+    rounds = [[1e6 * timeit.timeit(call, number=calls) / calls for call in (ours, theirs)] for _ in range(41)]
+    own, other = (statistics.median(side) for side in zip(*rounds, strict=True))
+    print(f"{tokens:3} tokens, {threads} threads: {own:.1f} us, PyTorch {other:.1f} us, {other / own:.1f}x")

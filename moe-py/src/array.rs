@@ -6,7 +6,7 @@ use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDeviceType};
 use dlpark::python::{ImportedDlpack, from_dlpack};
 use dlpark::{DlpackFlags, TensorRef};
 use moe_kernels::internal::{FloatSlice, FloatSliceMut};
-use moe_kernels::{Dtype, Tensor};
+use moe_kernels::{Dtype, Element, Tensor};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use std::fmt::Display;
@@ -244,6 +244,15 @@ impl Array {
     pub fn floats_mut(&self, others: &[&Self]) -> PyResult<FloatSliceMut<'_>> {
         FloatSliceMut::from_bytes(self.dtype, self.output(others)?)
             .ok_or_else(|| self.wrong_type("F32, BF16 or F16"))
+    }
+
+    /// As [`Self::output`], for one whose type must be `T`.
+    #[allow(clippy::mut_from_ref)]
+    pub fn elements_mut<T: Element + bytemuck::Pod>(&self, others: &[&Self]) -> PyResult<&mut [T]> {
+        if self.dtype != T::DTYPE {
+            return Err(self.wrong_type(&T::DTYPE.to_string()));
+        }
+        Ok(bytemuck::cast_slice_mut(self.output(others)?))
     }
 
     pub fn to_f32(&self) -> PyResult<Vec<f32>> {

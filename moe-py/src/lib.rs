@@ -11,13 +11,15 @@
 //! ```
 
 mod array;
+mod experts;
 mod handoff;
 mod joined;
+mod layer;
 mod linear;
 mod model;
+mod options;
 mod pack;
 mod router;
-mod run;
 mod spec;
 mod threads;
 mod torch;
@@ -55,15 +57,16 @@ mod _native {
     #[pymodule_export]
     use crate::{
         array::Array,
+        experts::Experts,
         handoff::{
             Carry, Mask, Registration, Stage, callbacks, drain, stop, submit_export, sync_exports,
         },
+        layer::Layer,
         linear::Linear,
         model::{Model, choose_gguf},
+        options::Options,
         pack::pack,
-        router::grouped_topk,
-        run::{Experts, Layer},
-        spec::Options,
+        router::{grouped_topk, grouped_topk_of_plain},
         threads::{Threads, default_threads},
         torch::run_operator,
     };

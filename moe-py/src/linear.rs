@@ -1,9 +1,10 @@
 //! A dense layer. The GIL is released for the work.
 
 use crate::array::Array;
+use crate::experts::Facts;
 use crate::joined::{self, Member};
-use crate::run::Facts;
-use crate::spec::{Matrix, Options};
+use crate::options::Options;
+use crate::spec::Matrix;
 use crate::torch;
 use crate::work::{detached, with_workspace};
 use moe_kernels::{Error, LinearConfig, Projection};
@@ -27,7 +28,7 @@ impl Linear {
     ) -> Result<Self, Error> {
         let config = LinearConfig::new(in_features, out_features).options(options.options.clone());
         Ok(Self {
-            layer: config.check(&options.backend(), weight)?.load()?,
+            layer: config.check(&options.backend, weight)?.load()?,
             member: None,
         })
     }

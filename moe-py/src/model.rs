@@ -1,10 +1,11 @@
 //! Loading from a checkpoint.
 
 use crate::linear::Linear;
-use crate::run::{Experts, Layer};
-use crate::spec::{Function, Options, Spec};
+use crate::options::Options;
+use crate::spec::{Function, Spec};
 use crate::work::detached;
 use crate::{Raise, array::Array};
+use crate::{experts::Experts, layer::Layer};
 use moe_kernels::backend::Role;
 use moe_kernels::internal::{KernelChoice, MatrixPlan};
 use moe_kernels::{
@@ -54,7 +55,7 @@ fn load(
 ) -> Result<Experts, Error> {
     let config = spec.config(count, function)?;
     let plan = config.options(options.options.clone()).plan()?;
-    Experts::load(plan.check(&options.backend(), &weights)?)
+    Experts::load(plan.check(&options.backend, &weights)?, options)
 }
 
 /// The files of the one GGUF model among `names`, or of the one in this quantization.
@@ -145,15 +146,18 @@ impl Model {
         let mut builder = self
             .builder(index)?
             .options(options.options.clone())
-            .quantize(options.quantize)
-            .widen_codebooks(options.widens_codebooks);
+            .backend(options.backend);
         if !shared {
             builder = builder.without_shared();
         }
         if let Some(map) = &expert_map {
             builder = builder.expert_map(map);
         }
-        detached(py, || builder.load()).map(Layer)
+        detached(py, || {
+            let checked = builder.check()?;
+            let progress = options.progress(checked.experts().weight_bytes());
+            checked.load_with(&progress).map(Layer)
+        })
     }
 
     /// A layer's routed experts alone. What they compute is in the config, or else in `spec`.

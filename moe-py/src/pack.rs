@@ -1,8 +1,9 @@
 //! Loading from tensors.
 
-use crate::spec::{Function, Matrix, Options, Spec};
+use crate::options::Options;
+use crate::spec::{Function, Matrix, Spec};
 use crate::work::detached;
-use crate::{Raise, run::Experts};
+use crate::{Raise, experts::Experts};
 use moe_kernels::{Error, ExpertFunction, Mlp, Weights};
 use pyo3::prelude::*;
 use std::path::PathBuf;
@@ -42,6 +43,9 @@ pub fn pack(
         .and_then(|config| config.options(options.options.clone()).plan())
         .raise()?;
     detached(py, || {
-        Experts::load(plan.check(&options.backend(), &Weights::stacked(mlp))?)
+        Experts::load(
+            plan.check(&options.backend, &Weights::stacked(mlp))?,
+            options,
+        )
     })
 }

@@ -1,77 +1,12 @@
-//! What the package says of a layer: its options, its shape and its matrices.
+//! What the package says of a layer: its shape and its matrices.
 
-use crate::{Raise, array::Array, threads::Threads};
+use crate::{Raise, array::Array};
 use moe_kernels::internal::choose;
 use moe_kernels::{
-    Activation, AnyFormat, Config, Error, ExpertFunction, GgmlType, Orientation, Packing,
-    Projection, Quantize,
+    Activation, Config, Error, ExpertFunction, GgmlType, Orientation, Packing, Projection,
 };
 use pyo3::prelude::*;
 use std::collections::BTreeMap;
-use std::path::PathBuf;
-
-#[pyclass(frozen)]
-pub struct Options {
-    pub options: moe_kernels::Options,
-    pub quantize: Option<Quantize>,
-    pub widens_codebooks: bool,
-}
-
-impl Options {
-    pub fn backend(&self) -> AnyFormat {
-        let backend = AnyFormat::new().quantize(self.quantize);
-        backend.widen_codebooks(self.widens_codebooks)
-    }
-}
-
-#[pymethods]
-impl Options {
-    #[new]
-    #[allow(clippy::too_many_arguments)]
-    fn new(
-        threads: &Threads,
-        precision: &str,
-        isa: &str,
-        parts: Option<usize>,
-        cache: Option<PathBuf>,
-        quantize: Option<&str>,
-        scratch_budget: Option<usize>,
-        widens_codebooks: bool,
-    ) -> PyResult<Self> {
-        let mut options = moe_kernels::Options::new()
-            .threads(threads.0.clone())
-            .precision(precision.parse().raise()?)
-            .isa(isa.parse().raise()?);
-        if let Some(parts) = parts {
-            options = options.parts(parts);
-        }
-        if let Some(bytes) = scratch_budget {
-            options = options.scratch_budget(bytes);
-        }
-        if let Some(folder) = cache {
-            options = options.cache(folder);
-        }
-        Ok(Self {
-            options,
-            quantize: quantize.map(str::parse).transpose().raise()?,
-            widens_codebooks,
-        })
-    }
-
-    /// The same options, with other weights to quantize into.
-    fn quantizing(&self, quantize: Option<&str>) -> PyResult<Self> {
-        Ok(Self {
-            options: self.options.clone(),
-            quantize: quantize.map(str::parse).transpose().raise()?,
-            widens_codebooks: self.widens_codebooks,
-        })
-    }
-
-    /// It never changes, so a copy can be the same object.
-    fn __deepcopy__(this: Py<Self>, _memo: &Bound<PyAny>) -> Py<Self> {
-        this
-    }
-}
 
 /// What a model's experts compute, which a [`Spec`] keeps unless it says otherwise.
 #[derive(Default)]

@@ -8,11 +8,14 @@ use crate::array::Array;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 
 struct Torch {
     tensor: Py<PyAny>,
+    parameter: Py<PyAny>,
     to_dlpack: Py<PyAny>,
+    /// The keywords that make a new tensor of int32, and one of float32.
+    of_routing: [Py<PyDict>; 2],
 }
 
 static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
@@ -22,7 +25,16 @@ fn torch(py: Python<'_>) -> Option<&Torch> {
     let find = || {
         let module = py.import("sys")?.getattr("modules")?.get_item("torch")?;
         let dlpack = module.getattr("utils")?.getattr("dlpack")?;
+        let of_type = |name| {
+            PyResult::Ok(
+                [("dtype", module.getattr(name)?)]
+                    .into_py_dict(py)?
+                    .unbind(),
+            )
+        };
         PyResult::Ok(Torch {
+            parameter: module.getattr("nn")?.getattr("Parameter")?.unbind(),
+            of_routing: [of_type("int32")?, of_type("float32")?],
             tensor: module.getattr("Tensor")?.unbind(),
             to_dlpack: dlpack.getattr("to_dlpack")?.unbind(),
         })
@@ -30,7 +42,8 @@ fn torch(py: Python<'_>) -> Option<&Torch> {
     TORCH.get_or_try_init(py, find).ok()
 }
 
-fn borrow(tensor: &Bound<PyAny>, name: &str) -> Option<Array> {
+/// Any tensor of PyTorch's that DLPack can export.
+pub fn borrow(tensor: &Bound<PyAny>, name: &str) -> Option<Array> {
     let py = tensor.py();
     let capsule = torch(py)?.to_dlpack.bind(py).call1((tensor,)).ok()?;
     Array::import(&capsule, name, None).ok()
@@ -39,18 +52,51 @@ fn borrow(tensor: &Bound<PyAny>, name: &str) -> Option<Array> {
 /// A contiguous CPU tensor of PyTorch's own class, whose memory holds its values and which needs no
 /// gradients.
 pub fn plain(tensor: &Bound<PyAny>, name: &str) -> Option<Array> {
-    let py = tensor.py();
-    let is_true = |flag: PyResult<Bound<PyAny>>| flag.and_then(|it| it.is_truthy()).unwrap_or(true);
     // The name comes first, so that NumPy's arrays do not search for PyTorch in every call.
-    let class = tensor.get_type();
-    if class.name().ok()? != "Tensor"
-        || !class.is(&torch(py)?.tensor)
-        || is_true(tensor.getattr(intern!(py, "requires_grad")))
-        || is_true(tensor.call_method0(intern!(py, "is_neg")))
-    {
+    let is_named = tensor.get_type().name().ok()? == "Tensor";
+    if !is_named || is_true(tensor.getattr(intern!(tensor.py(), "requires_grad"))) {
+        return None;
+    }
+    values(tensor, name)
+}
+
+/// As [`plain`], but it may be a parameter, and gradients are no concern.
+pub fn values(tensor: &Bound<PyAny>, name: &str) -> Option<Array> {
+    let (py, class) = (tensor.py(), tensor.get_type());
+    let torch = torch(py)?;
+    let is_own = class.is(&torch.tensor) || class.is(&torch.parameter);
+    if !is_own || is_true(tensor.call_method0(intern!(py, "is_neg"))) {
         return None;
     }
     borrow(tensor, name).filter(|array| array.dense().is_ok())
+}
+
+/// A question that fails counts as a yes, which leads to the general path.
+fn is_true(answer: PyResult<Bound<PyAny>>) -> bool {
+    answer.and_then(|it| it.is_truthy()).unwrap_or(true)
+}
+
+/// The first dimension of a tensor. PyTorch's `len` is written in Python, and its `shape` is not.
+pub fn length(tensor: &Bound<PyAny>) -> Option<usize> {
+    let shape = tensor.getattr(intern!(tensor.py(), "shape")).ok()?;
+    shape.get_item(0).ok()?.extract().ok()
+}
+
+/// New tensors for ids and weights, beside a [`plain`] one.
+pub fn empty_routing<'py>(
+    like: &Bound<'py, PyAny>,
+    shape: [usize; 2],
+) -> PyResult<[Bound<'py, PyAny>; 2]> {
+    let py = like.py();
+    let [of_ids, of_weights] = &torch(py).expect("a plain tensor has found it").of_routing;
+    let empty = |keywords: &Py<PyDict>| {
+        like.call_method(
+            intern!(py, "new_empty"),
+            (shape[0], shape[1]),
+            Some(keywords.bind(py)),
+        )
+    };
+    Ok([empty(of_ids)?, empty(of_weights)?])
 }
 
 /// A new tensor of the type of `like`, once `fill` has written it.

@@ -44,6 +44,11 @@ def agree(folder):
         torch.randn(2, 9, 128),
     )
     assert error(layer(x), whole(x).double()) < 1e-5
+    _, ids, weights = whole(x, return_routing=True)
+    torch.testing.assert_close(layer(x, return_routing=True)[1:], (ids, weights))
+    given, counts = {"topk_ids": ids - 1, "topk_weights": weights}, torch.zeros(layer.num_experts, dtype=torch.int64)
+    assert error(layer(x, **given, expert_counts=counts), whole(x, **given).double()) < 1e-5
+    assert counts.sum() == (ids > 0).sum()
     held = torch.tensor(layer.nbytes)
     dist.all_reduce(held)
     assert held == whole.nbytes

@@ -100,6 +100,11 @@ def empty(like: Tensor, shape: Sequence[int], dtype: str | None = None) -> Tenso
     return np.empty(shape, dtype or (like.dtype if isinstance(like, np.ndarray) else "float32"))
 
 
+def empty_routing(like: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """New tensors for ids and weights."""
+    return empty(like, shape, "int32"), empty(like, shape, "float32")
+
+
 def integers(name: str, values: Tensor) -> list[int]:
     """The values of a tensor or sequence of integers with one dimension."""
     array = np.asarray(values.tolist() if hasattr(values, "tolist") else values)

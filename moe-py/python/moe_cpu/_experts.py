@@ -74,17 +74,7 @@ class Experts(Loaded):
             matrices,
             arrangement,
             spec,
-            options(
-                threads,
-                precision,
-                isa,
-                parts,
-                cache,
-                quantize,
-                pin_threads,
-                scratch_budget_mib,
-                widen_codebooks=widen_codebooks,
-            ),
+            options(threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib, widen_codebooks),
         )
         self._describe(self._native)
         self._call = ExpertsCall(self._native)

@@ -114,7 +114,7 @@ def fused_moe(
     spec = Spec(n_experts_per_token, hidden[1], width, name, {key: it for key, it in situ.items() if it is not None})
     spec.clamp, spec.expert_map = gemm1_clamp_limit, [slot if id in used else None for id, slot in enumerate(placed)]
     order = {"swigluoai": "interleaved", "relu2_no_mul": "ungated"}.get(name, "halves")
-    call = ExpertsCall(_native.pack([first, down], order, spec, options()))
+    call = ExpertsCall(_native.pack([first, down], order, spec, options().quiet()))
     return call.experts(hidden_states, topk_ids, topk_weights, output=output)
 
 

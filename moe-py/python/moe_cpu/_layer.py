@@ -12,9 +12,15 @@ from ._spec import count
 class Layer(Loaded):
     """A model's MoE block: the router, the routed experts and any shared expert."""
 
+    num_experts: int
+    """The routed experts that the router chooses from."""
+    top_k: int
+    """Experts for each token."""
+
     def __init__(self, native: _native.Layer) -> None:
         """Use `from_pretrained`."""
         self._call = LayerCall(native)
+        self.num_experts, self.top_k = native.shape
         self._describe(native)
 
     @classmethod
@@ -55,22 +61,22 @@ class Layer(Loaded):
             revision, token, cache_dir, local_files_only: For a model id, as in huggingface_hub.
         """
         chosen = options(
-            threads,
-            precision,
-            isa,
-            parts,
-            cache,
-            quantize,
-            pin_threads,
-            scratch_budget_mib,
-            widen_codebooks=widen_codebooks,
+            threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib, widen_codebooks
         )
         layer = count("layer", layer)
         source = Source(model, revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only)
         return cls(source.open(layer).layer(layer, chosen, None, True))
 
     def __call__(
-        self, hidden_states: Tensor, input_ids: Tensor | None = None, *, output: Tensor | None = None
+        self,
+        hidden_states: Tensor,
+        input_ids: Tensor | None = None,
+        *,
+        output: Tensor | None = None,
+        topk_ids: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        return_routing: bool = False,
+        expert_counts: Tensor | None = None,
     ) -> Tensor:
         """Return the block's result, in the shape and type of `hidden_states`.
 
@@ -78,5 +84,10 @@ class Layer(Loaded):
             hidden_states: [T, H] or [batch, length, H], in float32, bfloat16 or float16.
             input_ids: Each token's id in the vocabulary, for DeepSeek-V4's hash layers and images.
             output: A contiguous tensor of that shape, or [T, H], to fill and return, of any of the three types.
+            topk_ids, topk_weights: Each token's experts and weights, [..., top_k], in place of the router's. The
+                weights are used as they are, and an id of -1 adds nothing. Any shared expert runs as usual.
+            return_routing: Return `(result, topk_ids, topk_weights)`, with those that were used, as int32 and float32.
+            expert_counts: An int64 tensor of [num_experts], to which each expert's count of tokens is added. With a
+                row for each layer, such counts are what `moe_cpu.kt.generate_gpu_experts_masks` takes.
         """
-        return self._call.layer(hidden_states, input_ids, output)
+        return self._call.layer(hidden_states, input_ids, topk_ids, topk_weights, output, expert_counts, return_routing)

@@ -53,17 +53,7 @@ class Linear(Loaded):
             matrix("weight", projection, inputs_first=False),
             self.in_features,
             self.out_features,
-            options(
-                threads,
-                precision,
-                isa,
-                parts,
-                cache,
-                quantize,
-                pin_threads,
-                scratch_budget_mib,
-                widen_codebooks=widen_codebooks,
-            ),
+            options(threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib, widen_codebooks),
         )
         self._describe(self._native)
         self._call = LinearCall(self._native)

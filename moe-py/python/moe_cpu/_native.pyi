@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
 
@@ -30,6 +30,7 @@ class Options:
         widens_codebooks: bool,
     ) -> None: ...
     def quantizing(self, quantize: str | None) -> Options: ...
+    def quiet(self) -> Options: ...
 
 class Experts:
     formats: list[str]
@@ -43,8 +44,17 @@ class Experts:
     ) -> None: ...
 
 class Layer:
+    shape: tuple[int, int]
     def facts(self) -> _Facts: ...
-    def forward(self, hidden: Array, input_ids: Array | None, output: Array) -> None: ...
+    def forward(
+        self,
+        hidden: Array,
+        input_ids: Array | None,
+        given: tuple[Array, Array] | None,
+        report: tuple[Array, Array] | None,
+        counts: Array | None,
+        output: Array,
+    ) -> None: ...
 
 class Linear:
     shape: tuple[int, int]
@@ -100,12 +110,14 @@ def choose_gguf(names: list[str], quantization: str | None) -> list[str] | None:
 def grouped_topk(
     logits: Array,
     bias: Array | None,
-    groups: tuple[int, int],
-    renormalize: bool,
-    scale: float,
+    settings: tuple[bool, int, int, float],
+    threads: Callable[[], Threads],
     ids: Array,
     weights: Array,
 ) -> None: ...
+def grouped_topk_of_plain(
+    states: object, logits: object, top_k: object, bias: object, settings: object, threads: Callable[[], Threads]
+) -> tuple[object, object] | None: ...
 def run_operator(shortcuts: object, general: object, *arguments: object) -> object: ...
 def default_threads(nodes: Sequence[int] | None) -> int: ...
 def submit_export(experts: Experts, id: int, scales: str | None, ranks: int, addresses: list[list[int]]) -> None: ...

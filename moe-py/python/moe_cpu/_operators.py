@@ -33,12 +33,23 @@ def _call(method: str, number: torch.Tensor, *arguments: Any) -> Any:
     return getattr(CALLEES[int(number)], method)(*inputs, output=_empty(method, number, *arguments))
 
 
+def _routed_layer(number: torch.Tensor, x: torch.Tensor, *others: Any) -> Any:
+    *inputs, _top_k, dtype = others
+    layer: Any = CALLEES[int(number)]
+    return layer.layer(x, *inputs, output=x.new_empty(x.shape, dtype=dtype), reports=True)
+
+
+def _fake_routed_layer(number: torch.Tensor, x: torch.Tensor, *others: Any) -> Any:
+    *_, top_k, dtype = others
+    return x.new_empty(x.shape, dtype=dtype), *_fake_grouped_topk(x, top_k)
+
+
 def _grouped_topk(logits: torch.Tensor, *arguments: Any) -> Any:
     return grouped_topk(logits, logits, *arguments)
 
 
 def _fake_grouped_topk(logits: torch.Tensor, topk: int, *_: Any) -> Any:
-    return tuple(logits.new_empty((logits.shape[0], topk), dtype=it) for it in (torch.int32, torch.float32))
+    return tuple(logits.new_empty((*logits.shape[:-1], topk), dtype=it) for it in (torch.int32, torch.float32))
 
 
 def _fused_moe(
@@ -60,7 +71,7 @@ def _fake_fused_moe(tensors: list[Any], layer: Any, activation: str, flags: Any,
 # The methods of a `Callee`, with their inputs.
 _METHODS = {
     "experts": "Tensor x, Tensor ids, Tensor weights, Tensor? mask",
-    "layer": "Tensor x, Tensor? input_ids",
+    "layer": "Tensor x, Tensor? input_ids, Tensor? ids, Tensor? weights",
     "linear": "Tensor x",
     "rows": "Tensor ids",
 }
@@ -71,6 +82,12 @@ for _method, _inputs in _METHODS.items():
         functools.partial(_native.run_operator, SHORTCUTS[_method], functools.partial(_call, _method)),
         functools.partial(_empty, _method),
     )
+_define(
+    "routed_layer",
+    f"(Tensor number, {_METHODS['layer']}, int top_k, ScalarType? dtype) -> (Tensor, Tensor, Tensor)",
+    _routed_layer,
+    _fake_routed_layer,
+)
 _define(
     "grouped_topk",
     "(Tensor logits, int topk, bool renormalize, int groups, int kept, Tensor? bias, Tensor scale) -> (Tensor, Tensor)",

@@ -35,6 +35,12 @@ def threads_beside_gpu(nodes: tuple[int, ...] | None = None) -> int:
     return max(1, _native.default_threads(nodes) - 1)
 
 
+def usual_threads() -> _native.Threads:
+    """PyTorch's if that has been imported, and otherwise one for each core."""
+    team = _torch_team() if "torch" in sys.modules else None
+    return team or _pool(None, None, False)
+
+
 def options(
     threads: int | None = None,
     precision: str = "accurate",
@@ -44,11 +50,10 @@ def options(
     quantize: str | None = None,
     pin_threads: bool = False,
     scratch_budget_mib: int | None = None,
-    nodes: tuple[int, ...] | None = None,
     widen_codebooks: bool = False,
+    nodes: tuple[int, ...] | None = None,
 ) -> _native.Options:
-    team = _torch_team() if threads is None and not pin_threads and "torch" in sys.modules else None
     parts = None if parts is None else count("parts", parts)
     budget = None if scratch_budget_mib is None else count("scratch_budget_mib", scratch_budget_mib) << 20
-    pool = team or _pool(threads, nodes, pin_threads)
+    pool = usual_threads() if threads is None and not pin_threads else _pool(threads, nodes, pin_threads)
     return _native.Options(pool, precision, isa, parts, cache, quantize, budget, widen_codebooks)

@@ -67,6 +67,11 @@ def count(name: str, value: int) -> int:
     return operator.index(value)
 
 
+def layer_number(module: str) -> int:
+    """The first number in a module's name, or 0."""
+    return next((int(word) for word in module.split(".") if word.isdigit()), 0)
+
+
 def activation_name(activation: str | Enum) -> str:
     """An enum member stands for its value if that is a string, and otherwise for its name."""
     if isinstance(activation, Enum):

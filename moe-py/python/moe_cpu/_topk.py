@@ -1,7 +1,8 @@
 """Grouped top-k with the arguments of IPEX."""
 
 from . import _native
-from ._arrays import Tensor, borrow, dense, empty, optional
+from ._arrays import Tensor, borrow, dense, empty_routing, optional
+from ._options import usual_threads
 from ._spec import count
 from ._tracing import is_tracing
 
@@ -20,13 +21,19 @@ def grouped_topk(
 
     Scores are the sigmoid of `gating_output`, [T, E] in float32, bfloat16 or float16, for any E. A group scores the
     sum of its two best biased scores, or its best score if there is no bias. Ties go to the lowest id. Only the length
-    of `hidden_states` is looked at.
+    of `hidden_states` is looked at. Long batches run on PyTorch's threads if that has been imported.
     """
-    if is_tracing() and gating_output.shape[0] == hidden_states.shape[0]:
+    is_traced = is_tracing()
+    bias, settings = e_score_correction_bias, (renormalize, num_expert_group, topk_group, routed_scaling_factor)
+    if not is_traced:
+        result = _native.grouped_topk_of_plain(hidden_states, gating_output, topk, bias, settings, usual_threads)
+        if result is not None:
+            return result
+    elif gating_output.shape[0] == hidden_states.shape[0]:
         from ._operators import torch
 
         factor = torch.as_tensor(routed_scaling_factor, dtype=torch.float32)
-        rule = topk, bool(renormalize), num_expert_group, topk_group, e_score_correction_bias, factor
+        rule = topk, bool(renormalize), num_expert_group, topk_group, bias, factor
         ids, weights = torch.ops.moe_cpu.grouped_topk(gating_output, *rule)
         return ids.detach(), weights.detach()
     logits = dense("gating_output", gating_output)
@@ -38,8 +45,8 @@ def grouped_topk(
         scale = float(routed_scaling_factor.item() if hasattr(routed_scaling_factor, "item") else routed_scaling_factor)
     except (RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"routed_scaling_factor: expected one number, found {routed_scaling_factor!r}") from error
-    ids, weights = (empty(gating_output, (logits.shape[0], topk), dtype) for dtype in ("int32", "float32"))
-    groups = count("num_expert_group", num_expert_group), count("topk_group", topk_group)
-    bias = optional("e_score_correction_bias", e_score_correction_bias)
-    _native.grouped_topk(logits, bias, groups, bool(renormalize), scale, borrow("ids", ids), borrow("weights", weights))
+    ids, weights = empty_routing(gating_output, (logits.shape[0], topk))
+    checked = bool(renormalize), count("num_expert_group", num_expert_group), count("topk_group", topk_group), scale
+    results = borrow("ids", ids), borrow("weights", weights)
+    _native.grouped_topk(logits, optional("e_score_correction_bias", bias), checked, usual_threads, *results)
     return ids, weights

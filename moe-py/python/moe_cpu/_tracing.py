@@ -57,4 +57,12 @@ def trace(
     call = getattr(torch.ops.moe_cpu, operator)
     if output is None:
         return call(torch.as_tensor(number), *inputs, width, dtype)
-    return output.copy_(call(torch.as_tensor(number), *inputs, width, output.dtype).view(output.shape))
+    return copy_result(call(torch.as_tensor(number), *inputs, width, output.dtype), output)
+
+
+def copy_result(result: Tensor, output: Tensor) -> Tensor:
+    """Fill a caller's `output`, which may have its tokens in one dimension."""
+    flat = result.reshape(-1, result.shape[-1])
+    if output.shape != result.shape and output.shape != flat.shape:
+        raise ValueError(f"output: expected shape {list(result.shape)}, found {list(output.shape)}")
+    return output.copy_(result.view(output.shape))

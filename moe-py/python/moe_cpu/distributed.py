@@ -1,6 +1,7 @@
 """A layer whose experts are spread over the ranks of a ``torch.distributed`` group."""
 
 import copy
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,9 +23,14 @@ class DistributedLayer(Loaded):
     fails or dies, the others get an error. The attributes describe this rank's share.
     """
 
+    num_experts: int
+    """The routed experts of all ranks."""
+    top_k: int
+
     def __init__(self, share: _native.Layer, group: dist.ProcessGroup | None) -> None:
         """Use `from_pretrained`."""
         self._share, self._group = Layer(share), group
+        self.num_experts, self.top_k = share.shape
         self._describe(share)
 
     @classmethod
@@ -59,15 +65,7 @@ class DistributedLayer(Loaded):
             own = range(total * rank // ranks, total * (rank + 1) // ranks)
             folder = None if cache is None else f"{cache}/_rank_{rank}"
             chosen = options(
-                threads,
-                precision,
-                isa,
-                parts,
-                folder,
-                quantize,
-                pin_threads,
-                scratch_budget_mib,
-                widen_codebooks=widen_codebooks,
+                threads, precision, isa, parts, folder, quantize, pin_threads, scratch_budget_mib, widen_codebooks
             )
             local = checkpoint.layer(layer, chosen, [at if at in own else None for at in range(total)], rank == 0)
         except Exception:
@@ -80,18 +78,44 @@ class DistributedLayer(Loaded):
         """The weights never change, and a process group cannot be copied, so the copy shares both."""
         return copy.copy(self)
 
-    def __call__(self, hidden_states: torch.Tensor, input_ids: torch.Tensor | None = None) -> torch.Tensor:
-        """Return the block's result for [..., H], in the shape and type of `hidden_states`."""
+    def __call__(
+        self,
+        hidden_states: torch.Tensor,
+        input_ids: torch.Tensor | None = None,
+        *,
+        topk_ids: torch.Tensor | None = None,
+        topk_weights: torch.Tensor | None = None,
+        return_routing: bool = False,
+        expert_counts: torch.Tensor | None = None,
+    ) -> Any:
+        """Return the block's result for [..., H], in the shape and type of `hidden_states`.
+
+        The keywords are those of `Layer`. On every rank they cover the experts of all ranks.
+        """
         try:
             flat = hidden_states.reshape(-1, hidden_states.shape[-1])
-            ids = None if input_ids is None else input_ids.reshape(-1)
-            share: torch.Tensor = self._share(flat, ids, output=torch.empty(flat.shape, dtype=torch.float32))
+            share, *routing = self._share(
+                flat,
+                None if input_ids is None else input_ids.reshape(-1),
+                output=torch.empty(flat.shape, dtype=torch.float32),
+                topk_ids=_by_token(topk_ids),
+                topk_weights=_by_token(topk_weights),
+                return_routing=True,
+                expert_counts=expert_counts,
+            )
         except Exception:
             _agree(None, self._group)
             raise
         _agree(share.numel(), self._group)
         dist.all_reduce(share, group=self._group)
-        return share.to(hidden_states.dtype).reshape(hidden_states.shape)
+        result = share.to(hidden_states.dtype).reshape(hidden_states.shape)
+        if not return_routing:
+            return result
+        return result, *(it.reshape(*hidden_states.shape[:-1], self.top_k) for it in routing)
+
+
+def _by_token(routing: torch.Tensor | None) -> torch.Tensor | None:
+    return None if routing is None else routing.reshape(-1, routing.shape[-1])
 
 
 def _agree(size: int | None, group: dist.ProcessGroup | None) -> None:

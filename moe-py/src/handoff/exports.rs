@@ -77,7 +77,7 @@ pub fn run_next(is_own_thread: bool) -> bool {
 /// rank. Without `scales`, their lists are ignored.
 #[pyfunction]
 pub fn submit_export(
-    experts: &crate::run::Experts,
+    experts: &crate::experts::Experts,
     id: usize,
     scales: Option<&str>,
     ranks: usize,

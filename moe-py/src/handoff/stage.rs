@@ -4,7 +4,7 @@ use super::Mask;
 use super::deferral::{Carry, Deferred, Sums};
 use crate::Raise;
 use crate::array::Array;
-use crate::run::{self, routing};
+use crate::experts::{self, routing};
 use crate::work::{detached, with_workspace};
 use moe_kernels::internal::{FloatSlice, FloatSliceMut};
 use moe_kernels::{Batch, Error, ErrorKind, Experts, Result};
@@ -36,7 +36,7 @@ pub struct Stage {
 impl Stage {
     #[new]
     fn new(
-        experts: &run::Experts,
+        experts: &experts::Experts,
         mask: &Mask,
         layer: usize,
         most_deferred: usize,

@@ -1,4 +1,4 @@
-"""Reads the output of kt-kernel's converter for AMXINT8 and AMXINT4. ``docs/hybrid.md`` describes the files."""
+"""Reads the output of kt-kernel's converter for AMXINT8 and AMXINT4. ``docs/sglang.md`` describes the files."""
 
 import re
 from collections.abc import Callable

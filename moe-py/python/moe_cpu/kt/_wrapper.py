@@ -119,7 +119,7 @@ class KTMoEWrapper(Loaded):
         self._threads = threads
         self._options = {
             quantize: options(
-                threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib, nodes, widen_codebooks
+                threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib, widen_codebooks, nodes
             )
             for quantize in {it.quantize for it in METHODS.values()}
         }

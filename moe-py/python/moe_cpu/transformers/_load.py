@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import torch
 from transformers import GenerationConfig
+from transformers.utils.logging import tqdm
 
 from .._checkpoints import Source
 from .._options import PathLike, options, threads_beside_gpu
@@ -73,7 +74,7 @@ def load(
         raise ValueError(f"device: expected cpu or cuda, found {device}")
     elif gpu_experts_gib or gpu_prompt_tokens is not None:
         raise ValueError('gpu_experts_gib and gpu_prompt_tokens need device="cuda"')
-    chosen = options(threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib)
+    chosen = options(threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib).quiet()
     dense_plan = DensePlan(dense, quantize_dense, isa, chosen)
     keywords.pop("trust_remote_code", None)
     source = Source(model, **{key: it for key in _HUB_KEYWORDS if (it := keywords.pop(key, None)) is not None})
@@ -110,7 +111,7 @@ def load(
     dense_plan.replace(result, checkpoint)
     if offload:
         offload.move_all_but(result, [step.name for step in steps])
-    for step in sorted(steps, key=lambda step: step.twin is not None):
+    for step in tqdm(sorted(steps, key=lambda step: step.twin is not None), desc="Packing experts"):
         replace(step, result, checkpoint, chosen)
         if offload:
             offload.connect(result, step.name)

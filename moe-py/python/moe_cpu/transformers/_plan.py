@@ -1,6 +1,5 @@
 """What `load` is to do about each experts module of a model."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import _native
-from .._spec import Arrangement, Spec
+from .._spec import Arrangement, Spec, layer_number
 from ._forward import pack_parameters, sizes_of
 from ._gate import gated, identify
 from ._modules import ExpertsByPair, Llama4Block, PackedExperts
@@ -41,7 +40,7 @@ def steps_for(outline: Any) -> list[Step]:
     steps, taken = [], Counter[int]()
     for name, module in outline.named_modules():
         if hasattr(module, "is_concatenated") or _is_llama4(module) or type(module).__name__ in BUILDERS:
-            layer = int(next(iter(re.findall(r"\.(\d+)\.", f".{name}")), 0))
+            layer = layer_number(name)
             steps.append(Step(name, layer + _STACK * taken[layer]))
             taken[layer] += 1
     if not steps:

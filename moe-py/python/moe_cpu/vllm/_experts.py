@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from .. import _native
 from .._calls import ExpertsCall
 from .._loaded import Loaded
-from .._spec import Spec, slots
+from .._spec import Spec, layer_number, slots
 from . import _forms as forms
 from ._forms import ALL, Form, Part
 from ._quantizers import Unsupported
@@ -112,7 +112,7 @@ class PackedExpertsMethod(FusedMoEMethodBase, Loaded):  # type: ignore[misc]
         bias = layer.w2_bias if self.moe.has_bias and self.moe.tp_rank == 0 else None
         matrices.append(self.form.matrix(self._down.name, self.form.cut(down, 0, range(hidden), width), bias))
 
-        spec = Spec(layer.top_k, hidden, width, *self._activation, layer=_number(layer.layer_name))
+        spec = Spec(layer.top_k, hidden, width, *self._activation, layer=layer_number(layer.layer_name))
         spec.weight_on_input = layer.apply_router_weight_on_input
         spec.expert_map = None if layer.expert_map is None else slots("expert_map", layer.expert_map)
         native = _native.pack(matrices, order, spec, self._settings.options())
@@ -133,8 +133,3 @@ class PackedExpertsMethod(FusedMoEMethodBase, Loaded):  # type: ignore[misc]
         shared_experts_input: Any,
     ) -> Any:
         return self._call.experts(x, topk_ids, topk_weights)
-
-
-def _number(name: str) -> int:
-    """The layer's number, for warnings."""
-    return next((int(it) for it in name.split(".") if it.isdigit()), 0)

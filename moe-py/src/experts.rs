@@ -1,7 +1,8 @@
-//! Calls on loaded layers. The GIL is released for the work.
+//! Loaded routed experts. The GIL is released for the work.
 
 use crate::Raise;
 use crate::array::Array;
+use crate::options::Options;
 use crate::torch;
 use crate::work::{detached, with_workspace};
 use moe_kernels::internal::ExportForm;
@@ -30,16 +31,21 @@ pub fn routing(
     Ok((ids, weights))
 }
 
-/// Refuses an array that has neither the `usual` shape nor the `flat` one.
-fn either_shape<'a>(array: &'a Array, usual: &[usize], flat: &[usize]) -> PyResult<&'a Array> {
-    array.require_shape(if array.shape == flat { flat } else { usual })
+/// The `values` of `ids`, which must be -1 or one of `count`. With `lenient`, any other becomes -1.
+pub fn narrowed(ids: &Array, values: Vec<i64>, count: usize, lenient: bool) -> PyResult<Vec<i32>> {
+    let narrow = |id: i64| match (-1..count as i64).contains(&id) {
+        true => Ok(id as i32),
+        false if lenient => Ok(-1),
+        false => Err(ids.wrong(format_args!("-1 to {}", count - 1), id)),
+    };
+    values.into_iter().map(narrow).collect()
 }
 
 /// Packed bytes, the instruction set, the error of quantizing, the cache's notes, and why it could
 /// not be saved.
 pub type Facts = (usize, String, Option<f64>, Vec<String>, Option<String>);
 
-fn facts(experts: &moe_kernels::Experts, bytes: usize) -> Facts {
+pub fn facts(experts: &moe_kernels::Experts, bytes: usize) -> Facts {
     let notes = experts.cache_notes().to_vec();
     let failure = experts.cache_failure().map(ToString::to_string);
     (
@@ -59,10 +65,11 @@ pub struct Experts {
 }
 
 impl Experts {
-    pub fn load(checked: Checked) -> Result<Self, Error> {
+    pub fn load(checked: Checked, options: &Options) -> Result<Self, Error> {
+        let progress = options.progress(checked.weight_bytes());
         Ok(Self {
             formats: checked.formats(),
-            inner: checked.load()?.into(),
+            inner: checked.load_with(&progress)?.into(),
         })
     }
 }
@@ -136,15 +143,7 @@ impl Experts {
     ) -> PyResult<()> {
         let (wide_ids, weights) = routing(&self.inner, hidden, ids, weights)?;
         let count = self.inner.id_count();
-        let narrow = |id: i64| match (-1..count as i64).contains(&id) {
-            true => Ok(id as i32),
-            false if lenient => Ok(-1),
-            false => Err(ids.wrong(format_args!("-1 to {}", count - 1), id)),
-        };
-        let ids = wide_ids
-            .into_iter()
-            .map(narrow)
-            .collect::<PyResult<Vec<_>>>()?;
+        let ids = narrowed(ids, wide_ids, count, lenient)?;
         let mask = mask
             .map(|mask| mask.require_shape(&[count])?.to_i64())
             .transpose()?;
@@ -155,46 +154,6 @@ impl Experts {
         }
         let output = output.require_shape(&hidden.shape)?.floats_mut(&[hidden])?;
         let run = |workspace: &mut Workspace| self.inner.forward_erased(workspace, batch, output);
-        detached(py, || with_workspace(run))
-    }
-}
-
-#[pyclass(frozen)]
-pub struct Layer(pub moe_kernels::Layer);
-
-#[pymethods]
-impl Layer {
-    fn facts(&self) -> Facts {
-        facts(self.0.experts(), self.0.weight_bytes())
-    }
-
-    /// It never changes, so a copy can be the same object.
-    fn __deepcopy__(this: Py<Self>, _memo: &Bound<PyAny>) -> Py<Self> {
-        this
-    }
-
-    fn forward(
-        &self,
-        py: Python,
-        hidden: &Array,
-        input_ids: Option<&Array>,
-        output: &Array,
-    ) -> PyResult<()> {
-        let width = self.0.hidden_size();
-        let Some(leading @ [_, ..]) = hidden.shape.strip_suffix(&[width]) else {
-            let expected = format!("shape [tokens, {width}] or [batch, length, {width}]");
-            return Err(hidden.wrong(expected, &hidden.shape));
-        };
-        let count = leading.iter().product();
-        let ids = input_ids
-            .map(|ids| either_shape(ids, leading, &[count])?.to_i64())
-            .transpose()?;
-        let states = hidden.floats()?;
-        let output = either_shape(output, &hidden.shape, &[count, width])?.floats_mut(&[hidden])?;
-        let run = |workspace: &mut Workspace| {
-            self.0
-                .forward_erased(workspace, states, ids.as_deref(), output)
-        };
         detached(py, || with_workspace(run))
     }
 }
