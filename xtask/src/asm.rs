@@ -92,7 +92,10 @@ impl<'a> Function<'a> {
 }
 
 pub fn check(print_counts: bool) -> Result<()> {
-    run(&mut cargo("build --release --locked"))?;
+    // With the wheel's packages, this is the build that the wheel is made of.
+    run(&mut cargo(
+        "build --release --locked -p moe-cli -p moe-py -p moe-ggml",
+    ))?;
     let listing =
         read(command("objdump --disassemble --demangle --no-show-raw-insn -M intel").arg(moe()))?;
     let functions: Vec<_> = listing.split("\n\n").filter_map(Function::parse).collect();

@@ -1,14 +1,15 @@
 //! `cargo xtask installs`: the project, used from outside the checkout.
 
-use crate::shell::{Environment, cargo, command, python_environment, root, run, target};
+use crate::shell::{Environment, cargo, command, root, run, target};
 use anyhow::{Context, Result, ensure};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-pub fn all() -> Result<()> {
+pub fn all(wheel: &Path) -> Result<()> {
     let outside = Outside {
         folder: env::temp_dir().join(format!("moe-installs-{}", std::process::id())),
+        wheel: wheel.into(),
     };
     fs::create_dir_all(&outside.folder)?;
     let steps = [
@@ -29,6 +30,7 @@ pub fn all() -> Result<()> {
 /// A folder away from the checkout's own settings.
 struct Outside {
     folder: PathBuf,
+    wheel: PathBuf,
 }
 
 impl Outside {
@@ -110,33 +112,29 @@ impl Outside {
         self.new_crate("by-package", &format!("moe-bf16 = \"*\"\n{patches}"))
     }
 
-    /// Runs the README's first Rust example in a new crate, unoptimised as a first try is.
+    /// Runs the manual's first Rust example in a new crate, unoptimised as a first try is.
     fn new_crate(&self, name: &str, dependencies: &str) -> Result<()> {
-        let readme = fs::read_to_string(root().join("README.md"))?;
-        let example = readme
+        let page = fs::read_to_string(root().join("docs/rust.md"))?;
+        let example = page
             .split("```rust\n")
             .nth(1)
             .and_then(|rest| rest.split("```").next());
-        let example = example.context("the README has no Rust example")?;
+        let example = example.context("docs/rust.md has no example")?;
         let folder = self.folder.join(name);
         fs::create_dir_all(folder.join("src"))?;
         let manifest = format!(
             "[package]\nname = \"{name}\"\nedition = \"2024\"\n[dependencies]\n{dependencies}"
         );
         fs::write(folder.join("Cargo.toml"), manifest)?;
-        fs::write(
-            folder.join("src/main.rs"),
-            format!("fn main() -> moe_bf16::Result<()> {{\n{example}Ok(())\n}}"),
-        )?;
+        fs::write(folder.join("src/main.rs"), example)?;
         self.run(&folder, &mut cargo("run"))?;
         none_from_a_registry(&folder)
     }
 
     /// With NumPy alone. `cargo xtask test` runs the same wheel beside PyTorch.
     fn wheels(&self) -> Result<()> {
-        let file = crate::wheel::build(&python_environment("dev")?)?.into_os_string();
         for (name, source) in [
-            ("by-file", file),
+            ("by-file", self.wheel.clone().into_os_string()),
             ("by-url", format!("git+{}", self.url()).into()),
         ] {
             let clean = Environment::at(self.folder.join(name))?;

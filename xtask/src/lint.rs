@@ -1,12 +1,24 @@
 //! `cargo xtask lint`.
 
-use crate::shell::{cargo, python_environment, run, target};
+use crate::shell::{beside, cargo, python_environment, run, target};
 use anyhow::Result;
 
 /// The packages that are built on their own.
 const OUTSIDE_THE_WORKSPACE: [&str; 2] = ["fuzz/Cargo.toml", "examples/candle/Cargo.toml"];
 
 pub fn lint() -> Result<()> {
+    beside(python, rust)
+}
+
+fn python() -> Result<()> {
+    let python = python_environment("dev")?;
+    for line in ["ruff format --check", "ruff check", "mypy"] {
+        run(&mut python.command(line))?;
+    }
+    Ok(())
+}
+
+fn rust() -> Result<()> {
     crate::layers::check()?;
     for manifest in ["Cargo.toml"].into_iter().chain(OUTSIDE_THE_WORKSPACE) {
         run(&mut cargo(&format!(
@@ -22,9 +34,5 @@ pub fn lint() -> Result<()> {
     run(&mut cargo(
         "clippy --locked -p moe-kernels --features no-x86 -- -D warnings",
     ))?;
-    let python = python_environment("dev")?;
-    for line in ["ruff format --check", "ruff check", "mypy"] {
-        run(&mut python.command(line))?;
-    }
     crate::api::compare(false)
 }

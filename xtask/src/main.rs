@@ -107,7 +107,7 @@ fn main() -> Result<()> {
         ))),
         Task::Asm { counts } => asm::check(counts),
         Task::RecordApi => api::compare(true),
-        Task::Installs => install::all(),
+        Task::Installs => install::all(&wheel::build(&python_environment("dev")?)?),
         Task::Vllm => vllm::test(&wheel::build(&python_environment("dev")?)?),
         Task::Fuzz { seconds } => fuzz(seconds),
     }

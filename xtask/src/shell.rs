@@ -113,3 +113,16 @@ pub fn python_environment(group: &str) -> Result<Environment> {
     run(&mut environment.command(&format!("pip install --quiet --no-compile --group {group}")))?;
     Ok(environment)
 }
+
+/// Runs two jobs at once, for where one leaves a core idle. Both run to their end.
+pub fn beside<T: Send>(
+    first: impl FnOnce() -> Result<T> + Send,
+    second: impl FnOnce() -> Result<()>,
+) -> Result<T> {
+    std::thread::scope(|scope| {
+        let first = scope.spawn(first);
+        let of_second = second();
+        let of_first = first.join().expect("a job does not panic")?;
+        of_second.map(|()| of_first)
+    })
+}

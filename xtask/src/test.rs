@@ -1,6 +1,8 @@
 //! `cargo xtask test`. The quick tests all share one build, since compiling is most of their time.
 
-use crate::shell::{Environment, cargo, command, python_environment, read, root, run, target};
+use crate::shell::{
+    Environment, beside, cargo, command, python_environment, read, root, run, target,
+};
 use crate::{llama, sglang};
 use anyhow::{Context, Result, bail, ensure};
 use std::path::{Path, PathBuf};
@@ -32,16 +34,12 @@ impl Test {
             let of_sglang = sglang::wheels(&python)?;
             anyhow::Ok((python, of_sglang, llama::install_from_conda()?))
         };
-        let installing = thread::spawn(install);
-        let built = build();
-        let (python, of_sglang, host) = installing.join().expect("installing does not panic")?;
-        built?;
-        let suite = suite("--workspace")?;
+        let (python, of_sglang, host) = beside(install, build)?;
+        let suite = binary("--workspace", "suite")?;
         // An emulator uses one core, and takes longer than all else.
-        thread::scope(|scope| {
-            let emulating = scope.spawn(|| self.under_runners(&suite, "every_cpu", usize::MAX));
-            let native = both_languages(&python, &of_sglang, host.as_deref());
-            native.and(emulating.join().expect("waiting does not panic"))
+        let emulated = || self.under_runners(&suite, "every_cpu", usize::MAX);
+        beside(emulated, || {
+            both_languages(&python, &of_sglang, host.as_deref())
         })?;
         if self.runner.is_empty() {
             eprintln!(
@@ -52,15 +50,28 @@ impl Test {
             eprintln!("SKIPPED the slow checks; --all runs them");
             return Ok(());
         }
-        run(cargo("test --locked --workspace --test pool_model").env("MOE_DEEP", "1"))?;
-        other_features()?;
-        self.release_build()?;
-        let wheel = crate::wheel::build(&python)?;
+        self.slow_checks(&python, &of_sglang)
+    }
+
+    /// Compiling takes all cores only at times, so checks that take one go on beside it.
+    fn slow_checks(&self, python: &Environment, of_sglang: &Path) -> Result<()> {
+        let pool_model = binary("--workspace", "pool_model")?;
+        let deep_model = || run(Command::new(pool_model).env("MOE_DEEP", "1"));
+        let suite = beside(|| binary("--release -p moe-kernels", "suite"), deep_model)?;
+        beside(|| self.release_kernels(&suite), other_features)?;
+        run(&mut cargo(
+            "run --release -p moe-kernels --example soak 100000",
+        ))?;
+        crate::asm::check(false)?;
+
+        let wheel = crate::wheel::build(python)?;
         python.install_alone(&wheel)?;
-        run(&mut package_tests(&python, &of_sglang))?;
-        llama::test_under_python(&wheel)?;
-        crate::vllm::test(&wheel)?;
-        crate::install::all()
+        let on_the_wheel = || {
+            run(package_tests(python, of_sglang).env("MOE_SLOW", "1"))?;
+            llama::test_under_python(&wheel)
+        };
+        beside(on_the_wheel, || crate::install::all(&wheel))?;
+        crate::vllm::test(&wheel)
     }
 
     /// Runs the tests that match `filter` under each of the first `count` runners.
@@ -77,29 +88,23 @@ impl Test {
         Ok(())
     }
 
-    /// Checks the code that users run: its disassembly, its kernels, a wide search for errors
-    /// over budget, and a long run.
-    fn release_build(&self) -> Result<()> {
-        crate::asm::check(false)?;
-        let suite = suite("--release -p moe-kernels")?;
-        run(Command::new(&suite).arg("every_cpu"))?;
-        run(Command::new(&suite)
+    /// Checks the kernels that users run, and makes a wide search for errors over budget.
+    fn release_kernels(&self, suite: &Path) -> Result<()> {
+        run(Command::new(suite).arg("every_cpu"))?;
+        run(Command::new(suite)
             .arg("a_search_among_hard")
             .env("MOE_CASES", "300"))?;
         if command("valgrind --version").output().is_ok() {
             run(
                 command("valgrind --quiet --error-exitcode=1 --fair-sched=yes")
-                    .arg(&suite)
+                    .arg(suite)
                     .arg("every_cpu"),
             )?;
         } else {
             eprintln!("SKIPPED the kernels under valgrind, which is not installed");
         }
-        self.under_runners(&suite, "every_cpu", usize::MAX)?;
-        self.under_runners(&suite, "gguf::every_kernel_in_full", 1)?;
-        run(&mut cargo(
-            "run --release -p moe-kernels --example soak 100000",
-        ))
+        self.under_runners(suite, "every_cpu", usize::MAX)?;
+        self.under_runners(suite, "gguf::every_kernel_in_full", 1)
     }
 }
 
@@ -129,11 +134,11 @@ fn both_languages(python: &Environment, of_sglang: &Path, host: Option<&Path>) -
     Ok(())
 }
 
-/// Each backend alone, and all of them without the x86 modules.
+/// Each backend alone, on the release build's kernels, and all of them without the x86 modules.
 fn other_features() -> Result<()> {
     for feature in ["bf16", "fp8", "awq", "k2", "mxfp4", "nvfp4", "int8", "gguf"] {
         run(&mut cargo(&format!(
-            "test -p moe-kernels --no-default-features --features {feature} --test features"
+            "test --release -p moe-kernels --no-default-features --features {feature} --test features"
         )))?;
     }
     run(&mut cargo(
@@ -141,15 +146,15 @@ fn other_features() -> Result<()> {
     ))
 }
 
-/// The binary of the library's tests, built with these flags.
-fn suite(flags: &str) -> Result<PathBuf> {
+/// The binary of the tests of this name, built with these flags.
+fn binary(flags: &str, name: &str) -> Result<PathBuf> {
     let messages = read(&mut cargo(&format!(
-        "test --locked {flags} --test suite --no-run --message-format json"
+        "test --locked {flags} --test {name} --no-run --message-format json"
     )))?;
     for line in messages.lines() {
         let message: serde_json::Value = serde_json::from_str(line)?;
-        if let (Some("suite"), Some(path)) = (
-            message["target"]["name"].as_str(),
+        if let (true, Some(path)) = (
+            message["target"]["name"] == name,
             message["executable"].as_str(),
         ) {
             return Ok(path.into());

@@ -1,7 +1,7 @@
 //! The record of the public API in `api/`: one line for each item, flag or parameter. Lines are
 //! added, never removed, except that a parameter may gain a default.
 //!
-//! The fields of `moe bench --json`, and the names that options take, are pinned by tests.
+//! The fields of `--json`, and the names that options take, are pinned by tests.
 
 mod c;
 mod rust;
@@ -11,6 +11,8 @@ use anyhow::{Result, ensure};
 use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
+
+const COMMANDS: &str = "plan exec run inspect info bench selftest completions";
 
 type Lines = BTreeSet<String>;
 
@@ -70,13 +72,13 @@ fn gone<'a>(recorded: &'a Lines, current: &'a Lines) -> Vec<&'a String> {
 fn flags() -> Result<Lines> {
     crate::test::build()?;
     let mut lines = Lines::new();
-    for name in ["exec", "run", "inspect", "info", "bench", "selftest"] {
+    for name in COMMANDS.split(' ') {
         let help = read(Command::new(target().join("debug/moe")).args([name, "-h"]))?;
         lines.insert(format!("moe {name}"));
         for line in help
             .lines()
             .map(str::trim)
-            .filter(|line| line.starts_with(['-', '<']) && !line.starts_with("-h,"))
+            .filter(|line| line.starts_with(['-', '<', '[']) && !line.starts_with("-h,"))
         {
             let usage = line.split("  ").next().unwrap_or_default();
             let default = line
