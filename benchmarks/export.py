@@ -1,4 +1,4 @@
-"""Weight export beside kt-kernel's, on a machine with an NVIDIA GPU. ``docs/hybrid.md`` has the method."""
+"""Weight export beside kt-kernel's, on a machine with an NVIDIA GPU. ``docs/sglang.md`` has the method."""
 
 import argparse
 import json

@@ -8,7 +8,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from plot import Rows, draw
+from roofline import Rows, draw
 
 HERE = Path(__file__).parent
 # Each of our rows, with its peers of the same accuracy. The peers' int4 stands in for both of ours.
@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("--seconds", default="0.5", help="for each cell in each round")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--weights", nargs="+", choices=CELLS, help="time only these rows, and draw no plot")
-    parser.add_argument("--plot", type=Path, default=HERE.parent / "docs/roofline.svg")
+    parser.add_argument("--plot", type=Path, default=HERE.parent / "target/roofline.svg")
     arguments = parser.parse_args()
     preload = arguments.moe.with_name("kt_nospin.so")
     subprocess.run(["cc", "-O2", "-shared", "-fPIC", HERE / "kt_nospin.c", "-o", preload], check=True)
