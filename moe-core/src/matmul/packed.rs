@@ -120,8 +120,8 @@ impl<'m> PackedMatrix<'m> {
     }
 
     /// See [`Profile::precede`]. Both must have been surveyed.
-    pub(crate) fn precede(&mut self, next: &mut Self) {
-        self.profile.precede(&mut next.profile);
+    pub(crate) fn precede(&mut self, next: &Self) {
+        self.profile.precede(&next.profile);
     }
 
     /// Outputs and inputs.

@@ -376,6 +376,16 @@ fn blocks_that_are_all_alike_round_alike() {
 
 #[test]
 fn rows_that_are_multiples_of_one_another_err_together() {
+    // Here they are so just in the columns of the loud channels.
+    let twists = [
+        Twist::Channels(Gains::Runs(0.23025914, 4601.549)),
+        Twist::Offset(2.418414),
+    ];
+    for tokens in [7, 300] {
+        let hard = Hard::new([tokens, 256, 128], 13490957644556770239, &twists);
+        check_every_kernel(&hard, crate::ggml_blocks::SHORT_FORMS[0]);
+    }
+
     let mut hard = Hard::new([600, 256, 64], 1, &[]);
     let gains = Rng(2).normals(64);
     for weights in &mut hard.weights[..2] {

@@ -4,11 +4,13 @@
 //! | Module | When | What it gives |
 //! |---|---|---|
 //! | `survey` | At load | A [`Profile`]: how large each row and column of a matrix is |
+//! | `likeness` | At load | How much more some columns count, because the rows err together there |
 //! | `noise` | For each token and matrix | A [`Noise`]: how much the kernel rounded |
 //! | `estimate` | For each token and layer | An [`Estimate`] of the error in the output |
 //! | `review` | After each pass over a chunk | The tokens that need another pass |
 
 mod estimate;
+mod likeness;
 mod noise;
 mod profile;
 mod review;

@@ -30,8 +30,8 @@ pub struct Profile {
     /// The L2 norm of the weights that a row loses in a decoder that drops values. It is empty if
     /// there are none.
     pub(super) row_dropped: Vec<f32>,
-    /// The L2 norm of each packed column, in a matrix whose own norm is 1. It is empty if nothing
-    /// will read it.
+    /// The L2 norm of each packed column, in a matrix whose own norm is 1. Where rows are
+    /// [alike](super::likeness) it counts for more. It is empty if nothing will read it.
     pub(super) columns: Vec<f32>,
     /// The same by input, where the columns have an order of their own.
     pub(super) reordered_columns: Vec<f32>,
@@ -48,21 +48,17 @@ pub struct Profile {
     pub(super) pooling: f32,
     /// How many times more an error counts if all rows have it. See [`Self::precede`].
     pub(super) weight_of_shared_errors: f32,
-    /// How far the rows are multiples of one another, and so err together: from 0 to 1.
-    pub(super) likeness: f64,
-    /// One over the number of equal, independent rows that would spread an error as evenly as these
-    /// do.
+    /// One over the number of equal rows that would spread an error as evenly as these do.
     pub(super) concentration: f64,
 }
 
 impl Profile {
     /// Notes the matrix that the outputs go on to. If its weights lean, it adds up the errors that
-    /// the outputs share. If these rows are alike, so are the errors that it is given.
-    pub fn precede(&mut self, next: &mut Self) {
+    /// the outputs share.
+    pub fn precede(&mut self, next: &Self) {
         // By chance, even weights that do not lean pool a little more than 1.
         const BY_CHANCE: f32 = 0.5;
         self.weight_of_shared_errors = (next.pooling - BY_CHANCE).max(1.0);
-        next.concentration = next.concentration.max(self.likeness);
     }
 
     /// The rows of some strips of an [inner](Position::Inner) matrix.

@@ -3,6 +3,7 @@
 //! Profiles follow from the packed bytes, so the cache need not hold them. Tasks follow from a
 //! matrix's shape and are summed in order, so a profile is the same on any number of threads.
 
+use super::likeness::{Likeness, PairSums, add_overlaps};
 use super::noise::OF_I16_WEIGHTS;
 use super::{Position, Profile};
 use crate::base::Result;
@@ -22,10 +23,6 @@ const TASKS_PER_TURN: usize = 16;
 const RUN: usize = 256;
 /// No column counts for less, so that one whose squares were too small for f32 still counts.
 const LEAST_COLUMN: f32 = power_of_two(-40);
-/// Each row is compared with the one so many lanes away, which is the cheapest to reach.
-const PARTNER: usize = LANES / 2;
-/// The rows of trained matrices are a little alike, which the estimate's own slack covers.
-const USUAL_LIKENESS: f64 = 1.0 / 32.0;
 
 /// Gives each matrix its profile.
 pub fn survey_all(threads: &Threads, matrices: &mut [(&mut PackedMatrix, Position)]) -> Result<()> {
@@ -71,10 +68,8 @@ struct Sums {
     columns: Vec<f64>,
     /// The squares of the sums of the same rows.
     row_sums: f64,
-    /// The squares of the products of the same rows with their [partners](PARTNER).
-    overlaps: f64,
-    /// What those would be if each row were a multiple of its partner.
-    most_overlaps: f64,
+    /// Of the same rows, for each step.
+    likeness: Vec<Likeness>,
 }
 
 impl Sums {
@@ -96,10 +91,11 @@ impl Sums {
         let mut peaks = vec![Peaks::default(); panels.len()];
         let mut row_squares = vec![[0.0; LANES]; panels.len()];
         let mut row_sums = vec![[0.0; LANES]; panels.len()];
-        let mut overlaps = vec![[0.0; LANES]; panels.len()];
         let mut columns = Vec::with_capacity(layout.columns());
+        let mut likeness = Vec::with_capacity(layout.steps);
         for first in (0..layout.columns()).step_by(RUN) {
             let run = &mut run[..RUN.min(layout.columns() - first)];
+            let pairs = &mut [PairSums::default(); RUN / STEP][..run.len() / STEP];
             let is_padding = |column: &usize| form.columns.get(first + column).is_none();
             let padding: Vec<usize> = (0..run.len()).filter(is_padding).collect();
             let Aligned(column_squares) = &mut Aligned([[0.0; LANES]; RUN]);
@@ -113,8 +109,8 @@ impl Sums {
                     factors: &factors.as_chunks().0[index],
                     rows: &mut row_squares[index],
                     row_sums: &mut row_sums[index],
-                    overlaps: &mut overlaps[index],
                     columns: column_squares,
+                    pairs,
                     next: next_panel.wrapping_add(run_bytes * first / RUN),
                     next_bytes: run_bytes,
                 };
@@ -122,20 +118,15 @@ impl Sums {
             }
             let of_run = column_squares[..run.len()].iter();
             columns.extend(of_run.map(|lanes| f64::from(lanes.iter().sum::<f32>())));
+            likeness.extend(pairs.iter().map(PairSums::total));
         }
         let row_sums = row_sums.as_flattened().iter();
         let mut row_sums: f64 = row_sums.map(|&sum| f64::from(sum).powi(2)).sum();
-        let overlaps = overlaps.as_flattened().iter();
-        let mut overlaps: f64 = overlaps.map(|&sum| f64::from(sum).powi(2)).sum();
-        let squares = row_squares.as_flattened();
-        let of_pair = |row: usize| f64::from(squares[row]) * f64::from(squares[row ^ PARTNER]);
-        let mut most_overlaps: f64 = (0..squares.len()).map(of_pair).sum();
         if position == Position::Last {
             let unit = f64::from(least_factor).powi(-2);
             columns.iter_mut().for_each(|squares| *squares *= unit);
             row_sums *= unit;
-            overlaps *= unit * unit;
-            most_overlaps *= unit * unit;
+            likeness.iter_mut().for_each(|it| *it = it.scaled(unit));
         }
 
         let row = |row: usize| {
@@ -148,8 +139,7 @@ impl Sums {
             rows: (0..factors.len()).map(row).collect(),
             columns,
             row_sums,
-            overlaps,
-            most_overlaps,
+            likeness,
         }
     }
 
@@ -157,34 +147,20 @@ impl Sums {
     fn append(&mut self, next: Self) {
         self.rows.extend(next.rows);
         self.row_sums += next.row_sums;
-        self.overlaps += next.overlaps;
-        self.most_overlaps += next.most_overlaps;
         self.columns.resize(next.columns.len(), 0.0);
         for (sum, more) in self.columns.iter_mut().zip(next.columns) {
             *sum += more;
         }
-    }
-
-    /// One over the number of equal columns that would spread the weights as evenly, given their
-    /// `total`.
-    fn column_concentration(&self, total: f64) -> f64 {
-        self.columns.iter().map(|it| (it / total).powi(2)).sum()
-    }
-
-    /// See [`Profile::likeness`]. It is the mean squared cosine between partners, less what
-    /// unrelated rows would have by chance.
-    fn likeness(&self, total: f64) -> f64 {
-        // Too few rows to have partners may well be alike, unless all are zero.
-        if self.most_overlaps == 0.0 {
-            return f64::from(total > f64::MIN_POSITIVE);
+        self.likeness
+            .resize(next.likeness.len(), Likeness::default());
+        for (sum, more) in self.likeness.iter_mut().zip(next.likeness) {
+            sum.add(more);
         }
-        let by_chance = self.column_concentration(total);
-        (self.overlaps / self.most_overlaps - by_chance - USUAL_LIKENESS).max(0.0)
     }
 
-    /// The number of columns over which a row's mean counts, given their `total`.
+    /// The number of equal columns that would spread the weights as evenly, given their `total`.
     fn columns_that_count(&self, total: f64) -> f64 {
-        let concentration = self.column_concentration(total);
+        let concentration: f64 = self.columns.iter().map(|it| (it / total).powi(2)).sum();
         // With fewer, the drift of all the other columns would count for more than their noise.
         let least = 2.0 * (self.columns.len() as f64).sqrt();
         concentration.recip().max(least)
@@ -193,8 +169,13 @@ impl Sums {
     fn profile(mut self, matrix: &PackedMatrix, position: Position) -> Profile {
         let form = &matrix.form;
         let total = self.columns.iter().sum::<f64>().max(f64::MIN_POSITIVE);
-        let share = |squares: &f64| ((squares / total) as f32).sqrt().max(LEAST_COLUMN);
-        let columns: Vec<f32> = self.columns.iter().map(share).collect();
+        let mut columns = Vec::with_capacity(self.columns.len());
+        for (of_step, likeness) in self.columns.chunks(STEP).zip(&self.likeness) {
+            let factor = likeness.factor(of_step);
+            let share =
+                |squares: &f64| ((factor * squares / total) as f32).sqrt().max(LEAST_COLUMN);
+            columns.extend(of_step.iter().map(share));
+        }
         let mut steps: Vec<f32> = columns.chunks(STEP).map(size_of_step).collect();
         steps.resize(steps.len().next_multiple_of(LANES), 0.0);
 
@@ -204,14 +185,13 @@ impl Sums {
             lean: (pooling / self.columns_that_count(total)) as f32,
             pooling: pooling as f32,
             weight_of_shared_errors: 1.0,
-            likeness: self.likeness(total),
             all_steps: steps.iter().map(|step| step * step).sum::<f32>().sqrt(),
             steps,
             ..Profile::default()
         };
         if position == Position::Last {
             let shares = self.rows.iter().map(|row| (row.norm / total).powi(2));
-            profile.concentration = shares.sum::<f64>() + profile.likeness;
+            profile.concentration = shares.sum();
             self.rows = vec![
                 self.rows
                     .iter()
@@ -298,10 +278,10 @@ struct AddSquares<'a> {
     rows: &'a mut [f32; LANES],
     /// Of the weights themselves.
     row_sums: &'a mut [f32; LANES],
-    /// The products of each row with its [partner](PARTNER).
-    overlaps: &'a mut [f32; LANES],
     /// Lanes are summed once all panels are in.
     columns: &'a mut [[f32; LANES]],
+    /// For each step of the run.
+    pairs: &'a mut [PairSums],
     /// About where the same run of the next panel lies. It is only prefetched.
     next: *const u8,
     next_bytes: usize,
@@ -313,28 +293,33 @@ impl Routine for AddSquares<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let factors = s.load(self.factors);
+        let mut rows = s.load(self.rows);
         // Two sums do not wait on each other.
-        let mut rows = [s.load(self.rows), s.zero()];
-        let mut overlaps = [s.load(self.overlaps), s.zero()];
         let mut sums = [s.load(self.row_sums), s.zero()];
-        let columns = self.columns.as_chunks_mut::<4>().0;
         let mut to_fetch = (0..self.next_bytes).step_by(LINE);
-        for (weights, columns) in self.run.as_chunks::<4>().0.iter().zip(columns) {
-            // Four columns of the widest codes are four lines.
-            for offset in to_fetch.by_ref().take(4) {
-                s.prefetch_far(self.next.wrapping_add(offset));
+        let steps = self.run.as_chunks::<STEP>().0.iter();
+        let steps = steps.zip(self.columns.as_chunks_mut::<STEP>().0);
+        for ((weights, columns), pairs) in steps.zip(self.pairs) {
+            let (mut squares, mut overlaps) = (s.zero(), s.zero());
+            let columns = columns.as_chunks_mut::<4>().0;
+            for (weights, columns) in weights.as_chunks::<4>().0.iter().zip(columns) {
+                // Four columns of the widest codes are four lines.
+                for offset in to_fetch.by_ref().take(4) {
+                    s.prefetch_far(self.next.wrapping_add(offset));
+                }
+                for index in 0..4 {
+                    let scaled = s.mul(s.load(&weights[index]), factors);
+                    sums[index % 2] = s.add(sums[index % 2], scaled);
+                    squares = s.mul_add(scaled, scaled, squares);
+                    overlaps = add_overlaps(s, overlaps, scaled);
+                    columns[index] =
+                        s.to_floats(s.mul_add(scaled, scaled, s.load(&columns[index])));
+                }
             }
-            for index in 0..4 {
-                let scaled = s.mul(s.load(&weights[index]), factors);
-                sums[index % 2] = s.add(sums[index % 2], scaled);
-                rows[index % 2] = s.mul_add(scaled, scaled, rows[index % 2]);
-                let partners = s.swap(scaled, PARTNER);
-                overlaps[index % 2] = s.mul_add(scaled, partners, overlaps[index % 2]);
-                columns[index] = s.to_floats(s.mul_add(scaled, scaled, s.load(&columns[index])));
-            }
+            pairs.add(s, overlaps, squares);
+            rows = s.add(rows, squares);
         }
         *self.row_sums = s.to_floats(s.add(sums[0], sums[1]));
-        *self.rows = s.to_floats(s.add(rows[0], rows[1]));
-        *self.overlaps = s.to_floats(s.add(overlaps[0], overlaps[1]));
+        *self.rows = s.to_floats(rows);
     }
 }
