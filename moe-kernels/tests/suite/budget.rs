@@ -25,13 +25,20 @@ fn check_every_kernel(hard: &Hard, form: Form) {
     }
 }
 
+fn cases() -> u32 {
+    std::env::var("MOE_CASES").map_or(24, |count| count.parse().unwrap())
+}
+
 #[test]
 fn a_search_among_hard_inputs() {
-    let cases = std::env::var("MOE_CASES").map_or(24, |count| count.parse().unwrap());
     let forms = [&FORMS[..], &crate::ggml_blocks::SHORT_FORMS].concat();
-    hard::search(&forms, cases, [7, 256, 128]);
-    hard::search(&forms, cases / 8, [2, 2048, 64]);
-    hard::search(&crate::ggml_blocks::LONG_FORMS, cases, [7, 256, 256]);
+    hard::search(&forms, cases(), [7, 256, 128]);
+    hard::search(&forms, cases() / 8, [2, 2048, 64]);
+}
+
+#[test]
+fn a_search_among_hard_inputs_in_long_blocks() {
+    hard::search(&crate::ggml_blocks::LONG_FORMS, cases(), [7, 256, 256]);
 }
 
 #[test]
@@ -92,6 +99,13 @@ fn errors_that_all_units_share_count_in_full_where_down_adds_them_up() {
         let hard = Hard::new([3, 2048, 64], seed, &[Twist::Aligned(200.0)]);
         check_every_kernel(&hard, form);
     }
+    // Here it is the inputs that all round one way.
+    let twists = [
+        Twist::Aligned(218.00078),
+        Twist::Channels(Gains::Some(0.3860274, 4276.4863)),
+    ];
+    let hard = Hard::new([7, 256, 256], 5516316782932186930, &twists);
+    check_every_kernel(&hard, crate::ggml_blocks::LONG_FORMS[0]);
 }
 
 #[test]

@@ -135,9 +135,12 @@ impl MeasureNoise<'_> {
             true => OF_I16_MINIMUMS * head.i16_norm,
             false => head.i16_norm,
         };
+        // Both a drift and a bias move all rows alike.
+        let shared = self.profile.weight_of_shared_errors;
+        let of_drift = drift * self.profile.lean * shared;
         Noise {
-            per_row_norm: rounding + drift * self.profile.lean + head.peak * of_peak + LEAST_NOISE,
-            per_i16_error: of_weights + of_bias * self.profile.weight_of_shared_errors,
+            per_row_norm: rounding + of_drift + head.peak * of_peak + LEAST_NOISE,
+            per_i16_error: of_weights + of_bias * shared,
             // However the dropped weights lie, none meets more than the peak.
             per_dropped: head.peak,
             per_output: head.shrinkage,
