@@ -135,12 +135,10 @@ impl MeasureNoise<'_> {
             true => OF_I16_MINIMUMS * head.i16_norm,
             false => head.i16_norm,
         };
-        // Both a drift and a bias move all rows alike.
-        let shared = self.profile.weight_of_shared_errors;
-        let of_drift = drift * self.profile.lean * shared;
+        let of_drift = drift * self.profile.lean * self.profile.weight_of_drift;
         Noise {
             per_row_norm: rounding + of_drift + head.peak * of_peak + LEAST_NOISE,
-            per_i16_error: of_weights + of_bias * shared,
+            per_i16_error: of_weights + of_bias * self.profile.weight_of_shared_errors,
             // However the dropped weights lie, none meets more than the peak.
             per_dropped: head.peak,
             per_output: head.shrinkage,

@@ -43,11 +43,15 @@ pub struct Profile {
     /// The mean of a row's weights over its norm, in the columns that count. It is about zero
     /// unless they lean to one sign.
     pub(super) lean: f32,
+    /// How far the rows lean to the same sign, from 0 to 1.
+    pub(super) agreement: f32,
     /// How far an equal change in all inputs moves the outputs, over what independent changes would.
     /// It is about 1 unless the weights lean.
     pub(super) pooling: f32,
     /// How many times more an error counts if all rows have it. See [`Self::precede`].
     pub(super) weight_of_shared_errors: f32,
+    /// The same for an error that follows each row's mean, and so is shared as far as those agree.
+    pub(super) weight_of_drift: f32,
     /// One over the number of equal rows that would spread an error as evenly as these do.
     pub(super) concentration: f64,
 }
@@ -58,7 +62,9 @@ impl Profile {
     pub fn precede(&mut self, next: &Self) {
         // By chance, even weights that do not lean pool a little more than 1.
         const BY_CHANCE: f32 = 0.5;
-        self.weight_of_shared_errors = (next.pooling - BY_CHANCE).max(1.0);
+        let weight = |shared: f32| (shared * next.pooling - BY_CHANCE).max(1.0);
+        self.weight_of_shared_errors = weight(1.0);
+        self.weight_of_drift = weight(self.agreement);
     }
 
     /// The rows of some strips of an [inner](Position::Inner) matrix.

@@ -68,6 +68,8 @@ struct Sums {
     columns: Vec<f64>,
     /// The squares of the sums of the same rows.
     row_sums: f64,
+    /// Those sums themselves, with their signs.
+    signed_sum: f64,
     /// Of the same rows, for each step.
     likeness: Vec<Likeness>,
 }
@@ -120,12 +122,14 @@ impl Sums {
             columns.extend(of_run.map(|lanes| f64::from(lanes.iter().sum::<f32>())));
             likeness.extend(pairs.iter().map(PairSums::total));
         }
-        let row_sums = row_sums.as_flattened().iter();
-        let mut row_sums: f64 = row_sums.map(|&sum| f64::from(sum).powi(2)).sum();
+        let row_sums = row_sums.as_flattened().iter().copied().map(f64::from);
+        let mut signed_sum: f64 = row_sums.clone().sum();
+        let mut row_sums: f64 = row_sums.map(|sum| sum.powi(2)).sum();
         if position == Position::Last {
             let unit = f64::from(least_factor).powi(-2);
             columns.iter_mut().for_each(|squares| *squares *= unit);
             row_sums *= unit;
+            signed_sum *= unit.sqrt();
             likeness.iter_mut().for_each(|it| *it = it.scaled(unit));
         }
 
@@ -139,6 +143,7 @@ impl Sums {
             rows: (0..factors.len()).map(row).collect(),
             columns,
             row_sums,
+            signed_sum,
             likeness,
         }
     }
@@ -147,6 +152,7 @@ impl Sums {
     fn append(&mut self, next: Self) {
         self.rows.extend(next.rows);
         self.row_sums += next.row_sums;
+        self.signed_sum += next.signed_sum;
         self.columns.resize(next.columns.len(), 0.0);
         for (sum, more) in self.columns.iter_mut().zip(next.columns) {
             *sum += more;
@@ -180,11 +186,14 @@ impl Sums {
         steps.resize(steps.len().next_multiple_of(LANES), 0.0);
 
         let pooling = (self.row_sums / total).sqrt();
+        let most_signed_sum = (self.row_sums * form.outputs as f64).sqrt();
         let mut profile = Profile {
             position,
             lean: (pooling / self.columns_that_count(total)) as f32,
             pooling: pooling as f32,
+            agreement: (self.signed_sum.abs() / most_signed_sum.max(f64::MIN_POSITIVE)) as f32,
             weight_of_shared_errors: 1.0,
+            weight_of_drift: 1.0,
             all_steps: steps.iter().map(|step| step * step).sum::<f32>().sqrt(),
             steps,
             ..Profile::default()
