@@ -2,7 +2,7 @@
 
 use moe_core::backend::{Conventions, QuantizeInto, Role, Source, View};
 use moe_core::internal::choose;
-use moe_core::{Backend, Dtype, Error, Result};
+use moe_core::{Backend, Dtype, Error, Packing, Result};
 
 /// One row of the registry.
 struct Registration {
@@ -30,14 +30,15 @@ macro_rules! register {
     };
 }
 
+// Reports list backends in this order, so a new one goes last.
 register! {
     "bf16" moe_bf16::Bf16,
     "fp8" moe_fp8::Fp8,
     "awq" moe_awq::Awq,
     "k2" moe_k2::K2,
     "mxfp4" moe_mxfp4::Mxfp4,
-    "nvfp4" moe_nvfp4::Nvfp4,
     "int8" moe_int8::Int8,
+    "nvfp4" moe_nvfp4::Nvfp4,
 }
 
 /// The backends of this build that read ggml's blocks.
@@ -102,6 +103,11 @@ fn feature_for_integers(view: &View) -> Result<&'static str> {
         })
     } else if view.is_gptq() {
         Ok("awq")
+    } else if (has_float_codes || stated.packing == Packing::Signed) && is_packed_int4(view) {
+        let found = if has_float_codes { "floats" } else { "signed" };
+        let expected = "one for compressed-tensors' int4, as the tensors are";
+        let found = format_args!("one that says the codes are {found}");
+        Err(view.refuse("quantization_config", expected, found))
     } else if has_power_scales || has_float_codes {
         Ok("mxfp4")
     } else if !view.is_symmetric()? {
@@ -111,6 +117,16 @@ fn feature_for_integers(view: &View) -> Result<&'static str> {
     } else {
         Ok("k2")
     }
+}
+
+/// Whether a checkpoint's 4-bit codes can only be compressed-tensors' int4. FP4 and signed int4 have
+/// the same shapes, but no tool packs them into words, and its FP4 states its bits.
+fn is_packed_int4(view: &View) -> bool {
+    let stated = view.stated;
+    let has_float_scales = view.scales.is_some_and(|it| it.dtype().size() > 1);
+    let is_in_words = view.weight.dtype().size() == 4;
+    let has_its_name_alone = stated.packing == Packing::CompressedTensors && stated.bits.is_none();
+    stated.is_from_checkpoint && has_float_scales && (is_in_words || has_its_name_alone)
 }
 
 /// A format that float, FP8 or FP4 experts can be turned into as they load. It parses from `int8` or

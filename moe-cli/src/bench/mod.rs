@@ -47,7 +47,7 @@ pub struct Bench {
     /// qwen3-30b, deepseek-v3, kimi-k2, granite-1b, gpt-oss-20b or glm-4.5-air
     #[arg(long, default_value = "qwen3-30b")]
     shape: String,
-    /// bf16, f16, f32, fp8, awq (or gptq), k2 (or int4), mxfp4, nvfp4, int8, mxfp8, or a GGUF type such as q4_k.
+    /// bf16, f16, f32, fp8, awq (or gptq), k2 (or int4), mxfp4, int8, nvfp4, mxfp8, or a GGUF type such as q4_k.
     /// GGUF's MXFP4 is mxfp4-gguf, and a widened codebook type ends in -wide
     #[arg(long, default_value = "bf16")]
     format: String,

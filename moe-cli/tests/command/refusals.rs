@@ -214,7 +214,7 @@ fn an_unknown_name_lists_the_released_ones() {
         "bench --shape x",
         "qwen3-30b, deepseek-v3, kimi-k2, granite-1b, gpt-oss-20b, glm-4.5-air",
     );
-    case.refuses("bench --format x", "bf16, fp8, awq, k2, mxfp4, nvfp4, int8");
+    case.refuses("bench --format x", "bf16, fp8, awq, k2, mxfp4, int8, nvfp4");
     case.refuses(
         "selftest --require x",
         "portable, avx2, avx-vnni, avx512, avx512-vnni, avx512-vbmi, avx512-bf16, amx",

@@ -191,3 +191,42 @@ fn scales_that_fit_two_group_sizes_are_refused_unless_one_is_stated() {
         [3.0]
     );
 }
+
+#[test]
+fn tensors_under_another_formats_config_are_refused_or_read_right() {
+    let small = |variant| Generated::new("qwen3_moe", variant, [2, 2, 128, 128]);
+    let all = testing::variants();
+    let configs = Vec::from_iter(all.iter().map(|&it| (it.name, small(it).config)));
+    for &variant in &all {
+        let generated = small(variant);
+        let folder = saved(&generated);
+        for (other, config) in &configs {
+            // Both are nibbles in bytes with float scales, so the config decides between them.
+            if matches!(
+                (variant.name, *other),
+                ("k2-bytes", "w4afp8") | ("w4afp8", "k2-bytes")
+            ) {
+                continue;
+            }
+            std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+            match load(&folder) {
+                Ok(layer) => assert_accurate(errors(&generated, &layer), (variant.name, other)),
+                Err(why) => assert_ne!(variant.name, *other, "{why}"),
+            }
+        }
+    }
+}
+
+#[test]
+fn packed_int4_is_not_taken_for_fp4_under_a_config_for_fp8() {
+    let config = json!({"quantization_config": {"quant_method": "fp8"}});
+    for dtype in [Dtype::I32, Dtype::U8] {
+        let codes = Owned::packed(dtype, 4, [2, 32], |_, _| 9);
+        let tensors = vec![("weight_packed", codes), ("weight_scale", ones([2, 1]))];
+        let folder = folder(config.clone(), tensors);
+        assert_refused(
+            first_column(projection(&folder).unwrap(), [2, 32]),
+            &["p.weight_packed", "quantization_config", "int4", "floats"],
+        );
+    }
+}
