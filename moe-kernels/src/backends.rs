@@ -103,10 +103,9 @@ fn feature_for_integers(view: &View) -> Result<&'static str> {
         })
     } else if view.is_gptq() {
         Ok("awq")
-    } else if (has_float_codes || stated.packing == Packing::Signed) && is_packed_int4(view) {
-        let found = if has_float_codes { "floats" } else { "signed" };
+    } else if has_float_codes && is_packed_int4(view) {
         let expected = "one for compressed-tensors' int4, as the tensors are";
-        let found = format_args!("one that says the codes are {found}");
+        let found = "one that says the codes are floats";
         Err(view.refuse("quantization_config", expected, found))
     } else if has_power_scales || has_float_codes {
         Ok("mxfp4")
@@ -119,8 +118,8 @@ fn feature_for_integers(view: &View) -> Result<&'static str> {
     }
 }
 
-/// Whether a checkpoint's 4-bit codes can only be compressed-tensors' int4. FP4 and signed int4 have
-/// the same shapes, but no tool packs them into words, and its FP4 states its bits.
+/// Whether a checkpoint's 4-bit codes can only be compressed-tensors' int4. FP4 has the same
+/// shapes, but no tool packs it into words, and compressed-tensors' own FP4 states its bits.
 fn is_packed_int4(view: &View) -> bool {
     let stated = view.stated;
     let has_float_scales = view.scales.is_some_and(|it| it.dtype().size() > 1);

@@ -201,11 +201,8 @@ fn tensors_under_another_formats_config_are_refused_or_read_right() {
         let generated = small(variant);
         let folder = saved(&generated);
         for (other, config) in &configs {
-            // Both are nibbles in bytes with float scales, so the config decides between them.
-            if matches!(
-                (variant.name, *other),
-                ("k2-bytes", "w4afp8") | ("w4afp8", "k2-bytes")
-            ) {
+            // Nibbles under `weight` may be signed or offset by 8, and only the config can tell.
+            if (variant.name, *other) == ("w4afp8", "k2-bytes") {
                 continue;
             }
             std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
@@ -227,6 +224,20 @@ fn packed_int4_is_not_taken_for_fp4_under_a_config_for_fp8() {
         assert_refused(
             first_column(projection(&folder).unwrap(), [2, 32]),
             &["p.weight_packed", "quantization_config", "int4", "floats"],
+        );
+    }
+}
+
+#[test]
+fn packed_int4_is_not_taken_for_signed_under_a_config_for_w4afp8() {
+    let config = json!({"quantization_config": {"quant_method": "w4afp8"}});
+    for dtype in [Dtype::I32, Dtype::U8] {
+        let codes = Owned::packed(dtype, 4, [2, 128], |_, _| 9);
+        let tensors = vec![("weight_packed", codes), ("weight_scale", ones([2, 1]))];
+        let folder = folder(config.clone(), tensors);
+        assert_refused(
+            projection(&folder),
+            &["p.weight_packed", "signed", "W4AFP8"],
         );
     }
 }

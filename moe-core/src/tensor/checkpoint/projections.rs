@@ -155,6 +155,10 @@ impl Checkpoint {
 fn packing_under(name: &str, suffix: &str, weight: &Tensor, stated: Packing) -> Result<Packing> {
     match (suffix, stated) {
         (WEIGHT_PACKED, Packing::Plain) => Ok(Packing::CompressedTensors),
+        // compressed-tensors' int4 is offset by 8, and in bytes it has the shapes of signed codes.
+        (WEIGHT_PACKED, Packing::Signed) => Err(weight.unexpected(format_args!(
+            "{name}.weight, as the config says that the codes are signed (W4AFP8)"
+        ))),
         (QWEIGHT, Packing::Plain | Packing::Signed) => {
             Err(weight.unexpected("a quantization_config for AWQ or GPTQ to explain it"))
         }
