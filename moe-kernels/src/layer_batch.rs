@@ -1,7 +1,7 @@
 //! The arguments of a call on a whole layer, beside its output.
 
-use moe_core::internal::FloatSlice;
-use moe_core::{Error, Float, Result};
+use moe_core::internal::{FloatSlice, require_count, require_ids};
+use moe_core::{Float, Result};
 use std::ops::Range;
 
 /// The tokens for [`Layer::forward_batch`](crate::Layer::forward_batch), with any routing that is
@@ -96,28 +96,17 @@ impl<'a> LayerBatch<'a> {
 
     /// Refuses routing and reports that do not fit so many `pairs` of a token and one of `experts`.
     pub(crate) fn check(&self, pairs: usize, experts: usize) -> Result<()> {
-        let require = |name: &str, expected: usize, found: usize| match found == expected {
-            true => Ok(()),
-            false => Err(Error::mismatch(
-                name,
-                format_args!("{expected} values"),
-                found,
-            )),
-        };
         if let Some((ids, weights)) = self.given {
-            require("expert ids", pairs, ids.len())?;
-            require("routing weights", pairs, weights.len())?;
-            if let Some(id) = ids.iter().find(|id| !(-1..experts as i32).contains(id)) {
-                let expected = format_args!("-1 to {}", experts - 1);
-                return Err(Error::mismatch("expert ids", expected, id));
-            }
+            require_count("expert ids", pairs, ids.len())?;
+            require_count("routing weights", pairs, weights.len())?;
+            require_ids(ids, experts)?;
         }
         if let Some((ids, weights)) = &self.report {
-            require("reported ids", pairs, ids.len())?;
-            require("reported weights", pairs, weights.len())?;
+            require_count("reported ids", pairs, ids.len())?;
+            require_count("reported weights", pairs, weights.len())?;
         }
         if let Some(counts) = &self.counts {
-            require("expert counts", experts, counts.len())?;
+            require_count("expert counts", experts, counts.len())?;
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use crate::compute::{Compute, Holding};
 use crate::info::Memory;
 use crate::{bench, hub, output::Output};
 use anyhow::Result;
-use moe_kernels::internal::{Machine, limits, within};
+use moe_kernels::internal::{Machine, within};
 use moe_kernels::{GgmlType, Options, Outline, Precision, Quantize};
 use report::{Choice, Report, WouldFit};
 use sizes::Sizes;
@@ -75,7 +75,7 @@ impl Plan {
         if model.checkpoint().is_gguf() {
             self.compute.precision.get_or_insert(Precision::Fast);
         }
-        let nodes = Machine::host().nodes().len().clamp(1, limits::PARTS);
+        let nodes = Machine::host().default_parts();
         let options = self.compute.options()?;
         let mut choices = self.choices(&outline, &options, memory)?;
         let stored = choices.remove(0);

@@ -8,7 +8,9 @@ pub use crate::base::{Escaped, FloatSlice, FloatSliceMut, Size, choose, limits, 
 pub use crate::matmul::{
     Forced, Kernel, KernelChoice, MatrixPlan, MatrixStack, PackedMatrix, ScratchSize, Selection,
 };
-pub use crate::moe::{Assembly, ExpertSet, Export, ExportForm, Place, tokens_in};
+pub use crate::moe::{
+    Assembly, ExpertSet, Export, ExportForm, Place, require_count, require_ids, tokens_in,
+};
 pub use crate::simd::{Method, Routine, Target, dispatch, math, widen};
 pub use crate::sys::{
     Buffer, Executor, Machine, OpenMp, Work, fork_generation, interruptible, leave_openmp_binding,

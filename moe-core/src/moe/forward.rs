@@ -169,18 +169,19 @@ impl<'m> ExpertSet<'m> {
             let expected = if self.layout.has_shared { tokens } else { 0 };
             require_count("shared weights", expected, weights.len())?;
         }
-        match batch
-            .ids
-            .iter()
-            .find(|&&id| !(-1..ids as i32).contains(&id))
-        {
-            Some(id) => Err(Error::mismatch(
-                "expert ids",
-                format_args!("-1 to {}", ids - 1),
-                id,
-            )),
-            None => Ok(()),
-        }
+        require_ids(batch.ids, ids)
+    }
+}
+
+/// Refuses an id that is neither -1 nor that of one of so many `experts`.
+pub fn require_ids(ids: &[i32], experts: usize) -> Result<()> {
+    match ids.iter().find(|id| !(-1..experts as i32).contains(id)) {
+        Some(id) => Err(Error::mismatch(
+            "expert ids",
+            format_args!("-1 to {}", experts - 1),
+            id,
+        )),
+        None => Ok(()),
     }
 }
 
@@ -194,7 +195,8 @@ pub fn tokens_in(width: usize, hidden: usize, output: usize) -> Result<usize> {
     Ok(hidden / width)
 }
 
-fn require_count(what: &str, expected: usize, found: usize) -> Result<()> {
+/// Refuses a slice that has not the `expected` number of values.
+pub fn require_count(what: &str, expected: usize, found: usize) -> Result<()> {
     if found != expected {
         return Err(Error::mismatch(
             what,

@@ -28,7 +28,7 @@ pub use assembly::{Assembly, Place};
 pub use config::{Config, Plan};
 pub use experts::{Batch, Experts};
 pub use export::{Export, ExportForm};
-pub use forward::{ExpertSet, tokens_in};
+pub use forward::{ExpertSet, require_count, require_ids, tokens_in};
 pub use linear::{CheckedLinear, Linear, LinearConfig};
 pub use load::Checked;
 pub use options::Options;

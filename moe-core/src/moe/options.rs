@@ -112,7 +112,7 @@ impl Resolved {
     pub fn new(options: &Options) -> Result<Self> {
         let isa = options.isa.resolve()?;
         let threads = options.threads.clone().unwrap_or_default();
-        let nodes = threads.machine().nodes().len().clamp(1, limits::PARTS);
+        let nodes = threads.machine().default_parts();
         let parts = within("parts", options.parts.unwrap_or(nodes), limits::PARTS)?;
         threads.report_if_unplaced(parts);
         let scratch_budget = options.scratch_budget.unwrap_or(DEFAULT_SCRATCH_BUDGET);

@@ -162,6 +162,11 @@ impl Machine {
         allowed.clamp(1, limits::THREADS)
     }
 
+    /// One part for each NUMA node. It is a count that a layer accepts.
+    pub fn default_parts(&self) -> usize {
+        self.nodes.len().clamp(1, limits::PARTS)
+    }
+
     /// A core goes by the first of its usable CPUs.
     fn core_of(&self, cpu: usize) -> usize {
         let path = format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");

@@ -1,10 +1,8 @@
 //! The codes and the scales of a grouped panel, as [`Lines`].
 
-use super::ScaleKind;
-use super::{AnyScales, Scales};
+use super::{AnyScales, ScaleKind, Scales};
 use crate::base::Dtype;
-use crate::format::Step;
-use crate::format::{Layout, Lines, STEP};
+use crate::format::{Layout, Lines, STEP, Step};
 use crate::simd::{LINE, Simd};
 
 /// How far ahead of the codes the next are asked for.
