@@ -1,11 +1,12 @@
 //! `moe` without a command: one layer of a released model, timed and checked.
 
 use crate::bench::measure::{Ceilings, Gauge, Work, median, time};
+use crate::bench::stack::ROTATION_BYTES;
 use crate::{errors, hub, run, stand_in};
 use anyhow::{Error, Result};
 use moe_kernels::selftest::reference::{Dense, Errors};
 use moe_kernels::selftest::{Oracle, Rng};
-use moe_kernels::{Layer, Model, Precision, Workspace, progress};
+use moe_kernels::{Layer, Model, Precision, Shape, Workspace, progress};
 use serde::Serialize;
 use std::fmt::{self, Display};
 
@@ -16,8 +17,6 @@ const CHECKED: usize = 16;
 
 /// Tokens in each call, and calls.
 const BATCHES: [(usize, usize); 2] = [(1, 400), (512, 24)];
-/// Copies of the layer take turns, so that weights come from DRAM as they do in a whole model.
-const ROTATION_BYTES: usize = 1 << 30;
 
 #[derive(Serialize)]
 pub struct Demo {
@@ -57,12 +56,16 @@ pub fn demo() -> Result<Demo> {
         }
     };
     let mut layers = vec![run::load(model.layer(index).check()?)?.0];
+    // Copies of the layer take turns, so that weights come from DRAM as they do in a whole model.
     let copies = ROTATION_BYTES.div_ceil(layers[0].weight_bytes());
-    let bar = progress::of_steps("timing", copies + BATCHES.len());
-    for _ in bar.wrap_iter(1..copies) {
+    let bar = progress::of_steps("timing", copies + BATCHES.len()).with_position(1);
+    while layers.len() < copies {
         layers.push(model.layer(index).load()?);
+        bar.inc(1);
     }
-    let timed = |(tokens, calls)| Timed::of(&model, index, &layers, tokens, calls);
+    let (shape, oracle) = (model.shape(index)?, granite(&model, index)?);
+    let mut gauge = Gauge::new(&Vec::from_iter(layers.iter().map(Layer::experts)))?;
+    let timed = |(tokens, calls)| Timed::of(&layers, shape, &oracle, &mut gauge, tokens, calls);
     let batches = bar.wrap_iter(BATCHES.into_iter()).map(timed);
     Ok(Demo {
         model: MODEL,
@@ -79,20 +82,19 @@ pub fn demo() -> Result<Demo> {
 impl Timed {
     /// Times `calls` of so many `tokens` on copies of a model's layer, and checks the last.
     fn of(
-        model: &Model,
-        index: usize,
         layers: &[Layer],
+        shape: Shape,
+        oracle: &Oracle,
+        gauge: &mut Gauge,
         tokens: usize,
         calls: usize,
     ) -> Result<Self> {
-        let shape = model.shape(index)?;
         let width = shape.hidden;
         // Each call starts a token earlier, so that it takes other experts.
         let hidden = Rng(1).normals((tokens + calls) * width);
         let mut output = vec![0f32; tokens * width];
         let mut workspace = Workspace::new();
         let experts = Vec::from_iter(layers.iter().map(Layer::experts));
-        let mut gauge = Gauge::new(&experts)?;
 
         let before = gauge.measure(&experts)?;
         let mut times = Vec::new();
@@ -104,7 +106,7 @@ impl Timed {
         let Ceilings { read, float, .. } = before.best(gauge.measure(&experts)?);
 
         let checked = tokens.min(CHECKED) * width;
-        let expected = granite(model, index)?.forward(&hidden[..checked]);
+        let expected = oracle.forward(&hidden[..checked]);
         let errors = Errors::of(&output[..checked], &expected, width).within(Precision::Accurate);
         let touched = shape.experts.min(tokens * shape.top_k);
         let work = Work::of(

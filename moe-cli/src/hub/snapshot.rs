@@ -58,12 +58,9 @@ impl<'a> Snapshot<'a> {
 
     pub fn open(&self, layer: Option<usize>, quantization: Option<&str>) -> Result<Model> {
         let model = if quantization.is_some() {
-            let files = choose_gguf(&self.gguf_files()?, quantization)?;
-            self.open_gguf(&files.context("it has no GGUF files")?)?
+            self.open_gguf(&self.named_gguf(quantization)?)?
         } else if let Some(missing) = self.fetch_config_and_listing()? {
-            // A hub that cannot list files may well have no GGUF.
-            let files = choose_gguf(&self.gguf_files().unwrap_or_default(), None)?;
-            self.open_gguf(&files.ok_or_else(|| self.lacks(missing))?)?
+            self.open_gguf(&self.any_gguf()?.ok_or_else(|| self.lacks(missing))?)?
         } else {
             self.open_safetensors(layer)?
         };
@@ -76,11 +73,9 @@ impl<'a> Snapshot<'a> {
     pub fn outline(self, quantization: Option<&str>) -> Result<(Outline, Option<TempDir>)> {
         let has_config = quantization.is_none() && self.fetch(CONFIG)?;
         let gguf = match quantization {
-            Some(_) => Some(
-                choose_gguf(&self.gguf_files()?, quantization)?.context("it has no GGUF files")?,
-            ),
+            Some(_) => Some(self.named_gguf(quantization)?),
             None if has_config && (self.lists(INDEX) || self.lists(SINGLE)) => None,
-            None => choose_gguf(&self.gguf_files().unwrap_or_default(), None)?,
+            None => self.any_gguf()?,
         };
         let outline = match gguf {
             Some(files) => self.outline_gguf(&files)?,
@@ -123,6 +118,17 @@ impl<'a> Snapshot<'a> {
             fetch().with_context(|| format!("cannot fetch the header of {file}"))?;
         }
         Ok((Outline::open(&place(&files[0]))?, Some(folder)))
+    }
+
+    /// The files of the GGUF model that has been asked for.
+    fn named_gguf(&self, quantization: Option<&str>) -> Result<Vec<String>> {
+        choose_gguf(&self.gguf_files()?, quantization)?.context("it has no GGUF files")
+    }
+
+    /// The files of its GGUF model, if it has one.
+    fn any_gguf(&self) -> Result<Option<Vec<String>>> {
+        // A hub that cannot list files may well have no GGUF.
+        Ok(choose_gguf(&self.gguf_files().unwrap_or_default(), None)?)
     }
 
     /// The names of files that may be GGUF: the hub's, or if it cannot tell, those in the cache.
