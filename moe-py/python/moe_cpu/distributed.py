@@ -94,18 +94,19 @@ class DistributedLayer(Loaded):
         """
         try:
             flat = hidden_states.reshape(-1, hidden_states.shape[-1])
-            share, *routing = self._share(
+            returned = self._share(
                 flat,
                 None if input_ids is None else input_ids.reshape(-1),
                 output=torch.empty(flat.shape, dtype=torch.float32),
                 topk_ids=_by_token(topk_ids),
                 topk_weights=_by_token(topk_weights),
-                return_routing=True,
+                return_routing=return_routing,
                 expert_counts=expert_counts,
             )
         except Exception:
             _agree(None, self._group)
             raise
+        share, *routing = returned if return_routing else [returned]
         _agree(share.numel(), self._group)
         dist.all_reduce(share, group=self._group)
         result = share.to(hidden_states.dtype).reshape(hidden_states.shape)
