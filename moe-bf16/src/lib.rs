@@ -39,16 +39,25 @@ impl Backend for Bf16 {
         };
         view.require_weight_alone("float weights")?;
         let codes = CodeView::plain(view.weight, view.shape, view.transposed)?;
-        Ok(Source::new(table, GroupedMatrix::new(codes)))
+        Ok(Source::new(table, GroupedMatrix::new(codes)).in_place(table))
     }
 }
 
-static BF16: LazyLock<KernelTable> =
-    LazyLock::new(|| KernelTable::of::<Grouped<Brain>>("bf16").build());
-static F16: LazyLock<KernelTable> =
-    LazyLock::new(|| KernelTable::of::<Grouped<Half>>("f16").build());
-static F32: LazyLock<KernelTable> =
-    LazyLock::new(|| KernelTable::of::<Grouped<Single>>("f32").build());
+static BF16: LazyLock<KernelTable> = LazyLock::new(|| {
+    KernelTable::of::<Grouped<Brain>>("bf16")
+        .also_in_place()
+        .build()
+});
+static F16: LazyLock<KernelTable> = LazyLock::new(|| {
+    KernelTable::of::<Grouped<Half>>("f16")
+        .also_in_place()
+        .build()
+});
+static F32: LazyLock<KernelTable> = LazyLock::new(|| {
+    KernelTable::of::<Grouped<Single>>("f32")
+        .also_in_place()
+        .build()
+});
 
 /// A bf16 is the upper half of an f32.
 struct Brain;

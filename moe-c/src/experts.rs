@@ -5,12 +5,13 @@ use crate::options::{MoeOptions, options_from};
 use crate::status::{MoeStatus, status_of};
 use crate::tensor::MoeProjection;
 use crate::workspace::MoeWorkspace;
-use moe_kernels::{Activation, AnyFormat, Batch, Config, Error, Experts, Mlp, Result, Weights};
+use moe_kernels::internal::ExpertSet;
+use moe_kernels::{Activation, AnyFormat, Batch, Config, Error, Mlp, Plan, Result, Weights};
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
-/// The routed experts of one layer, packed.
-pub struct MoeExperts(Experts);
+/// The routed experts of one layer, packed or in place.
+pub struct MoeExperts(ExpertSet<'static>);
 
 /// The shape and function of a layer's experts.
 #[repr(C)]
@@ -19,8 +20,9 @@ pub struct MoeExpertsConfig {
     pub top_k: usize,
     pub hidden_size: usize,
     pub expert_width: usize,
-    /// "silu", which is the default, "gelu", "gelu_tanh", "relu_no_mul", "relu2_no_mul",
-    /// "clamped_swiglu", "swiglustep", "swigluoai" or "situ".
+    /// "silu", which is the default, "gelu", "gelu_tanh", "relu", "clamped_swiglu", "swiglustep",
+    /// "swigluoai" or "situ"; or, without a gate, "relu_no_mul", "relu2_no_mul", "silu_no_mul" or
+    /// "gelu_tanh_no_mul".
     pub activation: *const c_char,
     /// The limit of "clamped_swiglu" (10) or "swiglustep" (7); alpha (1.702) and the limit (7) of
     /// "swigluoai"; or beta (4) and linear_beta (25) of "situ".
@@ -88,8 +90,8 @@ impl MoeExpertsConfig {
 
 impl MoeExpertsWeights {
     /// # Safety
-    /// Each pointer that it leads to must be null or what its field says.
-    unsafe fn mlp(&self) -> Result<Mlp<'_>> {
+    /// Each pointer that it leads to must be null or what its field says, and the data must last for `'a`.
+    unsafe fn mlp<'a>(&self) -> Result<Mlp<'a>> {
         // SAFETY: the caller vouches for them.
         let view = |name, projection: *const MoeProjection| unsafe {
             projection.as_ref().map(|it| it.view(name)).transpose()
@@ -110,6 +112,24 @@ impl MoeExpertsWeights {
     }
 }
 
+/// # Safety
+/// The pointers in the arguments must be as the header says, and the data must last for `'a`.
+unsafe fn plan_and_weights<'a>(
+    config: Option<&MoeExpertsConfig>,
+    weights: Option<&MoeExpertsWeights>,
+    options: Option<&MoeOptions>,
+) -> Result<(Plan, Weights<'a>)> {
+    // SAFETY: the caller vouches for them.
+    let (config, mlp, options) = unsafe {
+        (
+            required("config", config)?.config()?,
+            required("weights", weights)?.mlp()?,
+            options_from(options)?,
+        )
+    };
+    Ok((config.options(options).plan()?, Weights::stacked(mlp)))
+}
+
 /// Packs the weights into memory of its own. They are only read, and may be freed afterwards.
 /// `options` may be NULL.
 #[unsafe(no_mangle)]
@@ -120,17 +140,31 @@ pub unsafe extern "C" fn moe_experts_load(
     experts: Option<&mut MaybeUninit<*mut MoeExperts>>,
 ) -> MoeStatus {
     create(experts, || {
-        // SAFETY: their pointers are as the header says.
-        let (config, mlp, options) = unsafe {
-            (
-                required("config", config)?.config()?,
-                required("weights", weights)?.mlp()?,
-                options_from(options)?,
-            )
-        };
-        let plan = config.options(options).plan()?;
-        let checked = plan.check(&AnyFormat::new(), &Weights::stacked(mlp))?;
-        checked.load().map(MoeExperts)
+        // SAFETY: their pointers are as the header says, and the data last for this call.
+        let (plan, weights) = unsafe { plan_and_weights(config, weights, options) }?;
+        let loaded = plan.check(&AnyFormat::new(), &weights)?.load()?;
+        Ok(MoeExperts(loaded.into_set()))
+    })
+}
+
+/// As `moe_experts_load`, but the experts run on the weights' own bytes, with no copy. Those must stay as
+/// they are until `moe_experts_free`; the structs that describe them need not. No weight is read before a
+/// token needs it.
+///
+/// The weights must be floats or ggml's blocks, with the inputs of each output side by side. The options
+/// for parts and for the cache do not apply.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moe_experts_in_place(
+    config: Option<&MoeExpertsConfig>,
+    weights: Option<&MoeExpertsWeights>,
+    options: Option<&MoeOptions>,
+    experts: Option<&mut MaybeUninit<*mut MoeExperts>>,
+) -> MoeStatus {
+    create(experts, || {
+        // SAFETY: their pointers are as the header says, and the data last as long as the experts.
+        let (plan, weights) = unsafe { plan_and_weights(config, weights, options) }?;
+        let in_place = plan.in_place(&AnyFormat::new(), &weights)?;
+        Ok(MoeExperts(in_place.into_set()))
     })
 }
 
@@ -159,7 +193,7 @@ pub unsafe extern "C" fn moe_experts_forward(
             let (hidden, output) = input_and_output(dtype, shape, hidden, output)?;
             let ids = array("ids", ids, &choices)?;
             let weights = array("weights", weights, &choices)?;
-            experts.forward_erased(workspace, Batch::erased(hidden, ids, weights), output)
+            experts.forward(workspace, Batch::erased(hidden, ids, weights), output)
         }
     })
 }

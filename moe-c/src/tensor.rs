@@ -45,8 +45,8 @@ pub struct MoeProjection {
 
 impl MoeTensor {
     /// # Safety
-    /// Its pointers must be null or what their fields say.
-    unsafe fn view(&self, name: &str) -> Result<Option<Tensor<'_>>> {
+    /// Its pointers must be null or what their fields say, and the data must last for `'a`.
+    unsafe fn view<'a>(&self, name: &str) -> Result<Option<Tensor<'a>>> {
         if self.data.is_null() && self.dtype.is_null() && self.bytes == 0 {
             return Ok(None);
         }
@@ -73,11 +73,11 @@ impl MoeTensor {
 
 impl MoeProjection {
     /// # Safety
-    /// Its pointers, and those of its tensors, must be null or what their fields say.
-    pub unsafe fn view<'a>(&'a self, name: &str) -> Result<Projection<'a>> {
+    /// Its pointers, and those of its tensors, must be null or what their fields say. The data must last
+    /// for `'a`.
+    pub unsafe fn view<'a>(&self, name: &str) -> Result<Projection<'a>> {
         // SAFETY: the caller vouches for them.
-        let view =
-            |field, tensor: &'a MoeTensor| unsafe { tensor.view(&format!("{name}.{field}")) };
+        let view = |field, tensor: &MoeTensor| unsafe { tensor.view(&format!("{name}.{field}")) };
         let missing = || Error::invalid(format_args!("{name}.weight is absent"));
         let mut projection = Projection::new(view("weight", &self.weight)?.ok_or_else(missing)?);
         type Add<'a> = fn(Projection<'a>, Tensor<'a>) -> Projection<'a>;

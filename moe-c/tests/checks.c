@@ -87,6 +87,25 @@ static void formats_and_activations(void) {
     EXPECT(is_near(output_of(config, blocks, NULL), 3 * 2 * silu(1.5) * 1.5));
 }
 
+static void in_place(void) {
+    MoeExperts *experts;
+    MoeWorkspace *workspace;
+    // The struct is gone before the call, and the weights get their values only after they are borrowed.
+    MoeProjection blocks = BLOCKS;
+    MoeExpertsWeights tensors = {.gate = &blocks, .up = &blocks, .down = &blocks};
+    memset(q8_0, 0, sizeof q8_0);
+    DONE(moe_experts_in_place(&CONFIG, &tensors, NULL, &experts));
+    fill_weights();
+    blocks = SCALED;
+    float hidden[SIZE] = {1}, output[SIZE];
+    DONE(moe_workspace_new(&workspace));
+    DONE(moe_experts_forward(experts, workspace, 1, "F32", hidden, (int32_t[]){-1, 1}, (float[]){9, 3}, output));
+    EXPECT(is_near(output[0], 3 * 2 * silu(2) * 2) && output[1] == 0);
+    moe_workspace_free(workspace);
+    moe_experts_free(experts);
+    REFUSED(moe_experts_in_place(&CONFIG, &tensors, NULL, &experts), UNSUPPORTED, "in place");
+}
+
 static void one_after_another(void *calls, size_t workers, MoeWork work, void *phase) {
     ++*(int *)calls;
     for (size_t worker = workers; worker > 0; worker--) {
@@ -165,6 +184,7 @@ static void wrong_calls(void) {
 int main(void) {
     fill_weights();
     formats_and_activations();
+    in_place();
     lent_threads();
     grouped_routing();
     wrong_loads();

@@ -64,7 +64,7 @@ pub fn demo() -> Result<Demo> {
         bar.inc(1);
     }
     let (shape, oracle) = (model.shape(index)?, granite(&model, index)?);
-    let mut gauge = Gauge::new(&Vec::from_iter(layers.iter().map(Layer::experts)))?;
+    let mut gauge = Gauge::new(&Vec::from_iter(layers.iter().map(|it| it.experts().set())))?;
     let timed = |(tokens, calls)| Timed::of(&layers, shape, &oracle, &mut gauge, tokens, calls);
     let batches = bar.wrap_iter(BATCHES.into_iter()).map(timed);
     Ok(Demo {
@@ -94,7 +94,7 @@ impl Timed {
         let hidden = Rng(1).normals((tokens + calls) * width);
         let mut output = vec![0f32; tokens * width];
         let mut workspace = Workspace::new();
-        let experts = Vec::from_iter(layers.iter().map(Layer::experts));
+        let experts = Vec::from_iter(layers.iter().map(|it| it.experts().set()));
 
         let before = gauge.measure(&experts)?;
         let mut times = Vec::new();

@@ -20,6 +20,7 @@ struct Report {
 #[derive(Serialize)]
 struct Kernel {
     format: &'static str,
+    in_place: bool,
     method: String,
     target: String,
     verdict: Verdict,
@@ -57,11 +58,12 @@ pub fn selftest(output: Output, required: &[String]) -> Result<()> {
 
 fn check_all(required: &[Target]) -> Vec<Kernel> {
     let subjects = all_subjects();
-    let tables = subjects.iter().flat_map(|subject| &subject.tables);
-    let bar = progress::of_steps("checking", tables.map(|table| table.kernels().len()).sum());
+    let entries = subjects.iter().flat_map(conformance::entries);
+    let counts = entries.map(|(entry, _)| entry.table.kernels().len());
+    let bar = progress::of_steps("checking", counts.sum());
     let mut kernels = Vec::new();
     for subject in &subjects {
-        conformance::run(subject, Coverage::Full, |table, method, target, outcome| {
+        conformance::run(subject, Coverage::Full, |entry, method, target, outcome| {
             let (verdict, error, reason) = match outcome {
                 Outcome::Passed(error) => (Verdict::Passed, error, None),
                 Outcome::Skipped(why) if required.contains(&target) => {
@@ -71,7 +73,8 @@ fn check_all(required: &[Target]) -> Vec<Kernel> {
                 Outcome::Failed(why) => (Verdict::Failed, None, Some(why)),
             };
             kernels.push(Kernel {
-                format: table.name(),
+                format: entry.table.name(),
+                in_place: entry.is_in_place,
                 method: method.to_string(),
                 target: target.to_string(),
                 verdict,
@@ -87,9 +90,14 @@ fn check_all(required: &[Target]) -> Vec<Kernel> {
 impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         for kernel in &self.kernels {
+            let form = if kernel.in_place {
+                "in place"
+            } else {
+                "packed"
+            };
             write!(
                 f,
-                "{:<10} {:<13} {:<12} ",
+                "{:<10} {form:<8} {:<13} {:<12} ",
                 kernel.format, kernel.method, kernel.target
             )?;
             let reason = kernel.reason.as_deref().unwrap_or_default();

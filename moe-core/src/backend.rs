@@ -14,6 +14,9 @@
 //! a format faster, and [`TableBuilder`] adds the kernels that use them. If checkpoints have a new
 //! `quant_method` or tensor suffix, `Backend::conventions` gives the [`Conventions`] for them.
 //!
+//! A format with whole blocks can also run in place, on the stored rows: implement [`InPlaceFormat`], and
+//! give [`Source::in_place`] the table of [`KernelTable::in_place`].
+//!
 //! A grouped format whose scales have one type can read them with its own [`Scales`]. A factor of
 //! the whole matrix is no part of a block: [`Source::times`] states it, and core applies it to the
 //! products.
@@ -73,10 +76,10 @@
 //! ```
 
 pub use crate::format::{
-    AnyScales, Block, BlockFormat, ByteFormat, Code, ColumnOrder, E2m1, Format, Group, Grouped,
-    GroupedMatrix, IndexMap, IntegerCode, Layout, MatrixPart, PowersOfTwo, Quantizer, STEP, STRIP,
-    Scales, Step, Storage, StoredMatrix, View, WHOLE_BLOCK, Zeros, bare_nibbles, nibbles,
-    signed_bytes,
+    AnyScales, Block, BlockFormat, ByteFormat, Code, ColumnOrder, DecodedStep, E2m1, Format, Group,
+    Grouped, GroupedMatrix, InPlaceFormat, IndexMap, IntegerCode, Layout, MatrixPart, PowersOfTwo,
+    Quantizer, STEP, STRIP, Scales, Step, Storage, StoredMatrix, Transposed, View, WHOLE_BLOCK,
+    Zeros, bare_nibbles, nibbles, signed_bytes,
 };
 pub use crate::matmul::{GroupedTables, KernelTable, QuantizeInto, Source, TableBuilder};
 pub use crate::simd::{LANES, LINE, Simd, ZERO_BYTE};

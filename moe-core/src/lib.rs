@@ -7,7 +7,7 @@
 //! 2. [`Plan::check`] has a [`Backend`] check the [`Weights`]. Sizes are then exact.
 //! 3. [`Checked::load`] packs them into [`Experts`].
 //!
-//! A dense [`Linear`] is built likewise, from a [`LinearConfig`].
+//! [`Plan::in_place`] stands in for the last two, and runs on the caller's own bytes. A dense [`Linear`] is built likewise, from a [`LinearConfig`].
 //!
 //! ```
 //! use moe_core::{Activation, Config, Isa, Options};
@@ -46,8 +46,8 @@ pub use base::{Dtype, Element, Error, ErrorKind, Float, GgmlType, Precision, Res
 pub use half::{bf16, f16};
 pub use matmul::{Backend, Workspace};
 pub use moe::{
-    Activation, Batch, Checked, CheckedLinear, Config, Experts, Linear, LinearConfig, Mlp, Options,
-    Plan, Weights,
+    Activation, Batch, Checked, CheckedLinear, Config, Experts, InPlaceExperts, InPlaceLinear,
+    Linear, LinearConfig, Mlp, Options, Plan, Weights,
 };
 pub use simd::Isa;
 pub use sys::Threads;
@@ -60,9 +60,9 @@ macro_rules! export_api {
     () => {
         pub use $crate::{
             Activation, Backend, Batch, Checked, CheckedLinear, Checkpoint, Config, Dtype, Element,
-            Error, ErrorKind, Experts, Float, GgmlType, Isa, Linear, LinearConfig, Mlp, Options,
-            Orientation, Packing, Plan, Precision, Projection, Result, Tensor, Threads, Weights,
-            Workspace, bf16, f16,
+            Error, ErrorKind, Experts, Float, GgmlType, InPlaceExperts, InPlaceLinear, Isa, Linear,
+            LinearConfig, Mlp, Options, Orientation, Packing, Plan, Precision, Projection, Result,
+            Tensor, Threads, Weights, Workspace, bf16, f16,
         };
     };
 }

@@ -1,20 +1,22 @@
-//! A ggml backend that an unmodified llama.cpp can load. `docs/llama-cpp.md` is its manual.
+//! A plug-in that an unmodified llama.cpp can load. `docs/llama-cpp.md` is its manual.
+//!
+//! It is no device of ggml's. It stands in front of the CPU backend, sees each graph that is meant for that,
+//! and has ggml's own threads run our kernels in the place of some nodes. The weights stay where llama.cpp
+//! put them.
 //!
 //! | Folder | Job |
 //! |---|---|
-//! | `host` | The ggml that is loaded: its functions, structs, tensors and threads |
-//! | `weights` | The contents of our buffers, packed or plain |
-//! | `compute` | Running a graph: whole blocks of experts, lone products, and the rest |
-//! | `interface` | The functions that ggml calls |
-//!
-//! `accept` decides which weights and nodes we take.
+//! | `host` | The ggml that is loaded: its functions, structs, tensors and graphs |
+//! | `matching` | Which nodes we take: blocks of experts, and products |
+//! | `compute` | Running those, on the host's threads |
+//! | `hooks` | The functions that ggml calls |
 #![cfg(target_os = "linux")]
 
-mod accept;
 mod compute;
+mod hooks;
 mod host;
-mod interface;
+mod matching;
 mod plugin;
 mod report;
 mod settings;
-mod weights;
+mod tally;

@@ -1,8 +1,7 @@
 //! All that the plug-in says. It goes to stderr, since hosts silence ggml's own log.
 
 use log::{LevelFilter, Log, Metadata, Record};
-use moe_kernels::internal::{Escaped, Size};
-use std::collections::{BTreeMap, BTreeSet};
+use moe_core::internal::Escaped;
 use std::fmt::{self, Display};
 use std::io::Write;
 use std::os::linux::net::SocketAddrExt;
@@ -70,85 +69,31 @@ pub fn tell_launcher() {
     let _ = send();
 }
 
-/// How a backend has run its nodes.
-#[derive(Default, PartialEq)]
+/// What a backend has run on our kernels.
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct Counts {
     pub blocks: usize,
+    /// The blocks that ended in their sum.
+    pub sums: usize,
     pub expert_products: usize,
     pub dense_products: usize,
-    pub nodes_on_host: usize,
+    pub dense_calls: usize,
+    /// The graphs that were not known from an earlier run.
+    pub matched_graphs: usize,
 }
 
 impl Display for Counts {
     fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
         write!(
             to,
-            "ran {} fused blocks, {} lone products of experts and {} dense products, and handed {} \
-             nodes back to ggml",
-            self.blocks, self.expert_products, self.dense_products, self.nodes_on_host
+            "ran {} fused blocks ({} with their sum), {} lone products of experts, and {} dense products \
+             in {} calls; matched {} graphs",
+            self.blocks,
+            self.sums,
+            self.expert_products,
+            self.dense_products,
+            self.dense_calls,
+            self.matched_graphs
         )
-    }
-}
-
-#[derive(Clone, Copy, Default)]
-struct Taken {
-    tensors: usize,
-    bytes: usize,
-}
-
-/// What has become of a model's weights.
-#[derive(Default)]
-pub struct Tally {
-    experts: Taken,
-    dense: Taken,
-    /// The names of the expert tensors that stay with the host, by reason.
-    left: BTreeMap<String, BTreeSet<String>>,
-    /// Whether we have agreed to take a weight.
-    has_agreed: bool,
-    /// Whether anything has happened since the last summary.
-    has_news: bool,
-}
-
-impl Tally {
-    pub fn note_offer(&mut self, is_accepted: bool) {
-        self.has_agreed |= is_accepted;
-        self.has_news = true;
-    }
-
-    pub fn note_left(&mut self, tensor: &str, reason: impl Display) {
-        let names = self.left.entry(reason.to_string()).or_default();
-        names.insert(tensor.to_owned());
-    }
-
-    pub fn note_packed(&mut self, has_experts: bool, bytes: usize) {
-        let taken = match has_experts {
-            true => &mut self.experts,
-            false => &mut self.dense,
-        };
-        taken.tensors += 1;
-        taken.bytes += bytes;
-    }
-
-    /// Sums up a model that has just been loaded, if there is one, and starts anew.
-    pub fn take_summary(&mut self) -> Option<String> {
-        let has_packed = self.experts.tensors + self.dense.tensors > 0;
-        // `--fit` first builds the model without its data.
-        let is_rehearsal = self.has_agreed && !has_packed;
-        let tally = std::mem::take(self);
-        if !tally.has_news || is_rehearsal {
-            return None;
-        }
-        let count = |kind: &str, Taken { tensors, bytes }| {
-            format!("{tensors} {kind} tensors ({})", Size(bytes as u64))
-        };
-        let mut summary = format!(
-            "took {} and {}",
-            count("expert", tally.experts),
-            count("dense", tally.dense)
-        );
-        for (reason, names) in tally.left {
-            summary += &format!("; left {} expert tensors, as {reason}", names.len());
-        }
-        Some(summary)
     }
 }

@@ -1,16 +1,13 @@
 //! What users can set, all through the environment.
 
-use moe_kernels::internal::choose;
-use moe_kernels::{Error, Isa, Precision, Result};
+use moe_core::internal::choose;
+use moe_core::{Error, Isa, Precision, Result};
 
 pub struct Settings {
     pub precision: Precision,
     pub isa: Isa,
     /// Whether to take dense weights. `None` is wherever that is faster.
     pub takes_dense: Option<bool>,
-    pub runs_beside_gpu: bool,
-    pub runs_on_newer_ggml: bool,
-    pub widens_codebooks: bool,
     pub is_verbose: bool,
 }
 
@@ -20,9 +17,6 @@ impl Settings {
             precision: variable("MOE_PRECISION", str::parse)?.unwrap_or(Precision::Fast),
             isa: choose_isa(variable("MOE_ISA", str::parse)?)?,
             takes_dense: switch("MOE_DENSE")?,
-            runs_beside_gpu: switch("MOE_BESIDE_GPU")?.unwrap_or(false),
-            runs_on_newer_ggml: switch("MOE_NEWER_GGML")?.unwrap_or(false),
-            widens_codebooks: switch("MOE_WIDEN_CODEBOOKS")?.unwrap_or(false),
             is_verbose: switch("MOE_VERBOSE")?.unwrap_or(false),
         })
     }

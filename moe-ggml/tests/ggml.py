@@ -3,14 +3,15 @@
 import ctypes
 import functools
 import math
-from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int32, c_int64, c_size_t, c_void_p
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from host import PLUGIN, PREFIX
 
-WEIGHTS = 1
+# What a buffer is used for.
+ANY, WEIGHTS = 0, 1
 GRAPH_NODES = 2048
 
 
@@ -22,9 +23,39 @@ class ContextSettings(ctypes.Structure):
     _fields_ = [("bytes", c_size_t), ("memory", c_void_p), ("holds_no_data", c_bool)]
 
 
+class Fields(ctypes.Structure):
+    """The start of a `ggml_tensor`."""
+
+    _fields_ = [
+        ("type_to_strides", c_int64 * 10),
+        ("op", c_int32),
+        ("parameters", c_int32 * 16),
+        ("flags", c_int32),
+        ("sources", c_void_p * 10),
+    ]
+
+
+def fields(tensor):
+    return Fields.from_address(tensor.value)
+
+
 @functools.cache
 def library():
-    return ctypes.CDLL(str(PREFIX / "lib/libggml.so"))
+    """With the plug-in loaded, after the CPU's backend."""
+    loaded = ctypes.CDLL(str(PREFIX / "lib/libggml.so"))
+    if not loaded.ggml_backend_reg_count():
+        loaded.ggml_backend_load_all()
+    loaded.ggml_backend_load.restype = Pointer
+    assert loaded.ggml_backend_load(PLUGIN.encode())
+    return loaded
+
+
+def has(function):
+    return hasattr(library(), f"ggml_{function}")
+
+
+def has_amx():
+    return has("cpu_has_amx_int8") and bool(call("cpu_has_amx_int8", returns=c_int))
 
 
 def call(name, *arguments, returns=Pointer):
@@ -39,25 +70,6 @@ def address(array):
     return Pointer(array.ctypes.data)
 
 
-def load_plugin():
-    """Its registry, which is null if it declines."""
-    return call("backend_load", PLUGIN.encode())
-
-
-@functools.cache
-def device():
-    assert load_plugin()
-    return call("backend_dev_by_name", b"MOE")
-
-
-def our_memory():
-    return call("backend_dev_buffer_type", device())
-
-
-def host_memory():
-    return call("backend_cpu_buffer_type")
-
-
 def quantize(values, kind):
     """ggml's bytes for float32 values, and the float64 weights that the `gguf` package reads from them."""
     size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
@@ -69,22 +81,21 @@ def quantize(values, kind):
     return blocks, gguf.dequantize(blocks, kind).astype(np.float64)
 
 
-def write(tensor, array, offset=0):
+def write(tensor, array):
     array = np.ascontiguousarray(array)
-    call("backend_tensor_set", tensor, address(array), offset, array.nbytes)
+    call("backend_tensor_set", tensor, address(array), 0, array.nbytes)
 
 
-def read(tensor, dtype=np.float32, offset=0, size=None):
-    found = np.empty(call("nbytes", tensor, returns=c_size_t) if size is None else size, np.uint8)
-    call("backend_tensor_get", tensor, address(found), offset, found.size)
-    return found.view(dtype)
+def read(tensor):
+    found = np.empty(call("nelements", tensor, returns=c_int64), np.float32)
+    call("backend_tensor_get", tensor, address(found), 0, found.nbytes)
+    return found
 
 
 class Graph:
     """Any other method makes the node of ggml's function of that name."""
 
-    def __init__(self, results_in=host_memory):
-        self.results_in = results_in
+    def __init__(self):
         self.rng = np.random.default_rng(0)
         self.contexts, self.buffers, self.inputs = [], [], []
         self.context = self.new_context()
@@ -100,21 +111,34 @@ class Graph:
     def empty(self, kind, shape, context=None):
         return call("new_tensor", context or self.context, int(kind), len(shape), address_of_shape(shape))
 
-    def constant(self, kind, shape, data, memory):
+    def constant(self, kind, shape, data, usage=WEIGHTS):
         context = self.new_context()
         tensor = self.empty(kind, shape, context)
-        self.buffers.append(call("backend_alloc_ctx_tensors_from_buft", context, memory()))
-        call("backend_buffer_set_usage", self.buffers[-1], WEIGHTS)
+        self.buffers.append(call("backend_alloc_ctx_tensors_from_buft", context, call("backend_cpu_buffer_type")))
+        call("backend_buffer_set_usage", self.buffers[-1], usage)
         write(tensor, data)
         return tensor
+
+    def constant_in(self, memory, kind, values):
+        """A weight in borrowed memory, as those of a mapped file are."""
+        start = Pointer(memory.ctypes.data + -memory.ctypes.data % 64)
+        self.buffers.append(call("backend_cpu_buffer_from_ptr", start, memory.nbytes - 64))
+        call("backend_buffer_set_usage", self.buffers[-1], WEIGHTS)
+        tensor = self.empty(kind, values.shape, self.new_context())
+        call("backend_tensor_alloc", self.buffers[-1], tensor, start)
+        write(tensor, values)
+        return tensor
+
+    def table(self, values):
+        return self.constant(Type.F32, values.shape, values)
 
     def normals(self, *shape):
         return self.rng.standard_normal(shape, np.float32)
 
-    def weight(self, kind, *shape, memory=our_memory):
+    def weight(self, kind, *shape):
         """A random tensor, and its values."""
         blocks, values = quantize(self.normals(*shape) / np.float32(math.sqrt(shape[-1])), kind)
-        return self.constant(kind, shape, blocks, memory), values
+        return self.constant(kind, shape, blocks), values
 
     def input(self, array):
         tensor = self.empty(Type.I32 if array.dtype == np.int32 else Type.F32, array.shape)
@@ -130,20 +154,15 @@ class Graph:
         """The outputs' values, or None if the graph fails. It is scheduled as llama.cpp would have it."""
         for output in outputs:
             call("set_output", self.expand(output))
-        ours = call("backend_dev_init", device(), None)
         cpu = call("backend_init_by_type", 0, None)
-        for backend in ours, cpu:
-            set_threads(backend, threads)
-        backends = (Pointer * 2)(ours, cpu)
-        memories = (Pointer * 2)(self.results_in(), host_memory())
-        scheduler = call("backend_sched_new", backends, memories, 2, GRAPH_NODES, 0, 0)
+        set_threads(cpu, threads)
+        scheduler = call("backend_sched_new", (Pointer * 1)(cpu), None, 1, GRAPH_NODES, 0, 0)
         assert call("backend_sched_alloc_graph", scheduler, self.graph, returns=c_bool)
         for tensor, array in self.inputs:
             write(tensor, array)
         has_failed = call("backend_sched_graph_compute", scheduler, self.graph, returns=c_int)
         values = None if has_failed else [read(output) for output in outputs]
         call("backend_sched_free", scheduler)
-        call("backend_free", ours)
         call("backend_free", cpu)
         return values
 
@@ -151,11 +170,13 @@ class Graph:
         [values] = self.try_run(output, **options)
         return values
 
-    def __del__(self):
-        for buffer in self.buffers:
-            call("backend_buffer_free", buffer)
-        for context in self.contexts:
-            call("free", context)
+    def close(self):
+        while self.buffers:
+            call("backend_buffer_free", self.buffers.pop())
+        while self.contexts:
+            call("free", self.contexts.pop())
+
+    __del__ = close
 
 
 def address_of_shape(shape):

@@ -13,6 +13,7 @@ TESTS = Path(__file__).parent
 # It has the host's `lib` and `include`.
 PREFIX = Path(os.environ["MOE_LLAMA_PREFIX"])
 MOE = os.environ["MOE_COMMAND"]
+EXEC = [MOE, "exec"]
 PLUGIN = subprocess.check_output([MOE, "exec", "--print-plugin"], text=True).removesuffix("\n")
 SAMPLES = TESTS.parents[2] / "shared/cases"
 NAMES = sorted(path.name for path in SAMPLES.glob("gguf-*"))
@@ -24,6 +25,8 @@ def compile_c(source, output, *flags):
     paths = [f"-I{PREFIX}/include", f"-L{PREFIX}/lib", f"-Wl,-rpath,{PREFIX}/lib"]
     # The host's libraries may need a newer libstdc++ than the linker's, and bring their own.
     strict = ["-Wall", "-Wextra", "-Werror", "-Wl,--allow-shlib-undefined"]
+    # The newer host deprecates the only way to decode that the older has.
+    strict.append("-Wno-deprecated-declarations")
     subprocess.run(["cc", *strict, *paths, source, *flags, "-o", output], check=True)
     return output
 
@@ -39,15 +42,21 @@ def run(command, stdin=b"", **variables):
 
 class Counts(NamedTuple):
     blocks: int = 0
+    # The blocks that end in their sum.
+    sums: int = 0
     expert_products: int = 0
     dense_products: int = 0
-    nodes_on_host: int = 0
+    dense_calls: int = 0
 
 
 def counts(said):
     """How the plug-in says that it ran its nodes, which no result shows."""
-    lines = re.findall(r"moe-ggml: ran (.*)", said)
+    lines = re.findall(r"moe-ggml: ran (.*);", said)
     return Counts(*map(int, re.findall(r"\d+", lines[-1]))) if lines else Counts()
+
+
+def matched_graphs(said):
+    return int(re.findall(r"matched (\d+) graphs", said)[-1])
 
 
 def error(got, expected):

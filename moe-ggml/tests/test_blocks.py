@@ -1,6 +1,7 @@
 """The graphs of llama.cpp's `build_moe_ffn`, against NumPy in float64."""
 
 import math
+import re
 
 import ggml
 import numpy as np
@@ -12,6 +13,7 @@ from host import Counts, counts, error
 EXPERTS, HIDDEN, WIDTH = 6, 256, 96
 BUDGET = 5e-3
 FLOAT = 4
+FUSED = Counts(blocks=1, sums=1)
 
 
 def sigmoid(x):
@@ -20,6 +22,10 @@ def sigmoid(x):
 
 def silu(x):
     return x * sigmoid(x)
+
+
+def gelu(x):
+    return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
 def soft_cap_node(graph, x, cap):
@@ -45,10 +51,8 @@ GATED = {
         lambda graph, gate, up: graph.swiglu_clamp(gate, up, 0.7),
         lambda gate, up: silu(np.minimum(gate, 0.7)) * up.clip(-0.7, 0.7),
     ),
-    "geglu": (
-        lambda graph, gate, up: graph.geglu_split(gate, up),
-        lambda gate, up: gate / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))) * up,
-    ),
+    "geglu": (lambda graph, gate, up: graph.geglu_split(gate, up), lambda gate, up: gelu(gate) * up),
+    "reglu": (lambda graph, gate, up: graph.reglu_split(gate, up), lambda gate, up: np.maximum(gate, 0) * up),
     "geglu_erf": (
         lambda graph, gate, up: graph.geglu_erf_split(gate, up),
         lambda gate, up: gate / 2 * (1 + np.vectorize(math.erf)(gate / math.sqrt(2))) * up,
@@ -67,12 +71,17 @@ GATED = {
     ),
 }
 UNGATED = {
+    "silu": (lambda graph, _, up: graph.silu(up), lambda _, up: silu(up)),
+    "gelu": (lambda graph, _, up: graph.gelu(up), lambda _, up: gelu(up)),
     "relu": (lambda graph, _, up: graph.relu(up), lambda _, up: np.maximum(up, 0)),
     "relu2": (lambda graph, _, up: graph.sqr(graph.relu(up)), lambda _, up: np.maximum(up, 0) ** 2),
 }
 # These are close to a known one, and must not be taken for it.
 UNKNOWN = {
-    "reglu": (lambda graph, gate, up: graph.reglu_split(gate, up), lambda gate, up: np.maximum(gate, 0) * up),
+    "geglu_quick": (
+        lambda graph, gate, up: graph.geglu_quick_split(gate, up),
+        lambda gate, up: gate * sigmoid(1.702 * gate) * up,
+    ),
     "step_with_two_limits": (
         lambda graph, gate, up: graph.mul(graph.clamp(graph.silu(gate), -math.inf, 0.3), graph.clamp(up, -0.7, 0.7)),
         lambda gate, up: np.minimum(silu(gate), 0.3) * up.clip(-0.7, 0.7),
@@ -87,10 +96,12 @@ UNKNOWN = {
 class Block:
     """Each step gives a node and its float64 values. `has` names what differs from the plainest block."""
 
-    def __init__(self, activation="swiglu", has="", tokens=5, top_k=3, results_in=ggml.host_memory):
-        self.graph = graph = Graph(results_in)
+    def __init__(self, activation="swiglu", has="", tokens=5, top_k=3):
+        self.graph = graph = Graph()
         self.has, self.tokens, self.top_k = has.split(), tokens, top_k
         ranks = graph.normals(tokens, EXPERTS).argsort().astype(np.int32)
+        if "absent_experts" in self.has:
+            ranks[1, 0] = ranks[3] = -1
         # As in llama.cpp, the ids are the first columns of a wider tensor.
         self.ids = graph.view_2d(graph.input(ranks), top_k, tokens, EXPERTS * FLOAT, 0), ranks[:, :top_k]
         self.hidden = graph.normals(tokens, 1, HIDDEN)
@@ -102,7 +113,12 @@ class Block:
         gate, self.up = self.gate_and_up(x, is_gated=activation not in UNGATED)
         nodes, values = (GATED | UNGATED | UNKNOWN)[activation]
         self.activated = nodes(graph, gate[0], self.up[0]), values(gate[1], self.up[1])
-        self.down = down = self.project("down", self.activated, Type.Q5_0, HIDDEN, WIDTH)
+        self.down = down = self.project_down(self.activated)
+        if "norm" in self.has:
+            gains = graph.normals(HIDDEN)
+            scaled = down[1] * gains
+            root = np.sqrt((scaled**2).mean(axis=-1, keepdims=True) + 0.01)
+            down = graph.rms_norm(graph.mul(down[0], graph.table(gains)), 0.01), scaled / root
         if "weight_on_input" not in self.has:
             down = graph.mul(down[0], weights[0]), down[1] * weights[1]
         self.output = self.add_choices(down)
@@ -126,21 +142,47 @@ class Block:
         ]
         return halves[::-1] if "up_first" in self.has else halves
 
+    def project_down(self, activated):
+        graph, (node, values) = self.graph, activated
+        if "rescaling" in self.has:
+            # The peak is over 2^-3, where llama.cpp has 2^10, so that the factors are not all 1.
+            peak = graph.pool_1d(graph.abs(node), 0, WIDTH, WIDTH, 0)
+            exponent = graph.ceil(graph.scale(graph.log(graph.scale(peak, 8.0)), 1 / math.log(2)))
+            factor = graph.exp(graph.scale(graph.clamp(exponent, 0.0, 127.0), math.log(2)))
+            node = graph.div(node, factor)
+        if "rotation" in self.has:
+            node, values = self.rotate(node, values)
+        node, values = self.project("down", (node, values), Type.Q5_0, HIDDEN, WIDTH)
+        return graph.mul(node, factor) if "rescaling" in self.has else node, values
+
+    def rotate(self, node, values):
+        graph, size = self.graph, 32
+        if "signs" in self.has:
+            signs = np.sign(graph.normals(WIDTH))
+            node, values = graph.mul(node, graph.table(signs)), values * signs
+        matrix = np.float32([[(-1) ** (i & j).bit_count() for i in range(size)] for j in range(size)]) / size**0.5
+        product = graph.mul_mat(graph.table(matrix), graph.reshape_2d(node, size, values.size // size))
+        ggml.call("mul_mat_set_hint", product, 1)
+        rotated = (values.reshape(-1, size) @ matrix).reshape(values.shape)
+        return graph.reshape_4d(product, WIDTH, self.top_k, self.tokens, 1), rotated
+
     def project(self, name, x, kind, outputs, inputs):
         graph, (id_node, ids) = self.graph, self.ids
-        if f"{name}_on_host" in self.has:
-            tensor, matrices = graph.weight(Type.F32, EXPERTS, outputs, inputs, memory=ggml.host_memory)
-        else:
-            tensor, matrices = graph.weight(kind, EXPERTS, outputs, inputs)
+        tensor, matrices = graph.weight(Type.TQ2_0 if f"{name}_on_host" in self.has else kind, EXPERTS, outputs, inputs)
         node = graph.mul_mat_id(tensor, x[0], id_node)
-        values = (matrices[ids] @ x[1][..., None])[..., 0]
-        if f"{name}_scale" in self.has:
-            scale_node, scales = self.computed(graph.normals(self.tokens, self.top_k, 1))
-            node, values = graph.mul(node, scale_node), values * scales
+        values = (matrices[ids] @ x[1][..., None])[..., 0] * (ids >= 0)[..., None]
+        if f"{name}_factors" in self.has:
+            factor_node, factors = self.computed(graph.normals(self.tokens, self.top_k, 1))
+            node, values = graph.mul(node, factor_node), values * factors
+        if "scales" in self.has:
+            scales = graph.normals(EXPERTS)
+            for_each_token = graph.repeat_4d(
+                graph.reshape_3d(graph.table(scales), 1, EXPERTS, 1), 1, EXPERTS, self.tokens, 1
+            )
+            node, values = graph.mul(node, graph.get_rows(for_each_token, id_node)), values * scales[ids, None]
         if "biases" in self.has:
             biases = graph.normals(EXPERTS, outputs)
-            tensor = graph.constant(Type.F32, biases.shape, biases, ggml.host_memory)
-            node, values = graph.add_id(node, tensor, id_node), values + biases[ids]
+            node, values = graph.add_id(node, graph.table(biases), id_node), values + biases[ids]
         return node, values
 
     def add_choices(self, weighted):
@@ -156,33 +198,45 @@ class Block:
             total = graph.expand(graph.add(total, view))
         return graph.cont(total) if self.top_k == 1 else total, values[:, choices].sum(axis=1)
 
-    def check(self, capfd, *also, **options):
+    def check(self, capfd, *also, budget=BUDGET, **options):
         """Runs it, and says how."""
         nodes, expected = zip(self.output, *also, strict=True)
         for got, values in zip(self.graph.try_run(*nodes, **options), expected, strict=True):
-            assert error(got, values) <= BUDGET
+            assert error(got, values) <= budget
         return counts(capfd.readouterr().err)
 
 
 @pytest.mark.parametrize("has", ["", "biases", "fused", "fused biases", "fused up_first biases"])
 @pytest.mark.parametrize("activation", GATED)
 def test_a_gated_block_is_one_call(capfd, activation, has):
-    if activation == "clamp" and not hasattr(ggml.library(), "ggml_swiglu_clamp"):
+    if activation == "clamp" and not ggml.has("swiglu_clamp"):
         pytest.skip("this host has no SWIGLU_CLAMP")
-    assert Block(activation, has).check(capfd) == Counts(blocks=1)
+    assert Block(activation, has).check(capfd) == FUSED
 
 
 @pytest.mark.parametrize("has", ["", "biases"])
 @pytest.mark.parametrize("activation", UNGATED)
 def test_an_ungated_block_is_one_call(capfd, activation, has):
-    assert Block(activation, has).check(capfd) == Counts(blocks=1)
+    assert Block(activation, has).check(capfd) == FUSED
 
 
-@pytest.mark.parametrize("results_in", [ggml.host_memory, ggml.our_memory])
+@pytest.mark.parametrize("tokens", [1, 30])
+@pytest.mark.parametrize(
+    "has", ["scales", "fused scales", "scales biases", "norm", "norm biases", "rescaling", "rotation", "rotation signs"]
+)
+def test_scales_norms_and_rotations_are_part_of_the_call(capfd, has, tokens):
+    assert Block("geglu", has, tokens).check(capfd) == FUSED
+
+
+@pytest.mark.parametrize(("activation", "expected"), [("swiglu", FUSED), ("situ_with_sigmoid_of_up", (0, 0, 3, 0, 0))])
+def test_an_id_of_minus_one_adds_nothing(capfd, activation, expected):
+    assert Block(activation, "absent_experts").check(capfd) == expected
+
+
 @pytest.mark.parametrize(("tokens", "top_k", "threads"), [(1, 1, 1), (1, 6, 2), (4, 1, 2), (9, 2, 3), (150, 3, 2)])
-def test_any_number_of_tokens_choices_and_threads(capfd, tokens, top_k, threads, results_in):
-    block = Block(tokens=tokens, top_k=top_k, results_in=results_in)
-    assert block.check(capfd, threads=threads) == Counts(blocks=1)
+def test_any_number_of_tokens_choices_and_threads(capfd, tokens, top_k, threads):
+    block = Block(tokens=tokens, top_k=top_k)
+    assert block.check(capfd, threads=threads) == FUSED
 
 
 def test_no_tokens_are_no_work(capfd):
@@ -193,23 +247,30 @@ def test_no_tokens_are_no_work(capfd):
     assert counts(capfd.readouterr().err) == Counts()
 
 
-@pytest.mark.parametrize("has", ["weight_on_input", "down_scale", "one_choice_twice"])
+@pytest.mark.parametrize("has", ["weight_on_input", "one_choice_twice"])
 def test_an_unusual_sum_leaves_the_rest_fused(capfd, has):
-    found = Block(has=has).check(capfd)
-    assert found.blocks == 1 and found.nodes_on_host > 0
+    assert Block(has=has).check(capfd) == Counts(blocks=1)
 
 
-@pytest.mark.parametrize("results_in", [ggml.host_memory, ggml.our_memory])
-@pytest.mark.parametrize(
-    ("activation", "has", "products"),
-    [
-        *((activation, "", 3) for activation in UNKNOWN),
-        ("swiglu", "up_scale", 3),
-        *(("oai", f"biases {name}_on_host", 2) for name in ["gate", "up", "down"]),
-    ],
-)
-def test_any_other_block_runs_node_by_node(capfd, activation, has, products, results_in):
-    assert Block(activation, has, results_in=results_in).check(capfd)[:2] == (0, products)
+def test_further_factors_join_the_routing_weights(capfd):
+    assert Block(has="down_factors").check(capfd) == FUSED
+
+
+@pytest.mark.parametrize(("activation", "has"), [*((it, "") for it in UNKNOWN), ("swiglu", "up_factors")])
+def test_any_other_block_runs_node_by_node(capfd, activation, has):
+    assert Block(activation, has).check(capfd) == Counts(expert_products=3)
+
+
+@pytest.mark.parametrize("name", ["gate", "up"])
+def test_a_product_that_we_cannot_run_leaves_us_the_others(capfd, name):
+    # ggml rounds that product's tokens to 8 bits.
+    assert Block("oai", f"biases {name}_on_host").check(capfd, budget=2e-2) == Counts(expert_products=2)
+
+
+def test_an_activation_with_a_new_parameter_is_left_to_the_host(capfd):
+    block = Block()
+    ggml.fields(block.activated[0]).parameters[9] = 1
+    assert block.check(capfd) == Counts(expert_products=3)
 
 
 @pytest.mark.parametrize(("inner", "blocks"), [("up", 0), ("activated", 0), ("down", 1)])
@@ -229,10 +290,10 @@ def test_a_nan_stays_in_its_token():
     assert np.isnan(got[2]).all() and error(got[others], block.output[1][others]) <= BUDGET
 
 
-@pytest.mark.parametrize("activation", ["swiglu", "reglu"])
-@pytest.mark.parametrize("wrong", [-1, EXPERTS])
+@pytest.mark.parametrize("activation", ["swiglu", "geglu_quick"])
+@pytest.mark.parametrize("wrong", [-2, EXPERTS])
 def test_an_expert_that_does_not_exist_fails_the_graph(capfd, activation, wrong):
     block = Block(activation)
     block.ids[1][3, 1] = wrong
     assert block.graph.try_run(block.output[0]) is None
-    assert f"expert ids: expected 0 to 5, found {wrong}" in capfd.readouterr().err
+    assert re.search(f"expert ids: expected .*5.*, found {wrong}", capfd.readouterr().err)

@@ -1,8 +1,10 @@
 //! What the entries of each codebook type mean. A weight is `scale · (2·sub_scale + 1) · unit · level`.
 
+use crate::fields::{EACH_BYTE, Fields, QUADS, SIGN_BIT, each};
 use crate::grids;
 use crate::levels::Levels;
 use crate::stored::{self, Stored};
+use crate::words::Words;
 
 /// Which signs a type stores.
 #[derive(Clone, Copy, PartialEq)]
@@ -43,6 +45,44 @@ impl Book {
 /// A type whose weights are in a codebook.
 pub trait HasBook: Stored {
     const BOOK: Book;
+}
+
+/// The bits of a quad that come from an entry.
+pub const RANKS: u32 = ((1 << SIGN_BIT) - 1) * EACH_BYTE;
+
+/// A step's weights as nibbles for [`Book::levels`]: each has its rank from one of the step's `entries`,
+/// and its sign.
+#[inline(always)]
+pub fn signed_ranks<T: HasBook, A: Words>(
+    a: A,
+    fields: &Fields<A::W>,
+    entries: &[A::W; QUADS],
+) -> [A::W; QUADS] {
+    let mut quads = fields.quads;
+    each!(eight in 4 => {
+        let [mut low, mut high] = [quads[2 * eight], quads[2 * eight + 1]];
+        match const { T::BOOK.signs } {
+            Signs::PerWeight => {}
+            Signs::SevenInEight => {
+                // The top byte becomes the parity of all the others.
+                let of_twos = a.xor(low, high);
+                let of_fours = a.xor(of_twos, a.shl(of_twos, 16));
+                let of_all = a.xor(of_fours, a.shl(of_fours, 8));
+                high = a.or(high, a.and(of_all, a.constant(1 << (24 + SIGN_BIT))));
+            }
+            Signs::PerEight => [low, high] = [a.repeat_byte(low); 2],
+            Signs::PerStep => [low, high] = [a.repeat_byte(fields.quads[0]); 2],
+        }
+        let ranks = if const { T::BOOK.width == 8 } {
+            let entry = entries[eight];
+            [a.and(entry, a.constant(RANKS)), a.and(a.shr(entry, 4), a.constant(RANKS))]
+        } else {
+            [entries[2 * eight], entries[2 * eight + 1]]
+        };
+        quads[2 * eight] = a.or(low, ranks[0]);
+        quads[2 * eight + 1] = a.or(high, ranks[1]);
+    });
+    quads
 }
 
 impl HasBook for stored::IQ1_S {

@@ -29,6 +29,7 @@ mod repack;
 pub mod samples;
 mod stored;
 mod tables;
+mod words;
 
 moe_core::export_api!();
 

@@ -1,10 +1,11 @@
-//! From a stored block to a packed one, and back.
+//! From a stored block to a packed one and back, or straight to what a kernel multiplies.
 
-use crate::books::{HasBook, Signs};
-use crate::fields::{EACH_BYTE, Fields, QUADS, Reader, SIGN_BIT, Writer};
-use crate::packed::{Codes, Packed, Scales, wide};
+use crate::books::{HasBook, RANKS, signed_ranks};
+use crate::fields::{EACH_BYTE, Fields, PanelReader, QUADS, Reader, Writer};
+use crate::packed::{Codes, CodesInPlace, Packed, Scales, ScalesInPlace, wide};
 use crate::stored::Stored;
-use moe_core::backend::{BlockFormat, STEP};
+use crate::words::{OneRow, Panel, Words};
+use moe_core::backend::{BlockFormat, DecodedStep, InPlaceFormat, STEP, Simd, Transposed};
 use std::marker::PhantomData;
 
 /// A change of the fields that saves a decoder work.
@@ -12,12 +13,12 @@ pub trait Recoding: 'static {
     /// See [`BlockFormat::VARIANT`].
     const VARIANT: u8 = 0;
 
-    fn apply(fields: &mut Fields);
+    fn apply<A: Words>(a: A, fields: &mut Fields<A::W>);
 
     /// By default, a second time undoes the first.
     #[inline(always)]
     fn undo(fields: &mut Fields) {
-        Self::apply(fields);
+        Self::apply(OneRow, fields);
     }
 }
 
@@ -35,9 +36,9 @@ impl<T: Stored, R: Recoding, C: Codes, Z: Scales> BlockFormat for Repack<T, R, C
         let header = &mut Writer(&mut header[..Z::HEADER_BYTES]);
         for step in 0..Z::COLUMNS / STEP {
             let codes = &mut Writer(&mut steps[step * C::STEP_BYTES..][..C::STEP_BYTES]);
-            let fields = &mut Fields::default();
+            let fields = &mut Fields::new(0);
             T::link(stored, step, fields);
-            R::apply(fields);
+            R::apply(OneRow, fields);
             Z::link(header, lane, step, fields);
             C::link(codes, lane, fields);
         }
@@ -45,7 +46,7 @@ impl<T: Stored, R: Recoding, C: Codes, Z: Scales> BlockFormat for Repack<T, R, C
 
     fn unpack(header: &[u8], steps: &[u8], lane: usize, stored: &mut [u8]) {
         for (step, codes) in steps.chunks_exact(C::STEP_BYTES).enumerate() {
-            let fields = &mut Fields::default();
+            let fields = &mut Fields::new(0);
             Z::link(&mut Reader(header), lane, step, fields);
             C::link(&mut Reader(codes), lane, fields);
             R::undo(fields);
@@ -54,11 +55,49 @@ impl<T: Stored, R: Recoding, C: Codes, Z: Scales> BlockFormat for Repack<T, R, C
     }
 }
 
+/// The fields that packing would store stay in registers, and go on to the same decoder.
+impl<T: Stored, R: Recoding, C: CodesInPlace, Z: ScalesInPlace> InPlaceFormat
+    for Repack<T, R, C, Z>
+{
+    const MIDDLE_CODE: u8 = C::OFFSET as u8;
+    const CODEBOOK: &[u32] = C::CODEBOOK;
+    const LOOKUPS: usize = C::LOOKUPS;
+
+    #[inline(always)]
+    fn indices<S: Simd>(s: S, block: Transposed<S>, step: usize) -> [S::V; QUADS] {
+        let fields = &mut Fields::new(s.zero());
+        T::link(&mut PanelReader(s, block), step, fields);
+        fields.indices
+    }
+
+    #[inline(always)]
+    fn decode<S: Simd>(
+        s: S,
+        block: Transposed<S>,
+        step: usize,
+        entries: &[S::V],
+    ) -> DecodedStep<S> {
+        let fields = &mut Fields::new(s.zero());
+        T::link(&mut PanelReader(s, block), step, fields);
+        fields.indices[..C::LOOKUPS].copy_from_slice(entries);
+        R::apply(Panel(s), fields);
+        let first = Z::group_of(s, fields, 0);
+        let second = match const { Z::GROUP < STEP } {
+            true => Z::group_of(s, fields, 1),
+            false => first,
+        };
+        DecodedStep {
+            groups: [first, second],
+            quads: C::unsigned_of(s, fields),
+        }
+    }
+}
+
 pub struct Unchanged;
 
 impl Recoding for Unchanged {
     #[inline(always)]
-    fn apply(_: &mut Fields) {}
+    fn apply<A: Words>(_: A, _: &mut Fields<A::W>) {}
 }
 
 /// Signed codes of a byte get an offset, as narrower ones have.
@@ -66,8 +105,10 @@ pub struct OffsetBytes;
 
 impl Recoding for OffsetBytes {
     #[inline(always)]
-    fn apply(fields: &mut Fields) {
-        fields.quads = fields.quads.map(|quad| quad ^ (0x80 * EACH_BYTE));
+    fn apply<A: Words>(a: A, fields: &mut Fields<A::W>) {
+        for quad in 0..QUADS {
+            fields.quads[quad] = a.xor(fields.quads[quad], a.constant(0x80 * EACH_BYTE));
+        }
     }
 }
 
@@ -76,8 +117,8 @@ pub struct NegatedMinimum;
 
 impl Recoding for NegatedMinimum {
     #[inline(always)]
-    fn apply(fields: &mut Fields) {
-        fields.minimum ^= 0x8000;
+    fn apply<A: Words>(a: A, fields: &mut Fields<A::W>) {
+        fields.minimum = a.xor(fields.minimum, a.constant(0x8000));
     }
 }
 
@@ -86,8 +127,10 @@ pub struct SignedSubScales;
 
 impl Recoding for SignedSubScales {
     #[inline(always)]
-    fn apply(fields: &mut Fields) {
-        fields.sub_scales = fields.sub_scales.map(|it| it.wrapping_sub(32));
+    fn apply<A: Words>(a: A, fields: &mut Fields<A::W>) {
+        for group in 0..2 {
+            fields.sub_scales[group] = a.add(fields.sub_scales[group], a.constant(-32i32 as u32));
+        }
     }
 
     fn undo(fields: &mut Fields) {
@@ -100,37 +143,18 @@ pub struct LookedUp<T>(PhantomData<T>);
 
 impl<T: HasBook> LookedUp<T> {
     const QUADS_PER_ENTRY: usize = T::BOOK.width / 4;
-    /// The bits of a quad that come from an entry.
-    const RANKS: u32 = ((1 << SIGN_BIT) - 1) * EACH_BYTE;
-
-    #[inline(always)]
-    fn complete_signs(quads: &mut [u32; QUADS]) {
-        let of_step = quads[0];
-        for eight in quads.as_chunks_mut::<2>().0 {
-            match T::BOOK.signs {
-                Signs::PerWeight => {}
-                Signs::SevenInEight => {
-                    let parity = (eight[0] ^ eight[1]).count_ones() % 2;
-                    eight[1] |= parity << (24 + SIGN_BIT);
-                }
-                Signs::PerEight => *eight = [eight[0] * EACH_BYTE; 2],
-                Signs::PerStep => *eight = [of_step * EACH_BYTE; 2],
-            }
-        }
-    }
 }
 
 impl<T: HasBook> Recoding for LookedUp<T> {
     const VARIANT: u8 = wide::variant_of(&T::BOOK);
 
     #[inline(always)]
-    fn apply(fields: &mut Fields) {
-        Self::complete_signs(&mut fields.quads);
-        for quad in 0..QUADS {
-            let entry = T::BOOK.grid[fields.indices[quad / Self::QUADS_PER_ENTRY] as usize];
-            fields.quads[quad] |= entry >> (4 * (quad % Self::QUADS_PER_ENTRY)) & Self::RANKS;
+    fn apply<A: Words>(a: A, fields: &mut Fields<A::W>) {
+        let entries = fields.indices.map(|index| a.look_up(T::BOOK.grid, index));
+        fields.quads = signed_ranks::<T, A>(a, fields, &entries);
+        for group in 0..2 {
+            fields.sub_scales[group] = a.or(a.shl(fields.sub_scales[group], 1), a.constant(1));
         }
-        fields.sub_scales = fields.sub_scales.map(|it| 2 * it + 1);
     }
 
     fn undo(fields: &mut Fields) {
@@ -139,7 +163,7 @@ impl<T: HasBook> Recoding for LookedUp<T> {
             .iter_mut()
             .zip(fields.quads.chunks(Self::QUADS_PER_ENTRY))
         {
-            let ranks = quads.iter().rev().map(|quad| quad & Self::RANKS);
+            let ranks = quads.iter().rev().map(|quad| quad & RANKS);
             let entry = ranks.fold(0, |later, ranks| later << 4 | ranks);
             // No entry is in a book twice.
             let found = T::BOOK.grid.iter().position(|&known| known == entry);

@@ -12,16 +12,27 @@ use moe_core::backend::{KernelTable, Source, View};
 use moe_core::{GgmlType, Result};
 use std::sync::LazyLock;
 
+/// The kernels of one type.
+pub struct Tables {
+    pub packed: LazyLock<KernelTable>,
+    pub in_place: LazyLock<KernelTable>,
+}
+
 /// For each type: the name of its table, its recoding, its codes and scales, and the kernels that it has
 /// beyond those of every byte format.
 macro_rules! formats {
     ($($type:ident $name:literal: $recoding:ty, $codes:ty, $scales:ty $(, $more:ident)*;)*) => {
-        $(static $type: LazyLock<KernelTable> = LazyLock::new(|| {
-            KernelTable::of::<Packed<$codes, $scales>>($name).bytes().byte_slabs()$(.$more())*.build()
-        });)*
+        $(static $type: Tables = Tables {
+            packed: LazyLock::new(|| {
+                KernelTable::of::<Packed<$codes, $scales>>($name).bytes().byte_slabs()$(.$more())*.build()
+            }),
+            in_place: LazyLock::new(|| {
+                KernelTable::in_place::<Repack<stored::$type, $recoding, $codes, $scales>>($name)
+            }),
+        };)*
 
-        /// The table of a type at its own width. Plain floats have none here.
-        pub fn table(ggml_type: GgmlType) -> Option<&'static KernelTable> {
+        /// Those of a type at its own width. Plain floats have none here.
+        pub fn tables(ggml_type: GgmlType) -> Option<&'static Tables> {
             match ggml_type {
                 $(GgmlType::$type => Some(&$type),)*
                 _ => None,
@@ -29,11 +40,13 @@ macro_rules! formats {
         }
 
         fn at_own_width<'a>(view: &View<'_, 'a>, ggml_type: GgmlType) -> Result<Source<'a>> {
-            let stored = match ggml_type {
-                $(GgmlType::$type => view.blocks::<Repack<stored::$type, $recoding, $codes, $scales>>()?,)*
+            Ok(match ggml_type {
+                $(GgmlType::$type => {
+                    let stored = view.blocks::<Repack<stored::$type, $recoding, $codes, $scales>>()?;
+                    Source::new(&$type.packed, stored)
+                })*
                 _ => return Err(view.weight.unexpected("a quantized type that has kernels")),
-            };
-            Ok(Source::new(table(ggml_type).expect("it is in the same list"), stored))
+            })
         }
     };
 }
@@ -84,7 +97,7 @@ pub fn source<'a>(
     ggml_type: GgmlType,
     widens_codebooks: bool,
 ) -> Result<Source<'a>> {
-    match (ggml_type, widens_codebooks) {
+    let source = match (ggml_type, widens_codebooks) {
         (GgmlType::IQ1_S, true) => widened::<stored::IQ1_S, 32>(view),
         (GgmlType::IQ1_M, true) => widened::<stored::IQ1_M, 16>(view),
         (GgmlType::IQ2_XXS, true) => widened::<stored::IQ2_XXS, 32>(view),
@@ -93,5 +106,8 @@ pub fn source<'a>(
         (GgmlType::IQ3_XXS, true) => widened::<stored::IQ3_XXS, 32>(view),
         (GgmlType::IQ3_S, true) => widened::<stored::IQ3_S, 32>(view),
         _ => at_own_width(view, ggml_type),
-    }
+    }?;
+    // Widening is a way to pack, so it has no bearing on weights in place.
+    let tables = tables(ggml_type).expect("a type that has a source has tables");
+    Ok(source.in_place(&tables.in_place))
 }

@@ -2,6 +2,7 @@
 
 mod api;
 mod asm;
+mod guard;
 mod install;
 mod layers;
 mod lint;
@@ -27,8 +28,10 @@ enum Task {
     Bench {
         /// Instead, time kt-kernel, ONNX Runtime and PyTorch in turn with us, and draw the roofline
         /// plot
-        #[arg(long)]
+        #[arg(long, conflicts_with = "against")]
         peers: bool,
+        #[command(flatten)]
+        guard: guard::Guard,
         /// Passed on to `moe bench`, or to benchmarks/peers.py
         #[arg(last = true)]
         flags: Vec<String>,
@@ -101,7 +104,14 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Test(test) => test.run(),
         Task::Lint => lint::lint(),
-        Task::Bench { peers, flags } => bench(peers, &flags),
+        Task::Bench {
+            peers,
+            guard,
+            flags,
+        } => match &guard.against {
+            Some(commit) => guard.run(commit, &flags),
+            None => bench(peers, &flags),
+        },
         Task::Soak { calls } => run(&mut cargo(&format!(
             "run --release -p moe-kernels --example soak {calls}"
         ))),

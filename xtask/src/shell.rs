@@ -107,10 +107,16 @@ impl Environment {
 
 /// The environment for one of the dependency groups in `pyproject.toml`.
 pub fn python_environment(group: &str) -> Result<Environment> {
+    python_environment_with(group, &[])
+}
+
+/// The same, with some variables for pip.
+pub fn python_environment_with(group: &str, variables: &[(&str, &str)]) -> Result<Environment> {
     let environment = Environment::at(target().join("python").join(group))?;
     run(&mut environment.command("pip install --quiet pip>=25.1"))?;
     // Compiling all of PyTorch's modules takes far longer than compiling those that are imported.
-    run(&mut environment.command(&format!("pip install --quiet --no-compile --group {group}")))?;
+    let mut pip = environment.command(&format!("pip install --quiet --no-compile --group {group}"));
+    run(pip.envs(variables.iter().copied()))?;
     Ok(environment)
 }
 

@@ -1,9 +1,10 @@
 //! `cargo xtask test`. The quick tests all share one build, since compiling is most of their time.
 
+use crate::llama::Hosts;
+use crate::sglang;
 use crate::shell::{
     Environment, beside, cargo, command, python_environment, read, root, run, target,
 };
-use crate::{llama, sglang};
 use anyhow::{Context, Result, bail, ensure};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -32,15 +33,13 @@ impl Test {
         let install = || {
             let python = python_environment("dev")?;
             let of_sglang = sglang::wheels(&python)?;
-            anyhow::Ok((python, of_sglang, llama::install_from_conda()?))
+            anyhow::Ok((python, of_sglang, Hosts::install()?))
         };
-        let (python, of_sglang, host) = beside(install, build)?;
+        let (python, of_sglang, hosts) = beside(install, build)?;
         let suite = binary("--workspace", "suite")?;
         // An emulator uses one core, and takes longer than all else.
         let emulated = || self.under_runners(&suite, "every_cpu", usize::MAX);
-        beside(emulated, || {
-            both_languages(&python, &of_sglang, host.as_deref())
-        })?;
+        beside(emulated, || both_languages(&python, &of_sglang, &hosts))?;
         if self.runner.is_empty() {
             eprintln!(
                 "SKIPPED the kernels that this CPU lacks, as listed above; --runner can run them on an emulator"
@@ -50,11 +49,11 @@ impl Test {
             eprintln!("SKIPPED the slow checks; --all runs them");
             return Ok(());
         }
-        self.slow_checks(&python, &of_sglang)
+        self.slow_checks(&python, &of_sglang, &hosts)
     }
 
     /// Compiling takes all cores only at times, so checks that take one go on beside it.
-    fn slow_checks(&self, python: &Environment, of_sglang: &Path) -> Result<()> {
+    fn slow_checks(&self, python: &Environment, of_sglang: &Path, hosts: &Hosts) -> Result<()> {
         let pool_model = binary("--workspace", "pool_model")?;
         let deep_model = || run(Command::new(pool_model).env("MOE_DEEP", "1"));
         let suite = beside(|| binary("--release -p moe-kernels", "suite"), deep_model)?;
@@ -68,7 +67,7 @@ impl Test {
         python.install_alone(&wheel)?;
         let on_the_wheel = || {
             run(package_tests(python, of_sglang).env("MOE_SLOW", "1"))?;
-            llama::test_under_python(&wheel)
+            hosts.test_wheel(&wheel)
         };
         beside(on_the_wheel, || crate::install::all(&wheel))?;
         crate::vllm::test(&wheel)
@@ -115,14 +114,15 @@ fn package_tests(python: &Environment, of_sglang: &Path) -> Command {
 }
 
 /// Runs the Python package's tests beside all others, since they mostly use one core.
-fn both_languages(python: &Environment, of_sglang: &Path, host: Option<&Path>) -> Result<()> {
+fn both_languages(python: &Environment, of_sglang: &Path, hosts: &Hosts) -> Result<()> {
     let moe = target().join("debug/moe");
     let mut pytest = package_tests(python, of_sglang);
-    pytest.env("PYTHONPATH", python_package()?);
+    let package = python_package()?;
+    pytest.env("PYTHONPATH", &package);
     pytest.env("MOE_COMMAND", &moe);
     let pytest = thread::spawn(move || pytest.output());
     let of_rust = run(&mut cargo("test --locked --workspace"));
-    let of_libraries = llama::test_libraries(python, &moe, host);
+    let of_libraries = hosts.test_libraries(python, &moe, &package);
     let done = pytest.join().expect("waiting does not panic")?;
     eprintln!(
         "$ pytest --quiet\n{}",

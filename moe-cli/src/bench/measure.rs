@@ -1,8 +1,9 @@
 //! Timing, and the ceilings that times are compared with.
 
 use anyhow::Result;
+use moe_kernels::internal::ExpertSet;
 use moe_kernels::selftest::ceiling;
-use moe_kernels::{Experts, Precision, Shape};
+use moe_kernels::{Precision, Shape};
 use std::time::Instant;
 
 /// Seconds that a call takes.
@@ -60,7 +61,7 @@ pub struct Gauge {
 }
 
 impl Gauge {
-    pub fn new(layers: &[&Experts]) -> Result<Self> {
+    pub fn new(layers: &[&ExpertSet]) -> Result<Self> {
         const BYTES_PER_THREAD: usize = 128 << 20;
         const TRIALS: usize = 5;
         const STREAMS: [usize; 3] = [1, 2, 4];
@@ -83,7 +84,7 @@ impl Gauge {
         Ok(gauge)
     }
 
-    fn read(&mut self, layers: &[&Experts], streams: usize) -> Result<f64> {
+    fn read(&mut self, layers: &[&ExpertSet], streams: usize) -> Result<f64> {
         self.readings += 1;
         Ok(ceiling::bandwidth(
             layers,
@@ -94,7 +95,7 @@ impl Gauge {
     }
 
     /// Measures on the layers' own threads and instruction set.
-    pub fn measure(&mut self, layers: &[&Experts]) -> Result<Ceilings> {
+    pub fn measure(&mut self, layers: &[&ExpertSet]) -> Result<Ceilings> {
         let (isa, threads) = (layers[0].isa(), layers[0].threads());
         Ok(Ceilings {
             float: ceiling::float_peak(isa, threads)?,

@@ -34,7 +34,7 @@ const SAMPLES: usize = 3;
     .requires("model"))]
 pub struct Bench {
     /// A folder, a GGUF file, or a Hugging Face model id. Without one, weights are generated
-    #[arg(conflicts_with_all = ["shape", "format"])]
+    #[arg(conflicts_with_all = ["shape", "format", "in_place"])]
     model: Option<String>,
     /// The branch, tag or commit of a model id [default: its main branch]
     #[arg(long, value_name = "NAME")]
@@ -51,6 +51,12 @@ pub struct Bench {
     /// GGUF's MXFP4 is mxfp4-gguf, and a widened codebook type ends in -wide
     #[arg(long, default_value = "bf16")]
     format: String,
+    /// Run on the stored rows, as under llama.cpp, and not on a packed copy. It is for floats and GGUF's types
+    #[arg(long)]
+    in_place: bool,
+    /// Print the name of each format, for `cargo xtask bench`
+    #[arg(long, hide = true)]
+    list_formats: bool,
     /// The batch sizes to time
     #[arg(long, value_delimiter = ',', default_value = "1,8,64,512")]
     tokens: Vec<usize>,
@@ -80,6 +86,9 @@ struct Subject {
 
 impl Bench {
     pub fn run(self, output: Output) -> Result<()> {
+        if self.list_formats {
+            return output.print(&names::Formats::all());
+        }
         for &tokens in &self.tokens {
             within("tokens", tokens, 1 << 16)?;
         }
@@ -91,10 +100,14 @@ impl Bench {
         };
         let all_experts = subject.supply.shape().experts;
         let room = Memory::of_this_machine().map_or(usize::MAX, |it| it.free_bytes as usize / 2);
-        let mut stack = Stack::new(subject.supply, room.min(MOST_LAYER_BYTES))?;
+        let mut stored = Vec::new();
+        let mut stack = Stack::new(&*subject.supply, room.min(MOST_LAYER_BYTES))?;
         let experts = stack.shape.experts;
         if experts < all_experts {
             eprintln!("using {experts} of the {all_experts} experts, to fit in memory");
+        }
+        if self.in_place {
+            stack.store_in(&mut stored, ROTATION_BYTES)?;
         }
         load(&mut stack, &options)?;
         if self.switches {
@@ -104,6 +117,7 @@ impl Bench {
             shape: subject.name,
             layer: subject.layer,
             format: subject.format,
+            in_place: self.in_place,
             precision: self.compute.precision().to_string(),
             isa: stack.layers[0].isa().to_string(),
             threads: stack.layers[0].threads().count(),

@@ -2,9 +2,11 @@
 
 use anyhow::Result;
 use moe_kernels::Shape;
-use moe_kernels::internal::choose;
+use moe_kernels::internal::{MatrixPlan, choose};
 use moe_kernels::selftest::sample::Subject;
 use moe_kernels::selftest::{ggml_subjects, subjects};
+use serde::Serialize;
+use std::fmt::{self, Display};
 
 /// Experts, experts for a token, the hidden size and the width.
 const SHAPES: [(&str, [usize; 4]); 6] = [
@@ -37,6 +39,37 @@ fn benchmarked() -> Vec<Subject> {
         }
     }
     all
+}
+
+/// The names of the formats, without their aliases.
+#[derive(Serialize)]
+pub struct Formats {
+    formats: Vec<&'static str>,
+    /// Those that can run in place.
+    in_place: Vec<&'static str>,
+}
+
+impl Formats {
+    pub fn all() -> Self {
+        let all = benchmarked();
+        let runs_in_place = |subject: &&Subject| {
+            let shape = [1, subject.input_multiple.max(32)];
+            let has_kernels = |plan: &MatrixPlan| plan.table_in_place().is_some();
+            // Widening is a way to pack.
+            !subject.name.ends_with("-wide")
+                && subject.inspect(&subject.variants[0], shape, has_kernels)
+        };
+        Self {
+            formats: all.iter().map(|subject| subject.name).collect(),
+            in_place: all.iter().filter(runs_in_place).map(|it| it.name).collect(),
+        }
+    }
+}
+
+impl Display for Formats {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(f, "{}", self.formats.join(" "))
+    }
 }
 
 pub fn shape(name: &str) -> Result<Shape> {

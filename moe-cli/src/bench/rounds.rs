@@ -19,6 +19,8 @@ pub struct Timing {
     pub ceilings: Ceilings,
     /// The quartiles, over the rounds, of the floor divided by the time.
     pub shares: [f64; 3],
+    /// The share of the tokens that needed a second pass.
+    pub second_passes: f64,
 }
 
 impl Timing {
@@ -36,6 +38,7 @@ impl Timing {
         stack.call(tokens)?;
         let mut before = gauge.measure(&Vec::from_iter(&stack.layers))?;
         let mut spent = 0.0;
+        let earlier_passes = stack.second_passes();
         while shares.len() < LEAST_ROUNDS || spent < seconds {
             let start = Instant::now();
             let round = repeat(
@@ -59,6 +62,8 @@ impl Timing {
             },
             ceilings: Ceilings::typical(&ceilings),
             shares: quartiles(shares),
+            second_passes: (stack.second_passes() - earlier_passes) as f64
+                / (calls.len() * tokens.count) as f64,
         })
     }
 }

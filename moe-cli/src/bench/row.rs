@@ -14,6 +14,7 @@ pub struct Setting {
     /// A model's.
     pub layer: Option<usize>,
     pub format: String,
+    pub in_place: bool,
     pub precision: String,
     pub isa: String,
     pub threads: usize,
@@ -35,10 +36,11 @@ impl Display for Setting {
         let layer = self
             .layer
             .map_or(String::new(), |layer| format!(", layer {layer}"));
+        let place = if self.in_place { " in place" } else { "" };
         let rotation = Size(self.rotation_bytes);
         writeln!(
             f,
-            "{shape}{layer}, {format}, {precision}, {isa}, {threads} threads, {rotation} in rotation"
+            "{shape}{layer}, {format}{place}, {precision}, {isa}, {threads} threads, {rotation} in rotation"
         )?;
         writeln!(
             f,
@@ -65,6 +67,8 @@ pub struct Row<'a> {
     share_low: f64,
     share_high: f64,
     error: f64,
+    /// The share of the timed tokens that needed one.
+    second_passes: f64,
 }
 
 impl<'a> Row<'a> {
@@ -80,6 +84,7 @@ impl<'a> Row<'a> {
             work,
             ceilings,
             shares: [share_low, share, share_high],
+            second_passes,
         } = timing;
         let integer_peak = |kind: usize| ceilings.integers.map(|peaks| peaks[kind] / 1e9);
         Self {
@@ -97,6 +102,7 @@ impl<'a> Row<'a> {
             share_low,
             share_high,
             error,
+            second_passes,
         }
     }
 }

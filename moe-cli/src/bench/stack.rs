@@ -3,10 +3,11 @@
 use super::measure::{Work, time};
 use super::supply::Supply;
 use anyhow::{Error, Result};
+use moe_kernels::internal::{Buffer, ExpertSet, FloatSliceMut};
 use moe_kernels::progress::ProgressBar;
 use moe_kernels::selftest::Rng;
 use moe_kernels::selftest::reference::Errors;
-use moe_kernels::{Batch, Experts, Options, Precision, Shape, Workspace, bf16};
+use moe_kernels::{Batch, Options, Precision, Shape, Workspace, bf16};
 use std::collections::BTreeSet;
 
 /// With so many bytes of weights in rotation, they come from DRAM.
@@ -27,11 +28,13 @@ pub enum Routing {
     Together,
 }
 
-pub struct Stack {
+pub struct Stack<'a> {
     /// With the experts that it has.
     pub shape: Shape,
-    pub layers: Vec<Experts>,
-    supply: Box<dyn Supply>,
+    pub layers: Vec<ExpertSet<'a>>,
+    supply: &'a dyn Supply,
+    /// For layers that run in place, the weights of each.
+    stored: &'a [Buffer],
     expert_bytes: usize,
     workspace: Workspace,
     rng: Rng,
@@ -40,16 +43,17 @@ pub struct Stack {
 
 /// The hidden states of calls, and their last result.
 pub struct Tokens {
+    pub count: usize,
     hidden: Vec<bf16>,
     output: Vec<f32>,
     routing: Routing,
     routed: (Vec<i32>, Vec<f32>),
 }
 
-impl Stack {
+impl<'a> Stack<'a> {
     /// Its layers have as many of the experts as fit in `most_bytes`, but at least twice as many as a
     /// token uses.
-    pub fn new(supply: Box<dyn Supply>, most_bytes: usize) -> Result<Self> {
+    pub fn new(supply: &'a dyn Supply, most_bytes: usize) -> Result<Self> {
         let mut shape = supply.shape();
         let expert_bytes = supply.expert_bytes()?;
         shape.experts = shape
@@ -59,6 +63,7 @@ impl Stack {
             shape,
             layers: Vec::new(),
             supply,
+            stored: &[],
             expert_bytes,
             workspace: Workspace::new(),
             rng: Rng(2),
@@ -66,19 +71,63 @@ impl Stack {
         })
     }
 
+    /// The copies of the layer that have `least_bytes` in all.
+    fn copies(&self, least_bytes: usize) -> usize {
+        let layer_bytes = self.shape.experts * self.expert_bytes;
+        least_bytes.div_ceil(layer_bytes).clamp(1, MOST_COPIES)
+    }
+
+    /// Makes the layers run in place, on copies of the stored weights that this puts in `room`.
+    pub fn store_in(&mut self, room: &'a mut Vec<Buffer>, least_bytes: usize) -> Result<()> {
+        for _ in 0..self.copies(least_bytes) {
+            room.push(self.supply.store(self.shape.experts)?);
+        }
+        self.stored = room;
+        Ok(())
+    }
+
     /// Loads copies of the layer, to have `least_bytes` in all. `bar` follows their packed bytes.
     pub fn load(&mut self, options: &Options, least_bytes: usize, bar: &ProgressBar) -> Result<()> {
-        let layer_bytes = self.shape.experts * self.expert_bytes;
-        let copies = least_bytes.div_ceil(layer_bytes).clamp(1, MOST_COPIES);
         self.layers.clear();
+        if !self.stored.is_empty() {
+            return self.load_in_place(options);
+        }
+        let copies = self.copies(least_bytes);
         for copy in 0..copies {
             let checked = self.supply.check(self.shape.experts, options.clone())?;
             let bytes = checked.weight_bytes();
             bar.set_length((copies * bytes) as u64);
             let show = |done: usize| bar.set_position((copy * bytes + done) as u64);
-            self.layers.push(checked.load_with(&show)?);
+            self.layers.push(checked.load_with(&show)?.into_set());
         }
         Ok(())
+    }
+
+    /// Each expert is used once, since its first use makes the tables that loading would.
+    fn load_in_place(&mut self, options: &Options) -> Result<()> {
+        let Shape {
+            experts,
+            top_k,
+            hidden,
+            ..
+        } = self.shape;
+        let tokens = experts.div_ceil(top_k);
+        let ids = Vec::from_iter((0..tokens * top_k).map(|pair| (pair % experts) as i32));
+        let weights = vec![1.0; ids.len()];
+        let mut output = vec![0f32; tokens * hidden];
+        let states = self.rng.normals(output.len());
+        for stored in self.stored {
+            let layer = self.supply.in_place(stored, options.clone())?;
+            let batch = Batch::new(&states, &ids, &weights);
+            layer.forward(&mut self.workspace, batch, FloatSliceMut::new(&mut output))?;
+            self.layers.push(layer);
+        }
+        Ok(())
+    }
+
+    /// The tokens so far that have needed a second pass.
+    pub fn second_passes(&self) -> u64 {
+        self.layers.iter().map(ExpertSet::second_passes).sum()
     }
 
     pub fn bytes(&self) -> usize {
@@ -98,6 +147,7 @@ impl Stack {
             .map(|at| bf16::from_f32(self.rng.normal() * gain(at)))
             .collect();
         Tokens {
+            count,
             hidden,
             output: vec![0.0; count * width],
             routing,
@@ -107,13 +157,8 @@ impl Stack {
 
     /// Routes afresh and times one call on the next layer.
     pub fn call(&mut self, tokens: &mut Tokens) -> Result<(f64, Work)> {
-        let Shape {
-            experts,
-            top_k,
-            hidden,
-            ..
-        } = self.shape;
-        let count = tokens.hidden.len() / hidden;
+        let Shape { experts, top_k, .. } = self.shape;
+        let count = tokens.count;
         let (mut ids, weights) = self.rng.routing(count, experts, top_k);
         let favoured = self.rng.routing(1, experts, top_k).0;
         for ids in ids
@@ -131,7 +176,8 @@ impl Stack {
         self.turn = (self.turn + 1) % self.layers.len();
         let batch = Batch::new(&tokens.hidden, &ids, &weights);
         let seconds = time(|| {
-            self.layers[self.turn].forward(&mut self.workspace, batch, &mut tokens.output)
+            let output = FloatSliceMut::new(&mut tokens.output);
+            self.layers[self.turn].forward(&mut self.workspace, batch, output)
         })?;
         let bytes = ids.iter().collect::<BTreeSet<_>>().len() * self.expert_bytes;
         tokens.routed = (ids, weights);
@@ -141,7 +187,7 @@ impl Stack {
     /// Compares some tokens of the last call, spread over the batch, with the reference.
     pub fn check(&self, tokens: &Tokens, precision: Precision) -> Result<Errors> {
         let Shape { top_k, hidden, .. } = self.shape;
-        let count = tokens.hidden.len() / hidden;
+        let count = tokens.count;
         let mut found = Vec::new();
         let mut expected = Vec::new();
         for token in (0..count).rev().step_by(count.div_ceil(CHECKED)) {

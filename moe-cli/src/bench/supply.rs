@@ -1,13 +1,14 @@
 //! Where the experts that are timed come from, and what they should give.
 
 use anyhow::{Result, bail};
-use moe_kernels::internal::ExportForm;
+use moe_kernels::internal::{Buffer, ExpertSet, ExportForm};
 use moe_kernels::selftest::reference::{self, Dense};
 use moe_kernels::selftest::sample::SampleExperts;
 use moe_kernels::{
-    Activation, AnyFormat, Backend, Checked, Config, Dtype, ExpertFunction, Experts, Model,
-    Options, Shape,
+    Activation, AnyFormat, Backend, Checked, Config, Dtype, ExpertFunction, Mlp, Model, Options,
+    Plan, Shape, Tensor, Weights,
 };
+use std::io::Write;
 
 pub trait Supply {
     fn shape(&self) -> Shape;
@@ -15,13 +16,23 @@ pub trait Supply {
     /// A layer of the first so many `experts`.
     fn check(&self, experts: usize, options: Options) -> Result<Checked<'_>>;
 
+    /// The stored weights of the first so many `experts`, in memory of their own.
+    fn store(&self, _experts: usize) -> Result<Buffer> {
+        bail!("only generated weights are timed in place")
+    }
+
+    /// Those experts, in place on what [`Self::store`] gave.
+    fn in_place<'a>(&'a self, _stored: &'a [u8], _: Options) -> Result<ExpertSet<'a>> {
+        bail!("only generated weights are timed in place")
+    }
+
     /// The bytes that a call is taken to read for each of its experts.
     fn expert_bytes(&self) -> Result<usize>;
 
     /// The output in f64 for one token, given a loaded layer.
     fn expected(
         &self,
-        layer: &Experts,
+        layer: &ExpertSet,
         token: &[f32],
         ids: &[i32],
         weights: &[f32],
@@ -36,24 +47,54 @@ pub struct Generated {
     pub activation: Activation,
 }
 
+impl Generated {
+    fn plan(&self, experts: usize, options: Options) -> Result<Plan> {
+        let shape = self.shape;
+        let config = Config::new(experts, shape.top_k, shape.hidden, shape.width);
+        Ok(config.activation(self.activation).options(options).plan()?)
+    }
+
+    /// Of one expert's weights, without any scales that lie apart.
+    fn stored_bytes(&self) -> usize {
+        let samples = self.samples.experts[0].iter();
+        samples.map(|sample| sample.tensors[0].1.bytes.len()).sum()
+    }
+}
+
 impl Supply for Generated {
     fn shape(&self) -> Shape {
         self.shape
     }
 
     fn check(&self, experts: usize, options: Options) -> Result<Checked<'_>> {
-        let Shape {
-            top_k,
-            hidden,
-            width,
-            ..
-        } = self.shape;
-        let config = Config::new(experts, top_k, hidden, width).activation(self.activation);
         let weights = self.samples.weights(self.activation);
-        Ok(config
-            .options(options)
-            .plan()?
-            .check(self.backend, &weights)?)
+        Ok(self.plan(experts, options)?.check(self.backend, &weights)?)
+    }
+
+    fn store(&self, experts: usize) -> Result<Buffer> {
+        let samples = self.samples.experts.iter().cycle().take(experts).flatten();
+        let mut stored = Buffer::new(experts * self.stored_bytes())?;
+        let mut rest = &mut stored[..];
+        for sample in samples {
+            rest.write_all(&sample.tensors[0].1.bytes)?;
+        }
+        Ok(stored)
+    }
+
+    fn in_place<'a>(&'a self, stored: &'a [u8], options: Options) -> Result<ExpertSet<'a>> {
+        let weights = Weights::per_expert(|expert| {
+            let mut rest = &stored[expert * self.stored_bytes()..];
+            let samples = &self.samples.experts[expert % self.samples.experts.len()];
+            let [gate, up, down] = samples.each_ref().map(|sample| {
+                let codes = &sample.tensors[0].1;
+                let bytes = rest.split_off(..codes.bytes.len()).unwrap_or_default();
+                let codes = Tensor::from_bytes(bytes, codes.dtype, &codes.shape);
+                codes.map(|codes| sample.projection_of(codes))
+            });
+            Ok(Mlp::separate(gate?, up?, down?))
+        });
+        let plan = self.plan(stored.len() / self.stored_bytes(), options)?;
+        Ok(plan.in_place(self.backend, &weights)?.into_set())
     }
 
     fn expert_bytes(&self) -> Result<usize> {
@@ -62,7 +103,7 @@ impl Supply for Generated {
 
     fn expected(
         &self,
-        _: &Experts,
+        _: &ExpertSet,
         token: &[f32],
         ids: &[i32],
         weights: &[f32],
@@ -113,15 +154,15 @@ impl Released {
     }
 
     /// Gate, up and down with the weights as they are held. Without a gate, up stands in its place.
-    fn decode(&self, layer: &Experts, id: usize) -> Result<[Dense; 3]> {
-        let export = layer.set().export(id, ExportForm::Floats(Dtype::F32), 1)?;
+    fn decode(&self, layer: &ExpertSet, id: usize) -> Result<[Dense; 3]> {
+        let export = layer.export(id, ExportForm::Floats(Dtype::F32), 1)?;
         let floats = |bytes: usize| vec![0f32; bytes / size_of::<f32>()];
         let [mut readers, _, mut down, _] = export.bytes().map(floats);
         let [of_readers, of_down] =
             [&mut readers, &mut down].map(|it| bytemuck::cast_slice_mut(it));
         export.write(&mut [[of_readers, &mut [], of_down, &mut []]])?;
 
-        let [reader_biases, bias] = layer.set().biases(id)?;
+        let [reader_biases, bias] = layer.biases(id)?;
         let Shape {
             hidden,
             width,
@@ -163,7 +204,7 @@ impl Supply for Released {
 
     fn expected(
         &self,
-        layer: &Experts,
+        layer: &ExpertSet,
         token: &[f32],
         ids: &[i32],
         weights: &[f32],

@@ -36,7 +36,7 @@ impl Bench {
         format: &str,
         stack: &mut Stack,
     ) -> Result<()> {
-        let switches = stack.layers[0].set().switches();
+        let switches = stack.layers[0].switches();
         if let [(_, method, _)] = switches[..] {
             eprintln!(
                 "{format} on {} runs {method} at every count",

@@ -2,6 +2,7 @@
 //!
 //! The command takes the place of this process, so its signals and exit status are its own.
 
+mod inherited;
 mod installation;
 mod plugin;
 mod shim;
@@ -19,6 +20,7 @@ use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{self, Command};
+use watch::Watcher;
 
 #[derive(clap::Args)]
 pub struct Exec {
@@ -55,11 +57,13 @@ impl Exec {
         host.args(arguments);
         plugin::load_in(&mut host, &plugin)?;
         shim::put_on_path(&mut host)?;
-        let mut watcher = watch::start(&mut host)?;
+        inherited::keep_sigpipe(&mut host);
+        let watcher = Watcher::start(&mut host)?;
 
         let cause = host.exec();
-        watcher.kill()?;
-        watcher.wait()?;
+        if let Some(watcher) = watcher {
+            watcher.dismiss();
+        }
         eprintln!("error: cannot run {program:?}: {cause}");
         // As a shell reports the two cases.
         process::exit(match cause.kind() {

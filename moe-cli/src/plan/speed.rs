@@ -79,7 +79,8 @@ impl Trial<'_> {
     fn time(&self, kind: &Kind, rotation: usize, seconds: f64) -> Result<[f64; 2]> {
         let bar = progress::of_bytes("timing", rotation as u64);
         bar.tick();
-        let mut stack = Stack::new(Box::new(twins::of(kind, self.activation)?), ROTATION_BYTES)?;
+        let twins = twins::of(kind, self.activation)?;
+        let mut stack = Stack::new(&twins, ROTATION_BYTES)?;
         stack.load(self.options, rotation, &bar)?;
         let (real, twin) = (kind.shape, stack.shape);
         // With fewer experts, as many fewer tokens give each expert the same work.

@@ -63,6 +63,60 @@ fn death_by_a_signal_is_seen_as_such() {
     }
 }
 
+/// `moe exec`, in a shell that has first run `setup`.
+fn after(setup: &str, script: &str) -> Output {
+    let mut shell = Command::new("sh");
+    shell.args([
+        "-c",
+        &format!(r#"{setup}; exec "$0" exec sh -c "$1""#),
+        MOE,
+        script,
+    ]);
+    shell.env("MOE_GGML_PLUGIN", c_library()).output().unwrap()
+}
+
+#[test]
+fn an_ignored_sigpipe_stays_ignored() {
+    let done = after("trap '' PIPE", "kill -PIPE $$; exit 5");
+    assert_eq!(done.status.code(), Some(5));
+}
+
+#[test]
+fn the_command_has_no_child_that_it_did_not_start() {
+    // The only child is the one that looks.
+    let script = r#"grep -ls "^PPid:.$$\$" /proc/[0-9]*/status; exit"#;
+    let [printed, _] = text(&around(script).output().unwrap());
+    assert!(printed.lines().count() <= 1, "{printed}");
+}
+
+/// Tells the watcher what the plug-in would.
+const LOAD: &str = r#"python3 -c "import os, socket
+socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(b'', '\0' + os.environ['MOE_EXEC_SOCKET'])""#;
+
+#[test]
+fn there_is_one_warning_and_only_if_no_descendant_loads_the_plugin() {
+    let warnings = |script: &str| {
+        let done = around(script).env("LOAD", LOAD).output().unwrap();
+        let [_, said] = text(&done);
+        assert_eq!(
+            said.lines().count(),
+            said.matches("as stock").count(),
+            "{said}"
+        );
+        said.lines().count()
+    };
+    for (inner, expected) in [("$LOAD", 0), ("true", 1)] {
+        assert_eq!(
+            warnings(&format!(r#"'{MOE}' exec sh -c "{inner}""#)),
+            expected
+        );
+        assert_eq!(
+            warnings(&format!(r#"(sleep 0.2; sh -c "{inner}") &"#)),
+            expected
+        );
+    }
+}
+
 #[test]
 fn a_command_that_cannot_run_has_a_shells_status() {
     for (program, status) in [("no-such-program", 127), ("/dev/null", 126)] {

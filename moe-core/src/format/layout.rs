@@ -84,6 +84,19 @@ impl Layout {
         layout
     }
 
+    /// A panel with only so many `steps`, and room for `most_steps`. Steps must all have the same bytes,
+    /// so a block must be one step or have no header.
+    #[inline]
+    pub(crate) fn with_steps(&self, steps: usize, most_steps: usize) -> Self {
+        debug_assert!(self.block_steps == 1 || self.header_bytes == 0);
+        Self {
+            steps,
+            block_steps: if self.header_bytes == 0 { steps } else { 1 },
+            panel_bytes: GAINS_BYTES + most_steps * (self.header_bytes + self.step_bytes),
+            ..*self
+        }
+    }
+
     /// Columns in a panel, padding included.
     pub fn columns(&self) -> usize {
         self.steps * STEP

@@ -7,6 +7,7 @@
 
 mod blocks;
 mod cursor;
+mod decoded;
 mod decoder;
 mod grouped;
 mod layout;
@@ -14,10 +15,12 @@ mod lines;
 mod part;
 pub mod signed_bytes;
 mod storage;
+mod transposed;
 mod view;
 
 pub use blocks::BlockFormat;
 pub(crate) use cursor::Cursor;
+pub(crate) use decoded::{Centred, DECODED_STEPS, Decoded, decoded_layout, scale_and_minimum};
 #[cfg(x86_kernels)]
 pub(crate) use decoder::kept_values;
 pub use decoder::{Block, ByteFormat, Format, Group, Step, WHOLE_BLOCK};
@@ -32,4 +35,5 @@ pub use layout::{Layout, STEP, STRIP};
 pub(crate) use lines::{Lines, Narrowed};
 pub use part::{ColumnOrder, IndexMap, MatrixPart};
 pub use storage::{Storage, StoredMatrix};
+pub use transposed::{DecodedStep, InPlaceFormat, Transposed};
 pub use view::View;

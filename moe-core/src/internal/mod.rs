@@ -6,11 +6,10 @@ pub mod selftest;
 
 pub use crate::base::{Escaped, FloatSlice, FloatSliceMut, Size, choose, limits, within};
 pub use crate::matmul::{
-    Forced, Kernel, KernelChoice, MatrixPlan, MatrixStack, PackedMatrix, ScratchSize, Selection,
+    Forced, Kernel, KernelChoice, Matrix, MatrixPlan, Routed, ScratchSize, Selection,
+    multiply_by_ids, multiply_each, require_ids,
 };
-pub use crate::moe::{
-    Assembly, ExpertSet, Export, ExportForm, Place, require_count, require_ids, tokens_in,
-};
+pub use crate::moe::{ExpertSet, Export, ExportForm, Rotation, require_count, tokens_in};
 pub use crate::simd::{Method, Routine, Target, dispatch, math, widen};
 pub use crate::sys::{
     Buffer, Executor, Machine, OpenMp, Work, fork_generation, interruptible, leave_openmp_binding,

@@ -2,9 +2,12 @@
 #![allow(unsafe_code)]
 
 use super::encoding::{Encoding, Head};
+use super::kernels::direct::Direct;
+use super::kernels::prefetch::{Ahead, Prefetcher};
+use super::kernels::span::Stretch;
 use super::tile_order::TileOrder;
 use super::{Kernel, KernelTable, Pieces, odd_panels};
-use crate::format::{Layout, STRIP};
+use crate::format::{Layout, STEP, STRIP};
 use crate::simd::{Add, Isa, LANES, Method, Routine, Simd, dispatch};
 use std::ops::Range;
 
@@ -13,7 +16,7 @@ pub const MOST_TOKENS: usize = 384;
 /// Bytes of a call's scratch.
 pub const SCRATCH_BYTES: usize = 96 << 10;
 
-/// One call of a kernel. It is *checked* once [`Runnable::run`] has passed it.
+/// One call of a kernel. It is *checked* once [`CheckedTokens::multiply`] has passed it.
 pub(super) struct Call<'a> {
     pub layout: &'a Layout,
     /// Whole strips.
@@ -22,8 +25,16 @@ pub(super) struct Call<'a> {
     pub pieces: Pieces,
     /// The weights that this thread is likely to read next. They are only prefetched.
     pub next: *const u8,
+    /// If the weights have just been staged, the bytes to prefetch in place of those and of `next`.
+    pub ahead: Option<Ahead>,
     /// One record for each token, in the kernel's encoding.
     pub records: &'a [&'a [u8]],
+    /// The steps in a record, of which the weights may have only some.
+    pub record_steps: usize,
+    /// The step of the records that the weights start at.
+    pub first_step: usize,
+    /// Where in a record the values of that step start.
+    pub values_at: usize,
     /// For a kernel on tiles, the same tokens in [`TileOrder`]. Otherwise it is empty.
     pub tiles: &'a [u8],
     /// `[token][row]`. The kernel overwrites all of it.
@@ -47,15 +58,18 @@ impl Call<'_> {
     }
 
     /// The call for one `piece`, which has `index` before it.
+    #[inline]
     fn piece(&mut self, index: usize, piece: Pieces) -> Call<'_> {
         let values = self.out.len();
-        let end = piece.steps(self.layout.steps).end;
-        let is_last = piece.taken.end == self.pieces.taken.end;
-        let after = self
-            .panel(0)
-            .wrapping_add(self.layout.bytes_of(&(end..end)).start);
+        let mut next = self.next;
+        if piece.taken.end != self.pieces.taken.end {
+            let end = piece.steps(self.layout.steps).end;
+            next = self
+                .panel(0)
+                .wrapping_add(self.layout.bytes_of(&(end..end)).start);
+        }
         Call {
-            next: if is_last { self.next } else { after },
+            next,
             pieces: piece,
             out: match index.checked_sub(1) {
                 None => self.out,
@@ -118,8 +132,8 @@ impl Runnable {
     }
 
     /// How the kernel wants these tokens lined up, if it uses tiles.
-    pub(super) fn tile_order(&self, layout: &Layout, records: &[&[u8]]) -> Option<TileOrder> {
-        let order = || TileOrder::new(self.encoding(), layout.steps, records, self.table.fits_bf16);
+    pub(super) fn tile_order(&self, steps: usize, records: &[&[u8]]) -> Option<TileOrder> {
+        let order = || TileOrder::new(self.encoding(), steps, records, self.table.fits_bf16);
         self.kernel.method.uses_tiles().then(order)
     }
 
@@ -139,67 +153,183 @@ impl Runnable {
         }
     }
 
-    /// Leaves the sum of the pieces in the output, each times `factor`. `odd_panels` are counted from
-    /// the first of the call.
-    pub(super) fn run(
-        &self,
-        mut call: Call,
-        factor: f32,
-        odd_panels: impl Iterator<Item = usize> + Clone,
-    ) {
+    /// Checks all that the calls with these tokens have in common.
+    pub(super) fn check_tokens<'a>(
+        &'a self,
+        records: &'a [&'a [u8]],
+        steps: usize,
+        tiles: &'a [u8],
+    ) -> CheckedTokens<'a> {
+        let record_bytes = self.encoding().record_bytes(steps);
+        assert!((1..=MOST_TOKENS).contains(&records.len()));
+        assert!(records.iter().all(|record| record.len() >= record_bytes));
+        let order = self.tile_order(steps, records);
+        assert!(tiles.len() == order.map_or(0, |order| order.bytes()));
+        CheckedTokens {
+            runnable: self,
+            records,
+            steps,
+            tiles,
+            has_outliers: records.iter().any(|record| Head::of(record).outliers > 0),
+        }
+    }
+}
+
+/// Some weights to multiply by [`CheckedTokens`]. The fields are those of a [`Call`].
+pub(super) struct Operands<'a> {
+    pub layout: &'a Layout,
+    pub weights: &'a [u8],
+    pub pieces: Pieces,
+    pub next: *const u8,
+    pub ahead: Option<Ahead>,
+    pub first_step: usize,
+    pub out: &'a mut [f32],
+    pub later_pieces: &'a mut [f32],
+    pub scratch: &'a mut [u8],
+}
+
+/// A kernel, and tokens that it can read.
+pub(super) struct CheckedTokens<'a> {
+    runnable: &'a Runnable,
+    records: &'a [&'a [u8]],
+    steps: usize,
+    tiles: &'a [u8],
+    has_outliers: bool,
+}
+
+impl CheckedTokens<'_> {
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.records.len()
+    }
+
+    #[inline]
+    fn checked_call<'a>(&'a self, operands: Operands<'a>) -> Call<'a> {
+        let (table, encoding) = (self.runnable.table, self.runnable.encoding());
+        let call = Call {
+            layout: operands.layout,
+            weights: operands.weights,
+            pieces: operands.pieces,
+            next: operands.next,
+            ahead: operands.ahead,
+            records: self.records,
+            record_steps: self.steps,
+            first_step: operands.first_step,
+            values_at: encoding.values_at(operands.first_step),
+            tiles: self.tiles,
+            out: operands.out,
+            later_pieces: operands.later_pieces,
+            scratch: operands.scratch,
+        };
         let layout = call.layout;
         let strips = call.strips();
-        let tokens = call.records.len();
         let Pieces { taken, count } = call.pieces.clone();
-        let record_bytes = self.encoding().record_bytes(layout.steps);
-        assert!((self.table.reads)(layout) && layout.steps > 0);
+        assert!((table.reads)(layout) && layout.steps > 0);
+        // Tiles of bytes take steps in pairs.
+        assert!(call.first_step.is_multiple_of(2) && call.first_step + layout.steps <= self.steps);
         assert!(!taken.is_empty() && taken.end <= count && count <= (layout.steps / 2).max(1));
         assert!(call.later_pieces.len() >= (taken.len() - 1) * call.out.len());
         assert!(strips > 0 && call.weights.len() == strips * layout.strip_bytes());
-        assert!((1..=MOST_TOKENS).contains(&tokens));
-        assert!(call.out.len() == tokens * strips * STRIP);
+        assert!(call.out.len() == self.records.len() * strips * STRIP);
         assert!(call.scratch.len() >= SCRATCH_BYTES);
-        assert!(
-            call.records
-                .iter()
-                .all(|record| record.len() >= record_bytes)
-        );
-        let order = self.tile_order(layout, call.records);
-        assert!(call.tiles.len() == order.map_or(0, |order| order.bytes()));
-        let streams = self.kernel.method.streams();
+        call
+    }
+
+    /// Whether [`Self::multiply_directly`] can run.
+    #[inline]
+    pub fn can_go_direct(&self) -> bool {
+        self.runnable.kernel.direct.is_some() && self.count() == 1
+    }
+
+    /// The products of the one token with a stretch of the table's stored rows, which starts at `first_step`.
+    /// They lack those of its outliers.
+    #[inline]
+    pub fn multiply_directly(
+        &self,
+        rows: Stretch,
+        first_step: usize,
+        prefetcher: &mut Prefetcher,
+    ) -> [f32; LANES] {
+        let Runnable { kernel, table, .. } = *self.runnable;
+        let (Some(entry), Some(in_place), &[record]) =
+            (kernel.direct, &table.in_place, self.records)
+        else {
+            unreachable!("the caller has asked whether it can")
+        };
+        in_place.stager.check(&rows);
+        assert!(first_step + rows.steps <= self.steps);
+        let mut call = Direct {
+            rows,
+            values: &record[kernel.encoding.values_at(first_step)..],
+            scale: Head::of(record).scale,
+            prefetcher,
+        };
+        // SAFETY: `Runnable::all` has found that the CPU has the target. `check_tokens` and the lines above
+        // check the call.
+        unsafe { entry(&mut call) }
+    }
+
+    /// The step of each of the first token's outliers, in order.
+    #[inline]
+    pub fn steps_of_outliers(&self) -> impl Iterator<Item = usize> {
+        let outliers = self.has_outliers.then(|| {
+            self.runnable
+                .encoding()
+                .outliers(self.records[0], self.steps)
+        });
+        outliers
+            .into_iter()
+            .flatten()
+            .map(|it| it.column as usize / STEP)
+    }
+
+    /// Adds the products of the outliers alone to the output.
+    pub fn add_outliers(&self, operands: Operands) {
+        let Runnable { kernel, table, isa } = *self.runnable;
+        (table.add_outliers)(isa, kernel.encoding, &mut self.checked_call(operands));
+    }
+
+    /// Leaves the sum of the pieces in the output, each times `factor`. `odd_panels` are counted from
+    /// the first of the call.
+    #[inline]
+    pub fn multiply(
+        &self,
+        operands: Operands,
+        factor: f32,
+        odd_panels: impl Iterator<Item = usize> + Clone,
+    ) {
+        let Runnable { kernel, table, isa } = *self.runnable;
+        let encoding = kernel.encoding;
+        let mut call = self.checked_call(operands);
+        let taken = call.pieces.taken.clone();
+        let streams = kernel.method.streams();
         if streams {
-            // SAFETY: `all` has found that the CPU has the target, and the lines above check the call.
-            unsafe { (self.kernel.entry)(&mut call) };
+            // SAFETY: `Runnable::all` has found that the CPU has the target. `check_tokens` and the lines
+            // above check the call.
+            unsafe { (kernel.entry)(&mut call) };
         }
-        let has_outliers = call
-            .records
-            .iter()
-            .any(|record| Head::of(record).outliers > 0);
         for (index, piece) in call.pieces.each().enumerate() {
             let mut call = call.piece(index, piece);
             if !streams {
                 // SAFETY: as above, since a piece of a checked call is checked too.
-                unsafe { (self.kernel.entry)(&mut call) };
+                unsafe { (kernel.entry)(&mut call) };
             }
-            if self.kernel.method != Method::F32 {
+            if kernel.method != Method::F32 {
                 for panel in odd_panels.clone() {
-                    odd_panels::multiply(self.isa, self.table, self.encoding(), &mut call, panel);
+                    odd_panels::multiply(isa, table, encoding, &mut call, panel);
                 }
             }
-            if has_outliers {
-                (self.table.add_outliers)(self.isa, self.encoding(), &mut call);
+            if self.has_outliers {
+                (table.add_outliers)(isa, encoding, &mut call);
             }
             // Applied to their sum, it would give other bits than pieces that run one by one.
             if factor != 1.0 {
-                dispatch(self.isa, Multiply(call.out, factor));
+                dispatch(isa, Multiply(call.out, factor));
             }
         }
-        for values in call
-            .later_pieces
-            .chunks(call.out.len())
-            .take(taken.len() - 1)
-        {
-            dispatch(self.isa, Add::new(values, call.out));
+        for later in 0..taken.len() - 1 {
+            let values = &call.later_pieces[later * call.out.len()..][..call.out.len()];
+            dispatch(isa, Add::new(values, call.out));
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Packed weights as floats again, for a host that reads them or looks up tied embeddings.
 
-use super::{MatrixForm, PackedMatrix};
+use super::{Matrix, MatrixForm};
 use crate::base::{Error, FloatSliceMut, Result};
 use crate::simd::{LANES, narrow};
 use crate::sys::Threads;
@@ -18,6 +18,7 @@ impl<'a> ExpandedPanel<'a> {
         Self { form, columns }
     }
 
+    /// Takes a packed panel.
     pub fn expand(&mut self, panel: &[u8]) {
         let form = self.form;
         (form.kernels.table().expand)(form.isa(), &form.layout, panel, 0, &mut self.columns);
@@ -33,7 +34,7 @@ impl<'a> ExpandedPanel<'a> {
     }
 }
 
-impl PackedMatrix<'_> {
+impl Matrix<'_> {
     /// Overwrites `output`, `[rows, inputs]`, with the weights of these rows.
     pub(crate) fn decode_rows(
         &self,
@@ -59,7 +60,7 @@ impl PackedMatrix<'_> {
             let mut values = vec![0.0; inputs];
             for (row, bytes) in rows.iter().zip(bytes.chunks_mut(row_bytes)) {
                 if expanded != Some(row / LANES) {
-                    panel.expand(self.panel(row / LANES));
+                    self.expand(row / LANES, 0, &mut panel.columns);
                     expanded = Some(row / LANES);
                 }
                 panel.read_row(row % LANES, &mut values);

@@ -163,6 +163,16 @@ impl Encoding {
         }
     }
 
+    /// Where in a record the values of a step start.
+    #[inline]
+    pub(super) fn values_at(self, step: usize) -> usize {
+        match self {
+            // All residuals come after all values.
+            Self::Bf16 => LINE + step * 2 * STEP,
+            _ => LINE + step * self.step_bytes(),
+        }
+    }
+
     pub(super) fn lists_outliers(self) -> bool {
         !matches!(self, Self::F32 | Self::Prescaled | Self::Bf16)
     }

@@ -1,7 +1,7 @@
 //! Writes panels out row by row, at the speed of memory.
 #![allow(unsafe_code)]
 
-use super::PackedMatrix;
+use super::Matrix;
 use super::encoding::I16_RUN;
 use crate::base::Dtype;
 use crate::format::{Grouping, Lines, Narrowed, STEP};
@@ -21,7 +21,7 @@ type Staging = [[[u8; LINE]; LANES]; RUN_LINES];
 /// One of a matrix's panels.
 #[derive(Clone, Copy)]
 pub struct Panel<'a> {
-    pub matrix: &'a PackedMatrix<'a>,
+    pub matrix: &'a Matrix<'a>,
     pub index: usize,
 }
 
@@ -86,7 +86,6 @@ impl RowWriter {
         rows_at: impl Fn(usize, usize) -> PanelRows<'r>,
     ) {
         let form = &panel.matrix.form;
-        let bytes = panel.matrix.panel(panel.index);
         let Aligned(run) = &mut Aligned([[0.0; LANES]; I16_RUN]);
         // Columns that were reordered go back one by one.
         let stretch = if form.columns.order.is_some() {
@@ -96,7 +95,7 @@ impl RowWriter {
         };
         for first in (0..form.layout.columns()).step_by(I16_RUN) {
             let run = &mut run[..I16_RUN.min(form.layout.columns() - first)];
-            (form.kernels.table().expand)(self.isa, &form.layout, bytes, first / STEP, run);
+            panel.matrix.expand(panel.index, first / STEP, run);
             let run = &run[..run.len().min(form.columns.range.len() - first)];
             for (index, columns) in run.chunks(stretch).enumerate() {
                 let Some(stored) = form.columns.get(first + index * stretch) else {

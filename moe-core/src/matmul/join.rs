@@ -1,6 +1,6 @@
 //! Matrices with the same inputs, as one. Strips lie in order, so their bytes need only be adjacent.
 
-use super::{MatrixForm, Memory, PackedMatrix, Room};
+use super::{Matrix, MatrixForm, Memory, Room};
 use crate::format::STRIP;
 use crate::sys::Buffer;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ impl MatrixForm {
     }
 }
 
-impl PackedMatrix<'static> {
+impl Matrix<'static> {
     /// Copies `members`, each of which [can follow](MatrixForm::can_be_followed_by) the last, into
     /// a `buffer` of their total size. Returns them in their new place, and their whole, which is
     /// yet to be surveyed.

@@ -1,23 +1,27 @@
-//! A packed matrix together with the kernel that has been chosen for some tokens.
+//! A matrix together with the kernel that has been chosen for some tokens.
 
 use super::budget::{MeasureNoise, Noise};
-use super::call::{Call, Runnable};
-use super::{Encode, Encoding, PackedMatrix, Pieces, Staging, TileRoom};
+use super::call::{Operands, Runnable};
+use super::{Encode, Encoding, Matrix, Memory, Pieces, Staging, TileRoom};
 use crate::base::FloatSlice;
 use crate::format::STRIP;
 use crate::simd::{Method, Simd, dispatch};
 use std::ops::Range;
 
-/// [`PackedMatrix::multiplier`] makes one.
+/// [`Matrix::multiplier`] makes one.
 #[derive(Clone, Copy)]
 pub(crate) struct Multiplier<'a> {
-    pub matrix: &'a PackedMatrix<'a>,
+    pub matrix: &'a Matrix<'a>,
     pub(super) kernel: &'a Runnable,
+    /// Whether it is for one token in its first pass. In later ones, a token's bits must not depend on how
+    /// many others came as far.
+    pub(super) is_for_lone_token: bool,
 }
 
 /// Some tokens times some strips.
 pub(crate) struct StripProduct<'a> {
     pub strips: Range<usize>,
+    /// A matrix in place takes only [`Pieces::WHOLE`].
     pub pieces: Pieces,
     /// In the kernel's encoding.
     pub records: &'a [&'a [u8]],
@@ -43,13 +47,43 @@ impl Multiplier<'_> {
         self.encoding().record_bytes(self.matrix.form.layout.steps)
     }
 
-    /// Whether the kernel loses more than f32 arithmetic does.
-    pub fn rounds(self) -> bool {
-        self.kernel.kernel().method != Method::F32
+    #[inline]
+    pub(super) fn method(self) -> Method {
+        self.kernel.kernel().method
+    }
+
+    /// Whether the kernel loses more than f32 arithmetic does, and that loss is to be estimated.
+    #[inline]
+    pub fn is_estimated(self) -> bool {
+        self.method() != Method::F32 && self.matrix.form.kernels.keeps_budget()
+    }
+
+    /// Whether odd panels are multiplied in f32. Without an estimate, only i16 needs that.
+    #[inline]
+    pub fn heeds_odd_panels(self) -> bool {
+        self.is_estimated() || self.method() == Method::I16
+    }
+
+    /// Whether [`find_gains`](super::find_gains) has yet to run for this product.
+    #[inline]
+    pub fn lacks_gains(self) -> bool {
+        self.heeds_odd_panels() && self.matrix.gains.get().is_none()
+    }
+
+    /// Those of some panels that are to be multiplied in f32, counted from the first of them.
+    #[inline]
+    pub(super) fn odd_panels_in(self, panels: Range<usize>) -> impl Iterator<Item = usize> + Clone {
+        let all = match self.heeds_odd_panels() {
+            true => self.matrix.odd_panels(),
+            false => &[],
+        };
+        let from_first = all[all.partition_point(|&odd| odd < panels.start)..].iter();
+        let within = from_first.take_while(move |&&odd| odd < panels.end);
+        within.map(move |odd| odd - panels.start)
     }
 
     pub fn uses_tiles(self) -> bool {
-        self.kernel.kernel().method.uses_tiles()
+        self.method().uses_tiles()
     }
 
     /// See [`Runnable::hold_tiles`].
@@ -61,7 +95,7 @@ impl Multiplier<'_> {
     pub fn first_read(self, strips: &Range<usize>, pieces: &Pieces) -> *const u8 {
         let layout = &self.matrix.form.layout;
         let offset = layout.bytes_of(&pieces.steps(layout.steps)).start;
-        self.matrix.strips(strips).as_ptr().wrapping_add(offset)
+        self.matrix.address_of(strips.start).wrapping_add(offset)
     }
 
     /// Encodes a token, with its inputs in the matrix's order.
@@ -80,7 +114,8 @@ impl Multiplier<'_> {
     /// A kernel on tiles needs `room` for at least one band, and is fastest if all tokens fit.
     pub fn multiply_strips(self, product: StripProduct, room: &mut TileRoom) {
         let form = &self.matrix.form;
-        let order = self.kernel.tile_order(&form.layout, product.records);
+        let steps = form.layout.steps;
+        let order = self.kernel.tile_order(steps, product.records);
         let at_once = order.map_or(product.records.len(), |order| room.most_tokens(order));
         let key = product
             .tokens_key
@@ -89,21 +124,30 @@ impl Multiplier<'_> {
             .out
             .chunks_mut(at_once * product.strips.len() * STRIP);
         for (records, out) in product.records.chunks(at_once).zip(outs) {
-            let order = self.kernel.tile_order(&form.layout, records);
-            let call = Call {
+            let order = self.kernel.tile_order(steps, records);
+            let tiles = order.map_or(&[][..], |order| {
+                room.line_up(form.isa(), order, records, key)
+            });
+            let tokens = &self.kernel.check_tokens(records, steps, tiles);
+            let strips = product.strips.clone();
+            if let Memory::InPlace(rows) = &self.matrix.memory {
+                assert_eq!(product.pieces.count, 1);
+                self.multiply_in_place(rows, tokens, strips, product.next, out, product.scratch);
+                continue;
+            }
+            let operands = Operands {
                 layout: &form.layout,
-                weights: self.matrix.strips(&product.strips),
+                weights: self.matrix.strips(&strips),
                 pieces: product.pieces.clone(),
                 next: product.next,
-                records,
-                tiles: order.map_or(&[], |order| room.line_up(form.isa(), order, records, key)),
+                ahead: None,
+                first_step: 0,
                 out,
                 later_pieces: product.later_pieces,
                 scratch: product.scratch,
             };
-            let panels = 2 * product.strips.start..2 * product.strips.end;
-            let odd_panels = self.matrix.odd_panels_in(panels);
-            self.kernel.run(call, form.factor, odd_panels);
+            let odd_panels = self.odd_panels_in(2 * strips.start..2 * strips.end);
+            tokens.multiply(operands, form.factor, odd_panels);
         }
     }
 
@@ -116,16 +160,16 @@ impl Multiplier<'_> {
 
     /// [`Self::noise`] of each record.
     pub fn noise_of_each(self, records: &[&[u8]], out: &mut [Noise]) {
-        if !self.rounds() {
+        if !self.is_estimated() {
             return out[..records.len()].fill(Noise::default());
         }
         let form = &self.matrix.form;
         let measure = MeasureNoise {
-            method: self.kernel.kernel().method,
+            method: self.method(),
             encoding: self.encoding(),
             table: form.kernels.table(),
             steps: form.layout.steps,
-            profile: &self.matrix.profile,
+            profile: self.matrix.profile(),
             records,
             out,
         };
@@ -136,8 +180,6 @@ impl Multiplier<'_> {
     /// come from memory line by line.
     #[inline(always)]
     pub fn prefetch_profile<S: Simd>(self, s: S, strips: &Range<usize>) {
-        self.matrix
-            .profile
-            .prefetch(s, self.kernel.kernel().method, strips);
+        self.matrix.profile().prefetch(s, self.method(), strips);
     }
 }

@@ -37,8 +37,8 @@ pub(super) fn multiply(
                 weights,
                 encoding,
                 record,
-                first_step: first / STEP,
-                steps: layout.steps,
+                first_step: call.first_step + first / STEP,
+                steps: call.record_steps,
                 out,
             };
             dispatch(isa, add_products);

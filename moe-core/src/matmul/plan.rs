@@ -1,13 +1,13 @@
 //! A matrix that has been checked and sized, but not yet packed.
 
-use super::packed::Origin;
+use super::in_place::StoredRows;
+use super::matrix::Origin;
 use super::{
-    Backend, CheckedSource, KernelChoice, KernelTable, MatrixForm, Memory, PackedMatrix, Position,
-    QuantizeInto,
+    Backend, CheckedSource, KernelChoice, KernelTable, Matrix, MatrixForm, Memory, QuantizeInto,
 };
 use super::{check_sources, pack_all, row_gains};
 use crate::base::{Error, Result, limits, within};
-use crate::format::{IndexMap, MatrixPart, STRIP};
+use crate::format::{IndexMap, MatrixPart, STEP, STRIP};
 use crate::sys::Threads;
 use crate::tensor::Projection;
 use std::sync::Arc;
@@ -63,6 +63,8 @@ impl<'a> MatrixPlan<'a> {
             outputs,
             inputs: source.shape[1],
             layout,
+            strip_bytes: layout.strip_bytes(),
+            is_in_place: false,
             kernels: kernels.select(table, &layout)?,
             order: part.columns.order.clone(),
             columns: part.columns.clone(),
@@ -105,6 +107,11 @@ impl<'a> MatrixPlan<'a> {
         self.form.kernels.table()
     }
 
+    /// The kernels for the stored rows, if the format has any.
+    pub fn table_in_place(&self) -> Option<&'static KernelTable> {
+        self.source.in_place
+    }
+
     pub(crate) fn source(&self) -> &CheckedSource<'a> {
         &self.source
     }
@@ -115,11 +122,7 @@ impl<'a> MatrixPlan<'a> {
 
     /// Packs the matrix into `memory`, which may hold anything and needs no alignment, though it is
     /// faster at a multiple of 64 bytes.
-    pub fn pack_into<'m>(
-        &self,
-        threads: &Threads,
-        memory: &'m mut [u8],
-    ) -> Result<PackedMatrix<'m>> {
+    pub fn pack_into<'m>(&self, threads: &Threads, memory: &'m mut [u8]) -> Result<Matrix<'m>> {
         if memory.len() != self.bytes() {
             let what = format!("memory for {}", self.source.weight().name());
             return Err(Error::mismatch(
@@ -130,18 +133,48 @@ impl<'a> MatrixPlan<'a> {
         }
         check_sources(threads, &[self.source()])?;
         pack_all(threads, &[self], memory, &|_| Ok(()))?;
-        self.attach(Memory::Borrowed(memory))
-            .surveyed(threads, Position::Last)
+        self.attach(Memory::Borrowed(memory)).surveyed(threads)
+    }
+
+    /// The matrix on the tensor's own bytes. None of them is read yet. The plan must have all of the
+    /// source's columns.
+    pub fn in_place(&self, kernels: &mut KernelChoice) -> Result<Matrix<'a>> {
+        let weight = self.source.weight();
+        let refuse = |found: &dyn std::fmt::Display| {
+            let what = format_args!("{}: to run in place", weight.name());
+            Error::mismatch(what, "floats or ggml's blocks, as they are stored", found)
+        };
+        if self.is_quantized() {
+            return Err(refuse(&"a backend that quantizes at load"));
+        }
+        let table = self.source.in_place;
+        let table = table.ok_or_else(|| refuse(&self.source.table.name()))?;
+        let in_place = table.in_place.as_ref().expect("see `Source::in_place`");
+        if self.part.rows.order.is_some() {
+            return Err(refuse(&"rows that must take the order of down's columns"));
+        }
+        assert_eq!(self.part.columns.range, 0..self.source.shape[1]);
+        let rows = StoredRows::new(weight, &self.part.rows, &in_place.stager)?;
+        let steps = self.source.shape[1].div_ceil(STEP);
+        let layout = in_place.step.with_steps(steps, steps);
+        let form = MatrixForm {
+            layout,
+            strip_bytes: STRIP * rows.row_bytes,
+            is_in_place: true,
+            kernels: kernels.select(table, &layout)?,
+            ..self.form.clone()
+        };
+        Ok(Matrix::new(form, None, Memory::InPlace(rows)))
     }
 
     /// The matrix in memory that this plan has been packed into. It is yet to be surveyed.
-    pub(crate) fn attach<'m>(&self, memory: Memory<'m>) -> PackedMatrix<'m> {
+    pub(crate) fn attach<'m>(&self, memory: Memory<'m>) -> Matrix<'m> {
         let origin = Origin {
             storage: self.source.stored.storage.clone(),
             part: self.part.clone(),
             forms: self.source.forms.clone(),
         };
-        PackedMatrix::new(
+        Matrix::new(
             self.form.clone(),
             self.quantize.is_none().then_some(origin),
             memory,

@@ -6,13 +6,17 @@
 //!
 //! Nothing here is fused, so packed bytes are the same on every instruction set.
 
-use super::KernelTable;
 use super::encoding::{I16_NORM, I16_PEAK, I16_RUN};
 use super::kernels::exact::Peaks;
+use super::matrix::Gains;
+use super::{KernelTable, Matrix};
+use crate::base::Result;
 use crate::format::{GAINS_BYTES, Layout, STEP};
 use crate::simd::math::power_of_two;
-use crate::simd::{Isa, LANES, Routine, Simd, dispatch};
+use crate::simd::{Aligned, Isa, LANES, Routine, Simd, dispatch};
+use crate::sys::Threads;
 
+const PANELS_PER_TASK: usize = 16;
 /// The i16 that a row's geometric mean must reach.
 const LEAST_TYPICAL_I16: f32 = 64.0;
 /// A row's peak must lie between the inverse of this and this.
@@ -27,7 +31,7 @@ pub(super) fn recipe(table: &KernelTable) -> String {
     )
 }
 
-/// Writes a panel's gains, and returns its peaks. `run` is scratch for [`I16_RUN`] columns.
+/// Writes a packed panel's gains, and returns its peaks. `run` is scratch for [`I16_RUN`] columns.
 pub(super) fn write(
     isa: Isa,
     table: &KernelTable,
@@ -35,19 +39,60 @@ pub(super) fn write(
     panel: &mut [u8],
     run: &mut [[f32; LANES]],
 ) -> Peaks {
+    let expand = |step, run: &mut _| (table.expand)(isa, layout, panel, step, run);
+    let (gains, peaks) = choose(isa, table, layout, run, expand);
+    panel[..GAINS_BYTES].copy_from_slice(bytemuck::bytes_of(&gains));
+    peaks
+}
+
+/// Reads those of `matrices` that are in place and lack their gains, and gives them those.
+pub fn find_gains(threads: &Threads, matrices: &[&Matrix]) -> Result<()> {
+    let lacking = Vec::from_iter(matrices.iter().filter(|it| it.gains.get().is_none()));
+    let room = |matrix: &&&Matrix| vec![[0.0; LANES]; matrix.panels()];
+    let mut all_gains = Vec::from_iter(lacking.iter().map(room));
+    let mut tasks = Vec::new();
+    for (matrix, gains) in lacking.iter().zip(&mut all_gains) {
+        let first_panels = (0..).step_by(PANELS_PER_TASK);
+        let runs = first_panels.zip(gains.chunks_mut(PANELS_PER_TASK));
+        tasks.extend(runs.map(|(first_panel, gains)| (matrix, first_panel, gains)));
+    }
+    threads.each(tasks.into_iter(), |(matrix, first_panel, gains)| {
+        let form = &matrix.form;
+        let Aligned(run) = &mut Aligned([[0.0; LANES]; I16_RUN]);
+        for (panel, gains) in (first_panel..).zip(gains) {
+            let expand = |step, run: &mut _| matrix.expand(panel, step, run);
+            (*gains, _) = choose(form.isa(), form.kernels.table(), &form.layout, run, expand);
+        }
+        Ok(())
+    })?;
+    for (matrix, of_panels) in lacking.iter().zip(all_gains) {
+        matrix.gains.get_or_init(|| Gains {
+            odd_panels: odd_panels(of_panels.iter().copied()),
+            of_panels,
+        });
+    }
+    Ok(())
+}
+
+/// The gains and the peaks of a panel. `expand` writes its weights from a step on.
+fn choose(
+    isa: Isa,
+    table: &KernelTable,
+    layout: &Layout,
+    run: &mut [[f32; LANES]],
+    expand: impl Fn(usize, &mut [[f32; LANES]]) -> Peaks,
+) -> ([f32; LANES], Peaks) {
     let mut peaks = Peaks::default();
     let mut rows = [RowSummary::default(); LANES];
     for step in (0..layout.steps).step_by(I16_RUN / STEP) {
         let run = &mut run[..I16_RUN.min(layout.columns() - step * STEP)];
-        peaks.merge(&(table.expand)(isa, layout, panel, step, run));
+        peaks.merge(&expand(step, run));
         for (row, of_run) in rows.iter_mut().zip(dispatch(isa, Summarize(run))) {
             row.merge(of_run);
         }
     }
     let gain = |lane: usize| rows[lane].gain(peaks.scale[lane], table.largest_i16_factor);
-    let gains: [f32; LANES] = std::array::from_fn(gain);
-    panel[..GAINS_BYTES].copy_from_slice(bytemuck::bytes_of(&gains));
-    peaks
+    (std::array::from_fn(gain), peaks)
 }
 
 /// The gains of a packed panel.
@@ -55,10 +100,9 @@ pub(super) fn of(panel: &[u8]) -> [f32; LANES] {
     bytemuck::pod_read_unaligned(&panel[..GAINS_BYTES])
 }
 
-/// The panels of a packed matrix that have a row with a gain of zero.
-pub(super) fn odd_panels(layout: &Layout, matrix: &[u8]) -> Vec<usize> {
-    let panels = matrix.chunks_exact(layout.panel_bytes).enumerate();
-    let odd = panels.filter(|(_, panel)| of(panel).contains(&0.0));
+/// The panels that have a row with a gain of zero.
+pub(super) fn odd_panels(gains: impl Iterator<Item = [f32; LANES]>) -> Vec<usize> {
+    let odd = gains.enumerate().filter(|(_, gains)| gains.contains(&0.0));
     odd.map(|(index, _)| index).collect()
 }
 
@@ -75,7 +119,8 @@ struct RowSummary {
 
 impl RowSummary {
     fn merge(&mut self, other: Self) {
-        self.peak = self.peak.max(other.peak);
+        // As bits, NaN is the largest of all. Weights in place may hold one, which makes its row odd.
+        self.peak = f32::from_bits(self.peak.to_bits().max(other.peak.to_bits()));
         self.squares = self.squares.max(other.squares);
         self.logarithms += other.logarithms;
         self.nonzero += other.nonzero;

@@ -47,6 +47,7 @@ pub struct Selection {
     table: &'static KernelTable,
     isa: Isa,
     precision: Precision,
+    keeps_budget: bool,
     has_long_groups: bool,
     /// From one token on.
     usual: Vec<Runnable>,
@@ -96,6 +97,11 @@ impl Selection {
                     switch_to(&mut by_tokens, best, holds_for);
                 }
             }
+            // In place, a lone token gains more from not being staged than from a better target.
+            let mut of_lone_token = Runnable::all(table, by_tokens[0].kernel().method, isa);
+            if let Some(direct) = of_lone_token.find(|it| it.kernel().direct.is_some()) {
+                by_tokens[0] = direct;
+            }
             by_tokens
         };
         let usual = match (forced, precision) {
@@ -113,6 +119,7 @@ impl Selection {
             table,
             isa,
             precision,
+            keeps_budget: choice.keeps_budget,
             encodings: [encodings(&usual), encodings(&[wide]), encodings(&[exact])],
             has_long_groups,
             has_narrow_kernels: usual.iter().any(|it| !it.kernel().method.is_wide()),
@@ -135,6 +142,13 @@ impl Selection {
         self.precision
     }
 
+    /// See [`KernelChoice::keep_budget`].
+    #[inline]
+    pub(crate) fn keeps_budget(&self) -> bool {
+        self.keeps_budget
+    }
+
+    #[inline]
     pub(super) fn pick(&self, tier: Tier, tokens: usize) -> &Runnable {
         match tier {
             Tier::Usual => &self.usual[tokens.min(MOST_TOKENS) - 1],
@@ -205,6 +219,7 @@ pub struct KernelChoice {
     precision: Precision,
     forced: Option<Forced>,
     is_wide: bool,
+    keeps_budget: bool,
     known: Vec<Arc<Selection>>,
 }
 
@@ -216,6 +231,7 @@ impl KernelChoice {
             precision,
             forced: None,
             is_wide: false,
+            keeps_budget: true,
             known: Vec::new(),
         })
     }
@@ -224,6 +240,15 @@ impl KernelChoice {
     pub fn force(self, forced: Option<Forced>) -> Self {
         Self {
             forced,
+            known: Vec::new(),
+            ..self
+        }
+    }
+
+    /// With `false`, no error is estimated and no token takes a second pass, as in ggml's own kernels.
+    pub fn keep_budget(self, keeps_budget: bool) -> Self {
+        Self {
+            keeps_budget,
             known: Vec::new(),
             ..self
         }

@@ -1,5 +1,7 @@
 //! How large the calls of kernels are made, and what they are taken to cost.
 
+use super::call::SCRATCH_BYTES;
+use super::in_place::STAGING_BYTES;
 use super::{MOST_TOKENS, TileRoom};
 use crate::format::{STEP, STRIP};
 use crate::simd::{LANES, LINE};
@@ -17,6 +19,11 @@ const OUTPUTS: [usize; 2] = [24 << 10, 96 << 10];
 const MOST_STRIPS: usize = 32;
 /// Tokens are cut into runs that leave a call room for at least so many strips.
 const LEAST_STRIPS: usize = 8;
+
+/// The scratch that a worker needs to multiply a packed matrix, or one in place.
+pub fn kernel_scratch_bytes(is_in_place: bool) -> usize {
+    SCRATCH_BYTES + usize::from(is_in_place) * STAGING_BYTES
+}
 
 /// The time that a strip of `bytes` takes with this many tokens, in no particular unit.
 pub fn strip_cost(bytes: usize, tokens: usize) -> usize {

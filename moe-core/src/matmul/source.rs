@@ -37,6 +37,7 @@ pub struct QuantizeInto {
 /// What a backend makes of one projection.
 pub struct Source<'a> {
     table: &'static KernelTable,
+    in_place: Option<&'static KernelTable>,
     stored: StoredMatrix<'a>,
     factors: Option<(Role, Vec<f32>)>,
 }
@@ -46,8 +47,18 @@ impl<'a> Source<'a> {
     pub fn new(table: &'static KernelTable, stored: impl Into<StoredMatrix<'a>>) -> Self {
         Self {
             table,
+            in_place: None,
             stored: stored.into(),
             factors: None,
+        }
+    }
+
+    /// Gives the kernels that can multiply the stored rows where they lie. The table must come from
+    /// [`KernelTable::in_place`] or [`TableBuilder::also_in_place`](super::TableBuilder::also_in_place).
+    pub fn in_place(self, table: &'static KernelTable) -> Self {
+        Self {
+            in_place: Some(table),
+            ..self
         }
     }
 
@@ -98,6 +109,8 @@ impl GroupedTables {
 /// A projection that its backend has accepted.
 pub(crate) struct CheckedSource<'a> {
     pub(super) table: &'static KernelTable,
+    /// See [`Source::in_place`].
+    pub(super) in_place: Option<&'static KernelTable>,
     pub stored: StoredMatrix<'a>,
     /// Outputs and inputs.
     pub(super) shape: [usize; 2],
@@ -128,6 +141,7 @@ impl<'a> CheckedSource<'a> {
         }
         let Source {
             table,
+            in_place,
             stored,
             factors,
         } = read(backend, projection, shape, halves)?;
@@ -154,6 +168,7 @@ impl<'a> CheckedSource<'a> {
             .map(|bias| bias.expect_shape(&shape[..1])?.to_finite());
         Ok(Self {
             table,
+            in_place,
             stored,
             shape,
             forms: forms.into(),

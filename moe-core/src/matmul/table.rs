@@ -10,8 +10,11 @@ use super::kernels::bf16_stream::Bf16Tile;
 use super::kernels::exact::{self, Peaks};
 use super::kernels::f32_stream::F32Tile;
 use super::kernels::i8_stream::I8Tile;
-use super::kernels::{i8_block, i16_block, stream};
-use crate::format::{Block, ByteFormat, Format, Layout, STEP, WHOLE_BLOCK};
+use super::kernels::stage::Stager;
+use super::kernels::{direct, i8_block, i16_block, stream};
+use crate::format::{
+    Block, ByteFormat, Centred, Format, InPlaceFormat, Layout, STEP, WHOLE_BLOCK, decoded_layout,
+};
 use crate::simd::{Isa, LANES, LINE, Method, Simd, Target, TargetVisitor, visit_targets};
 use std::fmt;
 use std::marker::PhantomData;
@@ -23,6 +26,8 @@ pub struct Kernel {
     pub(super) encoding: Encoding,
     /// The CPU must have `target`, and the call must be checked for the table and `encoding`.
     pub(super) entry: unsafe fn(&mut Call),
+    /// The same arithmetic for a lone token, on rows in place that are not staged.
+    pub(super) direct: Option<direct::Entry>,
 }
 
 impl Kernel {
@@ -61,6 +66,16 @@ pub struct KernelTable {
     pub(super) reads: fn(&Layout) -> bool,
     pub(super) add_outliers: fn(Isa, Encoding, &mut Call),
     pub(super) expand: Expand,
+    /// What turns stored rows into the panels that these kernels read, if anything can.
+    pub(super) in_place: Option<InPlace>,
+}
+
+/// How a table's panels are made from rows that stay in place.
+#[derive(Clone, Copy)]
+pub(super) struct InPlace {
+    pub stager: Stager,
+    /// Of a panel with one step.
+    pub step: Layout,
 }
 
 impl KernelTable {
@@ -90,6 +105,7 @@ impl KernelTable {
             reads: |layout| layout.known_to::<F>() == *layout,
             add_outliers: exact::add_outliers::<F>,
             expand: exact::expand::<F>,
+            in_place: None,
         };
         let mut builder = TableBuilder {
             table,
@@ -104,6 +120,29 @@ impl KernelTable {
             amx::bf16::run::<F>,
         );
         builder
+    }
+
+    /// The kernels for the stored blocks of `F`, where they lie. All formats share their products.
+    pub fn in_place<F: InPlaceFormat>(name: &'static str) -> Self {
+        const { assert!(F::Packed::GROUP == 16 || F::Packed::GROUP == STEP) };
+        const { assert!(F::Packed::LARGEST_UNSIGNED <= 2 * F::MIDDLE_CODE as usize) };
+        let mut table = match (F::Packed::GROUP, F::Packed::HAS_MINIMUM) {
+            (16, false) => Self::of::<Centred<16, false>>(name).table,
+            (16, true) => Self::of::<Centred<16, true>>(name).table,
+            (_, false) => Self::of::<Centred<STEP, false>>(name).table,
+            (_, true) => Self::of::<Centred<STEP, true>>(name).table,
+        };
+        table.i16_bias = F::Packed::I16_BIAS;
+        table.in_place = Some(InPlace {
+            stager: Stager::of_blocks::<F>(),
+            step: decoded_layout(F::Packed::GROUP, STEP).with_variant(F::MIDDLE_CODE),
+        });
+        let mut builder = TableBuilder::<F::Packed> {
+            table,
+            format: PhantomData,
+        };
+        visit_targets(&mut BytesInPlace::<F>(&mut builder));
+        builder.table
     }
 
     /// See [`has_long_groups`].
@@ -151,6 +190,18 @@ impl<F: Format> TableBuilder<F> {
         self
     }
 
+    /// Lets the same kernels run in place. A step must be just the next words of each row, with no
+    /// header.
+    pub fn also_in_place(mut self) -> Self {
+        const { assert!(F::STEP_BYTES.is_multiple_of(STEP * LANES)) };
+        self.table.in_place = Some(InPlace {
+            stager: Stager::of_words::<F>(),
+            step: Layout::new(STEP, STEP, 0, F::STEP_BYTES),
+        });
+        visit_targets(&mut DirectFloats(&mut self));
+        self
+    }
+
     /// The finished table.
     pub fn build(self) -> KernelTable {
         self.table
@@ -168,7 +219,14 @@ impl<F: Format> TableBuilder<F> {
             target,
             encoding,
             entry,
+            direct: None,
         });
+    }
+
+    fn add_direct(&mut self, method: Method, target: Target, entry: direct::Entry) {
+        let mut kernels = self.table.kernels.iter_mut();
+        let kernel = kernels.find(|it| (it.method, it.target) == (method, target));
+        kernel.expect("the kernel has been added").direct = Some(entry);
     }
 }
 
@@ -259,6 +317,53 @@ impl<F: ByteFormat> TargetVisitor for ByteSlabs<'_, F> {
             let encoding = I8Tile::<F, 1>::encoding::<S>();
             self.0
                 .add(Method::I8Slab, S::TARGET, encoding, i8_block::run::<S, F>);
+        }
+    }
+}
+
+struct DirectFloats<'a, F>(&'a mut TableBuilder<F>);
+
+impl<F: Format> TargetVisitor for DirectFloats<'_, F> {
+    fn visit<S: Simd>(&mut self) {
+        if const { runs::<S>(Method::F32) && !matches!(S::TARGET, Target::Portable) } {
+            self.0
+                .add_direct(Method::F32, S::TARGET, direct::of_words::<S, F>());
+        }
+    }
+}
+
+struct BytesInPlace<'a, F: InPlaceFormat>(&'a mut TableBuilder<F::Packed>);
+
+impl<F: InPlaceFormat> BytesInPlace<'_, F> {
+    fn add<S: Simd, const BYTES: usize>(&mut self, method: Method) {
+        let encoding = I8Tile::<F::Packed, BYTES>::encoding::<S>();
+        self.0.add(
+            method,
+            S::TARGET,
+            encoding,
+            i8_block::run_staged::<S, F::Packed, BYTES>,
+        );
+        // Each copy takes long to compile. AVX-VNNI uses that of AVX2, and few CPUs have AVX-512 without VNNI.
+        if const { matches!(S::TARGET, Target::Avx2 | Target::Avx512Vnni) } {
+            self.0
+                .add_direct(method, S::TARGET, direct::of_blocks::<S, F, BYTES>());
+        }
+    }
+}
+
+impl<F: InPlaceFormat> TargetVisitor for BytesInPlace<'_, F> {
+    fn visit<S: Simd>(&mut self) {
+        if const { runs::<S>(Method::I8Slab) } {
+            self.add::<S, 2>(Method::I8x2);
+            // A staged panel is a slab, so the two methods of single bytes are one here.
+            self.add::<S, 1>(Method::I8);
+            let encoding = I8Tile::<F::Packed, 1>::encoding::<S>();
+            self.0.add(
+                Method::I8Slab,
+                S::TARGET,
+                encoding,
+                i8_block::run_staged::<S, F::Packed, 1>,
+            );
         }
     }
 }

@@ -135,9 +135,35 @@ fn silu<S: Simd>(s: S, a: S::V) -> [S::V; 2] {
 }
 
 #[inline(always)]
+fn gelu_tanh<S: Simd>(s: S, a: S::V) -> [S::V; 2] {
+    // (1 + tanh z) / 2 = σ(2z), and 2·sqrt(2/π) is the constant below.
+    const SLOPE: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
+    const CUBIC: f32 = 0.044_715 * SLOPE;
+    let square = s.mul(a, a);
+    let factor = s.mul_add(square, s.splat(CUBIC), s.splat(SLOPE));
+    let steepness = s.mul_add(square, s.splat(3.0 * CUBIC), s.splat(SLOPE));
+    gated(s, a, sigmoid(s, s.mul(a, factor)), steepness)
+}
+
+/// Minus infinity times a zero gate would be NaN, where the limit is zero.
+#[inline(always)]
+fn finite_below<S: Simd>(s: S, value: S::V) -> S::V {
+    s.max(s.splat(f32::MIN), value)
+}
+
+/// A function of the up value alone, with its slope.
+#[inline(always)]
+fn ungated<S: Simd>(s: S, [value, up_slope]: [S::V; 2]) -> Activated<S::V> {
+    Activated {
+        value,
+        gate_slope: s.zero(),
+        up_slope,
+    }
+}
+
+#[inline(always)]
 fn activate<S: Simd>(s: S, activation: Activation, a: S::V, u: S::V) -> Activated<S::V> {
-    // Minus infinity times a zero gate would be NaN, where the limit is zero.
-    let a = s.max(s.splat(f32::MIN), a);
+    let a = finite_below(s, a);
     let ([gate, slope], up) = match activation {
         Activation::Silu => (silu(s, a), u),
         Activation::ClampedSwiglu { limit } => {
@@ -158,31 +184,16 @@ fn activate<S: Simd>(s: S, activation: Activation, a: S::V, u: S::V) -> Activate
             let steepness = s.mul_add(s.abs(a), s.splat(0.75), s.splat(1.25));
             (gated(s, a, normal_cdf(s, a), steepness), u)
         }
-        Activation::GeluTanh => {
-            // (1 + tanh z) / 2 = σ(2z), and 2·sqrt(2/π) is the constant below.
-            const SLOPE: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
-            const CUBIC: f32 = 0.044_715 * SLOPE;
-            let square = s.mul(a, a);
-            let factor = s.mul_add(square, s.splat(CUBIC), s.splat(SLOPE));
-            let steepness = s.mul_add(square, s.splat(3.0 * CUBIC), s.splat(SLOPE));
-            (gated(s, a, sigmoid(s, s.mul(a, factor)), steepness), u)
-        }
+        Activation::GeluTanh => (gelu_tanh(s, a), u),
+        // Zero counts as a clamp.
+        Activation::Relu => ([s.max(s.zero(), a), s.splat(1.0)], u),
+        Activation::SiluNoMul => return ungated(s, silu(s, finite_below(s, u))),
+        Activation::GeluTanhNoMul => return ungated(s, gelu_tanh(s, finite_below(s, u))),
         Activation::Relu2NoMul => {
             let positive = s.max(s.zero(), u);
-            return Activated {
-                value: s.mul(positive, positive),
-                gate_slope: s.zero(),
-                up_slope: s.add(positive, positive),
-            };
+            return ungated(s, [s.mul(positive, positive), s.add(positive, positive)]);
         }
-        Activation::ReluNoMul => {
-            return Activated {
-                value: s.max(s.zero(), u),
-                gate_slope: s.zero(),
-                // Zero counts as a clamp.
-                up_slope: s.splat(1.0),
-            };
-        }
+        Activation::ReluNoMul => return ungated(s, [s.max(s.zero(), u), s.splat(1.0)]),
         Activation::Situ { beta, linear_beta } => {
             let gate = gated(s, soft_clamp(s, a, beta), sigmoid(s, a), s.splat(1.0));
             (gate, soft_clamp(s, u, linear_beta))

@@ -6,7 +6,8 @@ use std::str::FromStr;
 /// Turns an expert's gate value `a` and up value `u` into the input of its down projection.
 ///
 /// It parses from an exact name in any letter case: `silu`, `clamped_swiglu`, `swigluoai`,
-/// `swiglustep`, `gelu`, `gelu_tanh`, `relu2_no_mul`, `relu_no_mul` or `situ`. Parameters then take
+/// `swiglustep`, `gelu`, `gelu_tanh`, `relu2_no_mul`, `relu_no_mul`, `situ`, `relu`, `silu_no_mul` or
+/// `gelu_tanh_no_mul`. Parameters then take
 /// the values given below.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -46,11 +47,17 @@ pub enum Activation {
     },
     /// `max(u, 0)`. These experts have no gate projection.
     ReluNoMul,
+    /// `max(a, 0)·u`.
+    Relu,
+    /// `u·σ(u)`. These experts have no gate projection.
+    SiluNoMul,
+    /// `GELU(u)`, with the tanh approximation. These experts have no gate projection.
+    GeluTanhNoMul,
 }
 
 impl Activation {
     #[doc(hidden)]
-    pub const NAMED: [(&str, Self); 9] = [
+    pub const NAMED: [(&str, Self); 12] = [
         ("silu", Self::Silu),
         ("clamped_swiglu", Self::ClampedSwiglu { limit: 10.0 }),
         (
@@ -72,11 +79,17 @@ impl Activation {
                 linear_beta: 25.0,
             },
         ),
+        ("relu", Self::Relu),
+        ("silu_no_mul", Self::SiluNoMul),
+        ("gelu_tanh_no_mul", Self::GeluTanhNoMul),
     ];
 
     #[doc(hidden)]
     pub fn is_gated(self) -> bool {
-        !matches!(self, Self::Relu2NoMul | Self::ReluNoMul)
+        !matches!(
+            self,
+            Self::Relu2NoMul | Self::ReluNoMul | Self::SiluNoMul | Self::GeluTanhNoMul
+        )
     }
 
     /// An infinite limit or `linear_beta` is no limit; every other parameter must be finite.
@@ -88,7 +101,8 @@ impl Activation {
             Self::Situ { beta, linear_beta } => {
                 usable(beta) && (usable(linear_beta) || linear_beta == f32::INFINITY)
             }
-            Self::Silu | Self::Gelu | Self::GeluTanh | Self::Relu2NoMul | Self::ReluNoMul => true,
+            Self::Silu | Self::Gelu | Self::GeluTanh | Self::Relu => true,
+            Self::Relu2NoMul | Self::ReluNoMul | Self::SiluNoMul | Self::GeluTanhNoMul => true,
         };
         valid.then_some(()).ok_or_else(|| {
             Error::mismatch(

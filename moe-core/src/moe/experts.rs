@@ -5,8 +5,7 @@ use super::cache::Report;
 use crate::base::{Error, Float, FloatSlice, FloatSliceMut, Result};
 use crate::matmul::Workspace;
 use crate::simd::Isa;
-use crate::sys::{Buffer, Threads};
-use std::sync::Arc;
+use crate::sys::Threads;
 
 /// The tokens of one call, and where each is routed.
 #[derive(Clone, Copy)]
@@ -65,8 +64,6 @@ impl std::fmt::Debug for Batch<'_> {
 /// The experts of one layer, packed and ready to run. Any number of threads may share them.
 pub struct Experts {
     pub(super) set: ExpertSet<'static>,
-    /// The memory of each part, which the matrices of `set` share.
-    pub(super) buffers: Vec<Arc<Buffer>>,
     pub(super) weight_error: Option<f64>,
     pub(super) cache: Report,
 }
@@ -96,13 +93,13 @@ impl Experts {
     }
 
     #[doc(hidden)]
-    pub fn set(&self) -> &ExpertSet<'static> {
-        &self.set
+    pub fn into_set(self) -> ExpertSet<'static> {
+        self.set
     }
 
-    /// The packed bytes of each part.
-    pub(crate) fn buffers(&self) -> impl Iterator<Item = &[u8]> {
-        self.buffers.iter().map(|buffer| &buffer[..])
+    #[doc(hidden)]
+    pub fn set(&self) -> &ExpertSet<'static> {
+        &self.set
     }
 
     /// Values in a token.
@@ -129,22 +126,22 @@ impl Experts {
 
     /// The instruction set that runs.
     pub fn isa(&self) -> Isa {
-        self.set.plan.isa()
+        self.set.isa()
     }
 
     /// The threads that run.
     pub fn threads(&self) -> &Threads {
-        &self.set.plan.options.threads
+        self.set.threads()
     }
 
     /// Bytes of packed weights.
     pub fn weight_bytes(&self) -> usize {
-        self.buffers().map(<[u8]>::len).sum()
+        self.set.weight_bytes()
     }
 
     /// Bytes of [`Workspace`] that a batch of `tokens` needs.
     pub fn scratch_bytes(&self, tokens: usize) -> usize {
-        self.set.scratch(tokens).size().bytes()
+        self.set.scratch_size(tokens).bytes()
     }
 
     /// If the weights were quantized at load, the relative L2 error that this caused in them.

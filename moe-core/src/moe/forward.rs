@@ -4,67 +4,141 @@
 use super::expert::{Expert, Slice};
 use super::layout::LayerLayout;
 use super::phases::{Pass, Phases};
-use super::schedule::{PassTokens, Schedule};
+use super::schedule::{Job, PassTokens, Schedule};
 use super::scratch::Scratch;
-use super::{Batch, Plan};
+use super::{Batch, Plan, Rotation};
 use crate::base::{Error, FloatSlice, FloatSliceMut, Result, even_runs, limits, within};
 use crate::matmul::{
-    Estimate, PackedMatrix, Position, Review, SecondPasses, Tier, Workspace, report_odd_panels,
-    survey_all,
+    Estimate, Matrix, Position, Review, ScratchSize, SecondPasses, Tier, Workspace, find_gains,
+    report_odd_panels, require_ids, survey_all,
 };
-use crate::simd::{Method, Target};
-use crate::sys::{Crew, take};
+use crate::simd::{Isa, Method, Target};
+use crate::sys::{Crew, Threads, take};
 use std::sync::Arc;
 
-/// Experts whose packed matrices may lie in borrowed memory. [`Experts`](super::Experts) owns its
-/// own.
+/// Experts whose matrices may lie in borrowed memory. [`Experts`](super::Experts) owns its own.
 pub struct ExpertSet<'m> {
     pub(super) plan: Plan,
     pub(super) layout: LayerLayout,
-    pub(super) experts: Arc<[Expert<PackedMatrix<'m>>]>,
+    pub(super) experts: Arc<[Expert<Matrix<'m>>]>,
+    pub(super) rotation: Option<Rotation>,
     second_passes: SecondPasses,
 }
 
 impl<'m> ExpertSet<'m> {
-    /// Surveys each matrix for its place in its expert.
+    /// Packed experts are surveyed at once. Those in place are left unread until their first use.
     pub(super) fn new(
         plan: Plan,
         layout: LayerLayout,
-        mut experts: Vec<Expert<PackedMatrix<'m>>>,
+        experts: Vec<Expert<Matrix<'m>>>,
     ) -> Result<Self> {
-        let mut matrices = Vec::new();
-        for Slice { gate, up, down } in experts.iter_mut().flatten() {
-            matrices.extend(gate.as_mut().map(|gate| (gate, Position::Inner)));
-            matrices.extend([(up, Position::Inner), (down, Position::Last)]);
+        if !layout.is_in_place {
+            survey(&plan.options.threads, experts.iter().flatten(), None)?;
+            let matrices = experts.iter().flatten().flat_map(Slice::matrices);
+            report_odd_panels(format_args!("layer {}", plan.config.layer), matrices);
         }
-        survey_all(&plan.options.threads, &mut matrices)?;
-        for Slice { gate, up, down } in experts.iter_mut().flatten() {
-            gate.iter_mut().for_each(|gate| gate.precede(down));
-            up.precede(down);
-        }
-        let matrices = experts.iter().flatten().flat_map(Slice::matrices);
-        report_odd_panels(format_args!("layer {}", plan.config.layer), matrices);
         Ok(Self {
             plan,
             layout,
             experts: experts.into(),
+            rotation: None,
             second_passes: SecondPasses::default(),
         })
     }
 
-    /// The same experts, for batches with another number of ids a token. No weight is read.
+    /// Puts a rotation before down. The experts must be in place, and not have run yet.
+    pub fn rotated(self, rotation: Rotation) -> Self {
+        let width = self.plan.config.width;
+        assert!(self.layout.is_in_place && !self.layout.has_shared);
+        assert!(rotation.size.is_power_of_two() && width.is_multiple_of(rotation.size));
+        assert!(
+            rotation
+                .signs
+                .as_ref()
+                .is_none_or(|signs| signs.len() == width)
+        );
+        Self {
+            rotation: Some(rotation),
+            ..self
+        }
+    }
+
+    /// The same experts, for calls with another number of ids for each token.
     pub fn with_top_k(&self, top_k: usize) -> Result<Self> {
-        let mut plan = self.plan.clone();
-        plan.config.top_k = within("experts per token", top_k, limits::TOP_K)?;
-        let LayerLayout {
-            parts, has_shared, ..
-        } = self.layout;
+        within("experts per token", top_k, limits::TOP_K)?;
+        let (mut plan, mut layout) = (self.plan.clone(), self.layout.clone());
+        (plan.config.top_k, layout.top_k) = (top_k, top_k);
+        layout.activation_bytes = layout.most_activation_bytes();
         Ok(Self {
-            layout: LayerLayout::new(&plan, parts, &self.experts, has_shared),
             plan,
+            layout,
             experts: self.experts.clone(),
+            rotation: self.rotation.clone(),
             second_passes: SecondPasses::default(),
         })
+    }
+
+    /// Values in a token.
+    pub fn hidden_size(&self) -> usize {
+        self.layout.hidden
+    }
+
+    /// Ids for each token.
+    pub fn top_k(&self) -> usize {
+        self.layout.top_k
+    }
+
+    /// Reads the experts in place that a pass is the first to need the gains or the profiles of.
+    fn prepare(&self, jobs: &[Job], tier: Tier) -> Result<()> {
+        let threads = &self.plan.options.threads;
+        let mut unsurveyed = Vec::new();
+        let mut without_gains = Vec::new();
+        for of_expert in jobs.chunk_by(|a, b| a.expert == b.expert) {
+            let job = &of_expert[0];
+            for slice in &self.experts[job.expert] {
+                let kernels = slice.map(|matrix| matrix.multiplier(tier, job.expert_tokens));
+                // Down's profile is the last to be set.
+                if slice.down.profile.get().is_none()
+                    && kernels.matrices().any(|it| it.is_estimated())
+                {
+                    unsurveyed.push(slice);
+                } else {
+                    let lacking = kernels.matrices().filter(|it| it.lacks_gains());
+                    without_gains.extend(lacking.map(|it| it.matrix));
+                }
+            }
+        }
+        if unsurveyed.is_empty() && without_gains.is_empty() {
+            return Ok(());
+        }
+        survey(threads, unsurveyed.into_iter(), self.rotation.as_ref())?;
+        find_gains(threads, &without_gains)
+    }
+
+    /// The instruction set that runs.
+    pub fn isa(&self) -> Isa {
+        self.plan.isa()
+    }
+
+    /// The threads that run.
+    pub fn threads(&self) -> &Threads {
+        &self.plan.options.threads
+    }
+
+    /// The bytes of each matrix, packed or in place.
+    pub fn weights(&self) -> impl Iterator<Item = &[u8]> {
+        let matrices = self.experts.iter().flatten().flat_map(Slice::matrices);
+        matrices.map(Matrix::bytes)
+    }
+
+    /// Their sum.
+    pub fn weight_bytes(&self) -> usize {
+        self.weights().map(<[u8]>::len).sum()
+    }
+
+    /// The scratch that a batch of `tokens` needs.
+    pub fn scratch_size(&self, tokens: usize) -> ScratchSize {
+        self.scratch(tokens).size()
     }
 
     /// The tokens so far that have needed a second pass to keep the budget.
@@ -106,6 +180,9 @@ impl<'m> ExpertSet<'m> {
                 };
                 let (schedule, mut tables) =
                     Schedule::new(&self.layout, &batch, tokens, &scratch, &mut memory);
+                if self.layout.is_in_place {
+                    self.prepare(schedule.jobs, tier)?;
+                }
                 let pass = Pass {
                     tokens,
                     hidden,
@@ -113,12 +190,12 @@ impl<'m> ExpertSet<'m> {
                     estimates,
                 };
                 let phases = Phases::new(self, schedule, pass, &scratch, memory);
-                let rounds = phases.rounds();
+                let is_estimated = phases.is_estimated();
                 phases.run(&mut crew, &mut tables)?;
-                if rounds {
+                if is_estimated {
                     self.review(&mut crew, hidden, output.as_slice(), estimates, pending)?;
                 }
-                Ok(rounds)
+                Ok(is_estimated)
             };
             self.second_passes.until_done(
                 format_args!("layer {}", self.plan.config.layer),
@@ -143,13 +220,15 @@ impl<'m> ExpertSet<'m> {
         let review = Review {
             isa: options.isa,
             precision: options.precision,
-            input,
-            output,
         };
         let per_token = estimates.len() / pending.len();
-        review.run(crew, pending, |token, _| {
+        let hidden = self.layout.hidden;
+        let values = |token: usize| {
+            [input, output].map(|all| all.slice(token * hidden..(token + 1) * hidden))
+        };
+        review.run(crew, pending, values, |token, _| {
             let own = &estimates[token * per_token..][..per_token];
-            own.iter().fold(Estimate::default(), Estimate::plus)
+            Some(own.iter().fold(Estimate::default(), Estimate::plus))
         })
     }
 
@@ -173,16 +252,30 @@ impl<'m> ExpertSet<'m> {
     }
 }
 
-/// Refuses an id that is neither -1 nor that of one of so many `experts`.
-pub fn require_ids(ids: &[i32], experts: usize) -> Result<()> {
-    match ids.iter().find(|id| !(-1..experts as i32).contains(id)) {
-        Some(id) => Err(Error::mismatch(
-            "expert ids",
-            format_args!("-1 to {}", experts - 1),
-            id,
-        )),
-        None => Ok(()),
+/// Gives each matrix of some slices the profile for its place in its expert.
+fn survey<'a>(
+    threads: &Threads,
+    slices: impl Iterator<Item = &'a Slice<Matrix<'a>>> + Clone,
+    rotation: Option<&Rotation>,
+) -> Result<()> {
+    let mut matrices = Vec::new();
+    for slice in slices.clone() {
+        matrices.push((&slice.down, Position::Last));
+        matrices.extend(slice.readers().map(|reader| (reader, Position::Inner)));
     }
+    let mut profiles = survey_all(threads, &matrices)?.into_iter();
+    for slice in slices {
+        let mut of_down = profiles.next().expect("each matrix has one");
+        if let Some(rotation) = rotation {
+            of_down.mix_inputs(rotation.size);
+        }
+        for (reader, mut profile) in slice.readers().zip(&mut profiles) {
+            profile.precede(&of_down);
+            reader.profile.get_or_init(|| profile);
+        }
+        slice.down.profile.get_or_init(|| of_down);
+    }
+    Ok(())
 }
 
 /// The number of tokens of `width` in hidden states and an output of these lengths.

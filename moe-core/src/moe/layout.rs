@@ -23,10 +23,10 @@ impl WeightSize {
             strip_bytes: 0,
             steps: usize::MAX,
         };
-        for layout in matrices.map(|matrix| &matrix.as_ref().layout) {
+        for form in matrices.map(M::as_ref) {
             size.matrices += 1;
-            size.strip_bytes += layout.strip_bytes();
-            size.steps = size.steps.min(layout.steps);
+            size.strip_bytes += form.strip_bytes;
+            size.steps = size.steps.min(form.layout.steps);
         }
         size
     }
@@ -86,6 +86,8 @@ pub(super) struct LayerLayout {
     pub is_reordered: bool,
     /// Whether any matrix has a kernel on tiles.
     pub has_tiles: bool,
+    /// Whether the matrices are their owner's rows, rather than packed.
+    pub is_in_place: bool,
     pub scratch_budget: usize,
 }
 
@@ -117,6 +119,7 @@ impl LayerLayout {
         layout.activation_bytes = layout.most_activation_bytes();
         for slice in experts.iter().flatten() {
             layout.most_steps = layout.most_steps.max(slice.inner_steps());
+            layout.is_in_place |= slice.up.as_ref().is_in_place;
             for kernels in slice.matrices().map(|matrix| &matrix.as_ref().kernels) {
                 layout.has_narrow_kernels |= kernels.has_narrow_kernels();
                 layout.has_tiles |= kernels.uses_tiles();

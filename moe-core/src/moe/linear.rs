@@ -5,8 +5,8 @@ use super::cache::{Cache, Report};
 use super::options::Resolved;
 use crate::base::{Error, Float, FloatSlice, FloatSliceMut, Result};
 use crate::matmul::{
-    Backend, MatrixForm, MatrixPlan, Memory, PackedMatrix, Position, ScratchSize, Workspace,
-    check_sources, pack_all, report_odd_panels,
+    Backend, Matrix, MatrixForm, MatrixPlan, Memory, ScratchSize, Workspace, check_sources,
+    pack_all, report_odd_panels,
 };
 use crate::simd::Isa;
 use crate::sys::{Buffer, Threads};
@@ -50,14 +50,14 @@ impl LinearConfig {
     }
 }
 
-fn scratch_size(form: &MatrixForm, options: &Resolved, tokens: usize) -> ScratchSize {
+pub(super) fn scratch_size(form: &MatrixForm, options: &Resolved, tokens: usize) -> ScratchSize {
     form.scratch_size(options.product(), tokens, options.threads.count())
 }
 
 /// A dense layer whose weights have been checked, but not yet read.
 pub struct CheckedLinear<'a> {
-    plan: MatrixPlan<'a>,
-    options: Resolved,
+    pub(super) plan: MatrixPlan<'a>,
+    pub(super) options: Resolved,
 }
 
 impl CheckedLinear<'_> {
@@ -98,7 +98,7 @@ impl CheckedLinear<'_> {
             None => pack(&mut buffer)?,
         };
         let matrix = plan.attach(Memory::Owned(Arc::new(buffer), 0..plan.bytes()));
-        let matrix = matrix.surveyed(threads, Position::Last)?;
+        let matrix = matrix.surveyed(threads)?;
         let [outputs, inputs] = matrix.shape();
         let layer = format_args!("dense layer of {outputs} by {inputs}");
         report_odd_panels(layer, [&matrix].into_iter());
@@ -127,7 +127,7 @@ fn allocate(bytes: usize, options: &Resolved) -> Result<Buffer> {
 /// A dense layer, `y = x·Wᵀ + bias`, in any format and within the error budget of its options. Any
 /// number of threads may share it. [`LinearConfig`] builds one.
 pub struct Linear {
-    matrix: PackedMatrix<'static>,
+    matrix: Matrix<'static>,
     options: Resolved,
     weight_error: Option<f64>,
     cache: Report,
@@ -157,13 +157,8 @@ impl Linear {
         input: FloatSlice,
         output: FloatSliceMut,
     ) -> Result<()> {
-        self.matrix.multiply_with(
-            self.options.product(),
-            self.threads(),
-            workspace,
-            input,
-            output,
-        )
+        let options = self.options.product();
+        (self.matrix).multiply_with(options, self.threads(), workspace, input, output)
     }
 
     /// Overwrites `output`, `[rows, in_features]`, with the weights of these outputs.
@@ -177,15 +172,15 @@ impl Linear {
     #[doc(hidden)]
     pub fn join(members: &[&Self]) -> Result<Option<(Vec<Self>, Self)>> {
         let matrices = Vec::from_iter(members.iter().map(|member| &member.matrix));
-        let fits = |pair: &[&PackedMatrix]| pair[0].form.can_be_followed_by(&pair[1].form);
+        let fits = |pair: &[&Matrix]| pair[0].form.can_be_followed_by(&pair[1].form);
         if members.len() < 2 || !matrices.windows(2).all(fits) {
             return Ok(None);
         }
         let options = &members[0].options;
         let bytes = members.iter().map(|member| member.weight_bytes()).sum();
-        let (moved, whole) = PackedMatrix::join(&matrices, allocate(bytes, options)?);
+        let (moved, whole) = Matrix::join(&matrices, allocate(bytes, options)?);
         let whole = Self {
-            matrix: whole.surveyed(&options.threads, Position::Last)?,
+            matrix: whole.surveyed(&options.threads)?,
             options: options.clone(),
             weight_error: None,
             cache: Report::default(),

@@ -9,7 +9,7 @@ use super::{ExpertSet, Experts, Plan};
 use crate::base::Result;
 use crate::format::Loss;
 use crate::matmul::{
-    CheckedSource, MatrixPlan, PackedMatrix, Room, ScratchSize, check_sources, pack_all,
+    CheckedSource, Matrix, MatrixPlan, Room, ScratchSize, check_sources, pack_all,
 };
 use crate::sys::{Buffer, catch_panic};
 use std::sync::Arc;
@@ -128,7 +128,6 @@ impl Checked<'_> {
         let experts = attach(&self.experts, &buffers);
         Ok(Experts {
             set: ExpertSet::new(self.plan, self.layout, experts)?,
-            buffers,
             weight_error: is_quantized.then(|| loss.relative()),
             cache: report,
         })
@@ -146,10 +145,7 @@ impl Checked<'_> {
 }
 
 /// The matrices that `plans` have been packed into, given the buffer of each part.
-fn attach(
-    plans: &[Expert<MatrixPlan>],
-    buffers: &[Arc<Buffer>],
-) -> Vec<Expert<PackedMatrix<'static>>> {
+fn attach(plans: &[Expert<MatrixPlan>], buffers: &[Arc<Buffer>]) -> Vec<Expert<Matrix<'static>>> {
     let mut rooms = Vec::from_iter(buffers.iter().cloned().map(Room::new));
     let mut attach_slice = |(part, slice): (usize, &Slice<MatrixPlan>)| {
         slice.map(|plan| plan.attach(rooms[part].take(plan.bytes())))

@@ -1,11 +1,11 @@
 //! Layers: their config, the stages of loading, the cache, and the schedule of a call.
 //!
-//! `config`, `check` and `load` are the three stages. `forward` runs a call: `schedule` cuts it
-//! into tasks, `scratch` sizes their memory, and `phases` has what they do.
+//! `config`, `check` and `load` are the three stages, and `in_place` stands in for the last.
+//! `forward` runs a call: `schedule` cuts it into tasks, `scratch` sizes their memory, and `phases` has
+//! what they do.
 
 mod activate;
 mod activation;
-mod assembly;
 mod cache;
 mod check;
 mod config;
@@ -13,23 +13,26 @@ mod expert;
 mod experts;
 mod export;
 mod forward;
+mod in_place;
 mod layout;
 mod linear;
 mod load;
 mod options;
 mod phases;
+mod rotation;
 mod schedule;
 mod scratch;
 mod vector;
 mod weights;
 
 pub use activation::Activation;
-pub use assembly::{Assembly, Place};
 pub use config::{Config, Plan};
 pub use experts::{Batch, Experts};
 pub use export::{Export, ExportForm};
-pub use forward::{ExpertSet, require_count, require_ids, tokens_in};
+pub use forward::{ExpertSet, require_count, tokens_in};
+pub use in_place::{InPlaceExperts, InPlaceLinear};
 pub use linear::{CheckedLinear, Linear, LinearConfig};
 pub use load::Checked;
 pub use options::Options;
+pub use rotation::Rotation;
 pub use weights::{Mlp, Weights};

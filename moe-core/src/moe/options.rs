@@ -17,6 +17,7 @@ pub struct Options {
     scratch_budget: Option<usize>,
     forced: Option<Forced>,
     is_wide: bool,
+    is_unchecked: bool,
 }
 
 impl Options {
@@ -73,6 +74,16 @@ impl Options {
         }
     }
 
+    /// Estimates no error, so that no token takes a second pass and no budget is promised. Weights in
+    /// place then need not be surveyed.
+    #[doc(hidden)]
+    pub fn unchecked(self) -> Self {
+        Self {
+            is_unchecked: true,
+            ..self
+        }
+    }
+
     /// Keeps no packed weights.
     #[doc(hidden)]
     pub fn without_cache(self) -> Self {
@@ -106,6 +117,7 @@ pub(crate) struct Resolved {
     pub scratch_budget: usize,
     forced: Option<Forced>,
     is_wide: bool,
+    is_unchecked: bool,
 }
 
 impl Resolved {
@@ -125,6 +137,7 @@ impl Resolved {
             precision: options.precision,
             forced: options.forced,
             is_wide: options.is_wide,
+            is_unchecked: options.is_unchecked,
         })
     }
 
@@ -137,7 +150,10 @@ impl Resolved {
 
     pub fn kernels(&self) -> Result<KernelChoice> {
         let kernels = KernelChoice::new(self.isa, self.precision)?;
-        Ok(kernels.force(self.forced).only_wide(self.is_wide))
+        Ok(kernels
+            .force(self.forced)
+            .only_wide(self.is_wide)
+            .keep_budget(!self.is_unchecked))
     }
 
     /// The same options, held to the kernels that round no operand to under 14 bits.
@@ -151,6 +167,7 @@ impl Resolved {
             scratch_budget: Some(self.scratch_budget),
             forced: None,
             is_wide: true,
+            is_unchecked: false,
         }
     }
 

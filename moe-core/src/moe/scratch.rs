@@ -5,8 +5,8 @@ use super::layout::LayerLayout;
 use super::schedule::{MOST_PIECES, TableLengths};
 use crate::format::STRIP;
 use crate::matmul::{
-    CallRoom, Encoding, Estimate, MOST_TOKENS, Noise, SCRATCH_BYTES, ScratchSize, Staging, Tier,
-    TileRoom,
+    CallRoom, Encoding, Estimate, MOST_TOKENS, Noise, ScratchSize, Staging, Tier, TileRoom,
+    kernel_scratch_bytes,
 };
 use crate::simd::LINE;
 use crate::sys::take;
@@ -113,6 +113,7 @@ pub(super) struct WorkerSizes {
     pub tiles: usize,
     own_records: usize,
     staging: usize,
+    kernel: usize,
 }
 
 impl WorkerSizes {
@@ -135,6 +136,7 @@ impl WorkerSizes {
             },
             own_records: own_tokens.min(chunk) * record_bytes,
             staging: Staging::bytes(layout.most_steps),
+            kernel: kernel_scratch_bytes(layout.is_in_place),
         }
     }
 
@@ -143,7 +145,7 @@ impl WorkerSizes {
             + self.staging
             + self.own_records
             + self.tiles
-            + SCRATCH_BYTES
+            + self.kernel
     }
 
     pub fn of_worker(self, mut bytes: &mut [u8]) -> WorkerScratch<'_> {

@@ -63,6 +63,23 @@ impl Simd for Portable {
         cast(bytes.map(|byte| if byte & bits == 0 { 0 } else { byte }))
     }
 
+    #[inline]
+    fn flag_bytes(self, v: V, bits: u32, flag: u8) -> V {
+        let bytes: [u8; LINE] = cast(self.and(v, self.splat_bits(bits)));
+        cast(bytes.map(|byte| if byte == 0 { 0 } else { flag }))
+    }
+
+    #[inline]
+    unsafe fn read_transposed(self, first: *const u8, pitch: usize) -> [V; 8] {
+        from_fn(|word| {
+            from_fn(|row| {
+                let address = first.wrapping_add(row * pitch + 4 * word);
+                // SAFETY: the caller vouches for eight words of each row, at any alignment.
+                unsafe { address.cast::<u32>().read_unaligned() }
+            })
+        })
+    }
+
     #[inline(always)]
     fn splat_bits(self, bits: u32) -> V {
         [bits; LANES]

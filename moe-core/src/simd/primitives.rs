@@ -46,6 +46,14 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// turned on.
     fn enter<R>(self, body: impl FnOnce() -> R) -> R;
 
+    /// Runs a few primitives that are used hundreds of times in one kernel. What is `#[inline(always)]` is
+    /// copied before it is optimised, and then each copy is. This is optimised once and then inlined, provided
+    /// that it comes to a few dozen instructions at most.
+    #[inline(always)]
+    fn leaf<R>(self, body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
     fn splat_bits(self, bits: u32) -> Self::V;
     fn load_bytes(self, bytes: &[u8; LINE]) -> Self::V;
     fn to_bytes(self, v: Self::V) -> [u8; LINE];
@@ -95,6 +103,9 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn sub_i8(self, a: Self::V, b: Self::V) -> Self::V;
     /// Keeps each byte that has any of `bits` set, and clears the others. `bits` is below 128.
     fn keep_bytes_with(self, v: Self::V, bits: u8) -> Self::V;
+    /// Gives `flag` for each byte that has its bit set, and zero for the others. Each byte of `bits`
+    /// is a single bit, for the same byte of every lane.
+    fn flag_bytes(self, v: Self::V, bits: u32, flag: u8) -> Self::V;
     /// `round(a·b / 2^15)` on i16.
     fn scale_i16(self, a: Self::V, b: Self::V) -> Self::V;
     /// The low u16 of each lane of `low`, with the high u16 of `high`.
@@ -263,6 +274,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
         // SAFETY: the caller vouches for 64 bytes, and byte arrays need no alignment.
         self.load_bytes(unsafe { &*address.cast() })
     }
+
+    /// Transposes eight words of 16 rows that lie `pitch` bytes apart: vector `i` has word `i` of each.
+    ///
+    /// # Safety
+    /// 32 bytes must be readable at `first`, and at the same place in each of the other rows.
+    unsafe fn read_transposed(self, first: *const u8, pitch: usize) -> [Self::V; 8];
 
     /// [`Self::dot_i16`] of `b` and the vector `OFFSET` bytes from `address`, which takes no register
     /// where a product can read memory itself.

@@ -50,6 +50,12 @@ fn results<S: Simd>(s: S, inputs: &[Bytes; 3]) -> Results {
         ("add_i16", s.add_i16(a, b)),
         ("sub_i8", s.sub_i8(a, b)),
         ("keep_bytes_with", s.keep_bytes_with(a, 0x18)),
+        // SAFETY: 16 rows that are two bytes apart end within a line.
+        (
+            "read_transposed",
+            unsafe { s.read_transposed(inputs[0].as_ptr(), 2) }[inputs[1][0] as usize % 8],
+        ),
+        ("flag_bytes", s.flag_bytes(a, 0x8001_1004, 0x20)),
         ("scale_i16", s.scale_i16(a, b)),
         ("merge_u16", s.merge_u16(a, b)),
         ("shuffle", s.shuffle(a, b)),

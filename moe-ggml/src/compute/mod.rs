@@ -1,115 +1,88 @@
-//! Running a graph. A block of experts is one call where it can be, and any other node runs alone.
+//! Running a graph. Each run of nodes that we take is one *step*, and ggml computes all other nodes itself.
 
-mod activation;
 mod block;
-mod fused;
+mod layers;
 mod operand;
-mod pattern;
 mod product;
+mod stand_in;
+mod step;
+mod team;
 
-use crate::host::{CpuBackend, Graph, Node, Op};
+pub use layers::Layers;
+pub use team::HostThreads;
+
+use crate::host::{Graph, abi};
 use crate::plugin::Plugin;
-use crate::report::{self, Counts};
-use crate::weights::{Form, Home, Weight};
-use block::Block;
-use moe_kernels::{Result, Workspace};
-use std::sync::Arc;
+use crate::report::Counts;
+use moe_core::{Error, Result, Workspace};
+use stand_in::StandIns;
+use std::collections::HashMap;
+use std::ffi::c_int;
 
-/// What one backend keeps from graph to graph.
-pub struct Runner {
-    plugin: &'static Plugin,
-    /// `None` is one for each core.
-    pub thread_count: Option<usize>,
-    counts: Counts,
+/// Beside a GPU, a model's graph comes in a cut or two for each layer.
+const MOST_KEPT_GRAPHS: usize = 4096;
+
+/// What the steps of one backend share.
+#[derive(Default)]
+struct Scratch {
     workspace: Workspace,
     /// Copies of tokens, where the host's will not do as they lie.
     inputs: Vec<f32>,
-    /// Products in the order of their experts.
+    /// Each expert's outputs, where those are normalized before their sum.
     outputs: Vec<f32>,
-    cpu: Option<CpuBackend>,
+    counts: Counts,
+    /// Why a step of the running graph has failed.
+    failure: Option<Error>,
+    /// Set once we have run out of memory. Later graphs then run as stock.
+    has_given_up: bool,
+}
+
+/// What one backend keeps from graph to graph.
+#[derive(Default)]
+pub struct Runner {
+    scratch: Scratch,
+    /// The steps of the graphs that may come again, by their `uid`.
+    graphs: HashMap<u64, StandIns>,
 }
 
 impl Runner {
-    pub fn new(plugin: &'static Plugin) -> Self {
-        Self {
-            plugin,
-            thread_count: None,
-            counts: Counts::default(),
-            workspace: Workspace::new(),
-            inputs: Vec::new(),
-            outputs: Vec::new(),
-            cpu: None,
+    /// Has `compute`, which is the CPU backend's own function, run the graph with our steps in it.
+    pub fn run(
+        &mut self,
+        graph: &mut Graph,
+        compute: impl FnOnce(&Graph) -> c_int,
+    ) -> Result<c_int> {
+        if self.scratch.has_given_up {
+            return Ok(compute(graph));
         }
-    }
-
-    pub fn run(&mut self, graph: &Graph) -> Result<()> {
-        let threads = &self.plugin.host_threads;
-        threads.using(self.thread_count, || {
-            let mut place = 0;
-            while let Some(node) = graph.nodes.get(place) {
-                let done = self.run_from(graph, place);
-                place = 1 + done.map_err(|error| error.about(node.name()))?;
+        let uid = graph.uid();
+        let mut stand_ins = match uid.and_then(|uid| self.graphs.remove(&uid)) {
+            Some(known) => known,
+            None => {
+                self.scratch.counts.matched_graphs += 1;
+                StandIns::new(step::find_all(graph, &Plugin::get().layers))?
             }
-            Ok(())
-        })
-    }
-
-    /// Runs the node at `first`, or the block that starts there. Gives the place of the last node done.
-    fn run_from(&mut self, graph: &Graph, first: usize) -> Result<usize> {
-        let node = graph.nodes[first];
-        if !node.is_work() {
-            return Ok(first);
-        }
-        if let Some(block) = Block::starting_at(graph, first)
-            && self.try_block(&block)?
-        {
-            self.counts.blocks += 1;
-            return Ok(block.last);
-        }
-        match (packed_weight(node), node.op()) {
-            (Some(weight), Op::MulMat) => {
-                self.counts.dense_products += 1;
-                self.multiply(node, &weight)?
-            }
-            (Some(weight), _) => {
-                self.counts.expert_products += 1;
-                self.multiply_by_ids(node, &weight)?
-            }
-            (None, _) => {
-                self.counts.nodes_on_host += 1;
-                self.leave_to_host(node)?
-            }
-        }
-        Ok(first)
-    }
-
-    fn leave_to_host(&mut self, node: Node) -> Result<()> {
-        let cpu = match &mut self.cpu {
-            Some(cpu) => cpu,
-            none => none.insert(CpuBackend::new(&self.plugin.host)?),
         };
-        // Without OpenMP, this instance would start new threads for every node.
-        let threads = match self.plugin.host_threads.has_openmp() {
-            true => self.plugin.threads.count(),
-            false => 1,
-        };
-        operand::run_on_host(cpu, node, threads)
-    }
-}
-
-impl Drop for Runner {
-    fn drop(&mut self) {
-        if self.plugin.settings.is_verbose && self.counts != Counts::default() {
-            report::say(&self.counts);
+        let status = stand_ins.with(graph, &mut self.scratch, compute);
+        if let Some(uid) = uid.filter(|_| stand_ins.may_be_kept()) {
+            if self.graphs.len() == MOST_KEPT_GRAPHS {
+                self.forget_graphs();
+            }
+            self.graphs.insert(uid, stand_ins);
+        }
+        match self.scratch.failure.take() {
+            Some(error) if status == abi::SUCCESS => Err(error),
+            _ => Ok(status),
         }
     }
-}
 
-/// The weight of a product that our kernels can run.
-fn packed_weight(product: Node) -> Option<Arc<Weight>> {
-    let weight = product.source(0)?;
-    let Home::Ours(store) = Home::of(weight) else {
-        return None;
-    };
-    store.weight(weight.data().addr(), Form::of_product(product).ok()?)
+    /// Once the scheduler makes a new graph, its earlier ones do not come again.
+    pub fn forget_graphs(&mut self) {
+        self.graphs.clear();
+    }
+
+    /// What it has run since this was last asked.
+    pub fn take_counts(&mut self) -> Counts {
+        std::mem::take(&mut self.scratch.counts)
+    }
 }

@@ -1,31 +1,24 @@
 //! The values of a graph's tensors, while it runs. They are then allocated, and ours alone.
 #![allow(unsafe_code)]
 
-use crate::host::{CpuBackend, Node};
-use crate::weights::Home;
+use crate::host::Node;
+use crate::plugin::Plugin;
 use bytemuck::Pod;
-use moe_kernels::internal::reserve;
-use moe_kernels::{Error, Result, Threads, Workspace};
+use moe_core::internal::reserve;
+use moe_core::{Error, Result, Workspace};
 use std::slice;
 
 /// Fewer values are copied sooner than another thread can join.
 const VALUES_PER_TASK: usize = 1 << 15;
 
-/// Makes sure that a tensor's values are at its address.
-fn make_plain(node: Node) -> Result<()> {
-    if node.data().is_null() {
-        return Err(Error::invalid(format_args!("{} has no data", node.name())));
+fn require_readable(node: Node) -> Result<()> {
+    match node.is_readable() {
+        true => Ok(()),
+        false => Err(Error::invalid(format_args!(
+            "{} has no data that the CPU can read",
+            node.name()
+        ))),
     }
-    match Home::of(node) {
-        Home::Ours(store) => store.make_plain(node.addresses()),
-        _ => Ok(()),
-    }
-}
-
-pub fn run_on_host(cpu: &mut CpuBackend, node: Node, threads: usize) -> Result<()> {
-    node.sources().chain([node]).try_for_each(make_plain)?;
-    // SAFETY: they are all plain now, and both kinds of buffer that we support are in main memory.
-    unsafe { cpu.run(node, threads) }
 }
 
 /// A tensor of four-byte values to read. A *row* is its innermost dimension.
@@ -39,9 +32,9 @@ pub struct Operand<'g> {
 }
 
 impl<'g> Operand<'g> {
-    /// It must be dropped before [`overwrite`] is called on a tensor that it overlaps.
-    pub fn new(node: Node<'g>) -> Result<Self> {
-        make_plain(node)?;
+    /// It must be dropped before the step ends, and before [`result`] is called on a tensor that it overlaps.
+    pub fn new(node: Node) -> Result<Self> {
+        require_readable(node)?;
         // SAFETY: these are the tensor's bytes, and nothing writes them while we read.
         let bytes = unsafe { slice::from_raw_parts(node.data(), node.addresses().len()) };
         let is_aligned = node.strides().iter().all(|it| it.is_multiple_of(4));
@@ -59,7 +52,7 @@ impl<'g> Operand<'g> {
     }
 
     /// All values, if they lie in order.
-    pub fn contiguous(self) -> Option<&'g [f32]> {
+    fn contiguous(self) -> Option<&'g [f32]> {
         self.is_contiguous
             .then(|| bytemuck::cast_slice(self.values))
     }
@@ -88,12 +81,12 @@ impl<'g> Operand<'g> {
     }
 }
 
-/// Lets `write` fill a contiguous F32 result. No [`Operand`] that overlaps it may be in use.
-pub fn overwrite(node: Node, write: impl FnOnce(&mut [f32]) -> Result<()>) -> Result<()> {
-    make_plain(node)?;
+/// The values of a contiguous F32 result, for the step to write. Nothing else that overlaps it may be in use.
+pub fn result<'g>(node: Node) -> Result<&'g mut [f32]> {
+    require_readable(node)?;
     // SAFETY: these are the tensor's bytes, and the callers copy any input that shares them.
     let bytes = unsafe { slice::from_raw_parts_mut(node.data(), node.addresses().len()) };
-    write(bytemuck::try_cast_slice_mut(bytes).map_err(|_| misaligned(node))?)
+    bytemuck::try_cast_slice_mut(bytes).map_err(|_| misaligned(node))
 }
 
 fn misaligned(node: Node) -> Error {
@@ -112,16 +105,37 @@ pub fn room(buffer: &mut Vec<f32>, len: usize) -> Result<&mut [f32]> {
 
 /// Calls `fill` with the index of each row of `to`, and that row, on all threads.
 pub fn fill_rows(
-    threads: &Threads,
     workspace: &mut Workspace,
     to: &mut [f32],
     width: usize,
     fill: impl Fn(usize, &mut [f32]) + Sync,
 ) -> Result<()> {
     let rows = to.len() / width;
+    let threads = &Plugin::get().threads;
     workspace.each_run(threads, rows, VALUES_PER_TASK / width, [to], |run, [to]| {
         for (index, row) in run.zip(to.chunks_exact_mut(width)) {
             fill(index, row);
         }
     })
+}
+
+/// All rows of `input`, in order and apart from `outputs`. They are copied to `buffer` if need be.
+pub fn rows_apart<'a>(
+    workspace: &mut Workspace,
+    buffer: &'a mut Vec<f32>,
+    input: Node,
+    mut outputs: impl Iterator<Item = Node>,
+) -> Result<&'a [f32]> {
+    let rows = Operand::new(input)?;
+    // ggml reuses the memory of a tensor after the last node that reads it.
+    if let Some(values) = rows
+        .contiguous()
+        .filter(|_| !outputs.any(|it| it.overlaps(input)))
+    {
+        return Ok(values);
+    }
+    let width = input.shape()[0];
+    let copy = room(buffer, rows.row_count() * width)?;
+    fill_rows(workspace, copy, width, |row, to| rows.copy_row(row, to))?;
+    Ok(copy)
 }

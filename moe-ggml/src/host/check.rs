@@ -1,36 +1,42 @@
-//! Whether the host's ABI is the one that we know. ggml's own number for it misses changes.
+//! Whether the host lays its structs out as [`abi`](super::abi) does. ggml's own number for its ABI misses
+//! changes that matter to us, and counts others that do not, so we measure.
 
-use super::Library;
-use super::abi::{self, Backend, Buffer, BufferType, Device, Registry, Tensor};
+use super::abi::{Backend, Device, Graph, Registry, Tensor};
 use super::functions::Functions;
-use moe_kernels::{Error, Result};
-use std::ffi::{CStr, c_char};
+use super::{Context, Library};
+use moe_core::{Error, Result};
+use std::ffi::{CStr, c_char, c_void};
 use std::mem::offset_of;
 
-/// The major and minor versions whose sources we know.
+/// Older versions have other slots in their tables, and some as many.
 const OLDEST: [u32; 2] = [0, 11];
-const NEWEST: [u32; 2] = [0, 25];
 /// What `ggml_tensor_overhead` adds to the size of a tensor.
 const OBJECT_BYTES: usize = 32;
+const TOO_NEW: &str = "this ggml is newer than any that moe-kernels knows, so update moe-kernels";
 
-pub fn version(library: &Library, accepts_newer: bool) -> Result<()> {
+pub fn version(library: &Library) -> Result<()> {
     // SAFETY: in every version that has it, it takes nothing and gives a static string.
     let text = unsafe {
-        let get = library.function::<unsafe extern "C" fn() -> *const c_char>("ggml_version")?;
-        CStr::from_ptr(get()).to_string_lossy()
+        let get = library.function::<unsafe extern "C" fn() -> *const c_char>("ggml_version");
+        get.map_or("one too old to say".into(), |get| {
+            CStr::from_ptr(get()).to_string_lossy()
+        })
     };
     let mut numbers = text.split('.').map(|number| number.parse().unwrap_or(0));
-    let found = [(); 2].map(|()| numbers.next().unwrap_or(0));
-    let remark = match found {
-        _ if found < OLDEST => "",
-        _ if found > NEWEST && !accepts_newer => "; MOE_NEWER_GGML=1 tries it if its structs match",
-        _ => return Ok(()),
-    };
+    if [(); 2].map(|()| numbers.next().unwrap_or(0)) >= OLDEST {
+        return Ok(());
+    }
+    let [major, minor] = OLDEST;
     Err(Error::mismatch(
         "ggml's version",
-        format_args!("{}.{} to {}.{}", OLDEST[0], OLDEST[1], NEWEST[0], NEWEST[1]),
-        format_args!("{text}{remark}"),
+        format_args!("{major}.{minor} or newer"),
+        format_args!("{text}; update the host to one with a llama.cpp of May 2026 or later"),
     ))
+}
+
+/// Says what to do about a difference that only a later version can have.
+pub fn as_too_new(difference: Error) -> Error {
+    Error::unsupported(format_args!("{difference}; {TOO_NEW}"))
 }
 
 /// Measures where the host keeps the field that follows each table of functions.
@@ -38,21 +44,11 @@ pub fn version(library: &Library, accepts_newer: bool) -> Result<()> {
 /// Its getters are given a probe in which each word holds its own offset, so they return the offset
 /// of their field.
 pub fn layouts(functions: &Functions) -> Result<()> {
-    let words: [usize; 128] = std::array::from_fn(|index| index * size_of::<usize>());
-    let probe = words.as_ptr();
+    let mut words: [usize; 128] = std::array::from_fn(|index| index * size_of::<usize>());
+    let probe = words.as_mut_ptr();
     // SAFETY: each of these reads at most one field, and the probe is larger than any such struct.
     let measures = unsafe {
         [
-            (
-                "a buffer type's device",
-                offset_of!(BufferType, device),
-                (functions.backend_buft_get_device)(probe.cast()).addr(),
-            ),
-            (
-                "a buffer's type",
-                offset_of!(Buffer, buffer_type),
-                (functions.backend_buffer_get_type)(probe.cast()).addr(),
-            ),
             (
                 "a backend's device",
                 offset_of!(Backend, device),
@@ -82,23 +78,68 @@ pub fn layouts(functions: &Functions) -> Result<()> {
             ),
         ]
     };
-    match measures.iter().find(|(_, ours, theirs)| ours != theirs) {
-        Some((field, ours, theirs)) => Err(Error::mismatch(
-            format_args!("ggml's ABI: the offset of {field}"),
-            ours,
-            theirs,
-        )),
-        None => Ok(()),
+    if let Some((field, ours, theirs)) = measures.iter().find(|(_, ours, theirs)| ours != theirs) {
+        let what = format_args!("ggml's ABI: the offset of {field}");
+        return Err(Error::mismatch(what, ours, theirs));
     }
+    registry_slot(functions)?;
+    buffer_slot(functions)
 }
 
-pub fn api_version(of_cpu: &Registry) -> Result<()> {
-    match of_cpu.api_version {
-        abi::API_VERSION => Ok(()),
-        other => Err(Error::mismatch(
-            "ggml's ABI: api_version",
-            abi::API_VERSION,
-            other,
-        )),
+fn moved(slot: &str) -> Error {
+    Error::unsupported(format_args!("ggml's ABI: {slot} is not in its slot"))
+}
+
+/// A registry has no getter, so this asks one that has only that slot.
+fn registry_slot(functions: &Functions) -> Result<()> {
+    extern "C" fn echo(_: *mut Registry, name: *const c_char) -> *const c_void {
+        name.cast()
+    }
+    let mut probe = Registry {
+        api_version: 0,
+        get_name: None,
+        get_device_count: None,
+        get_device: 0,
+        get_proc_address: Some(echo),
+        context_and_room: [0; 8],
+    };
+    let name = c"probe".as_ptr();
+    // SAFETY: the slot is optional, so ggml does not call one that is null.
+    let answer = unsafe { (functions.backend_reg_get_proc_address)(&mut probe, name) };
+    (answer == name.cast())
+        .then_some(())
+        .ok_or_else(|| moved("get_proc_address"))
+}
+
+/// A buffer that borrows its memory differs from one that owns it only in having nothing to free.
+fn buffer_slot(functions: &Functions) -> Result<()> {
+    #[repr(align(64))]
+    struct Memory([u8; 64]);
+    let mut memory = Memory([0; 64]);
+    // SAFETY: the memory is aligned as ggml wants, and outlives its buffer. Each buffer has a first word.
+    let can_free = unsafe {
+        [
+            (functions.backend_cpu_buffer_from_ptr)(memory.0.as_mut_ptr().cast(), 64),
+            (functions.backend_buft_alloc_buffer)((functions.backend_cpu_buffer_type)(), 64),
+        ]
+        .map(|buffer| {
+            let can_free = buffer.as_ref().map(|it| it.free.is_some());
+            (functions.backend_buffer_free)(buffer);
+            can_free
+        })
+    };
+    (can_free == [Some(false), Some(true)])
+        .then_some(())
+        .ok_or_else(|| moved("free_buffer"))
+}
+
+/// Whether graphs end with their `uid`. A new graph's list of nodes follows its struct.
+pub fn graphs_have_uids(functions: &'static Functions) -> Result<bool> {
+    let context = Context::new(functions, 0, 1)?;
+    let graph = context.new_graph();
+    // SAFETY: the graph is new, and its `uid` is read only if the struct is as long as ours.
+    unsafe {
+        let bytes = (functions.graph_nodes)(graph).addr() - graph.addr();
+        Ok(bytes == size_of::<Graph>() && (*graph).uid == 0)
     }
 }

@@ -1,61 +1,53 @@
-//! An instance of the host's CPU backend, for the nodes that we accepted but could not fuse.
+//! An instance of the host's CPU backend that is ours, and runs as stock on the calling thread alone.
 
-use super::abi::{self, Backend, ContextSettings};
-use super::{Host, Node};
-use moe_kernels::{Error, ErrorKind, Result};
-use std::ffi::{c_int, c_void};
-use std::ptr::{null, null_mut};
+use super::abi::{self, Backend, Graph};
+use super::{Context, Host, Node};
+use moe_core::{Error, ErrorKind, Result};
+use std::ffi::c_int;
+use std::ptr::null;
 
-pub struct CpuBackend {
-    host: &'static Host,
-    backend: *mut Backend,
-    /// It owns `graph`.
-    context: *mut c_void,
-    /// It has room for one node.
-    graph: *mut c_void,
-}
+pub struct CpuBackend(pub *mut Backend);
 
 impl CpuBackend {
-    pub fn new(host: &'static Host) -> Result<Self> {
-        let functions = &host.functions;
-        // SAFETY: the context is sized for its one graph, and `drop` takes a null backend.
-        let cpu = unsafe {
-            let context = (functions.init)(ContextSettings {
-                bytes: (functions.graph_overhead_custom)(1, false),
-                memory: null_mut(),
-                holds_no_data: true,
-            });
-            Self {
-                host,
-                backend: (functions.backend_dev_init)(host.cpu, null()),
-                context,
-                graph: (functions.new_graph_custom)(context, 1, false),
+    pub fn new() -> Result<Self> {
+        type SetThreads = unsafe extern "C" fn(*mut Backend, c_int);
+        let host = Host::get();
+        // SAFETY: this is the CPU's own function for its device, and `SetThreads` is the other's type.
+        unsafe {
+            let backend = (host.init_stock_backend)(host.cpu, null());
+            if backend.is_null() {
+                return Err(failure("start"));
             }
-        };
-        match cpu.backend.is_null() {
-            true => Err(failure("start")),
-            false => Ok(cpu),
+            if let Some(set_threads) =
+                host.cpu_function::<SetThreads>(c"ggml_backend_set_n_threads")
+            {
+                set_threads(backend, 1);
+            }
+            Ok(Self(backend))
         }
     }
 
     /// # Safety
-    /// The node and its sources must be plain data, in memory that the CPU can reach.
-    pub unsafe fn run(&mut self, node: Node, threads: usize) -> Result<()> {
-        type SetThreads = unsafe extern "C" fn(*mut Backend, c_int);
-        let functions = &self.host.functions;
-        // SAFETY: that is the function's type, the graph is ours, and the caller vouches for the node.
-        let status = unsafe {
-            let name = c"ggml_backend_set_n_threads";
-            if let Some(set_threads) = self.host.cpu_function::<SetThreads>(name) {
-                set_threads(self.backend, threads as c_int);
-            }
-            (functions.graph_clear)(self.graph);
-            (functions.graph_add_node)(self.graph, node.tensor);
-            (functions.backend_graph_compute)(self.backend, self.graph)
-        };
-        match status {
+    /// The graph's tensors must be allocated in memory that the CPU can reach, and nothing else may use them.
+    pub unsafe fn run(&self, graph: *mut Graph) -> Result<()> {
+        // SAFETY: the caller vouches for the graph.
+        match unsafe { (Host::get().functions.backend_graph_compute)(self.0, graph) } {
             abi::SUCCESS => Ok(()),
-            _ => Err(failure("run it")),
+            _ => Err(failure("run a graph")),
+        }
+    }
+
+    /// Runs some nodes of a graph that is running, in their order.
+    pub fn run_nodes(&self, nodes: &[Node]) -> Result<()> {
+        let functions = &Host::get().functions;
+        let context = Context::new(functions, 0, nodes.len())?;
+        let graph = context.new_graph();
+        // SAFETY: the graph has room for them. Their own graph has allocated them, and waits for us.
+        unsafe {
+            for node in nodes {
+                (functions.graph_add_node)(graph, node.raw());
+            }
+            self.run(graph)
         }
     }
 }
@@ -67,10 +59,7 @@ fn failure(action: &str) -> Error {
 
 impl Drop for CpuBackend {
     fn drop(&mut self) {
-        // SAFETY: both are ours, and nothing uses them again.
-        unsafe {
-            (self.host.functions.backend_free)(self.backend);
-            (self.host.functions.free)(self.context);
-        }
+        // SAFETY: it is ours, and nothing uses it again.
+        unsafe { (Host::get().functions.backend_free)(self.0) }
     }
 }

@@ -1,14 +1,13 @@
 //! The functions of ggml that we call.
 
 use super::Library;
-use super::abi::{
-    Backend, Buffer, BufferFunctions, BufferType, ContextSettings, Device, Registry, Tensor,
-};
-use moe_kernels::Result;
+use super::abi::{Backend, Buffer, ContextSettings, CustomOp, Device, Graph, Registry, Tensor};
+use moe_core::Result;
 use std::ffi::{c_char, c_int, c_void};
 
 type Context = *mut c_void;
-type Graph = *mut c_void;
+type BufferType = *mut c_void;
+type Node = *mut Tensor;
 
 /// Gives the struct a field for each function, named as in C without `ggml_`.
 macro_rules! functions {
@@ -35,31 +34,43 @@ functions! {
     fn free(Context);
 
     fn tensor_overhead() -> usize;
-    fn get_name(*const Tensor) -> *const c_char;
-    fn get_data(*const Tensor) -> *const c_void;
-    fn nbytes(*const Tensor) -> usize;
-    fn is_contiguous(*const Tensor) -> bool;
-    fn op_desc(*const Tensor) -> *const c_char;
+    fn get_name(Node) -> *const c_char;
+    fn get_data(Node) -> *const c_void;
+    fn nbytes(Node) -> usize;
+    fn is_contiguous(Node) -> bool;
+    fn op_desc(Node) -> *const c_char;
+
+    fn new_tensor_3d(Context, u32, usize, usize, usize) -> Node;
+    fn custom_4d(Context, u32, usize, usize, usize, usize, *mut Node, c_int, CustomOp, c_int, *mut c_void) -> Node;
+    fn mul_mat_id(Context, Node, Node, Node) -> Node;
+    fn swiglu_split(Context, Node, Node) -> Node;
+    fn mul(Context, Node, Node) -> Node;
+    fn add(Context, Node, Node) -> Node;
+    fn view_2d(Context, Node, usize, usize, usize, usize) -> Node;
 
     fn graph_overhead_custom(usize, bool) -> usize;
-    fn new_graph_custom(Context, usize, bool) -> Graph;
-    fn graph_clear(Graph);
-    fn graph_add_node(Graph, *const Tensor);
-    fn graph_n_nodes(Graph) -> c_int;
-    fn graph_nodes(Graph) -> *const *const Tensor;
-    fn can_fuse_subgraph_ext(Graph, *const c_int, c_int, *const c_int, *const c_int, c_int) -> bool;
+    fn new_graph_custom(Context, usize, bool) -> *mut Graph;
+    fn build_forward_expand(*mut Graph, Node);
+    fn graph_add_node(*mut Graph, Node);
+    fn graph_n_nodes(*mut Graph) -> c_int;
+    fn graph_nodes(*mut Graph) -> *mut Node;
+    fn can_fuse_subgraph_ext(*mut Graph, *const c_int, c_int, *const c_int, *const c_int, c_int) -> bool;
 
-    fn backend_cpu_buffer_type() -> *const BufferType;
-    fn backend_buft_is_host(*const BufferType) -> bool;
-    fn backend_buft_get_device(*const BufferType) -> *const Device;
-    fn backend_buffer_init(*const BufferType, BufferFunctions, *mut c_void, usize) -> *mut Buffer;
-    fn backend_buffer_get_type(*const Buffer) -> *const BufferType;
+    fn backend_cpu_buffer_type() -> BufferType;
+    fn backend_cpu_buffer_from_ptr(*mut c_void, usize) -> *mut Buffer;
+    fn backend_alloc_ctx_tensors_from_buft(Context, BufferType) -> *mut Buffer;
+    fn backend_buft_alloc_buffer(BufferType, usize) -> *mut Buffer;
+    fn backend_buft_get_device(BufferType) -> *mut Device;
+    fn backend_buffer_get_type(*mut Buffer) -> BufferType;
+    fn backend_buffer_get_usage(*mut Buffer) -> c_int;
+    fn backend_buffer_is_host(*mut Buffer) -> bool;
+    fn backend_buffer_free(*mut Buffer);
 
-    fn backend_dev_by_type(c_int) -> *const Device;
-    fn backend_dev_backend_reg(*const Device) -> *const Registry;
-    fn backend_dev_init(*const Device, *const c_char) -> *mut Backend;
-    fn backend_get_device(*const Backend) -> *const Device;
-    fn backend_graph_compute(*mut Backend, Graph) -> c_int;
+    fn backend_dev_by_type(c_int) -> *mut Device;
+    fn backend_dev_by_name(*const c_char) -> *mut Device;
+    fn backend_dev_backend_reg(*mut Device) -> *mut Registry;
+    fn backend_reg_get_proc_address(*mut Registry, *const c_char) -> *const c_void;
+    fn backend_get_device(*mut Backend) -> *mut Device;
+    fn backend_graph_compute(*mut Backend, *mut Graph) -> c_int;
     fn backend_free(*mut Backend);
-    fn backend_register(*const Registry);
 }

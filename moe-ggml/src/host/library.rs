@@ -1,12 +1,16 @@
 //! Libraries that the process has already loaded.
 
-use moe_kernels::{Error, Result};
+use moe_core::{Error, Result};
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString, c_void};
 use std::num::NonZeroUsize;
 
 /// Only libggml itself has this, and it depends on the library with all the others.
 const MARK_OF_GGML: &CStr = c"ggml_backend_register";
+
+const NO_GGML: &str = "this program has ggml built into itself, where a plug-in cannot reach it. Use a \
+    llama.cpp with a shared libggml, such as an official release, or one built with -DBUILD_SHARED_LIBS=ON. \
+    Of Ollama, use a version that runs llama-server, as those since mid-2026 do";
 
 /// A handle that is never closed, so whatever is found through it stays in memory.
 pub struct Library(*mut c_void);
@@ -15,18 +19,6 @@ impl Library {
     /// The program, with all that it links to.
     pub fn global() -> Self {
         Self(libc::RTLD_DEFAULT)
-    }
-
-    /// The library in which an address lies.
-    pub fn that_holds(address: usize) -> Option<Self> {
-        // SAFETY: `dladdr` only compares the address. If it succeeds, `found` has a path.
-        unsafe {
-            let mut found: libc::Dl_info = std::mem::zeroed();
-            if libc::dladdr(address as *const c_void, &mut found) == 0 {
-                return None;
-            }
-            Self::loaded_from(CStr::from_ptr(found.dli_fname))
-        }
     }
 
     fn loaded_from(path: &CStr) -> Option<Self> {
@@ -54,16 +46,20 @@ impl Library {
         copies.dedup_by_key(|copy| copy.address(MARK_OF_GGML));
         match copies.len() {
             1 => Ok(copies.remove(0)),
-            count => Err(Error::mismatch("shared libggml", "one copy", count)),
+            0 => Err(Error::unsupported(NO_GGML)),
+            count => Err(Error::unsupported(format_args!(
+                "this process has loaded {count} copies of libggml, and we can serve only one; run the \
+                 model in a process that has no other"
+            ))),
         }
     }
 
-    pub fn has_ggml(&self) -> bool {
+    fn has_ggml(&self) -> bool {
         self.address(MARK_OF_GGML).is_some()
     }
 
     /// The address of a symbol of this library, or of one that it depends on.
-    pub fn address(&self, name: &CStr) -> Option<NonZeroUsize> {
+    fn address(&self, name: &CStr) -> Option<NonZeroUsize> {
         // SAFETY: the handle is open, and the name ends in a zero.
         NonZeroUsize::new(unsafe { libc::dlsym(self.0, name.as_ptr()) } as usize)
     }

@@ -3,94 +3,100 @@
 
 pub mod abi;
 mod check;
+mod context;
 mod cpu;
 mod functions;
 mod graph;
 mod library;
 mod node;
 mod op;
-mod threads;
 
+pub use check::as_too_new;
+pub use context::Context;
 pub use cpu::CpuBackend;
 pub use graph::Graph;
 pub use library::Library;
 pub use node::Node;
 pub use op::Op;
-pub use threads::HostThreads;
 
-use abi::{Device, Feature};
+use abi::{Device, Feature, InitBackend, Registry};
 use functions::Functions;
-use moe_kernels::internal::OpenMp;
-use moe_kernels::{Error, Result};
+use moe_core::{Error, Result};
 use std::ffi::CStr;
+use std::sync::OnceLock;
+
+static HOST: OnceLock<Host> = OnceLock::new();
 
 /// A ggml whose structs are those of [`abi`].
 pub struct Host {
-    pub functions: Functions,
-    cpu: &'static Device,
+    pub functions: &'static Functions,
+    pub cpu: *mut Device,
+    /// The function that the CPU's device came with.
+    pub init_stock_backend: InitBackend,
+    graphs_have_uids: bool,
 }
+
+// SAFETY: ggml keeps its devices for good, and lets any thread use them.
+unsafe impl Sync for Host {}
+// SAFETY: as above.
+unsafe impl Send for Host {}
 
 impl Host {
     /// Finds the loaded ggml, and checks its ABI.
-    pub fn find(accepts_newer: bool) -> Result<Self> {
+    pub fn find() -> Result<&'static Self> {
         let library = Library::of_ggml()?;
-        check::version(&library, accepts_newer)?;
-        let functions = Functions::find(&library)?;
-        check::layouts(&functions)?;
-        // SAFETY: the layouts have been checked, and ggml keeps its devices for good.
-        let cpu = unsafe { (functions.backend_dev_by_type)(abi::CPU).as_ref() };
-        let cpu =
-            cpu.ok_or_else(|| Error::unsupported("ggml has not loaded its CPU backend yet"))?;
-        check::api_version(cpu.registry)?;
-        Ok(Self { functions, cpu })
+        check::version(&library)?;
+        let functions = &*Box::leak(Box::new(Functions::find(&library).map_err(as_too_new)?));
+        check::layouts(functions).map_err(as_too_new)?;
+        // SAFETY: it takes any number.
+        let cpu = unsafe { (functions.backend_dev_by_type)(abi::CPU) };
+        if cpu.is_null() {
+            return Err(Error::unsupported(
+                "ggml has not loaded its CPU backend; load the plug-in after ggml_backend_load_all()",
+            ));
+        }
+        let host = Self {
+            functions,
+            cpu,
+            // SAFETY: the layouts have been checked.
+            init_stock_backend: unsafe { (*cpu).init_backend },
+            graphs_have_uids: check::graphs_have_uids(functions)?,
+        };
+        Ok(HOST.get_or_init(|| host))
     }
 
-    pub fn has_gpu(&self) -> bool {
-        let by_type = self.functions.backend_dev_by_type;
-        // SAFETY: it takes any number.
-        unsafe { !by_type(abi::GPU).is_null() || !by_type(abi::INTEGRATED_GPU).is_null() }
+    /// For all that runs once the host has been found.
+    pub fn get() -> &'static Self {
+        HOST.get().expect("the host has been found")
+    }
+
+    pub fn cpu_registry(&self) -> *mut Registry {
+        // SAFETY: the device lasts, and its layout has been checked.
+        unsafe { (*self.cpu).registry }
     }
 
     /// Whether the CPU backend was built with a feature, such as `AMX_INT8`.
     pub fn has_feature(&self, name: &CStr) -> bool {
-        type List = unsafe extern "C" fn(*const abi::Registry) -> *const Feature;
+        type List = unsafe extern "C" fn(*mut Registry) -> *const Feature;
         // SAFETY: that is the function's type. It gives a static list that ends in a null name.
         unsafe {
             let Some(list) = self.cpu_function::<List>(c"ggml_backend_get_features") else {
                 return false;
             };
-            let features = list(self.cpu.registry);
+            let features = list(self.cpu_registry());
             let names = (0..).map(|index| (*features.add(index)).name);
             let mut names = names.take_while(|name| !name.is_null());
             names.any(|known| CStr::from_ptr(known) == name)
         }
     }
 
-    /// The OpenMP runtime that the CPU backend runs on.
-    pub fn openmp(&self) -> Option<OpenMp> {
-        if !self.has_feature(c"OPENMP") {
-            return None;
-        }
-        let backend = Library::that_holds(self.cpu.registry.get_name as usize)?;
-        // The same order as the loader's, so that this is the runtime that the backend is bound to.
-        [Library::global(), backend].iter().find_map(|library| {
-            let parallel = library.address(c"GOMP_parallel")?;
-            let thread_number = library.address(c"omp_get_thread_num")?;
-            // SAFETY: they are those functions, of a library that is kept open.
-            Some(unsafe { OpenMp::new(parallel, thread_number) })
-        })
-    }
-
     /// One of the CPU backend's optional functions.
     ///
     /// # Safety
     /// `F` must be the type of a pointer to it.
-    unsafe fn cpu_function<F>(&self, name: &CStr) -> Option<F> {
-        let registry = self.cpu.registry;
+    pub unsafe fn cpu_function<F>(&self, name: &CStr) -> Option<F> {
+        let find = self.functions.backend_reg_get_proc_address;
         // SAFETY: the name ends in a zero, and null is the `None` of a pointer to a function.
-        unsafe {
-            let address = (registry.get_proc_address?)(registry, name.as_ptr());
-            std::mem::transmute_copy(&address)
-        }
+        unsafe { std::mem::transmute_copy(&find(self.cpu_registry(), name.as_ptr())) }
     }
 }

@@ -1,44 +1,43 @@
-//! A tensor of the host, while one of ggml's calls lasts.
+//! A tensor of the host.
 
-use super::Op;
 use super::abi::{self, Buffer, Tensor};
-use super::functions::Functions;
-use std::borrow::Cow;
-use std::ffi::CStr;
+use super::{Host, Op};
+use std::ffi::{CStr, c_int};
 use std::ops::Range;
+use std::ptr::NonNull;
+
+/// The flags that change nothing in how a node is computed. The others are for training.
+const KNOWN_FLAGS: i32 = abi::IS_INPUT | abi::IS_OUTPUT | abi::IS_TO_COMPUTE;
 
 /// Two are equal if they are the same tensor.
-#[derive(Clone, Copy)]
-pub struct Node<'g> {
-    pub(super) tensor: &'g Tensor,
-    functions: &'g Functions,
-}
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Node(NonNull<Tensor>);
 
-impl PartialEq for Node<'_> {
-    fn eq(&self, other: &Self) -> bool {
-        std::ptr::eq(self.tensor, other.tensor)
-    }
-}
+// SAFETY: a node only reads its tensor, which ggml does not change while any thread computes with it.
+unsafe impl Send for Node {}
+// SAFETY: as above.
+unsafe impl Sync for Node {}
 
-impl<'g> Node<'g> {
+impl Node {
     /// # Safety
-    /// The tensor must be ggml's. It, and the tensors and buffers that it leads to, must last.
-    pub unsafe fn new(functions: &'g Functions, tensor: &'g Tensor) -> Self {
-        Self { tensor, functions }
+    /// The tensor must be null or ggml's. It, and the tensors and buffers that it leads to, must last for as
+    /// long as the node is used.
+    pub unsafe fn new(tensor: *mut Tensor) -> Option<Self> {
+        NonNull::new(tensor).map(Self)
     }
 
-    fn follow(self, pointer: *const Tensor) -> Option<Self> {
-        // SAFETY: it is a field of this tensor, so it is null or leads to another that lasts.
-        let tensor = unsafe { pointer.as_ref() }?;
-        Some(Self { tensor, ..self })
+    pub fn raw(self) -> *mut Tensor {
+        self.0.as_ptr()
+    }
+
+    fn tensor(&self) -> &Tensor {
+        // SAFETY: it lasts, as `new` requires.
+        unsafe { self.0.as_ref() }
     }
 
     pub fn source(self, index: usize) -> Option<Self> {
-        self.follow(self.tensor.sources[index])
-    }
-
-    pub fn sources(self) -> impl Iterator<Item = Self> {
-        (0..self.tensor.sources.len()).filter_map(move |index| self.source(index))
+        NonNull::new(self.tensor().sources[index]).map(Self)
     }
 
     /// The sources, if there are just `N`. One more might change what the operation means.
@@ -47,38 +46,64 @@ impl<'g> Node<'g> {
         for (index, operand) in operands.iter_mut().enumerate() {
             *operand = self.source(index)?;
         }
-        let later = &self.tensor.sources[N..];
+        let later = &self.tensor().sources[N..];
         later.iter().all(|it| it.is_null()).then_some(operands)
     }
 
     /// The tensor whose memory this one shares, with the offset in it.
     pub fn viewed(self) -> Option<(Self, usize)> {
-        Some((self.follow(self.tensor.viewed)?, self.tensor.view_offset))
+        let Tensor {
+            viewed,
+            view_offset,
+            ..
+        } = *self.tensor();
+        Some((Self(NonNull::new(viewed)?), view_offset))
     }
 
-    pub fn buffer(self) -> Option<&'g Buffer> {
-        let owner = self.viewed().map_or(self, |(owner, _)| owner);
-        // SAFETY: it is null, or a buffer that lasts.
-        unsafe { owner.tensor.buffer.as_ref() }
+    /// The tensor whose memory this is: itself, unless it is a view.
+    pub fn owner(self) -> Self {
+        self.viewed().map_or(self, |(owner, _)| owner)
+    }
+
+    pub fn buffer(self) -> Option<NonNull<Buffer>> {
+        NonNull::new(self.owner().tensor().buffer)
     }
 
     pub fn op(self) -> Op {
         // SAFETY: it gives a static string for any tensor.
-        let name = unsafe { CStr::from_ptr((self.functions.op_desc)(self.tensor)) };
+        let name = unsafe { CStr::from_ptr((Host::get().functions.op_desc)(self.raw())) };
         Op::named(name.to_bytes())
     }
 
-    pub fn parameter(self, index: usize) -> f32 {
-        f32::from_bits(self.tensor.parameters[index])
+    pub(super) fn op_number(self) -> c_int {
+        self.tensor().op
     }
 
-    pub fn name(self) -> Cow<'g, str> {
-        let name = CStr::from_bytes_until_nul(&self.tensor.name);
-        name.unwrap_or_default().to_string_lossy()
+    /// Whether it is `op`, with no flag or parameter beyond those that we know `op` to have. A later ggml may
+    /// give any of them a meaning.
+    pub fn is_plain(self, op: Op) -> bool {
+        let Tensor {
+            flags, parameters, ..
+        } = self.tensor();
+        let is_known = |(index, &value): (usize, &u32)| value == 0 || op.has_parameter(index);
+        self.op() == op && flags & !KNOWN_FLAGS == 0 && parameters.iter().enumerate().all(is_known)
+    }
+
+    pub fn parameter(self, index: usize) -> f32 {
+        f32::from_bits(self.integer_parameter(index))
+    }
+
+    pub fn integer_parameter(self, index: usize) -> u32 {
+        self.tensor().parameters[index]
+    }
+
+    pub fn name(self) -> String {
+        let name = CStr::from_bytes_until_nul(&self.tensor().name);
+        name.unwrap_or_default().to_string_lossy().into_owned()
     }
 
     pub fn type_id(self) -> u32 {
-        self.tensor.type_id
+        self.tensor().type_id
     }
 
     pub fn is_f32(self) -> bool {
@@ -87,47 +112,66 @@ impl<'g> Node<'g> {
 
     /// The innermost dimension comes first.
     pub fn shape(self) -> [usize; 4] {
-        self.tensor.shape
+        self.tensor().shape
     }
 
     /// In bytes.
     pub fn strides(self) -> [usize; 4] {
-        self.tensor.strides
-    }
-
-    pub fn is_empty(self) -> bool {
-        self.shape().contains(&0)
+        self.tensor().strides
     }
 
     pub fn is_contiguous(self) -> bool {
         // SAFETY: it only reads the tensor.
-        unsafe { (self.functions.is_contiguous)(self.tensor) }
-    }
-
-    pub fn is_input(self) -> bool {
-        self.tensor.flags & abi::IS_INPUT != 0
+        unsafe { (Host::get().functions.is_contiguous)(self.raw()) }
     }
 
     /// Whether running a graph has anything to do for this node.
     pub fn is_work(self) -> bool {
-        let is_wanted = self.tensor.flags & abi::IS_TO_COMPUTE != 0;
-        is_wanted && !self.is_empty() && !self.op().computes_nothing()
+        let is_wanted = self.tensor().flags & abi::IS_TO_COMPUTE != 0;
+        is_wanted && !self.shape().contains(&0) && !self.op().computes_nothing()
     }
 
-    /// Whether it lies in a buffer that is marked as weights, which do not change.
+    /// Whether its values are at its address, in ggml's own layout.
+    pub fn is_readable(self) -> bool {
+        let is_host = Host::get().functions.backend_buffer_is_host;
+        // SAFETY: the buffer lasts. A tensor without one lies in the memory of its context.
+        !self.data().is_null()
+            && self
+                .buffer()
+                .is_none_or(|it| unsafe { is_host(it.as_ptr()) })
+    }
+
+    /// Whether it lies in one of the CPU's own buffer types that rearrange their weights.
+    pub fn is_repacked(self) -> bool {
+        let host = Host::get();
+        let functions = host.functions;
+        // SAFETY: the buffer lasts, and so does its type.
+        self.buffer().is_some_and(|buffer| unsafe {
+            let buffer_type = (functions.backend_buffer_get_type)(buffer.as_ptr());
+            (functions.backend_buft_get_device)(buffer_type) == host.cpu
+                && !(functions.backend_buffer_is_host)(buffer.as_ptr())
+        })
+    }
+
+    /// Whether its values stay as they are until its buffer is freed. That is ggml's own rule for weights
+    /// that are not being trained.
     pub fn is_constant(self) -> bool {
-        self.buffer().is_some_and(|it| it.usage == abi::WEIGHTS)
+        let usage = Host::get().functions.backend_buffer_get_usage;
+        // SAFETY: the buffer lasts.
+        let is_weights =
+            |buffer: NonNull<Buffer>| unsafe { usage(buffer.as_ptr()) } == abi::WEIGHTS;
+        self.buffer().is_some_and(is_weights) && self.owner().tensor().flags & !KNOWN_FLAGS == 0
     }
 
     /// Null until it is allocated.
     pub fn data(self) -> *mut u8 {
-        self.tensor.data
+        self.tensor().data
     }
 
     /// From its first byte to its last, with any gaps.
     pub fn addresses(self) -> Range<usize> {
         // SAFETY: it only reads the tensor.
-        let bytes = unsafe { (self.functions.nbytes)(self.tensor) };
+        let bytes = unsafe { (Host::get().functions.nbytes)(self.raw()) };
         self.data().addr()..self.data().addr() + bytes
     }
 

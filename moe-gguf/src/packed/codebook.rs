@@ -9,10 +9,12 @@
 //! nibble is in the place that its weight has in an entry, and has a bit for each eight of the step.
 //! Where the last sign of eight follows from the others, its nibble holds the step's first sub-scale.
 
-use super::scales::{F16_BYTES, LONG_BLOCK, f16s, index_of, link_f16};
-use super::{Codes, Scales};
-use crate::books::{HasBook, Signs};
+use super::codes::look_up_all;
+use super::scales::{F16_BYTES, LONG_BLOCK, f16s, f16s_of, index_of, link_f16};
+use super::{Codes, CodesInPlace, Scales, ScalesInPlace};
+use crate::books::{HasBook, Signs, signed_ranks};
 use crate::fields::{EACH_BYTE, Fields, Link, QUADS, SIGN_BIT};
+use crate::words::Panel;
 use moe_core::backend::{Group, LANES, LINE, STEP, Simd, Step, nibbles};
 use std::marker::PhantomData;
 
@@ -107,6 +109,15 @@ impl<T: HasBook> Codebook<T> {
         s.shr_i32(s.shl(Self::header_nibbles(s, step, line), 31 - bit), 31)
     }
 
+    /// The group with a block's `scale` and its own `sub_scales`.
+    #[inline(always)]
+    fn scaled<S: Simd>(s: S, scale: S::V, sub_scales: S::V) -> Group<S> {
+        let unit = const { T::BOOK.unit };
+        let sub_scales = s.float_from_i32(sub_scales);
+        let factors = s.mul_add(sub_scales, s.splat(2.0 * unit), s.splat(unit));
+        Group::scaled(s, s.mul(scale, factors))
+    }
+
     /// A quad's weights, as `table` has their levels.
     #[inline(always)]
     fn quad<S: Simd>(s: S, step: Step, quad: usize, table: [i8; 16]) -> S::V {
@@ -198,13 +209,7 @@ impl<T: HasBook> Scales for Codebook<T> {
                 s.splat_bits(Self::SUB_SCALE_MASK),
             ),
         };
-        let unit = const { T::BOOK.unit };
-        let factors = s.mul_add(
-            s.float_from_i32(sub_scales),
-            s.splat(2.0 * unit),
-            s.splat(unit),
-        );
-        Group::scaled(s, s.mul(f16s(s, step, 0), factors))
+        Self::scaled(s, f16s(s, step, 0), sub_scales)
     }
 
     #[inline(always)]
@@ -238,5 +243,23 @@ impl<T: HasBook> Scales for Codebook<T> {
             }
             Signs::PerWeight | Signs::SevenInEight => {}
         }
+    }
+}
+
+impl<T: HasBook> CodesInPlace for Codebook<T> {
+    const CODEBOOK: &[u32] = T::BOOK.grid;
+    const LOOKUPS: usize = T::BOOK.lookups();
+
+    #[inline(always)]
+    fn unsigned_of<S: Simd>(s: S, fields: &Fields<S::V>) -> [S::V; QUADS] {
+        let nibbles = signed_ranks::<T, _>(Panel(s), fields, &fields.indices);
+        look_up_all(s, nibbles, const { T::BOOK.levels.table(0, Self::OFFSET) })
+    }
+}
+
+impl<T: HasBook> ScalesInPlace for Codebook<T> {
+    #[inline(always)]
+    fn group_of<S: Simd>(s: S, fields: &Fields<S::V>, group: usize) -> Group<S> {
+        Self::scaled(s, f16s_of(s, fields.scale), fields.sub_scales[group])
     }
 }

@@ -1,6 +1,6 @@
 //! Codes that lie whole in a step. A line has four bytes of each row, one for each weight of a quad.
 
-use super::Codes;
+use super::{Codes, CodesInPlace};
 use crate::fields::{EACH_BYTE, Fields, Link, QUADS};
 use crate::levels::{self, Levels};
 use moe_core::backend::{LINE, Simd, Step, nibbles};
@@ -122,6 +122,13 @@ impl<const BITS: usize> Codes for Bits<BITS> {
     }
 }
 
+impl<const BITS: usize> CodesInPlace for Bits<BITS> {
+    #[inline(always)]
+    fn unsigned_of<S: Simd>(_: S, fields: &Fields<S::V>) -> [S::V; QUADS] {
+        fields.quads
+    }
+}
+
 /// The meaning of a format's nibbles.
 pub trait HasLevels: 'static {
     const LEVELS: Levels;
@@ -152,6 +159,16 @@ pub fn look_up<S: Simd>(s: S, step: Step, quad: usize, table: [i8; 16]) -> S::V 
     s.lookup_nibbles(table, nibbles(s, step.line(s, quad / 2), quad % 2))
 }
 
+/// Looks every quad of a step up in `table`. Their bytes must be bare nibbles.
+#[inline(always)]
+pub fn look_up_all<S: Simd>(s: S, mut quads: [S::V; QUADS], table: [i8; 16]) -> [S::V; QUADS] {
+    let table = s.load_bytes(&bytemuck::cast([table; 4]));
+    for quad in 0..QUADS {
+        quads[quad] = s.shuffle(table, quads[quad]);
+    }
+    quads
+}
+
 impl<L: HasLevels> Codes for Nibbles<L> {
     const STEP_BYTES: usize = Bits::<4>::STEP_BYTES;
     const OFFSET: usize = L::LEVELS.peak();
@@ -177,5 +194,12 @@ impl<L: HasLevels> Codes for Nibbles<L> {
     #[inline(always)]
     fn link(link: &mut impl Link, lane: usize, fields: &mut Fields) {
         Bits::<4>::link(link, lane, fields);
+    }
+}
+
+impl<L: HasLevels> CodesInPlace for Nibbles<L> {
+    #[inline(always)]
+    fn unsigned_of<S: Simd>(s: S, fields: &Fields<S::V>) -> [S::V; QUADS] {
+        look_up_all(s, fields.quads, const { L::LEVELS.table(0, Self::OFFSET) })
     }
 }

@@ -6,7 +6,7 @@ pub mod codes;
 pub mod scales;
 pub mod wide;
 
-use crate::fields::{Fields, Link};
+use crate::fields::{Fields, Link, QUADS};
 use moe_core::backend::{Block, ByteFormat, Format, Group, Simd, Step, signed_bytes};
 use std::marker::PhantomData;
 
@@ -48,6 +48,23 @@ pub trait Scales: 'static {
 
     /// Links the fields of a `step` with the places of one row in the header.
     fn link(link: &mut impl Link, lane: usize, step: usize, fields: &mut Fields);
+}
+
+/// Codes whose fields a kernel can take straight from a stored block.
+pub trait CodesInPlace: Codes {
+    /// What the fields' indices are looked up in, and how many of them a step has.
+    const CODEBOOK: &[u32] = &[];
+    const LOOKUPS: usize = 0;
+
+    /// What [`Codes::unsigned`] would give for each quad, had these fields been packed. Their indices have
+    /// been replaced with the entries.
+    fn unsigned_of<S: Simd>(s: S, fields: &Fields<S::V>) -> [S::V; QUADS];
+}
+
+/// The same for scales.
+pub trait ScalesInPlace: Scales {
+    /// What [`Scales::group`] would give for one of a step's groups, had these fields been packed.
+    fn group_of<S: Simd>(s: S, fields: &Fields<S::V>, group: usize) -> Group<S>;
 }
 
 pub struct Packed<C, Z>(PhantomData<(C, Z)>);

@@ -1,8 +1,8 @@
 //! The headers of blocks. Each field is an array with an element for each of the 16 rows.
 
-use super::Scales;
+use super::{Scales, ScalesInPlace};
 use crate::fields::{Fields, Link};
-use moe_core::backend::{self, Group, LANES, PowersOfTwo, STEP, Simd, Step};
+use moe_core::backend::{Group, LANES, PowersOfTwo, STEP, Simd, Step};
 
 /// Columns and steps in a block that has sub-scales.
 pub const LONG_BLOCK: usize = 256;
@@ -14,6 +14,18 @@ pub const F16_BYTES: usize = 2 * LANES;
 #[inline(always)]
 pub fn f16s<S: Simd>(s: S, step: Step, order: usize) -> S::V {
     s.widen_f16(step.header_bytes(order * F16_BYTES))
+}
+
+/// The f16 in a field.
+#[inline(always)]
+pub fn f16s_of<S: Simd>(s: S, field: S::V) -> S::V {
+    s.widen_f16(&s.narrow_u16(field))
+}
+
+/// A block's scale or minimum, times the integer that a group has for it.
+#[inline(always)]
+fn times<S: Simd>(s: S, of_block: S::V, of_group: S::V) -> S::V {
+    s.mul(of_block, s.float_from_i32(of_group))
 }
 
 #[inline(always)]
@@ -54,8 +66,25 @@ impl<const HAS_MINIMUM: bool> Scales for Halves<HAS_MINIMUM> {
     }
 }
 
+impl<const HAS_MINIMUM: bool> ScalesInPlace for Halves<HAS_MINIMUM> {
+    #[inline(always)]
+    fn group_of<S: Simd>(s: S, fields: &Fields<S::V>, _: usize) -> Group<S> {
+        Group {
+            minimum: f16s_of(s, fields.minimum),
+            ..Group::scaled(s, f16s_of(s, fields.scale))
+        }
+    }
+}
+
 /// An E8M0 scale for each step, of codes that are twice their values.
 pub struct HalvedPowers;
+
+impl HalvedPowers {
+    #[inline(always)]
+    fn of_exponents<S: Simd>(s: S, exponents: S::V) -> Group<S> {
+        Group::scaled(s, s.mul(PowersOfTwo::of(s, exponents), s.splat(0.5)))
+    }
+}
 
 impl Scales for HalvedPowers {
     const COLUMNS: usize = STEP;
@@ -64,13 +93,19 @@ impl Scales for HalvedPowers {
 
     #[inline(always)]
     fn group<S: Simd>(s: S, step: Step, _: usize) -> Group<S> {
-        let powers = <PowersOfTwo as backend::Scales>::read(s, step, 0);
-        Group::scaled(s, s.mul(powers, s.splat(0.5)))
+        Self::of_exponents(s, s.widen_u8(step.header_bytes(0)))
     }
 
     #[inline(always)]
     fn link(link: &mut impl Link, lane: usize, _: usize, fields: &mut Fields) {
         link.bits(8 * lane, 8, &mut fields.scale, 0);
+    }
+}
+
+impl ScalesInPlace for HalvedPowers {
+    #[inline(always)]
+    fn group_of<S: Simd>(s: S, fields: &Fields<S::V>, _: usize) -> Group<S> {
+        Self::of_exponents(s, fields.scale)
     }
 }
 
@@ -94,7 +129,7 @@ impl<const GROUP: usize> Scales for SignedBytes<GROUP> {
     #[inline(always)]
     fn group<S: Simd>(s: S, step: Step, column: usize) -> Group<S> {
         let sub_scales = s.widen_i8(step.header_bytes(Self::place(index_of(step), column / GROUP)));
-        Group::scaled(s, s.mul(f16s(s, step, 0), s.float_from_i32(sub_scales)))
+        Group::scaled(s, times(s, f16s(s, step, 0), sub_scales))
     }
 
     #[inline(always)]
@@ -108,6 +143,15 @@ impl<const GROUP: usize> Scales for SignedBytes<GROUP> {
                 0,
             );
         }
+    }
+}
+
+impl<const GROUP: usize> ScalesInPlace for SignedBytes<GROUP> {
+    #[inline(always)]
+    fn group_of<S: Simd>(s: S, fields: &Fields<S::V>, group: usize) -> Group<S> {
+        // Only the lowest byte would be packed, and its top bit is the sign.
+        let sub_scales = s.shr_i32(s.shl(fields.sub_scales[group], 24), 24);
+        Group::scaled(s, times(s, f16s_of(s, fields.scale), sub_scales))
     }
 }
 
@@ -142,8 +186,8 @@ impl<const GROUP: usize> Scales for WithMinimums<GROUP> {
             (s.and(both, s.splat_bits(15)), s.shr(both, 4))
         };
         Group {
-            minimum: s.mul(f16s(s, step, 1), s.float_from_i32(sub_minimums)),
-            ..Group::scaled(s, s.mul(f16s(s, step, 0), s.float_from_i32(sub_scales)))
+            minimum: times(s, f16s(s, step, 1), sub_minimums),
+            ..Group::scaled(s, times(s, f16s(s, step, 0), sub_scales))
         }
     }
 
@@ -160,6 +204,19 @@ impl<const GROUP: usize> Scales for WithMinimums<GROUP> {
         for group in 0..2 {
             link.bits(bit(group), 4, &mut fields.sub_scales[group], 0);
             link.bits(bit(group) + 4, 4, &mut fields.sub_minimums[group], 0);
+        }
+    }
+}
+
+impl<const GROUP: usize> ScalesInPlace for WithMinimums<GROUP> {
+    #[inline(always)]
+    fn group_of<S: Simd>(s: S, fields: &Fields<S::V>, group: usize) -> Group<S> {
+        Group {
+            minimum: times(s, f16s_of(s, fields.minimum), fields.sub_minimums[group]),
+            ..Group::scaled(
+                s,
+                times(s, f16s_of(s, fields.scale), fields.sub_scales[group]),
+            )
         }
     }
 }

@@ -17,7 +17,9 @@ pub fn subjects() -> [Subject; 3] {
         Subject {
             name,
             backend: &OWN_WIDTH,
-            tables: types.filter_map(tables::table).collect(),
+            tables: types
+                .filter_map(|it| Some(&*tables::tables(it)?.packed))
+                .collect(),
             variants,
             input_multiple: weights,
         }

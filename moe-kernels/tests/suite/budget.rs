@@ -20,8 +20,8 @@ fn rounds_here(test: &str) -> bool {
 /// Holds each kernel of `form` to its budget.
 fn check_every_kernel(hard: &Hard, form: Form) {
     let fixture = hard.in_form(form);
-    for kernel in kernels_of(form) {
-        check(&fixture, &hard.tokens, forcing(kernel)).unwrap();
+    for (placement, kernel) in hard::every_kernel_of(form) {
+        hard::check_placed(placement, &fixture, &hard.tokens, forcing(kernel)).unwrap();
     }
 }
 
@@ -110,8 +110,10 @@ fn errors_that_all_units_share_count_in_full_where_down_adds_them_up() {
 
 #[test]
 fn ordinary_inputs_take_one_pass_and_give_no_warning() {
-    for subject in testing::subjects() {
-        let fixture = Fixture::new(subject.name, [4, 4, 512, 256]);
+    // In `fast`, Q4_K and Q5_K leave the estimate the least room.
+    let names = testing::subjects().into_iter().map(|it| it.name);
+    for name in names.chain(["q4_k", "q5_k", "q2_k", "q4_1"]) {
+        let fixture = Fixture::new(name, [4, 4, 512, 256]);
         for (isa, precision) in isas().flat_map(|isa| PRECISIONS.map(|it| (isa, it))) {
             let options = Options::new().isa(isa).precision(precision);
             let (passes, warned) = warnings::of(|| {
@@ -125,12 +127,7 @@ fn ordinary_inputs_take_one_pass_and_give_no_warning() {
                 }
                 experts.set().second_passes()
             });
-            assert_eq!(
-                (passes, warned),
-                (0, vec![]),
-                "{} {isa} {precision}",
-                subject.name
-            );
+            assert_eq!((passes, warned), (0, vec![]), "{name} {isa} {precision}");
         }
     }
 }

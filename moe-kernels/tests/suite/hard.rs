@@ -2,7 +2,7 @@
 
 use crate::*;
 use moe_kernels::backend::QuantConfig;
-use moe_kernels::internal::{Kernel, KernelChoice, MatrixPlan};
+use moe_kernels::internal::{FloatSliceMut, Kernel, KernelChoice, MatrixPlan};
 use moe_kernels::testing::codes::e4m3;
 use moe_kernels::testing::reference::{self, Dense};
 use moe_kernels::testing::sample::{Owned, Sample};
@@ -148,6 +148,26 @@ pub fn stored((format, group): Form, shape: [usize; 2], weights: &[f32]) -> Samp
 
 /// The entries of a form's table that this CPU can run.
 pub fn kernels_of(form: Form) -> Vec<&'static Kernel> {
+    kernels_for(Placement::Packed, form)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Placement {
+    Packed,
+    InPlace,
+}
+
+/// Those of both placements. Most forms have none in place.
+pub fn every_kernel_of(form: Form) -> impl Iterator<Item = (Placement, &'static Kernel)> {
+    let of = move |placement| {
+        kernels_for(placement, form)
+            .into_iter()
+            .map(move |it| (placement, it))
+    };
+    of(Placement::Packed).chain(of(Placement::InPlace))
+}
+
+fn kernels_for(placement: Placement, form: Form) -> Vec<&'static Kernel> {
     let sample = stored(form, [1, 256], &[1.0; 256]);
     let mut choice = KernelChoice::new(Isa::Portable, Precision::Accurate).unwrap();
     let plan = MatrixPlan::new(
@@ -155,8 +175,13 @@ pub fn kernels_of(form: Form) -> Vec<&'static Kernel> {
         &sample.projection(),
         [1, 256],
         &mut choice,
-    );
-    let all = plan.unwrap().table().kernels().iter();
+    )
+    .unwrap();
+    let table = match placement {
+        Placement::Packed => Some(plan.table()),
+        Placement::InPlace => plan.table_in_place(),
+    };
+    let all = table.into_iter().flat_map(|table| table.kernels());
     all.filter(|kernel| kernel.target().check().is_ok())
         .collect()
 }
@@ -354,16 +379,32 @@ fn errors_in_range(found: &[f32], expected: &[f64], width: usize) -> Errors {
 pub fn check(
     fixture: &Fixture,
     tokens: &[f32],
+    options: (Options, Precision),
+) -> Result<u64, String> {
+    check_placed(Placement::Packed, fixture, tokens, options)
+}
+
+pub fn check_placed(
+    placement: Placement,
+    fixture: &Fixture,
+    tokens: &[f32],
     (options, precision): (Options, Precision),
 ) -> Result<u64, String> {
     let hidden = fixture.samples.hidden;
     let count = tokens.len() / hidden;
     let (ids, weights) = (vec![0; count], vec![0.7; count]);
-    let experts = fixture.load(options.clone());
+    let experts = match placement {
+        Placement::Packed => fixture.load(options.clone()).into_set(),
+        Placement::InPlace => fixture.in_place(options.clone()).unwrap().into_set(),
+    };
     let mut output = vec![f32::NAN; tokens.len()];
     let batch = Batch::new(tokens, &ids, &weights);
     experts
-        .forward(&mut Workspace::new(), batch, &mut output)
+        .forward(
+            &mut Workspace::new(),
+            batch,
+            FloatSliceMut::new(&mut output),
+        )
         .unwrap();
     let expected = fixture
         .samples
@@ -373,21 +414,30 @@ pub fn check(
     let up = &fixture.samples.experts[0][1];
     let width = up.dense.weights.len() / hidden;
     let config = LinearConfig::new(hidden, width).options(options);
-    let linear = config
-        .check(&AnyFormat::new(), up.projection())
-        .unwrap()
-        .load()
-        .unwrap();
+    let (backend, workspace) = (&AnyFormat::new(), &mut Workspace::new());
     let mut output = vec![f32::NAN; count * width];
-    linear
-        .forward(&mut Workspace::new(), tokens, &mut output)
-        .unwrap();
+    match placement {
+        Placement::Packed => {
+            let linear = config.check(backend, up.projection()).unwrap().load();
+            linear
+                .unwrap()
+                .forward(workspace, tokens, &mut output)
+                .unwrap()
+        }
+        Placement::InPlace => {
+            let linear = config.in_place(backend, up.projection());
+            linear
+                .unwrap()
+                .forward(workspace, tokens, &mut output)
+                .unwrap()
+        }
+    }
     let times = |token| Dense::times(&up.dense, &reference::wide(token));
     let expected = Vec::from_iter(tokens.chunks(hidden).flat_map(times));
     let of_linear = errors_in_range(&output, &expected, width);
 
     match of_expert.worst.max(of_linear.worst) <= precision.budget().0 {
-        true => Ok(experts.set().second_passes()),
+        true => Ok(experts.second_passes()),
         false => Err(format!("expert: {of_expert}; dense: {of_linear}")),
     }
 }
@@ -404,9 +454,13 @@ pub fn search(forms: &[Form], count: u32, shape: [usize; 3]) {
             proptest::test_runner::TestRunner::new(config).run(&cases(), |(seed, twists)| {
                 let hard = Hard::new(shape, seed, &twists);
                 let fixture = hard.in_form(form);
-                for kernel in kernels_of(form) {
-                    let name = format!("{form:?} {} {}", kernel.method(), kernel.target());
-                    let outcome = check(&fixture, &hard.tokens, forcing(kernel));
+                for (placement, kernel) in every_kernel_of(form) {
+                    let name = format!(
+                        "{form:?} {placement:?} {} {}",
+                        kernel.method(),
+                        kernel.target()
+                    );
+                    let outcome = check_placed(placement, &fixture, &hard.tokens, forcing(kernel));
                     let again =
                         outcome.map_err(|why| TestCaseError::fail(format!("{name}: {why}")))?;
                     second_passes.set(second_passes.get() + u32::from(again > 0));

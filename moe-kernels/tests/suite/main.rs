@@ -22,6 +22,7 @@ mod forward;
 mod ggml_blocks;
 mod gguf;
 mod hard;
+mod in_place;
 mod layouts;
 mod linear;
 mod machines;
@@ -108,13 +109,22 @@ impl Fixture {
         }
     }
 
-    fn checked(&self, options: Options) -> Result<Checked<'_>> {
+    fn plan(&self, options: Options) -> Result<Plan> {
         self.config
             .clone()
             .activation(self.activation)
             .options(options)
-            .plan()?
+            .plan()
+    }
+
+    fn checked(&self, options: Options) -> Result<Checked<'_>> {
+        self.plan(options)?
             .check(&AnyFormat::new(), &self.samples.weights(self.activation))
+    }
+
+    fn in_place(&self, options: Options) -> Result<InPlaceExperts<'_>> {
+        self.plan(options)?
+            .in_place(&AnyFormat::new(), &self.samples.weights(self.activation))
     }
 
     fn load(&self, options: Options) -> Experts {

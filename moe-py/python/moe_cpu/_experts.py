@@ -16,8 +16,8 @@ from ._spec import Spec, activation_name, slots
 class Experts(Loaded):
     """The routed experts of one layer. The weights are copied; later changes to them are not seen.
 
-    Give `down`, and either `gate` and `up`, or `gate_up`, or `up` alone for relu2_no_mul or relu_no_mul. Each is a
-    tensor of floats or a `Projection`.
+    Give `down`, and either `gate` and `up`, or `gate_up`, or `up` alone for an activation whose name ends in
+    _no_mul. Each is a tensor of floats or a `Projection`.
 
     Args:
         layout: "ENK" for [experts, outputs, inputs], or "EKN" for [experts, inputs, outputs]. The awq-gemm and gptq

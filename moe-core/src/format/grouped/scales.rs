@@ -49,8 +49,15 @@ impl Scales for PowersOfTwo {
 
     #[inline(always)]
     fn read<S: Simd>(s: S, step: Step, offset: usize) -> S::V {
+        Self::of(s, s.widen_u8(step.header_bytes(offset)))
+    }
+}
+
+impl PowersOfTwo {
+    /// What the byte in each lane stands for.
+    #[inline(always)]
+    pub fn of<S: Simd>(s: S, bytes: S::V) -> S::V {
         // The byte is an f32's exponent field, except that 0 is the subnormal 2^-127.
-        let exponents = s.shl(s.widen_u8(step.header_bytes(offset)), 23);
-        s.max_i32(exponents, s.splat_bits(1 << 22))
+        s.max_i32(s.shl(bytes, 23), s.splat_bits(1 << 22))
     }
 }

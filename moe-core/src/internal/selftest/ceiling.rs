@@ -1,7 +1,7 @@
 //! Measures what the machine can do at best: read from DRAM, and multiply.
 
 use crate::base::Result;
-use crate::moe::Experts;
+use crate::moe::ExpertSet;
 use crate::simd::{
     Isa, LINE, Method, Routine, Simd, Target, TargetVisitor, dispatch, prefetch_bytes,
     visit_targets,
@@ -13,13 +13,13 @@ use std::time::Instant;
 /// Bytes a second, reading one of some equal `windows` of the packed weights of `layers`, in `streams`
 /// prefetched streams for each thread.
 pub fn bandwidth(
-    layers: &[&Experts],
+    layers: &[&ExpertSet],
     streams: usize,
     window: usize,
     windows: usize,
 ) -> Result<f64> {
     let (isa, threads) = (layers[0].isa(), layers[0].threads());
-    let buffers = layers.iter().flat_map(|layer| layer.buffers());
+    let buffers = layers.iter().flat_map(|layer| layer.weights());
     let pieces: Vec<_> = buffers.flat_map(|buffer| buffer.chunks(1 << 20)).collect();
     let edge = |window: usize| (pieces.len() * window).div_ceil(windows);
     let pieces = &pieces[edge(window).min(pieces.len() - 1)..edge(window + 1)];

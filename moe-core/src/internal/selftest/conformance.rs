@@ -5,15 +5,17 @@ use super::Rng;
 use super::reference::Errors;
 use super::sample::{Draw, Sample, SampleExperts, Subject, Variant};
 use super::tolerance::{Expected, OUTLIER, Rounding};
-use crate::base::{FloatSlice, Precision};
+use crate::base::{FloatSlice, FloatSliceMut, Precision};
 use crate::format::STRIP;
 use crate::matmul::{
-    Forced, KernelChoice, KernelTable, MatrixPlan, Memory, PackedMatrix, Pieces, SCRATCH_BYTES,
-    Staging, StripProduct, Tier, TileRoom, Workspace,
+    Forced, KernelChoice, KernelTable, Matrix, MatrixPlan, Memory, Pieces, Staging, StripProduct,
+    Tier, TileRoom, Workspace, find_gains, kernel_scratch_bytes,
 };
 use crate::moe::{Activation, Batch, Config, Options};
 use crate::simd::{Isa, Method, Target};
 use crate::sys::{Buffer, Threads};
+use crate::tensor::Tensor;
+use std::fmt;
 use std::ops::Range;
 
 /// Outputs and inputs that are ragged both ways, and deeper than any kernel's slab.
@@ -52,32 +54,54 @@ pub enum Outcome {
 
 type Verdict<T> = Result<T, Box<dyn std::error::Error>>;
 
-/// Runs every entry of every table of `subject`, and reports each as it finishes.
+/// The kernels of one table, on one form of the weights. It prints as the table's name.
+#[derive(Clone, Copy)]
+pub struct Entry {
+    pub table: &'static KernelTable,
+    pub is_in_place: bool,
+}
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let place = if self.is_in_place { " in place" } else { "" };
+        f.pad(&format!("{}{place}", self.table))
+    }
+}
+
+/// Each table of `subject`, packed and then in place, with the variants that it runs.
+pub fn entries(subject: &Subject) -> Vec<(Entry, Vec<&'static Variant>)> {
+    let shape = [8, DEEP[1].next_multiple_of(subject.input_multiple)];
+    let of_variant =
+        |variant| subject.inspect(variant, shape, |it| (it.table(), it.table_in_place()));
+    let tables = Vec::from_iter(subject.variants.iter().map(of_variant));
+    let (mut packed, mut in_place) = (Vec::new(), Vec::new());
+    for &table in &subject.tables {
+        let variants = subject.variants.iter().zip(&tables);
+        let own = variants.filter(|(_, (own, _))| std::ptr::eq(*own, table));
+        let entry = |table, is_in_place| Entry { table, is_in_place };
+        packed.push((entry(table, false), own.clone().map(|it| it.0).collect()));
+        // A table that several types pack into has no one form in place.
+        if let [(variant, &(_, Some(staged)))] = Vec::from_iter(own)[..] {
+            in_place.push((entry(staged, true), vec![variant]));
+        }
+    }
+    [packed, in_place].concat()
+}
+
+/// Runs every kernel of every table of `subject`, and reports each as it finishes.
 pub fn run(
     subject: &Subject,
     coverage: Coverage,
-    mut report: impl FnMut(&KernelTable, Method, Target, Outcome),
+    mut report: impl FnMut(Entry, Method, Target, Outcome),
 ) {
-    let tables = Vec::from_iter(
-        subject
-            .variants
-            .iter()
-            .map(|variant| table_of(subject, variant)),
-    );
-    for &table in &subject.tables {
-        let variants = subject.variants.iter().zip(&tables);
-        let own = variants.filter(|(_, own)| std::ptr::eq(**own, table));
-        let cases = Cases::new(
-            subject,
-            &Vec::from_iter(own.map(|(variant, _)| variant)),
-            coverage,
-        );
-        for kernel in table.kernels() {
+    for (entry, variants) in entries(subject) {
+        let cases = Cases::new(subject, &variants, entry.is_in_place, coverage);
+        for kernel in entry.table.kernels() {
             let (method, target) = (kernel.method(), kernel.target());
             let rounding = Rounding {
                 method,
                 is_in_pairs: kernel.encoding().is_in_pairs(),
-                has_minimum: table.has_minimum,
+                has_minimum: entry.table.has_minimum,
             };
             let check = |()| {
                 cases
@@ -90,27 +114,28 @@ pub fn run(
                 Ok(Ok(error)) => Outcome::Passed(error),
                 Ok(Err(why)) => Outcome::Failed(why.to_string()),
             };
-            report(table, method, target, outcome);
+            report(entry, method, target, outcome);
         }
     }
-}
-
-fn table_of(subject: &Subject, variant: &Variant) -> &'static KernelTable {
-    let shape = [8, DEEP[1].next_multiple_of(subject.input_multiple)];
-    subject.inspect(variant, shape, |plan| plan.table())
 }
 
 /// All that the kernels of one table must pass.
 struct Cases<'a> {
     subject: &'a Subject,
-    /// Each with its packed bytes, which are the same for every kernel.
+    is_in_place: bool,
+    /// Each with its packed or stored bytes, which are the same for every kernel.
     matrices: Vec<(MatrixCase, Buffer)>,
     layer: Option<LayerCase>,
 }
 
 impl<'a> Cases<'a> {
     /// `variants` are those of one table.
-    fn new(subject: &'a Subject, variants: &[&Variant], coverage: Coverage) -> Verdict<Self> {
+    fn new(
+        subject: &'a Subject,
+        variants: &[&Variant],
+        is_in_place: bool,
+        coverage: Coverage,
+    ) -> Verdict<Self> {
         let fit =
             |[rows, columns]: [usize; 2]| [rows, columns.next_multiple_of(subject.input_multiple)];
         let (first, others) = variants.split_first().expect("a variant for each table");
@@ -135,9 +160,17 @@ impl<'a> Cases<'a> {
                 .iter()
                 .map(|other| MatrixCase::products(other, fit(shape), &[1, 2, 19])),
         );
-        let pack = |case: MatrixCase| case.pack(subject).map(|packed| (case, packed));
+        let pack = |case: MatrixCase| {
+            let bytes = if is_in_place {
+                case.store()
+            } else {
+                case.pack(subject)
+            };
+            bytes.map(|bytes| (case, bytes))
+        };
         Ok(Self {
             subject,
+            is_in_place,
             matrices: matrices.into_iter().map(pack).collect::<Verdict<_>>()?,
             layer: (coverage == Coverage::Full)
                 .then(|| LayerCase::new(first, subject.input_multiple)),
@@ -153,11 +186,13 @@ impl<'a> Cases<'a> {
             target: Some(target),
         };
         let mut kernels = KernelChoice::new(isa, method.precision())?.force(Some(forced));
-        let mut scratch = Buffer::new(SCRATCH_BYTES)?;
-        for (case, packed) in &self.matrices {
-            let matrix = case
-                .plan(self.subject, &mut kernels)?
-                .attach(Memory::Borrowed(packed));
+        let mut scratch = Buffer::new(kernel_scratch_bytes(self.is_in_place))?;
+        for (case, bytes) in &self.matrices {
+            let matrix = match self.is_in_place {
+                true => case.in_place(self.subject, bytes, &mut kernels)?,
+                false => (case.plan(self.subject, &mut kernels)?).attach(Memory::Borrowed(bytes)),
+            };
+            find_gains(&threads, &[&matrix])?;
             let outcome = case.check(&matrix, rounding, &mut scratch);
             outcome.map_err(|why| format!("{} {:?}, {why}", case.name, case.shape))?;
         }
@@ -171,7 +206,7 @@ impl<'a> Cases<'a> {
             .precision(method.precision())
             .force(method, target);
         let errors = layer
-            .errors(self.subject, options)?
+            .errors(self.subject, self.is_in_place, options)?
             .within(method.precision());
         Ok(Some(errors.map_err(|why| format!("layer: {why}"))?.whole))
     }
@@ -240,7 +275,12 @@ impl MatrixCase {
             sample,
             shape,
             tokens,
-            counts.iter().map(|&count| 0..count).collect(),
+            // The second token, with its outliers, also comes alone.
+            counts
+                .iter()
+                .map(|&count| 0..count)
+                .chain(std::iter::once(1..2))
+                .collect(),
         )
     }
 
@@ -299,7 +339,28 @@ impl MatrixCase {
         Ok(memory)
     }
 
-    fn check(&self, matrix: &PackedMatrix, rounding: Rounding, scratch: &mut [u8]) -> Verdict<()> {
+    /// The stored weights. They end at a guard page, as a mapped file may.
+    fn store(&self) -> Verdict<Buffer> {
+        let stored = &self.sample.tensors[0].1.bytes;
+        let mut memory = Buffer::new(stored.len())?;
+        memory.copy_from_slice(stored);
+        Ok(memory)
+    }
+
+    fn in_place<'a>(
+        &'a self,
+        subject: &Subject,
+        stored: &'a [u8],
+        kernels: &mut KernelChoice,
+    ) -> Verdict<Matrix<'a>> {
+        let own = &self.sample.tensors[0].1;
+        let projection =
+            (self.sample).projection_of(Tensor::from_bytes(stored, own.dtype, &own.shape)?);
+        let plan = MatrixPlan::new(subject.backend, &projection, self.shape, kernels)?;
+        Ok(plan.in_place(kernels)?)
+    }
+
+    fn check(&self, matrix: &Matrix, rounding: Rounding, scratch: &mut [u8]) -> Verdict<()> {
         let [rows, columns] = self.shape;
         let tokens_of =
             |call: &Range<usize>| &self.tokens[call.start * columns..call.end * columns];
@@ -312,7 +373,7 @@ impl MatrixCase {
             outcome.map_err(|why| format!("{} tokens: {why}", call.len()))?;
         }
         // Three pieces end within most blocks. They give the same bits together as one by one.
-        if steps >= 6 {
+        if steps >= 6 && !matrix.form.is_in_place {
             let tokens = tokens_of(&(0..3));
             let pieces = Pieces {
                 taken: 0..3,
@@ -376,17 +437,19 @@ impl LayerCase {
         }
     }
 
-    fn errors(&self, subject: &Subject, options: Options) -> Verdict<Errors> {
+    fn errors(&self, subject: &Subject, is_in_place: bool, options: Options) -> Verdict<Errors> {
         let plan = self.config.clone().options(options).plan()?;
-        let experts = plan
-            .check(subject.backend, &self.samples.weights(Activation::Silu))?
-            .load()?;
+        let weights = self.samples.weights(Activation::Silu);
+        let experts = match is_in_place {
+            true => plan.in_place(subject.backend, &weights)?.into_set(),
+            false => plan.check(subject.backend, &weights)?.load()?.into_set(),
+        };
         let mut workspace = Workspace::new();
         let mut output = vec![f32::NAN; self.hidden.len()];
         let batch = Batch::new(&self.hidden, &self.ids, &self.weights);
-        experts.forward(&mut workspace, batch, &mut output)?;
+        experts.forward(&mut workspace, batch, FloatSliceMut::new(&mut output))?;
         workspace.fill(0xff);
-        experts.forward(&mut workspace, batch, &mut output)?;
+        experts.forward(&mut workspace, batch, FloatSliceMut::new(&mut output))?;
         Ok(Errors::of(&output, &self.output, self.samples.hidden))
     }
 }
@@ -400,7 +463,7 @@ fn poisoned(bytes: usize) -> Verdict<Buffer> {
 
 /// One call of the matrix's kernel, on all of its strips, with every buffer [`poisoned`].
 fn product(
-    matrix: &PackedMatrix,
+    matrix: &Matrix,
     tokens: &[f32],
     pieces: Pieces,
     scratch: &mut [u8],

@@ -118,6 +118,9 @@ pub fn activate(activation: Activation, a: f64, u: f64) -> f64 {
         }
         Activation::Relu2NoMul => u.clamp(0.0, f64::INFINITY).powi(2),
         Activation::ReluNoMul => u.clamp(0.0, f64::INFINITY),
+        Activation::Relu => a.clamp(0.0, f64::INFINITY) * u,
+        Activation::SiluNoMul => activate(Activation::Silu, u, 1.0),
+        Activation::GeluTanhNoMul => activate(Activation::GeluTanh, u, 1.0),
         Activation::Situ { beta, linear_beta } if linear_beta.is_infinite() => {
             soft(a, beta) * sigmoid(a) * u
         }

@@ -27,6 +27,16 @@ impl StripErrors {
         Self(*narrow.first_chunk().expect("half of the lanes"))
     }
 
+    #[inline(always)]
+    fn sum(self) -> f32 {
+        let fours: [u16; LANES / 2] = bytemuck::cast(self.0);
+        let mut sum = 0.0;
+        for four in fours {
+            sum += f32::from_bits(u32::from(four) << 16);
+        }
+        sum
+    }
+
     /// The errors of two strips, from the one at `2 · pair` on. Past the last they are zero.
     #[inline(always)]
     fn load<S: Simd>(s: S, strips: &[Self], pair: usize) -> S::V {
@@ -46,7 +56,7 @@ pub struct Estimate {
     variance: f64,
     /// The sum of the squares of those variances. It is large where a few terms decide the error.
     lumpiness: f64,
-    /// See [`Profile::concentration`].
+    /// That of the [profile](Profile::concentration), with what its likeness adds.
     concentration: f64,
     /// The squared norm that the output would have if its own terms were independent.
     signal: f64,
@@ -67,14 +77,14 @@ impl Estimate {
                 + term(noise.per_dropped, &profile.row_dropped)
                 + shrinkage.powi(2) * signal,
             lumpiness: 0.0,
-            concentration: profile.concentration,
+            concentration: profile.concentration + f64::from(noise.concentration),
             signal,
         }
     }
 
     /// The error that a last matrix's inputs have come with.
     #[inline(always)]
-    pub fn of_strips<S: Simd>(s: S, strips: &[StripErrors]) -> Self {
+    pub fn of_strips<S: Simd>(s: S, profile: &Profile, strips: &[StripErrors]) -> Self {
         let pairs = strips.len().div_ceil(2);
         let mut sum = s.zero();
         for pair in 0..pairs {
@@ -87,8 +97,14 @@ impl Estimate {
         for pair in 0..pairs {
             shares = add_square(s, shares, StripErrors::load(s, strips, pair), unit);
         }
+        // A strip of the inputs is a step of the matrix.
+        let mut terms = profile.likeness.terms();
+        for (step, strip) in strips.iter().take(profile.likeness.steps()).enumerate() {
+            terms.add(step, strip.sum().into());
+        }
         Self {
             variance: variance.into(),
+            concentration: profile.concentration + f64::from(terms.concentration()),
             lumpiness: f64::from(s.total(shares)) * f64::from(variance).powi(2),
             ..Self::default()
         }
@@ -146,7 +162,7 @@ mod tests {
             strips
                 .iter_mut()
                 .for_each(|strip| strip.0[..2].copy_from_slice(&half::bf16::ONE.to_le_bytes()));
-            let estimate = Estimate::of_strips(crate::simd::Portable, &strips);
+            let estimate = Estimate::of_strips(crate::simd::Portable, &Profile::default(), &strips);
             let limit = estimate.variance * estimate.margin();
             let draw = |_| (0..terms).map(|_| f64::from(rng.normal()).powi(2)).sum();
             let draws: Vec<f64> = (0..10_000).map(draw).collect();

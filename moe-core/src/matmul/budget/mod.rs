@@ -4,10 +4,12 @@
 //! | Module | When | What it gives |
 //! |---|---|---|
 //! | `survey` | At load | A [`Profile`]: how large each row and column of a matrix is |
-//! | `likeness` | At load | How much more some columns count, because the rows err together there |
+//! | `likeness` | At load | In which steps the rows err together, which widens the margin |
 //! | `noise` | For each token and matrix | A [`Noise`]: how much the kernel rounded |
 //! | `estimate` | For each token and layer | An [`Estimate`] of the error in the output |
 //! | `review` | After each pass over a chunk | The tokens that need another pass |
+//!
+//! For weights in place, "at load" is the first product that needs the result.
 
 mod estimate;
 mod likeness;

@@ -44,6 +44,8 @@ pub struct Noise {
     pub(super) per_dropped: f32,
     /// See [`Head::shrinkage`].
     pub(super) per_output: f32,
+    /// See [`Terms::concentration`](super::likeness::Terms::concentration).
+    pub(super) concentration: f32,
 }
 
 impl Noise {
@@ -54,14 +56,16 @@ impl Noise {
             per_row_norm: self.per_row_norm * factor.abs(),
             per_i16_error: self.per_i16_error * factor.abs(),
             per_dropped: self.per_dropped * factor.abs(),
-            per_output: self.per_output,
+            ..self
         }
     }
 
-    /// This noise in a product whose inputs have shrunk with those of an `earlier` one.
+    /// This noise in a product whose inputs have shrunk with those of an `earlier` one, and have errors
+    /// that are as concentrated.
     pub fn after(self, earlier: Self) -> Self {
         Self {
             per_output: self.per_output + earlier.per_output,
+            concentration: self.concentration.max(earlier.concentration),
             ..self
         }
     }
@@ -142,7 +146,29 @@ impl MeasureNoise<'_> {
             // However the dropped weights lie, none meets more than the peak.
             per_dropped: head.peak,
             per_output: head.shrinkage,
+            concentration: self.concentration(s, &head, record),
         }
+    }
+
+    /// Tells the matrix's likeness how the rounding of the activations is spread over the steps.
+    #[inline(always)]
+    fn concentration<S: Simd>(&self, s: S, head: &Head, record: &[u8]) -> f32 {
+        let profile = self.profile;
+        let scales = self.encoding.step_scales(record, self.steps).as_flattened();
+        let mut terms = profile.likeness.terms();
+        for step in 0..profile.likeness.steps() {
+            let deviation = match self.encoding {
+                Encoding::Bf16 => {
+                    let values = &record[LINE..].as_chunks().0[2 * step..][..2];
+                    let columns = &profile.columns.as_chunks().0[2 * step..][..2];
+                    weighted_bf16_norm(s, values, 1.0 / head.peak.max(f32::MIN_POSITIVE), columns)
+                }
+                // Only bytes have a scale for each step.
+                _ => profile.steps[step] * scales.get(step).unwrap_or(&1.0),
+            };
+            terms.add(step, f64::from(deviation).powi(2));
+        }
+        terms.concentration()
     }
 
     /// In bf16 an error follows its own value, so each column counts apart.

@@ -3,6 +3,7 @@
 //! The weight in row `i` and column `k` is taken to be about `row_norms[i] · columns[k]` in size.
 
 use super::Rows;
+use super::likeness::Likeness;
 use crate::format::STRIP;
 use crate::simd::{LANES, Method, Simd};
 use std::ops::Range;
@@ -30,10 +31,10 @@ pub struct Profile {
     /// The L2 norm of the weights that a row loses in a decoder that drops values. It is empty if
     /// there are none.
     pub(super) row_dropped: Vec<f32>,
-    /// The L2 norm of each packed column, in a matrix whose own norm is 1. Where rows are
-    /// [alike](super::likeness) it counts for more. It is empty if nothing will read it.
+    /// The L2 norm of each packed column, in a matrix whose own norm is 1. It is empty if nothing
+    /// will read it.
     pub(super) columns: Vec<f32>,
-    /// The same by input, where the columns have an order of their own.
+    /// The same by input, where the columns have an order of their own or the inputs are mixed.
     pub(super) reordered_columns: Vec<f32>,
     /// The same for each step, with its largest column counted thrice: a lone rounding error can be
     /// √3 standard deviations. It is padded to whole vectors.
@@ -54,6 +55,7 @@ pub struct Profile {
     pub(super) weight_of_drift: f32,
     /// One over the number of equal rows that would spread an error as evenly as these do.
     pub(super) concentration: f64,
+    pub(super) likeness: Likeness,
 }
 
 impl Profile {
@@ -65,6 +67,15 @@ impl Profile {
         let weight = |shared: f32| (shared * next.pooling - BY_CHANCE).max(1.0);
         self.weight_of_shared_errors = weight(1.0);
         self.weight_of_drift = weight(self.agreement);
+    }
+
+    /// Notes that the inputs are rotated in runs of `size`, so that each reaches all columns of its run.
+    pub fn mix_inputs(&mut self, size: usize) {
+        self.reordered_columns = self.inputs().as_flattened().to_vec();
+        for run in self.reordered_columns.chunks_exact_mut(size) {
+            let squares: f32 = run.iter().map(|norm| norm * norm).sum();
+            run.fill((squares / size as f32).sqrt());
+        }
     }
 
     /// The rows of some strips of an [inner](Position::Inner) matrix.

@@ -13,49 +13,51 @@ const TOKENS_PER_REVIEW: usize = 4;
 /// A layer is reported once more than one token in this many has needed a second pass.
 const REPORTED_SHARE: u64 = 10;
 
-/// A chunk after a pass.
-pub struct Review<'a> {
+/// How the tokens of a chunk are judged after a pass.
+pub struct Review {
     pub isa: Isa,
     pub precision: Precision,
-    pub input: FloatSlice<'a>,
-    pub output: FloatSlice<'a>,
 }
 
-impl Review<'_> {
+impl Review {
     /// `pending` has a byte for each token, which is 1 if it took part in the pass. This clears
     /// those of the tokens that are done.
     ///
-    /// `estimate` takes a token, and the sum of the squares of its output.
-    pub fn run(
+    /// `values` gives a token's input and output. `estimate` takes a token, and the sum of the squares of
+    /// its output. It gives `None` if nothing was rounded.
+    pub fn run<'a>(
         &self,
         crew: &mut Crew,
         pending: &mut [u8],
-        estimate: impl Fn(usize, f64) -> Estimate + Sync,
+        values: impl Fn(usize) -> [FloatSlice<'a>; 2] + Sync,
+        estimate: impl Fn(usize, f64) -> Option<Estimate> + Sync,
     ) -> Result<()> {
-        let tokens = pending.len();
-        let size = |all: FloatSlice, token: usize| {
-            let width = all.count() / tokens;
-            let values = all.slice(token * width..(token + 1) * width);
-            dispatch(self.isa, Measure(values))
-        };
         // Each token is held to the budget of a whole output, so no batch can exceed that.
         let (budget, _) = self.precision.budget();
         let is_done = |token: usize| {
-            let output = size(self.output, token);
-            let estimate = estimate(token, output.squares.into());
+            let [input, output] = values(token);
+            let output = dispatch(self.isa, Measure(output));
+            let Some(estimate) = estimate(token, output.squares.into()) else {
+                return true;
+            };
             let is_within = if output.peak == 0.0 {
                 estimate.is_nothing()
             } else {
                 output.squares.is_finite() && estimate.is_within(budget, output.squares.into())
             };
             // No kernel can mend a token that came as NaN or infinity.
-            is_within || !size(self.input, token).peak.is_finite()
+            is_within || !dispatch(self.isa, Measure(input)).peak.is_finite()
         };
-        crew.each_run(tokens, TOKENS_PER_REVIEW, [pending], |run, [flags]| {
-            for (token, flag) in run.zip(flags) {
-                *flag = u8::from(*flag != 0 && !is_done(token));
-            }
-        })
+        crew.each_run(
+            pending.len(),
+            TOKENS_PER_REVIEW,
+            [pending],
+            |run, [flags]| {
+                for (token, flag) in run.zip(flags) {
+                    *flag = u8::from(*flag != 0 && !is_done(token));
+                }
+            },
+        )
     }
 }
 

@@ -1,16 +1,16 @@
-//! Reads packed matrices once, to make their profiles.
+//! Reads matrices once, to make their profiles.
 //!
-//! Profiles follow from the packed bytes, so the cache need not hold them. Tasks follow from a
+//! Profiles follow from the weights, so the cache need not hold them. Tasks follow from a
 //! matrix's shape and are summed in order, so a profile is the same on any number of threads.
 
-use super::likeness::{Likeness, PairSums, add_overlaps};
+use super::likeness::{Likeness, Overlap, PairSums, add_overlaps, cosines};
 use super::noise::OF_I16_WEIGHTS;
 use super::{Position, Profile};
 use crate::base::Result;
 use crate::format::{STEP, STRIP};
 use crate::matmul::encoding::{Encoding, I16_PEAK};
 use crate::matmul::kernels::exact::Peaks;
-use crate::matmul::{PackedMatrix, row_gains};
+use crate::matmul::{Matrix, find_gains};
 use crate::simd::math::power_of_two;
 use crate::simd::{Aligned, LANES, LINE, Routine, Simd, dispatch};
 use crate::sys::{Threads, with_default_float_mode};
@@ -24,8 +24,10 @@ const RUN: usize = 256;
 /// No column counts for less, so that one whose squares were too small for f32 still counts.
 const LEAST_COLUMN: f32 = power_of_two(-40);
 
-/// Gives each matrix its profile.
-pub fn survey_all(threads: &Threads, matrices: &mut [(&mut PackedMatrix, Position)]) -> Result<()> {
+/// The profile of each matrix. Those in place get their gains too.
+pub fn survey_all(threads: &Threads, matrices: &[(&Matrix, Position)]) -> Result<Vec<Profile>> {
+    find_gains(threads, &Vec::from_iter(matrices.iter().map(|it| it.0)))?;
+    let mut profiles = Vec::with_capacity(matrices.len());
     let mut tasks = Vec::new();
     for (index, (matrix, _)) in matrices.iter().enumerate() {
         let count = matrix.panels();
@@ -41,15 +43,15 @@ pub fn survey_all(threads: &Threads, matrices: &mut [(&mut PackedMatrix, Positio
         with_default_float_mode(|| {
             for ((index, panels), sums) in turn.iter().zip(results) {
                 so_far.append(sums);
-                let (matrix, position) = &mut matrices[*index];
+                let (matrix, position) = matrices[*index];
                 if panels.end == matrix.panels() {
                     let whole = std::mem::take(&mut so_far);
-                    matrix.profile = whole.profile(matrix, *position);
+                    profiles.push(whole.profile(matrix, position));
                 }
             }
         });
     }
-    Ok(())
+    Ok(profiles)
 }
 
 /// The squares of what a [`Profile`] has for a row.
@@ -71,14 +73,15 @@ struct Sums {
     /// Those sums themselves, with their signs.
     signed_sum: f64,
     /// Of the same rows, for each step.
-    likeness: Vec<Likeness>,
+    overlaps: Vec<Overlap>,
+    /// The sum over rows of what [`Likeness::new`] takes the mean of.
+    across_steps: f64,
 }
 
 impl Sums {
-    fn of(matrix: &PackedMatrix, position: Position, panels: Range<usize>) -> Self {
+    fn of(matrix: &Matrix, position: Position, panels: Range<usize>) -> Self {
         let form = &matrix.form;
         let layout = &form.layout;
-        let expand = form.kernels.table().expand;
         let Aligned(run) = &mut Aligned([[0.0; LANES]; RUN]);
         let mut factors: Vec<f32> = panels
             .clone()
@@ -89,12 +92,17 @@ impl Sums {
             factors.fill(least_factor);
         }
 
-        let run_bytes = layout.panel_bytes * RUN / layout.columns();
+        // Staging prefetches the rows that are in place.
+        let run_bytes = match form.is_in_place {
+            true => 0,
+            false => layout.panel_bytes * RUN / layout.columns(),
+        };
         let mut peaks = vec![Peaks::default(); panels.len()];
         let mut row_squares = vec![[0.0; LANES]; panels.len()];
         let mut row_sums = vec![[0.0; LANES]; panels.len()];
+        let mut cosine_sums = vec![[[0.0; LANES]; 2]; panels.len()];
         let mut columns = Vec::with_capacity(layout.columns());
-        let mut likeness = Vec::with_capacity(layout.steps);
+        let mut overlaps = Vec::with_capacity(layout.steps);
         for first in (0..layout.columns()).step_by(RUN) {
             let run = &mut run[..RUN.min(layout.columns() - first)];
             let pairs = &mut [PairSums::default(); RUN / STEP][..run.len() / STEP];
@@ -102,10 +110,10 @@ impl Sums {
             let padding: Vec<usize> = (0..run.len()).filter(is_padding).collect();
             let Aligned(column_squares) = &mut Aligned([[0.0; LANES]; RUN]);
             for (index, panel) in panels.clone().enumerate() {
-                let bytes = matrix.panel(panel);
-                peaks[index].merge(&expand(form.isa(), layout, bytes, first / STEP, run));
+                peaks[index].merge(&matrix.expand(panel, first / STEP, run));
                 padding.iter().for_each(|&column| run[column].fill(0.0));
-                let next_panel = bytes.as_ptr_range().end;
+                let next_panel =
+                    (matrix.address_of(0)).wrapping_add((panel + 1) * layout.panel_bytes);
                 let add_squares = AddSquares {
                     run,
                     factors: &factors.as_chunks().0[index],
@@ -113,6 +121,7 @@ impl Sums {
                     row_sums: &mut row_sums[index],
                     columns: column_squares,
                     pairs,
+                    cosine_sums: &mut cosine_sums[index],
                     next: next_panel.wrapping_add(run_bytes * first / RUN),
                     next_bytes: run_bytes,
                 };
@@ -120,7 +129,7 @@ impl Sums {
             }
             let of_run = column_squares[..run.len()].iter();
             columns.extend(of_run.map(|lanes| f64::from(lanes.iter().sum::<f32>())));
-            likeness.extend(pairs.iter().map(PairSums::total));
+            overlaps.extend(pairs.iter().map(PairSums::total));
         }
         let row_sums = row_sums.as_flattened().iter().copied().map(f64::from);
         let mut signed_sum: f64 = row_sums.clone().sum();
@@ -130,21 +139,24 @@ impl Sums {
             columns.iter_mut().for_each(|squares| *squares *= unit);
             row_sums *= unit;
             signed_sum *= unit.sqrt();
-            likeness.iter_mut().for_each(|it| *it = it.scaled(unit));
+            overlaps.iter_mut().for_each(|it| *it = it.scaled(unit));
         }
 
         let row = |row: usize| {
             let (index, lane) = (row / LANES, row % LANES);
             let norm = f64::from(row_squares[index][lane]) / f64::from(factors[row]).powi(2);
-            let gains = row_gains::of(matrix.panel(panels.start + index));
+            let gains = matrix.gains(panels.start + index);
             RowSquares::new(norm, &gains, &peaks[index], lane)
         };
+        let of_rows = (cosine_sums.iter()).flat_map(|[sums, squares]| sums.iter().zip(squares));
+        let across_steps = of_rows.map(|(sum, squares)| f64::from(sum * sum - squares));
         Self {
             rows: (0..factors.len()).map(row).collect(),
             columns,
             row_sums,
             signed_sum,
-            likeness,
+            overlaps,
+            across_steps: across_steps.sum(),
         }
     }
 
@@ -157,9 +169,10 @@ impl Sums {
         for (sum, more) in self.columns.iter_mut().zip(next.columns) {
             *sum += more;
         }
-        self.likeness
-            .resize(next.likeness.len(), Likeness::default());
-        for (sum, more) in self.likeness.iter_mut().zip(next.likeness) {
+        self.across_steps += next.across_steps;
+        self.overlaps
+            .resize(next.overlaps.len(), Overlap::default());
+        for (sum, more) in self.overlaps.iter_mut().zip(next.overlaps) {
             sum.add(more);
         }
     }
@@ -172,16 +185,13 @@ impl Sums {
         concentration.recip().max(least)
     }
 
-    fn profile(mut self, matrix: &PackedMatrix, position: Position) -> Profile {
+    fn profile(mut self, matrix: &Matrix, position: Position) -> Profile {
         let form = &matrix.form;
         let total = self.columns.iter().sum::<f64>().max(f64::MIN_POSITIVE);
-        let mut columns = Vec::with_capacity(self.columns.len());
-        for (of_step, likeness) in self.columns.chunks(STEP).zip(&self.likeness) {
-            let factor = likeness.factor(of_step);
-            let share =
-                |squares: &f64| ((factor * squares / total) as f32).sqrt().max(LEAST_COLUMN);
-            columns.extend(of_step.iter().map(share));
-        }
+        let share = |squares: &f64| ((squares / total) as f32).sqrt().max(LEAST_COLUMN);
+        let columns = Vec::from_iter(self.columns.iter().map(share));
+        let of_steps = self.overlaps.iter().zip(self.columns.chunks(STEP));
+        let excesses = Vec::from_iter(of_steps.map(|(overlap, squares)| overlap.excess(squares)));
         let mut steps: Vec<f32> = columns.chunks(STEP).map(size_of_step).collect();
         steps.resize(steps.len().next_multiple_of(LANES), 0.0);
 
@@ -196,6 +206,7 @@ impl Sums {
             weight_of_drift: 1.0,
             all_steps: steps.iter().map(|step| step * step).sum::<f32>().sqrt(),
             steps,
+            likeness: Likeness::new(&excesses, self.across_steps / form.outputs as f64),
             ..Profile::default()
         };
         if position == Position::Last {
@@ -261,9 +272,8 @@ fn size_of_step(columns: &[f32]) -> f32 {
 
 /// For each row of a panel, a factor that brings its largest weights near the top of an i16, where
 /// their squares fit an f32.
-fn row_factors(matrix: &PackedMatrix, panel: usize, run: &mut [[f32; LANES]]) -> [f32; LANES] {
-    let bytes = matrix.panel(panel);
-    let gains = row_gains::of(bytes);
+fn row_factors(matrix: &Matrix, panel: usize, run: &mut [[f32; LANES]]) -> [f32; LANES] {
+    let gains = matrix.gains(panel);
     // That is what a gain is, unless its row is odd or all zeros.
     if gains.iter().all(|&gain| gain > 1.0) {
         return gains;
@@ -272,7 +282,7 @@ fn row_factors(matrix: &PackedMatrix, panel: usize, run: &mut [[f32; LANES]]) ->
     let mut peaks = [0f32; LANES];
     for first in (0..form.layout.columns()).step_by(RUN) {
         let run = &mut run[..RUN.min(form.layout.columns() - first)];
-        (form.kernels.table().expand)(form.isa(), &form.layout, bytes, first / STEP, run);
+        matrix.expand(panel, first / STEP, run);
         for column in run {
             peaks = std::array::from_fn(|lane| peaks[lane].max(column[lane].abs()));
         }
@@ -291,6 +301,8 @@ struct AddSquares<'a> {
     columns: &'a mut [[f32; LANES]],
     /// For each step of the run.
     pairs: &'a mut [PairSums],
+    /// For each row, the sum of its [`cosines`] in all steps, and that of their squares.
+    cosine_sums: &'a mut [[f32; LANES]; 2],
     /// About where the same run of the next panel lies. It is only prefetched.
     next: *const u8,
     next_bytes: usize,
@@ -327,6 +339,10 @@ impl Routine for AddSquares<'_> {
             }
             pairs.add(s, overlaps, squares);
             rows = s.add(rows, squares);
+            let cosines = cosines(s, overlaps, squares);
+            let [sums, of_squares] = &mut *self.cosine_sums;
+            *sums = s.to_floats(s.add(s.load(sums), cosines));
+            *of_squares = s.to_floats(s.mul_add(cosines, cosines, s.load(of_squares)));
         }
         *self.row_sums = s.to_floats(s.add(sums[0], sums[1]));
         *self.rows = s.to_floats(rows);

@@ -13,7 +13,7 @@ impl<S: Simd> MicroKernel<S> for Bf16Tile {
 
     #[inline(always)]
     unsafe fn multiply<const TOKENS: usize, const PANELS: usize>(s: S, pass: &Pass) {
-        let values = PassState::<TOKENS>::values_of(pass.records);
+        let values = PassState::<TOKENS>::values_of(pass.records, pass.values_at);
         let codes = pass.panel.wrapping_add(GAINS_BYTES);
         let mut prefetcher = pass.prefetcher;
         let mut sums = [[s.zero(); PANELS]; TOKENS];

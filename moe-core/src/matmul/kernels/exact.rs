@@ -39,8 +39,8 @@ impl<F: Format> Routine for AddOutliers<'_, '_, F> {
             .iter()
             .zip(call.out.chunks_exact_mut(panels * LANES))
         {
-            for outlier in self.encoding.outliers(record, layout.steps) {
-                let step = outlier.column as usize / STEP;
+            for outlier in self.encoding.outliers(record, call.record_steps) {
+                let step = (outlier.column as usize / STEP).wrapping_sub(call.first_step);
                 let column = outlier.column as usize % STEP;
                 if !steps.contains(&step) {
                     continue;

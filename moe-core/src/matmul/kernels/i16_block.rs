@@ -7,6 +7,7 @@
 
 use super::prefetch::Prefetcher;
 use super::slabs::{Slab, Slabs};
+use super::stream::PassState;
 use super::{PerTokenCount, with_token_count};
 use crate::base::even_runs;
 use crate::format::{Cursor, Format, Group, STEP, Step, WHOLE_BLOCK, starts_group};
@@ -55,11 +56,7 @@ impl Slab<'_> {
     /// Where the slab's values of each token start.
     #[inline(always)]
     fn values<const TOKENS: usize>(&self, records: &[&[u8]]) -> [*const u8; TOKENS] {
-        let mut values = [std::ptr::null(); TOKENS];
-        for token in 0..TOKENS {
-            values[token] = records[token][LINE + 2 * STEP * self.first_step..].as_ptr();
-        }
-        values
+        PassState::values_of(records, self.values_at + 2 * STEP * self.first_step)
     }
 
     /// Scales the `sums` of some tokens, and adds them to what the slabs before have left.

@@ -18,6 +18,9 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
     const COLUMNS: usize = group_columns::<F>();
     const QUADS: usize = Self::COLUMNS / 4;
     const GROUPS: usize = STEP / Self::COLUMNS;
+    /// Of a group in a token's record.
+    const GROUP_BYTES: usize = BYTES * Self::COLUMNS + GROUP_TAIL_BYTES;
+    pub const TOKEN_STEP_BYTES: usize = Self::GROUPS * Self::GROUP_BYTES;
     /// Lines of a panel that go with a step.
     const LINES: usize = header_lines::<F>() + code_lines::<F>();
 
@@ -158,8 +161,7 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
         group_index: usize,
         totals: &mut [[S::V; PANELS]; TOKENS],
     ) {
-        let group_bytes = BYTES * Self::COLUMNS + GROUP_TAIL_BYTES;
-        let offset = (step_index * Self::GROUPS + group_index) * group_bytes;
+        let offset = (step_index * Self::GROUPS + group_index) * Self::GROUP_BYTES;
         // Scales that are read late take no registers during the products. But a decoder may branch,
         // and after the products that would take the sums out of their registers.
         let is_read_early = const { !has_long_decoder::<F>() };

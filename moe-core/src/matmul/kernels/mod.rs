@@ -8,13 +8,16 @@
 #[cfg(x86_kernels)]
 pub(super) mod amx;
 pub(super) mod bf16_stream;
+pub(super) mod direct;
 pub(super) mod exact;
 pub(super) mod f32_stream;
 pub(super) mod i16_block;
 pub(super) mod i8_block;
 pub(super) mod i8_stream;
-mod prefetch;
+pub(super) mod prefetch;
 mod slabs;
+pub(super) mod span;
+pub(super) mod stage;
 pub(super) mod stream;
 
 use crate::simd::unroll_16;

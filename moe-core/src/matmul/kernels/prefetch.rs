@@ -29,9 +29,39 @@ pub(super) const fn fetches_at(index: usize, places: usize, fetches: usize) -> u
     ((index + 1) * fetches).div_ceil(places) - (index * fetches).div_ceil(places)
 }
 
+/// Two streams of bytes that will be wanted after a call.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    pub at: *const u8,
+    /// From the first stream to the second.
+    pub gap: usize,
+    /// In each stream.
+    pub bytes: usize,
+}
+
+impl Ahead {
+    /// Takes the first `bytes` off both streams.
+    #[inline(always)]
+    pub fn take(&mut self, bytes: usize) -> Self {
+        let first = Self {
+            bytes: bytes.min(self.bytes),
+            ..*self
+        };
+        self.at = self.at.wrapping_add(first.bytes);
+        self.bytes -= first.bytes;
+        first
+    }
+
+    /// Covers both streams in so many `fetches` of each.
+    #[inline(always)]
+    pub fn prefetcher(self, fetches: usize) -> Prefetcher {
+        Prefetcher::new(self.at, self.gap, self.bytes, fetches)
+    }
+}
+
 /// Prefetches two streams of bytes. Its addresses need not be valid.
 #[derive(Clone, Copy)]
-pub(super) struct Prefetcher {
+pub struct Prefetcher {
     at: usize,
     stride: usize,
     /// From the first stream to the second.
@@ -52,6 +82,12 @@ impl Prefetcher {
             end: usize::MAX,
             then: 0,
         }
+    }
+
+    /// With a constant `stride`, the addresses of a run of fetches need no arithmetic.
+    #[inline(always)]
+    pub fn with_stride(self, stride: usize) -> Self {
+        Self { stride, ..self }
     }
 
     /// Makes the stream go on at `then` once it has reached `end`.
@@ -103,6 +139,20 @@ impl Prefetcher {
             self.stride
         };
         self.at = self.at.wrapping_add(count * stride);
+    }
+
+    /// So many fetches in both streams, into the first-level cache.
+    #[inline(always)]
+    pub fn fetch_lines<S: Simd>(&mut self, s: S, count: usize) {
+        self.fetch::<S, 2>(s, count);
+    }
+
+    /// [`Self::fetch_far`], `count` times.
+    #[inline(always)]
+    pub fn fetch_far_lines<S: Simd>(&mut self, s: S, count: usize) {
+        for _ in 0..count {
+            self.fetch_far(s);
+        }
     }
 
     /// One fetch in both streams, of bytes that would crowd the first-level cache until they are

@@ -1,6 +1,6 @@
 //! The loop of the kernels that decode to memory: a slab of weights at a time, by all tokens.
 
-use super::prefetch::Prefetcher;
+use super::prefetch::{Ahead, Prefetcher};
 use crate::format::{Cursor, Layout, STRIP};
 use crate::matmul::call::Call;
 use crate::simd::{LANES, Simd};
@@ -16,6 +16,8 @@ pub(super) struct Slab<'a> {
     pub layout: &'a Layout,
     pub first_step: usize,
     pub steps: usize,
+    /// See [`Call::values_at`].
+    pub values_at: usize,
     /// Whether no slab has written to `out` yet.
     is_first: bool,
     /// The first token's sums for the first panel.
@@ -24,6 +26,15 @@ pub(super) struct Slab<'a> {
 }
 
 impl Slab<'_> {
+    /// The slab of panels that need no decoding.
+    #[inline(always)]
+    pub fn decoded_already(&self) -> Self {
+        Self {
+            decoded: self.panel.cast_mut(),
+            ..*self
+        }
+    }
+
     /// Adds `sums · scale` to what the slabs before have left for a token and a panel.
     ///
     /// # Safety
@@ -58,44 +69,66 @@ impl Slabs {
     pub fn each(self, call: &mut Call, mut multiply: impl FnMut(&Slab, Prefetcher)) {
         let Self { panels, depth, .. } = self;
         let layout = call.layout;
-        let slab_bytes = depth * layout.panel_bytes / layout.steps;
         let first_panels = 2 * call.strips() / panels;
         let gap = call.strips() * layout.panel_bytes;
         let all_steps = call.steps();
-        let read = layout.bytes_of(&all_steps);
+        let mut ahead = call.ahead;
         for first_panel in 0..first_panels {
-            let panel = call.panel(first_panel);
             for first_step in all_steps.clone().step_by(depth) {
                 let steps = depth.min(all_steps.end - first_step);
-                let (next, next_bytes) = match all_steps.end - first_step - steps {
-                    0 => (
-                        call.read_after(first_panel, first_panels, read.start),
-                        slab_bytes.min(read.len()),
-                    ),
-                    left => (
-                        Cursor::new(layout, panel, first_step + steps).first_unread(layout),
-                        slab_bytes * left.min(depth) / depth,
-                    ),
-                };
-                let fetches = self.fetches_per_step * steps;
-                let prefetcher = match panels {
-                    2 => Prefetcher::new(next, gap, next_bytes, fetches),
-                    // A single panel's next slab is fetched as two halves.
-                    _ => Prefetcher::new(next, next_bytes / 2, next_bytes / 2, fetches),
-                };
                 let slab = Slab {
                     decoded: call.scratch.as_mut_ptr(),
-                    panel,
+                    panel: call.panel(first_panel),
                     gap,
                     layout,
                     first_step,
                     steps,
+                    values_at: call.values_at,
                     is_first: first_step == all_steps.start,
                     out: call.out.as_mut_ptr().wrapping_add(first_panel * LANES),
                     out_pitch: call.strips() * STRIP,
                 };
-                multiply(&slab, prefetcher);
+                let next = match &mut ahead {
+                    Some(ahead) => {
+                        let steps_left = (first_panels - first_panel) * all_steps.len();
+                        ahead
+                            .take(ahead.bytes * steps / (steps_left + all_steps.start - first_step))
+                    }
+                    None => self.slab_after(call, &slab, first_panel, first_panels),
+                };
+                multiply(&slab, next.prefetcher(self.fetches_per_step * steps));
             }
         }
+    }
+
+    /// The packed bytes of the slab that follows one of `first_panel`.
+    #[inline(always)]
+    fn slab_after(
+        self,
+        call: &Call,
+        slab: &Slab,
+        first_panel: usize,
+        first_panels: usize,
+    ) -> Ahead {
+        let layout = call.layout;
+        let slab_bytes = self.depth * layout.panel_bytes / layout.steps;
+        let end = slab.first_step + slab.steps;
+        let (at, bytes) = match call.steps().end - end {
+            0 => {
+                let read = layout.bytes_of(&call.steps());
+                let at = call.read_after(first_panel, first_panels, read.start);
+                (at, slab_bytes.min(read.len()))
+            }
+            left => (
+                Cursor::new(layout, slab.panel, end).first_unread(layout),
+                slab_bytes * left.min(self.depth) / self.depth,
+            ),
+        };
+        let (gap, bytes) = match self.panels {
+            2 => (slab.gap, bytes),
+            // A single panel's next slab is fetched as two halves.
+            _ => (bytes / 2, bytes / 2),
+        };
+        Ahead { at, gap, bytes }
     }
 }

@@ -6,7 +6,7 @@ use crate::base::even_runs;
 use crate::format::{Cursor, Layout, STRIP};
 use crate::matmul::call::Call;
 use crate::matmul::encoding::Head;
-use crate::simd::{LANES, LINE, Simd, prefetch_bytes};
+use crate::simd::{LANES, Simd, prefetch_bytes};
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -20,6 +20,8 @@ pub struct Pass<'a> {
     pub(super) gap: usize,
     pub(super) prefetcher: Prefetcher,
     pub(super) records: &'a [&'a [u8]],
+    /// See [`Call::values_at`].
+    pub(super) values_at: usize,
     /// The first token's sums for the first panel.
     out: *mut f32,
     /// Values from one token's sums to the next's.
@@ -67,16 +69,16 @@ impl<const TOKENS: usize> PassState<TOKENS> {
             gap: pass.gap,
             cursor,
             prefetcher: pass.prefetcher,
-            values: Self::values_of(pass.records),
+            values: Self::values_of(pass.records, pass.values_at),
         }
     }
 
-    /// Where the values of each token start.
+    /// The address of the byte `at` of each token's record.
     #[inline(always)]
-    pub fn values_of(records: &[&[u8]]) -> [*const u8; TOKENS] {
+    pub fn values_of(records: &[&[u8]], at: usize) -> [*const u8; TOKENS] {
         let mut values = [std::ptr::null(); TOKENS];
         for token in 0..TOKENS {
-            values[token] = records[token][LINE..].as_ptr();
+            values[token] = records[token][at..].as_ptr();
         }
         values
     }
@@ -122,7 +124,12 @@ pub(in crate::matmul) unsafe fn run<S: Simd, K: MicroKernel<S>>(call: &mut Call)
         let panel = call.panel(first_panel);
         let next = call.read_after(first_panel, first_panels, read.start);
         // All passes over a panel share one prefetcher.
-        let mut prefetcher = if panels == 1 {
+        let mut prefetcher = if let Some(mut ahead) = call.ahead {
+            let share = ahead.bytes / first_panels;
+            ahead.take(first_panel * share);
+            // A lone panel moves on by half a stride.
+            Prefetcher::new(ahead.at, ahead.gap, 2 * share / panels, fetches)
+        } else if panels == 1 {
             // Memory is faster in two streams, so the next panel is fetched as two halves.
             Prefetcher::new(next, read.len() / 2, read.len(), fetches)
         } else if token_runs.len() == 1 {
@@ -147,6 +154,7 @@ pub(in crate::matmul) unsafe fn run<S: Simd, K: MicroKernel<S>>(call: &mut Call)
                     gap,
                     prefetcher,
                     records: &call.records[tokens.clone()],
+                    values_at: call.values_at,
                     out: out.wrapping_add(tokens.start * out_pitch + first_panel * LANES),
                     out_pitch,
                 };

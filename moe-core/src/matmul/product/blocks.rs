@@ -1,104 +1,141 @@
 //! How a product is cut into tasks.
 
-use crate::matmul::UNITS_PER_WORKER;
+use crate::matmul::{UNITS_PER_WORKER, strip_cost, worthwhile_strips};
 use crate::sys::{Segment, Task, TaskPlan};
+use bytemuck::{Pod, Zeroable};
 use std::ops::Range;
 
-/// The tasks of a chunk's second phase. A segment is a block of tokens in one part, and its units
-/// are that part's strips. So a worker keeps its tokens in cache while the weights stream past.
-pub struct Blocks {
-    tokens: usize,
-    count: usize,
-    strips: usize,
-    parts: usize,
+/// Each block of pairs reads its whole matrix. One of up to this size, such as a router's, stays
+/// in cache, so its blocks may be smaller.
+const CACHED_BYTES: usize = 4 << 20;
+pub const LEAST_BLOCK_PAIRS_IF_CACHED: usize = 8;
+const LEAST_BLOCK_PAIRS: usize = 64;
+
+/// One matrix's share of a pass.
+#[derive(Clone)]
+pub struct Share {
+    pub matrix: usize,
+    /// Places in the pass's list of pairs.
+    pub places: Range<usize>,
+    /// The most pairs that a worker has room for.
+    pub most_pairs: usize,
+    pub strips: usize,
+    pub strip_bytes: usize,
+    pub steps: usize,
 }
 
-impl Blocks {
-    /// Blocks are as large as leaves enough units for `workers`.
-    pub fn new(
-        tokens: usize,
-        block_tokens: Range<usize>,
-        strips: usize,
-        parts: usize,
-        workers: usize,
-    ) -> Self {
-        let wanted = tokens * strips / (UNITS_PER_WORKER * workers);
-        Self {
-            tokens,
-            count: tokens.div_ceil(wanted.max(block_tokens.start).min(block_tokens.end)),
-            strips,
-            parts,
-        }
-    }
+/// Some pairs of one matrix, by the strips of one part.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Block {
+    pub matrix: usize,
+    first_place: usize,
+    pairs: usize,
+    first_strip: usize,
+}
 
-    /// The most tokens in a block.
-    pub fn block_tokens(&self) -> usize {
-        self.tokens.div_ceil(self.count)
-    }
-
-    fn strips_before(&self, part: usize) -> usize {
-        self.strips * part / self.parts
-    }
-
-    pub fn plan<'a>(
-        &self,
-        least_units: usize,
-        most_units: usize,
-        room: &'a mut [Segment],
-    ) -> TaskPlan<'a> {
-        let segments = &mut room[..self.parts * self.count];
-        let mut end = 0;
-        for (index, segment) in segments.iter_mut().enumerate() {
-            let part = index / self.count;
-            end += self.strips_before(part + 1) - self.strips_before(part);
-            *segment = Segment {
-                end,
-                unit_cost: 1,
-                least_units,
-                most_units,
-                part,
-            };
-        }
-        TaskPlan::new(segments, self.parts)
-    }
-
-    pub fn tokens_of(&self, task: &Task) -> Range<usize> {
-        let block = task.segment % self.count;
-        self.tokens * block / self.count..self.tokens * (block + 1) / self.count
+impl Block {
+    pub fn places(&self) -> Range<usize> {
+        self.first_place..self.first_place + self.pairs
     }
 
     pub fn strips_of(&self, task: &Task) -> Range<usize> {
-        let first = self.strips_before(task.segment / self.count);
-        first + task.units.start..first + task.units.end
+        self.first_strip + task.units.start..self.first_strip + task.units.end
+    }
+}
+
+/// The tasks of a chunk's second phase. A segment is a block, and its units are strips. So a worker keeps
+/// its tokens in cache while the weights stream past.
+pub struct Blocks<'a> {
+    /// One for each segment.
+    pub blocks: &'a [Block],
+    pub plan: TaskPlan<'a>,
+}
+
+impl<'a> Blocks<'a> {
+    /// Blocks are as large as leaves enough units for `workers`. `most_strips` gives those that a worker
+    /// has room for with so many pairs.
+    pub fn new(
+        shares: impl Iterator<Item = Share> + Clone,
+        parts: usize,
+        workers: usize,
+        most_strips: impl Fn(usize) -> usize,
+        (blocks, segments): (&'a mut [Block], &'a mut [Segment]),
+    ) -> Self {
+        let units = shares.clone().map(|it| it.places.len() * it.strips);
+        let wanted = units.sum::<usize>() / (UNITS_PER_WORKER * workers);
+        let (mut count, mut end) = (0, 0);
+        for part in 0..parts {
+            for share in shares.clone() {
+                let least = match share.strips * share.strip_bytes {
+                    ..=CACHED_BYTES => LEAST_BLOCK_PAIRS_IF_CACHED,
+                    _ => LEAST_BLOCK_PAIRS,
+                };
+                let pairs = share.places.len();
+                let of_share = pairs.div_ceil(wanted.max(least).min(share.most_pairs));
+                let longest = pairs.div_ceil(of_share);
+                let [first_strip, end_strip] = [part, part + 1].map(|it| share.strips * it / parts);
+                for block in 0..of_share {
+                    let [first, last] = [block, block + 1].map(|it| pairs * it / of_share);
+                    blocks[count] = Block {
+                        matrix: share.matrix,
+                        first_place: share.places.start + first,
+                        pairs: last - first,
+                        first_strip,
+                    };
+                    end += end_strip - first_strip;
+                    segments[count] = Segment {
+                        end,
+                        unit_cost: strip_cost(share.strip_bytes, longest),
+                        least_units: worthwhile_strips(share.strip_bytes, share.steps, longest),
+                        most_units: most_strips(longest),
+                        part,
+                    };
+                    count += 1;
+                }
+            }
+        }
+        Self {
+            blocks: &blocks[..count],
+            plan: TaskPlan::new(&segments[..count], parts),
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use bytemuck::Zeroable;
+    use proptest::collection::vec;
     use proptest::prelude::*;
 
     proptest! {
         #![proptest_config(crate::base::seeded(256))]
 
         #[test]
-        fn tasks_cover_each_token_and_strip_once(
-            tokens in 1..400usize,
-            strips in 1..80usize,
+        fn tasks_cover_each_pair_and_strip_once(
+            sizes in vec((1..400usize, 1..80usize), 1..4),
             parts in 1..9usize,
             workers in 1..130usize,
         ) {
-            let blocks = Blocks::new(tokens, 8..96, strips, parts, workers);
-            let mut room = vec![Segment::zeroed(); parts * tokens.div_ceil(8)];
-            let mut visits = vec![0; tokens * strips];
-            for task in blocks.plan(2, 9, &mut room).undisturbed(workers, 2).iter().flatten() {
-                prop_assert!((1..=blocks.block_tokens()).contains(&blocks.tokens_of(task).len()));
-                for token in blocks.tokens_of(task) {
-                    blocks.strips_of(task).for_each(|strip| visits[token * strips + strip] += 1);
+            let mut all_pairs = 0;
+            let shares = Vec::from_iter(sizes.iter().enumerate().map(|(matrix, &(pairs, strips))| {
+                all_pairs += pairs;
+                let places = all_pairs - pairs..all_pairs;
+                Share { matrix, places, most_pairs: 96, strips, strip_bytes: 100_000, steps: 64 }
+            }));
+            let count = parts * (all_pairs / LEAST_BLOCK_PAIRS_IF_CACHED + sizes.len());
+            let room = (&mut vec![Block::zeroed(); count][..], &mut vec![Segment::zeroed(); count][..]);
+            let blocks = Blocks::new(shares.iter().cloned(), parts, workers, |_| 9, room);
+            let mut visits = Vec::from_iter(shares.iter().flat_map(|it| vec![vec![0; it.strips]; it.places.len()]));
+            for task in blocks.plan.undisturbed(workers, 2).iter().flatten() {
+                let block = blocks.blocks[task.segment];
+                prop_assert!((1..=96).contains(&block.places().len()) && task.units.len() <= 9);
+                for place in block.places() {
+                    prop_assert!(shares[block.matrix].places.contains(&place));
+                    block.strips_of(task).for_each(|strip| visits[place][strip] += 1);
                 }
             }
-            prop_assert!(blocks.block_tokens() <= 96 && visits.iter().all(|&count| count == 1));
+            prop_assert!(visits.iter().flatten().all(|&count| count == 1));
         }
     }
 }

@@ -1,28 +1,22 @@
-//! One packed matrix times any number of tokens, on all threads.
+//! Some matrices times any number of tokens, on all threads.
 //!
-//! A batch is cut into chunks. Each is encoded in one phase, and multiplied in the next, where a
-//! task is a block of tokens by a run of strips. The kernel follows from the chunk alone, so the
-//! bits are the same on any number of threads. Tokens that fail their review go round again.
+//! A *pair* is a token with one of the matrices that it goes through: the only one, each of several, or
+//! those that its ids name. A batch is cut into chunks. Each is encoded in one phase, and multiplied in the
+//! next, where a task is a block of one matrix's pairs by a run of its strips. The kernels follow from the
+//! chunk alone, so the bits are the same on any number of threads. Pairs that fail their review go round
+//! again.
 
 mod blocks;
+mod pairs;
+mod pass;
 mod phases;
 mod scratch;
 
-use super::{
-    DEFAULT_SCRATCH_BUDGET, Estimate, MatrixForm, PackedMatrix, Review, ScratchSize, Tier,
-    TileRoom, Workspace, worthwhile_strips,
-};
-use crate::base::{Dtype, Error, FloatSlice, FloatSliceMut, Result, even_runs};
-use crate::sys::{Crew, DisjointBytes, Threads, take};
-use blocks::Blocks;
-use phases::Phases;
+use super::{DEFAULT_SCRATCH_BUDGET, Matrix, MatrixForm, ScratchSize, Tier, Workspace};
+use crate::base::{Error, FloatSlice, FloatSliceMut, Result, even_runs};
+use crate::sys::{DisjointBytes, Threads, take};
+use pairs::Pairs;
 use scratch::Scratch;
-
-/// Each block of tokens reads the whole matrix. One of up to this size, such as a router's, stays
-/// in cache, so its blocks may be smaller.
-const CACHED_BYTES: usize = 4 << 20;
-const LEAST_BLOCK_TOKENS_IF_CACHED: usize = 8;
-const LEAST_BLOCK_TOKENS: usize = 64;
 
 /// How a layer's options bear on its products.
 #[derive(Clone, Copy)]
@@ -30,6 +24,15 @@ pub(crate) struct ProductOptions {
     /// Equal runs of rows lie on this many different NUMA nodes.
     pub parts: usize,
     pub scratch_budget: usize,
+}
+
+impl Default for ProductOptions {
+    fn default() -> Self {
+        Self {
+            parts: 1,
+            scratch_budget: DEFAULT_SCRATCH_BUDGET,
+        }
+    }
 }
 
 impl MatrixForm {
@@ -40,11 +43,11 @@ impl MatrixForm {
         tokens: usize,
         workers: usize,
     ) -> ScratchSize {
-        Scratch::new(self, options, tokens, workers).size()
+        Scratch::new([self].into_iter(), 1, false, options, tokens, workers).size()
     }
 }
 
-impl PackedMatrix<'_> {
+impl Matrix<'_> {
     /// Overwrites `output`, `[T, outputs]`, with `input`, `[T, inputs]`, times the matrix, plus any
     /// bias.
     pub fn multiply(
@@ -54,11 +57,7 @@ impl PackedMatrix<'_> {
         input: FloatSlice,
         output: FloatSliceMut,
     ) -> Result<()> {
-        let options = ProductOptions {
-            parts: 1,
-            scratch_budget: DEFAULT_SCRATCH_BUDGET,
-        };
-        self.multiply_with(options, threads, workspace, input, output)
+        self.multiply_with(ProductOptions::default(), threads, workspace, input, output)
     }
 
     pub(crate) fn multiply_with(
@@ -67,125 +66,171 @@ impl PackedMatrix<'_> {
         threads: &Threads,
         workspace: &mut Workspace,
         input: FloatSlice,
-        mut output: FloatSliceMut,
+        output: FloatSliceMut,
     ) -> Result<()> {
-        let [outputs, inputs] = self.shape();
-        let tokens = input.count() / inputs;
-        if input.count() != tokens * inputs {
-            let expected = format!("a multiple of {inputs} values");
-            return Err(Error::mismatch("input", expected, input.count()));
-        }
-        if Some(output.count()) != tokens.checked_mul(outputs) {
-            let expected = format!("{outputs} values for each of {tokens} tokens");
-            return Err(Error::mismatch("output", expected, output.count()));
-        }
-        let scratch = Scratch::new(&self.form, options, tokens, threads.count());
-        let (mut memory, mut crew) = workspace.lend(threads, scratch.size())?;
-        let flags = take::<u8>(&mut memory, scratch.flag_bytes());
-        let tiers = Tier::ladder(self.form.kernels.has_narrow_kernels());
-        for tokens in even_runs(tokens, scratch.chunk.max(1)) {
-            let mut chunk = Chunk {
-                matrix: self,
-                parts: options.parts,
-                scratch: &scratch,
-                memory,
-                input: input.slice(tokens.start * inputs..tokens.end * inputs),
-                output: output.slice(tokens.start * outputs..tokens.end * outputs),
-            };
-            self.second_passes.until_done(
-                format_args!("dense layer of {outputs} by {inputs}"),
-                tiers,
-                &mut flags[..tokens.len()],
-                |tier, pending| chunk.pass(&mut crew, tier, pending),
-            )?;
-        }
-        Ok(())
+        let tokens = tokens_in(&[self], input)?;
+        let pairs = Pairs {
+            matrices: &[self],
+            ids: None,
+            per_token: 1,
+            tokens: 0..tokens,
+            input,
+            outputs: &[checked_output(self, tokens, output)?],
+        };
+        multiply(&pairs, options, threads, workspace)
     }
 }
 
-/// Some tokens of a call, and all that a pass over them needs.
-struct Chunk<'a> {
-    matrix: &'a PackedMatrix<'a>,
-    parts: usize,
-    scratch: &'a Scratch,
-    memory: &'a mut [u8],
-    input: FloatSlice<'a>,
+/// [`Matrix::multiply`] for several matrices with one input, such as q, k and v. They share its encoding
+/// and their barriers, and each output is held to the budget by itself.
+pub fn multiply_each(
+    threads: &Threads,
+    workspace: &mut Workspace,
+    input: FloatSlice,
+    products: Vec<(&Matrix, FloatSliceMut)>,
+) -> Result<()> {
+    let matrices = Vec::from_iter(products.iter().map(|(matrix, _)| *matrix));
+    let tokens = tokens_in(&matrices, input)?;
+    let outputs = (products.into_iter()).map(|(matrix, it)| checked_output(matrix, tokens, it));
+    let pairs = Pairs {
+        matrices: &matrices,
+        ids: None,
+        per_token: matrices.len(),
+        tokens: 0..tokens,
+        input,
+        outputs: &outputs.collect::<Result<Vec<_>>>()?,
+    };
+    multiply(&pairs, ProductOptions::default(), threads, workspace)
+}
+
+/// Tokens, with the matrices that each goes through.
+#[derive(Clone, Copy)]
+pub struct Routed<'a> {
+    /// `[T, inputs]`.
+    pub input: FloatSlice<'a>,
+    /// `[T, k]`. Each is the place of a matrix, or -1 for a row of zeros.
+    pub ids: &'a [i32],
+}
+
+/// Overwrites `output`, `[T, k, outputs]`, with each token's products with the `matrices` that its ids
+/// name. They must all have one shape.
+pub fn multiply_by_ids(
+    threads: &Threads,
+    workspace: &mut Workspace,
+    matrices: &[Matrix],
+    routed: Routed,
+    output: FloatSliceMut,
+) -> Result<()> {
+    let Routed { input, ids } = routed;
+    let matrices = Vec::from_iter(matrices);
+    let tokens = tokens_in(&matrices, input)?;
+    let shape = matrices[0].shape();
+    if let Some(other) = matrices.iter().find(|matrix| matrix.shape() != shape) {
+        let [expected, found] = [shape, other.shape()].map(|shape| format!("{shape:?}"));
+        return Err(Error::mismatch("the shape of each matrix", expected, found));
+    }
+    if !ids.len().is_multiple_of(tokens) {
+        let expected = format!("as many for each of {tokens} tokens");
+        return Err(Error::mismatch("expert ids", expected, ids.len()));
+    }
+    require_ids(ids, matrices.len())?;
+    let pairs = Pairs {
+        matrices: &matrices,
+        ids: Some(ids),
+        per_token: ids.len() / tokens.max(1),
+        tokens: 0..tokens.min(ids.len()),
+        input,
+        outputs: &[checked_output(matrices[0], ids.len(), output)?],
+    };
+    multiply(&pairs, ProductOptions::default(), threads, workspace)
+}
+
+/// Refuses an id that is neither -1 nor that of one of so many `experts`.
+pub fn require_ids(ids: &[i32], experts: usize) -> Result<()> {
+    match ids.iter().find(|id| !(-1..experts as i32).contains(id)) {
+        Some(id) => Err(Error::mismatch(
+            "expert ids",
+            format_args!("-1 to {}", experts - 1),
+            id,
+        )),
+        None => Ok(()),
+    }
+}
+
+/// The tokens in an input that all of `matrices` can read in the same encodings.
+fn tokens_in(matrices: &[&Matrix], input: FloatSlice) -> Result<usize> {
+    let (first, others) = matrices
+        .split_first()
+        .ok_or_else(|| Error::mismatch("matrices", "at least one", 0))?;
+    let MatrixForm { inputs, layout, .. } = first.form;
+    let reads_alike = |other: &&Matrix| {
+        let is_in_order = first.form.order.is_none() && other.form.order.is_none();
+        is_in_order && (other.form.inputs, other.form.layout.steps) == (inputs, layout.steps)
+    };
+    if !others.iter().all(reads_alike) {
+        return Err(Error::invalid(
+            "matrices that share an input must read the same columns, in their own order",
+        ));
+    }
+    if !input.count().is_multiple_of(inputs) {
+        let expected = format!("a multiple of {inputs} values");
+        return Err(Error::mismatch("input", expected, input.count()));
+    }
+    Ok(input.count() / inputs)
+}
+
+fn checked_output<'a>(
+    matrix: &Matrix,
+    tokens: usize,
     output: FloatSliceMut<'a>,
+) -> Result<pairs::Output<'a>> {
+    let outputs = matrix.form.outputs;
+    if Some(output.count()) != tokens.checked_mul(outputs) {
+        let expected = format!("{outputs} values for each of {tokens} tokens");
+        return Err(Error::mismatch("output", expected, output.count()));
+    }
+    Ok(pairs::Output {
+        dtype: output.dtype,
+        bytes: DisjointBytes::new(output.bytes),
+    })
 }
 
-impl Chunk<'_> {
-    /// Multiplies the `pending` tokens on the kernel of a tier. If that rounds it reviews them, and
-    /// says so.
-    fn pass(&mut self, crew: &mut Crew, tier: Tier, pending: &mut [u8]) -> Result<bool> {
-        let Self {
-            matrix, scratch, ..
-        } = *self;
-        let form = &matrix.form;
-        let mut memory = &mut self.memory[..];
-        let tokens = list(pending, take(&mut memory, scratch.list_bytes()));
-        let records = take::<u8>(&mut memory, scratch.chunk * scratch.record_bytes);
-        let multiplier = matrix.multiplier(tier, tokens.len());
-        let least_tokens = match form.bytes() {
-            ..=CACHED_BYTES => LEAST_BLOCK_TOKENS_IF_CACHED,
-            _ => LEAST_BLOCK_TOKENS,
-        };
-        let band_bytes = TileRoom::band_bytes(form.layout.steps, self.input.dtype == Dtype::BF16);
-        let bands = multiplier
-            .uses_tiles()
-            .then(|| scratch.tile_bytes / band_bytes);
-        let block_tokens = least_tokens..scratch.room.most_tokens(bands);
-        let blocks = Blocks::new(
-            tokens.len(),
-            block_tokens,
-            form.strips(),
-            self.parts,
-            scratch.workers,
-        );
-        let plan = blocks.plan(
-            worthwhile_strips(
-                form.layout.strip_bytes(),
-                form.layout.steps,
-                blocks.block_tokens(),
-            ),
-            scratch.room.most_strips(blocks.block_tokens()),
-            take(&mut memory, scratch.segment_bytes),
-        );
-        let record_bytes = multiplier.record_bytes();
-        let phases = Phases {
-            multiplier,
+fn multiply(
+    all: &Pairs,
+    options: ProductOptions,
+    threads: &Threads,
+    workspace: &mut Workspace,
+) -> Result<()> {
+    let forms = all.matrices.iter().map(|matrix| &matrix.form);
+    let is_routed = all.ids.is_some();
+    let (tokens, workers) = (all.tokens.len(), threads.count());
+    let scratch = Scratch::new(
+        forms.clone(),
+        all.per_token,
+        is_routed,
+        options,
+        tokens,
+        workers,
+    );
+    if scratch.chunk == 0 {
+        return Ok(());
+    }
+    let (mut memory, mut crew) = workspace.lend(threads, scratch.size())?;
+    let flags = take::<u8>(&mut memory, scratch.flag_bytes());
+    let tiers = Tier::ladder(forms.clone().any(|form| form.kernels.has_narrow_kernels()));
+    let first = all.matrices[0];
+    let [outputs, inputs] = first.shape();
+    for tokens in even_runs(tokens, scratch.chunk) {
+        let pairs = &Pairs {
             tokens,
-            blocks,
-            input: self.input,
-            records: DisjointBytes::new(records),
-            record_bytes,
-            output_dtype: self.output.dtype,
-            output: DisjointBytes::new(self.output.bytes),
+            ..all.clone()
         };
-        phases.run(crew, scratch, plan)?;
-
-        if !multiplier.rounds() {
-            return Ok(false);
-        }
-        let review = Review {
-            isa: form.isa(),
-            precision: form.kernels.precision(),
-            input: self.input,
-            output: self.output.as_slice(),
-        };
-        review.run(crew, pending, |token, squares| {
-            let noise = multiplier.noise(&records[token * record_bytes..][..record_bytes]);
-            Estimate::of_product(&matrix.profile, noise, squares)
-        })?;
-        Ok(true)
+        first.second_passes.until_done(
+            format_args!("dense layer of {outputs} by {inputs}"),
+            tiers,
+            &mut flags[..pairs.count()],
+            |tier, pending| pass::run(pairs, tier, pending, &scratch, memory, threads, &mut crew),
+        )?;
     }
-}
-
-/// Lists in `room` the tokens that are `pending`.
-fn list<'a>(pending: &[u8], room: &'a mut [u32]) -> &'a [u32] {
-    let mut count = 0;
-    for (token, _) in (0..).zip(pending).filter(|(_, flag)| **flag != 0) {
-        room[count] = token;
-        count += 1;
-    }
-    &room[..count]
+    Ok(())
 }

@@ -14,7 +14,7 @@ use super::ExpertSet;
 use super::expert::Slice;
 use crate::base::{Dtype, Error, Result};
 use crate::format::Grouping;
-use crate::matmul::PackedMatrix;
+use crate::matmul::Matrix;
 use grid::Grid;
 
 /// What the tensors hold.
@@ -33,7 +33,7 @@ pub enum ExportForm {
 /// An export that has been checked.
 pub struct Export<'s> {
     set: &'s ExpertSet<'s>,
-    slices: &'s [Slice<PackedMatrix<'s>>],
+    slices: &'s [Slice<Matrix<'s>>],
     form: ExportForm,
     ranks: usize,
     /// Of each tensor. One of scales may be absent.
@@ -95,7 +95,7 @@ impl ExpertSet<'_> {
         Ok([of_readers, of_down])
     }
 
-    fn slices_of(&self, id: usize) -> Result<&[Slice<PackedMatrix<'_>>]> {
+    fn slices_of(&self, id: usize) -> Result<&[Slice<Matrix<'_>>]> {
         let slots = &self.layout.slots;
         match slots.get(id) {
             Some(&Some(slot)) => Ok(&self.experts[slot as usize]),
@@ -110,7 +110,7 @@ impl ExpertSet<'_> {
 
     fn stored_grids(
         &self,
-        slice: &Slice<PackedMatrix>,
+        slice: &Slice<Matrix>,
         scales: Option<Dtype>,
         ranks: usize,
     ) -> Result<[Option<Grid>; 4]> {
@@ -153,7 +153,7 @@ impl ExpertSet<'_> {
 }
 
 /// Refuses a matrix of which codes and such `scales` would not be the whole truth.
-fn stored_grouping(matrix: &PackedMatrix, scales: Option<Dtype>) -> Result<Grouping> {
+fn stored_grouping(matrix: &Matrix, scales: Option<Dtype>) -> Result<Grouping> {
     let Some(grouping) = matrix.grouping() else {
         return Err(cannot_export(
             "they were quantized at load, or have zero points or irregular blocks",

@@ -4,7 +4,7 @@
 use super::{Export, ExportForm};
 use crate::base::{Dtype, Error, Result};
 use crate::format::{Grouping, IndexMap};
-use crate::matmul::{PackedMatrix, Panel, PanelRows, RowWriter};
+use crate::matmul::{Matrix, Panel, PanelRows, RowWriter};
 use crate::simd::LANES;
 use crate::sys::{Claim, CrewMemory, DisjointBytes, Segment, TaskPlan};
 use std::ops::Range;
@@ -17,7 +17,7 @@ const LEAST_WORKER_BYTES: usize = 64 << 10;
 
 /// One part's share of gate, up or down.
 struct Piece<'a> {
-    matrix: &'a PackedMatrix<'a>,
+    matrix: &'a Matrix<'a>,
     grouping: Option<Grouping>,
     part: usize,
     /// The place in the expert's width of each row of gate and up, and of each column of down.
@@ -107,7 +107,7 @@ impl Export<'_> {
     }
 
     /// BF16 weights need no decoding to become BF16.
-    fn keeps_codes(&self, matrix: &PackedMatrix, grouping: &Grouping) -> bool {
+    fn keeps_codes(&self, matrix: &Matrix, grouping: &Grouping) -> bool {
         match self.form {
             ExportForm::Stored { .. } => true,
             ExportForm::Floats(dtype) => {

@@ -85,8 +85,8 @@ impl<'a> Phases<'a> {
         }
     }
 
-    /// Whether any kernel of the pass loses more than f32 arithmetic does.
-    pub fn rounds(&self) -> bool {
+    /// Whether the error of any kernel of the pass is estimated.
+    pub fn is_estimated(&self) -> bool {
         self.schedule.jobs.iter().any(|job| {
             let mut matrices = self.set.experts[job.expert]
                 .iter()
@@ -94,7 +94,7 @@ impl<'a> Phases<'a> {
             matrices.any(|matrix| {
                 matrix
                     .multiplier(self.tokens.tier, job.expert_tokens)
-                    .rounds()
+                    .is_estimated()
             })
         })
     }

@@ -8,6 +8,7 @@ use crate::format::STRIP;
 use crate::matmul::{Encode, Estimate, Multiplier, Profile, StripErrors, weighted_norm};
 use crate::moe::activate::{Activate, Propagate};
 use crate::moe::expert::Slice;
+use crate::moe::rotation::Rotate;
 use crate::moe::schedule::{Stage, Work};
 use crate::moe::scratch::{Results, WorkerScratch};
 use crate::moe::vector::Products;
@@ -18,8 +19,8 @@ use std::ops::Range;
 type Kernels<'a> = Slice<Multiplier<'a>>;
 
 impl Kernels<'_> {
-    fn readers_round(&self) -> bool {
-        self.readers().any(|reader| reader.rounds())
+    fn estimates_readers(&self) -> bool {
+        self.readers().any(|reader| reader.is_estimated())
     }
 }
 
@@ -32,7 +33,7 @@ impl Phases<'_> {
     /// Asks for what [`Self::activate`] will read of the matrices' profiles.
     pub(super) fn prefetch_profiles(&self, work: &Work, strips: &Range<usize>) {
         let kernels = self.kernels(work);
-        if kernels.readers_round() {
+        if kernels.estimates_readers() {
             dispatch(self.isa, PrefetchProfiles(&kernels, strips));
         }
     }
@@ -50,7 +51,7 @@ impl Phases<'_> {
             let reader = self.multiplier(stage, work, matrix);
             let (room, staging) = (&mut *scratch.own_records, &mut scratch.staging);
             let noise = &mut *scratch.results[matrix].noise;
-            if !reader.rounds() {
+            if !reader.is_estimated() {
                 noise[..work.job.tokens].fill(Default::default());
                 continue;
             }
@@ -84,13 +85,14 @@ impl Phases<'_> {
         let up = kernels.up.matrix;
         let gate = kernels.gate.map_or(up, |gate| gate.matrix);
         let [gate_results, up_results] = gate_and_up(work, &worker.scratch.results);
-        let down = &kernels.down.matrix.profile;
-        let profiles = kernels.readers_round().then(|| {
+        let profiles = kernels.estimates_readers().then(|| {
+            let down = kernels.down.matrix.profile();
             let down_inputs = &down.inputs()[2 * strips.start..2 * strips.end];
             (
-                gate.profile.rows(strips),
-                up.profile.rows(strips),
+                gate.profile().rows(strips),
+                up.profile().rows(strips),
                 down_inputs,
+                down.norm(),
             )
         });
         let pitch = strips.len() * STRIP;
@@ -103,16 +105,17 @@ impl Phases<'_> {
             } else {
                 1.0
             };
-            let propagate = profiles.map(|(gate_rows, up_rows, down_inputs)| Propagate {
-                gate_noise: gate_results.noise[index].times(factor),
-                gate_rows,
-                up_noise: up_results.noise[index].times(factor),
-                up_rows,
-                down_inputs,
-                down_norm: down.norm(),
-                // SAFETY: the caller has these bytes.
-                out: unsafe { self.activations.write(errors) },
-            });
+            let propagate =
+                profiles.map(|(gate_rows, up_rows, down_inputs, down_norm)| Propagate {
+                    gate_noise: gate_results.noise[index].times(factor),
+                    gate_rows,
+                    up_noise: up_results.noise[index].times(factor),
+                    up_rows,
+                    down_inputs,
+                    down_norm,
+                    // SAFETY: the caller has these bytes.
+                    out: unsafe { self.activations.write(errors) },
+                });
             // SAFETY: the caller has these bytes too, which lie apart from the errors.
             let out: &mut [f32] = unsafe { self.activations.write(values) };
             let activate = Activate {
@@ -146,8 +149,7 @@ impl Phases<'_> {
         let size = self.schedule.slice(work.job, work.part);
         let down = kernels.down;
         let form = &down.matrix.form;
-        let profile = &down.matrix.profile;
-        let readers_round = kernels.readers_round();
+        let estimates_readers = kernels.estimates_readers();
         // SAFETY: the caller has these activations.
         let records: &mut [u8] = unsafe {
             self.activations
@@ -156,16 +158,21 @@ impl Phases<'_> {
         let records = records.chunks_exact_mut(size.record_bytes);
         let assignments = self.schedule.assignments(work.job);
         for (index, (record, assignment)) in records.zip(assignments).enumerate() {
+            if let Some(rotation) = &self.set.rotation {
+                let values = bytemuck::cast_slice_mut(&mut record[..size.errors_at()]);
+                dispatch(self.isa, Rotate(rotation, &mut values[..form.inputs]));
+            }
             let (values, errors) = record.split_at(size.errors_at());
             let values: &[f32] = bytemuck::cast_slice(values);
-            let summary = (readers_round || down.rounds()).then(|| {
-                let errors = readers_round.then(|| &bytemuck::cast_slice(errors)[..size.strips]);
+            let summary = (estimates_readers || down.is_estimated()).then(|| {
+                let errors =
+                    estimates_readers.then(|| &bytemuck::cast_slice(errors)[..size.strips]);
                 dispatch(
                     self.isa,
                     Summarize {
                         values,
                         errors,
-                        profile,
+                        profile: down.matrix.profile(),
                     },
                 )
             });
@@ -187,6 +194,7 @@ impl Phases<'_> {
             // An activation is about the product of two outputs, so it shrinks with both.
             let [of_gate, of_up] = gate_and_up(work, &scratch.results).map(|it| it.noise[index]);
             let noise = down.noise(record).after(of_up).after(of_gate);
+            let profile = down.matrix.profile();
             let mut estimate = Estimate::of_product(profile, noise, signal).plus(&of_activations);
             if !self.weighs_input(work.job) {
                 estimate = estimate.times(assignment.weight);
@@ -234,7 +242,7 @@ impl Routine for Summarize<'_> {
         } = self;
         let norm = weighted_norm(s, values.as_chunks().0, profile.norm(), profile.inputs());
         let estimate = match self.errors {
-            Some(errors) => Estimate::of_strips(s, errors),
+            Some(errors) => Estimate::of_strips(s, profile, errors),
             None => Estimate::default(),
         };
         (estimate, f64::from(norm).powi(2))

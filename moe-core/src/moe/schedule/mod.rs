@@ -79,7 +79,9 @@ impl<'a> Schedule<'a> {
         let by_expert = jobs::list(layout, assignments, usize::MAX, tables.jobs);
         let mut longest_job = longest(by_expert);
         // Only a first pass has pieces, so that a token's bits do not depend on which others failed.
-        let may_have_pieces = tokens.tier == Tier::Usual && longest_job <= 2 * SHORT_JOB;
+        // A piece of a strip in place would be a short stretch of each row, which memory is slow to give.
+        let may_have_pieces =
+            tokens.tier == Tier::Usual && longest_job <= 2 * SHORT_JOB && !layout.is_in_place;
         let pieces = |product: Product| match may_have_pieces {
             true => Grain::of(layout, by_expert, &product, SHORT_JOB).pieces(),
             false => 1,

@@ -1,6 +1,6 @@
 //! Vectors as pairs of 256-bit registers.
 
-use super::{dot_bytes_widened, pinned, primitives};
+use super::{dot_bytes_widened, pinned, primitives, transpose_words};
 use crate::simd::{LINE, Simd, Target};
 use bytemuck::cast;
 use std::arch::x86_64::*;
@@ -48,6 +48,44 @@ unsafe fn dot_i16_at<const OFFSET: usize, const HALF: usize>(
 }
 
 dot_bytes_widened!(ymm_reg __m256i, "avx2");
+transpose_words!(__m256i, "avx2",
+    _mm256_unpacklo_epi32 _mm256_unpackhi_epi32 _mm256_unpacklo_epi64 _mm256_unpackhi_epi64);
+
+/// 16 bytes of each of eight rows, with row `i` in the low half of vector `i` and row `i + 4` in its high
+/// half. The loads thus do all the crossing of halves that a transposition needs.
+///
+/// # Safety
+/// 16 bytes must be readable in each of the eight rows from `first` on.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn read_rows(first: *const u8, pitch: usize) -> [__m256i; 4] {
+    let (a, b, c, d);
+    // SAFETY: the caller vouches for the reads. The compiler would keep an address for each row, and
+    // has too few registers for that.
+    unsafe {
+        std::arch::asm!(
+            "vbroadcasti128 {a}, [{low}]",
+            "vbroadcasti128 {b}, [{low} + {pitch}]",
+            "vbroadcasti128 {c}, [{low} + 2 * {pitch}]",
+            "vbroadcasti128 {d}, [{low} + {thrice}]",
+            "vinserti128 {a}, {a}, [{low} + 4 * {pitch}], 1",
+            "vinserti128 {b}, {b}, [{low} + {five_times}], 1",
+            "vinserti128 {c}, {c}, [{low} + 2 * {thrice}], 1",
+            "vinserti128 {d}, {d}, [{low} + {seven_times}], 1",
+            a = out(ymm_reg) a,
+            b = out(ymm_reg) b,
+            c = out(ymm_reg) c,
+            d = out(ymm_reg) d,
+            low = in(reg) first,
+            pitch = in(reg) pitch,
+            thrice = in(reg) 3 * pitch,
+            five_times = in(reg) 5 * pitch,
+            seven_times = in(reg) 7 * pitch,
+            options(pure, readonly, nostack, preserves_flags)
+        )
+    };
+    [a, b, c, d]
+}
 
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -107,6 +145,34 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
                 dot_i16_at::<OFFSET, { LINE / 2 }>(sum[1], address, b[1]),
             ]
         }
+    }
+
+    #[inline(always)]
+    fn leaf<R>(self, body: impl FnOnce() -> R) -> R {
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        fn with_features<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `self` proves that the CPU has the features.
+        unsafe { with_features(body) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_transposed(self, first: *const u8, pitch: usize) -> [V; 8] {
+        let mut words = [self.zero(); 8];
+        // Eight rows at a time fit one set of the cache, where a pitch of 4 KiB puts them all.
+        for half in 0..2 {
+            for four in 0..2 {
+                let rows = first.wrapping_add(8 * half * pitch + 16 * four);
+                // SAFETY: `self` proves the features, and the caller vouches for all 16 rows.
+                let transposed = unsafe { transpose_words(read_rows(rows, pitch)) };
+                for word in 0..4 {
+                    words[4 * four + word][half] = transposed[word];
+                }
+            }
+        }
+        words
     }
 
     primitives! {
@@ -173,6 +239,12 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
             // Taking on the sign of a positive byte changes nothing, and that of zero clears.
             let found: V = both!(_mm256_and_si256, v; _mm256_set1_epi8(bits as i8));
             both!(_mm256_sign_epi8, v, found)
+        }
+        fn flag_bytes(v: V, bits: u32, flag: u8) -> V {
+            let bits = _mm256_set1_epi32(bits as i32);
+            let found: V = both!(_mm256_and_si256, v; bits);
+            let is_set: V = both!(_mm256_cmpeq_epi8, found; bits);
+            both!(_mm256_and_si256, is_set; _mm256_set1_epi8(flag as i8))
         }
         fn scale_i16(a: V, b: V) -> V { both!(_mm256_mulhrs_epi16, a, b) }
         fn merge_u16(low: V, high: V) -> V { both!(_mm256_blend_epi16::<0xaa>, low, high) }

@@ -1,6 +1,6 @@
 //! Vectors as 512-bit registers.
 
-use super::{dot_bytes_widened, pinned, primitives};
+use super::{dot_bytes_widened, pinned, primitives, transpose_words};
 use crate::simd::{LINE, Simd, Target};
 use bytemuck::cast;
 use std::arch::x86_64::*;
@@ -21,6 +21,45 @@ pinned! {
 }
 
 dot_bytes_widened!(zmm_reg V, "avx512bw");
+transpose_words!(V, "avx512f",
+    _mm512_unpacklo_epi32 _mm512_unpackhi_epi32 _mm512_unpacklo_epi64 _mm512_unpackhi_epi64);
+
+/// 32 bytes of each of eight rows, with row `i` in the low half of vector `i` and row `i + 4` in its high
+/// half. The loads thus do one of the two crossings of 128 bits that a transposition needs.
+///
+/// # Safety
+/// 32 bytes must be readable in each of the eight rows from `first` on.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vl")]
+unsafe fn read_rows(first: *const u8, pitch: usize) -> [V; 4] {
+    let (a, b, c, d);
+    // SAFETY: the caller vouches for the reads. The compiler would keep an address for each row, and
+    // has too few registers for that. The first loads broadcast because LLVM misnames the low half of a
+    // register above 15.
+    unsafe {
+        std::arch::asm!(
+            "vbroadcasti64x4 {a}, [{low}]",
+            "vbroadcasti64x4 {b}, [{low} + {pitch}]",
+            "vbroadcasti64x4 {c}, [{low} + 2 * {pitch}]",
+            "vbroadcasti64x4 {d}, [{low} + {thrice}]",
+            "vinserti64x4 {a}, {a}, [{low} + 4 * {pitch}], 1",
+            "vinserti64x4 {b}, {b}, [{low} + {five_times}], 1",
+            "vinserti64x4 {c}, {c}, [{low} + 2 * {thrice}], 1",
+            "vinserti64x4 {d}, {d}, [{low} + {seven_times}], 1",
+            a = out(zmm_reg) a,
+            b = out(zmm_reg) b,
+            c = out(zmm_reg) c,
+            d = out(zmm_reg) d,
+            low = in(reg) first,
+            pitch = in(reg) pitch,
+            thrice = in(reg) 3 * pitch,
+            five_times = in(reg) 5 * pitch,
+            seven_times = in(reg) 7 * pitch,
+            options(pure, readonly, nostack, preserves_flags)
+        )
+    };
+    [a, b, c, d]
+}
 
 /// Applies a float intrinsic to untyped vectors.
 macro_rules! float {
@@ -81,6 +120,34 @@ impl<const T: u8> Simd for Zmm<T> {
         unsafe { _mm512_stream_si512(address.cast(), v) }
     }
 
+    #[inline(always)]
+    fn leaf<R>(self, body: impl FnOnce() -> R) -> R {
+        #[inline]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+        fn with_features<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `self` proves that the CPU has the features.
+        unsafe { with_features(body) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_transposed(self, first: *const u8, pitch: usize) -> [V; 8] {
+        // SAFETY: `self` proves the features, and the caller vouches for all 16 rows.
+        unsafe {
+            // Each of these has, by 128 bits: word `i` of four rows, their word `i + 4`, and the same
+            // for the next four rows.
+            let low = transpose_words(read_rows(first, pitch));
+            let high = transpose_words(read_rows(first.add(8 * pitch), pitch));
+            let mut words = [self.zero(); 8];
+            for i in 0..4 {
+                words[i] = _mm512_shuffle_i32x4::<0b10_00_10_00>(low[i], high[i]);
+                words[i + 4] = _mm512_shuffle_i32x4::<0b11_01_11_01>(low[i], high[i]);
+            }
+            words
+        }
+    }
+
     primitives! {
         fn finish_streaming() -> () { _mm_sfence() }
         fn splat_bits(bits: u32) -> V { _mm512_set1_epi32(bits as i32) }
@@ -123,6 +190,9 @@ impl<const T: u8> Simd for Zmm<T> {
         fn sub_i8(a: V, b: V) -> V { _mm512_sub_epi8(a, b) }
         fn keep_bytes_with(v: V, bits: u8) -> V {
             _mm512_maskz_mov_epi8(_mm512_test_epi8_mask(v, _mm512_set1_epi8(bits as i8)), v)
+        }
+        fn flag_bytes(v: V, bits: u32, flag: u8) -> V {
+            _mm512_maskz_set1_epi8(_mm512_test_epi8_mask(v, _mm512_set1_epi32(bits as i32)), flag as i8)
         }
         fn scale_i16(a: V, b: V) -> V { _mm512_mulhrs_epi16(a, b) }
         // The truth table 0xca takes the second operand where the first has ones, and else the

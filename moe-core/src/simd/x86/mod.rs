@@ -22,14 +22,18 @@ macro_rules! targets {
         $(
             $(#[target_feature(enable = $feature)])*
             fn $enter<R>(body: impl FnOnce() -> R) -> R {
-                // The compiler ignores `inline(never)` on a function with features; this has the
-                // same effect.
+                $enter::apart(body)
+            }
+
+            // With a module of their own, a target's kernels are compiled beside those of the others.
+            mod $enter {
+                // The compiler ignores `inline(never)` on a function with features. This second one has
+                // the same effect.
                 #[inline(never)]
                 $(#[target_feature(enable = $feature)])*
-                fn apart<R>(body: impl FnOnce() -> R) -> R {
+                pub fn apart<R>(body: impl FnOnce() -> R) -> R {
                     body()
                 }
-                apart(body)
             }
         )*
 
@@ -170,3 +174,22 @@ macro_rules! dot_bytes_widened {
     };
 }
 use dot_bytes_widened;
+
+/// Defines `transpose_words`, which transposes four by four words within each 128 bits of four vectors.
+macro_rules! transpose_words {
+    ($type:ty, $features:literal, $low_32:ident $high_32:ident $low_64:ident $high_64:ident) => {
+        #[inline]
+        #[target_feature(enable = $features)]
+        fn transpose_words([a, b, c, d]: [$type; 4]) -> [$type; 4] {
+            let [low_ab, high_ab] = [$low_32(a, b), $high_32(a, b)];
+            let [low_cd, high_cd] = [$low_32(c, d), $high_32(c, d)];
+            [
+                $low_64(low_ab, low_cd),
+                $high_64(low_ab, low_cd),
+                $low_64(high_ab, high_cd),
+                $high_64(high_ab, high_cd),
+            ]
+        }
+    };
+}
+use transpose_words;

@@ -323,6 +323,14 @@ impl<'a> Tensor<'a> {
         &self.data
     }
 
+    /// All bytes from the first element to the end of the last, unless they are in a file.
+    pub(crate) fn in_memory(&self) -> Option<&'a [u8]> {
+        match self.data {
+            Data::Memory(bytes) => Some(&bytes[..self.span()]),
+            Data::File { .. } => None,
+        }
+    }
+
     /// The bytes in `range`, counted from the first element.
     pub(crate) fn bytes(&self, range: Range<usize>) -> Result<Cow<'a, [u8]>> {
         self.data.read(&[range])

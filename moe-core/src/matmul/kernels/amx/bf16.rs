@@ -148,7 +148,12 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
     let ring = call.scratch.as_mut_ptr();
     let call = &*call;
     let layout = &call.layout.known_to::<F>();
-    let tokens = TileOrder::new(Encoding::Bf16, layout.steps, call.records, F::FITS_BF16);
+    let tokens = TileOrder::new(
+        Encoding::Bf16,
+        call.record_steps,
+        call.records,
+        F::FITS_BF16,
+    );
     let order = &Order::new(call, tokens, DEPTH);
     let tiles = &configure(s, Method::AmxBf16, true, call.records.len());
     let decoder = ToBf16::<F> {
@@ -168,7 +173,7 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
             residual_bit: usize::from(!F::FITS_BF16 && tokens.has_residuals),
             first_tile: slab.steps.start * tokens.tile_bytes(),
             tile_bytes: tokens.tile_bytes(),
-            plane_bytes: layout.steps * tokens.tile_bytes(),
+            plane_bytes: call.record_steps * tokens.tile_bytes(),
             weights: match F::PLAIN_BF16 {
                 true => Cursor::new(layout, call.panel(2 * slab.strip), slab.steps.start).codes,
                 false => ring,

@@ -89,6 +89,7 @@ pub(in crate::matmul) unsafe fn run<F: ByteFormat>(call: &mut Call) {
 /// That of [`run`].
 #[inline(always)]
 unsafe fn multiply<F: ByteFormat>(s: Amx, call: &mut Call) {
+    assert!(call.first_step == 0, "no staged format has this kernel");
     let out = call.out.as_mut_ptr().cast::<u8>();
     let scratch = call.scratch.as_mut_ptr();
     let call = &*call;
@@ -96,7 +97,7 @@ unsafe fn multiply<F: ByteFormat>(s: Amx, call: &mut Call) {
     let product_steps = if has_long_groups { 2 } else { 1 };
     let tokens = TileOrder::of(
         Encoding::I8By64,
-        call.layout.steps,
+        call.record_steps,
         call.records.len(),
         false,
     );

@@ -51,7 +51,8 @@ impl Order {
         Self {
             tokens,
             blocks,
-            tiles: call.tiles.as_ptr(),
+            // Only BF16 tiles, which have one step each, start after a record's first step.
+            tiles: call.tiles[call.first_step * tokens.tile_bytes()..].as_ptr(),
             strips: call.strips(),
             steps: call.steps(),
             depth: if blocks == 1 {

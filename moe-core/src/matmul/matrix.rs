@@ -1,28 +1,31 @@
-//! A packed matrix: its bytes, and all that is needed to multiply or unpack them.
+//! A matrix: its bytes, packed or in place, and all that is needed to multiply or unpack them.
 
-use super::{
-    KernelChoice, Multiplier, Position, Profile, SecondPasses, Selection, Tier, row_gains,
-    survey_all,
-};
+use super::in_place::StoredRows;
+use super::kernels::exact::Peaks;
+use super::{Multiplier, Position, Profile, SecondPasses, Selection, Tier, row_gains, survey_all};
 use crate::base::{Error, Result};
-use crate::format::{ColumnOrder, Grouping, IndexMap, Layout, MatrixPart, STRIP, Storage};
-use crate::simd::Isa;
+use crate::format::{ColumnOrder, Grouping, IndexMap, Layout, MatrixPart, STEP, STRIP, Storage};
+use crate::simd::{Isa, LANES};
 use crate::sys::{Buffer, Threads, with_default_float_mode};
 use crate::tensor::{Role, StoredForm};
 use std::fmt::Display;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 /// If over one panel in this many is odd, the exact kernel is quicker than mending them all.
 const MOST_ODD_SHARE: usize = 4;
 
-/// What is known of a matrix before it is packed.
+/// What is known of a matrix before any weight is read.
 #[derive(Clone)]
 pub struct MatrixForm {
     pub(crate) outputs: usize,
     /// Values in a token.
     pub(crate) inputs: usize,
+    /// Of its panels, as they are packed or staged.
     pub(crate) layout: Layout,
+    /// Bytes that a product reads for one strip.
+    pub(crate) strip_bytes: usize,
+    pub(crate) is_in_place: bool,
     pub(crate) kernels: Arc<Selection>,
     /// The input that each column reads, unless that is the one in its own place.
     pub(crate) order: Option<ColumnOrder>,
@@ -40,7 +43,7 @@ impl MatrixForm {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.strips() * self.layout.strip_bytes()
+        self.strips() * self.strip_bytes
     }
 
     pub(crate) fn isa(&self) -> Isa {
@@ -54,6 +57,8 @@ pub enum Memory<'m> {
     Borrowed(&'m [u8]),
     /// A range of a buffer that other matrices share.
     Owned(Arc<Buffer>, Range<usize>),
+    /// The stored rows themselves.
+    InPlace(StoredRows<'m>),
 }
 
 impl Memory<'_> {
@@ -62,18 +67,18 @@ impl Memory<'_> {
         match self {
             Self::Borrowed(bytes) => bytes,
             Self::Owned(buffer, range) => &buffer[range.clone()],
+            Self::InPlace(rows) => rows.bytes,
         }
     }
+}
 
-    fn slice(&self, within: Range<usize>) -> Self {
-        match self {
-            Self::Borrowed(bytes) => Self::Borrowed(&bytes[within]),
-            Self::Owned(buffer, range) => Self::Owned(
-                buffer.clone(),
-                range.start + within.start..range.start + within.end,
-            ),
-        }
-    }
+/// See [`row_gains`].
+#[derive(Clone)]
+pub(super) struct Gains {
+    /// For each panel. It is empty if the panels are packed, since those hold their own.
+    pub of_panels: Vec<[f32; LANES]>,
+    /// In order.
+    pub odd_panels: Vec<usize>,
 }
 
 /// How a checkpoint stored the matrix.
@@ -84,28 +89,36 @@ pub(super) struct Origin {
     pub forms: Arc<[(Role, StoredForm)]>,
 }
 
-/// Weights in the packed layout of their format. It refers to none of the tensors that they came
-/// from.
+/// Weights that kernels can multiply. A packed matrix refers to none of the tensors that it came from. One
+/// in place borrows their bytes, and reads none of them before its first product.
 #[derive(Clone)]
-pub struct PackedMatrix<'m> {
+pub struct Matrix<'m> {
     pub(crate) form: MatrixForm,
     pub(crate) memory: Memory<'m>,
-    /// It is empty until [`survey_all`] has run.
-    pub(crate) profile: Profile,
-    /// In order. See [`row_gains`].
-    odd_panels: Vec<usize>,
+    /// Packing sets this. In place, the first product that needs it does.
+    pub(super) gains: OnceLock<Gains>,
+    /// Loading sets this. In place, the first product whose error is estimated does.
+    pub(crate) profile: OnceLock<Profile>,
     /// Of [`Self::multiply`].
     pub(crate) second_passes: Arc<SecondPasses>,
-    /// `None` if the weights were quantized at load.
+    /// `None` if the weights were quantized at load, or are in place.
     origin: Option<Origin>,
 }
 
-impl<'m> PackedMatrix<'m> {
+impl<'m> Matrix<'m> {
     pub(super) fn new(form: MatrixForm, origin: Option<Origin>, memory: Memory<'m>) -> Self {
-        assert_eq!(memory.bytes().len(), form.bytes());
+        let gains = OnceLock::new();
+        if !form.is_in_place {
+            assert_eq!(memory.bytes().len(), form.bytes());
+            let panels = memory.bytes().chunks_exact(form.layout.panel_bytes);
+            gains.get_or_init(|| Gains {
+                of_panels: Vec::new(),
+                odd_panels: row_gains::odd_panels(panels.map(row_gains::of)),
+            });
+        }
         Self {
-            odd_panels: row_gains::odd_panels(&form.layout, memory.bytes()),
-            profile: Profile::default(),
+            gains,
+            profile: OnceLock::new(),
             second_passes: Arc::default(),
             form,
             memory,
@@ -113,15 +126,25 @@ impl<'m> PackedMatrix<'m> {
         }
     }
 
-    /// The matrix with the profile for a position.
-    pub(crate) fn surveyed(mut self, threads: &Threads, position: Position) -> Result<Self> {
-        survey_all(threads, &mut [(&mut self, position)])?;
+    /// The matrix with the profile for products of its own.
+    pub(crate) fn surveyed(self, threads: &Threads) -> Result<Self> {
+        Self::survey_each(threads, &[&self])?;
         Ok(self)
     }
 
-    /// See [`Profile::precede`]. Both must have been surveyed.
-    pub(crate) fn precede(&mut self, next: &Self) {
-        self.profile.precede(&next.profile);
+    /// Gives each matrix the profile for products of its own.
+    pub(super) fn survey_each(threads: &Threads, matrices: &[&Self]) -> Result<()> {
+        let all = Vec::from_iter(matrices.iter().map(|&matrix| (matrix, Position::Last)));
+        for (matrix, profile) in matrices.iter().zip(survey_all(threads, &all)?) {
+            matrix.profile.get_or_init(|| profile);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn profile(&self) -> &Profile {
+        let profile = self.profile.get();
+        profile.expect("a matrix is surveyed before an error is estimated")
     }
 
     /// Outputs and inputs.
@@ -129,50 +152,9 @@ impl<'m> PackedMatrix<'m> {
         [self.form.outputs, self.form.inputs]
     }
 
-    /// The packed bytes.
+    /// The packed bytes, or those that it borrows.
     pub fn bytes(&self) -> &[u8] {
         self.memory.bytes()
-    }
-
-    /// Some rows, on the same memory, such as gate or up of a matrix that holds both. They must
-    /// start at a multiple of 32, and end at one or with the matrix.
-    pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
-        self.unsurveyed_rows(rows)?
-            .surveyed(&Threads::new(1)?, Position::Last)
-    }
-
-    /// [`Self::rows`], for a caller that will survey them.
-    pub(crate) fn unsurveyed_rows(&self, rows: Range<usize>) -> Result<Self> {
-        let outputs = self.form.outputs;
-        let is_edge = |row: usize| row == outputs || (row < outputs && row.is_multiple_of(STRIP));
-        if rows.is_empty() || !is_edge(rows.start) || !is_edge(rows.end) {
-            let expected = format!("whole strips of {STRIP} within {outputs}");
-            return Err(Error::mismatch("rows", expected, format_args!("{rows:?}")));
-        }
-        let strips = rows.start / STRIP..rows.end.div_ceil(STRIP);
-        let mut form = self.form.clone();
-        form.outputs = rows.len();
-        form.bias = self.bias(&strips).map(Arc::from);
-        let mut origin = self.origin.clone();
-        if let Some(origin) = &mut origin {
-            let first = origin.part.rows.range.start;
-            origin.part.rows.range = first + rows.start..first + rows.end;
-        }
-        let memory = self.memory.slice(self.strip_bytes(&strips));
-        Ok(Self::new(form, origin, memory))
-    }
-
-    /// Adds `bias`, which has a value for each output, to every product.
-    pub(crate) fn set_bias(&mut self, bias: &[f32]) {
-        let mut padded = bias.to_vec();
-        padded.resize(self.form.strips() * STRIP, 0.0);
-        self.form.bias = Some(padded.into());
-    }
-
-    /// The same weights, multiplied by other kernels.
-    pub fn with_kernels(mut self, kernels: &mut KernelChoice) -> Result<Self> {
-        self.form.kernels = kernels.select(self.form.kernels.table(), &self.form.layout)?;
-        Ok(self)
     }
 
     /// Bytes of the checkpoint's tensor with this role, if [`Self::unpack`] can write it.
@@ -212,46 +194,88 @@ impl<'m> PackedMatrix<'m> {
     /// The matrix with the kernel of a tier for this many tokens.
     #[inline]
     pub(crate) fn multiplier(&self, tier: Tier, tokens: usize) -> Multiplier<'_> {
-        let tier = if self.is_too_odd() { Tier::Exact } else { tier };
-        Multiplier {
+        let with_kernel_of = |tier| Multiplier {
             matrix: self,
             kernel: self.form.kernels.pick(tier, tokens),
+            is_for_lone_token: tier == Tier::Usual && tokens == 1,
+        };
+        let usual = with_kernel_of(tier);
+        match usual.heeds_odd_panels() && self.is_too_odd() {
+            true => with_kernel_of(Tier::Exact),
+            false => usual,
         }
     }
 
+    #[inline]
     fn is_too_odd(&self) -> bool {
-        self.odd_panels.len() * MOST_ODD_SHARE > self.panels()
+        self.odd_panels().len() * MOST_ODD_SHARE > self.panels()
     }
 
-    /// The odd ones of some panels, counted from the first of those.
-    pub(super) fn odd_panels_in(
+    /// None until the gains are known.
+    #[inline]
+    pub(super) fn odd_panels(&self) -> &[usize] {
+        self.gains.get().map_or(&[], |gains| &gains.odd_panels)
+    }
+
+    /// The gains of a panel's rows.
+    #[inline]
+    pub(super) fn gains(&self, panel: usize) -> [f32; LANES] {
+        if !self.form.is_in_place {
+            return row_gains::of(self.panel(panel));
+        }
+        let gains = self.gains.get();
+        gains
+            .expect("they are found before they are used")
+            .of_panels[panel]
+    }
+
+    /// Writes a panel's weights from `first_step` on, one column to each element of `columns`.
+    /// `first_step` must be a multiple of 8.
+    pub(super) fn expand(
         &self,
-        panels: Range<usize>,
-    ) -> impl Iterator<Item = usize> + Clone {
-        let first = self.odd_panels.partition_point(|&odd| odd < panels.start);
-        let from_first = self.odd_panels[first..].iter();
-        let within = from_first.take_while(move |&&odd| odd < panels.end);
-        within.map(move |odd| odd - panels.start)
+        panel: usize,
+        first_step: usize,
+        columns: &mut [[f32; LANES]],
+    ) -> Peaks {
+        let (isa, layout) = (self.form.isa(), &self.form.layout);
+        let expand = self.form.kernels.table().expand;
+        let Memory::InPlace(rows) = &self.memory else {
+            return expand(isa, layout, self.panel(panel), first_step, columns);
+        };
+        let mut peaks = Peaks::default();
+        let steps = first_step..first_step + columns.len() / STEP;
+        rows.each_staged(isa, layout, panel, steps, |step, layout, staged| {
+            let columns = &mut columns[(step - first_step) * STEP..][..layout.columns()];
+            peaks.merge(&expand(isa, layout, staged, 0, columns));
+        });
+        peaks
     }
 
     pub(super) fn panels(&self) -> usize {
         2 * self.form.strips()
     }
 
+    /// The bytes of a packed panel.
     pub(super) fn panel(&self, index: usize) -> &[u8] {
+        debug_assert!(!self.form.is_in_place);
         let bytes = self.form.layout.panel_bytes;
         &self.bytes()[index * bytes..][..bytes]
     }
 
-    fn strip_bytes(&self, strips: &Range<usize>) -> Range<usize> {
-        let bytes = self.form.layout.strip_bytes();
-        strips.start * bytes..strips.end * bytes
+    /// The address at which a product with a strip starts to read.
+    #[inline]
+    pub(super) fn address_of(&self, strip: usize) -> *const u8 {
+        match &self.memory {
+            Memory::InPlace(rows) => rows.address_of(strip * STRIP),
+            packed => (packed.bytes().as_ptr()).wrapping_add(strip * self.form.strip_bytes),
+        }
     }
 
-    /// The packed bytes of some strips.
+    /// The bytes of some packed strips.
     #[inline]
-    pub(crate) fn strips(&self, strips: &Range<usize>) -> &[u8] {
-        &self.bytes()[self.strip_bytes(strips)]
+    pub(super) fn strips(&self, strips: &Range<usize>) -> &[u8] {
+        let bytes = self.form.strip_bytes;
+        &self.bytes()[strips.start * bytes..strips.end * bytes]
     }
 
     /// The bias of some strips.
@@ -263,17 +287,14 @@ impl<'m> PackedMatrix<'m> {
 }
 
 /// Warns if some of a layer's panels will run on a slower kernel than the others.
-pub fn report_odd_panels<'a>(
-    layer: impl Display,
-    matrices: impl Iterator<Item = &'a PackedMatrix<'a>>,
-) {
+pub fn report_odd_panels<'a>(layer: impl Display, matrices: impl Iterator<Item = &'a Matrix<'a>>) {
     let mut panels = 0;
     let mut slow = 0;
     for matrix in matrices.filter(|matrix| matrix.form.kernels.rounds()) {
         panels += matrix.panels();
         slow += match matrix.is_too_odd() {
             true => matrix.panels(),
-            false => matrix.odd_panels.len(),
+            false => matrix.odd_panels().len(),
         };
     }
     if slow > 0 {
@@ -284,7 +305,7 @@ pub fn report_odd_panels<'a>(
     }
 }
 
-impl AsRef<MatrixForm> for PackedMatrix<'_> {
+impl AsRef<MatrixForm> for Matrix<'_> {
     fn as_ref(&self) -> &MatrixForm {
         &self.form
     }

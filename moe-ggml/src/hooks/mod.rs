@@ -1,24 +1,20 @@
 //! The functions that ggml calls. Each hands over to safe code, and none lets a panic out.
+//!
+//! ggml's devices, backends and buffers are structs of function pointers. We put ours in some of the CPU's
+//! slots, and each of ours goes on to the function that it replaced.
 #![allow(unsafe_code)]
 
 mod backend;
 mod buffer;
 mod device;
 mod entry;
+mod trial;
 
-pub use buffer::BUFFER_TYPE;
+pub use buffer::watch_buffer_of;
 
 use crate::report;
-use moe_kernels::Result;
-use std::ffi::{CStr, c_char};
+use moe_core::Result;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-
-/// Of the backend, its device and its buffers.
-const NAME: &CStr = c"MOE";
-
-extern "C" fn name<T>(_: *const T) -> *const c_char {
-    NAME.as_ptr()
-}
 
 /// Runs `body`. If that fails or panics, the cause goes to stderr and there is no result.
 fn guarded<T>(body: impl FnOnce() -> Result<T>) -> Option<T> {

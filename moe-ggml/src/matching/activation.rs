@@ -2,18 +2,18 @@
 
 use super::pattern::Pattern;
 use crate::host::{Node, Op};
-use moe_kernels::Activation;
+use moe_core::Activation;
 
 /// An activation, with the nodes that it reads.
-pub struct Activated<'g> {
+pub struct Activated {
     pub activation: Activation,
-    pub gate: Option<Node<'g>>,
-    pub up: Node<'g>,
+    pub gate: Option<Node>,
+    pub up: Node,
 }
 
-impl<'g> Pattern<'g> {
+impl Pattern {
     /// The activation whose result is `node`.
-    pub fn activation(&mut self, node: Node<'g>) -> Option<Activated<'g>> {
+    pub fn activation(&mut self, node: Node) -> Option<Activated> {
         // In a GLU, the first two parameters are its variant and the order of fused halves.
         let (alpha, limit) = (node.parameter(2), node.parameter(3));
         let activation = match node.op() {
@@ -22,10 +22,13 @@ impl<'g> Pattern<'g> {
             Op::SwigluClamp => Activation::ClampedSwiglu { limit },
             Op::Geglu => Activation::GeluTanh,
             Op::GegluErf => Activation::Gelu,
-            Op::Relu => return self.relu(node, Activation::ReluNoMul),
+            Op::Reglu => Activation::Relu,
+            Op::Relu => return self.ungated(node, Op::Relu, Activation::ReluNoMul),
+            Op::Silu => return self.ungated(node, Op::Silu, Activation::SiluNoMul),
+            Op::Gelu => return self.ungated(node, Op::Gelu, Activation::GeluTanhNoMul),
             Op::Square => {
                 let [relu] = self.take(node, Op::Square)?;
-                return self.relu(relu, Activation::Relu2NoMul);
+                return self.ungated(relu, Op::Relu, Activation::Relu2NoMul);
             }
             _ => {
                 let [of_gate, of_up] = self.take(node, Op::Mul)?;
@@ -43,8 +46,8 @@ impl<'g> Pattern<'g> {
         })
     }
 
-    fn relu(&mut self, node: Node<'g>, activation: Activation) -> Option<Activated<'g>> {
-        let [up] = self.take(node, Op::Relu)?;
+    fn ungated(&mut self, node: Node, op: Op, activation: Activation) -> Option<Activated> {
+        let [up] = self.take(node, op)?;
         Some(Activated {
             activation,
             gate: None,
@@ -53,7 +56,7 @@ impl<'g> Pattern<'g> {
     }
 
     /// The factors `min(silu(gate), limit)` and `clamp(up, ±limit)`.
-    fn step(&mut self, of_gate: Node<'g>, of_up: Node<'g>) -> Option<Activated<'g>> {
+    fn step(&mut self, of_gate: Node, of_up: Node) -> Option<Activated> {
         let [silu] = self.take(of_gate, Op::Clamp)?;
         let [gate] = self.take(silu, Op::Silu)?;
         let [up] = self.take(of_up, Op::Clamp)?;
@@ -69,7 +72,7 @@ impl<'g> Pattern<'g> {
     }
 
     /// The factors `soft_cap(gate)·σ(gate)`, and `up` with or without a soft cap.
-    fn situ(&mut self, of_gate: Node<'g>, of_up: Node<'g>) -> Option<Activated<'g>> {
+    fn situ(&mut self, of_gate: Node, of_up: Node) -> Option<Activated> {
         let [capped, sigmoid] = self.take(of_gate, Op::Mul)?;
         let (gate, beta) = self.soft_cap(capped)?;
         let [also_gate] = self.take(sigmoid, Op::Sigmoid)?;
@@ -85,7 +88,7 @@ impl<'g> Pattern<'g> {
     }
 
     /// Gives `x` and `cap` of `cap·tanh(x/cap)`.
-    fn soft_cap(&mut self, node: Node<'g>) -> Option<(Node<'g>, f32)> {
+    fn soft_cap(&mut self, node: Node) -> Option<(Node, f32)> {
         let [tanh] = self.take(node, Op::Scale)?;
         let [divided] = self.take(tanh, Op::Tanh)?;
         let [x] = self.take(divided, Op::Scale)?;

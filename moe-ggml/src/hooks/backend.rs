@@ -1,0 +1,109 @@
+//! What we put in each CPU backend. llama.cpp makes one for each context, and calls it from one thread at a
+//! time.
+
+use super::guarded;
+use crate::compute::Runner;
+use crate::host::Graph;
+use crate::host::abi::{self, Backend, Compute, FreeBackend, Optimize, Unused};
+use crate::matching::gather_products;
+use crate::plugin::{Plugin, lock};
+use crate::report::{self, Counts};
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::sync::{Arc, Mutex};
+
+struct Attached {
+    runner: Runner,
+    /// Whether it is to run as stock.
+    is_reference: bool,
+    // The functions that ours have replaced.
+    compute: Compute,
+    optimize: Option<Optimize>,
+    free: FreeBackend,
+}
+
+/// By the address of their backend, whose own context belongs to ggml.
+static ATTACHED: Mutex<BTreeMap<usize, Arc<Mutex<Attached>>>> = Mutex::new(BTreeMap::new());
+
+fn find(backend: *mut Backend) -> Option<Arc<Mutex<Attached>>> {
+    lock(&ATTACHED).get(&backend.addr()).cloned()
+}
+
+/// For the functions that only [`attach`] puts in a backend.
+fn attached(backend: *mut Backend) -> Arc<Mutex<Attached>> {
+    find(backend).expect("the backend has been attached to")
+}
+
+/// # Safety
+/// It must be one of the CPU's backends that nothing else is using, and have its own functions still.
+pub unsafe fn attach(backend: *mut Backend) {
+    // SAFETY: the caller vouches for it, and the layouts have been checked.
+    let slots = unsafe { &mut *backend };
+    let attached = Attached {
+        runner: Runner::default(),
+        is_reference: false,
+        compute: std::mem::replace(&mut slots.graph_compute, graph_compute),
+        optimize: slots.graph_optimize.replace(graph_optimize),
+        free: std::mem::replace(&mut slots.free, free),
+    };
+    lock(&ATTACHED).insert(backend.addr(), Arc::new(Mutex::new(attached)));
+}
+
+pub fn set_reference(backend: *mut Backend, is_reference: bool) {
+    if let Some(attached) = find(backend) {
+        lock(&attached).is_reference = is_reference;
+    }
+}
+
+/// What a backend has run since this was last asked.
+pub fn take_counts(backend: *mut Backend) -> Counts {
+    lock(&attached(backend)).runner.take_counts()
+}
+
+unsafe extern "C" fn graph_compute(backend: *mut Backend, graph: *mut abi::Graph) -> c_int {
+    let run = || {
+        let attached = attached(backend);
+        let attached = &mut *lock(&attached);
+        let stock = attached.compute;
+        // SAFETY: ggml passes a graph that is allocated, and waits for us. Our nodes in it are whole tensors.
+        let (mut graph, compute) =
+            unsafe { (Graph::new(graph), |it: &Graph| stock(backend, it.raw())) };
+        if attached.is_reference {
+            return Ok(compute(&graph));
+        }
+        Plugin::get().say_summary();
+        attached.runner.run(&mut graph, compute)
+    };
+    guarded(run).unwrap_or(abi::FAILED)
+}
+
+/// The scheduler calls this with each new graph, before it allocates that.
+unsafe extern "C" fn graph_optimize(backend: *mut Backend, graph: *mut abi::Graph, more: Unused) {
+    guarded(|| {
+        let attached = attached(backend);
+        let attached = &mut *lock(&attached);
+        attached.runner.forget_graphs();
+        // SAFETY: these are ggml's arguments, and it waits for us.
+        unsafe {
+            if let Some(stock) = attached.optimize {
+                stock(backend, graph, more);
+            }
+            gather_products(Graph::new(graph).nodes_mut());
+        }
+        Ok(())
+    });
+}
+
+unsafe extern "C" fn free(backend: *mut Backend) {
+    guarded(|| {
+        let counts = take_counts(backend);
+        if Plugin::get().settings.is_verbose && counts != Counts::default() {
+            report::say(counts);
+        }
+        let stock = lock(&attached(backend)).free;
+        lock(&ATTACHED).remove(&backend.addr());
+        // SAFETY: ggml frees a backend once.
+        unsafe { stock(backend) };
+        Ok(())
+    });
+}
