@@ -11,7 +11,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import gguf
 import numpy as np
@@ -135,13 +134,14 @@ class Blocks:
         self.random = np.random.default_rng(1)
         self.pools: dict[tuple[Type, float], NDArray[np.uint8]] = {}
 
-    def draw(self, kind: Type, count: int, deviation: float) -> NDArray[Any]:
+    def draw(self, kind: Type, count: int, deviation: float) -> NDArray[np.uint8]:
         """The bytes of `count` weights."""
         if (kind, deviation) not in self.pools:
             self.pools[kind, deviation] = self.pool(kind, deviation)
         pool = self.pools[kind, deviation]
         block_weights, _ = gguf.GGML_QUANT_SIZES[kind]
-        return pool[self.random.integers(len(pool), size=count // block_weights)].ravel()
+        drawn: NDArray[np.uint8] = pool[self.random.integers(len(pool), size=count // block_weights)]
+        return drawn.ravel()
 
     def pool(self, kind: Type, deviation: float) -> NDArray[np.uint8]:
         block_weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]

@@ -30,7 +30,7 @@ typedef enum MoeStatus {
   MOE_STATUS_INTERNAL = 5,
 } MoeStatus;
 
-// The routed experts of one layer, packed.
+// The routed experts of one layer, packed or in place.
 typedef struct MoeExperts MoeExperts;
 
 // A model's whole MoE block: its router, its experts and any shared expert.
@@ -54,8 +54,9 @@ typedef struct MoeExpertsConfig {
   size_t top_k;
   size_t hidden_size;
   size_t expert_width;
-  // "silu", which is the default, "gelu", "gelu_tanh", "relu_no_mul", "relu2_no_mul",
-  // "clamped_swiglu", "swiglustep", "swigluoai" or "situ".
+  // "silu", which is the default, "gelu", "gelu_tanh", "relu", "clamped_swiglu", "swiglustep",
+  // "swigluoai" or "situ"; or, without a gate, "relu_no_mul", "relu2_no_mul", "silu_no_mul" or
+  // "gelu_tanh_no_mul".
   const char *activation;
   // The limit of "clamped_swiglu" (10) or "swiglustep" (7); alpha (1.702) and the limit (7) of
   // "swigluoai"; or beta (4) and linear_beta (25) of "situ".
@@ -182,6 +183,17 @@ enum MoeStatus moe_experts_load(const struct MoeExpertsConfig *config,
                                 const struct MoeExpertsWeights *weights,
                                 const struct MoeOptions *options,
                                 struct MoeExperts **experts);
+
+// As `moe_experts_load`, but the experts run on the weights' own bytes, with no copy. Those must stay as
+// they are until `moe_experts_free`; the structs that describe them need not. No weight is read before a
+// token needs it.
+//
+// The weights must be floats or ggml's blocks, with the inputs of each output side by side. The options
+// for parts and for the cache do not apply.
+enum MoeStatus moe_experts_in_place(const struct MoeExpertsConfig *config,
+                                    const struct MoeExpertsWeights *weights,
+                                    const struct MoeOptions *options,
+                                    struct MoeExperts **experts);
 
 // Overwrites `output` with each token's weighted sum of its experts.
 //

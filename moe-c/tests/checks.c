@@ -103,7 +103,7 @@ static void in_place(void) {
     EXPECT(is_near(output[0], 3 * 2 * silu(2) * 2) && output[1] == 0);
     moe_workspace_free(workspace);
     moe_experts_free(experts);
-    REFUSED(moe_experts_in_place(&CONFIG, &tensors, NULL, &experts), UNSUPPORTED, "in place");
+    REFUSED(moe_experts_in_place(&CONFIG, &tensors, NULL, &experts), INVALID, "in place");
 }
 
 static void one_after_another(void *calls, size_t workers, MoeWork work, void *phase) {

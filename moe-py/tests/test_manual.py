@@ -108,6 +108,7 @@ def test_links_lead_somewhere_and_all_code_names_its_language(page):
     prose = FENCE.sub("", page.read_text())
     assert not re.search(r"\n\n    \S", prose)
     assert {kind for kind, _ in FENCE.findall(page.read_text())} <= {
+        "c",
         "sh",
         "python",
         "rust",

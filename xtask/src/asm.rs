@@ -7,7 +7,13 @@ use std::collections::BTreeMap;
 
 /// A kernel, as words in its symbol; then the multiplication that it must hold, and the registers
 /// that this must use.
-const HOT: [(&[&str], &str, &str); 24] = [
+const HOT: [(&[&str], &str, &str); 26] = [
+    (&["enter_avx2:", "::direct::of_blocks"], "vpmaddubsw", "ymm"),
+    (
+        &["enter_avx512_vnni:", "::direct::of_blocks"],
+        "vpdpbusd",
+        "zmm",
+    ),
     (&["enter_avx2:", "::F32Tile<"], "vfmadd", "ymm"),
     (&["enter_avx2:", "::I8Tile<"], "vpmaddubsw", "ymm"),
     (&["enter_avx2:", "::i8_block::Tile<"], "vpmaddubsw", "ymm"),
@@ -101,6 +107,7 @@ pub fn check(print_counts: bool) -> Result<()> {
     let functions: Vec<_> = listing.split("\n\n").filter_map(Function::parse).collect();
     for Function { name, .. } in &functions {
         let is_primitive = name.contains("core_arch::x86") && !name.contains("xgetbv")
+            || name.contains("::leaf::with_features")
             || name.contains("simd::x86::avx") && !name.contains('<');
         ensure!(
             !is_primitive,

@@ -88,7 +88,7 @@ fn each_report_is_one_json_object_with_the_released_fields() {
     assert_eq!(fields(&selftest), "failed kernels passed skipped");
     assert_eq!(
         fields(&selftest["kernels"][0]),
-        "error format method reason target verdict"
+        "error format in_place method reason target verdict"
     );
     assert!(selftest["failed"] == 0 && selftest["passed"].as_u64() > Some(20));
     assert_eq!(case.moe("completions bash --json", false).0, 1);

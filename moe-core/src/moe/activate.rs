@@ -230,11 +230,8 @@ mod tests {
                     // Near a zero of the slope, the value itself is the measure.
                     let slack = 0.2 * (expected.abs() + value.abs()) + 1e-9;
                     let excess = found - expected.abs();
-                    let is_soft_clamp = name == "situ" && excess > 0.0;
-                    assert!(
-                        excess.abs() <= slack || is_soft_clamp,
-                        "{name}({a}): {found}"
-                    );
+                    let is_clamped = ["situ", "relu"].contains(&name) && excess > 0.0;
+                    assert!(excess.abs() <= slack || is_clamped, "{name}({a}): {found}");
                 }
             }
         }

@@ -22,6 +22,8 @@ fn results<S: Simd>(s: S, inputs: &[Bytes; 3]) -> Results {
     let table = bytemuck::cast(*inputs[2].first_chunk::<16>().unwrap());
     // Clearing a bit of the exponent rules out NaN, whose payload is not defined.
     let finite_f16 = s.narrow_u16(s.and(a, s.splat_bits(0xfbff)));
+    // SAFETY: 16 rows that are two bytes apart end within a line.
+    let words = unsafe { s.read_transposed(inputs[0].as_ptr(), 2) };
     let vectors = [
         ("widen_u8", s.widen_u8(&s.narrow_u8(a))),
         ("widen_i8", s.widen_i8(&s.narrow_u8(a))),
@@ -50,11 +52,7 @@ fn results<S: Simd>(s: S, inputs: &[Bytes; 3]) -> Results {
         ("add_i16", s.add_i16(a, b)),
         ("sub_i8", s.sub_i8(a, b)),
         ("keep_bytes_with", s.keep_bytes_with(a, 0x18)),
-        // SAFETY: 16 rows that are two bytes apart end within a line.
-        (
-            "read_transposed",
-            unsafe { s.read_transposed(inputs[0].as_ptr(), 2) }[inputs[1][0] as usize % 8],
-        ),
+        ("read_transposed", words[usize::from(inputs[1][0] % 8)]),
         ("flag_bytes", s.flag_bytes(a, 0x8001_1004, 0x20)),
         ("scale_i16", s.scale_i16(a, b)),
         ("merge_u16", s.merge_u16(a, b)),

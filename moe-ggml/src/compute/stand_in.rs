@@ -132,5 +132,8 @@ unsafe extern "C" fn run(node: *mut Tensor, thread: c_int, threads: c_int, _: *m
             let outcome = catch_unwind(AssertUnwindSafe(|| step.run(scratch)));
             scratch.failure = outcome.unwrap_or_else(panicked).err();
         }
+        if scratch.failure.is_some() {
+            step.clear_results();
+        }
     });
 }

@@ -1,5 +1,6 @@
 //! The steps of a graph, each with the layer that runs it.
 
+use super::operand::result;
 use super::{Layers, Scratch};
 use crate::host::{CpuBackend, Graph, Node, Op};
 use crate::matching::{Block, Product, dense_products};
@@ -100,6 +101,19 @@ impl Step {
             }
         }
         CpuBackend::new()?.run_nodes(&self.nodes)
+    }
+
+    /// Leaves zeros in place of its results. ggml goes on with a graph that has failed, and may abort on a NaN.
+    pub(super) fn clear_results(&self) {
+        let nodes = match &self.work {
+            Work::Block(block, _) => vec![block.output],
+            Work::Dense(products) => products.iter().map(|(it, _)| it.node).collect(),
+            Work::ByIds((product, _)) => vec![product.node],
+        };
+        nodes
+            .into_iter()
+            .flat_map(result)
+            .for_each(|values| values.fill(0.0));
     }
 
     fn run_on_our_kernels(&self, scratch: &mut Scratch) -> Result<()> {

@@ -18,7 +18,8 @@ pub fn gather_products(nodes: &mut [Node]) {
         let Some(Product { input, .. }) = dense(node) else {
             continue;
         };
-        for later in place..nodes.len().min(place + MOST_NODES_BETWEEN) {
+        let within_reach = place..nodes.len().min(place + MOST_NODES_BETWEEN);
+        for later in within_reach {
             let node = nodes[later];
             if node.owner() == input.owner() && !node.op().computes_nothing() {
                 // It changes the input in place, so the products after it read other values.

@@ -110,10 +110,11 @@ fn errors_that_all_units_share_count_in_full_where_down_adds_them_up() {
 
 #[test]
 fn ordinary_inputs_take_one_pass_and_give_no_warning() {
-    // In `fast`, Q4_K and Q5_K leave the estimate the least room.
-    let names = testing::subjects().into_iter().map(|it| it.name);
-    for name in names.chain(["q4_k", "q5_k", "q2_k", "q4_1"]) {
-        let fixture = Fixture::new(name, [4, 4, 512, 256]);
+    let usual = testing::subjects().into_iter().map(|it| (it.name, 256));
+    // Types with minimums leave the estimate the least room, so they get the narrowest width of a real model.
+    let with_minimums = ["q4_k", "q5_k", "q2_k", "q4_1"].map(|name| (name, 512));
+    for (name, width) in usual.chain(with_minimums) {
+        let fixture = Fixture::new(name, [4, 4, 512, width]);
         for (isa, precision) in isas().flat_map(|isa| PRECISIONS.map(|it| (isa, it))) {
             let options = Options::new().isa(isa).precision(precision);
             let (passes, warned) = warnings::of(|| {

@@ -51,7 +51,7 @@ fn every_type_keeps_its_budget_in_one_pass_with_the_same_bits_on_any_threads() {
     assert_eq!(types().len(), 23);
     for name in types() {
         // The rows of gate and up take several windows, of which the last is not full.
-        let fixture = Fixture::new(name, [3, 2, 768, 256]);
+        let fixture = Fixture::new(name, [3, 2, 768, 512]);
         for (isa, precision) in
             isas().flat_map(|isa| [Precision::Accurate, Precision::Fast].map(|it| (isa, it)))
         {
@@ -174,6 +174,36 @@ fn a_weight_that_is_not_finite_reaches_only_the_outputs_that_it_should() {
                     "{isa} {tokens} {row}: {found}"
                 );
             }
+        }
+    }
+}
+
+#[test]
+fn a_matrix_may_have_a_single_row_or_column() {
+    for (name, shape) in [
+        ("f32", [1, 1]),
+        ("bf16", [33, 1]),
+        ("f16", [1, 70]),
+        ("q8_0", [1, 32]),
+        ("iq2_xxs", [1, 4096]),
+    ] {
+        let [outputs, inputs] = shape;
+        let sample = (variant(name).make)(&mut Draw::new(1), shape);
+        let linear = LinearConfig::new(inputs, outputs)
+            .in_place(&AnyFormat::new(), sample.projection())
+            .unwrap();
+        for tokens in [1, 3, 40] {
+            let input = Rng(1).normals(tokens * inputs);
+            let mut output = vec![f32::NAN; tokens * outputs];
+            linear
+                .forward(&mut Workspace::new(), &input, &mut output)
+                .unwrap();
+            let expected = Vec::from_iter(
+                input
+                    .chunks(inputs)
+                    .flat_map(|it| sample.dense.times(&wide(it))),
+            );
+            assert_accurate(Errors::of(&output, &expected, outputs), (name, tokens));
         }
     }
 }

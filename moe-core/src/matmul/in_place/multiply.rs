@@ -55,7 +55,8 @@ impl Multiplier<'_> {
             scratch: &mut scratch[..SCRATCH_BYTES],
         };
         let goes_direct = self.is_for_lone_token && tokens.can_go_direct();
-        let strip_bytes = STRIP * rows.pitch;
+        // A single row may have a pitch of zero.
+        let strip_bytes = STRIP * rows.pitch.max(1);
         let lead = LEAST_LEAD_BYTES.div_ceil(strip_bytes);
         for strip in strips.clone() {
             let next = match (strip + lead).checked_sub(strips.end) {

@@ -80,7 +80,7 @@ unsafe fn blocks<
         let span = unsafe { Span::<S, F>::read(s, from, pitch, room, &mut prefetcher) };
         unroll_8!(INDEX => {
             // Only a row of short blocks can end within a span.
-            if const { block_steps::<F>() < SPAN_STEPS && INDEX > 0 } && first_step + INDEX == steps {
+            if const { block_steps::<F>() < SPAN_STEPS && INDEX != 0 } && first_step + INDEX == steps {
                 break 'spans;
             }
             let mut lines = [s.zero(); 12];
