@@ -31,7 +31,7 @@ pub struct Bf16;
 
 impl Backend for Bf16 {
     fn read<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>> {
-        let table = match view.weight.dtype() {
+        let tables = match view.weight.dtype() {
             Dtype::BF16 => &BF16,
             Dtype::F16 => &F16,
             Dtype::F32 => &F32,
@@ -39,25 +39,28 @@ impl Backend for Bf16 {
         };
         view.require_weight_alone("float weights")?;
         let codes = CodeView::plain(view.weight, view.shape, view.transposed)?;
-        Ok(Source::new(table, GroupedMatrix::new(codes)).in_place(table))
+        Ok(Source::new(&tables.packed, GroupedMatrix::new(codes)).in_place(&tables.in_place))
     }
 }
 
-static BF16: LazyLock<KernelTable> = LazyLock::new(|| {
-    KernelTable::of::<Grouped<Brain>>("bf16")
-        .also_in_place()
-        .build()
-});
-static F16: LazyLock<KernelTable> = LazyLock::new(|| {
-    KernelTable::of::<Grouped<Half>>("f16")
-        .also_in_place()
-        .build()
-});
-static F32: LazyLock<KernelTable> = LazyLock::new(|| {
-    KernelTable::of::<Grouped<Single>>("f32")
-        .also_in_place()
-        .build()
-});
+/// The kernels of one type.
+struct Tables {
+    packed: KernelTable,
+    in_place: KernelTable,
+}
+
+impl Tables {
+    fn of<C: Code>(name: &'static str) -> Self {
+        Self {
+            packed: KernelTable::of::<Grouped<C>>(name).build(),
+            in_place: KernelTable::of_floats_in_place::<Grouped<C>>(name),
+        }
+    }
+}
+
+static BF16: LazyLock<Tables> = LazyLock::new(|| Tables::of::<Brain>("bf16"));
+static F16: LazyLock<Tables> = LazyLock::new(|| Tables::of::<Half>("f16"));
+static F32: LazyLock<Tables> = LazyLock::new(|| Tables::of::<Single>("f32"));
 
 /// A bf16 is the upper half of an f32.
 struct Brain;
@@ -83,8 +86,7 @@ impl Code for Half {
 
     #[inline(always)]
     fn value<S: Simd>(s: S, words: S::V, _: S::V, k: usize) -> S::V {
-        let low = if k == 0 { words } else { s.shr(words, 16) };
-        s.widen_f16(&s.narrow_u16(low))
+        s.widen_low_f16(if k == 0 { words } else { s.shr(words, 16) })
     }
 }
 

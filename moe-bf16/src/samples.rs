@@ -8,7 +8,7 @@ pub fn subject() -> Subject {
     Subject {
         name: "bf16",
         backend: &crate::Bf16,
-        tables: vec![&crate::BF16, &crate::F16, &crate::F32],
+        tables: vec![&crate::BF16.packed, &crate::F16.packed, &crate::F32.packed],
         variants: VARIANTS,
         input_multiple: 1,
     }

@@ -1,6 +1,6 @@
 //! What the entries of each codebook type mean. A weight is `scale · (2·sub_scale + 1) · unit · level`.
 
-use crate::fields::{EACH_BYTE, Fields, QUADS, SIGN_BIT, each};
+use crate::fields::{SEVEN_APART, SIGN_BIT, SIGN_BITS, first_bits};
 use crate::grids;
 use crate::levels::Levels;
 use crate::stored::{self, Stored};
@@ -35,11 +35,6 @@ impl Book {
     pub const fn index_bits(&self) -> usize {
         self.grid.len().ilog2() as usize
     }
-
-    /// Entries in a step.
-    pub const fn lookups(&self) -> usize {
-        32 / self.width
-    }
 }
 
 /// A type whose weights are in a codebook.
@@ -47,42 +42,33 @@ pub trait HasBook: Stored {
     const BOOK: Book;
 }
 
-/// The bits of a quad that come from an entry.
-pub const RANKS: u32 = ((1 << SIGN_BIT) - 1) * EACH_BYTE;
-
-/// A step's weights as nibbles for [`Book::levels`]: each has its rank from one of the step's `entries`,
-/// and its sign.
+/// From the bits that `T` stores for the signs of eight weights, each weight's sign as the top bit of a
+/// nibble. The nibbles are in the order of an entry's: the low ones have the first four weights.
 #[inline(always)]
-pub fn signed_ranks<T: HasBook, A: Words>(
-    a: A,
-    fields: &Fields<A::W>,
-    entries: &[A::W; QUADS],
-) -> [A::W; QUADS] {
-    let mut quads = fields.quads;
-    each!(eight in 4 => {
-        let [mut low, mut high] = [quads[2 * eight], quads[2 * eight + 1]];
-        match const { T::BOOK.signs } {
-            Signs::PerWeight => {}
-            Signs::SevenInEight => {
-                // The top byte becomes the parity of all the others.
-                let of_twos = a.xor(low, high);
-                let of_fours = a.xor(of_twos, a.shl(of_twos, 16));
-                let of_all = a.xor(of_fours, a.shl(of_fours, 8));
-                high = a.or(high, a.and(of_all, a.constant(1 << (24 + SIGN_BIT))));
-            }
-            Signs::PerEight => [low, high] = [a.repeat_byte(low); 2],
-            Signs::PerStep => [low, high] = [a.repeat_byte(fields.quads[0]); 2],
+pub fn spread_signs<T: HasBook, A: Words>(a: A, stored: A::W) -> A::W {
+    let sign_bits = a.constant(SIGN_BITS);
+    match const { T::BOOK.signs } {
+        Signs::PerWeight => {
+            // Each nibble keeps its own bit, which then carries into the top one.
+            let own_bits = a.and(a.repeat_byte(stored), a.constant(0x8844_2211));
+            a.and(a.add(own_bits, a.constant(0x0044_6677)), sign_bits)
         }
-        let ranks = if const { T::BOOK.width == 8 } {
-            let entry = entries[eight];
-            [a.and(entry, a.constant(RANKS)), a.and(a.shr(entry, 4), a.constant(RANKS))]
-        } else {
-            [entries[2 * eight], entries[2 * eight + 1]]
-        };
-        quads[2 * eight] = a.or(low, ranks[0]);
-        quads[2 * eight + 1] = a.or(high, ranks[1]);
-    });
-    quads
+        Signs::SevenInEight => {
+            let seven = a.and(
+                a.mul(stored, a.constant(SEVEN_APART << SIGN_BIT)),
+                sign_bits,
+            );
+            // The top bit of this product is the lowest of their sum.
+            let sums = a.mul(seven, a.constant(SIGN_BITS >> SIGN_BIT));
+            a.or(seven, a.and(sums, a.constant(1 << 31)))
+        }
+        Signs::PerEight | Signs::PerStep => a.mul(stored, sign_bits),
+    }
+}
+
+/// Undoes [`spread_signs`]. The bits that a type stores come first.
+pub fn gather_signs(spread: u32) -> u32 {
+    first_bits(spread >> SIGN_BIT) | first_bits(spread >> (4 + SIGN_BIT)) << 4
 }
 
 impl HasBook for stored::IQ1_S {

@@ -2,7 +2,7 @@
 //!
 //! A layout is a list of *links*, each between some bits of a block and some bits of the fields. The
 //! same list reads a block and writes one, so packing and unpacking cannot drift apart. It also reads the
-//! blocks of 16 rows at once, with a vector for each field, which is how kernels run in place.
+//! blocks of 16 rows at once, with a vector for a field, which is how kernels run in place.
 
 use moe_core::backend::{Simd, Transposed};
 
@@ -10,57 +10,39 @@ use moe_core::backend::{Simd, Transposed};
 pub const QUADS: usize = 8;
 /// A mask times this is in every byte of a quad.
 pub const EACH_BYTE: u32 = 0x0101_0101;
-/// The place of a codebook weight's sign in its byte.
+/// The place of a codebook weight's sign in its nibble.
 pub const SIGN_BIT: u32 = 3;
+/// That bit of all eight nibbles of a word.
+pub const SIGN_BITS: u32 = 0x1111_1111 << SIGN_BIT;
+/// A factor that makes four copies, seven places apart. Those have bit `j` at the start of byte `j`.
+pub const SEVEN_APART: u32 = 0x0020_4081;
+
+/// The first bit of each byte, side by side.
+#[inline(always)]
+pub fn first_bits(quad: u32) -> u32 {
+    // Copies that are seven places apart have those bits in the top byte.
+    (quad & EACH_BYTE).wrapping_mul(SEVEN_APART << 3) >> 24
+}
 
 /// All that a block says of one step: 32 weights of a row. A type leaves at zero what it lacks.
-/// `W` is a word of one row, or a vector with that of each of 16.
-#[derive(Clone, Copy)]
-pub struct Fields<W = u32> {
+#[derive(Default)]
+pub struct Fields {
     /// The bits of the whole block's scale and minimum.
-    pub scale: W,
-    pub minimum: W,
+    pub scale: u32,
+    pub minimum: u32,
     /// What multiplies those in each group of the step.
-    pub sub_scales: [W; 2],
-    pub sub_minimums: [W; 2],
-    /// The codes. In a codebook type, just the signs.
-    pub quads: [W; QUADS],
+    pub sub_scales: [u32; 2],
+    pub sub_minimums: [u32; 2],
+    /// The codes.
+    pub quads: [u32; QUADS],
     /// The entries of a codebook, each for four or eight weights.
-    pub indices: [W; QUADS],
+    pub indices: [u32; QUADS],
+    /// The signs that go with those, for each eight weights.
+    pub signs: [u32; QUADS / 2],
 }
 
-impl<W: Copy> Fields<W> {
-    #[inline(always)]
-    pub fn new(zero: W) -> Self {
-        Self {
-            scale: zero,
-            minimum: zero,
-            sub_scales: [zero; 2],
-            sub_minimums: [zero; 2],
-            quads: [zero; QUADS],
-            indices: [zero; QUADS],
-        }
-    }
-}
-
-/// Repeats a block with `$index` at each number below `$count`, which is at most 8. The links of vectors
-/// are fast only with constant offsets, and are too long for the compiler to unroll a loop over them.
-macro_rules! each {
-    ($index:ident in $count:expr => $body:expr) => {
-        each!($index, $count, $body, 0 1 2 3 4 5 6 7)
-    };
-    ($index:ident, $count:expr, $body:expr, $($value:literal)*) => {{$(
-        // The lint does not see that the repeats from `$count` on never run.
-        #[allow(unconditional_panic)]
-        if const { $value < $count } {
-            let $index: usize = $value;
-            $body;
-        }
-    )*}};
-}
-pub(crate) use each;
-
-/// One direction of copying. The side that is written must start as zeros.
+/// One direction of copying. The side that is written must start as zeros. `W` is a field of one row, or a
+/// vector with that of each of 16.
 pub trait Link<W = u32> {
     /// Links the bits `mask << shift` of the little-endian word at `byte` with the bits `mask << at` of
     /// `field`.
@@ -72,8 +54,8 @@ pub trait Link<W = u32> {
         self.masked(bit / 8, (bit % 8) as u32, (1 << count) - 1, field, at);
     }
 
-    /// Links up to four bits from `bit` on with the bit `at` of as many bytes of a quad.
-    fn spread(&mut self, bit: usize, count: u32, quad: &mut W, at: u32);
+    /// Links the nibble at `bit` with the bit `at` of each byte of a quad.
+    fn spread(&mut self, bit: usize, quad: &mut W, at: u32);
 }
 
 /// Copies from the stored blocks of 16 rows to the fields.
@@ -87,9 +69,9 @@ impl<S: Simd> Link<S::V> for PanelReader<'_, S> {
     }
 
     #[inline(always)]
-    fn spread(&mut self, bit: usize, count: u32, quad: &mut S::V, at: u32) {
+    fn spread(&mut self, bit: usize, quad: &mut S::V, at: u32) {
         let Self(s, block) = *self;
-        *quad = s.or(*quad, block.spread(s, bit, count, at));
+        *quad = block.spread(s, bit, *quad, at);
     }
 }
 
@@ -109,11 +91,10 @@ impl Link for Reader<'_> {
     }
 
     #[inline(always)]
-    fn spread(&mut self, bit: usize, count: u32, quad: &mut u32, at: u32) {
+    fn spread(&mut self, bit: usize, quad: &mut u32, at: u32) {
         let mut bits = 0;
-        self.bits(bit, count, &mut bits, 0);
-        // Copies that are seven places apart have bit `j` at the start of byte `j`.
-        *quad |= ((bits * 0x0020_4081) & EACH_BYTE) << at;
+        self.bits(bit, 4, &mut bits, 0);
+        *quad |= ((bits * SEVEN_APART) & EACH_BYTE) << at;
     }
 }
 
@@ -128,9 +109,7 @@ impl Link for Writer<'_> {
     }
 
     #[inline(always)]
-    fn spread(&mut self, bit: usize, count: u32, quad: &mut u32, at: u32) {
-        // Such copies of the four bytes have their first bits side by side in the top one.
-        let mut bits = (*quad >> at & EACH_BYTE).wrapping_mul(0x0102_0408) >> 24;
-        self.bits(bit, count, &mut bits, 0);
+    fn spread(&mut self, bit: usize, quad: &mut u32, at: u32) {
+        self.bits(bit, 4, &mut first_bits(*quad >> at), 0);
     }
 }

@@ -1,24 +1,51 @@
 //! From a stored block to a packed one and back, or straight to what a kernel multiplies.
 
-use crate::books::{HasBook, RANKS, signed_ranks};
-use crate::fields::{EACH_BYTE, Fields, PanelReader, QUADS, Reader, Writer};
+use crate::books::{HasBook, gather_signs, spread_signs};
+use crate::fields::{EACH_BYTE, Fields, PanelReader, QUADS, Reader, SIGN_BITS, Writer};
 use crate::packed::{Codes, CodesInPlace, Packed, Scales, ScalesInPlace, wide};
 use crate::stored::Stored;
 use crate::words::{OneRow, Panel, Words};
-use moe_core::backend::{BlockFormat, DecodedStep, InPlaceFormat, STEP, Simd, Transposed};
+use moe_core::backend::{BlockFormat, Group, InPlaceFormat, STEP, Simd, Transposed};
 use std::marker::PhantomData;
 
-/// A change of the fields that saves a decoder work.
+/// A change of the fields that saves a decoder work. Every method but `undo` must be `#[inline(always)]`.
 pub trait Recoding: 'static {
     /// See [`BlockFormat::VARIANT`].
     const VARIANT: u8 = 0;
 
-    fn apply<A: Words>(a: A, fields: &mut Fields<A::W>);
+    #[inline(always)]
+    fn minimum<A: Words>(_: A, minimum: A::W) -> A::W {
+        minimum
+    }
+
+    #[inline(always)]
+    fn sub_scale<A: Words>(_: A, sub_scale: A::W) -> A::W {
+        sub_scale
+    }
+
+    #[inline(always)]
+    fn codes<A: Words>(_: A, codes: A::W) -> A::W {
+        codes
+    }
+
+    #[inline(always)]
+    fn signs<A: Words>(_: A, signs: A::W) -> A::W {
+        signs
+    }
+
+    /// Changes all fields of one row.
+    #[inline(always)]
+    fn apply(fields: &mut Fields) {
+        fields.minimum = Self::minimum(OneRow, fields.minimum);
+        fields.sub_scales = fields.sub_scales.map(|it| Self::sub_scale(OneRow, it));
+        fields.quads = fields.quads.map(|it| Self::codes(OneRow, it));
+        fields.signs = fields.signs.map(|it| Self::signs(OneRow, it));
+    }
 
     /// By default, a second time undoes the first.
     #[inline(always)]
     fn undo(fields: &mut Fields) {
-        Self::apply(OneRow, fields);
+        Self::apply(fields);
     }
 }
 
@@ -36,9 +63,9 @@ impl<T: Stored, R: Recoding, C: Codes, Z: Scales> BlockFormat for Repack<T, R, C
         let header = &mut Writer(&mut header[..Z::HEADER_BYTES]);
         for step in 0..Z::COLUMNS / STEP {
             let codes = &mut Writer(&mut steps[step * C::STEP_BYTES..][..C::STEP_BYTES]);
-            let fields = &mut Fields::new(0);
+            let fields = &mut Fields::default();
             T::link(stored, step, fields);
-            R::apply(OneRow, fields);
+            R::apply(fields);
             Z::link(header, lane, step, fields);
             C::link(codes, lane, fields);
         }
@@ -46,7 +73,7 @@ impl<T: Stored, R: Recoding, C: Codes, Z: Scales> BlockFormat for Repack<T, R, C
 
     fn unpack(header: &[u8], steps: &[u8], lane: usize, stored: &mut [u8]) {
         for (step, codes) in steps.chunks_exact(C::STEP_BYTES).enumerate() {
-            let fields = &mut Fields::new(0);
+            let fields = &mut Fields::default();
             Z::link(&mut Reader(header), lane, step, fields);
             C::link(&mut Reader(codes), lane, fields);
             R::undo(fields);
@@ -61,54 +88,54 @@ impl<T: Stored, R: Recoding, C: CodesInPlace, Z: ScalesInPlace> InPlaceFormat
 {
     const MIDDLE_CODE: u8 = C::OFFSET as u8;
     const CODEBOOK: &[u32] = C::CODEBOOK;
-    const LOOKUPS: usize = C::LOOKUPS;
+    const LOOKUPS: usize = T::LOOKUPS;
 
     #[inline(always)]
-    fn indices<S: Simd>(s: S, block: Transposed<S>, step: usize) -> [S::V; QUADS] {
-        let fields = &mut Fields::new(s.zero());
-        T::link(&mut PanelReader(s, block), step, fields);
-        fields.indices
+    fn index<S: Simd>(s: S, block: Transposed<S>, lookup: usize) -> S::V {
+        let mut index = s.zero();
+        T::index(&mut PanelReader(s, block), lookup, &mut index);
+        index
     }
 
     #[inline(always)]
-    fn decode<S: Simd>(
-        s: S,
-        block: Transposed<S>,
-        step: usize,
-        entries: &[S::V],
-    ) -> DecodedStep<S> {
-        let fields = &mut Fields::new(s.zero());
-        T::link(&mut PanelReader(s, block), step, fields);
-        fields.indices[..C::LOOKUPS].copy_from_slice(entries);
-        R::apply(Panel(s), fields);
-        let first = Z::group_of(s, fields, 0);
-        let second = match const { Z::GROUP < STEP } {
-            true => Z::group_of(s, fields, 1),
-            false => first,
-        };
-        DecodedStep {
-            groups: [first, second],
-            quads: C::unsigned_of(s, fields),
-        }
+    fn block_scales<S: Simd>(s: S, block: Transposed<S>) -> Group<S> {
+        let [mut scale, mut minimum] = [s.zero(); 2];
+        T::scales(&mut PanelReader(s, block), &mut scale, &mut minimum);
+        Z::of_block(s, scale, R::minimum(Panel(s), minimum))
+    }
+
+    #[inline(always)]
+    fn group<S: Simd>(s: S, block: Transposed<S>, of_block: &Group<S>, group: usize) -> Group<S> {
+        let [mut scale, mut minimum] = [s.zero(); 2];
+        T::sub_scales(&mut PanelReader(s, block), group, &mut scale, &mut minimum);
+        Z::of_group(s, of_block, R::sub_scale(Panel(s), scale), minimum)
+    }
+
+    #[inline(always)]
+    fn unsigned<S: Simd>(s: S, block: Transposed<S>, quad: usize, entry: S::V) -> S::V {
+        let [mut codes, mut signs] = [entry, s.zero()];
+        T::codes(&mut PanelReader(s, block), quad, &mut codes);
+        T::signs(&mut PanelReader(s, block), quad / 2, &mut signs);
+        C::unsigned_of(
+            s,
+            R::codes(Panel(s), codes),
+            R::signs(Panel(s), signs),
+            quad % QUADS,
+        )
     }
 }
 
 pub struct Unchanged;
 
-impl Recoding for Unchanged {
-    #[inline(always)]
-    fn apply<A: Words>(_: A, _: &mut Fields<A::W>) {}
-}
+impl Recoding for Unchanged {}
 
 /// Signed codes of a byte get an offset, as narrower ones have.
 pub struct OffsetBytes;
 
 impl Recoding for OffsetBytes {
     #[inline(always)]
-    fn apply<A: Words>(a: A, fields: &mut Fields<A::W>) {
-        for quad in 0..QUADS {
-            fields.quads[quad] = a.xor(fields.quads[quad], a.constant(0x80 * EACH_BYTE));
-        }
+    fn codes<A: Words>(a: A, codes: A::W) -> A::W {
+        a.xor(codes, a.constant(0x80 * EACH_BYTE))
     }
 }
 
@@ -117,8 +144,8 @@ pub struct NegatedMinimum;
 
 impl Recoding for NegatedMinimum {
     #[inline(always)]
-    fn apply<A: Words>(a: A, fields: &mut Fields<A::W>) {
-        fields.minimum = a.xor(fields.minimum, a.constant(0x8000));
+    fn minimum<A: Words>(a: A, minimum: A::W) -> A::W {
+        a.xor(minimum, a.constant(0x8000))
     }
 }
 
@@ -127,10 +154,8 @@ pub struct SignedSubScales;
 
 impl Recoding for SignedSubScales {
     #[inline(always)]
-    fn apply<A: Words>(a: A, fields: &mut Fields<A::W>) {
-        for group in 0..2 {
-            fields.sub_scales[group] = a.add(fields.sub_scales[group], a.constant(-32i32 as u32));
-        }
+    fn sub_scale<A: Words>(a: A, sub_scale: A::W) -> A::W {
+        a.add(sub_scale, a.constant(-32i32 as u32))
     }
 
     fn undo(fields: &mut Fields) {
@@ -138,7 +163,21 @@ impl Recoding for SignedSubScales {
     }
 }
 
-/// Indices become their entries, every weight gets its sign, and sub-scales become factors.
+/// Every weight of a codebook type gets a sign of its own, in the place that the weight has in an entry.
+pub struct SpreadSigns<T>(PhantomData<T>);
+
+impl<T: HasBook> Recoding for SpreadSigns<T> {
+    #[inline(always)]
+    fn signs<A: Words>(a: A, signs: A::W) -> A::W {
+        spread_signs::<T, A>(a, signs)
+    }
+
+    fn undo(fields: &mut Fields) {
+        fields.signs = fields.signs.map(gather_signs);
+    }
+}
+
+/// Indices and signs become a nibble for each weight, and sub-scales become factors.
 pub struct LookedUp<T>(PhantomData<T>);
 
 impl<T: HasBook> LookedUp<T> {
@@ -149,25 +188,30 @@ impl<T: HasBook> Recoding for LookedUp<T> {
     const VARIANT: u8 = wide::variant_of(&T::BOOK);
 
     #[inline(always)]
-    fn apply<A: Words>(a: A, fields: &mut Fields<A::W>) {
-        let entries = fields.indices.map(|index| a.look_up(T::BOOK.grid, index));
-        fields.quads = signed_ranks::<T, A>(a, fields, &entries);
-        for group in 0..2 {
-            fields.sub_scales[group] = a.or(a.shl(fields.sub_scales[group], 1), a.constant(1));
+    fn apply(fields: &mut Fields) {
+        SpreadSigns::<T>::apply(fields);
+        for quad in 0..QUADS {
+            let entry = T::BOOK.grid[fields.indices[quad / Self::QUADS_PER_ENTRY] as usize];
+            let ranks = entry >> (4 * (quad % Self::QUADS_PER_ENTRY));
+            let signs = fields.signs[quad / 2] >> (4 * (quad % 2));
+            fields.quads[quad] = (ranks | signs) & (15 * EACH_BYTE);
         }
+        fields.sub_scales = fields.sub_scales.map(|it| 2 * it + 1);
     }
 
     fn undo(fields: &mut Fields) {
-        for (index, quads) in fields
-            .indices
-            .iter_mut()
-            .zip(fields.quads.chunks(Self::QUADS_PER_ENTRY))
-        {
-            let ranks = quads.iter().rev().map(|quad| quad & RANKS);
-            let entry = ranks.fold(0, |later, ranks| later << 4 | ranks);
+        let join = |quads: &[u32]| quads.iter().rev().fold(0, |later, quad| later << 4 | quad);
+        let entries = fields.quads.chunks(Self::QUADS_PER_ENTRY).map(join);
+        for (index, entry) in fields.indices.iter_mut().zip(entries) {
             // No entry is in a book twice.
-            let found = T::BOOK.grid.iter().position(|&known| known == entry);
+            let found = T::BOOK
+                .grid
+                .iter()
+                .position(|&known| known == entry & !SIGN_BITS);
             *index = found.unwrap_or(0) as u32;
+        }
+        for (signs, quads) in fields.signs.iter_mut().zip(fields.quads.chunks(2)) {
+            *signs = gather_signs(join(quads));
         }
         fields.sub_scales = fields.sub_scales.map(|it| it / 2);
     }

@@ -6,7 +6,9 @@ use crate::packed::codebook::Codebook;
 use crate::packed::codes::{Bits, Nibbles, NonLinear, TwiceE2m1};
 use crate::packed::scales::{HalvedPowers, Halves, SignedBytes, WithMinimums};
 use crate::packed::wide::{WideNibbles, WideScales};
-use crate::repack::{LookedUp, NegatedMinimum, OffsetBytes, Repack, SignedSubScales, Unchanged};
+use crate::repack::{
+    LookedUp, NegatedMinimum, OffsetBytes, Repack, SignedSubScales, SpreadSigns, Unchanged,
+};
 use crate::stored;
 use moe_core::backend::{KernelTable, Source, View};
 use moe_core::{GgmlType, Result};
@@ -65,13 +67,13 @@ formats! {
     Q5_K "q5_k": NegatedMinimum, Bits<5>, WithMinimums<32>;
     Q6_K "q6_k": Unchanged, Bits<6>, SignedBytes<16>;
     IQ4_XS "iq4_xs": SignedSubScales, Nibbles<NonLinear>, SignedBytes<32>, bytes_in_pairs, looked_up;
-    IQ1_S "iq1_s": Unchanged, Codebook<stored::IQ1_S>, Codebook<stored::IQ1_S>;
-    IQ1_M "iq1_m": Unchanged, Codebook<stored::IQ1_M>, Codebook<stored::IQ1_M>;
-    IQ2_XXS "iq2_xxs": Unchanged, Codebook<stored::IQ2_XXS>, Codebook<stored::IQ2_XXS>;
-    IQ2_XS "iq2_xs": Unchanged, Codebook<stored::IQ2_XS>, Codebook<stored::IQ2_XS>;
-    IQ2_S "iq2_s": Unchanged, Codebook<stored::IQ2_S>, Codebook<stored::IQ2_S>;
-    IQ3_XXS "iq3_xxs": Unchanged, Codebook<stored::IQ3_XXS>, Codebook<stored::IQ3_XXS>;
-    IQ3_S "iq3_s": Unchanged, Codebook<stored::IQ3_S>, Codebook<stored::IQ3_S>;
+    IQ1_S "iq1_s": SpreadSigns<stored::IQ1_S>, Codebook<stored::IQ1_S>, Codebook<stored::IQ1_S>;
+    IQ1_M "iq1_m": SpreadSigns<stored::IQ1_M>, Codebook<stored::IQ1_M>, Codebook<stored::IQ1_M>;
+    IQ2_XXS "iq2_xxs": SpreadSigns<stored::IQ2_XXS>, Codebook<stored::IQ2_XXS>, Codebook<stored::IQ2_XXS>;
+    IQ2_XS "iq2_xs": SpreadSigns<stored::IQ2_XS>, Codebook<stored::IQ2_XS>, Codebook<stored::IQ2_XS>;
+    IQ2_S "iq2_s": SpreadSigns<stored::IQ2_S>, Codebook<stored::IQ2_S>, Codebook<stored::IQ2_S>;
+    IQ3_XXS "iq3_xxs": SpreadSigns<stored::IQ3_XXS>, Codebook<stored::IQ3_XXS>, Codebook<stored::IQ3_XXS>;
+    IQ3_S "iq3_s": SpreadSigns<stored::IQ3_S>, Codebook<stored::IQ3_S>, Codebook<stored::IQ3_S>;
 }
 
 /// For widened codebook types, in groups of 16 and of 32.

@@ -12,12 +12,10 @@ pub trait Words: Copy {
     fn xor(self, a: Self::W, b: Self::W) -> Self::W;
     /// Wraps.
     fn add(self, a: Self::W, b: Self::W) -> Self::W;
-    fn shl(self, word: Self::W, bits: u32) -> Self::W;
-    fn shr(self, word: Self::W, bits: u32) -> Self::W;
+    /// Wraps.
+    fn mul(self, a: Self::W, b: Self::W) -> Self::W;
     /// The lowest byte, in all four.
     fn repeat_byte(self, word: Self::W) -> Self::W;
-    /// The entry of a codebook, whose length is a power of two.
-    fn look_up(self, grid: &'static [u32], index: Self::W) -> Self::W;
 }
 
 #[derive(Clone, Copy)]
@@ -52,23 +50,13 @@ impl Words for OneRow {
     }
 
     #[inline(always)]
-    fn shl(self, word: u32, bits: u32) -> u32 {
-        word << bits
-    }
-
-    #[inline(always)]
-    fn shr(self, word: u32, bits: u32) -> u32 {
-        word >> bits
+    fn mul(self, a: u32, b: u32) -> u32 {
+        a.wrapping_mul(b)
     }
 
     #[inline(always)]
     fn repeat_byte(self, word: u32) -> u32 {
         u32::from_le_bytes([word as u8; 4])
-    }
-
-    #[inline(always)]
-    fn look_up(self, grid: &'static [u32], index: u32) -> u32 {
-        grid[index as usize]
     }
 }
 
@@ -105,24 +93,12 @@ impl<S: Simd> Words for Panel<S> {
     }
 
     #[inline(always)]
-    fn shl(self, word: S::V, bits: u32) -> S::V {
-        self.0.shl(word, bits)
-    }
-
-    #[inline(always)]
-    fn shr(self, word: S::V, bits: u32) -> S::V {
-        self.0.shr(word, bits)
+    fn mul(self, a: S::V, b: S::V) -> S::V {
+        self.0.mul_i32(a, b)
     }
 
     #[inline(always)]
     fn repeat_byte(self, word: S::V) -> S::V {
         self.0.pick_bytes(word, [0; 4])
-    }
-
-    #[inline(always)]
-    fn look_up(self, grid: &'static [u32], index: S::V) -> S::V {
-        let indices = self.0.to_i32s(index);
-        self.0
-            .load_bytes(&bytemuck::cast(indices.map(|index| grid[index as usize])))
     }
 }

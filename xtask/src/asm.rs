@@ -7,7 +7,9 @@ use std::collections::BTreeMap;
 
 /// A kernel, as words in its symbol; then the multiplication that it must hold, and the registers
 /// that this must use.
-const HOT: [(&[&str], &str, &str); 26] = [
+const HOT: [(&[&str], &str, &str); 28] = [
+    (&["enter_avx2:", "::along_rows::Tile<"], "vfmadd", "ymm"),
+    (&["enter_avx512:", "::along_rows::Tile<"], "vfmadd", "zmm"),
     (&["enter_avx2:", "::direct::of_blocks"], "vpmaddubsw", "ymm"),
     (
         &["enter_avx512_vnni:", "::direct::of_blocks"],
@@ -147,6 +149,7 @@ pub fn check(print_counts: bool) -> Result<()> {
                 "I8Tile<",
                 "I16Tile<",
                 "DirectTile<",
+                "along_rows::Tile<",
                 "i8_block::Tile<",
             ]
             .iter()

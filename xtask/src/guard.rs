@@ -110,10 +110,14 @@ impl Cell {
         self.second_passes = self.second_passes.max(ours.second_passes);
     }
 
+    fn medians(&self) -> [f64; 2] {
+        [&self.by_time, &self.by_share].map(|ratios| median(ratios))
+    }
+
     /// A change in the machine's speed moves one of the two ratios, and a change in ours moves both. So this
     /// is the one that is nearer to 1, or 1 if they lie on either side.
     fn speed(&self) -> f64 {
-        let [by_time, by_share] = [&self.by_time, &self.by_share].map(|ratios| median(ratios));
+        let [by_time, by_share] = self.medians();
         1f64.clamp(by_time.min(by_share), by_time.max(by_share))
     }
 }
@@ -133,6 +137,9 @@ impl Guard {
         let help = read(Command::new(&theirs).args(["bench", "--help"]))?;
         let runs_in_place = help.contains("--in-place");
         let mut faults = Vec::new();
+        println!(
+            "Tokens: our speed over that of {commit} by the clock, and by the share of the floor"
+        );
         for (format, form) in self.subjects(&ours)? {
             for precision in &self.precisions {
                 let side = |moe, in_place: bool| {
@@ -152,8 +159,11 @@ impl Guard {
                     println!("{name:<32} SKIPPED, as {commit} lacks this format");
                     continue;
                 };
-                let speed = |cell: &Cell| format!("{:>6}: {:.2}", cell.tokens, cell.speed());
-                println!("{name:<32}{}", String::from_iter(cells.iter().map(speed)));
+                let speeds = |cell: &Cell| {
+                    let [by_time, by_share] = cell.medians();
+                    format!("{:>6}: {by_time:.2}, {by_share:.2}", cell.tokens)
+                };
+                println!("{name:<32}{}", String::from_iter(cells.iter().map(speeds)));
                 faults.extend(cells.iter().flat_map(|cell| self.faults_of(&name, cell)));
             }
         }

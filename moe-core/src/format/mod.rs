@@ -35,5 +35,5 @@ pub use layout::{Layout, STEP, STRIP};
 pub(crate) use lines::{Lines, Narrowed};
 pub use part::{ColumnOrder, IndexMap, MatrixPart};
 pub use storage::{Storage, StoredMatrix};
-pub use transposed::{DecodedStep, InPlaceFormat, Transposed};
+pub use transposed::{InPlaceFormat, Transposed};
 pub use view::View;

@@ -3,7 +3,7 @@
 
 use super::encoding::{Encoding, Head};
 use super::kernels::direct::Direct;
-use super::kernels::prefetch::{Ahead, Prefetcher};
+use super::kernels::prefetch::Ahead;
 use super::kernels::span::Stretch;
 use super::tile_order::TileOrder;
 use super::{Kernel, KernelTable, Pieces, odd_panels};
@@ -36,6 +36,7 @@ pub(super) struct Call<'a> {
     /// Where in a record the values of that step start.
     pub values_at: usize,
     /// For a kernel on tiles, the same tokens in [`TileOrder`]. Otherwise it is empty.
+    #[cfg_attr(not(x86_kernels), allow(dead_code))]
     pub tiles: &'a [u8],
     /// `[token][row]`. The kernel overwrites all of it.
     pub out: &'a mut [f32],
@@ -129,6 +130,12 @@ impl Runnable {
 
     pub fn encoding(&self) -> Encoding {
         self.kernel.encoding
+    }
+
+    /// The most tokens that it multiplies by rows in place without staging those.
+    #[inline]
+    pub(super) fn direct_tokens(&self) -> usize {
+        self.kernel.direct.map_or(0, |direct| direct.most_tokens)
     }
 
     /// How the kernel wants these tokens lined up, if it uses tiles.
@@ -235,44 +242,39 @@ impl CheckedTokens<'_> {
         call
     }
 
-    /// Whether [`Self::multiply_directly`] can run.
-    #[inline]
-    pub fn can_go_direct(&self) -> bool {
-        self.runnable.kernel.direct.is_some() && self.count() == 1
-    }
-
-    /// The products of the one token with a stretch of the table's stored rows, which starts at `first_step`.
-    /// They lack those of its outliers.
+    /// Adds the products with a stretch of the table's stored rows, which starts at `first_step`, to `sums`.
+    /// They lack those of the outliers. See [`Direct`] for the rest.
     #[inline]
     pub fn multiply_directly(
         &self,
         rows: Stretch,
         first_step: usize,
-        prefetcher: &mut Prefetcher,
-    ) -> [f32; LANES] {
+        ahead: Ahead,
+        sums: &mut [f32],
+    ) {
         let Runnable { kernel, table, .. } = *self.runnable;
-        let (Some(entry), Some(in_place), &[record]) =
-            (kernel.direct, &table.in_place, self.records)
-        else {
-            unreachable!("the caller has asked whether it can")
+        let (Some(direct), Some(in_place)) = (kernel.direct, &table.in_place) else {
+            unreachable!("only a kernel with a direct entry is chosen for this")
         };
         in_place.stager.check(&rows);
-        assert!(first_step + rows.steps <= self.steps);
+        assert!(first_step + rows.steps <= self.steps && self.count() <= direct.most_tokens);
         let mut call = Direct {
             rows,
-            values: &record[kernel.encoding.values_at(first_step)..],
-            scale: Head::of(record).scale,
-            prefetcher,
+            records: self.records,
+            values_at: kernel.encoding.values_at(first_step),
+            ahead,
+            sums,
         };
         // SAFETY: `Runnable::all` has found that the CPU has the target. `check_tokens` and the lines above
         // check the call.
-        unsafe { entry(&mut call) }
+        unsafe { (direct.entry)(&mut call) }
     }
 
-    /// The step of each of the first token's outliers, in order.
+    /// The step of each outlier, in order. Only a lone token may have any.
     #[inline]
     pub fn steps_of_outliers(&self) -> impl Iterator<Item = usize> {
         let outliers = self.has_outliers.then(|| {
+            assert_eq!(self.count(), 1);
             self.runnable
                 .encoding()
                 .outliers(self.records[0], self.steps)

@@ -194,10 +194,13 @@ impl<'m> Matrix<'m> {
     /// The matrix with the kernel of a tier for this many tokens.
     #[inline]
     pub(crate) fn multiplier(&self, tier: Tier, tokens: usize) -> Multiplier<'_> {
-        let with_kernel_of = |tier| Multiplier {
-            matrix: self,
-            kernel: self.form.kernels.pick(tier, tokens),
-            is_for_lone_token: tier == Tier::Usual && tokens == 1,
+        let with_kernel_of = |tier| {
+            let kernel = self.form.kernels.pick(tier, tokens);
+            Multiplier {
+                matrix: self,
+                kernel,
+                goes_direct: tier == Tier::Usual && tokens <= kernel.direct_tokens(),
+            }
         };
         let usual = with_kernel_of(tier);
         match usual.heeds_odd_panels() && self.is_too_odd() {

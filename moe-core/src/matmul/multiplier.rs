@@ -13,9 +13,9 @@ use std::ops::Range;
 pub(crate) struct Multiplier<'a> {
     pub matrix: &'a Matrix<'a>,
     pub(super) kernel: &'a Runnable,
-    /// Whether it is for one token in its first pass. In later ones, a token's bits must not depend on how
-    /// many others came as far.
-    pub(super) is_for_lone_token: bool,
+    /// Whether rows in place are multiplied without being staged. That is only for a token's first pass. In
+    /// later ones, its bits must not depend on how many others came as far.
+    pub(super) goes_direct: bool,
 }
 
 /// Some tokens times some strips.

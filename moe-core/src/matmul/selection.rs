@@ -97,10 +97,10 @@ impl Selection {
                     switch_to(&mut by_tokens, best, holds_for);
                 }
             }
-            // In place, a lone token gains more from not being staged than from a better target.
-            let mut of_lone_token = Runnable::all(table, by_tokens[0].kernel().method, isa);
-            if let Some(direct) = of_lone_token.find(|it| it.kernel().direct.is_some()) {
-                by_tokens[0] = direct;
+            // In place, a few tokens gain more from not being staged than from a better method or target.
+            let mut of_one_token = Runnable::all(table, by_tokens[0].kernel().method, isa);
+            if let Some(direct) = of_one_token.find(|it| it.direct_tokens() > 0) {
+                by_tokens[..direct.direct_tokens()].fill(direct);
             }
             by_tokens
         };

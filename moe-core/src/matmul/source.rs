@@ -54,7 +54,7 @@ impl<'a> Source<'a> {
     }
 
     /// Gives the kernels that can multiply the stored rows where they lie. The table must come from
-    /// [`KernelTable::in_place`] or [`TableBuilder::also_in_place`](super::TableBuilder::also_in_place).
+    /// [`KernelTable::in_place`] or [`KernelTable::of_floats_in_place`].
     pub fn in_place(self, table: &'static KernelTable) -> Self {
         Self {
             in_place: Some(table),

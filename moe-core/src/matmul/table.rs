@@ -7,11 +7,12 @@ use super::encoding::Encoding;
 #[cfg(x86_kernels)]
 use super::kernels::amx;
 use super::kernels::bf16_stream::Bf16Tile;
+use super::kernels::direct::DirectKernel;
 use super::kernels::exact::{self, Peaks};
 use super::kernels::f32_stream::F32Tile;
 use super::kernels::i8_stream::I8Tile;
 use super::kernels::stage::Stager;
-use super::kernels::{direct, i8_block, i16_block, stream};
+use super::kernels::{along_rows, direct, i8_block, i16_block, stream};
 use crate::format::{
     Block, ByteFormat, Centred, Format, InPlaceFormat, Layout, STEP, WHOLE_BLOCK, decoded_layout,
 };
@@ -26,8 +27,8 @@ pub struct Kernel {
     pub(super) encoding: Encoding,
     /// The CPU must have `target`, and the call must be checked for the table and `encoding`.
     pub(super) entry: unsafe fn(&mut Call),
-    /// The same arithmetic for a lone token, on rows in place that are not staged.
-    pub(super) direct: Option<direct::Entry>,
+    /// The same arithmetic for a few tokens, on rows in place that are not staged.
+    pub(super) direct: Option<DirectKernel>,
 }
 
 impl Kernel {
@@ -145,6 +146,18 @@ impl KernelTable {
         builder.table
     }
 
+    /// The kernels for floats of 16 or 32 bits, where they lie. A step of `F` must be just the next words of
+    /// each row, with no header.
+    pub fn of_floats_in_place<F: Format>(name: &'static str) -> Self {
+        let mut builder = Self::of::<F>(name);
+        builder.table.in_place = Some(InPlace {
+            stager: Stager::of_words::<F>(),
+            step: Layout::new(STEP, STEP, 0, F::STEP_BYTES),
+        });
+        visit_targets(&mut DirectFloats(&mut builder));
+        builder.table
+    }
+
     /// See [`has_long_groups`].
     pub(super) fn has_long_groups(&self, layout: &Layout) -> bool {
         has_long_groups(self.group, layout)
@@ -190,18 +203,6 @@ impl<F: Format> TableBuilder<F> {
         self
     }
 
-    /// Lets the same kernels run in place. A step must be just the next words of each row, with no
-    /// header.
-    pub fn also_in_place(mut self) -> Self {
-        const { assert!(F::STEP_BYTES.is_multiple_of(STEP * LANES)) };
-        self.table.in_place = Some(InPlace {
-            stager: Stager::of_words::<F>(),
-            step: Layout::new(STEP, STEP, 0, F::STEP_BYTES),
-        });
-        visit_targets(&mut DirectFloats(&mut self));
-        self
-    }
-
     /// The finished table.
     pub fn build(self) -> KernelTable {
         self.table
@@ -223,10 +224,10 @@ impl<F: Format> TableBuilder<F> {
         });
     }
 
-    fn add_direct(&mut self, method: Method, target: Target, entry: direct::Entry) {
+    fn add_direct(&mut self, method: Method, target: Target, direct: DirectKernel) {
         let mut kernels = self.table.kernels.iter_mut();
         let kernel = kernels.find(|it| (it.method, it.target) == (method, target));
-        kernel.expect("the kernel has been added").direct = Some(entry);
+        kernel.expect("the kernel has been added").direct = Some(direct);
     }
 }
 
@@ -327,7 +328,7 @@ impl<F: Format> TargetVisitor for DirectFloats<'_, F> {
     fn visit<S: Simd>(&mut self) {
         if const { runs::<S>(Method::F32) && !matches!(S::TARGET, Target::Portable) } {
             self.0
-                .add_direct(Method::F32, S::TARGET, direct::of_words::<S, F>());
+                .add_direct(Method::F32, S::TARGET, along_rows::kernel::<S, F>());
         }
     }
 }

@@ -49,6 +49,7 @@ impl Simd for Portable {
         xor: u32 = |a, b| a ^ b;
         add_i32: i32 = i32::wrapping_add;
         sub_i32: i32 = i32::wrapping_sub;
+        mul_i32: i32 = i32::wrapping_mul;
         max_i32: i32 = i32::max;
         min_i32: i32 = i32::min;
         add_i16: i16 = i16::wrapping_add;
@@ -64,9 +65,10 @@ impl Simd for Portable {
     }
 
     #[inline]
-    fn flag_bytes(self, v: V, bits: u32, flag: u8) -> V {
-        let bytes: [u8; LINE] = cast(self.and(v, self.splat_bits(bits)));
-        cast(bytes.map(|byte| if byte == 0 { 0 } else { flag }))
+    fn add_where_set(self, sum: V, v: V, bits: u32, amount: u8) -> V {
+        let [sum, found]: [[u8; LINE]; 2] = cast([sum, self.and(v, self.splat_bits(bits))]);
+        let added = |i: usize| if found[i] == 0 { 0 } else { amount };
+        cast::<[u8; LINE], V>(from_fn(|i| sum[i].wrapping_add(added(i))))
     }
 
     #[inline]

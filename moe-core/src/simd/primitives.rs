@@ -26,6 +26,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const TUNING: &'static Tuning = Self::TARGET.tuning();
     /// Whether [`Self::dot_bytes`] sums in 32 bits rather than as two i16.
     const WIDE_DOT: bool;
+    /// The longest table of [`Self::lookup_u16`], which is 0 on a target that would load each entry.
+    const MOST_PERMUTED_ENTRIES: usize = 0;
 
     /// The proof, unchecked.
     ///
@@ -97,15 +99,17 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn shr_i16(self, v: Self::V, bits: u32) -> Self::V;
     fn add_i32(self, a: Self::V, b: Self::V) -> Self::V;
     fn sub_i32(self, a: Self::V, b: Self::V) -> Self::V;
+    /// Wraps.
+    fn mul_i32(self, a: Self::V, b: Self::V) -> Self::V;
     fn max_i32(self, a: Self::V, b: Self::V) -> Self::V;
     fn min_i32(self, a: Self::V, b: Self::V) -> Self::V;
     fn add_i16(self, a: Self::V, b: Self::V) -> Self::V;
     fn sub_i8(self, a: Self::V, b: Self::V) -> Self::V;
     /// Keeps each byte that has any of `bits` set, and clears the others. `bits` is below 128.
     fn keep_bytes_with(self, v: Self::V, bits: u8) -> Self::V;
-    /// Gives `flag` for each byte that has its bit set, and zero for the others. Each byte of `bits`
-    /// is a single bit, for the same byte of every lane.
-    fn flag_bytes(self, v: Self::V, bits: u32, flag: u8) -> Self::V;
+    /// Adds `amount` to each byte of `sum` whose byte of `v` has its bit set. Each byte of `bits` is a single
+    /// bit, for the same byte of every lane.
+    fn add_where_set(self, sum: Self::V, v: Self::V, bits: u32, amount: u8) -> Self::V;
     /// `round(a·b / 2^15)` on i16.
     fn scale_i16(self, a: Self::V, b: Self::V) -> Self::V;
     /// The low u16 of each lane of `low`, with the high u16 of `high`.
@@ -181,6 +185,18 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.mul_add(self.shl(a, 16), self.shl(b, 16), sum)
     }
 
+    /// The f16 in the low half of each lane.
+    #[inline(always)]
+    fn widen_low_f16(self, v: Self::V) -> Self::V {
+        self.widen_f16(&self.narrow_u16(v))
+    }
+
+    /// The high u16 of each lane of `first`, and above it the low u16 of `second`.
+    #[inline(always)]
+    fn join_u16(self, first: Self::V, second: Self::V) -> Self::V {
+        self.pick_bytes(self.merge_u16(second, first), [2, 3, 0, 1])
+    }
+
     /// Looks the low nibble of each byte up in `table`.
     #[inline(always)]
     fn lookup_nibbles(self, table: [i8; 16], index: Self::V) -> Self::V {
@@ -188,6 +204,16 @@ pub trait Simd: Copy + Send + Sync + 'static {
             self.load_bytes(&bytemuck::cast([table; 4])),
             self.and(index, self.splat_bits(0x0f0f_0f0f)),
         )
+    }
+
+    /// Looks each u16 up in `table`, whose length is a power of two. Higher bits of an index are ignored.
+    #[inline(always)]
+    fn lookup_u16(self, table: &[[u16; 64]], index: Self::V) -> Self::V {
+        let table = table.as_flattened();
+        let indices: [u16; LINE / 2] = bytemuck::cast(self.to_bytes(index));
+        self.load_bytes(&bytemuck::cast(
+            indices.map(|it| table[usize::from(it) % table.len()]),
+        ))
     }
 
     /// Rebuilds each lane from its own bytes, lowest first. `ZERO_BYTE` gives zero.

@@ -20,6 +20,7 @@ fn results<S: Simd>(s: S, inputs: &[Bytes; 3]) -> Results {
     let nibbles = s.and(a, s.splat_bits(0x0f0f_0f0f));
     let byte_sums = s.dot_bytes(s.first_dot_bytes(nibbles, b), nibbles, c);
     let table = bytemuck::cast(*inputs[2].first_chunk::<16>().unwrap());
+    let quarter = |first: u16| std::array::from_fn(|i| 199 * (64 * first + i as u16));
     // Clearing a bit of the exponent rules out NaN, whose payload is not defined.
     let finite_f16 = s.narrow_u16(s.and(a, s.splat_bits(0xfbff)));
     // SAFETY: 16 rows that are two bytes apart end within a line.
@@ -32,6 +33,10 @@ fn results<S: Simd>(s: S, inputs: &[Bytes; 3]) -> Results {
         (
             "widen_e4m3",
             s.widen_e4m3(&s.narrow_u8(a).map(|it| it % 128)),
+        ),
+        (
+            "widen_low_f16",
+            s.widen_low_f16(s.and(a, s.splat_bits(!0x400))),
         ),
         ("add", s.add(x, y)),
         ("sub", s.sub(x, y)),
@@ -47,17 +52,20 @@ fn results<S: Simd>(s: S, inputs: &[Bytes; 3]) -> Results {
         ("shr_i16", s.shr_i16(a, 5)),
         ("add_i32", s.add_i32(a, b)),
         ("sub_i32", s.sub_i32(a, b)),
+        ("mul_i32", s.mul_i32(a, b)),
         ("max_i32", s.max_i32(a, b)),
         ("min_i32", s.min_i32(a, b)),
         ("add_i16", s.add_i16(a, b)),
         ("sub_i8", s.sub_i8(a, b)),
         ("keep_bytes_with", s.keep_bytes_with(a, 0x18)),
         ("read_transposed", words[usize::from(inputs[1][0] % 8)]),
-        ("flag_bytes", s.flag_bytes(a, 0x8001_1004, 0x20)),
+        ("add_where_set", s.add_where_set(b, a, 0x8001_1004, 0x20)),
         ("scale_i16", s.scale_i16(a, b)),
         ("merge_u16", s.merge_u16(a, b)),
+        ("join_u16", s.join_u16(a, b)),
         ("shuffle", s.shuffle(a, b)),
         ("lookup_nibbles", s.lookup_nibbles(table, a)),
+        ("lookup_u16", s.lookup_u16(&[0, 1, 2, 3].map(quarter), a)),
         ("pick_bytes", s.pick_bytes(a, [3, ZERO_BYTE, 0, 1])),
         ("greater_i32", s.splat_bits(s.greater_i32(a, b))),
         ("select_greater_i32", s.select_greater_i32(a, b, c, x)),

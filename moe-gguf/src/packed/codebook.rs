@@ -9,17 +9,14 @@
 //! nibble is in the place that its weight has in an entry, and has a bit for each eight of the step.
 //! Where the last sign of eight follows from the others, its nibble holds the step's first sub-scale.
 
-use super::codes::look_up_all;
-use super::scales::{F16_BYTES, LONG_BLOCK, f16s, f16s_of, index_of, link_f16};
+use super::codes::look_up_bare;
+use super::scales::{F16_BYTES, LONG_BLOCK, f16s, index_of, link_f16};
 use super::{Codes, CodesInPlace, Scales, ScalesInPlace};
-use crate::books::{HasBook, Signs, signed_ranks};
-use crate::fields::{EACH_BYTE, Fields, Link, QUADS, SIGN_BIT};
-use crate::words::Panel;
+use crate::books::{HasBook, Signs};
+use crate::fields::{EACH_BYTE, Fields, Link, SIGN_BIT, SIGN_BITS};
 use moe_core::backend::{Group, LANES, LINE, STEP, Simd, Step, nibbles};
 use std::marker::PhantomData;
 
-/// The sign of each weight in an entry.
-const SIGN_BITS: u32 = 0x8888_8888;
 /// The first bit of a word's last nibble.
 const LAST_NIBBLE: u32 = 28;
 
@@ -28,7 +25,7 @@ pub struct Codebook<T>(PhantomData<T>);
 impl<T: HasBook> Codebook<T> {
     const INDEX_BITS: usize = T::BOOK.index_bits();
     const LOOKUP_BYTES: usize = LANES * Self::INDEX_BITS / 8;
-    const SIGNS_AT: usize = T::BOOK.lookups() * Self::LOOKUP_BYTES;
+    const SIGNS_AT: usize = T::LOOKUPS * Self::LOOKUP_BYTES;
     const HAS_SIGN_LINE: bool = matches!(T::BOOK.signs, Signs::PerWeight | Signs::SevenInEight);
     const GROUPS: usize = STEP / T::BOOK.group;
     const SUB_SCALES_IN_STEP: usize = matches!(T::BOOK.signs, Signs::SevenInEight) as usize;
@@ -122,19 +119,22 @@ impl<T: HasBook> Codebook<T> {
     #[inline(always)]
     fn quad<S: Simd>(s: S, step: Step, quad: usize, table: [i8; 16]) -> S::V {
         let signs = Self::signs(s, step, quad / 2);
+        let entries = Self::entries(s, step, 4 * quad / const { T::BOOK.width });
+        Self::levels(s, entries, signs, quad, table)
+    }
+
+    /// The same, from the `entries` and `signs` that include the quad's.
+    #[inline(always)]
+    fn levels<S: Simd>(s: S, entries: S::V, signs: S::V, quad: usize, table: [i8; 16]) -> S::V {
         if const { T::BOOK.width == 8 } {
-            let both = s.or(
-                Self::entries(s, step, quad / 2),
-                s.and(signs, s.splat_bits(SIGN_BITS)),
-            );
+            let both = s.or(entries, s.and(signs, s.splat_bits(SIGN_BITS)));
             return s.lookup_nibbles(table, nibbles(s, both, quad % 2));
         }
         let signs = s.and(
             nibbles(s, signs, quad % 2),
             s.splat_bits(EACH_BYTE << SIGN_BIT),
         );
-        let table = s.load_bytes(&bytemuck::cast([table; 4]));
-        s.shuffle(table, s.or(Self::entries(s, step, quad), signs))
+        look_up_bare(s, s.or(entries, signs), table)
     }
 }
 
@@ -167,7 +167,7 @@ impl<T: HasBook> Codes for Codebook<T> {
 
     #[inline(always)]
     fn link(link: &mut impl Link, lane: usize, fields: &mut Fields) {
-        for lookup in 0..T::BOOK.lookups() {
+        for lookup in 0..T::LOOKUPS {
             let bit = (lookup * LANES + lane) * Self::INDEX_BITS;
             link.bits(bit, Self::INDEX_BITS as u32, &mut fields.indices[lookup], 0);
         }
@@ -175,15 +175,9 @@ impl<T: HasBook> Codes for Codebook<T> {
             return;
         }
         let word = Self::SIGNS_AT + 4 * lane;
-        for quad in 0..QUADS {
-            let lacks_last = Self::SUB_SCALES_IN_STEP == 1 && quad % 2 == 1;
-            let mask = if lacks_last {
-                EACH_BYTE >> 8
-            } else {
-                EACH_BYTE
-            };
-            let shift = 4 * (quad % 2) + quad / 2;
-            link.masked(word, shift as u32, mask, &mut fields.quads[quad], SIGN_BIT);
+        let mask = SIGN_BITS >> SIGN_BIT >> (4 * Self::SUB_SCALES_IN_STEP);
+        for (eight, signs) in (0..).zip(&mut fields.signs) {
+            link.masked(word, eight, mask, signs, SIGN_BIT);
         }
         if Self::SUB_SCALES_IN_STEP == 1 {
             link.masked(word, LAST_NIBBLE, 15, &mut fields.sub_scales[0], 0);
@@ -226,17 +220,17 @@ impl<T: HasBook> Scales for Codebook<T> {
                 word(0),
                 nibble + SIGN_BIT,
                 1,
-                &mut fields.quads[0],
+                &mut fields.signs[0],
                 SIGN_BIT,
             ),
             Signs::PerEight => {
                 for eight in 0..4 {
-                    let quad = &mut fields.quads[2 * eight];
+                    let signs = &mut fields.signs[eight];
                     link.masked(
                         word(Self::SUB_SCALE_LINES),
                         nibble + eight as u32,
                         1,
-                        quad,
+                        signs,
                         SIGN_BIT,
                     );
                 }
@@ -248,18 +242,22 @@ impl<T: HasBook> Scales for Codebook<T> {
 
 impl<T: HasBook> CodesInPlace for Codebook<T> {
     const CODEBOOK: &[u32] = T::BOOK.grid;
-    const LOOKUPS: usize = T::BOOK.lookups();
 
     #[inline(always)]
-    fn unsigned_of<S: Simd>(s: S, fields: &Fields<S::V>) -> [S::V; QUADS] {
-        let nibbles = signed_ranks::<T, _>(Panel(s), fields, &fields.indices);
-        look_up_all(s, nibbles, const { T::BOOK.levels.table(0, Self::OFFSET) })
+    fn unsigned_of<S: Simd>(s: S, entries: S::V, signs: S::V, quad: usize) -> S::V {
+        Self::levels(
+            s,
+            entries,
+            signs,
+            quad,
+            const { T::BOOK.levels.table(0, Self::OFFSET) },
+        )
     }
 }
 
 impl<T: HasBook> ScalesInPlace for Codebook<T> {
     #[inline(always)]
-    fn group_of<S: Simd>(s: S, fields: &Fields<S::V>, group: usize) -> Group<S> {
-        Self::scaled(s, f16s_of(s, fields.scale), fields.sub_scales[group])
+    fn of_group<S: Simd>(s: S, block: &Group<S>, sub_scale: S::V, _: S::V) -> Group<S> {
+        Self::scaled(s, block.scale, sub_scale)
     }
 }

@@ -124,8 +124,8 @@ impl<const BITS: usize> Codes for Bits<BITS> {
 
 impl<const BITS: usize> CodesInPlace for Bits<BITS> {
     #[inline(always)]
-    fn unsigned_of<S: Simd>(_: S, fields: &Fields<S::V>) -> [S::V; QUADS] {
-        fields.quads
+    fn unsigned_of<S: Simd>(_: S, codes: S::V, _: S::V, _: usize) -> S::V {
+        codes
     }
 }
 
@@ -159,14 +159,10 @@ pub fn look_up<S: Simd>(s: S, step: Step, quad: usize, table: [i8; 16]) -> S::V 
     s.lookup_nibbles(table, nibbles(s, step.line(s, quad / 2), quad % 2))
 }
 
-/// Looks every quad of a step up in `table`. Their bytes must be bare nibbles.
+/// The same for bytes that are bare nibbles, and so need no mask.
 #[inline(always)]
-pub fn look_up_all<S: Simd>(s: S, mut quads: [S::V; QUADS], table: [i8; 16]) -> [S::V; QUADS] {
-    let table = s.load_bytes(&bytemuck::cast([table; 4]));
-    for quad in 0..QUADS {
-        quads[quad] = s.shuffle(table, quads[quad]);
-    }
-    quads
+pub fn look_up_bare<S: Simd>(s: S, nibbles: S::V, table: [i8; 16]) -> S::V {
+    s.shuffle(s.load_bytes(&bytemuck::cast([table; 4])), nibbles)
 }
 
 impl<L: HasLevels> Codes for Nibbles<L> {
@@ -199,7 +195,7 @@ impl<L: HasLevels> Codes for Nibbles<L> {
 
 impl<L: HasLevels> CodesInPlace for Nibbles<L> {
     #[inline(always)]
-    fn unsigned_of<S: Simd>(s: S, fields: &Fields<S::V>) -> [S::V; QUADS] {
-        look_up_all(s, fields.quads, const { L::LEVELS.table(0, Self::OFFSET) })
+    fn unsigned_of<S: Simd>(s: S, codes: S::V, _: S::V, _: usize) -> S::V {
+        look_up_bare(s, codes, const { L::LEVELS.table(0, Self::OFFSET) })
     }
 }

@@ -6,7 +6,7 @@ pub mod codes;
 pub mod scales;
 pub mod wide;
 
-use crate::fields::{Fields, Link, QUADS};
+use crate::fields::{Fields, Link};
 use moe_core::backend::{Block, ByteFormat, Format, Group, Simd, Step, signed_bytes};
 use std::marker::PhantomData;
 
@@ -52,19 +52,30 @@ pub trait Scales: 'static {
 
 /// Codes whose fields a kernel can take straight from a stored block.
 pub trait CodesInPlace: Codes {
-    /// What the fields' indices are looked up in, and how many of them a step has.
+    /// What indices are looked up in.
     const CODEBOOK: &[u32] = &[];
-    const LOOKUPS: usize = 0;
 
-    /// What [`Codes::unsigned`] would give for each quad, had these fields been packed. Their indices have
-    /// been replaced with the entries.
-    fn unsigned_of<S: Simd>(s: S, fields: &Fields<S::V>) -> [S::V; QUADS];
+    /// What [`Codes::unsigned`] would give for a `quad`, had these fields been packed. In a codebook type,
+    /// `codes` is the quad's entry.
+    fn unsigned_of<S: Simd>(s: S, codes: S::V, signs: S::V, quad: usize) -> S::V;
 }
 
 /// The same for scales.
 pub trait ScalesInPlace: Scales {
-    /// What [`Scales::group`] would give for one of a step's groups, had these fields been packed.
-    fn group_of<S: Simd>(s: S, fields: &Fields<S::V>, group: usize) -> Group<S>;
+    /// A block's fields as floats.
+    #[inline(always)]
+    fn of_block<S: Simd>(s: S, scale: S::V, minimum: S::V) -> Group<S> {
+        Group {
+            minimum: s.widen_low_f16(minimum),
+            ..Group::scaled(s, s.widen_low_f16(scale))
+        }
+    }
+
+    /// What [`Scales::group`] would give, from those floats and the group's own fields.
+    #[inline(always)]
+    fn of_group<S: Simd>(_: S, block: &Group<S>, _sub_scale: S::V, _sub_minimum: S::V) -> Group<S> {
+        *block
+    }
 }
 
 pub struct Packed<C, Z>(PhantomData<(C, Z)>);

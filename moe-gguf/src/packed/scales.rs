@@ -16,12 +16,6 @@ pub fn f16s<S: Simd>(s: S, step: Step, order: usize) -> S::V {
     s.widen_f16(step.header_bytes(order * F16_BYTES))
 }
 
-/// The f16 in a field.
-#[inline(always)]
-pub fn f16s_of<S: Simd>(s: S, field: S::V) -> S::V {
-    s.widen_f16(&s.narrow_u16(field))
-}
-
 /// A block's scale or minimum, times the integer that a group has for it.
 #[inline(always)]
 fn times<S: Simd>(s: S, of_block: S::V, of_group: S::V) -> S::V {
@@ -66,15 +60,7 @@ impl<const HAS_MINIMUM: bool> Scales for Halves<HAS_MINIMUM> {
     }
 }
 
-impl<const HAS_MINIMUM: bool> ScalesInPlace for Halves<HAS_MINIMUM> {
-    #[inline(always)]
-    fn group_of<S: Simd>(s: S, fields: &Fields<S::V>, _: usize) -> Group<S> {
-        Group {
-            minimum: f16s_of(s, fields.minimum),
-            ..Group::scaled(s, f16s_of(s, fields.scale))
-        }
-    }
-}
+impl<const HAS_MINIMUM: bool> ScalesInPlace for Halves<HAS_MINIMUM> {}
 
 /// An E8M0 scale for each step, of codes that are twice their values.
 pub struct HalvedPowers;
@@ -104,8 +90,8 @@ impl Scales for HalvedPowers {
 
 impl ScalesInPlace for HalvedPowers {
     #[inline(always)]
-    fn group_of<S: Simd>(s: S, fields: &Fields<S::V>, _: usize) -> Group<S> {
-        Self::of_exponents(s, fields.scale)
+    fn of_block<S: Simd>(s: S, scale: S::V, _: S::V) -> Group<S> {
+        Self::of_exponents(s, scale)
     }
 }
 
@@ -148,10 +134,10 @@ impl<const GROUP: usize> Scales for SignedBytes<GROUP> {
 
 impl<const GROUP: usize> ScalesInPlace for SignedBytes<GROUP> {
     #[inline(always)]
-    fn group_of<S: Simd>(s: S, fields: &Fields<S::V>, group: usize) -> Group<S> {
+    fn of_group<S: Simd>(s: S, block: &Group<S>, sub_scale: S::V, _: S::V) -> Group<S> {
         // Only the lowest byte would be packed, and its top bit is the sign.
-        let sub_scales = s.shr_i32(s.shl(fields.sub_scales[group], 24), 24);
-        Group::scaled(s, times(s, f16s_of(s, fields.scale), sub_scales))
+        let sub_scale = s.shr_i32(s.shl(sub_scale, 24), 24);
+        Group::scaled(s, times(s, block.scale, sub_scale))
     }
 }
 
@@ -210,13 +196,10 @@ impl<const GROUP: usize> Scales for WithMinimums<GROUP> {
 
 impl<const GROUP: usize> ScalesInPlace for WithMinimums<GROUP> {
     #[inline(always)]
-    fn group_of<S: Simd>(s: S, fields: &Fields<S::V>, group: usize) -> Group<S> {
+    fn of_group<S: Simd>(s: S, block: &Group<S>, sub_scale: S::V, sub_minimum: S::V) -> Group<S> {
         Group {
-            minimum: times(s, f16s_of(s, fields.minimum), fields.sub_minimums[group]),
-            ..Group::scaled(
-                s,
-                times(s, f16s_of(s, fields.scale), fields.sub_scales[group]),
-            )
+            minimum: times(s, block.minimum, sub_minimum),
+            ..Group::scaled(s, times(s, block.scale, sub_scale))
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! for each strip:
-//!     for each window of 512 columns:
+//!     for each window of 512 or 1024 columns:
 //!         stage both panels of the window
 //!         sums += kernel(the staged strip, the tokens' columns of the window)
 //! ```
@@ -11,22 +11,22 @@
 //! a strip are one run of bytes. So the next strip is prefetched in the order of its addresses, a share
 //! during each window.
 //!
-//! A lone token needs no windows, as `kernels::direct` stages nothing.
+//! The fewest tokens need no windows, as `kernels::direct` stages nothing.
 
 use super::StoredRows;
-use super::rows::WINDOW_STEPS;
-use crate::format::{DECODED_STEPS, GAINS_BYTES, Layout, STEP, STRIP};
+use super::rows::{SHORT_WINDOW_STEPS, WINDOW_BYTES};
+use crate::format::{DECODED_STEPS, GAINS_BYTES, Layout, STRIP};
 use crate::matmul::call::{CheckedTokens, MOST_TOKENS, Operands, SCRATCH_BYTES};
 use crate::matmul::kernels::i8_block;
 use crate::matmul::kernels::prefetch::{Ahead, Prefetcher};
 use crate::matmul::kernels::span::SPAN_STEPS;
 use crate::matmul::{Multiplier, Pieces};
 use crate::simd::{LANES, LINE, Method, Routine, Simd, dispatch};
+use std::iter::successors;
 use std::ops::Range;
 
-/// A staged strip of F32, which is the widest type.
-const STAGED_STRIP_BYTES: usize =
-    2 * (GAINS_BYTES + WINDOW_STEPS * STEP * LANES * size_of::<f32>());
+/// Floats fill it. Decoded blocks take less.
+const STAGED_STRIP_BYTES: usize = 2 * (GAINS_BYTES + LANES * WINDOW_BYTES);
 /// Prefetching is at least a strip ahead, and this far.
 const LEAST_LEAD_BYTES: usize = 16 << 10;
 const SUM_BYTES: usize = MOST_TOKENS * STRIP * size_of::<f32>();
@@ -54,27 +54,61 @@ impl Multiplier<'_> {
             sums: &mut bytemuck::cast_slice_mut(sums)[..tokens.count() * STRIP],
             scratch: &mut scratch[..SCRATCH_BYTES],
         };
-        let goes_direct = self.is_for_lone_token && tokens.can_go_direct();
         // A single row may have a pitch of zero.
-        let strip_bytes = STRIP * rows.pitch.max(1);
-        let lead = LEAST_LEAD_BYTES.div_ceil(strip_bytes);
+        let panel_bytes = LANES * rows.pitch.max(1);
+        let lead = LEAST_LEAD_BYTES.div_ceil(2 * panel_bytes);
+        let mut windows = None;
         for strip in strips.clone() {
-            let next = match (strip + lead).checked_sub(strips.end) {
-                None => rows.address_of((strip + lead) * STRIP),
-                Some(beyond) => next.wrapping_add(beyond * strip_bytes),
+            // Each panel of a later strip is a stream.
+            let ahead = Ahead {
+                at: match (strip + lead).checked_sub(strips.end) {
+                    None => rows.address_of((strip + lead) * STRIP),
+                    Some(beyond) => next.wrapping_add(2 * beyond * panel_bytes),
+                },
+                gap: panel_bytes,
+                bytes: panel_bytes,
             };
-            let out = &mut out[(strip - strips.start) * STRIP..];
-            match goes_direct
+            let out = Outputs {
+                values: &mut out[(strip - strips.start) * STRIP..],
+                pitch: strips.len() * STRIP,
+            };
+            if self.goes_direct
                 && self
                     .odd_panels_in(2 * strip..2 * strip + 2)
                     .next()
                     .is_none()
             {
-                true => product.of_lone_token(strip, next, &mut out[..STRIP]),
-                false => product.in_windows(strip, next, out, strips.len() * STRIP),
+                product.directly(strip, ahead, out);
+            } else {
+                let windows = windows.get_or_insert_with(|| product.windows(panel_bytes));
+                product.in_windows(strip, ahead, windows, out);
             }
         }
     }
+}
+
+/// Each token's outputs for a strip.
+struct Outputs<'a> {
+    values: &'a mut [f32],
+    /// From one token's to the next one's.
+    pitch: usize,
+}
+
+impl Outputs<'_> {
+    #[inline(always)]
+    fn of(&mut self, token: usize) -> &mut [f32] {
+        &mut self.values[token * self.pitch..][..STRIP]
+    }
+}
+
+/// How long windows are, and who prefetches what in them.
+struct Windows {
+    steps: usize,
+    /// The bytes of each stream, for each step.
+    of_stager: usize,
+    of_kernel: usize,
+    /// What each of the stager's fetches moves on by.
+    stride: usize,
 }
 
 /// What the strips of one product share.
@@ -83,44 +117,28 @@ struct Product<'a> {
     rows: &'a StoredRows<'a>,
     tokens: &'a CheckedTokens<'a>,
     staged: &'a mut [u8],
-    /// Each token's, for one window.
+    /// Each token's, for one strip.
     sums: &'a mut [f32],
     /// The kernel's own.
     scratch: &'a mut [u8],
 }
 
 impl Product<'_> {
-    /// `pitch` is from one token's outputs to the next one's. The strip at `next` is prefetched.
-    fn in_windows(&mut self, strip: usize, next: *const u8, out: &mut [f32], pitch: usize) {
+    fn in_windows(&mut self, strip: usize, mut ahead: Ahead, windows: &Windows, mut out: Outputs) {
         let Self {
-            multiplier,
-            rows,
-            tokens,
-            ..
+            multiplier, tokens, ..
         } = *self;
         let form = &multiplier.matrix.form;
-        let all_steps = form.layout.steps;
-        // Each panel of the next strip is a stream.
-        let gap = LANES * rows.pitch;
-        let mut ahead = Ahead {
-            at: next,
-            gap,
-            bytes: gap,
-        };
         let odd_panels = multiplier.odd_panels_in(2 * strip..2 * strip + 2);
-        for steps in windows(all_steps) {
-            let bytes = (gap * steps.len()).div_ceil(all_steps);
-            let of_kernel = self.share_of_kernel(bytes, steps.len());
-            let prefetcher = &mut ahead
-                .take(bytes - of_kernel)
-                .prefetcher(2 * rows.stager.fetches(steps.len()));
-            let layout = &self.stage(strip, &steps, prefetcher);
-            let operands = self.operands(layout, steps.start, ahead.take(of_kernel));
+        for steps in runs(form.layout.steps, windows.steps) {
+            let of_stager = ahead.take(windows.of_stager * steps.len());
+            let of_kernel = ahead.take(windows.of_kernel * steps.len());
+            let layout = &self.stage(strip, &steps, &mut of_stager.in_strides(windows.stride));
+            let operands = self.operands(layout, steps.start, of_kernel);
             tokens.multiply(operands, form.factor, odd_panels.clone());
             let add = AddWindow {
                 sums: self.sums,
-                out,
-                pitch,
+                out: &mut out,
                 is_first: steps.start == 0,
             };
             dispatch(form.isa(), add);
@@ -134,7 +152,7 @@ impl Product<'_> {
         let whole = &matrix.form.layout;
         // The products of bytes have the distance between panels compiled in.
         let panel_steps = match whole.header_bytes {
-            0 => WINDOW_STEPS,
+            0 => self.rows.window_steps(),
             _ => DECODED_STEPS,
         };
         let layout = whole.with_steps(steps.len(), panel_steps);
@@ -170,114 +188,97 @@ impl Product<'_> {
         }
     }
 
-    /// Of the `bytes` that each stream is fetched during a window, those that the kernel fetches. Staging
-    /// takes about as long as the products of two tokens, and fetches whatever the kernel cannot.
-    #[inline]
-    fn share_of_kernel(&self, bytes: usize, steps: usize) -> usize {
-        let (method, tokens) = (self.multiplier.method(), self.tokens.count());
-        let fetches_per_step = match method {
+    /// `bytes` are to be prefetched in each stream during a strip.
+    fn windows(&self, bytes: usize) -> Windows {
+        let (kernel, tokens) = (self.multiplier.kernel.kernel(), self.tokens.count());
+        let tuning = kernel.target.tuning();
+        // Long windows have the least overhead. But the passes of few tokens are so short that they would wait
+        // for two panels that do not fit the first-level cache. The choice sets the order of the sums, so it
+        // must not depend on the count of tokens itself.
+        let steps = match matches!(kernel.method, Method::I8 | Method::I8x2) && tuning.panels == 2 {
+            true => SHORT_WINDOW_STEPS,
+            false => self.rows.window_steps(),
+        };
+        let fetches_per_pass = match kernel.method {
             // Its prefetching follows packed strips.
             Method::AmxBf16 => 0,
             Method::I8 | Method::I8Slab | Method::I8x2 => i8_block::FETCHES,
             _ => 8,
         };
-        let tile_tokens = self
-            .multiplier
-            .kernel
-            .kernel()
-            .target
-            .tuning()
-            .tile_tokens(method);
-        let most = tokens.div_ceil(tile_tokens) * steps * fetches_per_step * LINE;
-        most.min(bytes * tokens / (tokens + 2))
+        let passes = tokens.div_ceil(tuning.tile_tokens(kernel.method));
+        let bytes = bytes.div_ceil(self.multiplier.matrix.form.layout.steps);
+        // Staging takes about as long as the products of four tokens, and fetches whatever the kernel cannot.
+        let of_kernel = (passes * fetches_per_pass * LINE).min(bytes * tokens / (tokens + 4));
+        let of_stager = bytes - of_kernel;
+        Windows {
+            steps,
+            of_stager,
+            of_kernel,
+            stride: (of_stager * steps).div_ceil(2 * self.rows.stager.fetches(steps)),
+        }
     }
 
-    fn of_lone_token(&mut self, strip: usize, next: *const u8, out: &mut [f32]) {
-        let Self {
-            multiplier,
-            rows,
-            tokens,
-            ..
-        } = *self;
-        let form = &multiplier.matrix.form;
-        // With less of a lead, a panel's last rows would be fetched just as they are wanted.
-        let second = next.wrapping_add(LANES * rows.pitch);
-        out[..LANES].copy_from_slice(&self.of_panel(2 * strip, next));
-        out[LANES..].copy_from_slice(&self.of_panel(2 * strip + 1, second));
+    fn directly(&mut self, strip: usize, mut ahead: Ahead, mut out: Outputs) {
+        let Self { rows, tokens, .. } = *self;
+        let form = &self.multiplier.matrix.form;
+        let all_steps = form.layout.steps;
+        self.sums.fill(0.0);
+        let share = ahead.bytes / 2;
+        for half in 0..2 {
+            let panel = 2 * strip + half;
+            let (mut ahead, sums) = (ahead.take(share), &mut self.sums[half * LANES..]);
+            if let Some(stretch) = rows.stretch(panel, &(0..all_steps)) {
+                tokens.multiply_directly(stretch, 0, ahead, sums);
+                continue;
+            }
+            for steps in runs(all_steps, SHORT_WINDOW_STEPS) {
+                let ahead = ahead.take(share * steps.len() / all_steps);
+                rows.with_stretch(panel, &steps, |stretch| {
+                    tokens.multiply_directly(stretch, steps.start, ahead, sums)
+                });
+            }
+        }
 
         // The encoding has left the outliers out. The few spans that have any are staged after all.
         let mut end = 0;
         for step in tokens.steps_of_outliers() {
             if step >= end {
                 let first = step - step % SPAN_STEPS;
-                end = form.layout.steps.min(first + SPAN_STEPS);
-                let nothing = Ahead {
-                    at: next,
-                    gap: 0,
-                    bytes: 0,
-                };
-                let layout = &self.stage(strip, &(first..end), &mut nothing.prefetcher(1));
-                tokens.add_outliers(Operands {
-                    out,
-                    ..self.operands(layout, first, nothing)
-                });
+                end = all_steps.min(first + SPAN_STEPS);
+                let layout = &self.stage(strip, &(first..end), &mut ahead.in_strides(0));
+                tokens.add_outliers(self.operands(layout, first, ahead.take(0)));
             }
         }
-        if form.factor != 1.0 {
-            out.iter_mut().for_each(|sum| *sum *= form.factor);
+        for (token, sums) in self.sums.as_chunks::<STRIP>().0.iter().enumerate() {
+            out.of(token)
+                .copy_from_slice(&sums.map(|sum| sum * form.factor));
         }
-    }
-
-    /// The products of a lone token. The panel at `next` is prefetched as two halves.
-    #[inline]
-    fn of_panel(&self, panel: usize, next: *const u8) -> [f32; LANES] {
-        let Self {
-            multiplier,
-            rows,
-            tokens,
-            ..
-        } = *self;
-        let all_steps = multiplier.matrix.form.layout.steps;
-        let half = LANES / 2 * rows.pitch;
-        let prefetcher = &mut Prefetcher::new(next, half, half, rows.stager.fetches(all_steps));
-        if let Some(stretch) = rows.stretch(panel, &(0..all_steps)) {
-            return tokens.multiply_directly(stretch, 0, prefetcher);
-        }
-        let mut sums = [0.0; LANES];
-        for steps in windows(all_steps) {
-            rows.with_stretch(panel, &steps, |stretch| {
-                let more = tokens.multiply_directly(stretch, steps.start, prefetcher);
-                sums.iter_mut()
-                    .zip(more)
-                    .for_each(|(sum, more)| *sum += more);
-            });
-        }
-        sums
     }
 }
 
+/// All `steps`, so many at a time.
 #[inline]
-fn windows(steps: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..steps)
-        .step_by(WINDOW_STEPS)
-        .map(move |first| first..steps.min(first + WINDOW_STEPS))
+fn runs(steps: usize, length: usize) -> impl Iterator<Item = Range<usize>> {
+    let first = 0..steps.min(length);
+    successors(Some(first), move |run| {
+        (run.end < steps).then(|| run.end..steps.min(run.end + length))
+    })
 }
 
 /// Adds each token's sums for a strip to those of the windows before.
-struct AddWindow<'a> {
+struct AddWindow<'a, 'b> {
     sums: &'a [f32],
-    out: &'a mut [f32],
-    pitch: usize,
+    out: &'a mut Outputs<'b>,
     is_first: bool,
 }
 
-impl Routine for AddWindow<'_> {
+impl Routine for AddWindow<'_, '_> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         for (token, sums) in self.sums.as_chunks::<STRIP>().0.iter().enumerate() {
-            let out = self.out[token * self.pitch..][..STRIP].as_chunks_mut().0;
+            let out = self.out.of(token).as_chunks_mut().0;
             for (sums, out) in sums.as_chunks::<LANES>().0.iter().zip(out) {
                 let before = if self.is_first { s.zero() } else { s.load(out) };
                 *out = s.to_floats(s.add(before, s.load(sums)));

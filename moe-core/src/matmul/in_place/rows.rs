@@ -1,7 +1,7 @@
 //! Where the rows of a matrix lie, and how to read some without passing their end.
 
 use crate::base::{Error, Result};
-use crate::format::{IndexMap, Layout, STEP};
+use crate::format::{DECODED_STEPS, IndexMap, Layout, STEP};
 use crate::matmul::kernels::prefetch::Prefetcher;
 use crate::matmul::kernels::span::Stretch;
 use crate::matmul::kernels::stage::{Stage, Stager};
@@ -9,10 +9,10 @@ use crate::simd::{Aligned, Isa, LANES};
 use crate::tensor::Tensor;
 use std::ops::Range;
 
-/// The steps that are staged at a time. This sets the order of the sums.
-pub const WINDOW_STEPS: usize = 16;
-/// Room for those steps of a row in F32, which is the widest type.
-const MOST_ROW_BYTES: usize = WINDOW_STEPS * STEP * size_of::<f32>();
+/// The most bytes of a row that are staged at a time.
+pub const WINDOW_BYTES: usize = 2048;
+/// So many steps of any type fit those.
+pub const SHORT_WINDOW_STEPS: usize = WINDOW_BYTES / (STEP * size_of::<f32>());
 
 #[derive(Clone, Copy)]
 pub struct StoredRows<'m> {
@@ -60,6 +60,16 @@ impl<'m> StoredRows<'m> {
         self.bytes.as_ptr().wrapping_add(row * self.pitch)
     }
 
+    /// The most steps that are staged at a time. They are whole spans.
+    #[inline]
+    pub fn window_steps(&self) -> usize {
+        // Only F32 is so wide that fewer fit.
+        match self.offset_of(DECODED_STEPS) > WINDOW_BYTES {
+            true => SHORT_WINDOW_STEPS,
+            false => DECODED_STEPS,
+        }
+    }
+
     /// Where in a row the span starts that `step` is the first of.
     #[inline]
     fn offset_of(&self, step: usize) -> usize {
@@ -103,7 +113,7 @@ impl<'m> StoredRows<'m> {
             short = [0; LANES * SHORT];
             &mut short
         } else {
-            long = [0; LANES * MOST_ROW_BYTES];
+            long = [0; LANES * WINDOW_BYTES];
             &mut long
         };
         let stored = pitch.min(self.row_bytes - first_byte);

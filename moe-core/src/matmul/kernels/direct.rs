@@ -1,172 +1,122 @@
-//! The product of a lone token with a panel that lies in place.
+//! Products of a few tokens with a panel that lies in place, without staging it.
 //!
-//! Storing a staged panel and loading it again takes longer than one token's products do. So here each step
-//! goes straight from the stager to the micro-kernel. It passes through an array on the stack, which the
-//! compiler keeps in registers.
+//! Storing a staged panel and loading it again takes longer than one token's products do. So here each quad
+//! goes straight from its decoder to the micro-kernel. Floats have their own way, in `along_rows`.
 
-use super::i8_block::{ForDecoded, for_decoded};
 use super::i8_stream::I8Tile;
-use super::prefetch::Prefetcher;
+use super::prefetch::Ahead;
 use super::span::{
-    READ_BYTES, Room, SPAN_STEPS, Span, Stretch, block_steps, fetches_of, span_bytes,
+    QUAD_ORDER, Room, SPAN_STEPS, Span, SpanStep, Stretch, block_steps, fetches_of, span_bytes,
 };
-use super::stream::PassState;
-use crate::format::{Cursor, Decoded, Format, GAINS_BYTES, InPlaceFormat, Layout, STEP, weights};
-use crate::simd::{LANES, LINE, Simd, unroll_8, unroll_16};
-use std::marker::PhantomData;
+use crate::format::{BlockFormat, ByteFormat, InPlaceFormat};
+use crate::matmul::encoding::Head;
+use crate::simd::{LANES, Simd, unroll_8};
 
-/// One call. It is *checked* if its stretch is, and the token has the same steps.
+/// One call. It is *checked* if its stretch is, and each of its tokens has the same steps.
 pub struct Direct<'a> {
     pub rows: Stretch<'a>,
-    /// The token's values in the kernel's encoding, from the stretch's first step on.
-    pub values: &'a [u8],
-    /// What the products with those are multiplied by.
-    pub scale: f32,
-    pub prefetcher: &'a mut Prefetcher,
+    /// One for each token, in the kernel's encoding.
+    pub records: &'a [&'a [u8]],
+    /// Where in a record the values of the stretch's first step start.
+    pub values_at: usize,
+    /// Half as many bytes in each stream as the stretch has.
+    pub ahead: Ahead,
+    /// The products are added to the first 16 of each token's sums, which are a strip apart.
+    pub sums: &'a mut [f32],
 }
 
-/// The CPU must have the entry's target, and the call must be checked for its format and encoding.
-pub type Entry = unsafe fn(&mut Direct) -> [f32; LANES];
+/// A way to run such calls.
+#[derive(Clone, Copy)]
+pub struct DirectKernel {
+    /// The CPU must have its target, and the call must be checked for its format and encoding.
+    pub entry: unsafe fn(&mut Direct),
+    /// Beyond so many, staging is faster.
+    pub most_tokens: usize,
+}
 
-/// The entry for stored blocks, with `BYTES` bytes for each activation.
-pub fn of_blocks<S: Simd, F: InPlaceFormat, const BYTES: usize>() -> Entry {
-    struct Pick<S, F>(PhantomData<(S, F)>);
-    impl<S: Simd, F: InPlaceFormat> ForDecoded for Pick<S, F> {
-        type Output = Entry;
+type Tile<F, const BYTES: usize> = I8Tile<<F as BlockFormat>::Packed, BYTES>;
 
-        fn of<const GROUP: usize, const LARGEST: usize, const BYTES: usize>() -> Entry {
-            |call| {
-                // SAFETY: the caller of an entry vouches for the CPU and the call.
-                unsafe {
-                    let s = S::assume();
-                    s.enter(
-                        #[inline(always)]
-                        || blocks::<S, F, GROUP, LARGEST, BYTES>(s, call),
-                    )
-                }
-            }
-        }
+/// For stored blocks and one token, with `BYTES` bytes for each activation.
+pub fn of_blocks<S: Simd, F: InPlaceFormat, const BYTES: usize>() -> DirectKernel {
+    DirectKernel {
+        // SAFETY: the caller of an entry vouches for the CPU and the call.
+        entry: |call| unsafe {
+            let s = S::assume();
+            s.enter(
+                #[inline(always)]
+                || blocks::<S, F, BYTES>(s, call),
+            )
+        },
+        most_tokens: 1,
     }
-    for_decoded::<S, F::Packed, BYTES, Pick<S, F>>()
 }
 
 /// # Safety
-/// That of an [`Entry`], and `F` must decode to [`Decoded`] panels of this kind.
+/// That of a [`DirectKernel::entry`].
 #[inline(always)]
-unsafe fn blocks<
-    S: Simd,
-    F: InPlaceFormat,
-    const GROUP: usize,
-    const LARGEST: usize,
-    const BYTES: usize,
->(
-    s: S,
-    call: &mut Direct,
-) -> [f32; LANES] {
+unsafe fn blocks<S: Simd, F: InPlaceFormat, const BYTES: usize>(s: S, call: &mut Direct) {
     let Stretch {
         bytes,
         pitch,
         steps,
     } = call.rows;
-    let layout = Decoded::<GROUP, LARGEST>::layout();
     let mut prefetcher = call
-        .prefetcher
-        .with_stride(const { stride_of(span_bytes::<F>()) });
-    let (mut from, mut values) = (bytes.as_ptr(), call.values.as_ptr());
+        .ahead
+        .in_strides(const { stride_of(span_bytes::<F>()) });
+    let record = call.records[0];
+    let (mut from, mut values) = (bytes.as_ptr(), record[call.values_at..].as_ptr());
     let room = &mut Room::new();
-    let mut totals = [[s.zero()]];
+    let mut total = s.zero();
     'spans: for first_step in (0..steps).step_by(SPAN_STEPS) {
         // SAFETY: a checked stretch has whole reads of this span in each row.
-        let span = unsafe { Span::<S, F>::read(s, from, pitch, room, &mut prefetcher) };
+        let mut span = unsafe { Span::<S, F>::read(s, from, pitch, room, &mut prefetcher) };
         unroll_8!(INDEX => {
             // Only a row of short blocks can end within a span.
             if const { block_steps::<F>() < SPAN_STEPS && INDEX != 0 } && first_step + INDEX == steps {
                 break 'spans;
             }
-            let mut lines = [s.zero(); 12];
-            // SAFETY: no step has more lines. They are a decoded panel's first step, without the gains that
-            // the micro-kernel has no use for. The token has this step.
-            unsafe {
-                span.write_step(s, INDEX, lines.as_mut_ptr().cast(), &mut prefetcher);
-                let state = PassState {
-                    layout,
-                    gap: 0,
-                    cursor: Cursor::start(&layout, lines.as_ptr().cast::<u8>().wrapping_sub(GAINS_BYTES)),
-                    prefetcher,
-                    values: [values],
-                };
-                I8Tile::<Decoded<GROUP, LARGEST>, BYTES>::add_step(s, &state, INDEX, &mut totals);
-            }
-            // Otherwise the compiler decodes far ahead, and spills.
-            totals[0][0] = s.anchor(totals[0][0]);
+            // SAFETY: the steps come in order, and the token has this one.
+            unsafe { add_step::<S, F, BYTES>(s, &span.step(s, INDEX, &mut prefetcher), values, &mut total) };
+            values = values.wrapping_add(Tile::<F, BYTES>::TOKEN_STEP_BYTES);
         });
         from = from.wrapping_add(span_bytes::<F>());
-        values = values
-            .wrapping_add(SPAN_STEPS * I8Tile::<Decoded<GROUP, LARGEST>, BYTES>::TOKEN_STEP_BYTES);
     }
-    *call.prefetcher = prefetcher;
-    s.to_floats(s.mul(totals[0][0], s.splat(call.scale)))
+    let scale = s.splat(Head::of(record).scale / F::Packed::UNSIGNED_SCALE);
+    let sums = &mut call.sums.as_chunks_mut().0[0];
+    *sums = s.to_floats(s.mul_add(total, scale, s.load(sums)));
+}
+
+/// # Safety
+/// A step of the token's record must start at `values`.
+#[inline(always)]
+unsafe fn add_step<S: Simd, F: InPlaceFormat, const BYTES: usize>(
+    s: S,
+    step: &SpanStep<S, F>,
+    values: *const u8,
+    total: &mut S::V,
+) {
+    let quads = Tile::<F, BYTES>::QUADS;
+    // The narrow sums and the wide one, for each group.
+    let mut sums = [([s.zero(); BYTES], s.zero()); 2];
+    unroll_8!(TURN => {
+        let (group, quad) = (TURN / quads, if quads == 8 { QUAD_ORDER[TURN] } else { TURN });
+        let values = values.wrapping_add(group * Tile::<F, BYTES>::GROUP_BYTES);
+        let codes = step.unsigned(s, quad);
+        // SAFETY: the caller vouches for the step, which has this group and quad.
+        unsafe {
+            let of_quad = values.add(4 * (quad % quads));
+            let (narrow, wide) = &mut sums[group];
+            Tile::<F, BYTES>::add_quad::<S, 1>(s, TURN % quads, codes, of_quad, (narrow, wide));
+            if const { (TURN + 1).is_multiple_of(Tile::<F, BYTES>::QUADS) } {
+                Tile::<F, BYTES>::add_scaled(s, &step.group(s, group), *wide, values, total);
+                // Otherwise the compiler decodes far ahead, and spills.
+                *total = s.anchor(*total);
+            }
+        }
+    });
 }
 
 /// What each fetch of a span of so many `bytes` moves on by, to keep pace with the reads.
 const fn stride_of(bytes: usize) -> usize {
     (LANES / 2 * bytes).div_ceil(fetches_of(bytes))
-}
-
-/// The entry for floats, whose steps are just their rows' words, and a token in f32.
-pub fn of_words<S: Simd, F: Format>() -> Entry {
-    |call| {
-        // SAFETY: the caller of an entry vouches for the CPU and the call.
-        unsafe {
-            let s = S::assume();
-            s.enter(
-                #[inline(always)]
-                || words::<S, F>(s, call),
-            )
-        }
-    }
-}
-
-/// # Safety
-/// That of an [`Entry`].
-#[inline(always)]
-unsafe fn words<S: Simd, F: Format>(s: S, call: &mut Direct) -> [f32; LANES] {
-    let Stretch {
-        bytes,
-        pitch,
-        steps,
-    } = call.rows;
-    let layout = &Layout::new(STEP, STEP, 0, F::STEP_BYTES);
-    let reads = F::STEP_BYTES / LANES / READ_BYTES;
-    let mut prefetcher = call.prefetcher.with_stride(LINE);
-    let (mut from, mut values) = (bytes.as_ptr(), call.values.as_ptr());
-    // Two sums do not wait on each other.
-    let mut sums = [s.zero(); 2];
-    for _ in 0..steps {
-        let mut lines = [[s.zero(); 8]; 4];
-        unroll_8!(READ => {
-            if const { READ < F::STEP_BYTES / LANES / READ_BYTES } {
-                prefetcher.fetch_lines(s, fetches_of(READ_BYTES));
-                // SAFETY: a checked stretch has this read in each row, and the token has its columns. The
-                // lines are a panel's first step, of which those that these columns need have been read.
-                unsafe {
-                    lines[READ % 4] = s.read_transposed(from.add(READ * READ_BYTES), pitch);
-                    let panel = lines.as_ptr().cast::<u8>().wrapping_sub(GAINS_BYTES);
-                    let step = Cursor::start(layout, panel).step(layout, 0);
-                    unroll_16!(COLUMN => {
-                        if COLUMN < STEP / reads {
-                            let column = READ * STEP / reads + COLUMN;
-                            let weights = weights::<S, F>(s, step, &F::group(s, step, column), column);
-                            let value = s.read_splat(values.add(column * size_of::<f32>()));
-                            sums[column % 2] = s.mul_add(weights, value, sums[column % 2]);
-                        }
-                    });
-                }
-            }
-        });
-        from = from.wrapping_add(reads * READ_BYTES);
-        values = values.wrapping_add(2 * LINE);
-    }
-    *call.prefetcher = prefetcher;
-    s.to_floats(s.mul(s.add(sums[0], sums[1]), s.splat(call.scale)))
 }

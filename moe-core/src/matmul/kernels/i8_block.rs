@@ -18,7 +18,6 @@ use crate::format::{
 use crate::matmul::call::{Call, SCRATCH_BYTES};
 use crate::matmul::encoding::Head;
 use crate::simd::{LINE, Method, Simd, unroll_8};
-use std::marker::PhantomData;
 
 /// Fetches for each step, in decoding a panel and in each pass.
 pub(in crate::matmul) const FETCHES: usize = 2;
@@ -105,50 +104,28 @@ const fn tile_tokens<S: Simd>(bytes: usize) -> usize {
 /// The products for a decoded slab of `F`.
 #[inline(always)]
 fn products_for<S: Simd, F: ByteFormat, const BYTES: usize>() -> Multiply<S> {
-    struct Products<S>(PhantomData<S>);
-    impl<S: Simd> ForDecoded for Products<S> {
-        type Output = Multiply<S>;
-
-        fn of<const GROUP: usize, const LARGEST: usize, const BYTES: usize>() -> Multiply<S> {
-            multiply::<S, GROUP, LARGEST, BYTES>
-        }
-    }
-    for_decoded::<S, F, BYTES, Products<S>>()
-}
-
-/// Something that is compiled for one kind of [`Decoded`] panel.
-pub(super) trait ForDecoded {
-    type Output;
-
-    fn of<const GROUP: usize, const LARGEST: usize, const BYTES: usize>() -> Self::Output;
-}
-
-/// `T` for the kind that `F` decodes to.
-#[inline(always)]
-pub(super) fn for_decoded<S: Simd, F: ByteFormat, const BYTES: usize, T: ForDecoded>() -> T::Output
-{
     if const { group_columns::<F>() == STEP } {
-        for_groups::<S, F, STEP, BYTES, T>()
+        products_in_groups::<S, F, STEP, BYTES>()
     } else {
-        for_groups::<S, F, 16, BYTES, T>()
+        products_in_groups::<S, F, 16, BYTES>()
     }
 }
 
-/// Formats whose sums must be widened equally often share a kind. Constant conditions keep the other
+/// Formats whose sums must be widened equally often share their products. Constant conditions keep the other
 /// copies unbuilt.
 #[inline(always)]
-fn for_groups<S: Simd, F: ByteFormat, const GROUP: usize, const BYTES: usize, T: ForDecoded>()
--> T::Output {
+fn products_in_groups<S: Simd, F: ByteFormat, const GROUP: usize, const BYTES: usize>()
+-> Multiply<S> {
     if const { widens_in_time::<S, F, GROUP, 15, BYTES>() } {
-        T::of::<GROUP, 15, BYTES>()
+        multiply::<S, GROUP, 15, BYTES>
     } else if const { widens_in_time::<S, F, GROUP, 31, BYTES>() } {
-        T::of::<GROUP, 31, BYTES>()
+        multiply::<S, GROUP, 31, BYTES>
     } else if const { widens_in_time::<S, F, GROUP, 63, BYTES>() } {
-        T::of::<GROUP, 63, BYTES>()
+        multiply::<S, GROUP, 63, BYTES>
     } else if const { widens_in_time::<S, F, GROUP, 127, BYTES>() } {
-        T::of::<GROUP, 127, BYTES>()
+        multiply::<S, GROUP, 127, BYTES>
     } else {
-        T::of::<GROUP, 255, BYTES>()
+        multiply::<S, GROUP, 255, BYTES>
     }
 }
 

@@ -16,10 +16,10 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
     pub const METHOD: Method = if BYTES == 1 { Method::I8 } else { Method::I8x2 };
     /// Columns whose sums are scaled together. Groups of 8 have no encoding.
     const COLUMNS: usize = group_columns::<F>();
-    const QUADS: usize = Self::COLUMNS / 4;
+    pub const QUADS: usize = Self::COLUMNS / 4;
     const GROUPS: usize = STEP / Self::COLUMNS;
     /// Of a group in a token's record.
-    const GROUP_BYTES: usize = BYTES * Self::COLUMNS + GROUP_TAIL_BYTES;
+    pub const GROUP_BYTES: usize = BYTES * Self::COLUMNS + GROUP_TAIL_BYTES;
     pub const TOKEN_STEP_BYTES: usize = Self::GROUPS * Self::GROUP_BYTES;
     /// Lines of a panel that go with a step.
     const LINES: usize = header_lines::<F>() + code_lines::<F>();
@@ -59,15 +59,15 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
         quads
     }
 
-    /// Adds the products of a `quad` of codes to one token's sums: the narrow ones of each byte, and in
-    /// their turn those to the wide one.
+    /// Adds the products of a quad of `codes` to one token's sums: the narrow ones of each byte, and now and
+    /// then those to the wide one. `turn` quads of the group have come before it.
     ///
     /// # Safety
-    /// A group of the token's record must start at `values`.
+    /// `values` must be the place of a quad in the token's record.
     #[inline(always)]
-    unsafe fn add_quad<S: Simd, const TOKENS: usize>(
+    pub(super) unsafe fn add_quad<S: Simd, const TOKENS: usize>(
         s: S,
-        quad: usize,
+        turn: usize,
         codes: S::V,
         values: *const u8,
         (narrow, wide): (&mut [S::V; BYTES], &mut S::V),
@@ -75,14 +75,14 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
         let span = const { Self::quads_per_widening::<S>() };
         for byte in 0..BYTES {
             // SAFETY: the group has `BYTES` runs of a byte for each of its columns.
-            let activations = unsafe { s.read_splat(values.add(byte * Self::COLUMNS + 4 * quad)) };
+            let activations = unsafe { s.read_splat(values.add(byte * Self::COLUMNS)) };
             // The upper bytes come first.
             let shift = UPPER_BYTE_SHIFT * (BYTES - 1 - byte) as u32;
-            if span == 1 && quad > 0 {
+            if span == 1 && turn > 0 {
                 *wide = s.dot_bytes_widened(*wide, codes, activations, shift);
                 continue;
             }
-            narrow[byte] = match quad % span {
+            narrow[byte] = match turn % span {
                 0 => s.first_dot_bytes(codes, activations),
                 _ => s.dot_bytes(narrow[byte], codes, activations),
             };
@@ -90,7 +90,7 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
             if const { has_long_decoder::<F>() && (S::WIDE_DOT || TOKENS == 1 && F::HAS_MINIMUM) } {
                 narrow[byte] = s.anchor(narrow[byte]);
             }
-            if quad % span == span - 1 {
+            if turn % span == span - 1 {
                 *wide = s.add_i32(*wide, s.finish_dot_bytes(narrow[byte], shift));
                 // Otherwise the compiler puts all widening off, and spills.
                 if span < Self::QUADS && const { has_long_decoder::<F>() } {
@@ -123,7 +123,7 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
                         let step = unsafe { pass.cursor.step(&pass.layout, PANEL * pass.gap) };
                         let codes = F::unsigned(s, step, group * Self::QUADS + QUAD);
                         for token in 0..TOKENS {
-                            let values = pass.values[token].wrapping_add(offset);
+                            let values = pass.values[token].wrapping_add(offset + 4 * QUAD);
                             let sums = (&mut narrow[token][PANEL], &mut wide[token][PANEL]);
                             // SAFETY: the caller vouches for the group.
                             unsafe { Self::add_quad::<S, TOKENS>(s, QUAD, codes, values, sums) };
@@ -147,6 +147,38 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
         // SAFETY: the caller vouches for the step.
         let step = unsafe { pass.cursor.step(&pass.layout, panel * pass.gap) };
         F::group(s, step, index * Self::COLUMNS)
+    }
+
+    /// Scales one token's integer `sum` for a group, and adds it to `total`.
+    ///
+    /// # Safety
+    /// That group of the token's record must start at `values`.
+    #[inline(always)]
+    pub(super) unsafe fn add_scaled<S: Simd>(
+        s: S,
+        group: &Group<S>,
+        sum: S::V,
+        values: *const u8,
+        total: &mut S::V,
+    ) {
+        let tail = values.wrapping_add(BYTES * Self::COLUMNS);
+        // SAFETY: the group's bytes are followed by these two f32.
+        let (scale, activation_sum) = unsafe { (s.read_splat(tail), s.read_splat(tail.add(4))) };
+        let sum = s.float_from_i32(sum);
+        if F::HAS_MINIMUM {
+            // In this order, only the last multiplication waits for the sums.
+            let minimum = s.mul(group.minimum, s.splat(F::UNSIGNED_SCALE));
+            *total = s.mul_add(minimum, activation_sum, *total);
+            *total = s.mul_add(sum, s.mul(group.scale, scale), *total);
+        } else {
+            // Every code was too large by its offset, so take off that times the activations.
+            let excess = s.mul(F::unsigned_offset(s, group), activation_sum);
+            *total = s.mul_add(s.mul_sub(sum, scale, excess), group.scale, *total);
+        }
+        // On AVX2 this makes the compiler spill fewer sums, except beside a table of floats.
+        if const { BYTES == 2 && !S::WIDE_DOT && !F::IS_FLOAT } {
+            *total = s.anchor(*total);
+        }
     }
 
     /// Adds the scaled sums of one of a step's groups to `totals`.
@@ -180,28 +212,18 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
                 // SAFETY: as above.
                 false => unsafe { Self::group(s, pass, panel, group_index) },
             };
-            let offsets = F::unsigned_offset(s, &group);
             for token in 0..TOKENS {
-                let tail = pass.values[token].wrapping_add(offset + BYTES * Self::COLUMNS);
-                // SAFETY: the group's bytes are followed by these two f32.
-                let (scale, activation_sum) =
-                    unsafe { (s.read_splat(tail), s.read_splat(tail.add(4))) };
-                let total = &mut totals[token][panel];
-                let sum = s.float_from_i32(sums[token][panel]);
-                if F::HAS_MINIMUM {
-                    // In this order, only the last multiplication waits for the sums.
-                    let minimum = s.mul(group.minimum, s.splat(F::UNSIGNED_SCALE));
-                    *total = s.mul_add(minimum, activation_sum, *total);
-                    *total = s.mul_add(sum, s.mul(group.scale, scale), *total);
-                } else {
-                    // Every code was too large by its offset, so take off that times the activations.
-                    let excess = s.mul(offsets, activation_sum);
-                    *total = s.mul_add(s.mul_sub(sum, scale, excess), group.scale, *total);
-                }
-                // On AVX2 this makes the compiler spill fewer sums, except beside a table of floats.
-                if const { BYTES == 2 && !S::WIDE_DOT && !F::IS_FLOAT } {
-                    *total = s.anchor(*total);
-                }
+                let values = pass.values[token].wrapping_add(offset);
+                // SAFETY: checked records have all groups of all steps.
+                unsafe {
+                    Self::add_scaled(
+                        s,
+                        &group,
+                        sums[token][panel],
+                        values,
+                        &mut totals[token][panel],
+                    )
+                };
             }
         }
     }

@@ -5,9 +5,11 @@
 //! encoding.
 #![allow(unsafe_code)]
 
+pub(super) mod along_rows;
 #[cfg(x86_kernels)]
 pub(super) mod amx;
 pub(super) mod bf16_stream;
+mod codebook;
 pub(super) mod direct;
 pub(super) mod exact;
 pub(super) mod f32_stream;

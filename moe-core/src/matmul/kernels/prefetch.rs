@@ -57,6 +57,12 @@ impl Ahead {
     pub fn prefetcher(self, fetches: usize) -> Prefetcher {
         Prefetcher::new(self.at, self.gap, self.bytes, fetches)
     }
+
+    /// Moves on by `stride` with each fetch, which saves a division where that is known.
+    #[inline(always)]
+    pub fn in_strides(self, stride: usize) -> Prefetcher {
+        Prefetcher::new(self.at, self.gap, stride, 1)
+    }
 }
 
 /// Prefetches two streams of bytes. Its addresses need not be valid.
@@ -82,12 +88,6 @@ impl Prefetcher {
             end: usize::MAX,
             then: 0,
         }
-    }
-
-    /// With a constant `stride`, the addresses of a run of fetches need no arithmetic.
-    #[inline(always)]
-    pub fn with_stride(self, stride: usize) -> Self {
-        Self { stride, ..self }
     }
 
     /// Makes the stream go on at `then` once it has reached `end`.

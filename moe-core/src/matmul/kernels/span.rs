@@ -1,17 +1,20 @@
 //! Reads 256 columns of 16 stored rows of blocks, and decodes them a step at a time.
 
+use super::codebook::{look_up, permutes};
 use super::prefetch::{Prefetcher, fetches_at};
-use crate::format::{
-    Block, DecodedStep, Format, InPlaceFormat, STEP, Transposed, group_columns, scale_and_minimum,
-};
+use crate::format::{Block, Format, Group, InPlaceFormat, STEP, Transposed, group_columns};
 use crate::simd::{LANES, LINE, Simd, Target, unroll_8};
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
 /// Steps in a span of any block format. No block has more.
 pub const SPAN_STEPS: usize = 8;
 /// Bytes of each row that [`Simd::read_transposed`] takes.
 pub const READ_BYTES: usize = 32;
+/// An order of a step's quads that keeps few words waiting. Quads that are four apart often share a word, and
+/// neighbours share their signs.
+pub const QUAD_ORDER: [usize; 8] = [0, 1, 4, 5, 2, 3, 6, 7];
 /// Reads in the longest span, which has bytes for codes.
 const MOST_READS: usize = 9;
 
@@ -32,7 +35,7 @@ pub struct Stretch<'a> {
 
 /// Where a span is kept while it is decoded.
 pub struct Room<S: Simd> {
-    words: [MaybeUninit<[S::V; 8]>; MOST_READS],
+    words: [MaybeUninit<S::V>; MOST_READS * 8],
     entries: [MaybeUninit<S::V>; SPAN_STEPS * 8],
 }
 
@@ -49,7 +52,19 @@ impl<S: Simd> Room<S> {
 pub struct Span<'a, S: Simd, F> {
     /// Transposed.
     words: &'a [S::V],
-    /// Of the codebook, for each step in turn.
+    /// Of the codebook, for each step in turn. Those of later steps are still indices.
+    entries: &'a mut [S::V],
+    /// Those of the block of the latest step.
+    block_scales: Group<S>,
+    format: PhantomData<F>,
+}
+
+/// One step of a span. Each field is decoded when it is asked for, so that none waits in a register.
+pub struct SpanStep<'a, S: Simd, F> {
+    block: Transposed<'a, S>,
+    block_scales: Group<S>,
+    /// In the block.
+    index: usize,
     entries: &'a [S::V],
     format: PhantomData<F>,
 }
@@ -66,17 +81,16 @@ pub const fn block_steps<F: InPlaceFormat>() -> usize {
     }
 }
 
-/// The lines of a decoded step.
-pub const fn step_lines<F: InPlaceFormat>() -> usize {
-    2 * STEP / group_columns::<F::Packed>() + 8
-}
-
 impl<'a, S: Simd, F: InPlaceFormat> Span<'a, S, F> {
+    const WORDS: usize = span_bytes::<F>().div_ceil(4);
     const READS: usize = span_bytes::<F>().div_ceil(READ_BYTES);
-    /// Transposing makes about a third of a span's fetches, and decoding the rest, so that memory never idles.
-    const FETCHES_PER_READ: usize = (fetches_of(span_bytes::<F>()) / Self::READS).div_ceil(3);
+    /// Transposing makes about half of a span's fetches, and decoding the rest, so that memory never idles.
+    const FETCHES_PER_READ: usize = fetches_of(span_bytes::<F>()) / Self::READS / 2;
     const LATE_FETCHES: usize =
         fetches_of(span_bytes::<F>()) - Self::READS * Self::FETCHES_PER_READ;
+    /// The steps by which look-ups run ahead of decoding. Single loads leave the vector units idle, so they are
+    /// best mixed with other work.
+    const LEAD: usize = if permutes::<S, F>() { SPAN_STEPS } else { 2 };
 
     /// # Safety
     /// Each of the 16 rows must have whole reads of a span at `from`.
@@ -88,78 +102,146 @@ impl<'a, S: Simd, F: InPlaceFormat> Span<'a, S, F> {
         room: &'a mut Room<S>,
         prefetcher: &mut Prefetcher,
     ) -> Self {
-        let words = &mut room.words[..Self::READS];
-        for (read, words) in words.iter_mut().enumerate() {
-            prefetcher.fetch_lines(s, Self::FETCHES_PER_READ);
+        let words = &mut room.words[..Self::WORDS];
+        let (whole_reads, rest) = words.as_chunks_mut::<8>();
+        for (read, words) in whole_reads.iter_mut().enumerate() {
             // SAFETY: the caller vouches for it.
-            words.write(unsafe { s.read_transposed(from.add(read * READ_BYTES), pitch) });
+            unsafe { Self::transpose(s, from.add(read * READ_BYTES), pitch, words, prefetcher) };
+        }
+        if !rest.is_empty() {
+            // SAFETY: as above. On its own, the last read is spared the work for the words beyond the span.
+            unsafe {
+                Self::transpose(
+                    s,
+                    from.add(Self::WORDS / 8 * READ_BYTES),
+                    pitch,
+                    rest,
+                    prefetcher,
+                )
+            };
         }
         let mut span = Self {
             // SAFETY: they have just been written.
-            words: unsafe { words.assume_init_ref() }.as_flattened(),
-            entries: &[],
+            words: unsafe { words.assume_init_ref() },
+            entries: &mut [],
+            block_scales: Group::scaled(s, s.zero()),
             format: PhantomData,
         };
         if const { F::LOOKUPS > 0 } {
-            span.entries = span.look_up(s, &mut room.entries);
+            span.entries = span.indices(s, &mut room.entries);
+            // SAFETY: these are the first to be looked up.
+            unsafe { span.look_up(s, 0..Self::LEAD) };
         }
         span
     }
 
+    /// Fills up to eight `words`.
+    ///
+    /// # Safety
+    /// That of [`Simd::read_transposed`].
+    #[inline(always)]
+    unsafe fn transpose(
+        s: S,
+        from: *const u8,
+        pitch: usize,
+        words: &mut [MaybeUninit<S::V>],
+        prefetcher: &mut Prefetcher,
+    ) {
+        prefetcher.fetch_lines(s, Self::FETCHES_PER_READ);
+        // SAFETY: the caller vouches for it.
+        let transposed = unsafe { s.read_transposed(from, pitch) };
+        for (index, word) in words.iter_mut().enumerate() {
+            word.write(transposed[index]);
+        }
+    }
+
     /// All indices are stored before any is read back, since a load from a fresh vector store is slow.
     #[inline(always)]
-    fn look_up(&self, s: S, room: &'a mut [MaybeUninit<S::V>]) -> &'a [S::V] {
+    fn indices(&self, s: S, room: &'a mut [MaybeUninit<S::V>]) -> &'a mut [S::V] {
         const { assert!(F::LOOKUPS == 0 || F::CODEBOOK.len().is_power_of_two()) };
         let room = &mut room[..SPAN_STEPS * F::LOOKUPS];
         let mask = s.splat_bits(F::CODEBOOK.len() as u32 - 1);
         each_step!(S, step => {
-            let indices = F::indices(s, self.block(step), step % block_steps::<F>());
-            for lookup in 0..F::LOOKUPS {
-                room[step * F::LOOKUPS + lookup].write(s.and(indices[lookup], mask));
-            }
+            let (block, first) = (self.block(step), step % block_steps::<F>() * F::LOOKUPS);
+            unroll_8!(LOOKUP => {
+                if const { LOOKUP < F::LOOKUPS } {
+                    room[step * F::LOOKUPS + LOOKUP].write(s.and(F::index(s, block, first + LOOKUP), mask));
+                }
+            });
         });
-        // SAFETY: each vector has just been written, with 16 words that are within the codebook.
-        unsafe {
-            let words =
-                std::slice::from_raw_parts_mut(room.as_mut_ptr().cast(), room.len() * LANES);
-            replace_with_entries(words, F::CODEBOOK);
-            room.assume_init_ref()
-        }
+        // SAFETY: each vector has just been written.
+        unsafe { room.assume_init_mut() }
+    }
+
+    /// # Safety
+    /// None of these `steps` may have been looked up before.
+    #[inline(always)]
+    unsafe fn look_up(&mut self, s: S, steps: Range<usize>) {
+        let vectors = &mut self.entries[steps.start * F::LOOKUPS..steps.end * F::LOOKUPS];
+        // SAFETY: they still have the indices, which have been masked.
+        unsafe { look_up::<S, F>(s, vectors) }
     }
 
     #[inline(always)]
-    fn block(&self, step: usize) -> Transposed<'_, S> {
+    fn block(&self, step: usize) -> Transposed<'a, S> {
+        // The compiler must not know that each step has the same words. A word is better loaded anew than
+        // kept in a register for a later step, which spills.
         let start = std::hint::black_box(self.words.as_ptr());
         Transposed {
-            words: self.words,
             // SAFETY: it is the same slice.
-            fresh_words: unsafe { std::slice::from_raw_parts(start, self.words.len()) },
+            words: unsafe { std::slice::from_raw_parts(start, self.words.len()) },
             start: step / block_steps::<F>() * F::STORED_BYTES,
         }
     }
 
-    /// Writes a step as a [`Decoded`](crate::format::Decoded) panel has it.
-    ///
     /// # Safety
-    /// `to` must have room for its [lines](step_lines).
+    /// The steps must be taken in order, each once.
     #[inline(always)]
-    pub unsafe fn write_step(&self, s: S, step: usize, to: *mut u8, prefetcher: &mut Prefetcher) {
-        prefetcher.fetch_lines(s, fetches_at(step, SPAN_STEPS, Self::LATE_FETCHES));
-        let entries = &self.entries[step * F::LOOKUPS..][..F::LOOKUPS];
-        let DecodedStep { groups, quads } =
-            F::decode(s, self.block(step), step % block_steps::<F>(), entries);
-        let header_lines = step_lines::<F>() - 8;
-        // SAFETY: the caller vouches for these lines.
-        unsafe {
-            for group in 0..header_lines / 2 {
-                let [scale, minimum] = scale_and_minimum::<S, F::Packed>(s, &groups[group]);
-                s.write(to.add(2 * group * LINE), scale);
-                s.write(to.add((2 * group + 1) * LINE), minimum);
-            }
-            for quad in 0..8 {
-                s.write(to.add((header_lines + quad) * LINE), quads[quad]);
-            }
+    pub unsafe fn step(
+        &mut self,
+        s: S,
+        step: usize,
+        prefetcher: &mut Prefetcher,
+    ) -> SpanStep<'_, S, F> {
+        if const { F::LOOKUPS > 0 } && step + Self::LEAD < SPAN_STEPS {
+            // SAFETY: the caller vouches that each step comes here once.
+            unsafe { self.look_up(s, step + Self::LEAD..step + Self::LEAD + 1) };
         }
+        prefetcher.fetch_lines(s, fetches_at(step, SPAN_STEPS, Self::LATE_FETCHES));
+        let (block, index) = (self.block(step), step % block_steps::<F>());
+        if index == 0 {
+            self.block_scales = F::block_scales(s, block);
+        }
+        SpanStep {
+            block,
+            block_scales: self.block_scales,
+            index,
+            entries: &self.entries[step * F::LOOKUPS..][..F::LOOKUPS],
+            format: PhantomData,
+        }
+    }
+}
+
+impl<S: Simd, F: InPlaceFormat> SpanStep<'_, S, F> {
+    pub const GROUPS: usize = STEP / group_columns::<F::Packed>();
+
+    #[inline(always)]
+    pub fn group(&self, s: S, group: usize) -> Group<S> {
+        F::group(
+            s,
+            self.block,
+            &self.block_scales,
+            self.index * Self::GROUPS + group,
+        )
+    }
+
+    #[inline(always)]
+    pub fn unsigned(&self, s: S, quad: usize) -> S::V {
+        let entry = match const { F::LOOKUPS } {
+            0 => s.zero(),
+            lookups => self.entries[quad * lookups / 8],
+        };
+        F::unsigned(s, self.block, 8 * self.index + quad, entry)
     }
 }
 
@@ -178,22 +260,3 @@ macro_rules! each_step {
     };
 }
 pub(super) use each_step;
-
-/// Single loads beat the gather instructions of most CPUs, and out of line the compiler has none to use.
-///
-/// # Safety
-/// Each word must be an index within `codebook`.
-#[inline(never)]
-unsafe fn replace_with_entries(words: &mut [u32], codebook: &[u32]) {
-    for run in words.as_chunks_mut::<LANES>().0 {
-        unroll_8!(PAIR => {
-            let pair = &mut run.as_chunks_mut::<2>().0[PAIR];
-            // Loads are the limit, so one serves two indices.
-            let both: u64 = bytemuck::cast(*pair);
-            for (word, index) in pair.iter_mut().zip([both as u32, (both >> 32) as u32]) {
-                // SAFETY: the caller vouches for the index. Volatile stores stay single.
-                unsafe { std::ptr::write_volatile(word, *codebook.get_unchecked(index as usize)) };
-            }
-        });
-    }
-}

@@ -9,10 +9,13 @@
 
 use super::prefetch::Prefetcher;
 use super::span::{
-    READ_BYTES, Room, SPAN_STEPS, Span, Stretch, each_step, fetches_of, span_bytes, step_lines,
+    QUAD_ORDER, READ_BYTES, Room, SPAN_STEPS, Span, SpanStep, Stretch, each_step, fetches_of,
+    span_bytes,
 };
-use crate::format::{Format, GAINS_BYTES, InPlaceFormat};
-use crate::simd::{Isa, LANES, LINE, Routine, Simd, Target, dispatch, unroll_8};
+use crate::format::{Format, GAINS_BYTES, InPlaceFormat, STEP, group_columns, scale_and_minimum};
+use crate::simd::{
+    Isa, LANES, LINE, Routine, Simd, Target, dispatch, unroll_2, unroll_4, unroll_8,
+};
 use std::marker::PhantomData;
 
 /// The stager of one format.
@@ -143,14 +146,48 @@ impl<F: InPlaceFormat> Routine for Blocks<'_, '_, F> {
         let room = &mut Room::new();
         for _ in 0..steps.div_ceil(SPAN_STEPS) {
             // SAFETY: a checked stretch has whole reads of this span in each row.
-            let span = unsafe { Span::<S, F>::read(s, from, pitch, room, &mut prefetcher) };
+            let mut span = unsafe { Span::<S, F>::read(s, from, pitch, room, &mut prefetcher) };
             each_step!(S, step => {
-                // SAFETY: a checked stage has room for each step of its spans.
-                unsafe { span.write_step(s, step, to, &mut prefetcher) };
+                // SAFETY: the steps come in order, and a checked stage has room for each.
+                unsafe { write_step(s, &span.step(s, step, &mut prefetcher), to) };
                 to = to.wrapping_add(step_lines::<F>() * LINE);
             });
             from = from.wrapping_add(span_bytes::<F>());
         }
         *stage.prefetcher = prefetcher;
+    }
+}
+
+/// The lines of a decoded step.
+const fn step_lines<F: InPlaceFormat>() -> usize {
+    2 * STEP / group_columns::<F::Packed>() + 8
+}
+
+/// Writes a step as a [`Decoded`](crate::format::Decoded) panel has it.
+///
+/// # Safety
+/// `to` must have room for its [lines](step_lines).
+#[inline(always)]
+unsafe fn write_step<S: Simd, F: InPlaceFormat>(s: S, step: &SpanStep<S, F>, to: *mut u8) {
+    // SAFETY: the caller vouches for these lines.
+    unsafe {
+        unroll_2!(GROUP => {
+            if const { GROUP < SpanStep::<S, F>::GROUPS } {
+                let [scale, minimum] = scale_and_minimum::<S, F::Packed>(s, &step.group(s, GROUP));
+                s.write(to.add(2 * GROUP * LINE), scale);
+                s.write(to.add((2 * GROUP + 1) * LINE), minimum);
+            }
+        });
+        let codes = to.add((step_lines::<F>() - 8) * LINE);
+        // All loads come before the stores, which the compiler must assume to overlap them.
+        unroll_2!(HALF => {
+            let mut quads = [s.zero(); 4];
+            unroll_4!(PLACE => {
+                quads[PLACE] = step.unsigned(s, QUAD_ORDER[4 * HALF + PLACE]);
+            });
+            for place in 0..4 {
+                s.write(codes.add(QUAD_ORDER[4 * HALF + place] * LINE), quads[place]);
+            }
+        });
     }
 }

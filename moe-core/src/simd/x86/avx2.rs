@@ -51,31 +51,32 @@ dot_bytes_widened!(ymm_reg __m256i, "avx2");
 transpose_words!(__m256i, "avx2",
     _mm256_unpacklo_epi32 _mm256_unpackhi_epi32 _mm256_unpacklo_epi64 _mm256_unpackhi_epi64);
 
-/// 16 bytes of each of eight rows, with row `i` in the low half of vector `i` and row `i + 4` in its high
-/// half. The loads thus do all the crossing of halves that a transposition needs.
-///
 /// # Safety
-/// 16 bytes must be readable in each of the eight rows from `first` on.
+/// 32 bytes must be readable in each of the eight rows from `first` on.
 #[inline]
 #[target_feature(enable = "avx2")]
-unsafe fn read_rows(first: *const u8, pitch: usize) -> [__m256i; 4] {
-    let (a, b, c, d);
+unsafe fn read_rows(first: *const u8, pitch: usize) -> [__m256i; 8] {
+    let mut rows = [_mm256_setzero_si256(); 8];
     // SAFETY: the caller vouches for the reads. The compiler would keep an address for each row, and
     // has too few registers for that.
     unsafe {
         std::arch::asm!(
-            "vbroadcasti128 {a}, [{low}]",
-            "vbroadcasti128 {b}, [{low} + {pitch}]",
-            "vbroadcasti128 {c}, [{low} + 2 * {pitch}]",
-            "vbroadcasti128 {d}, [{low} + {thrice}]",
-            "vinserti128 {a}, {a}, [{low} + 4 * {pitch}], 1",
-            "vinserti128 {b}, {b}, [{low} + {five_times}], 1",
-            "vinserti128 {c}, {c}, [{low} + 2 * {thrice}], 1",
-            "vinserti128 {d}, {d}, [{low} + {seven_times}], 1",
-            a = out(ymm_reg) a,
-            b = out(ymm_reg) b,
-            c = out(ymm_reg) c,
-            d = out(ymm_reg) d,
+            "vmovdqu {0}, [{low}]",
+            "vmovdqu {1}, [{low} + {pitch}]",
+            "vmovdqu {2}, [{low} + 2 * {pitch}]",
+            "vmovdqu {3}, [{low} + {thrice}]",
+            "vmovdqu {4}, [{low} + 4 * {pitch}]",
+            "vmovdqu {5}, [{low} + {five_times}]",
+            "vmovdqu {6}, [{low} + 2 * {thrice}]",
+            "vmovdqu {7}, [{low} + {seven_times}]",
+            out(ymm_reg) rows[0],
+            out(ymm_reg) rows[1],
+            out(ymm_reg) rows[2],
+            out(ymm_reg) rows[3],
+            out(ymm_reg) rows[4],
+            out(ymm_reg) rows[5],
+            out(ymm_reg) rows[6],
+            out(ymm_reg) rows[7],
             low = in(reg) first,
             pitch = in(reg) pitch,
             thrice = in(reg) 3 * pitch,
@@ -84,7 +85,15 @@ unsafe fn read_rows(first: *const u8, pitch: usize) -> [__m256i; 4] {
             options(pure, readonly, nostack, preserves_flags)
         )
     };
-    [a, b, c, d]
+    rows
+}
+
+/// Four words of eight rows, transposed. `HALVES` picks the same 128 bits of a row and of the fourth after it.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn transpose_half<const HALVES: i32>([a, b, c, d, e, f, g, h]: [__m256i; 8]) -> [__m256i; 4] {
+    let join = _mm256_permute2x128_si256::<HALVES>;
+    transpose_words([join(a, e), join(b, f), join(c, g), join(d, h)])
 }
 
 #[inline]
@@ -96,6 +105,28 @@ fn anchor(mut v: __m256i) -> __m256i {
         std::arch::asm!("/* {} */", inout(ymm_reg) v, options(nomem, nostack, preserves_flags))
     };
     v
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn join_u16(first: __m256i, second: __m256i) -> __m256i {
+    let mut words = _mm256_blend_epi16::<0xaa>(second, first);
+    let swap = _mm256_broadcastsi128_si256(_mm_set_epi32(
+        0x0d0c_0f0e,
+        0x0908_0b0a,
+        0x0504_0706,
+        0x0100_0302,
+    ));
+    // SAFETY: it touches only the named registers. The compiler would make two shuffles of it.
+    unsafe {
+        std::arch::asm!(
+            "vpshufb {0}, {0}, {1}",
+            inout(ymm_reg) words,
+            in(ymm_reg) swap,
+            options(pure, nomem, nostack, preserves_flags)
+        )
+    };
+    words
 }
 
 /// Applies an intrinsic to both registers of each vector, and to the other arguments as they are.
@@ -163,13 +194,13 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
         let mut words = [self.zero(); 8];
         // Eight rows at a time fit one set of the cache, where a pitch of 4 KiB puts them all.
         for half in 0..2 {
-            for four in 0..2 {
-                let rows = first.wrapping_add(8 * half * pitch + 16 * four);
-                // SAFETY: `self` proves the features, and the caller vouches for all 16 rows.
-                let transposed = unsafe { transpose_words(read_rows(rows, pitch)) };
-                for word in 0..4 {
-                    words[4 * four + word][half] = transposed[word];
-                }
+            // SAFETY: `self` proves the features, and the caller vouches for all 16 rows.
+            let [low, high] = unsafe {
+                let rows = read_rows(first.add(8 * half * pitch), pitch);
+                [transpose_half::<0x20>(rows), transpose_half::<0x31>(rows)]
+            };
+            for word in 0..4 {
+                (words[word][half], words[4 + word][half]) = (low[word], high[word]);
             }
         }
         words
@@ -193,6 +224,13 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
         }
         fn widen_u16(bytes: &[u8; 32]) -> V { both!(_mm256_cvtepu16_epi32, cast::<_, [__m128i; 2]>(*bytes)) }
         fn widen_f16(bytes: &[u8; 32]) -> V { both!(_mm256_cvtph_ps, cast::<_, [__m128i; 2]>(*bytes)) }
+        fn widen_low_f16(v: V) -> V {
+            // Within each 128 bits, and then across them.
+            let together: V = both!(_mm256_shuffle_epi8, v; _mm256_set1_epi64x(0x0d0c_0908_0504_0100));
+            let joined: V = both!(_mm256_permute4x64_epi64::<0b10_00>, together);
+            let halves: [__m128i; 2] = both!(_mm256_castsi256_si128, joined);
+            both!(_mm256_cvtph_ps, halves)
+        }
         fn widen_e4m3(bytes: &[u8; 16]) -> V {
             let halves = _mm256_slli_epi16::<7>(_mm256_cvtepu8_epi16(cast(*bytes)));
             both!(_mm256_cvtph_ps, cast::<_, [__m128i; 2]>(halves))
@@ -231,6 +269,7 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
         fn shr_i16(v: V, bits: u32) -> V { both!(_mm256_sra_epi16, v; _mm_cvtsi32_si128(bits as i32)) }
         fn add_i32(a: V, b: V) -> V { both!(_mm256_add_epi32, a, b) }
         fn sub_i32(a: V, b: V) -> V { both!(_mm256_sub_epi32, a, b) }
+        fn mul_i32(a: V, b: V) -> V { both!(_mm256_mullo_epi32, a, b) }
         fn max_i32(a: V, b: V) -> V { both!(_mm256_max_epi32, a, b) }
         fn min_i32(a: V, b: V) -> V { both!(_mm256_min_epi32, a, b) }
         fn add_i16(a: V, b: V) -> V { both!(_mm256_add_epi16, a, b) }
@@ -240,14 +279,19 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
             let found: V = both!(_mm256_and_si256, v; _mm256_set1_epi8(bits as i8));
             both!(_mm256_sign_epi8, v, found)
         }
-        fn flag_bytes(v: V, bits: u32, flag: u8) -> V {
+        fn add_where_set(sum: V, v: V, bits: u32, amount: u8) -> V {
+            // The amount takes on the sign of a found bit, and the top bit is negative.
             let bits = _mm256_set1_epi32(bits as i32);
+            let amount = _mm256_set1_epi8(amount as i8);
+            let is_negative = _mm256_cmpgt_epi8(_mm256_setzero_si256(), bits);
+            let amounts = _mm256_sub_epi8(_mm256_xor_si256(amount, is_negative), is_negative);
             let found: V = both!(_mm256_and_si256, v; bits);
-            let is_set: V = both!(_mm256_cmpeq_epi8, found; bits);
-            both!(_mm256_and_si256, is_set; _mm256_set1_epi8(flag as i8))
+            let added: V = both!(_mm256_sign_epi8, [amounts; 2], found);
+            both!(_mm256_add_epi8, sum, added)
         }
         fn scale_i16(a: V, b: V) -> V { both!(_mm256_mulhrs_epi16, a, b) }
         fn merge_u16(low: V, high: V) -> V { both!(_mm256_blend_epi16::<0xaa>, low, high) }
+        fn join_u16(first: V, second: V) -> V { both!(join_u16, first, second) }
         fn shuffle(table: V, index: V) -> V { both!(_mm256_shuffle_epi8, table, index) }
         fn greater_i32(a: V, b: V) -> u32 {
             let [low, high]: [__m256; 2] = both!(_mm256_cmpgt_epi32, a, b);

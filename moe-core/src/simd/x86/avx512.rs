@@ -61,6 +61,23 @@ unsafe fn read_rows(first: *const u8, pitch: usize) -> [V; 4] {
     [a, b, c, d]
 }
 
+#[inline]
+#[target_feature(enable = "avx512bw")]
+fn add_bytes_where(mut sum: V, mask: __mmask64, amounts: V) -> V {
+    // SAFETY: it touches only the named registers. Where the compiler sees that nothing carries, it makes an
+    // `or` of this, which cannot be masked by bytes.
+    unsafe {
+        std::arch::asm!(
+            "vpaddb {sum} {{{mask}}}, {sum}, {amounts}",
+            sum = inout(zmm_reg) sum,
+            mask = in(kreg) mask,
+            amounts = in(zmm_reg) amounts,
+            options(pure, nomem, nostack, preserves_flags)
+        )
+    };
+    sum
+}
+
 /// Applies a float intrinsic to untyped vectors.
 macro_rules! float {
     ($op:expr, $($v:expr),+) => {
@@ -89,6 +106,7 @@ impl<const T: u8> Simd for Zmm<T> {
     type V = V;
     const TARGET: Target = Target::NAMED[T as usize].1;
     const WIDE_DOT: bool = Self::VNNI;
+    const MOST_PERMUTED_ENTRIES: usize = 1024;
 
     #[inline(always)]
     unsafe fn assume() -> Self {
@@ -184,6 +202,7 @@ impl<const T: u8> Simd for Zmm<T> {
         fn shr_i16(v: V, bits: u32) -> V { _mm512_sra_epi16(v, _mm_cvtsi32_si128(bits as i32)) }
         fn add_i32(a: V, b: V) -> V { _mm512_add_epi32(a, b) }
         fn sub_i32(a: V, b: V) -> V { _mm512_sub_epi32(a, b) }
+        fn mul_i32(a: V, b: V) -> V { _mm512_mullo_epi32(a, b) }
         fn max_i32(a: V, b: V) -> V { _mm512_max_epi32(a, b) }
         fn min_i32(a: V, b: V) -> V { _mm512_min_epi32(a, b) }
         fn add_i16(a: V, b: V) -> V { _mm512_add_epi16(a, b) }
@@ -191,8 +210,8 @@ impl<const T: u8> Simd for Zmm<T> {
         fn keep_bytes_with(v: V, bits: u8) -> V {
             _mm512_maskz_mov_epi8(_mm512_test_epi8_mask(v, _mm512_set1_epi8(bits as i8)), v)
         }
-        fn flag_bytes(v: V, bits: u32, flag: u8) -> V {
-            _mm512_maskz_set1_epi8(_mm512_test_epi8_mask(v, _mm512_set1_epi32(bits as i32)), flag as i8)
+        fn add_where_set(sum: V, v: V, bits: u32, amount: u8) -> V {
+            add_bytes_where(sum, _mm512_test_epi8_mask(v, _mm512_set1_epi32(bits as i32)), _mm512_set1_epi8(amount as i8))
         }
         fn scale_i16(a: V, b: V) -> V { _mm512_mulhrs_epi16(a, b) }
         // The truth table 0xca takes the second operand where the first has ones, and else the
@@ -206,6 +225,21 @@ impl<const T: u8> Simd for Zmm<T> {
                 true => _mm512_permutexvar_epi8(index, table),
                 false => _mm512_shuffle_epi8(table, _mm512_and_si512(index, _mm512_set1_epi8(15))),
             }
+        }
+        fn lookup_u16(table: &[[u16; 64]], index: V) -> V {
+            // A permutation reads six bits of each index. Each further bit then halves the candidates.
+            let mut found = [index; 16];
+            for (found, entries) in found.iter_mut().zip(table) {
+                let [low, high] = cast(*entries);
+                *found = _mm512_permutex2var_epi16(low, index, high);
+            }
+            for level in 0..table.len().ilog2() {
+                let is_second = _mm512_test_epi16_mask(index, _mm512_set1_epi16(64 << level));
+                for pair in 0..table.len() >> (level + 1) {
+                    found[pair] = _mm512_mask_blend_epi16(is_second, found[2 * pair], found[2 * pair + 1]);
+                }
+            }
+            found[0]
         }
         fn greater_i32(a: V, b: V) -> u32 { _mm512_cmpgt_epi32_mask(a, b).into() }
         fn select_greater_i32(a: V, b: V, yes: V, no: V) -> V {

@@ -1,0 +1,154 @@
+//! Products of a few tokens with floats that lie in place, along each row.
+//!
+//! Floats have no scales to apply row by row, so they gain nothing from being transposed until there are
+//! enough tokens to keep the multipliers busy.
+
+use super::direct::{Direct, DirectKernel};
+use super::prefetch::Prefetcher;
+use super::stream::PassState;
+use super::{PerTokenCount, with_token_count};
+use crate::base::even_runs;
+use crate::format::{Cursor, Format, GAINS_BYTES, Layout, STEP, STRIP, weights};
+use crate::matmul::encoding::Head;
+use crate::simd::{LANES, LINE, Method, Simd, unroll_8};
+use std::marker::PhantomData;
+
+/// Each row reads all values of all tokens, and those of more crowd the first-level cache.
+const MOST_TOKENS: usize = 6;
+
+/// For a format whose steps are just their rows' floats, and tokens in f32.
+pub fn kernel<S: Simd, F: Format>() -> DirectKernel {
+    const { assert!(F::STEP_BYTES == STEP * LINE || F::STEP_BYTES == STEP * LINE / 2) };
+    DirectKernel {
+        entry: run::<S, F>,
+        most_tokens: MOST_TOKENS,
+    }
+}
+
+/// A tile has two rows that are half a panel apart. With more, memory is slower.
+const ROW_GAP: usize = LANES / 2;
+
+/// No more sums than the f32 kernel has.
+const fn tile_tokens<S: Simd>() -> usize {
+    let tokens = S::TUNING.tile_tokens(Method::F32) * S::TUNING.panels / 2;
+    if tokens < MOST_TOKENS {
+        tokens
+    } else {
+        MOST_TOKENS
+    }
+}
+
+/// In a step of a row.
+const fn lines<F: Format>() -> usize {
+    F::STEP_BYTES / LANES / LINE
+}
+
+/// # Safety
+/// That of a [`DirectKernel::entry`].
+unsafe fn run<S: Simd, F: Format>(call: &mut Direct) {
+    let token_runs = even_runs(call.records.len(), tile_tokens::<S>());
+    let tiles = ROW_GAP * token_runs.len();
+    let prefetcher = &mut call
+        .ahead
+        .prefetcher(tiles * call.rows.steps * lines::<F>());
+    for first_row in 0..ROW_GAP {
+        for tokens in token_runs.clone() {
+            let tile = Tile::<S, F> {
+                // SAFETY: the caller vouches for the CPU.
+                s: unsafe { S::assume() },
+                call,
+                first_row,
+                first_token: tokens.start,
+                prefetcher,
+                format: PhantomData,
+            };
+            // SAFETY: the call is checked, and has these rows and tokens.
+            unsafe { with_token_count(tokens.len(), tile) };
+        }
+    }
+}
+
+/// To run it, the call must be checked, and `first_row` in the first half of a panel.
+struct Tile<'a, 'b, S, F> {
+    s: S,
+    call: &'a mut Direct<'b>,
+    first_row: usize,
+    first_token: usize,
+    prefetcher: &'a mut Prefetcher,
+    format: PhantomData<F>,
+}
+
+impl<S: Simd, F: Format> PerTokenCount for Tile<'_, '_, S, F> {
+    const MOST_TOKENS: usize = tile_tokens::<S>();
+
+    #[inline(always)]
+    unsafe fn run<const TOKENS: usize>(self) {
+        self.s.enter(
+            #[inline(always)]
+            // SAFETY: the caller vouches for the tile.
+            || unsafe { self.multiply::<TOKENS>() },
+        )
+    }
+}
+
+impl<S: Simd, F: Format> Tile<'_, '_, S, F> {
+    /// # Safety
+    /// That of the type.
+    #[inline(always)]
+    unsafe fn multiply<const TOKENS: usize>(self) {
+        let Self { s, call, .. } = self;
+        let gap = ROW_GAP * call.rows.pitch;
+        let records = &call.records[self.first_token..][..TOKENS];
+        let values = PassState::<TOKENS>::values_of(records, call.values_at);
+        let mut from = call.rows.bytes[self.first_row * call.rows.pitch..].as_ptr();
+        let mut prefetcher = *self.prefetcher;
+        let mut sums = [[s.zero(); 2]; TOKENS];
+        for step in 0..call.rows.steps {
+            prefetcher.fetch_lines(s, lines::<F>());
+            for half in 0..2 {
+                for row in 0..2 {
+                    // SAFETY: each row of a checked stretch has this step.
+                    let weights = unsafe { sixteen::<S, F>(s, from.add(row * gap)) };
+                    for token in 0..TOKENS {
+                        // SAFETY: so has each token, in two lines.
+                        let values = unsafe { s.read(values[token].add((2 * step + half) * LINE)) };
+                        sums[token][row] = s.mul_add(weights, values, sums[token][row]);
+                    }
+                }
+                from = from.wrapping_add(F::STEP_BYTES / STEP);
+            }
+        }
+        *self.prefetcher = prefetcher;
+        // A loop that the compiler did not unroll would keep the sums in memory, in the loop above too.
+        unroll_8!(TOKEN => {
+            if const { TOKEN < TOKENS } {
+                let out = &mut call.sums[(self.first_token + TOKEN) * STRIP + self.first_row..];
+                let scale = Head::of(records[TOKEN]).scale;
+                out[0] += s.total(sums[TOKEN][0]) * scale;
+                out[ROW_GAP] += s.total(sums[TOKEN][1]) * scale;
+            }
+        });
+    }
+}
+
+/// 16 weights of a row. With one in each lane, they look to the decoder like the first column of a panel.
+///
+/// # Safety
+/// They must be readable at `address`.
+#[inline(always)]
+unsafe fn sixteen<S: Simd, F: Format>(s: S, address: *const u8) -> S::V {
+    let layout = &Layout::new(STEP, STEP, 0, F::STEP_BYTES);
+    // The compiler keeps the one line that is read in a register.
+    let mut lines = [s.zero(); STEP];
+    // SAFETY: the caller vouches for the weights. The lines are a panel's first step, without the gains that
+    // no decoder reads.
+    unsafe {
+        lines[0] = match const { F::STEP_BYTES == STEP * LINE } {
+            true => s.read(address),
+            false => s.widen_u16(&*address.cast()),
+        };
+        let panel = lines.as_ptr().cast::<u8>().wrapping_sub(GAINS_BYTES);
+        let step = Cursor::start(layout, panel).step(layout, 0);
+        weights::<S, F>(s, step, &F::group(s, step, 0), 0)
+    }
+}
