@@ -5,7 +5,6 @@ mod formulas;
 use crate::{Dtype, GgmlType, Gguf, f16, tables};
 use formulas::Weight;
 use moe_core::backend::QuantConfig;
-use moe_core::internal::selftest::Rng;
 use moe_core::internal::selftest::sample::{Draw, Owned, Sample, Subject, Variant};
 
 /// The types with long blocks, those with short ones, and the codebook types when widened.
@@ -94,16 +93,39 @@ pub fn set_scale(ggml_type: GgmlType, block: &mut [u8], scale: f32) {
     }
 }
 
+/// Gives each sub-minimum the upper bits of its sub-scale, so that groups lie around zero as trained ones do.
+/// Otherwise their means are larger than their spread.
+fn centre_groups(ggml_type: GgmlType, block: &mut [u8]) {
+    match ggml_type {
+        GgmlType::Q2_K => {
+            for both in &mut block[..16] {
+                *both = *both << 4 & 0xe0 | *both & 0x1f;
+            }
+        }
+        GgmlType::Q4_K | GgmlType::Q5_K => {
+            for group in 0..4 {
+                block[8 + group] = block[4 + group] & !3 | block[8 + group] & 3;
+                block[12 + group] = block[12 + group] << 4 & 0xc0 | block[12 + group] & 0x3f;
+            }
+        }
+        _ => {}
+    }
+}
+
 /// `count` random blocks, whose weights have about this standard deviation.
-fn blocks(rng: &mut Rng, ggml_type: GgmlType, count: usize, size: f32) -> Vec<u8> {
+fn blocks(draw: &mut Draw, ggml_type: GgmlType, count: usize, size: f32) -> Vec<u8> {
     // The spread of the codes and sub-scales is taken from so many weights.
     const MEASURED: usize = 1024;
+    let Draw { rng, every_code } = draw;
     let mut with_scale = |count: usize, scale: f32| {
         let mut bytes = vec![0; count * ggml_type.block_bytes()];
         bytes.fill_with(|| rng.bits() as u8);
         for block in bytes.chunks_exact_mut(ggml_type.block_bytes()) {
             let sign = if rng.below(2) == 0 { 1.0 } else { -1.0 };
             set_scale(ggml_type, block, sign * scale * (0.6 + 0.8 * rng.unit()));
+            if !*every_code {
+                centre_groups(ggml_type, block);
+            }
         }
         bytes
     };
@@ -117,12 +139,7 @@ fn blocks(rng: &mut Rng, ggml_type: GgmlType, count: usize, size: f32) -> Vec<u8
 
 fn make(draw: &mut Draw, [rows, columns]: [usize; 2], ggml_type: GgmlType) -> Sample {
     let count = rows * columns / ggml_type.block_weights();
-    let bytes = blocks(
-        &mut draw.rng,
-        ggml_type,
-        count,
-        1.0 / (columns as f32).sqrt(),
-    );
+    let bytes = blocks(draw, ggml_type, count, 1.0 / (columns as f32).sqrt());
     sample(ggml_type, bytes, [rows, columns])
 }
 

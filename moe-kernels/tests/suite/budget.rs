@@ -3,6 +3,7 @@
 use crate::hard::{self, FORMS, Form, Gains, Hard, Twist, check, forcing, kernels_of, stored};
 use crate::*;
 use moe_kernels::internal::Method;
+use moe_kernels::testing::sample::Draw;
 use std::io::Write;
 
 const PRECISIONS: [Precision; 2] = [Precision::Accurate, Precision::Fast];
@@ -110,11 +111,10 @@ fn errors_that_all_units_share_count_in_full_where_down_adds_them_up() {
 
 #[test]
 fn ordinary_inputs_take_one_pass_and_give_no_warning() {
-    let usual = testing::subjects().into_iter().map(|it| (it.name, 256));
-    // Types with minimums leave the estimate the least room, so they get the narrowest width of a real model.
-    let with_minimums = ["q4_k", "q5_k", "q2_k", "q4_1"].map(|name| (name, 512));
-    for (name, width) in usual.chain(with_minimums) {
-        let fixture = Fixture::new(name, [4, 4, 512, width]);
+    let usual = testing::subjects().into_iter().map(|it| it.name);
+    // Types with minimums leave the estimate the least room.
+    for name in usual.chain(["q4_k", "q5_k", "q2_k", "q4_1"]) {
+        let fixture = Fixture::new(name, [4, 4, 512, 256]);
         for (isa, precision) in isas().flat_map(|isa| PRECISIONS.map(|it| (isa, it))) {
             let options = Options::new().isa(isa).precision(precision);
             let (passes, warned) = warnings::of(|| {
@@ -129,6 +129,28 @@ fn ordinary_inputs_take_one_pass_and_give_no_warning() {
                 experts.set().second_passes()
             });
             assert_eq!((passes, warned), (0, vec![]), "{name} {isa} {precision}");
+        }
+    }
+}
+
+#[test]
+fn rows_that_are_alike_in_another_way_in_each_step_take_one_pass_in_fast() {
+    for name in ["q4_k", "q5_k"] {
+        // Random sub-minimums give each group a mean that is larger than its spread.
+        let mut draw = Draw {
+            every_code: true,
+            ..Draw::new(3)
+        };
+        let mut fixture = Fixture::new(name, [4, 4, 512, 512]);
+        for sample in fixture.samples.experts.as_flattened_mut() {
+            *sample = (variant(name).make)(&mut draw, [512, 512]);
+        }
+        let ids = Vec::from_iter((0..96).map(|at| at % 4));
+        for isa in isas() {
+            let experts = fixture.load(Options::new().isa(isa).precision(Precision::Fast));
+            let (_, errors) = fixture.run(&experts, &ids);
+            errors.within(Precision::Fast).unwrap();
+            assert_eq!(experts.set().second_passes(), 0, "{name} {isa}");
         }
     }
 }
@@ -327,7 +349,6 @@ fn fp8_with_one_scale_and_one_huge_weight_keeps_its_tiny_codes() {
 #[allow(unsafe_code)]
 #[test]
 fn no_decoder_makes_a_subnormal_of_any_code() {
-    use testing::sample::Draw;
     const SUBNORMAL_OPERAND: u32 = 2;
     let take_flags = || {
         let (mut before, cleared) = (0u32, 0x1f80u32);

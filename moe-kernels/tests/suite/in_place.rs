@@ -51,7 +51,7 @@ fn every_type_keeps_its_budget_in_one_pass_with_the_same_bits_on_any_threads() {
     assert_eq!(types().len(), 23);
     for name in types() {
         // The rows of gate and up take several windows, of which the last is not full.
-        let fixture = Fixture::new(name, [3, 2, 768, 512]);
+        let fixture = Fixture::new(name, [3, 2, 1280, 256]);
         for (isa, precision) in
             isas().flat_map(|isa| [Precision::Accurate, Precision::Fast].map(|it| (isa, it)))
         {
