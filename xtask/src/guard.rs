@@ -132,7 +132,7 @@ impl Guard {
     /// `flags` go to both builds' `moe bench`.
     pub fn run(&self, commit: &str, flags: &[String]) -> Result<()> {
         let theirs = build(commit)?;
-        run(&mut cargo("build --release -p moe-cli"))?;
+        run(&mut cargo("build --release"))?;
         let ours = moe();
         let help = read(Command::new(&theirs).args(["bench", "--help"]))?;
         let runs_in_place = help.contains("--in-place");

@@ -72,14 +72,16 @@ impl Simd for Portable {
     }
 
     #[inline]
-    unsafe fn read_transposed(self, first: *const u8, pitch: usize) -> [V; 8] {
-        from_fn(|word| {
-            from_fn(|row| {
+    unsafe fn transpose(self, first: *const u8, pitch: usize, words: usize, to: *mut u8) {
+        for word in 0..words {
+            let of_rows = from_fn(|row| {
                 let address = first.wrapping_add(row * pitch + 4 * word);
                 // SAFETY: the caller vouches for eight words of each row, at any alignment.
                 unsafe { address.cast::<u32>().read_unaligned() }
-            })
-        })
+            });
+            // SAFETY: the caller vouches for this line.
+            unsafe { self.write(to.add(word * LINE), of_rows) };
+        }
     }
 
     #[inline(always)]

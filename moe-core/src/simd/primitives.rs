@@ -301,11 +301,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.load_bytes(unsafe { &*address.cast() })
     }
 
-    /// Transposes eight words of 16 rows that lie `pitch` bytes apart: vector `i` has word `i` of each.
+    /// Transposes some `words` of 16 rows that lie `pitch` bytes apart: line `i` of `to` gets word `i` of each.
     ///
     /// # Safety
-    /// 32 bytes must be readable at `first`, and at the same place in each of the other rows.
-    unsafe fn read_transposed(self, first: *const u8, pitch: usize) -> [Self::V; 8];
+    /// 32 bytes must be readable at `first`, and at the same place in each of the other rows. There are at
+    /// most eight `words`, and `to` must have room for a line of each.
+    unsafe fn transpose(self, first: *const u8, pitch: usize, words: usize, to: *mut u8);
 
     /// [`Self::dot_i16`] of `b` and the vector `OFFSET` bytes from `address`, which takes no register
     /// where a product can read memory itself.

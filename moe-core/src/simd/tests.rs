@@ -23,8 +23,9 @@ fn results<S: Simd>(s: S, inputs: &[Bytes; 3]) -> Results {
     let quarter = |first: u16| std::array::from_fn(|i| 199 * (64 * first + i as u16));
     // Clearing a bit of the exponent rules out NaN, whose payload is not defined.
     let finite_f16 = s.narrow_u16(s.and(a, s.splat_bits(0xfbff)));
-    // SAFETY: 16 rows that are two bytes apart end within a line.
-    let words = unsafe { s.read_transposed(inputs[0].as_ptr(), 2) };
+    let (mut words, count) = ([s.zero(); 8], 1 + usize::from(inputs[2][0] % 8));
+    // SAFETY: 16 rows that are two bytes apart end within a line, and there is room for eight words.
+    unsafe { s.transpose(inputs[0].as_ptr(), 2, count, words.as_mut_ptr().cast()) };
     let vectors = [
         ("widen_u8", s.widen_u8(&s.narrow_u8(a))),
         ("widen_i8", s.widen_i8(&s.narrow_u8(a))),
@@ -58,7 +59,7 @@ fn results<S: Simd>(s: S, inputs: &[Bytes; 3]) -> Results {
         ("add_i16", s.add_i16(a, b)),
         ("sub_i8", s.sub_i8(a, b)),
         ("keep_bytes_with", s.keep_bytes_with(a, 0x18)),
-        ("read_transposed", words[usize::from(inputs[1][0] % 8)]),
+        ("transpose", words[usize::from(inputs[1][0] % 8)]),
         ("add_where_set", s.add_where_set(b, a, 0x8001_1004, 0x20)),
         ("scale_i16", s.scale_i16(a, b)),
         ("merge_u16", s.merge_u16(a, b)),

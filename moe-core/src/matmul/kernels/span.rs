@@ -10,7 +10,7 @@ use std::ops::Range;
 
 /// Steps in a span of any block format. No block has more.
 pub const SPAN_STEPS: usize = 8;
-/// Bytes of each row that [`Simd::read_transposed`] takes.
+/// Bytes of each row that [`Simd::transpose`] takes.
 pub const READ_BYTES: usize = 32;
 /// An order of a step's quads that keeps few words waiting. Quads that are four apart often share a word, and
 /// neighbours share their signs.
@@ -138,7 +138,7 @@ impl<'a, S: Simd, F: InPlaceFormat> Span<'a, S, F> {
     /// Fills up to eight `words`.
     ///
     /// # Safety
-    /// That of [`Simd::read_transposed`].
+    /// That of [`Simd::transpose`].
     #[inline(always)]
     unsafe fn transpose(
         s: S,
@@ -149,10 +149,7 @@ impl<'a, S: Simd, F: InPlaceFormat> Span<'a, S, F> {
     ) {
         prefetcher.fetch_lines(s, Self::FETCHES_PER_READ);
         // SAFETY: the caller vouches for it.
-        let transposed = unsafe { s.read_transposed(from, pitch) };
-        for (index, word) in words.iter_mut().enumerate() {
-            word.write(transposed[index]);
-        }
+        unsafe { s.transpose(from, pitch, words.len(), words.as_mut_ptr().cast()) };
     }
 
     /// All indices are stored before any is read back, since a load from a fresh vector store is slow.

@@ -115,10 +115,7 @@ impl Routine for Words<'_, '_> {
             prefetcher.fetch_lines(s, fetches_of(READ_BYTES));
             // SAFETY: a checked stage has these bytes in each row, and room for their lines.
             unsafe {
-                let words = s.read_transposed(bytes.as_ptr().add(read * READ_BYTES), pitch);
-                for word in 0..8 {
-                    s.write(to.add(word * LINE), words[word]);
-                }
+                s.transpose(bytes.as_ptr().add(read * READ_BYTES), pitch, 8, to);
                 to = to.add(8 * LINE);
             }
         }

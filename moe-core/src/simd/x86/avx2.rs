@@ -190,20 +190,19 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
     }
 
     #[inline(always)]
-    unsafe fn read_transposed(self, first: *const u8, pitch: usize) -> [V; 8] {
-        let mut words = [self.zero(); 8];
+    unsafe fn transpose(self, first: *const u8, pitch: usize, words: usize, to: *mut u8) {
         // Eight rows at a time fit one set of the cache, where a pitch of 4 KiB puts them all.
         for half in 0..2 {
-            // SAFETY: `self` proves the features, and the caller vouches for all 16 rows.
-            let [low, high] = unsafe {
+            // SAFETY: `self` proves the features, and the caller vouches for all 16 rows and for the lines.
+            unsafe {
                 let rows = read_rows(first.add(8 * half * pitch), pitch);
-                [transpose_half::<0x20>(rows), transpose_half::<0x31>(rows)]
-            };
-            for word in 0..4 {
-                (words[word][half], words[4 + word][half]) = (low[word], high[word]);
+                let both = [transpose_half::<0x20>(rows), transpose_half::<0x31>(rows)];
+                for word in 0..words {
+                    let to = to.add(word * LINE + half * LINE / 2);
+                    _mm256_storeu_si256(to.cast(), both[word / 4][word % 4]);
+                }
             }
         }
-        words
     }
 
     primitives! {

@@ -150,19 +150,21 @@ impl<const T: u8> Simd for Zmm<T> {
     }
 
     #[inline(always)]
-    unsafe fn read_transposed(self, first: *const u8, pitch: usize) -> [V; 8] {
-        // SAFETY: `self` proves the features, and the caller vouches for all 16 rows.
+    unsafe fn transpose(self, first: *const u8, pitch: usize, words: usize, to: *mut u8) {
+        // SAFETY: `self` proves the features, and the caller vouches for all 16 rows and for the lines.
         unsafe {
             // Each of these has, by 128 bits: word `i` of four rows, their word `i + 4`, and the same
             // for the next four rows.
             let low = transpose_words(read_rows(first, pitch));
             let high = transpose_words(read_rows(first.add(8 * pitch), pitch));
-            let mut words = [self.zero(); 8];
-            for i in 0..4 {
-                words[i] = _mm512_shuffle_i32x4::<0b10_00_10_00>(low[i], high[i]);
-                words[i + 4] = _mm512_shuffle_i32x4::<0b11_01_11_01>(low[i], high[i]);
+            for word in 0..words {
+                let (low, high) = (low[word % 4], high[word % 4]);
+                let of_rows = match word < 4 {
+                    true => _mm512_shuffle_i32x4::<0b10_00_10_00>(low, high),
+                    false => _mm512_shuffle_i32x4::<0b11_01_11_01>(low, high),
+                };
+                self.write(to.add(word * LINE), of_rows);
             }
-            words
         }
     }
 
