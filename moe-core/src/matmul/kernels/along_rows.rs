@@ -8,7 +8,7 @@ use super::prefetch::Prefetcher;
 use super::stream::PassState;
 use super::{PerTokenCount, with_token_count};
 use crate::base::even_runs;
-use crate::format::{Cursor, Format, GAINS_BYTES, Layout, STEP, STRIP, weights};
+use crate::format::{Format, STEP, STRIP};
 use crate::matmul::encoding::Head;
 use crate::simd::{LANES, LINE, Method, Simd, unroll_8};
 use std::marker::PhantomData;
@@ -16,7 +16,7 @@ use std::marker::PhantomData;
 /// Each row reads all values of all tokens, and those of more crowd the first-level cache.
 const MOST_TOKENS: usize = 6;
 
-/// For a format whose steps are just their rows' floats, and tokens in f32.
+/// For weights in plain F32, BF16 or F16, and tokens in f32.
 pub fn kernel<S: Simd, F: Format>() -> DirectKernel {
     const { assert!(F::STEP_BYTES == STEP * LINE || F::STEP_BYTES == STEP * LINE / 2) };
     DirectKernel {
@@ -100,6 +100,12 @@ impl<S: Simd, F: Format> Tile<'_, '_, S, F> {
         let gap = ROW_GAP * call.rows.pitch;
         let records = &call.records[self.first_token..][..TOKENS];
         let values = PassState::<TOKENS>::values_of(records, call.values_at);
+        // With few registers, the compiler must not know that both rows read the same values. It would keep
+        // those for the second row, and spill the sums.
+        let values = match S::TUNING.panels {
+            1 => [values, std::hint::black_box(values)],
+            _ => [values; 2],
+        };
         let mut from = call.rows.bytes[self.first_row * call.rows.pitch..].as_ptr();
         let mut prefetcher = *self.prefetcher;
         let mut sums = [[s.zero(); 2]; TOKENS];
@@ -111,7 +117,8 @@ impl<S: Simd, F: Format> Tile<'_, '_, S, F> {
                     let weights = unsafe { sixteen::<S, F>(s, from.add(row * gap)) };
                     for token in 0..TOKENS {
                         // SAFETY: so has each token, in two lines.
-                        let values = unsafe { s.read(values[token].add((2 * step + half) * LINE)) };
+                        let values =
+                            unsafe { s.read(values[row][token].add((2 * step + half) * LINE)) };
                         sums[token][row] = s.mul_add(weights, values, sums[token][row]);
                     }
                 }
@@ -131,24 +138,20 @@ impl<S: Simd, F: Format> Tile<'_, '_, S, F> {
     }
 }
 
-/// 16 weights of a row. With one in each lane, they look to the decoder like the first column of a panel.
+/// 16 weights of a row.
 ///
 /// # Safety
 /// They must be readable at `address`.
 #[inline(always)]
 unsafe fn sixteen<S: Simd, F: Format>(s: S, address: *const u8) -> S::V {
-    let layout = &Layout::new(STEP, STEP, 0, F::STEP_BYTES);
-    // The compiler keeps the one line that is read in a register.
-    let mut lines = [s.zero(); STEP];
-    // SAFETY: the caller vouches for the weights. The lines are a panel's first step, without the gains that
-    // no decoder reads.
+    // SAFETY: the caller vouches for the weights, and byte arrays need no alignment.
     unsafe {
-        lines[0] = match const { F::STEP_BYTES == STEP * LINE } {
-            true => s.read(address),
-            false => s.widen_u16(&*address.cast()),
-        };
-        let panel = lines.as_ptr().cast::<u8>().wrapping_sub(GAINS_BYTES);
-        let step = Cursor::start(layout, panel).step(layout, 0);
-        weights::<S, F>(s, step, &F::group(s, step, 0), 0)
+        if const { F::STEP_BYTES == STEP * LINE } {
+            s.read(address)
+        } else if F::PLAIN_BF16 {
+            s.shl(s.widen_u16(&*address.cast()), 16)
+        } else {
+            s.widen_f16(&*address.cast())
+        }
     }
 }
