@@ -117,6 +117,7 @@ pub fn check(print_counts: bool) -> Result<()> {
         );
     }
     let mut rows = BTreeMap::new();
+    let mut spilling = Vec::new();
     for (words, instruction, registers) in HOT {
         let multiplies = |text: &str| text.starts_with(instruction) && text.contains(registers);
         // An entry that was kept apart leaves a stub, which only passes control on.
@@ -157,11 +158,9 @@ pub fn check(print_counts: bool) -> Result<()> {
             // A vector of a codebook's entries is put together lane by lane, and may wait there too.
             let insertions = if registers == "ymm" { 6 } else { 12 };
             let looked_up = count(&|text| text.starts_with("vpinsrd")) / insertions;
-            ensure!(
-                !keeps_sums || 2 * spills.saturating_sub(looked_up) <= count(&multiplies),
-                "{} stores {spills} vectors on the stack in its loop",
-                function.name
-            );
+            if keeps_sums && 2 * spills.saturating_sub(looked_up) > count(&multiplies) {
+                spilling.push(format!("{}: {spills} vectors", function.name));
+            }
             let name = function
                 .name
                 .rsplit_once("::{closure")
@@ -183,6 +182,11 @@ pub fn check(print_counts: bool) -> Result<()> {
         }
         ensure!(found > 0, "no function is named like {words:?}");
     }
+    ensure!(
+        spilling.is_empty(),
+        "these store their sums on the stack in their loops:\n{}",
+        spilling.join("\n")
+    );
     for (name, tiles) in rows.iter().filter(|_| print_counts) {
         let per_multiply = |[multiplies, rest @ ..]: &[usize; 4]| {
             format!(

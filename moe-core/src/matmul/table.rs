@@ -146,8 +146,8 @@ impl KernelTable {
         builder.table
     }
 
-    /// The kernels for floats of 16 or 32 bits, where they lie. A step of `F` must be just the next words of
-    /// each row, with no header.
+    /// The kernels for F32, BF16 or F16, where they lie. A step of `F` must be just the next words of each
+    /// row, with no header.
     pub fn of_floats_in_place<F: Format>(name: &'static str) -> Self {
         let mut builder = Self::of::<F>(name);
         builder.table.in_place = Some(InPlace {

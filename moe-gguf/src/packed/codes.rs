@@ -83,9 +83,11 @@ impl<const BITS: usize> Codes for Bits<BITS> {
 
     #[inline(always)]
     fn unsigned<S: Simd>(s: S, step: Step, quad: usize) -> S::V {
-        if const { Self::WHOLE_QUADS == QUADS } || quad < Self::WHOLE_QUADS {
+        if const { Self::WHOLE_QUADS == QUADS } {
             return Self::read(s, step, Self::whole(quad));
         }
+        // Empty pieces vanish where the quad is constant. Elsewhere they save a branch, past which the
+        // compiler would put a kernel's products off, and spill.
         let [first, second, third] = Self::PIECES[quad];
         let first_two = s.or(Self::read(s, step, first), Self::read(s, step, second));
         s.or(first_two, Self::read(s, step, third))
