@@ -50,6 +50,9 @@ const HOT: [(&[&str], &str, &str); 28] = [
     (&["enter_amx:", "amx::i8::"], "tdpbssd", "tmm"),
 ];
 
+/// In the name of each kernel. Its entry has the same name without this, and only passes control on.
+const APART: &str = "::apart::";
+
 struct Function<'a> {
     name: &'a str,
     /// Addresses and instructions.
@@ -107,7 +110,7 @@ pub fn check(print_counts: bool) -> Result<()> {
     let listing =
         read(command("objdump --disassemble --demangle --no-show-raw-insn -M intel").arg(moe()))?;
     let functions: Vec<_> = listing.split("\n\n").filter_map(Function::parse).collect();
-    for Function { name, .. } in &functions {
+    for Function { name, code } in &functions {
         let is_primitive = name.contains("core_arch::x86") && !name.contains("xgetbv")
             || name.contains("::leaf::with_features")
             || name.contains("simd::x86::avx") && !name.contains('<');
@@ -115,14 +118,19 @@ pub fn check(print_counts: bool) -> Result<()> {
             !is_primitive,
             "{name} was not inlined into a function that has its CPU features"
         );
+        let is_entry = name.starts_with("moe_core::simd::x86::enter_") && !name.contains(APART);
+        let aligns = |(_, text): &(u64, &str)| text.ends_with("rsp,0xffffffffffffffc0");
+        ensure!(
+            !is_entry || code.iter().any(aligns),
+            "{name} does not align the stack for its kernel"
+        );
     }
     let mut rows = BTreeMap::new();
     let mut spilling = Vec::new();
     for (words, instruction, registers) in HOT {
         let multiplies = |text: &str| text.starts_with(instruction) && text.contains(registers);
-        // An entry that was kept apart leaves a stub, which only passes control on.
         let is_kernel = |function: &&Function| {
-            words.iter().all(|word| function.name.contains(word)) && function.code.len() > 12
+            function.name.contains(APART) && words.iter().all(|word| function.name.contains(word))
         };
         let mut found = 0;
         for function in functions.iter().filter(is_kernel) {

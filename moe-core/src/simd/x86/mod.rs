@@ -22,7 +22,11 @@ macro_rules! targets {
         $(
             $(#[target_feature(enable = $feature)])*
             fn $enter<R>(body: impl FnOnce() -> R) -> R {
-                $enter::apart(body)
+                let output = $enter::apart(body);
+                // This aligns our frame to a line. The compiler lays a kernel's spills out from its caller's
+                // frame, and aligns that to only 16 bytes. Spills that straddle two lines cost up to a fifth.
+                std::hint::black_box(&mut super::Aligned(std::mem::MaybeUninit::<u8>::uninit()));
+                output
             }
 
             // With a module of their own, a target's kernels are compiled beside those of the others.
