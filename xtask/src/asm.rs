@@ -118,11 +118,13 @@ pub fn check(print_counts: bool) -> Result<()> {
             !is_primitive,
             "{name} was not inlined into a function that has its CPU features"
         );
-        let is_entry = name.starts_with("moe_core::simd::x86::enter_") && !name.contains(APART);
-        let aligns = |(_, text): &(u64, &str)| text.ends_with("rsp,0xffffffffffffffc0");
+        let is_on_ymm = ["enter_avx2", "enter_avx_vnni"]
+            .iter()
+            .any(|entry| name.contains(&format!("{entry}{APART}")));
+        let aligns = |(_, text): &(u64, &str)| text.starts_with("and") && text.contains(" rsp,");
         ensure!(
-            !is_entry || code.iter().any(aligns),
-            "{name} does not align the stack for its kernel"
+            !is_on_ymm || code.iter().any(aligns),
+            "{name} does not align its frame"
         );
     }
     let mut rows = BTreeMap::new();

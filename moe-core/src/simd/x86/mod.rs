@@ -22,20 +22,24 @@ macro_rules! targets {
         $(
             $(#[target_feature(enable = $feature)])*
             fn $enter<R>(body: impl FnOnce() -> R) -> R {
-                let output = $enter::apart(body);
-                // This aligns our frame to a line. The compiler lays a kernel's spills out from its caller's
-                // frame, and aligns that to only 16 bytes. Spills that straddle two lines cost up to a fifth.
-                std::hint::black_box(&mut super::Aligned(std::mem::MaybeUninit::<u8>::uninit()));
-                output
+                $enter::apart(body)
             }
 
             // With a module of their own, a target's kernels are compiled beside those of the others.
             mod $enter {
+                use crate::simd::{Aligned, Target};
+
                 // The compiler ignores `inline(never)` on a function with features. This second one has
                 // the same effect.
                 #[inline(never)]
                 $(#[target_feature(enable = $feature)])*
                 pub fn apart<R>(body: impl FnOnce() -> R) -> R {
+                    // The compiler aligns spilled vectors only in a frame that has to be aligned anyway.
+                    // Those that straddle two lines cost a kernel up to a fifth of its speed. AVX-512's
+                    // largest tiles need the register that aligning takes, and spill few vectors.
+                    if const { matches!(Target::$target, Target::Avx2 | Target::AvxVnni) } {
+                        std::hint::black_box(&mut Aligned(std::mem::MaybeUninit::<u8>::uninit()));
+                    }
                     body()
                 }
             }
