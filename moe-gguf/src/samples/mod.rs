@@ -99,12 +99,17 @@ fn centre_groups(ggml_type: GgmlType, block: &mut [u8]) {
     match ggml_type {
         GgmlType::Q2_K => {
             for both in &mut block[..16] {
+                // The sub-scale is the low nibble. The sub-minimum above it keeps only its lowest bit.
                 *both = *both << 4 & 0xe0 | *both & 0x1f;
             }
         }
         GgmlType::Q4_K | GgmlType::Q5_K => {
             for group in 0..4 {
+                // Each sub-minimum keeps only its two lowest bits. Bytes 4 to 7 have the sub-scales of the
+                // first four groups, and on top the two highest bits of the last four's. Bytes 8 to 11 have
+                // the same of the sub-minimums.
                 block[8 + group] = block[4 + group] & !3 | block[8 + group] & 3;
+                // The last four groups' other bits are nibbles, with the sub-minimum's above the sub-scale's.
                 block[12 + group] = block[12 + group] << 4 & 0xc0 | block[12 + group] & 0x3f;
             }
         }
