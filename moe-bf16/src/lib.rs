@@ -22,7 +22,9 @@ pub mod samples;
 
 moe_core::export_api!();
 
-use moe_core::backend::{Code, CodeView, Grouped, GroupedMatrix, KernelTable, Simd, Source, View};
+use moe_core::backend::{
+    Code, CodeView, FloatCode, Grouped, GroupedMatrix, KernelTable, Simd, Source, View,
+};
 use std::sync::LazyLock;
 
 /// The backend for float weights `[N, K]` or `[K, N]`, without scales.
@@ -50,10 +52,10 @@ struct Tables {
 }
 
 impl Tables {
-    fn of<C: Code>(name: &'static str) -> Self {
+    fn of<C: FloatCode>(name: &'static str) -> Self {
         Self {
             packed: KernelTable::of::<Grouped<C>>(name).build(),
-            in_place: KernelTable::of_floats_in_place::<Grouped<C>>(name),
+            in_place: KernelTable::of_floats_in_place::<C>(name),
         }
     }
 }
@@ -79,6 +81,15 @@ impl Code for Brain {
     }
 }
 
+impl FloatCode for Brain {
+    type Sixteen = [u8; 32];
+
+    #[inline(always)]
+    fn widen<S: Simd>(s: S, codes: &Self::Sixteen) -> S::V {
+        s.widen_bf16(codes)
+    }
+}
+
 struct Half;
 
 impl Code for Half {
@@ -90,6 +101,15 @@ impl Code for Half {
     }
 }
 
+impl FloatCode for Half {
+    type Sixteen = [u8; 32];
+
+    #[inline(always)]
+    fn widen<S: Simd>(s: S, codes: &Self::Sixteen) -> S::V {
+        s.widen_f16(codes)
+    }
+}
+
 struct Single;
 
 impl Code for Single {
@@ -98,5 +118,14 @@ impl Code for Single {
     #[inline(always)]
     fn value<S: Simd>(_: S, words: S::V, _: S::V, _: usize) -> S::V {
         words
+    }
+}
+
+impl FloatCode for Single {
+    type Sixteen = [u8; 64];
+
+    #[inline(always)]
+    fn widen<S: Simd>(s: S, codes: &Self::Sixteen) -> S::V {
+        s.load_bytes(codes)
     }
 }

@@ -76,8 +76,8 @@
 //! ```
 
 pub use crate::format::{
-    AnyScales, Block, BlockFormat, ByteFormat, Code, ColumnOrder, E2m1, Format, Group, Grouped,
-    GroupedMatrix, InPlaceFormat, IndexMap, IntegerCode, Layout, MatrixPart, PowersOfTwo,
+    AnyScales, Block, BlockFormat, ByteFormat, Code, ColumnOrder, E2m1, FloatCode, Format, Group,
+    Grouped, GroupedMatrix, InPlaceFormat, IndexMap, IntegerCode, Layout, MatrixPart, PowersOfTwo,
     Quantizer, STEP, STRIP, Scales, Step, Storage, StoredMatrix, Transposed, View, WHOLE_BLOCK,
     Zeros, bare_nibbles, nibbles, signed_bytes,
 };

@@ -26,8 +26,8 @@ pub(crate) use decoder::kept_values;
 pub use decoder::{Block, ByteFormat, Format, Group, Step, WHOLE_BLOCK};
 pub(crate) use decoder::{group_columns, has_long_decoder, starts_group, unshifted, weights};
 pub use grouped::{
-    AnyScales, Code, E2m1, Grouped, GroupedMatrix, IntegerCode, PowersOfTwo, Quantizer, Scales,
-    Zeros, bare_nibbles, nibbles,
+    AnyScales, Code, E2m1, FloatCode, Grouped, GroupedMatrix, IntegerCode, PowersOfTwo, Quantizer,
+    Scales, Zeros, bare_nibbles, nibbles,
 };
 pub(crate) use grouped::{Grouping, Loss};
 pub(crate) use layout::GAINS_BYTES;

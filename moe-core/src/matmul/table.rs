@@ -14,7 +14,8 @@ use super::kernels::i8_stream::I8Tile;
 use super::kernels::stage::Stager;
 use super::kernels::{along_rows, direct, i8_block, i16_block, stream};
 use crate::format::{
-    Block, ByteFormat, Centred, Format, InPlaceFormat, Layout, STEP, WHOLE_BLOCK, decoded_layout,
+    Block, ByteFormat, Centred, FloatCode, Format, Grouped, InPlaceFormat, Layout, STEP,
+    WHOLE_BLOCK, decoded_layout,
 };
 use crate::simd::{Isa, LANES, LINE, Method, Simd, Target, TargetVisitor, visit_targets};
 use std::fmt;
@@ -146,13 +147,12 @@ impl KernelTable {
         builder.table
     }
 
-    /// The kernels for F32, BF16 or F16, where they lie. A step of `F` must be just the next words of each
-    /// row, with no header.
-    pub fn of_floats_in_place<F: Format>(name: &'static str) -> Self {
-        let mut builder = Self::of::<F>(name);
+    /// The kernels for plain floats, where they lie.
+    pub fn of_floats_in_place<C: FloatCode>(name: &'static str) -> Self {
+        let mut builder = Self::of::<Grouped<C>>(name);
         builder.table.in_place = Some(InPlace {
-            stager: Stager::of_words::<F>(),
-            step: Layout::new(STEP, STEP, 0, F::STEP_BYTES),
+            stager: Stager::of_words::<Grouped<C>>(),
+            step: Layout::new(STEP, STEP, 0, Grouped::<C>::STEP_BYTES),
         });
         visit_targets(&mut DirectFloats(&mut builder));
         builder.table
@@ -322,13 +322,13 @@ impl<F: ByteFormat> TargetVisitor for ByteSlabs<'_, F> {
     }
 }
 
-struct DirectFloats<'a, F>(&'a mut TableBuilder<F>);
+struct DirectFloats<'a, C>(&'a mut TableBuilder<Grouped<C>>);
 
-impl<F: Format> TargetVisitor for DirectFloats<'_, F> {
+impl<C: FloatCode> TargetVisitor for DirectFloats<'_, C> {
     fn visit<S: Simd>(&mut self) {
         if const { runs::<S>(Method::F32) && !matches!(S::TARGET, Target::Portable) } {
             self.0
-                .add_direct(Method::F32, S::TARGET, along_rows::kernel::<S, F>());
+                .add_direct(Method::F32, S::TARGET, along_rows::kernel::<S, C>());
         }
     }
 }

@@ -22,7 +22,7 @@ pub fn widen<S: Simd>(s: S, from: FloatSlice, to: &mut [f32]) {
             None => &[0; 2 * LANES],
         };
         let wide = match from.dtype {
-            Dtype::BF16 => s.shl(s.widen_u16(narrow), 16),
+            Dtype::BF16 => s.widen_bf16(narrow),
             _ => s.widen_f16(narrow),
         };
         *to = s.to_floats(wide);

@@ -185,6 +185,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.mul_add(self.shl(a, 16), self.shl(b, 16), sum)
     }
 
+    /// 16 bf16 as f32, of which each is the upper half.
+    #[inline(always)]
+    fn widen_bf16(self, bytes: &[u8; 32]) -> Self::V {
+        self.shl(self.widen_u16(bytes), 16)
+    }
+
     /// The f16 in the low half of each lane.
     #[inline(always)]
     fn widen_low_f16(self, v: Self::V) -> Self::V {

@@ -57,6 +57,15 @@ pub trait Code: 'static {
     }
 }
 
+/// A code that is a whole weight, with no scale. Its rows can be multiplied as they are stored.
+pub trait FloatCode: Code {
+    /// An array of the bytes of 16 codes.
+    type Sixteen: bytemuck::Pod;
+
+    /// 16 consecutive weights of a row, as f32.
+    fn widen<S: Simd>(s: S, codes: &Self::Sixteen) -> S::V;
+}
+
 /// A kind of code whose values are small multiples of one unit. It is also a [`Code`].
 ///
 /// A word holds one quad of 8-bit codes, or two of 4-bit ones, which `nibble` tells apart.

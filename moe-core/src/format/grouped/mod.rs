@@ -25,7 +25,7 @@ mod scales;
 mod storage;
 mod unpack;
 
-pub use code::{Code, IntegerCode, bare_nibbles, nibbles};
+pub use code::{Code, FloatCode, IntegerCode, bare_nibbles, nibbles};
 pub use decode::Grouped;
 pub use e2m1::E2m1;
 pub use lines::Grouping;

@@ -31,7 +31,7 @@ impl Scales for AnyScales {
         // kernel's loop.
         match ScaleKind::BY_VARIANT[usize::from(step.variant % 8)] {
             ScaleKind::None | ScaleKind::E4m3 => s.splat(1.0),
-            ScaleKind::Bf16 => s.shl(s.widen_u16(step.header_bytes(offset)), 16),
+            ScaleKind::Bf16 => s.widen_bf16(step.header_bytes(offset)),
             ScaleKind::F16 => s.widen_f16(step.header_bytes(offset)),
             ScaleKind::F32 => s.load_bytes(step.header_bytes(offset)),
             ScaleKind::E8m0 => PowersOfTwo::read(s, step, offset),

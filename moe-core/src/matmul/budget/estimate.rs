@@ -44,7 +44,7 @@ impl StripErrors {
             [first, second, ..] => [first, second],
             _ => [strips[2 * pair], Self::zeroed()],
         };
-        s.shl(s.widen_u16(&bytemuck::cast(both)), 16)
+        s.widen_bf16(&bytemuck::cast(both))
     }
 }
 

@@ -8,7 +8,7 @@ use super::prefetch::Prefetcher;
 use super::stream::PassState;
 use super::{PerTokenCount, with_token_count};
 use crate::base::even_runs;
-use crate::format::{Format, STEP, STRIP};
+use crate::format::{FloatCode, STEP, STRIP};
 use crate::matmul::encoding::Head;
 use crate::simd::{LANES, LINE, Method, Simd, unroll_8};
 use std::marker::PhantomData;
@@ -16,11 +16,11 @@ use std::marker::PhantomData;
 /// Each row reads all values of all tokens, and those of more crowd the first-level cache.
 const MOST_TOKENS: usize = 6;
 
-/// For weights in plain F32, BF16 or F16, and tokens in f32.
-pub fn kernel<S: Simd, F: Format>() -> DirectKernel {
-    const { assert!(F::STEP_BYTES == STEP * LINE || F::STEP_BYTES == STEP * LINE / 2) };
+/// For tokens in f32.
+pub fn kernel<S: Simd, C: FloatCode>() -> DirectKernel {
+    const { assert!(8 * size_of::<C::Sixteen>() == LANES * C::BITS && align_of::<C::Sixteen>() == 1) };
     DirectKernel {
-        entry: run::<S, F>,
+        entry: run::<S, C>,
         most_tokens: MOST_TOKENS,
     }
 }
@@ -39,28 +39,28 @@ const fn tile_tokens<S: Simd>() -> usize {
 }
 
 /// In a step of a row.
-const fn lines<F: Format>() -> usize {
-    F::STEP_BYTES / LANES / LINE
+const fn lines<C: FloatCode>() -> usize {
+    STEP * C::BITS / 8 / LINE
 }
 
 /// # Safety
 /// That of a [`DirectKernel::entry`].
-unsafe fn run<S: Simd, F: Format>(call: &mut Direct) {
+unsafe fn run<S: Simd, C: FloatCode>(call: &mut Direct) {
     let token_runs = even_runs(call.records.len(), tile_tokens::<S>());
     let tiles = ROW_GAP * token_runs.len();
     let prefetcher = &mut call
         .ahead
-        .prefetcher(tiles * call.rows.steps * lines::<F>());
+        .prefetcher(tiles * call.rows.steps * lines::<C>());
     for first_row in 0..ROW_GAP {
         for tokens in token_runs.clone() {
-            let tile = Tile::<S, F> {
+            let tile = Tile::<S, C> {
                 // SAFETY: the caller vouches for the CPU.
                 s: unsafe { S::assume() },
                 call,
                 first_row,
                 first_token: tokens.start,
                 prefetcher,
-                format: PhantomData,
+                code: PhantomData,
             };
             // SAFETY: the call is checked, and has these rows and tokens.
             unsafe { with_token_count(tokens.len(), tile) };
@@ -69,16 +69,16 @@ unsafe fn run<S: Simd, F: Format>(call: &mut Direct) {
 }
 
 /// To run it, the call must be checked, and `first_row` in the first half of a panel.
-struct Tile<'a, 'b, S, F> {
+struct Tile<'a, 'b, S, C> {
     s: S,
     call: &'a mut Direct<'b>,
     first_row: usize,
     first_token: usize,
     prefetcher: &'a mut Prefetcher,
-    format: PhantomData<F>,
+    code: PhantomData<C>,
 }
 
-impl<S: Simd, F: Format> PerTokenCount for Tile<'_, '_, S, F> {
+impl<S: Simd, C: FloatCode> PerTokenCount for Tile<'_, '_, S, C> {
     const MOST_TOKENS: usize = tile_tokens::<S>();
 
     #[inline(always)]
@@ -91,7 +91,7 @@ impl<S: Simd, F: Format> PerTokenCount for Tile<'_, '_, S, F> {
     }
 }
 
-impl<S: Simd, F: Format> Tile<'_, '_, S, F> {
+impl<S: Simd, C: FloatCode> Tile<'_, '_, S, C> {
     /// # Safety
     /// That of the type.
     #[inline(always)]
@@ -110,11 +110,11 @@ impl<S: Simd, F: Format> Tile<'_, '_, S, F> {
         let mut prefetcher = *self.prefetcher;
         let mut sums = [[s.zero(); 2]; TOKENS];
         for step in 0..call.rows.steps {
-            prefetcher.fetch_lines(s, lines::<F>());
+            prefetcher.fetch_lines(s, lines::<C>());
             for half in 0..2 {
                 for row in 0..2 {
-                    // SAFETY: each row of a checked stretch has this step.
-                    let weights = unsafe { sixteen::<S, F>(s, from.add(row * gap)) };
+                    // SAFETY: each row of a checked stretch has this step, and its bytes need no alignment.
+                    let weights = C::widen(s, unsafe { &*from.add(row * gap).cast() });
                     for token in 0..TOKENS {
                         // SAFETY: so has each token, in two lines.
                         let values =
@@ -122,7 +122,7 @@ impl<S: Simd, F: Format> Tile<'_, '_, S, F> {
                         sums[token][row] = s.mul_add(weights, values, sums[token][row]);
                     }
                 }
-                from = from.wrapping_add(F::STEP_BYTES / STEP);
+                from = from.wrapping_add(size_of::<C::Sixteen>());
             }
         }
         *self.prefetcher = prefetcher;
@@ -135,23 +135,5 @@ impl<S: Simd, F: Format> Tile<'_, '_, S, F> {
                 out[ROW_GAP] += s.total(sums[TOKEN][1]) * scale;
             }
         });
-    }
-}
-
-/// 16 weights of a row.
-///
-/// # Safety
-/// They must be readable at `address`.
-#[inline(always)]
-unsafe fn sixteen<S: Simd, F: Format>(s: S, address: *const u8) -> S::V {
-    // SAFETY: the caller vouches for the weights, and byte arrays need no alignment.
-    unsafe {
-        if const { F::STEP_BYTES == STEP * LINE } {
-            s.read(address)
-        } else if F::PLAIN_BF16 {
-            s.shl(s.widen_u16(&*address.cast()), 16)
-        } else {
-            s.widen_f16(&*address.cast())
-        }
     }
 }
