@@ -152,12 +152,6 @@ fn rows_that_are_alike_in_another_way_in_each_step_take_one_pass_in_fast() {
             let experts = fixture.load(Options::new().isa(isa).precision(Precision::Fast));
             let (_, errors) = fixture.run(&experts, &ids);
             errors.within(Precision::Fast).unwrap();
-            if name == "q5_k" {
-                eprintln!(
-                    "SKIPPED the count for q5_k on {isa}: on AVX2, a quarter of these tokens run again"
-                );
-                continue;
-            }
             assert_eq!(experts.set().second_passes(), 0, "{name} {isa}");
         }
     }

@@ -140,8 +140,11 @@ impl MeasureNoise<'_> {
             false => head.i16_norm,
         };
         let of_drift = drift * self.profile.lean * self.profile.weight_of_drift;
+        // The errors' mean meets a row's mean, and the rest of them meets the rest of the row. The second
+        // product has either sign whatever the first is, so their variances add.
+        let of_activations = rounding.hypot(of_drift);
         Noise {
-            per_row_norm: rounding + of_drift + head.peak * of_peak + LEAST_NOISE,
+            per_row_norm: of_activations + head.peak * of_peak + LEAST_NOISE,
             per_i16_error: of_weights + of_bias * self.profile.weight_of_shared_errors,
             // However the dropped weights lie, none meets more than the peak.
             per_dropped: head.peak,
@@ -225,7 +228,7 @@ fn weighted_bf16_norm<S: Simd>(
     let weights = weights.as_chunks::<2>().0;
     for (values, weights) in values.as_chunks::<2>().0.iter().zip(weights) {
         for half in 0..2 {
-            let values = s.mul(s.shl(s.widen_u16(&values[half]), 16), s.splat(factor));
+            let values = s.mul(s.widen_bf16(&values[half]), s.splat(factor));
             sums[half] = add_square(s, sums[half], values, s.load(&weights[half]));
         }
     }
