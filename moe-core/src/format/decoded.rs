@@ -91,7 +91,10 @@ impl<const GROUP: usize, const LARGEST: usize> ByteFormat for Decoded<GROUP, LAR
     }
 }
 
-/// The decoder of the same bytes for all other kernels, which need values that count from zero. The
+/// The middle code of a format with minimums, once it has been moved up.
+const MIDDLE_BYTE: f32 = 128.0;
+
+/// The decoder of the same bytes for all other kernels, which need signed bytes around zero. The
 /// layout's variant is the middle code, and `HAS_MINIMUM` is that of the format that was decoded.
 ///
 /// Values are moved up until they fill a byte, and scales down by as much, which gives an i16 the most bits.
@@ -126,7 +129,15 @@ impl<const GROUP: usize, const HAS_MINIMUM: bool> Format for Centred<GROUP, HAS_
 
     #[inline(always)]
     fn value<S: Simd>(s: S, step: Step, _: &Group<S>, column: usize) -> S::V {
-        signed_bytes::value(s, Self::signed(s, step, column), column)
+        let centred = signed_bytes::value(s, Self::signed(s, step, column), column);
+        match HAS_MINIMUM {
+            // Moving the minimum to the middle code instead would round away one that is far below its scale.
+            true => s.add(
+                centred,
+                s.splat(MIDDLE_BYTE * power_of_two(Self::VALUE_SHIFT)),
+            ),
+            false => centred,
+        }
     }
 
     #[inline(always)]
@@ -135,8 +146,7 @@ impl<const GROUP: usize, const HAS_MINIMUM: bool> Format for Centred<GROUP, HAS_
         let unit = power_of_two(-(Self::shift(step) as i32));
         let mut group = Group::scaled(s, s.mul(scale, s.splat(unit)));
         if HAS_MINIMUM {
-            // Values count from the middle code, so this is that code's weight.
-            group.minimum = s.add(s.mul(scale, s.splat(step.variant.into())), minimum);
+            group.minimum = minimum;
         }
         group
     }
@@ -147,8 +157,10 @@ impl<const GROUP: usize, const HAS_MINIMUM: bool> Format for Centred<GROUP, HAS_
     }
 
     #[inline(always)]
-    fn i16_minimum<S: Simd>(s: S, minimum: S::V, _: S::V) -> S::V {
-        signed_bytes::i16_twice(s, minimum, 1.0)
+    fn i16_minimum<S: Simd>(s: S, minimum: S::V, factor: S::V) -> S::V {
+        // Pairs count from the middle code, so they need that code's weight.
+        let middle = s.mul_add(factor, s.splat(MIDDLE_BYTE), minimum);
+        signed_bytes::i16_twice(s, middle, 1.0)
     }
 
     #[inline(always)]

@@ -128,6 +128,8 @@ impl KernelTable {
     pub fn in_place<F: InPlaceFormat>(name: &'static str) -> Self {
         const { assert!(F::Packed::GROUP == 16 || F::Packed::GROUP == STEP) };
         const { assert!(F::Packed::LARGEST_UNSIGNED <= 2 * F::MIDDLE_CODE as usize) };
+        // `Centred` moves such a middle code up to exactly 128.
+        const { assert!(!F::Packed::HAS_MINIMUM || F::MIDDLE_CODE.is_power_of_two()) };
         let mut table = match (F::Packed::GROUP, F::Packed::HAS_MINIMUM) {
             (16, false) => Self::of::<Centred<16, false>>(name).table,
             (16, true) => Self::of::<Centred<16, true>>(name).table,

@@ -438,3 +438,14 @@ fn rows_that_are_multiples_of_one_another_err_together() {
         check_every_kernel(&hard, form);
     }
 }
+
+#[test]
+fn a_minimum_far_below_its_scale_keeps_its_bits() {
+    // The loudest channels meet the lowest code, whose weight is the minimum alone.
+    let twists = [
+        Twist::Aligned(290.95218),
+        Twist::Channels(Gains::LogNormal(2.7136397)),
+    ];
+    let hard = Hard::new([7, 256, 128], 440293334136810725, &twists);
+    check_every_kernel(&hard, ("q4_1", crate::ggml_blocks::IN_BLOCKS));
+}
