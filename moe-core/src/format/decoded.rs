@@ -158,9 +158,7 @@ impl<const GROUP: usize, const HAS_MINIMUM: bool> Format for Centred<GROUP, HAS_
 
     #[inline(always)]
     fn i16_minimum<S: Simd>(s: S, minimum: S::V, factor: S::V) -> S::V {
-        // Pairs count from the middle code, so they need that code's weight.
-        let middle = s.mul_add(factor, s.splat(MIDDLE_BYTE), minimum);
-        signed_bytes::i16_twice(s, middle, 1.0)
+        signed_bytes::i16_minimum(s, minimum, factor, MIDDLE_BYTE)
     }
 
     #[inline(always)]

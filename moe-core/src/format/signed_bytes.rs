@@ -36,6 +36,13 @@ pub fn i16_factor<S: Simd>(s: S, factor: S::V, shift: i32) -> S::V {
     i16_twice(s, factor, power_of_two(15 - 8 - shift))
 }
 
+/// A group's `minimum`, for adding to [`i16_pair`]. Signed bytes count from the `middle_code`, so this is that
+/// code's weight.
+#[inline(always)]
+pub fn i16_minimum<S: Simd>(s: S, minimum: S::V, factor: S::V, middle_code: f32) -> S::V {
+    i16_twice(s, s.mul_add(factor, s.splat(middle_code), minimum), 1.0)
+}
+
 /// The values of an even `column` and the next, times the factor.
 #[inline(always)]
 pub fn i16_pair<S: Simd>(s: S, quad: S::V, column: usize, factor: S::V) -> S::V {

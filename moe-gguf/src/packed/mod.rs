@@ -119,9 +119,7 @@ impl<C: Codes, Z: Scales> Format for Packed<C, Z> {
 
     #[inline(always)]
     fn i16_minimum<S: Simd>(s: S, minimum: S::V, factor: S::V) -> S::V {
-        // Signed bytes count from the middle code, so this is that code's weight.
-        let middle = s.mul_add(factor, s.splat(C::OFFSET as f32), minimum);
-        signed_bytes::i16_twice(s, middle, 1.0)
+        signed_bytes::i16_minimum(s, minimum, factor, C::OFFSET as f32)
     }
 
     #[inline(always)]
