@@ -7,9 +7,14 @@ use std::collections::BTreeMap;
 
 /// A kernel, as words in its symbol; then the multiplication that it must hold, and the registers
 /// that this must use.
-const HOT: [(&[&str], &str, &str); 28] = [
-    (&["enter_avx2:", "::along_rows::Tile<"], "vfmadd", "ymm"),
-    (&["enter_avx512:", "::along_rows::Tile<"], "vfmadd", "zmm"),
+const HOT: [(&[&str], &str, &str); 29] = [
+    (&["enter_avx2:", "::along_rows::Tiles<"], "vfmadd", "ymm"),
+    (&["enter_avx512:", "::along_rows::Tiles<"], "vfmadd", "zmm"),
+    (
+        &["enter_avx512_bf16:", "::along_rows::Tiles<"],
+        "vdpbf16ps",
+        "zmm",
+    ),
     (&["enter_avx2:", "::direct::of_blocks"], "vpmaddubsw", "ymm"),
     (
         &["enter_avx512_vnni:", "::direct::of_blocks"],
@@ -160,7 +165,7 @@ pub fn check(print_counts: bool) -> Result<()> {
                 "I8Tile<",
                 "I16Tile<",
                 "DirectTile<",
-                "along_rows::Tile<",
+                "along_rows::Tiles<",
                 "i8_block::Tile<",
             ]
             .iter()

@@ -270,19 +270,16 @@ impl CheckedTokens<'_> {
         unsafe { (direct.entry)(&mut call) }
     }
 
-    /// The step of each outlier, in order. Only a lone token may have any.
+    /// The earliest step from `first` on in which any token has an outlier.
     #[inline]
-    pub fn steps_of_outliers(&self) -> impl Iterator<Item = usize> {
-        let outliers = self.has_outliers.then(|| {
-            assert_eq!(self.count(), 1);
-            self.runnable
-                .encoding()
-                .outliers(self.records[0], self.steps)
-        });
-        outliers
-            .into_iter()
-            .flatten()
-            .map(|it| it.column as usize / STEP)
+    pub fn step_with_outlier(&self, first: usize) -> Option<usize> {
+        let records = if self.has_outliers { self.records } else { &[] };
+        let encoding = self.runnable.encoding();
+        let outliers = records
+            .iter()
+            .flat_map(|it| encoding.outliers(it, self.steps));
+        let steps = outliers.map(|it| it.column as usize / STEP);
+        steps.filter(|&step| step >= first).min()
     }
 
     /// Adds the products of the outliers alone to the output.

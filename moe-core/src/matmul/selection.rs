@@ -97,10 +97,15 @@ impl Selection {
                     switch_to(&mut by_tokens, best, holds_for);
                 }
             }
-            // In place, a few tokens gain more from not being staged than from a better method or target.
+            // In place, a few tokens gain more from not being staged than from a better method or target, unless
+            // that one needs no staging either.
             let mut of_one_token = Runnable::all(table, by_tokens[0].kernel().method, isa);
             if let Some(direct) = of_one_token.find(|it| it.direct_tokens() > 0) {
-                by_tokens[..direct.direct_tokens()].fill(direct);
+                for (tokens, slot) in (1..=direct.direct_tokens()).zip(&mut by_tokens) {
+                    if slot.direct_tokens() < tokens {
+                        *slot = direct;
+                    }
+                }
             }
             by_tokens
         };

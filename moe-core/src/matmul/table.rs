@@ -4,6 +4,7 @@
 
 use super::call::Call;
 use super::encoding::Encoding;
+use super::kernels::along_rows::{Bf16Pairs, Widened};
 #[cfg(x86_kernels)]
 use super::kernels::amx;
 use super::kernels::bf16_stream::Bf16Tile;
@@ -127,6 +128,7 @@ impl KernelTable {
     /// The kernels for the stored blocks of `F`, where they lie. All formats share their products.
     pub fn in_place<F: InPlaceFormat>(name: &'static str) -> Self {
         const { assert!(F::Packed::GROUP == 16 || F::Packed::GROUP == STEP) };
+        const { assert!(matches!(F::MIDDLE_CODE, 2..=128)) };
         const { assert!(F::Packed::LARGEST_UNSIGNED <= 2 * F::MIDDLE_CODE as usize) };
         // `Centred` moves such a middle code up to exactly 128.
         const { assert!(!F::Packed::HAS_MINIMUM || F::MIDDLE_CODE.is_power_of_two()) };
@@ -329,8 +331,12 @@ struct DirectFloats<'a, C>(&'a mut TableBuilder<Grouped<C>>);
 impl<C: FloatCode> TargetVisitor for DirectFloats<'_, C> {
     fn visit<S: Simd>(&mut self) {
         if const { runs::<S>(Method::F32) && !matches!(S::TARGET, Target::Portable) } {
-            self.0
-                .add_direct(Method::F32, S::TARGET, along_rows::kernel::<S, C>());
+            let direct = along_rows::kernel::<S, Widened<C>>();
+            self.0.add_direct(Method::F32, S::TARGET, direct);
+        }
+        if const { runs::<S>(Method::Bf16) && C::PLAIN_BF16 } {
+            let direct = along_rows::kernel::<S, Bf16Pairs>();
+            self.0.add_direct(Method::Bf16, S::TARGET, direct);
         }
     }
 }

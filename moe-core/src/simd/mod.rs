@@ -34,7 +34,7 @@ pub use portable::Portable;
 pub(crate) use primitives::Aligned;
 pub use primitives::{LANES, LINE, Simd, ZERO_BYTE};
 pub use target::Target;
-pub(crate) use transpose::transpose;
+pub(crate) use transpose::{fold, transpose};
 pub(crate) use tuning::Matrices;
 pub use tuning::Tuning;
 

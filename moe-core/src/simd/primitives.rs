@@ -154,6 +154,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
         v
     }
 
+    /// Gives `address` back, but keeps the compiler from knowing how it was calculated.
+    #[inline(always)]
+    fn anchor_address(self, address: usize) -> usize {
+        address
+    }
+
     /// Asks for the cache line at `address`, which need not be valid.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}

@@ -17,6 +17,9 @@ pub struct Tuning {
     pub(crate) i16_panels: usize,
     /// Tokens in a tile of [`Method::F32`] where that only backs up a format's faster kernels.
     pub(crate) fallback_tokens: usize,
+    /// The streams in which blocks in place are prefetched. Zen 5 is fastest with one that never jumps, and
+    /// Zen 3 with two, one for each panel of a strip.
+    pub(crate) block_streams: usize,
     /// Independent vectors of sums that keep the multipliers busy, for measuring their peak.
     #[cfg_attr(not(feature = "selftest"), allow(dead_code))]
     pub(crate) busy_sums: usize,
@@ -124,6 +127,7 @@ pub(super) const PORTABLE: Tuning = Tuning {
     panels: 1,
     i16_panels: 1,
     fallback_tokens: 4,
+    block_streams: 2,
     busy_sums: 6,
     only_for_lookups: false,
     kernels: &[KernelTuning {
@@ -142,6 +146,7 @@ pub(super) const AVX2: Tuning = Tuning {
     i16_panels: 2,
     // Every further shape is compiled for every format, and seldom runs.
     fallback_tokens: 4,
+    block_streams: 2,
     // Twelve registers cover the latency of two multipliers.
     busy_sums: 6,
     only_for_lookups: false,
@@ -237,6 +242,7 @@ pub(super) const AVX512: Tuning = Tuning {
     panels: 2,
     i16_panels: 2,
     fallback_tokens: 4,
+    block_streams: 1,
     // Twelve registers cover the latency of two multipliers.
     busy_sums: 12,
     only_for_lookups: false,
@@ -295,8 +301,9 @@ const ZMM_I8: KernelTuning = KernelTuning {
 const ZMM_I8_SLAB: KernelTuning = KernelTuning {
     method: Method::I8Slab,
     tile_tokens: 6,
-    // At the passes at which it wins on AVX2.
-    switches: &[from(13), if_slow_to_decode(from(7))],
+    // Two panels in registers leave so little decoding to save that on Zen 5 no type gains before a ninth
+    // pass. Looking codes up is still repaid by a second.
+    switches: &[from(49), if_slow_to_decode(from(7))],
 };
 
 /// The registers of AVX-512, and so its shapes. Only the integer products differ.

@@ -63,7 +63,7 @@ fn every_type_keeps_its_budget_in_one_pass_with_the_same_bits_on_any_threads() {
                     .unwrap()
             };
             let [alone, together] = [on(1), on(3)];
-            for ids in [&[2, 0], &uneven_ids()[..]] {
+            for ids in [&[2, 0], &uneven_ids()[..20], &uneven_ids()] {
                 let (output, errors) = run(&fixture, &alone, ids);
                 errors
                     .within(precision)
@@ -204,6 +204,37 @@ fn a_matrix_may_have_a_single_row_or_column() {
                     .flat_map(|it| sample.dense.times(&wide(it))),
             );
             assert_accurate(Errors::of(&output, &expected, outputs), (name, tokens));
+        }
+    }
+}
+
+#[test]
+fn each_token_may_have_its_outlier_in_another_span() {
+    let [outputs, inputs] = [40, 1280];
+    for name in ["q4_k", "q8_0", "bf16"] {
+        let sample = (variant(name).make)(&mut Draw::new(1), [outputs, inputs]);
+        // One token has none, and two share a span. A later token's may come first.
+        let mut input = Rng(1).normals(5 * inputs);
+        for (token, column) in [(0, 1100), (2, 7), (3, 600), (4, 700)] {
+            input[token * inputs + column] = 3000.0;
+        }
+        let expected = Vec::from_iter(
+            input
+                .chunks(inputs)
+                .flat_map(|it| sample.dense.times(&wide(it))),
+        );
+        for isa in isas() {
+            // Unchecked, no second pass can make up for a lost outlier.
+            let options = Options::new().isa(isa).unchecked();
+            let linear = LinearConfig::new(inputs, outputs)
+                .options(options)
+                .in_place(&AnyFormat::new(), sample.projection())
+                .unwrap();
+            let mut output = vec![f32::NAN; expected.len()];
+            linear
+                .forward(&mut Workspace::new(), &input, &mut output)
+                .unwrap();
+            assert_accurate(Errors::of(&output, &expected, outputs), (name, isa));
         }
     }
 }

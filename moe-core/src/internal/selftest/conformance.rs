@@ -26,8 +26,8 @@ const DEEPER: [usize; 2] = [40, 1152];
 const WIDE: [usize; 2] = [24 * STRIP, 40];
 /// More columns than any block has.
 const READ_BACK: [usize; 2] = [16, 288];
-/// Every shape of tile, and both sides of AMX's edges.
-const TOKEN_COUNTS: [usize; 16] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 16, 17, 33, 49, 67];
+/// Every shape of tile, the most tokens that need no staging, and both sides of AMX's edges.
+const TOKEN_COUNTS: [usize; 17] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 16, 17, 33, 49, 67];
 /// Tokens in a call that reads codes back.
 const READ_BACK_TOKENS: usize = 96;
 

@@ -8,7 +8,7 @@
 //! ```
 //!
 //! A window reads a short stretch of each of 32 rows, which no hardware prefetcher follows. But the rows of
-//! a strip are one run of bytes. So the next strip is prefetched in the order of its addresses, a share
+//! a strip are one run of bytes. So later rows are prefetched in the order of their addresses, a share
 //! during each window.
 //!
 //! The fewest tokens need no windows, as `kernels::direct` stages nothing.
@@ -27,8 +27,8 @@ use std::ops::Range;
 
 /// Floats fill it. Decoded blocks take less.
 const STAGED_STRIP_BYTES: usize = 2 * (GAINS_BYTES + LANES * WINDOW_BYTES);
-/// Prefetching is at least a strip ahead, and this far.
-const LEAST_LEAD_BYTES: usize = 16 << 10;
+/// Each stream of prefetches is at least this far ahead.
+const LEAST_LEAD_BYTES: usize = 8 << 10;
 const SUM_BYTES: usize = MOST_TOKENS * STRIP * size_of::<f32>();
 /// The scratch that such a product needs beyond a kernel's own.
 pub const STAGING_BYTES: usize = STAGED_STRIP_BYTES + SUM_BYTES;
@@ -56,17 +56,22 @@ impl Multiplier<'_> {
         };
         // A single row may have a pitch of zero.
         let panel_bytes = LANES * rows.pitch.max(1);
-        let lead = LEAST_LEAD_BYTES.div_ceil(2 * panel_bytes);
+        let streams = rows.stager.streams(self.kernel.kernel().target.tuning());
+        // The lead is in panels. It covers those that are staged or prefetched together, and is otherwise kept
+        // short, so that the lines are still in the first-level cache when they are read.
+        let together = if self.goes_direct { streams } else { 2 };
+        let lead = together * (streams * LEAST_LEAD_BYTES).div_ceil(together * panel_bytes);
+        let address_of = |panel: usize| match panel.checked_sub(2 * strips.end) {
+            None => rows.address_of(panel * LANES),
+            Some(beyond) => next.wrapping_add(beyond * panel_bytes),
+        };
         let mut windows = None;
         for strip in strips.clone() {
-            // Each panel of a later strip is a stream.
-            let ahead = Ahead {
-                at: match (strip + lead).checked_sub(strips.end) {
-                    None => rows.address_of((strip + lead) * STRIP),
-                    Some(beyond) => next.wrapping_add(2 * beyond * panel_bytes),
-                },
-                gap: panel_bytes,
-                bytes: panel_bytes,
+            let later = LaterRows {
+                panels: [0, 1].map(|half| address_of(2 * strip + half + lead)),
+                panel_bytes,
+                streams,
+                taken: 0,
             };
             let out = Outputs {
                 values: &mut out[(strip - strips.start) * STRIP..],
@@ -78,12 +83,38 @@ impl Multiplier<'_> {
                     .next()
                     .is_none()
             {
-                product.directly(strip, ahead, out);
+                product.directly(strip, later, out);
             } else {
                 let windows = windows.get_or_insert_with(|| product.windows(panel_bytes));
-                product.in_windows(strip, ahead, windows, out);
+                product.in_windows(strip, later, windows, out);
             }
         }
+    }
+}
+
+/// The two panels that are prefetched during a strip.
+struct LaterRows {
+    panels: [*const u8; 2],
+    panel_bytes: usize,
+    /// 1 or 2.
+    streams: usize,
+    /// Half of the bytes that have been handed out.
+    taken: usize,
+}
+
+impl LaterRows {
+    /// The next two runs of so many `bytes`: one in each panel, or else one right after the other.
+    #[inline]
+    fn take(&mut self, bytes: usize) -> Ahead {
+        let (taken, [first, second]) = (self.taken, self.panels);
+        let bytes = bytes.min(self.panel_bytes - taken);
+        self.taken += bytes;
+        let (at, gap) = match (self.streams, (2 * taken).checked_sub(self.panel_bytes)) {
+            (2, _) => (first.wrapping_add(taken), self.panel_bytes),
+            (_, None) => (first.wrapping_add(2 * taken), bytes),
+            (_, Some(beyond)) => (second.wrapping_add(beyond), bytes),
+        };
+        Ahead { at, gap, bytes }
     }
 }
 
@@ -124,21 +155,28 @@ struct Product<'a> {
 }
 
 impl Product<'_> {
-    fn in_windows(&mut self, strip: usize, mut ahead: Ahead, windows: &Windows, mut out: Outputs) {
+    fn in_windows(
+        &mut self,
+        strip: usize,
+        mut later: LaterRows,
+        windows: &Windows,
+        mut out: Outputs,
+    ) {
         let Self {
             multiplier, tokens, ..
         } = *self;
         let form = &multiplier.matrix.form;
         let odd_panels = multiplier.odd_panels_in(2 * strip..2 * strip + 2);
         for steps in runs(form.layout.steps, windows.steps) {
-            let of_stager = ahead.take(windows.of_stager * steps.len());
-            let of_kernel = ahead.take(windows.of_kernel * steps.len());
+            let of_stager = later.take(windows.of_stager * steps.len());
+            let of_kernel = later.take(windows.of_kernel * steps.len());
             let layout = &self.stage(strip, &steps, &mut of_stager.in_strides(windows.stride));
             let operands = self.operands(layout, steps.start, of_kernel);
             tokens.multiply(operands, form.factor, odd_panels.clone());
             let add = AddWindow {
                 sums: self.sums,
                 out: &mut out,
+                factor: 1.0,
                 is_first: steps.start == 0,
             };
             dispatch(form.isa(), add);
@@ -192,7 +230,7 @@ impl Product<'_> {
     fn windows(&self, bytes: usize) -> Windows {
         let (kernel, tokens) = (self.multiplier.kernel.kernel(), self.tokens.count());
         let tuning = kernel.target.tuning();
-        // Long windows have the least overhead. But the passes of few tokens are so short that they would wait
+        // Long windows have the least overhead. But the passes of bytes are so short that they would wait
         // for two panels that do not fit the first-level cache. The choice sets the order of the sums, so it
         // must not depend on the count of tokens itself.
         let steps = match matches!(kernel.method, Method::I8 | Method::I8x2) && tuning.panels == 2 {
@@ -207,8 +245,13 @@ impl Product<'_> {
         };
         let passes = tokens.div_ceil(tuning.tile_tokens(kernel.method));
         let bytes = bytes.div_ceil(self.multiplier.matrix.form.layout.steps);
-        // Staging takes about as long as the products of four tokens, and fetches whatever the kernel cannot.
-        let of_kernel = (passes * fetches_per_pass * LINE).min(bytes * tokens / (tokens + 4));
+        // Staging takes about as long as the products of four tokens. But fetching holds its own loads up, so
+        // beside many tokens it fetches only what the kernel cannot.
+        let fair_share = match tokens {
+            ..=12 => bytes * tokens / (tokens + 4),
+            _ => bytes,
+        };
+        let of_kernel = (passes * fetches_per_pass * LINE).min(fair_share);
         let of_stager = bytes - of_kernel;
         Windows {
             steps,
@@ -218,21 +261,21 @@ impl Product<'_> {
         }
     }
 
-    fn directly(&mut self, strip: usize, mut ahead: Ahead, mut out: Outputs) {
+    fn directly(&mut self, strip: usize, mut later: LaterRows, mut out: Outputs) {
         let Self { rows, tokens, .. } = *self;
         let form = &self.multiplier.matrix.form;
         let all_steps = form.layout.steps;
         self.sums.fill(0.0);
-        let share = ahead.bytes / 2;
+        let share = later.panel_bytes / 2;
         for half in 0..2 {
             let panel = 2 * strip + half;
-            let (mut ahead, sums) = (ahead.take(share), &mut self.sums[half * LANES..]);
+            let sums = &mut self.sums[half * LANES..];
             if let Some(stretch) = rows.stretch(panel, &(0..all_steps)) {
-                tokens.multiply_directly(stretch, 0, ahead, sums);
+                tokens.multiply_directly(stretch, 0, later.take(share), sums);
                 continue;
             }
             for steps in runs(all_steps, SHORT_WINDOW_STEPS) {
-                let ahead = ahead.take(share * steps.len() / all_steps);
+                let ahead = later.take(share * steps.len() / all_steps);
                 rows.with_stretch(panel, &steps, |stretch| {
                     tokens.multiply_directly(stretch, steps.start, ahead, sums)
                 });
@@ -241,18 +284,19 @@ impl Product<'_> {
 
         // The encoding has left the outliers out. The few spans that have any are staged after all.
         let mut end = 0;
-        for step in tokens.steps_of_outliers() {
-            if step >= end {
-                let first = step - step % SPAN_STEPS;
-                end = all_steps.min(first + SPAN_STEPS);
-                let layout = &self.stage(strip, &(first..end), &mut ahead.in_strides(0));
-                tokens.add_outliers(self.operands(layout, first, ahead.take(0)));
-            }
+        while let Some(step) = tokens.step_with_outlier(end) {
+            let (first, nothing) = (step - step % SPAN_STEPS, later.take(0));
+            end = all_steps.min(first + SPAN_STEPS);
+            let layout = &self.stage(strip, &(first..end), &mut nothing.in_strides(0));
+            tokens.add_outliers(self.operands(layout, first, nothing));
         }
-        for (token, sums) in self.sums.as_chunks::<STRIP>().0.iter().enumerate() {
-            out.of(token)
-                .copy_from_slice(&sums.map(|sum| sum * form.factor));
-        }
+        let add = AddWindow {
+            sums: self.sums,
+            out: &mut out,
+            factor: form.factor,
+            is_first: true,
+        };
+        dispatch(form.isa(), add);
     }
 }
 
@@ -265,10 +309,11 @@ fn runs(steps: usize, length: usize) -> impl Iterator<Item = Range<usize>> {
     })
 }
 
-/// Adds each token's sums for a strip to those of the windows before.
+/// Adds each token's sums for a strip, times `factor`, to those of the windows before.
 struct AddWindow<'a, 'b> {
     sums: &'a [f32],
     out: &'a mut Outputs<'b>,
+    factor: f32,
     is_first: bool,
 }
 
@@ -281,7 +326,7 @@ impl Routine for AddWindow<'_, '_> {
             let out = self.out.of(token).as_chunks_mut().0;
             for (sums, out) in sums.as_chunks::<LANES>().0.iter().zip(out) {
                 let before = if self.is_first { s.zero() } else { s.load(out) };
-                *out = s.to_floats(s.add(before, s.load(sums)));
+                *out = s.to_floats(s.mul_add(s.load(sums), s.splat(self.factor), before));
             }
         }
     }

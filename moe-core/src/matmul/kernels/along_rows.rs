@@ -1,139 +1,211 @@
-//! Products of a few tokens with floats that lie in place, along each row.
+//! Products of some tokens with floats that lie in place, along each row.
 //!
-//! Floats have no scales to apply row by row, so they gain nothing from being transposed until there are
-//! enough tokens to keep the multipliers busy.
+//! Floats have no scales to apply row by row, so they need not be transposed. Each pair of a row and a token
+//! gets a vector of sums, whose lanes are added up once the row ends.
+//!
+//! ```text
+//! for each tile of up to 6 tokens:          their values stay in the first-level cache
+//!     for each 2 or 4 rows of the panel:
+//!         for each vector of columns:
+//!             sums[token][row] += weights[row] · values[token]
+//!     out[token] += fold(sums[token] of all 16 rows)
+//! ```
 
 use super::direct::{Direct, DirectKernel};
 use super::prefetch::Prefetcher;
 use super::stream::PassState;
 use super::{PerTokenCount, with_token_count};
 use crate::base::even_runs;
-use crate::format::{FloatCode, STEP, STRIP};
-use crate::matmul::encoding::Head;
-use crate::simd::{LANES, LINE, Method, Simd, unroll_8};
+use crate::format::{FloatCode, STEP};
+use crate::simd::{LANES, LINE, Method, Simd, fold, unroll_8};
 use std::marker::PhantomData;
 
-/// Each row reads all values of all tokens, and those of more crowd the first-level cache.
-const MOST_TOKENS: usize = 6;
+/// One kind of arithmetic on a vector of a row's weights, and a line of a token's values.
+pub trait Products: 'static {
+    const METHOD: Method;
+    /// The columns in a vector.
+    const COLUMNS: usize;
+    /// The bytes that a row has for those.
+    const STORED_BYTES: usize;
 
-/// For tokens in f32.
-pub fn kernel<S: Simd, C: FloatCode>() -> DirectKernel {
-    const { assert!(8 * size_of::<C::Sixteen>() == LANES * C::BITS && align_of::<C::Sixteen>() == 1) };
-    DirectKernel {
-        entry: run::<S, C>,
-        most_tokens: MOST_TOKENS,
+    /// # Safety
+    /// So many bytes must be readable at `from`.
+    unsafe fn read<S: Simd>(s: S, from: *const u8) -> S::V;
+
+    fn add<S: Simd>(s: S, sums: S::V, weights: S::V, values: S::V) -> S::V;
+}
+
+/// Weights that are widened to f32.
+pub struct Widened<C>(PhantomData<C>);
+
+impl<C: FloatCode> Products for Widened<C> {
+    const METHOD: Method = Method::F32;
+    const COLUMNS: usize = LANES;
+    const STORED_BYTES: usize = size_of::<C::Sixteen>();
+
+    #[inline(always)]
+    unsafe fn read<S: Simd>(s: S, from: *const u8) -> S::V {
+        const { assert!(8 * Self::STORED_BYTES == LANES * C::BITS && align_of::<C::Sixteen>() == 1) };
+        // SAFETY: the caller vouches for the bytes, and they need no alignment.
+        C::widen(s, unsafe { &*from.cast() })
+    }
+
+    #[inline(always)]
+    fn add<S: Simd>(s: S, sums: S::V, weights: S::V, values: S::V) -> S::V {
+        s.mul_add(weights, values, sums)
     }
 }
 
-/// A tile has two rows that are half a panel apart. With more, memory is slower.
-const ROW_GAP: usize = LANES / 2;
+/// BF16 weights as they are stored, on the BF16 dot product.
+pub struct Bf16Pairs;
 
-/// No more sums than the f32 kernel has.
-const fn tile_tokens<S: Simd>() -> usize {
-    let tokens = S::TUNING.tile_tokens(Method::F32) * S::TUNING.panels / 2;
-    if tokens < MOST_TOKENS {
-        tokens
-    } else {
-        MOST_TOKENS
+impl Products for Bf16Pairs {
+    const METHOD: Method = Method::Bf16;
+    const COLUMNS: usize = 2 * LANES;
+    const STORED_BYTES: usize = LINE;
+
+    #[inline(always)]
+    unsafe fn read<S: Simd>(s: S, from: *const u8) -> S::V {
+        // SAFETY: the caller vouches for a line.
+        unsafe { s.read(from) }
     }
+
+    #[inline(always)]
+    fn add<S: Simd>(s: S, sums: S::V, weights: S::V, values: S::V) -> S::V {
+        s.dot_bf16(sums, weights, values)
+    }
+}
+
+pub fn kernel<S: Simd, P: Products>() -> DirectKernel {
+    DirectKernel {
+        entry: run::<S, P>,
+        // Each tile of tokens reads the panel again, and all values of its tokens for every few rows. That
+        // comes from the second-level cache, and soon costs more than transposing does.
+        most_tokens: match (P::METHOD, S::TUNING.panels) {
+            (Method::Bf16, _) => 16,
+            (_, 2) => 12,
+            _ => 6,
+        },
+    }
+}
+
+/// With the most rows, their sums take three quarters of the registers.
+const fn tile_tokens<S: Simd>() -> usize {
+    3 * S::TUNING.panels
+}
+
+/// Each load of a token's values serves all rows of a tile. But memory is slower with four than with two.
+const fn tile_rows<S: Simd>(tokens: usize) -> usize {
+    if tokens > 2 { 2 * S::TUNING.panels } else { 2 }
 }
 
 /// In a step of a row.
-const fn lines<C: FloatCode>() -> usize {
-    STEP * C::BITS / 8 / LINE
+const fn lines<P: Products>() -> usize {
+    STEP / P::COLUMNS * P::STORED_BYTES / LINE
 }
 
 /// # Safety
 /// That of a [`DirectKernel::entry`].
-unsafe fn run<S: Simd, C: FloatCode>(call: &mut Direct) {
+unsafe fn run<S: Simd, P: Products>(call: &mut Direct) {
     let token_runs = even_runs(call.records.len(), tile_tokens::<S>());
-    let tiles = ROW_GAP * token_runs.len();
-    let prefetcher = &mut call
-        .ahead
-        .prefetcher(tiles * call.rows.steps * lines::<C>());
-    for first_row in 0..ROW_GAP {
-        for tokens in token_runs.clone() {
-            let tile = Tile::<S, C> {
-                // SAFETY: the caller vouches for the CPU.
-                s: unsafe { S::assume() },
-                call,
-                first_row,
-                first_token: tokens.start,
-                prefetcher,
-                code: PhantomData,
-            };
-            // SAFETY: the call is checked, and has these rows and tokens.
-            unsafe { with_token_count(tokens.len(), tile) };
-        }
+    // A fetch is for two lines.
+    let fetches = token_runs.len() * LANES / 2 * call.rows.steps * lines::<P>();
+    let prefetcher = &mut call.ahead.prefetcher(fetches);
+    for tokens in token_runs {
+        let tiles = Tiles::<S, P> {
+            // SAFETY: the caller vouches for the CPU.
+            s: unsafe { S::assume() },
+            call,
+            first_token: tokens.start,
+            prefetcher,
+            products: PhantomData,
+        };
+        // SAFETY: the call is checked, and has these tokens.
+        unsafe { with_token_count(tokens.len(), tiles) };
     }
 }
 
-/// To run it, the call must be checked, and `first_row` in the first half of a panel.
-struct Tile<'a, 'b, S, C> {
+/// Some tokens by all rows of a panel. To run them, the call must be checked and have those tokens.
+struct Tiles<'a, 'b, S, P> {
     s: S,
     call: &'a mut Direct<'b>,
-    first_row: usize,
     first_token: usize,
     prefetcher: &'a mut Prefetcher,
-    code: PhantomData<C>,
+    products: PhantomData<P>,
 }
 
-impl<S: Simd, C: FloatCode> PerTokenCount for Tile<'_, '_, S, C> {
+impl<S: Simd, P: Products> PerTokenCount for Tiles<'_, '_, S, P> {
     const MOST_TOKENS: usize = tile_tokens::<S>();
 
     #[inline(always)]
     unsafe fn run<const TOKENS: usize>(self) {
         self.s.enter(
             #[inline(always)]
-            // SAFETY: the caller vouches for the tile.
-            || unsafe { self.multiply::<TOKENS>() },
+            // SAFETY: the caller vouches for the tiles.
+            || unsafe {
+                if const { tile_rows::<S>(TOKENS) == 4 } {
+                    self.multiply::<TOKENS, 4, 4>()
+                } else {
+                    self.multiply::<TOKENS, 2, 8>()
+                }
+            },
         )
     }
 }
 
-impl<S: Simd, C: FloatCode> Tile<'_, '_, S, C> {
+impl<S: Simd, P: Products> Tiles<'_, '_, S, P> {
     /// # Safety
     /// That of the type.
     #[inline(always)]
-    unsafe fn multiply<const TOKENS: usize>(self) {
+    unsafe fn multiply<const TOKENS: usize, const ROWS: usize, const TILES: usize>(self) {
+        const { assert!(ROWS * TILES == LANES) };
         let Self { s, call, .. } = self;
-        let gap = ROW_GAP * call.rows.pitch;
-        let records = &call.records[self.first_token..][..TOKENS];
+        let (pitch, records) = (call.rows.pitch, &call.records[self.first_token..][..TOKENS]);
         let values = PassState::<TOKENS>::values_of(records, call.values_at);
-        // With few registers, the compiler must not know that both rows read the same values. It would keep
-        // those for the second row, and spill the sums.
-        let values = match S::TUNING.panels {
-            1 => [values, std::hint::black_box(values)],
-            _ => [values; 2],
-        };
-        let mut from = call.rows.bytes[self.first_row * call.rows.pitch..].as_ptr();
+        let mut values = [values; ROWS];
+        if S::TUNING.panels == 1 {
+            // With few registers, the compiler must not know that both rows read the same values. It would
+            // keep those for the second row, and spill the sums.
+            values[1] = std::hint::black_box(values[1]);
+        }
         let mut prefetcher = *self.prefetcher;
-        let mut sums = [[s.zero(); 2]; TOKENS];
-        for step in 0..call.rows.steps {
-            prefetcher.fetch_lines(s, lines::<C>());
-            for half in 0..2 {
-                for row in 0..2 {
-                    // SAFETY: each row of a checked stretch has this step, and its bytes need no alignment.
-                    let weights = C::widen(s, unsafe { &*from.add(row * gap).cast() });
-                    for token in 0..TOKENS {
-                        // SAFETY: so has each token, in two lines.
-                        let values =
-                            unsafe { s.read(values[row][token].add((2 * step + half) * LINE)) };
-                        sums[token][row] = s.mul_add(weights, values, sums[token][row]);
+        let mut of_tiles = [[s.zero(); TILES]; TOKENS];
+        // A tile's rows are far apart, so that each goes on in the next tile, as one stream.
+        let gap = TILES * pitch;
+        for tile in 0..TILES {
+            let mut from = call.rows.bytes[tile * pitch..].as_ptr();
+            let mut sums = [[s.zero(); ROWS]; TOKENS];
+            for step in 0..call.rows.steps {
+                prefetcher.fetch_lines(s, ROWS / 2 * lines::<P>());
+                for vector in 0..STEP / P::COLUMNS {
+                    let offset = (step * (STEP / P::COLUMNS) + vector) * LINE;
+                    for row in 0..ROWS {
+                        // SAFETY: each row of a checked stretch has this step.
+                        let weights = unsafe { P::read(s, from.add(row * gap)) };
+                        for token in 0..TOKENS {
+                            // SAFETY: so has each token, with a line for each vector.
+                            let values = unsafe { s.read(values[row][token].add(offset)) };
+                            sums[token][row] = P::add(s, sums[token][row], weights, values);
+                        }
                     }
+                    from = from.wrapping_add(P::STORED_BYTES);
                 }
-                from = from.wrapping_add(size_of::<C::Sixteen>());
             }
+            // A loop that the compiler did not unroll would keep the sums in memory, in the loop above too.
+            unroll_8!(TOKEN => {
+                if const { TOKEN < TOKENS } {
+                    of_tiles[TOKEN][tile] = fold(s, sums[TOKEN], TILES);
+                }
+            });
         }
         *self.prefetcher = prefetcher;
-        // A loop that the compiler did not unroll would keep the sums in memory, in the loop above too.
-        unroll_8!(TOKEN => {
-            if const { TOKEN < TOKENS } {
-                let out = &mut call.sums[(self.first_token + TOKEN) * STRIP + self.first_row..];
-                let scale = Head::of(records[TOKEN]).scale;
-                out[0] += s.total(sums[TOKEN][0]) * scale;
-                out[ROW_GAP] += s.total(sums[TOKEN][1]) * scale;
-            }
-        });
+        for token in 0..TOKENS {
+            call.add(
+                s,
+                self.first_token + token,
+                fold(s, of_tiles[token], 1),
+                1.0,
+            );
+        }
     }
 }

@@ -1,16 +1,27 @@
 //! Products of a few tokens with a panel that lies in place, without staging it.
 //!
-//! Storing a staged panel and loading it again takes longer than one token's products do. So here each quad
+//! Storing a staged panel and loading it again takes longer than a few tokens' products do. So here each quad
 //! goes straight from its decoder to the micro-kernel. Floats have their own way, in `along_rows`.
+//!
+//! ```text
+//! for each step:
+//!     total[0] += decode(step) · token 0
+//!     for each later token:                 if the registers can hold the decoded step
+//!         total[token] += the decoded step · token
+//! ```
+//!
+//! The loop over tokens is not unrolled, so their totals are in memory. A kernel for each count would keep
+//! those in registers, but every format would take several times as long to compile.
 
 use super::i8_stream::I8Tile;
 use super::prefetch::Ahead;
 use super::span::{
     QUAD_ORDER, Room, SPAN_STEPS, Span, SpanStep, Stretch, block_steps, fetches_of, span_bytes,
 };
-use crate::format::{BlockFormat, ByteFormat, InPlaceFormat};
+use crate::format::{BlockFormat, ByteFormat, Group, InPlaceFormat, STRIP};
 use crate::matmul::encoding::Head;
 use crate::simd::{LANES, Simd, unroll_8};
+use std::mem::MaybeUninit;
 
 /// One call. It is *checked* if its stretch is, and each of its tokens has the same steps.
 pub struct Direct<'a> {
@@ -25,6 +36,16 @@ pub struct Direct<'a> {
     pub sums: &'a mut [f32],
 }
 
+impl Direct<'_> {
+    /// Adds the `totals` of a token's values with weights that were `times` too large.
+    #[inline(always)]
+    pub(super) fn add<S: Simd>(&mut self, s: S, token: usize, totals: S::V, times: f32) {
+        let scale = s.splat(Head::of(self.records[token]).scale / times);
+        let sums = &mut self.sums[token * STRIP..].as_chunks_mut().0[0];
+        *sums = s.to_floats(s.mul_add(totals, scale, s.load(sums)));
+    }
+}
+
 /// A way to run such calls.
 #[derive(Clone, Copy)]
 pub struct DirectKernel {
@@ -36,7 +57,22 @@ pub struct DirectKernel {
 
 type Tile<F, const BYTES: usize> = I8Tile<<F as BlockFormat>::Packed, BYTES>;
 
-/// For stored blocks and one token, with `BYTES` bytes for each activation.
+/// With more, the tiles of a staged panel are as fast.
+const MOST_TOKENS: usize = 12;
+
+/// Whether the registers can hold a decoded step, of up to 12 vectors. AVX2 has room for 8.
+const fn holds_a_step<S: Simd>() -> bool {
+    S::TUNING.panels == 2
+}
+
+/// A token after the first.
+struct Later<S: Simd> {
+    total: S::V,
+    /// Where the values of the stretch's first step start.
+    values: *const u8,
+}
+
+/// For stored blocks, with `BYTES` bytes for each activation.
 pub fn of_blocks<S: Simd, F: InPlaceFormat, const BYTES: usize>() -> DirectKernel {
     DirectKernel {
         // SAFETY: the caller of an entry vouches for the CPU and the call.
@@ -47,7 +83,7 @@ pub fn of_blocks<S: Simd, F: InPlaceFormat, const BYTES: usize>() -> DirectKerne
                 || blocks::<S, F, BYTES>(s, call),
             )
         },
-        most_tokens: 1,
+        most_tokens: if holds_a_step::<S>() { MOST_TOKENS } else { 1 },
     }
 }
 
@@ -63,8 +99,21 @@ unsafe fn blocks<S: Simd, F: InPlaceFormat, const BYTES: usize>(s: S, call: &mut
     let mut prefetcher = call
         .ahead
         .in_strides(const { stride_of(span_bytes::<F>()) });
-    let record = call.records[0];
-    let (mut from, mut values) = (bytes.as_ptr(), record[call.values_at..].as_ptr());
+    let (record, later_records) = call.records.split_first().expect("a call has a token");
+    let mut later = [const { MaybeUninit::uninit() }; MOST_TOKENS - 1];
+    let later = &mut later[..if holds_a_step::<S>() {
+        later_records.len()
+    } else {
+        0
+    }];
+    for (token, record) in later.iter_mut().zip(later_records) {
+        let (total, values) = (s.zero(), record[call.values_at..].as_ptr());
+        token.write(Later::<S> { total, values });
+    }
+    // SAFETY: each has just been written.
+    let later = unsafe { later.assume_init_mut() };
+
+    let (mut from, values) = (bytes.as_ptr(), record[call.values_at..].as_ptr());
     let room = &mut Room::new();
     let mut total = s.zero();
     'spans: for first_step in (0..steps).step_by(SPAN_STEPS) {
@@ -75,15 +124,80 @@ unsafe fn blocks<S: Simd, F: InPlaceFormat, const BYTES: usize>(s: S, call: &mut
             if const { block_steps::<F>() < SPAN_STEPS && INDEX != 0 } && first_step + INDEX == steps {
                 break 'spans;
             }
-            // SAFETY: the steps come in order, and the token has this one.
-            unsafe { add_step::<S, F, BYTES>(s, &span.step(s, INDEX, &mut prefetcher), values, &mut total) };
-            values = values.wrapping_add(Tile::<F, BYTES>::TOKEN_STEP_BYTES);
+            let offset = (first_step + INDEX) * Tile::<F, BYTES>::TOKEN_STEP_BYTES;
+            // SAFETY: the steps come in order, and each token has this one.
+            unsafe {
+                let step = &span.step(s, INDEX, &mut prefetcher);
+                if const { holds_a_step::<S>() } {
+                    let step = &HeldStep::of(s, step);
+                    add_step::<S, F, BYTES>(s, step, values.add(offset), &mut total);
+                    for token in &mut *later {
+                        add_step::<S, F, BYTES>(s, step, token.values.add(offset), &mut token.total);
+                    }
+                } else {
+                    add_step::<S, F, BYTES>(s, step, values.add(offset), &mut total);
+                }
+            }
         });
         from = from.wrapping_add(span_bytes::<F>());
     }
-    let scale = s.splat(Head::of(record).scale / F::Packed::UNSIGNED_SCALE);
-    let sums = &mut call.sums.as_chunks_mut().0[0];
-    *sums = s.to_floats(s.mul_add(total, scale, s.load(sums)));
+    call.add(s, 0, total, F::Packed::UNSIGNED_SCALE);
+    for (index, token) in later.iter().enumerate() {
+        call.add(s, 1 + index, token.total, F::Packed::UNSIGNED_SCALE);
+    }
+}
+
+/// The codes and scales of a step. Every method must be `#[inline(always)]`.
+trait Quads<S: Simd> {
+    fn unsigned(&self, s: S, quad: usize) -> S::V;
+    fn group(&self, s: S, group: usize) -> Group<S>;
+}
+
+impl<S: Simd, F: InPlaceFormat> Quads<S> for SpanStep<'_, S, F> {
+    #[inline(always)]
+    fn unsigned(&self, s: S, quad: usize) -> S::V {
+        SpanStep::unsigned(self, s, quad)
+    }
+
+    #[inline(always)]
+    fn group(&self, s: S, group: usize) -> Group<S> {
+        SpanStep::group(self, s, group)
+    }
+}
+
+/// A step that has been decoded into registers.
+struct HeldStep<S: Simd> {
+    quads: [S::V; 8],
+    groups: [Group<S>; 2],
+}
+
+impl<S: Simd> HeldStep<S> {
+    #[inline(always)]
+    fn of<F: InPlaceFormat>(s: S, step: &SpanStep<S, F>) -> Self {
+        let mut held = Self {
+            quads: [s.zero(); 8],
+            groups: [step.group(s, 0); 2],
+        };
+        if const { SpanStep::<S, F>::GROUPS == 2 } {
+            held.groups[1] = step.group(s, 1);
+        }
+        unroll_8!(QUAD => {
+            held.quads[QUAD] = step.unsigned(s, QUAD);
+        });
+        held
+    }
+}
+
+impl<S: Simd> Quads<S> for HeldStep<S> {
+    #[inline(always)]
+    fn unsigned(&self, _: S, quad: usize) -> S::V {
+        self.quads[quad]
+    }
+
+    #[inline(always)]
+    fn group(&self, _: S, group: usize) -> Group<S> {
+        self.groups[group]
+    }
 }
 
 /// # Safety
@@ -91,7 +205,7 @@ unsafe fn blocks<S: Simd, F: InPlaceFormat, const BYTES: usize>(s: S, call: &mut
 #[inline(always)]
 unsafe fn add_step<S: Simd, F: InPlaceFormat, const BYTES: usize>(
     s: S,
-    step: &SpanStep<S, F>,
+    step: &impl Quads<S>,
     values: *const u8,
     total: &mut S::V,
 ) {

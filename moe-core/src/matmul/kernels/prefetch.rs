@@ -147,6 +147,22 @@ impl Prefetcher {
         self.fetch::<S, 2>(s, count);
     }
 
+    /// The same for stored blocks. Where those have [one stream](crate::simd::Tuning::block_streams), it goes
+    /// through the bytes of both, so the second must start where the first ends.
+    #[inline(always)]
+    pub fn fetch_blocks<S: Simd>(&mut self, s: S, count: usize) {
+        if S::TUNING.block_streams == 2 {
+            self.fetch_lines(s, count);
+        } else {
+            for line in 0..2 * count {
+                s.prefetch(without_provenance(self.at.wrapping_add(line * LINE)));
+            }
+            self.skip(2 * count, 2);
+        }
+        // The compiler would work out each multiple of the stride before a loop, and keep those on the stack.
+        self.at = s.anchor_address(self.at);
+    }
+
     /// [`Self::fetch_far`], `count` times.
     #[inline(always)]
     pub fn fetch_far_lines<S: Simd>(&mut self, s: S, count: usize) {

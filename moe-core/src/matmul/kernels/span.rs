@@ -147,7 +147,7 @@ impl<'a, S: Simd, F: InPlaceFormat> Span<'a, S, F> {
         words: &mut [MaybeUninit<S::V>],
         prefetcher: &mut Prefetcher,
     ) {
-        prefetcher.fetch_lines(s, Self::FETCHES_PER_READ);
+        prefetcher.fetch_blocks(s, Self::FETCHES_PER_READ);
         // SAFETY: the caller vouches for it.
         unsafe { s.transpose(from, pitch, words.len(), words.as_mut_ptr().cast()) };
     }
@@ -204,7 +204,7 @@ impl<'a, S: Simd, F: InPlaceFormat> Span<'a, S, F> {
             // SAFETY: the caller vouches that each step comes here once.
             unsafe { self.look_up(s, step + Self::LEAD..step + Self::LEAD + 1) };
         }
-        prefetcher.fetch_lines(s, fetches_at(step, SPAN_STEPS, Self::LATE_FETCHES));
+        prefetcher.fetch_blocks(s, fetches_at(step, SPAN_STEPS, Self::LATE_FETCHES));
         let (block, index) = (self.block(step), step % block_steps::<F>());
         if index == 0 {
             self.block_scales = F::block_scales(s, block);

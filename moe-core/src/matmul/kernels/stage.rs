@@ -14,7 +14,7 @@ use super::span::{
 };
 use crate::format::{Format, GAINS_BYTES, InPlaceFormat, STEP, group_columns, scale_and_minimum};
 use crate::simd::{
-    Isa, LANES, LINE, Routine, Simd, Target, dispatch, unroll_2, unroll_4, unroll_8,
+    Isa, LANES, LINE, Routine, Simd, Target, Tuning, dispatch, unroll_2, unroll_4, unroll_8,
 };
 use std::marker::PhantomData;
 
@@ -79,6 +79,16 @@ impl Stager {
     #[inline]
     pub fn fetches(&self, steps: usize) -> usize {
         self.spans(steps) * fetches_of(self.span_bytes)
+    }
+
+    /// The streams in which its fetches go, and those of the format's direct kernels.
+    #[inline]
+    pub fn streams(&self, tuning: &Tuning) -> usize {
+        if self.span_steps == SPAN_STEPS {
+            tuning.block_streams
+        } else {
+            2
+        }
     }
 
     /// Makes a stretch checked.

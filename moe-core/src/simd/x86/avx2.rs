@@ -327,6 +327,7 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
         fn dot_bytes_widened(sum: V, a: V, b: V, shift: u32) -> V {
             both!(dot_bytes_widened, sum, a, b; _mm256_set1_epi16(1 << shift))
         }
+        fn anchor_address(address: usize) -> usize { super::anchor_address(address) }
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn prefetch_far(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }

@@ -16,7 +16,6 @@ pinned! {
     dot_i16 "avx512bw": "vpmaddwd {t}, {a}, {b}", "vpaddd {sum}, {sum}, {t}", t;
     dot_bytes "avx512bw": "vpmaddubsw {t}, {a}, {b}", "vpaddw {sum}, {sum}, {t}", t;
     dot_i16_vnni "avx512vnni": "vpdpwssd {sum}, {a}, {b}";
-    dot_bytes_vnni "avx512vnni": "vpdpbusd {sum}, {a}, {b}";
     dot_bf16 "avx512bf16": "vdpbf16ps {sum}, {a}, {b}";
 }
 
@@ -257,9 +256,10 @@ impl<const T: u8> Simd for Zmm<T> {
         }
 
         fn dot_i16(sum: V, a: V, b: V) -> V { if Self::VNNI { dot_i16_vnni(sum, a, b) } else { dot_i16(sum, a, b) } }
-        fn dot_bytes(sum: V, a: V, b: V) -> V { if Self::VNNI { dot_bytes_vnni(sum, a, b) } else { dot_bytes(sum, a, b) } }
+        // The compiler leaves `vpdpbusd` whole, and can give it a broadcast from memory where `asm!` cannot.
+        fn dot_bytes(sum: V, a: V, b: V) -> V { if Self::VNNI { _mm512_dpbusd_epi32(sum, a, b) } else { dot_bytes(sum, a, b) } }
         fn first_dot_bytes(a: V, b: V) -> V {
-            if Self::VNNI { dot_bytes_vnni(_mm512_setzero_si512(), a, b) } else { _mm512_maddubs_epi16(a, b) }
+            if Self::VNNI { _mm512_dpbusd_epi32(_mm512_setzero_si512(), a, b) } else { _mm512_maddubs_epi16(a, b) }
         }
         fn finish_dot_bytes(sum: V, shift: u32) -> V {
             match Self::VNNI {
@@ -280,6 +280,7 @@ impl<const T: u8> Simd for Zmm<T> {
             let apart = _mm512_cvtne2ps_pbh(cast(high), cast(low));
             _mm512_permutexvar_epi8(cast(INTERLEAVE), std::mem::transmute::<__m512bh, V>(apart))
         }
+        fn anchor_address(address: usize) -> usize { super::anchor_address(address) }
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
         fn prefetch_far(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }

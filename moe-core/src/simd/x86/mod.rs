@@ -36,7 +36,7 @@ macro_rules! targets {
                 pub fn apart<R>(body: impl FnOnce() -> R) -> R {
                     // The compiler aligns spilled vectors only in a frame that has to be aligned anyway.
                     // Those that straddle two lines cost a kernel up to a fifth of its speed. AVX-512's
-                    // largest tiles need the register that aligning takes, and spill few vectors.
+                    // kernels spill few vectors, and gain nothing.
                     if const { matches!(Target::$target, Target::Avx2 | Target::AvxVnni) } {
                         std::hint::black_box(&mut Aligned(std::mem::MaybeUninit::<u8>::uninit()));
                     }
@@ -117,6 +117,16 @@ pub fn dispatch<R: Routine>(isa: Isa, routine: R) -> R::Output {
         (Isa::Avx2 | Isa::AvxVnni, (_, Some(s))) => run(s, routine),
         _ => run(Portable, routine),
     }
+}
+
+/// See [`Simd::anchor_address`].
+#[inline(always)]
+fn anchor_address(mut address: usize) -> usize {
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) address, options(pure, nomem, nostack, preserves_flags))
+    };
+    address
 }
 
 /// Defines methods of [`Simd`] whose bodies use intrinsics.
