@@ -87,6 +87,7 @@ impl Selection {
             Matrices::WithoutShortGroups => table.group >= STEP,
             Matrices::SlowToDecode => table.is_slow_to_decode,
             Matrices::WithShortI16Decoder => table.has_short_i16_decoder,
+            Matrices::InPlace => table.in_place.is_some(),
         };
         let fastest = |is_allowed: &dyn Fn(Method) -> bool| {
             let mut by_tokens = vec![exact; MOST_TOKENS];

@@ -63,6 +63,8 @@ pub(crate) enum Matrices {
     SlowToDecode,
     /// The codes are integer bytes.
     WithShortI16Decoder,
+    /// The weights are read where they lie, and are not packed.
+    InPlace,
 }
 
 impl Tuning {
@@ -303,7 +305,15 @@ const ZMM_I8_SLAB: KernelTuning = KernelTuning {
     tile_tokens: 6,
     // Two panels in registers leave so little decoding to save that on Zen 5 no type gains before a ninth
     // pass. Looking codes up is still repaid by a second.
-    switches: &[from(49), if_slow_to_decode(from(7))],
+    switches: &[
+        from(49),
+        if_slow_to_decode(from(7)),
+        // A staged panel is a slab already. This method's longer windows gain from a third pass on.
+        Switch {
+            matrices: Matrices::InPlace,
+            ..from(13)
+        },
+    ],
 };
 
 /// The registers of AVX-512, and so its shapes. Only the integer products differ.
