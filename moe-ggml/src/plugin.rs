@@ -5,6 +5,7 @@ use crate::host::Host;
 use crate::report;
 use crate::settings::Settings;
 use crate::tally::Tally;
+use moe_core::internal::Guarantee;
 use moe_core::{Options, Precision, Result, Threads};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -42,20 +43,20 @@ impl Plugin {
 
     /// `fast` goes unchecked, as ggml's own kernels do. The estimate's tables take as long to make as some
     /// tens of tokens through each expert, which would hold up the first answers.
-    pub fn keeps_budget(precision: Precision) -> bool {
-        precision != Precision::Fast
+    pub fn guarantee(precision: Precision) -> Guarantee {
+        match precision {
+            Precision::Fast => Guarantee::None,
+            _ => Guarantee::Estimated,
+        }
     }
 
     pub fn options(&self, precision: Precision) -> Options {
-        let options = Options::new()
+        Options::new()
             .isa(self.settings.isa)
             .precision(precision)
+            .guarantee(Self::guarantee(precision))
             .threads(self.threads.clone())
-            .parts(1);
-        match Self::keeps_budget(precision) {
-            true => options,
-            false => options.unchecked(),
-        }
+            .parts(1)
     }
 
     /// Says what we take of a model whose first graph is about to run.

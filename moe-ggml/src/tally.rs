@@ -76,11 +76,11 @@ impl Tally {
         let count = |kind: &str, Taken { tensors, bytes }| {
             format!("{tensors} {kind} tensors ({})", Size(bytes as u64))
         };
-        let mut summary = format!(
-            "took {} and {}",
-            count("expert", experts),
-            count("dense", dense)
-        );
+        let mut summary = format!("took {}", count("expert", experts));
+        // Where ggml is as fast, it keeps the dense ones, which is no failure to report.
+        if dense.tensors > 0 {
+            summary += &format!(" and {}", count("dense", dense));
+        }
         for (reason, tensors) in left {
             summary += &format!("; left {tensors} expert tensors, as {reason}");
         }

@@ -68,7 +68,7 @@ def test_the_default_is_fast_and_one_line(run, generated):
 
 def test_dense_weights_can_be_left(run, generated):
     _, said = run(generated(), MOE_DENSE="0")
-    assert " 0 dense tensors" in said and counts(said).dense_products == 0
+    assert "dense tensors" not in said and counts(said).dense_products == 0
 
 
 def test_the_instruction_set_can_be_held(run, generated):

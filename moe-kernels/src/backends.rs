@@ -2,7 +2,7 @@
 
 use moe_core::backend::{Conventions, QuantizeInto, Role, Source, View};
 use moe_core::internal::choose;
-use moe_core::{Backend, Dtype, Error, Packing, Result};
+use moe_core::{Backend, Dtype, Error, Result};
 
 /// One row of the registry.
 struct Registration {
@@ -103,10 +103,6 @@ fn feature_for_integers(view: &View) -> Result<&'static str> {
         })
     } else if view.is_gptq() {
         Ok("awq")
-    } else if has_float_codes && is_packed_int4(view) {
-        let expected = "one for compressed-tensors' int4, as the tensors are";
-        let found = "one that says the codes are floats";
-        Err(view.refuse("quantization_config", expected, found))
     } else if has_power_scales || has_float_codes {
         Ok("mxfp4")
     } else if !view.is_symmetric()? {
@@ -116,16 +112,6 @@ fn feature_for_integers(view: &View) -> Result<&'static str> {
     } else {
         Ok("k2")
     }
-}
-
-/// Whether a checkpoint's 4-bit codes can only be compressed-tensors' int4. FP4 has the same
-/// shapes, but no tool packs it into words, and compressed-tensors' own FP4 states its bits.
-fn is_packed_int4(view: &View) -> bool {
-    let stated = view.stated;
-    let has_float_scales = view.scales.is_some_and(|it| it.dtype().size() > 1);
-    let is_in_words = view.weight.dtype().size() == 4;
-    let has_its_name_alone = stated.packing == Packing::CompressedTensors && stated.bits.is_none();
-    stated.is_from_checkpoint && has_float_scales && (is_in_words || has_its_name_alone)
 }
 
 /// A format that float, FP8 or FP4 experts can be turned into as they load. It parses from `int8` or

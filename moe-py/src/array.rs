@@ -1,44 +1,48 @@
-//! Tensors borrowed through DLPack.
-#![allow(unsafe_code)]
+//! Tensors imported through DLPack. A [`Loan`] gives their memory.
 
 use crate::Raise;
+use crate::loan::Loan;
 use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDeviceType};
 use dlpark::python::{ImportedDlpack, from_dlpack};
 use dlpark::{DlpackFlags, TensorRef};
-use moe_kernels::internal::{FloatSlice, FloatSliceMut};
-use moe_kernels::{Dtype, Element, Tensor};
+use moe_kernels::Dtype;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use std::fmt::Display;
+use std::ops::Range;
+use std::sync::Arc;
 
 #[pyclass(frozen)]
 pub struct Array {
     /// Keeps the memory alive.
     _imported: ImportedDlpack,
-    name: String,
+    /// PyTorch's own tensor, whose `resize_` frees that memory all the same.
+    pub of_torch: Option<Py<PyAny>>,
+    pub name: Arc<str>,
     pub dtype: Dtype,
     #[pyo3(get)]
     pub shape: Vec<usize>,
-    strides: Vec<usize>,
+    pub strides: Vec<usize>,
     address: usize,
     /// Bytes from the first element to the end of the last.
     span: usize,
-    writable: bool,
+    pub writable: bool,
 }
 
 #[pymethods]
 impl Array {
     /// `dtype` names the true type of a tensor that its library can export only as integers.
-    /// `read_only` is for one whose capsule does not say so.
+    /// `read_only` is for one whose capsule does not say so. `of_torch` is the tensor, if it is PyTorch's.
     #[new]
-    #[pyo3(signature = (capsule, name, dtype, read_only = false))]
+    #[pyo3(signature = (capsule, name, dtype, read_only = false, of_torch = None))]
     fn new(
         capsule: Bound<PyAny>,
         name: &str,
         dtype: Option<&str>,
         read_only: bool,
+        of_torch: Option<Py<PyAny>>,
     ) -> PyResult<Self> {
-        let mut array = Self::import(&capsule, name, dtype).map_err(|error| {
+        let mut array = Self::import(&capsule, name, dtype, of_torch).map_err(|error| {
             let py = capsule.py();
             PyErr::from_type(error.get_type(py), format!("{name}: {}", error.value(py)))
         })?;
@@ -110,7 +114,12 @@ fn strides_of(tensor: &TensorRef, shape: &[usize]) -> PyResult<Vec<usize>> {
 }
 
 impl Array {
-    pub fn import(capsule: &Bound<PyAny>, name: &str, dtype: Option<&str>) -> PyResult<Self> {
+    pub fn import(
+        capsule: &Bound<PyAny>,
+        name: &str,
+        dtype: Option<&str>,
+        of_torch: Option<Py<PyAny>>,
+    ) -> PyResult<Self> {
         let imported = from_dlpack(capsule.as_borrowed(), None, None)?;
         let tensor = imported
             .validate()
@@ -151,6 +160,7 @@ impl Array {
                 .flags()
                 .intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED),
             _imported: imported,
+            of_torch,
         })
     }
 
@@ -161,32 +171,18 @@ impl Array {
         ))
     }
 
-    fn wrong_type(&self, expected: &str) -> PyErr {
+    pub fn wrong_type(&self, expected: &str) -> PyErr {
         PyTypeError::new_err(format!(
             "{}: expected {expected}, found {}",
             self.name, self.dtype
         ))
     }
 
-    /// Where the elements start. An empty tensor may have no address, so it is given an aligned
-    /// one.
-    fn start(&self) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(if self.span == 0 { 64 } else { self.address })
-    }
-
-    fn bytes(&self) -> &[u8] {
-        // SAFETY: `_imported` keeps this memory alive. As with any array library, the caller must
-        // not change or resize a tensor from another thread during a call.
-        unsafe { std::slice::from_raw_parts(self.start(), self.span) }
-    }
-
-    pub fn tensor(&self) -> PyResult<Tensor<'_>> {
-        Ok(
-            Tensor::strided(self.bytes(), self.dtype, &self.shape, &self.strides)
-                .map_err(|error| error.about(&self.name))
-                .raise()?
-                .named(&self.name),
-        )
+    /// From the first element to the end of the last. An empty tensor may have no address, so it is given
+    /// an aligned one.
+    pub fn addresses(&self) -> Range<usize> {
+        let start = if self.span == 0 { 64 } else { self.address };
+        start..start + self.span
     }
 
     pub fn require_shape(&self, shape: &[usize]) -> PyResult<&Self> {
@@ -208,80 +204,47 @@ impl Array {
         true
     }
 
-    /// The bytes of a tensor that has no gaps.
-    pub fn dense(&self) -> PyResult<&[u8]> {
+    /// Refuses a tensor that has gaps, or whose elements are not aligned.
+    pub fn require_dense(&self) -> PyResult<&Self> {
+        let start = self.addresses().start;
         if self.span > 0 && !self.is_row_major() {
             let dense = row_major(&self.shape);
             return Err(self.wrong(format_args!("contiguous strides {dense:?}"), &self.strides));
-        } else if !self.start().addr().is_multiple_of(self.dtype.size()) {
-            return Err(self.wrong("aligned elements", self.start()));
+        } else if !start.is_multiple_of(self.dtype.size()) {
+            return Err(self.wrong("aligned elements", format_args!("{start:#x}")));
         }
-        Ok(self.bytes())
-    }
-
-    pub fn floats(&self) -> PyResult<FloatSlice<'_>> {
-        FloatSlice::from_bytes(self.dtype, self.dense()?)
-            .ok_or_else(|| self.wrong_type("F32, BF16 or F16"))
-    }
-
-    /// The bytes of an output, which must not overlap any of `others`.
-    #[allow(clippy::mut_from_ref)]
-    pub fn output(&self, others: &[&Self]) -> PyResult<&mut [u8]> {
-        self.dense()?;
-        if !self.writable {
-            return Err(self.wrong("a writable tensor", format_args!("a read-only one")));
-        }
-        let end = |array: &Self| array.address + array.span;
-        let overlaps = |other: &&&Self| self.address.max(other.address) < end(self).min(end(other));
-        if let Some(other) = others.iter().find(overlaps) {
-            return Err(self.wrong("memory of its own", format_args!("that of {}", other.name)));
-        }
-        // SAFETY: `_imported` keeps this memory alive, and it is writable. Callers list every other
-        // tensor that they hold a slice of, and none of those overlaps it.
-        Ok(unsafe { std::slice::from_raw_parts_mut(self.start(), self.span) })
-    }
-
-    pub fn floats_mut(&self, others: &[&Self]) -> PyResult<FloatSliceMut<'_>> {
-        FloatSliceMut::from_bytes(self.dtype, self.output(others)?)
-            .ok_or_else(|| self.wrong_type("F32, BF16 or F16"))
-    }
-
-    /// As [`Self::output`], for one whose type must be `T`.
-    #[allow(clippy::mut_from_ref)]
-    pub fn elements_mut<T: Element + bytemuck::Pod>(&self, others: &[&Self]) -> PyResult<&mut [T]> {
-        if self.dtype != T::DTYPE {
-            return Err(self.wrong_type(&T::DTYPE.to_string()));
-        }
-        Ok(bytemuck::cast_slice_mut(self.output(others)?))
+        Ok(self)
     }
 
     pub fn to_f32(&self) -> PyResult<Vec<f32>> {
+        let loan = Loan::default();
         match self.span {
             _ if !self.dtype.is_float() => Err(self.wrong_type("floats")),
             0 => Ok(Vec::new()),
-            _ => match self.floats() {
+            _ => match loan.floats(self) {
                 Ok(floats) => {
                     let mut values = vec![0.0; floats.count()];
                     floats.copy_to(&mut values);
                     Ok(values)
                 }
-                Err(_) => self.tensor()?.to_f32().raise(),
+                Err(_) => loan.tensor(self)?.to_f32().raise(),
             },
         }
     }
 
     pub fn to_i64(&self) -> PyResult<Vec<i64>> {
+        let loan = Loan::default();
         match self.span {
             _ if !self.dtype.is_integer() => Err(self.wrong_type("integers")),
             0 => Ok(Vec::new()),
             // Ids come in these forms, and are converted on every call, under the GIL.
-            _ => match (self.dtype, self.dense()) {
+            _ => match (self.dtype, loan.dense(self)) {
                 (Dtype::I64, Ok(bytes)) => Ok(bytemuck::cast_slice(bytes).to_vec()),
                 (Dtype::I32, Ok(bytes)) => {
                     let values: &[i32] = bytemuck::cast_slice(bytes);
                     Ok(values.iter().map(|&value| value.into()).collect())
                 }
-                _ => self.tensor()?.to_i64().raise(),
+                _ => loan.tensor(self)?.to_i64().raise(),
             },
         }
     }

@@ -2,12 +2,14 @@
 
 use crate::Raise;
 use crate::array::Array;
+use crate::loan::Loan;
 use crate::options::Options;
+use crate::scratch::{FreesScratch, with_workspace};
 use crate::torch;
-use crate::work::{detached, with_workspace};
-use moe_kernels::internal::ExportForm;
+use moe_kernels::internal::{ExportForm, QuantizedScales};
 use moe_kernels::{Batch, Checked, Error, Workspace};
 use pyo3::prelude::*;
+use pyo3::types::PyByteArray;
 use std::sync::Arc;
 
 /// The count of tokens in `[tokens, width]`.
@@ -18,14 +20,14 @@ fn tokens(hidden: &Array, width: usize) -> PyResult<usize> {
     }
 }
 
-/// The ids and weights for `hidden`, once the shapes of all three fit the experts.
+/// The ids and weights for `hidden`, once the shapes of all three fit experts of these sizes.
 pub fn routing(
-    experts: &moe_kernels::Experts,
+    [hidden_size, top_k]: [usize; 2],
     hidden: &Array,
     ids: &Array,
     weights: &Array,
 ) -> PyResult<(Vec<i64>, Vec<f32>)> {
-    let pairs = [tokens(hidden, experts.hidden_size())?, experts.top_k()];
+    let pairs = [tokens(hidden, hidden_size)?, top_k];
     let ids = ids.require_shape(&pairs)?.to_i64()?;
     let weights = weights.require_shape(&pairs)?.to_f32()?;
     Ok((ids, weights))
@@ -57,11 +59,20 @@ pub fn facts(experts: &moe_kernels::Experts, bytes: usize) -> Facts {
     )
 }
 
+/// The bits of a code, the inputs in a group, and all scales as F32, row by row.
+pub type Scales<'py> = (usize, usize, Bound<'py, PyByteArray>);
+
+pub fn scales(py: Python, scales: QuantizedScales) -> Scales {
+    let bytes = PyByteArray::new(py, bytemuck::cast_slice(&scales.rows.concat()));
+    (scales.bits, scales.group, bytes)
+}
+
 #[pyclass(frozen)]
 pub struct Experts {
     pub inner: Arc<moe_kernels::Experts>,
     #[pyo3(get)]
     pub formats: Vec<&'static str>,
+    _scratch: FreesScratch,
 }
 
 impl Experts {
@@ -70,6 +81,7 @@ impl Experts {
         Ok(Self {
             formats: checked.formats(),
             inner: checked.load_with(&progress)?.into(),
+            _scratch: FreesScratch,
         })
     }
 }
@@ -114,17 +126,25 @@ impl Experts {
         (experts.id_count(), experts.top_k(), experts.hidden_size())
     }
 
-    /// Overwrites BF16 or F32 tensors with an id's weights: gate and then up, and down.
-    fn decode(&self, py: Python, id: usize, readers: &Array, down: &Array) -> PyResult<()> {
-        let (dtype, of_down) = down.floats_mut(&[readers])?.into_bytes();
-        let of_readers = readers.output(&[down])?;
-        detached(py, || {
+    /// Overwrites a BF16 or F32 tensor with an id's down, or else with its gate and then its up.
+    fn decode(&self, py: Python, id: usize, is_down: bool, output: &Array) -> PyResult<()> {
+        let loan = Loan::default();
+        let (dtype, bytes) = loan.floats_mut(output)?.into_bytes();
+        let mut tensors: [&mut [u8]; 4] = Default::default();
+        tensors[2 * usize::from(is_down)] = bytes;
+        loan.run(py, || {
             let export = self.inner.set().export(id, ExportForm::Floats(dtype), 1)?;
-            export.write(&mut [[of_readers, &mut [], of_down, &mut []]])
+            export.only(is_down).write(&mut [tensors])
         })
     }
 
-    /// An id's biases, in the same two runs.
+    /// If an id's weights were quantized at load, the scales of its gate and then up, and of its down.
+    fn scales<'py>(&self, py: Python<'py>, id: usize) -> PyResult<Option<[Scales<'py>; 2]>> {
+        let both = self.inner.set().quantized_scales(id).raise()?;
+        Ok(both.map(|both| both.map(|it| scales(py, it))))
+    }
+
+    /// The biases of an id's gate and then up, and of its down.
     fn biases(&self, id: usize) -> PyResult<[Vec<f32>; 2]> {
         self.inner.set().biases(id).raise()
     }
@@ -141,19 +161,25 @@ impl Experts {
         lenient: bool,
         output: &Array,
     ) -> PyResult<()> {
-        let (wide_ids, weights) = routing(&self.inner, hidden, ids, weights)?;
+        let (wide_ids, weights) = routing(
+            [self.inner.hidden_size(), self.inner.top_k()],
+            hidden,
+            ids,
+            weights,
+        )?;
         let count = self.inner.id_count();
         let ids = narrowed(ids, wide_ids, count, lenient)?;
         let mask = mask
             .map(|mask| mask.require_shape(&[count])?.to_i64())
             .transpose()?;
         let mask = mask.map(|mask| Vec::from_iter(mask.iter().map(|&flag| flag != 0)));
-        let mut batch = Batch::erased(hidden.floats()?, &ids, &weights);
+        let loan = Loan::default();
+        let mut batch = Batch::erased(loan.floats(hidden)?, &ids, &weights);
         if let Some(mask) = &mask {
             batch = batch.mask(mask);
         }
-        let output = output.require_shape(&hidden.shape)?.floats_mut(&[hidden])?;
+        let output = loan.floats_mut(output.require_shape(&hidden.shape)?)?;
         let run = |workspace: &mut Workspace| self.inner.forward_erased(workspace, batch, output);
-        detached(py, || with_workspace(run))
+        loan.run(py, || with_workspace(run))
     }
 }

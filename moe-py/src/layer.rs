@@ -2,7 +2,8 @@
 
 use crate::array::Array;
 use crate::experts::{Facts, facts, narrowed};
-use crate::work::{detached, with_workspace};
+use crate::loan::Loan;
+use crate::scratch::{FreesScratch, with_workspace};
 use moe_kernels::{LayerBatch, Workspace};
 use pyo3::prelude::*;
 
@@ -10,7 +11,13 @@ use pyo3::prelude::*;
 type Routing<'py> = (PyRef<'py, Array>, PyRef<'py, Array>);
 
 #[pyclass(frozen)]
-pub struct Layer(pub moe_kernels::Layer);
+pub struct Layer(moe_kernels::Layer, FreesScratch);
+
+impl From<moe_kernels::Layer> for Layer {
+    fn from(layer: moe_kernels::Layer) -> Self {
+        Self(layer, FreesScratch)
+    }
+}
 
 #[pymethods]
 impl Layer {
@@ -56,28 +63,21 @@ impl Layer {
         };
         let given = given.map(read).transpose()?;
 
-        let mut batch = LayerBatch::erased(hidden.floats()?, input_ids.as_deref());
+        let loan = Loan::default();
+        let mut batch = LayerBatch::erased(loan.floats(hidden)?, input_ids.as_deref());
         if let Some((ids, weights)) = &given {
             batch = batch.routing(ids, weights);
         }
-        // Each tensor that is written must lie apart from all before it.
-        let mut borrowed = vec![hidden];
         if let Some((ids, weights)) = &report {
-            let chosen = ids.elements_mut(&borrowed)?;
-            borrowed.push(ids);
-            batch = batch.report_routing(chosen, weights.elements_mut(&borrowed)?);
-            borrowed.push(weights);
+            batch = batch.report_routing(loan.elements_mut(ids)?, loan.elements_mut(weights)?);
         }
         if let Some(counts) = counts {
-            let signed = counts
-                .require_shape(&[experts])?
-                .elements_mut::<i64>(&borrowed)?;
+            let signed = loan.elements_mut::<i64>(counts.require_shape(&[experts])?)?;
             batch = batch.count_experts(bytemuck::cast_slice_mut(signed));
-            borrowed.push(counts);
         }
-        let output = per_token(output, leading, &[width])?.floats_mut(&borrowed)?;
+        let output = loan.floats_mut(per_token(output, leading, &[width])?)?;
         let run = |workspace: &mut Workspace| self.0.forward_erased(workspace, batch, output);
-        detached(py, || with_workspace(run))
+        loan.run(py, || with_workspace(run))
     }
 }
 

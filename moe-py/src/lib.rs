@@ -13,13 +13,16 @@
 mod array;
 mod experts;
 mod handoff;
+mod in_place;
 mod joined;
 mod layer;
 mod linear;
+mod loan;
 mod model;
 mod options;
 mod pack;
 mod router;
+mod scratch;
 mod spec;
 mod threads;
 mod torch;
@@ -61,6 +64,7 @@ mod _native {
         handoff::{
             Carry, Mask, Registration, Stage, callbacks, drain, stop, submit_export, sync_exports,
         },
+        in_place::InPlace,
         layer::Layer,
         linear::Linear,
         model::{Model, choose_gguf},

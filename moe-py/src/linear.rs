@@ -1,12 +1,13 @@
 //! A dense layer. The GIL is released for the work.
 
 use crate::array::Array;
-use crate::experts::Facts;
+use crate::experts::{Facts, Scales, scales};
 use crate::joined::{self, Member};
+use crate::loan::Loan;
 use crate::options::Options;
+use crate::scratch::{FreesScratch, with_workspace};
 use crate::spec::Matrix;
 use crate::torch;
-use crate::work::{detached, with_workspace};
 use moe_kernels::{Error, LinearConfig, Projection};
 use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
@@ -14,9 +15,10 @@ use std::sync::Arc;
 
 #[pyclass(frozen)]
 pub struct Linear {
-    layer: moe_kernels::Linear,
+    layer: Arc<moe_kernels::Linear>,
     /// Its place among the layers that it has been joined with.
     member: Option<Member>,
+    _scratch: FreesScratch,
 }
 
 impl Linear {
@@ -28,8 +30,9 @@ impl Linear {
     ) -> Result<Self, Error> {
         let config = LinearConfig::new(in_features, out_features).options(options.options.clone());
         Ok(Self {
-            layer: config.check(&options.backend, weight)?.load()?,
+            layer: config.check(&options.backend, weight)?.load()?.into(),
             member: None,
+            _scratch: FreesScratch,
         })
     }
 }
@@ -44,8 +47,9 @@ impl Linear {
         out_features: usize,
         options: &Options,
     ) -> PyResult<Self> {
-        let weight = weight.projection()?;
-        detached(py, || {
+        let loan = Loan::default();
+        let weight = weight.projection(&loan)?;
+        loan.run(py, || {
             Self::load(weight, in_features, out_features, options)
         })
     }
@@ -53,22 +57,18 @@ impl Linear {
     /// Stand-ins for `layers`, which have the same options and are called with the same input.
     /// `None` if one product cannot serve them.
     #[staticmethod]
-    fn join(py: Python, layers: Vec<Py<Self>>) -> PyResult<Option<Vec<Self>>> {
-        let layers = Vec::from_iter(layers.iter().map(|it| &it.get().layer));
-        let Some((moved, whole)) = detached(py, || moe_kernels::Linear::join(&layers))? else {
-            return Ok(None);
+    fn join(layers: Vec<Py<Self>>) -> Option<Vec<Self>> {
+        let all: Arc<[_]> = layers.iter().map(|it| it.get().layer.clone()).collect();
+        let stand_in = |index: usize| Self {
+            layer: all[index].clone(),
+            member: Some(Member {
+                all: all.clone(),
+                index,
+            }),
+            _scratch: FreesScratch,
         };
-        let whole = Arc::new(whole);
-        let mut members = Vec::new();
-        let mut end = 0;
-        for layer in moved {
-            let outputs = end..end + layer.out_features();
-            end = outputs.end;
-            let whole = whole.clone();
-            let member = Some(Member { whole, outputs });
-            members.push(Self { layer, member });
-        }
-        Ok(Some(members))
+        let read_alike = all.iter().all(|layer| layer.reads_like(&all[0]));
+        read_alike.then(|| (0..all.len()).map(stand_in).collect())
     }
 
     /// It never changes, so a copy can be the same object.
@@ -99,22 +99,27 @@ impl Linear {
         )
     }
 
+    /// Its scales, if its weights were quantized at load.
+    fn scales<'py>(&self, py: Python<'py>) -> Option<Scales<'py>> {
+        self.layer.quantized_scales().map(|it| scales(py, it))
+    }
+
     fn forward(&self, py: Python, input: &Array, output: &Array) -> PyResult<()> {
         let in_features = self.layer.in_features();
         let Some(leading) = input.shape.strip_suffix(&[in_features]) else {
             return Err(input.wrong(format_args!("shape [..., {in_features}]"), &input.shape));
         };
-        let values = input.floats()?;
-        let output = output
-            .require_shape(&[leading, &[self.layer.out_features()]].concat())?
-            .floats_mut(&[input])?;
+        let loan = Loan::default();
+        let values = loan.floats(input)?;
+        let stored = (input.dtype, loan.dense(input)?);
+        let output = loan
+            .floats_mut(output.require_shape(&[leading, &[self.layer.out_features()]].concat())?)?;
         let is_short = values.count() <= joined::MOST_TOKENS * in_features;
-        let stored = (input.dtype, input.dense()?);
         let run = |workspace: &mut _| match &self.member {
             Some(member) if is_short => member.forward(workspace, values, stored, output),
             _ => self.layer.forward_erased(workspace, values, output),
         };
-        detached(py, || with_workspace(run))
+        loan.run(py, || with_workspace(run))
     }
 
     /// The result for a [plain](torch::plain) tensor, and otherwise `None`.
@@ -143,9 +148,10 @@ impl Linear {
             .into_iter()
             .map(row)
             .collect::<PyResult<_>>()?;
-        let output = output
-            .require_shape(&[&ids.shape[..], &[self.layer.in_features()]].concat())?
-            .floats_mut(&[])?;
-        detached(py, || self.layer.decode_rows(&rows, output))
+        let loan = Loan::default();
+        let output = loan.floats_mut(
+            output.require_shape(&[&ids.shape[..], &[self.layer.in_features()]].concat())?,
+        )?;
+        loan.run(py, || self.layer.decode_rows(&rows, output))
     }
 }

@@ -1,6 +1,7 @@
 //! Loading from a checkpoint.
 
 use crate::linear::Linear;
+use crate::loan::Loan;
 use crate::options::Options;
 use crate::spec::{Function, Spec};
 use crate::work::detached;
@@ -156,7 +157,7 @@ impl Model {
         detached(py, || {
             let checked = builder.check()?;
             let progress = options.progress(checked.experts().weight_bytes());
-            checked.load_with(&progress).map(Layer)
+            checked.load_with(&progress).map(Layer::from)
         })
     }
 
@@ -219,15 +220,19 @@ impl Model {
         })
     }
 
+    /// Refuses settings that change the arithmetic of the whole model in a way that we do not follow.
+    fn check_settings(&self) -> PyResult<()> {
+        self.checkpoint().refuse_unknown_arithmetic().raise()
+    }
+
     /// Fills `output`, F32 `[outputs, inputs]`, with the weights of a quantized projection.
     fn dequantize(&self, py: Python, name: &str, output: &Array) -> PyResult<()> {
-        let (&[rows, columns], Ok(values)) = (
-            &output.shape[..],
-            bytemuck::try_cast_slice_mut(output.output(&[])?),
-        ) else {
-            return Err(output.wrong("a matrix of F32", &output.shape));
+        let &[rows, columns] = &output.shape[..] else {
+            return Err(output.wrong("a matrix", &output.shape));
         };
-        detached(py, || {
+        let loan = Loan::default();
+        let values = loan.elements_mut(output)?;
+        loan.run(py, || {
             let projection = self.checkpoint().projection(name)?;
             let mut kernels = KernelChoice::new(Isa::Auto, Precision::Accurate)?;
             MatrixPlan::new(

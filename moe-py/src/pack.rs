@@ -1,15 +1,28 @@
 //! Loading from tensors.
 
+use crate::loan::Loan;
 use crate::options::Options;
 use crate::spec::{Function, Matrix, Spec};
-use crate::work::detached;
 use crate::{Raise, experts::Experts};
-use moe_kernels::{Error, ExpertFunction, Mlp, Weights};
+use moe_kernels::{Error, ExpertFunction, Mlp, Projection, Weights};
 use pyo3::prelude::*;
 use std::path::PathBuf;
 
-/// Packs stacked tensors. `matrices` ends with down; with two of them, `order` says what the first
-/// is. `folder` may have the model's config.
+/// `projections` end with down. With two of them, `order` says what the first is.
+pub fn mlp_of<'a>(order: &str, projections: Vec<Projection<'a>>) -> PyResult<Mlp<'a>> {
+    let count = projections.len();
+    let mut projections = projections.into_iter();
+    let mut next = || projections.next().expect("they have been counted");
+    Ok(match (order, count) {
+        ("separate", 3) => Mlp::separate(next(), next(), next()),
+        ("halves", 2) => Mlp::halves(next(), next()),
+        ("interleaved", 2) => Mlp::interleaved(next(), next()),
+        ("ungated", 2) => Mlp::ungated(next(), next()),
+        _ => return Err(Error::mismatch("order", "halves or interleaved", order)).raise(),
+    })
+}
+
+/// Packs stacked tensors. See [`mlp_of`]. `folder` may have the model's config.
 #[pyfunction]
 #[pyo3(signature = (matrices, order, spec, options, folder = None))]
 pub fn pack(
@@ -20,17 +33,9 @@ pub fn pack(
     options: &Options,
     folder: Option<PathBuf>,
 ) -> PyResult<Experts> {
-    let projections = matrices
-        .iter()
-        .map(Matrix::projection)
-        .collect::<PyResult<Vec<_>>>()?;
-    let mlp = match (order, &projections[..]) {
-        ("separate", [gate, up, down]) => Mlp::separate(gate.clone(), up.clone(), down.clone()),
-        ("halves", [both, down]) => Mlp::halves(both.clone(), down.clone()),
-        ("interleaved", [both, down]) => Mlp::interleaved(both.clone(), down.clone()),
-        ("ungated", [up, down]) => Mlp::ungated(up.clone(), down.clone()),
-        _ => return Err(Error::mismatch("order", "halves or interleaved", order)).raise(),
-    };
+    let loan = Loan::default();
+    let projections = matrices.iter().map(|matrix| matrix.projection(&loan));
+    let mlp = mlp_of(order, projections.collect::<PyResult<_>>()?)?;
     let experts = matrices[0].weight.get().shape.first().copied().unwrap_or(0);
     let stated = folder.map(|folder| ExpertFunction::in_folder(&folder, spec.layer));
     let function = match stated.transpose().raise()?.flatten() {
@@ -42,7 +47,7 @@ pub fn pack(
         .config(experts, function)
         .and_then(|config| config.options(options.options.clone()).plan())
         .raise()?;
-    detached(py, || {
+    loan.run(py, || {
         Experts::load(
             plan.check(&options.backend, &Weights::stacked(mlp))?,
             options,

@@ -1,7 +1,8 @@
 //! The router. The GIL is released for the work.
 
+use crate::loan::Loan;
+use crate::scratch::with_workspace;
 use crate::threads::Threads;
-use crate::work::{detached, with_workspace};
 use crate::{Raise, array::Array, torch};
 use moe_kernels::{Rule, Scoring, Workspace};
 use pyo3::prelude::*;
@@ -37,18 +38,15 @@ pub fn grouped_topk(
     if let Some(bias) = bias {
         rule = rule.bias(&bias.require_shape(&[experts])?.to_f32()?);
     }
-    let (router, values) = (rule.build().raise()?, logits.floats()?);
-    let chosen = ids
-        .require_shape(&[tokens, top_k])?
-        .elements_mut::<i32>(&[logits, weights])?;
-    let shares = weights
-        .require_shape(&ids.shape)?
-        .elements_mut::<f32>(&[logits])?;
+    let loan = Loan::default();
+    let (router, values) = (rule.build().raise()?, loan.floats(logits)?);
+    let chosen = loan.elements_mut::<i32>(ids.require_shape(&[tokens, top_k])?)?;
+    let shares = loan.elements_mut::<f32>(weights.require_shape(&ids.shape)?)?;
 
     let py = threads.py();
     let task_tokens = TASK_LOGITS.div_ceil(experts);
     if tokens <= task_tokens {
-        return detached(py, || router.route_erased(values, chosen, shares));
+        return loan.run(py, || router.route_erased(values, chosen, shares));
     }
     let threads = threads.call0()?.cast_into::<Threads>()?;
     let threads = &threads.get().0;
@@ -60,7 +58,7 @@ pub fn grouped_topk(
     let run = |workspace: &mut Workspace| {
         workspace.try_each_run(threads, tokens, task_tokens, results, route)
     };
-    detached(py, || with_workspace(run))
+    loan.run(py, || with_workspace(run))
 }
 
 /// The ids and weights for [plain](torch::plain) tensors and plain numbers, and otherwise `None`.

@@ -1,6 +1,6 @@
 //! What the package says of a layer: its shape and its matrices.
 
-use crate::{Raise, array::Array};
+use crate::{Raise, array::Array, loan::Loan};
 use moe_kernels::internal::choose;
 use moe_kernels::{
     Activation, Config, Error, ExpertFunction, GgmlType, Orientation, Packing, Projection,
@@ -16,9 +16,9 @@ pub struct Function {
 }
 
 /// `moe_cpu._spec.Spec`.
-#[derive(FromPyObject)]
+#[derive(Clone, FromPyObject)]
 pub struct Spec {
-    top_k: usize,
+    pub top_k: usize,
     hidden_size: usize,
     intermediate_size: usize,
     activation: Option<String>,
@@ -27,7 +27,7 @@ pub struct Spec {
     swiglu_alpha: Option<f32>,
     swiglu_limit: Option<f32>,
     weight_on_input: Option<bool>,
-    expert_map: Option<Vec<Option<usize>>>,
+    pub expert_map: Option<Vec<Option<usize>>>,
     pub layer: usize,
 }
 
@@ -152,8 +152,8 @@ enum NameOrId {
 }
 
 impl Matrix {
-    pub fn projection(&self) -> PyResult<Projection<'_>> {
-        let mut weight = self.weight.get().tensor()?;
+    pub fn projection<'l, 'a>(&'a self, loan: &'l Loan<'a>) -> PyResult<Projection<'l>> {
+        let mut weight = loan.tensor(self.weight.get())?;
         if let Some(stated) = &self.ggml_type {
             let ggml_type = match stated {
                 NameOrId::Name(name) => name.parse(),
@@ -172,7 +172,7 @@ impl Matrix {
             Projection::global_divisor,
         ]) {
             if let Some(array) = array {
-                projection = add(projection, array.get().tensor()?);
+                projection = add(projection, loan.tensor(array.get())?);
             }
         }
         let orientation = if self.inputs_first {

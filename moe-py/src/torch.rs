@@ -46,7 +46,7 @@ fn torch(py: Python<'_>) -> Option<&Torch> {
 pub fn borrow(tensor: &Bound<PyAny>, name: &str) -> Option<Array> {
     let py = tensor.py();
     let capsule = torch(py)?.to_dlpack.bind(py).call1((tensor,)).ok()?;
-    Array::import(&capsule, name, None).ok()
+    Array::import(&capsule, name, None, Some(tensor.clone().unbind())).ok()
 }
 
 /// A contiguous CPU tensor of PyTorch's own class, whose memory holds its values and which needs no
@@ -62,13 +62,18 @@ pub fn plain(tensor: &Bound<PyAny>, name: &str) -> Option<Array> {
 
 /// As [`plain`], but it may be a parameter, and gradients are no concern.
 pub fn values(tensor: &Bound<PyAny>, name: &str) -> Option<Array> {
+    strided(tensor, name).filter(|array| array.require_dense().is_ok())
+}
+
+/// As [`values`], with any strides.
+pub fn strided(tensor: &Bound<PyAny>, name: &str) -> Option<Array> {
     let (py, class) = (tensor.py(), tensor.get_type());
     let torch = torch(py)?;
     let is_own = class.is(&torch.tensor) || class.is(&torch.parameter);
     if !is_own || is_true(tensor.call_method0(intern!(py, "is_neg"))) {
         return None;
     }
-    borrow(tensor, name).filter(|array| array.dense().is_ok())
+    borrow(tensor, name)
 }
 
 /// A question that fails counts as a yes, which leads to the general path.

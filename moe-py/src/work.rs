@@ -1,19 +1,20 @@
 //! Native work as Python expects it: without the GIL, open to Ctrl-C, and with its warnings.
 
 use crate::Raise;
+use crate::array::Array;
 use log::{LevelFilter, Log, Metadata, Record};
+use moe_kernels::Error;
 use moe_kernels::internal::interruptible;
-use moe_kernels::{Error, Workspace};
-use pyo3::exceptions::PyRuntimeWarning;
+use pyo3::exceptions::{PyRuntimeError, PyRuntimeWarning};
 use pyo3::prelude::*;
 use std::cell::{Cell, RefCell};
 use std::ffi::CString;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 thread_local! {
-    /// All layers that a thread calls share its scratch.
-    static WORKSPACE: RefCell<Workspace> = RefCell::default();
+    /// The tensors that this thread's calls in progress have borrowed.
+    static BORROWED: RefCell<Vec<Place>> = const { RefCell::new(Vec::new()) };
     /// What a signal handler, or a warning that is an error, has raised during this thread's work.
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
 }
@@ -35,18 +36,63 @@ pub fn detached<T: Send>(
     outcome.raise()
 }
 
-/// Calls `work` with this thread's workspace.
-pub fn with_workspace<T>(work: impl FnOnce(&mut Workspace) -> T) -> T {
-    WORKSPACE.with(|own| match own.try_borrow_mut() {
-        Ok(mut own) => work(&mut own),
-        // A signal handler has called a layer in the middle of another call.
-        Err(_) => work(&mut Workspace::new()),
-    })
+/// Where the memory of one of PyTorch's tensors was as it was borrowed.
+pub struct Place {
+    tensor: Py<PyAny>,
+    name: Arc<str>,
+    address: usize,
+}
+
+impl Place {
+    /// `None` if nothing can take the memory away while the array lasts.
+    pub fn of(py: Python, array: &Array) -> Option<Self> {
+        let addresses = Some(array.addresses()).filter(|it| !it.is_empty())?;
+        Some(Self {
+            tensor: array.of_torch.as_ref()?.clone_ref(py),
+            name: array.name.clone(),
+            address: addresses.start,
+        })
+    }
+
+    fn require_kept(&self, py: Python) -> PyResult<()> {
+        let now = self.tensor.bind(py).call_method0("data_ptr");
+        match now.and_then(|it| it.extract::<usize>()) {
+            Ok(address) if address == self.address => Ok(()),
+            _ => Err(PyRuntimeError::new_err(format!(
+                "{}: its memory was replaced during the call",
+                self.name
+            ))),
+        }
+    }
+}
+
+/// As [`detached`], for `work` that uses the memory at these `places`.
+pub fn detached_on<T: Send>(
+    py: Python,
+    places: impl Iterator<Item = Place>,
+    work: impl FnOnce() -> Result<T, Error> + Send,
+) -> PyResult<T> {
+    struct Return(usize);
+
+    impl Drop for Return {
+        fn drop(&mut self) {
+            BORROWED.with_borrow_mut(|all| all.truncate(self.0));
+        }
+    }
+
+    let _returned = Return(BORROWED.with_borrow(Vec::len));
+    BORROWED.with_borrow_mut(|all| all.extend(places));
+    detached(py, work)
 }
 
 /// Lets Python run its signal handlers, and show the warnings so far.
 fn has_python_raised() -> bool {
-    let outcome = Python::try_attach(|py| issue_warnings(py).and_then(|()| py.check_signals()));
+    let outcome = Python::try_attach(|py| {
+        issue_warnings(py)?;
+        py.check_signals()?;
+        // The work must not go on if that code has freed one of its tensors.
+        BORROWED.with_borrow(|all| all.iter().try_for_each(|place| place.require_kept(py)))
+    });
     let error = outcome.and_then(Result::err);
     let has_raised = error.is_some();
     RAISED.set(error);

@@ -1,7 +1,9 @@
 """Deferred experts: a layer's lighter experts appear in the next layer's output."""
 
+import copy
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,11 +17,16 @@ MASK = torch.arange(EXPERTS) % 5 == 0
 
 
 def stack(folder, deferred, indices=None):
-    values, layers = checkpoint(folder, experts=EXPERTS, layers=4), []
+    values = checkpoint(folder, experts=EXPERTS, layers=4)
+    return _layers_in(folder, deferred, indices), values
+
+
+def _layers_in(folder, deferred, indices=None):
+    layers = []
     for index, most in zip(indices or range(4), deferred, strict=False):
         layers.append(KTMoEWrapper(index, EXPERTS, TOP_K, 128, 64, MASK, 2, 2, folder, 8, False, most, "BF16"))
         layers[-1].load_weights()
-    return layers, values
+    return layers
 
 
 def batches(layers, tokens, dtype=torch.bfloat16):
@@ -85,6 +92,41 @@ def test_sums_pass_over_a_dense_layer_and_stay_in_their_model(tmp_path):
     first = layers[0].forward(*inputs[0], None)
     assert_close([other.forward(*between[0], None)], expected([other], of_other, between))
     assert_close([first, layers[1].forward(*inputs[1], None)], expected(layers, values, inputs))
+
+
+def _loaded_again(layers, values, folder):
+    return _layers_in(folder, (2, 2, 0))
+
+
+def _from_tensors(layers, values, folder):
+    result = [KTMoEWrapper(it.layer_idx, EXPERTS, TOP_K, 128, 64, MASK, 2, 2, "", 8, False, 2, "BF16") for it in layers]
+    result[-1] = KTMoEWrapper(2, EXPERTS, TOP_K, 128, 64, MASK, 2, 2, "", 8, False, 0, "BF16")
+    for layer, weights in zip(result, values, strict=False):
+        layer.load_weights_from_tensors(*weights)
+    return result
+
+
+@pytest.mark.parametrize("make", [_loaded_again, _from_tensors, lambda layers, *_: copy.deepcopy(layers)])
+def test_models_with_the_same_path_keep_their_sums_apart(tmp_path, make):
+    layers, values = stack(tmp_path, (2, 2, 0))
+    models = [make(layers, values, tmp_path) for _ in range(2)]
+    inputs, found = [batches(layers, 3) for _ in models], [[], []]
+    for index in range(3):
+        for model, own, outputs in zip(models, inputs, found, strict=True):
+            outputs.append(model[index].forward(*own[index], None))
+    for own, outputs in zip(inputs, found, strict=True):
+        assert_close(outputs, expected(layers, values, own))
+
+
+def test_threads_that_share_a_model_keep_their_sums_apart(tmp_path):
+    layers, values = stack(tmp_path, (2, 2, 0))
+    inputs, found = [batches(layers, 3) for _ in range(2)], [[], []]
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        for index, layer in enumerate(layers):
+            for thread, own, outputs in zip((first, second), inputs, found, strict=True):
+                outputs.append(thread.submit(layer.forward, *own[index], None).result())
+    for own, outputs in zip(inputs, found, strict=True):
+        assert_close(outputs, expected(layers, values, own))
 
 
 def test_a_batch_of_another_length_gets_nan_and_releases_the_stream(tmp_path, stream):

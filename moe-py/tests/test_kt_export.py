@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import signal
 
 import pytest
 import torch
@@ -195,3 +196,21 @@ def test_addresses_are_checked_before_anything_is_written(tmp_path):
     shared.close()
     with pytest.raises(ValueError, match="found none"):
         export(w2[0], start)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_neither_waits_for_its_parents_exports_nor_repeats_them(tmp_path):
+    checkpoint(tmp_path, "bf16", 3, hidden=2048, width=768)
+    layer = loaded(tmp_path, "BF16", 2048, 768)
+    busy, last = (Buffers(expected(tmp_path, "BF16", 1, 1)) for _ in range(2))
+    for buffers in [busy] * 200 + [last]:
+        layer.submit_write_weight_scale_to_buffer(1, 1, *buffers.addresses)
+    if (child := os.fork()) == 0:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)
+        start = last.own[0][0].numpy()[:4096]
+        before = start.tobytes()
+        layer.sync_write_weight_scale_to_buffer()
+        os._exit(start.tobytes() != before)
+    layer.sync_write_weight_scale_to_buffer()
+    assert os.waitpid(child, 0)[1] == 0 and last.are_right()

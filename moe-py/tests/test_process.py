@@ -193,3 +193,71 @@ for message in "MOE_SKIP_MEMORY_CHECK=1", "cannot allocate":
     os.environ["MOE_SKIP_MEMORY_CHECK"] = "1"
 """
     run(script)
+
+
+def test_a_handler_may_wait_for_a_thread_that_needs_the_same_pool():
+    script = """
+import faulthandler, moe_cpu, numpy as np, signal
+faulthandler.dump_traceback_later(60, exit=True)
+linear = moe_cpu.Linear(np.ones((4096, 4096), "f"), in_features=4096, out_features=4096, threads=2, isa="portable")
+x, output, results = np.ones((4096, 4096), "f"), np.zeros((4096, 4096), "f"), []
+def handler(*_):
+    if not output.any():
+        return signal.setitimer(signal.ITIMER_REAL, 0.01)
+    other = threading.Thread(target=lambda: results.append(linear(x[:8])))
+    other.start()
+    other.join()
+    raise KeyboardInterrupt
+signal.signal(signal.SIGALRM, handler)
+signal.setitimer(signal.ITIMER_REAL, 0.01)
+try:
+    linear(x, output=output)
+except KeyboardInterrupt:
+    pass
+assert (results[0] == 4096).all() and not output.all()
+"""
+    run(script)
+
+
+@pytest.mark.parametrize("name", ["x", "output"])
+def test_a_handler_that_frees_a_tensor_of_the_call_ends_it(name):
+    script = f"""
+import moe_cpu, pytest, signal
+linear = moe_cpu.Linear(torch.ones(4096, 4096), in_features=4096, out_features=4096, isa="portable")
+x, output = torch.ones(4096, 4096), torch.zeros(4096, 4096)
+def handler(*_):
+    if output[0, 0]:
+        {name}.untyped_storage().resize_(0)
+    else:
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+signal.signal(signal.SIGALRM, handler)
+signal.setitimer(signal.ITIMER_REAL, 0.01)
+with pytest.raises(RuntimeError, match="{name}: its memory was replaced"):
+    linear(x, output=output)
+"""
+    run(script)
+
+
+def test_threads_that_take_turns_share_one_scratch_which_goes_with_the_layer():
+    script = """
+import moe_cpu, numpy as np
+from concurrent.futures import ThreadPoolExecutor
+mib = lambda: int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE") >> 20
+up, down = np.ones((8, 32, 2048), "f") / 2048, np.ones((8, 2048, 32), "f") / 32
+experts = moe_cpu.Experts(gate=up, up=up, down=down, layout="ENK", hidden_size=2048, intermediate_size=32, top_k=8)
+x, ids, mix = np.ones((1024, 2048), "f"), np.tile(np.arange(8), (1024, 1)), np.ones((1024, 8), "f")
+output, turn, all_started = x.copy(), threading.Lock(), threading.Barrier(6)
+def request(_):
+    all_started.wait()
+    with turn:
+        experts(x, ids, mix, output=output)
+before = mib()
+experts(x, ids, mix, output=output)
+of_one = mib() - before
+with ThreadPoolExecutor(6) as pool:
+    list(pool.map(request, range(6)))
+    assert mib() - before < 1.5 * of_one and of_one > 32
+    del experts
+    assert mib() - before < 0.5 * of_one
+"""
+    run(script)

@@ -11,6 +11,7 @@
 //! The bytes of a header and of a step are the format's own.
 
 use super::{Block, Format};
+use crate::base::limits;
 use crate::simd::{LANES, LINE};
 use std::ops::Range;
 
@@ -34,6 +35,9 @@ pub struct Layout {
     pub(crate) panel_bytes: usize,
 }
 
+/// No product of a panel's size with a count of panels can overflow.
+const MOST_PANEL_BYTES: usize = usize::MAX / limits::OUTPUTS;
+
 impl Layout {
     /// A panel of `columns` in blocks of `block_columns`. Both are rounded up to whole steps.
     #[inline(always)]
@@ -46,7 +50,11 @@ impl Layout {
         let steps = columns.div_ceil(STEP);
         let block_steps = block_columns.div_ceil(STEP).min(steps).max(1);
         let blocks = steps.div_ceil(block_steps);
-        let bytes = GAINS_BYTES + blocks * header_bytes + steps * step_bytes;
+        // Kernels trust these sizes, and a backend chooses them in safe code.
+        let bytes = (blocks.strict_mul(header_bytes))
+            .strict_add(steps.strict_mul(step_bytes))
+            .strict_add(GAINS_BYTES);
+        assert!(bytes <= MOST_PANEL_BYTES, "a panel of {bytes} bytes");
         Self {
             steps,
             block_steps,

@@ -68,6 +68,8 @@ pub struct StoredMatrix<'a> {
     pub(crate) roles: Vec<Role>,
     /// One for each role.
     pub(crate) views: Vec<CodeView<'a>>,
+    /// Whether the order of its columns follows a tensor with [`Role::GroupIndex`].
+    pub(crate) has_read_groups: bool,
 }
 
 impl<'a> StoredMatrix<'a> {
@@ -77,6 +79,7 @@ impl<'a> StoredMatrix<'a> {
             storage: Arc::new(storage),
             roles: vec![Role::Weight],
             views: vec![codes],
+            has_read_groups: false,
         }
     }
 

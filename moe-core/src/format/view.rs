@@ -137,9 +137,6 @@ impl<'p, 'a> View<'p, 'a> {
         if !scales.dtype().is_float() {
             return Err(scales.unexpected("scales in BF16, F16 or F32"));
         }
-        if self.stated.scattered && self.group_index.is_none() {
-            return Err(self.refuse("activation order", "a g_idx tensor", "none"));
-        }
         let groups = (scales.byte_count() / scales.dtype().size() / rows).max(1);
         let group = match self.stated.group {
             Some(0) => return Err(self.refuse("group size", "at least 1", 0)),

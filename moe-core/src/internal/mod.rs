@@ -6,8 +6,8 @@ pub mod selftest;
 
 pub use crate::base::{Escaped, FloatSlice, FloatSliceMut, Size, choose, limits, within};
 pub use crate::matmul::{
-    Forced, Kernel, KernelChoice, Matrix, MatrixPlan, Routed, ScratchSize, Selection,
-    multiply_by_ids, multiply_each, require_ids,
+    Forced, Guarantee, Kernel, KernelChoice, Matrix, MatrixPlan, QuantizedScales, Routed,
+    ScratchSize, Selection, multiply_by_ids, multiply_each, require_ids,
 };
 pub use crate::moe::{ExpertSet, Export, ExportForm, Rotation, require_count, tokens_in};
 pub use crate::simd::{Method, Routine, Target, dispatch, math, widen};

@@ -34,7 +34,32 @@ impl<'a> ExpandedPanel<'a> {
     }
 }
 
+/// The scales that quantizing at load has chosen. Each weight is its scale times a whole number.
+pub struct QuantizedScales {
+    /// In such a number.
+    pub bits: usize,
+    /// Inputs that share a scale. The last group of a row may be short.
+    pub group: usize,
+    /// For each output, those of its groups.
+    pub rows: Vec<Vec<f32>>,
+}
+
 impl Matrix<'_> {
+    /// `None` unless the weights were quantized at load, in groups of neighbouring inputs.
+    pub fn quantized_scales(&self) -> Option<QuantizedScales> {
+        let form = &self.form;
+        let quantizer = self.quantizer.filter(|_| form.columns.order.is_none())?;
+        let row = |row: usize| {
+            let scales = quantizer.scales(&form.layout, self.panel(row / LANES), row % LANES);
+            scales.map(|scale| scale * form.factor).collect()
+        };
+        Some(QuantizedScales {
+            bits: quantizer.bits,
+            group: quantizer.group,
+            rows: (0..form.outputs).map(row).collect(),
+        })
+    }
+
     /// Overwrites `output`, `[rows, inputs]`, with the weights of these rows.
     pub(crate) fn decode_rows(
         &self,

@@ -2,7 +2,7 @@
 
 use super::encoding::{
     Encoding, GROUP_TAIL_BYTES, Head, I16_NORM, I16_PEAK, I16_RUN, Outlier, PRESCALE_EXPONENT,
-    UPPER_BYTE_PEAK, UPPER_BYTE_SHIFT,
+    Residuals, UPPER_BYTE_PEAK, UPPER_BYTE_SHIFT,
 };
 use crate::base::FloatSlice;
 use crate::format::{ColumnOrder, STEP};
@@ -67,8 +67,8 @@ impl<'a> Staging<'a> {
 pub struct Encode<'a> {
     pub encoding: Encoding,
     pub values: &'a mut [f32],
-    /// Lets a kernel multiply by the residuals of [`Encoding::Bf16`].
-    pub keep_residuals: bool,
+    /// For [`Encoding::Bf16`].
+    pub residuals: Residuals,
     pub record: &'a mut [u8],
 }
 
@@ -80,7 +80,7 @@ impl Routine for Encode<'_> {
         let Self {
             encoding,
             values,
-            keep_residuals,
+            residuals,
             record,
         } = self;
         let (front, rest) = record.split_at_mut(LINE);
@@ -123,7 +123,7 @@ impl Routine for Encode<'_> {
         match encoding {
             Encoding::F32 => to.f32(s, 1.0),
             Encoding::Prescaled => to.f32(s, power_of_two(PRESCALE_EXPONENT)),
-            Encoding::Bf16 => to.bf16(s, keep_residuals),
+            Encoding::Bf16 => to.bf16(s, residuals),
             Encoding::I16 => to.i16(s),
             Encoding::I8 => to.bytes::<S, 1, 2, false>(s),
             Encoding::I8x2 => to.bytes::<S, 2, 2, false>(s),
@@ -363,7 +363,7 @@ impl Writer<'_> {
     }
 
     #[inline(always)]
-    fn bf16<S: Simd>(&mut self, s: S, keep_residuals: bool) {
+    fn bf16<S: Simd>(&mut self, s: S, use_of_residuals: Residuals) {
         let (nearest, residuals) = self.body.as_chunks_mut().0.split_at_mut(self.values.len());
         let mut any_residual = s.zero();
         let mut drift = s.zero();
@@ -372,13 +372,13 @@ impl Writer<'_> {
             let rounded = s.shr(s.round_bf16(value), 16);
             nearest[index] = s.narrow_u16(rounded);
             let residual = s.sub(value, s.shl(rounded, 16));
-            residuals[index] = s.narrow_u16(s.shr(residual, 16));
+            residuals[index] = s.narrow_u16(s.shr(s.round_bf16(residual), 16));
             any_residual = s.or(any_residual, s.abs(residual));
             drift = s.add(drift, residual);
         }
         self.head.drift = s.total(drift).abs();
         let is_rounded = s.greater_i32(any_residual, s.zero()) != 0;
         self.head.is_rounded = is_rounded.into();
-        self.head.has_residuals = (is_rounded && keep_residuals).into();
+        self.head.residuals = u32::from(is_rounded) * use_of_residuals as u32;
     }
 }

@@ -61,6 +61,16 @@ pub enum Encoding {
     Bf16,
 }
 
+/// Whether a second product adds what rounding to bf16 has taken off a token's values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Residuals {
+    #[default]
+    Dropped,
+    /// Weights that fit a bf16 are exact, which leaves `fast` room to do without.
+    RestoredIfWeightsAreRounded,
+    Restored,
+}
+
 /// The start of a record.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -69,8 +79,8 @@ pub(super) struct Head {
     pub scale: f32,
     /// Entries in the list of outliers.
     pub outliers: u32,
-    /// Not zero if the residuals of [`Encoding::Bf16`] are to be used.
-    pub has_residuals: u32,
+    /// The [`Residuals`] of [`Encoding::Bf16`], as a number. It is zero if no value has one.
+    pub residuals: u32,
     /// Not zero if any value of [`Encoding::Bf16`] has a residual, used or not.
     pub is_rounded: u32,
     /// The largest magnitude, outliers apart.
@@ -86,11 +96,10 @@ pub(super) struct Head {
 }
 
 impl Head {
-    /// Whether a kernel multiplies by the residuals. Weights that fit a bf16 are exact, which leaves
-    /// the budget room to do without them.
+    /// Whether a kernel on tiles multiplies by the residuals. The one on vectors never does.
     #[inline(always)]
     pub fn restores_residuals(&self, fits_bf16: bool) -> bool {
-        self.has_residuals != 0 && !fits_bf16
+        self.residuals == Residuals::Restored as u32 || self.residuals != 0 && !fits_bf16
     }
 
     #[inline(always)]
@@ -255,7 +264,7 @@ impl Encoding {
             }
             Self::Bf16 => {
                 to.fill(0.0);
-                for plane in 0..1 + usize::from(head.has_residuals != 0) {
+                for plane in 0..1 + usize::from(head.residuals != 0) {
                     let line = &body[(plane * steps + step) * LINE..][..LINE];
                     let values: [u16; STEP] = bytemuck::pod_read_unaligned(line);
                     for column in 0..STEP {

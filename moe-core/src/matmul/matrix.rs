@@ -1,10 +1,14 @@
 //! A matrix: its bytes, packed or in place, and all that is needed to multiply or unpack them.
 
-use super::in_place::StoredRows;
+use super::in_place::{StoredColumns, StoredRows};
 use super::kernels::exact::Peaks;
-use super::{Multiplier, Position, Profile, SecondPasses, Selection, Tier, row_gains, survey_all};
+use super::{
+    Multiplier, Position, Profile, Residuals, SecondPasses, Selection, Tier, row_gains, survey_all,
+};
 use crate::base::{Error, Result};
-use crate::format::{ColumnOrder, Grouping, IndexMap, Layout, MatrixPart, STEP, STRIP, Storage};
+use crate::format::{
+    ColumnOrder, Grouping, IndexMap, Layout, MatrixPart, Quantizer, STEP, STRIP, Storage,
+};
 use crate::simd::{Isa, LANES};
 use crate::sys::{Buffer, Threads, with_default_float_mode};
 use crate::tensor::{Role, StoredForm};
@@ -14,6 +18,8 @@ use std::sync::{Arc, OnceLock};
 
 /// If over one panel in this many is odd, the exact kernel is quicker than mending them all.
 const MOST_ODD_SHARE: usize = 4;
+/// A layer is reported if over one panel in this many is slow. Trained models have a few.
+const REPORTED_ODD_SHARE: usize = 8;
 
 /// What is known of a matrix before any weight is read.
 #[derive(Clone)]
@@ -26,6 +32,10 @@ pub struct MatrixForm {
     /// Bytes that a product reads for one strip.
     pub(crate) strip_bytes: usize,
     pub(crate) is_in_place: bool,
+    /// Whether it is in place, and stored as `[K, N]`.
+    pub(crate) is_inputs_first: bool,
+    /// Whether it is an expert's down, rather than a reader of the hidden states.
+    pub(crate) reads_activations: bool,
     pub(crate) kernels: Arc<Selection>,
     /// The input that each column reads, unless that is the one in its own place.
     pub(crate) order: Option<ColumnOrder>,
@@ -49,6 +59,11 @@ impl MatrixForm {
     pub(crate) fn isa(&self) -> Isa {
         self.kernels.isa()
     }
+
+    #[inline]
+    pub(crate) fn residuals(&self) -> Residuals {
+        self.kernels.residuals(self.reads_activations)
+    }
 }
 
 /// Where the bytes of a matrix are.
@@ -59,6 +74,9 @@ pub enum Memory<'m> {
     Owned(Arc<Buffer>, Range<usize>),
     /// The stored rows themselves.
     InPlace(StoredRows<'m>),
+    /// Floats in place that are stored the other way round. Only [unrounded](super::Guarantee::Unrounded)
+    /// products read those.
+    InputsFirst(StoredColumns<'m>),
 }
 
 impl Memory<'_> {
@@ -68,6 +86,7 @@ impl Memory<'_> {
             Self::Borrowed(bytes) => bytes,
             Self::Owned(buffer, range) => &buffer[range.clone()],
             Self::InPlace(rows) => rows.bytes,
+            Self::InputsFirst(columns) => columns.bytes,
         }
     }
 }
@@ -103,6 +122,8 @@ pub struct Matrix<'m> {
     pub(crate) second_passes: Arc<SecondPasses>,
     /// `None` if the weights were quantized at load, or are in place.
     origin: Option<Origin>,
+    /// What has made the codes, if the weights were quantized at load.
+    pub(super) quantizer: Option<Quantizer>,
 }
 
 impl<'m> Matrix<'m> {
@@ -123,6 +144,7 @@ impl<'m> Matrix<'m> {
             form,
             memory,
             origin,
+            quantizer: None,
         }
     }
 
@@ -194,12 +216,17 @@ impl<'m> Matrix<'m> {
     /// The matrix with the kernel of a tier for this many tokens.
     #[inline]
     pub(crate) fn multiplier(&self, tier: Tier, tokens: usize) -> Multiplier<'_> {
-        let with_kernel_of = |tier| {
+        let tier = match self.form.reads_activations && tier.is_first() {
+            true => self.form.kernels.tier_of_activations(),
+            false => tier,
+        };
+        let with_kernel_of = |tier: Tier| {
             let kernel = self.form.kernels.pick(tier, tokens);
             Multiplier {
                 matrix: self,
                 kernel,
-                goes_direct: tier == Tier::Usual && tokens <= kernel.direct_tokens(),
+                tokens,
+                goes_direct: tier.is_first() && tokens <= kernel.direct_tokens(),
             }
         };
         let usual = with_kernel_of(tier);
@@ -270,6 +297,7 @@ impl<'m> Matrix<'m> {
     pub(super) fn address_of(&self, strip: usize) -> *const u8 {
         match &self.memory {
             Memory::InPlace(rows) => rows.address_of(strip * STRIP),
+            Memory::InputsFirst(columns) => columns.address_of(0, strip),
             packed => (packed.bytes().as_ptr()).wrapping_add(strip * self.form.strip_bytes),
         }
     }
@@ -289,7 +317,7 @@ impl<'m> Matrix<'m> {
     }
 }
 
-/// Warns if some of a layer's panels will run on a slower kernel than the others.
+/// Warns if so many of a layer's panels will run on a slower kernel that the weights look damaged.
 pub fn report_odd_panels<'a>(layer: impl Display, matrices: impl Iterator<Item = &'a Matrix<'a>>) {
     let mut panels = 0;
     let mut slow = 0;
@@ -300,10 +328,11 @@ pub fn report_odd_panels<'a>(layer: impl Display, matrices: impl Iterator<Item =
             false => matrix.odd_panels().len(),
         };
     }
-    if slow > 0 {
+    if slow * REPORTED_ODD_SHARE > panels {
         log::warn!(
             "{layer}: {slow} of {panels} panels of 16 rows fall back to the slower f32 kernel, for \
-             rows whose weights are very uneven, tiny or huge"
+             rows whose weights are very uneven, tiny or huge; trained weights seldom are, so check \
+             the checkpoint and its scales"
         );
     }
 }

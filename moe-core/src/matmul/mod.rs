@@ -3,6 +3,7 @@
 //! A [`Backend`] turns a projection into a [`Source`]. A [`MatrixPlan`] sizes some of that, and gives
 //! a [`Matrix`]: packed, or on the stored rows [in place](in_place).
 
+mod agreement;
 mod budget;
 mod call;
 mod decode;
@@ -10,7 +11,6 @@ mod encode;
 mod encoding;
 mod export;
 mod in_place;
-mod join;
 mod kernels;
 mod matrix;
 mod multiplier;
@@ -32,8 +32,9 @@ pub(crate) use budget::{
     survey_all, weighted_norm,
 };
 pub(crate) use call::MOST_TOKENS;
+pub use decode::QuantizedScales;
 pub(crate) use encode::{Encode, Staging, TOKENS_PER_ENCODING_TASK};
-pub(crate) use encoding::Encoding;
+pub(crate) use encoding::{Encoding, Residuals};
 pub(crate) use export::{Panel, PanelRows, RowWriter};
 pub use matrix::Matrix;
 pub(crate) use matrix::{MatrixForm, Memory, Room, report_odd_panels};
@@ -41,11 +42,11 @@ pub(crate) use multiplier::{Multiplier, StripProduct};
 pub(crate) use packing::{check_sources, pack_all};
 pub(crate) use pieces::Pieces;
 pub use plan::MatrixPlan;
-pub(crate) use product::ProductOptions;
+pub(crate) use product::{ProductOptions, multiply_each_with};
 pub use product::{Routed, multiply_by_ids, multiply_each, require_ids};
 pub(crate) use row_gains::find_gains;
 pub(crate) use selection::Tier;
-pub use selection::{Forced, KernelChoice, Selection};
+pub use selection::{Forced, Guarantee, KernelChoice, Selection};
 pub(crate) use sizing::{
     CallRoom, UNITS_PER_WORKER, kernel_scratch_bytes, strip_cost, worthwhile_strips,
 };

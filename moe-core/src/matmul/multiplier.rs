@@ -2,7 +2,7 @@
 
 use super::budget::{MeasureNoise, Noise};
 use super::call::{Operands, Runnable};
-use super::{Encode, Encoding, Matrix, Memory, Pieces, Staging, TileRoom};
+use super::{Encode, Encoding, Guarantee, Matrix, Memory, Pieces, Staging, TileRoom};
 use crate::base::FloatSlice;
 use crate::format::STRIP;
 use crate::simd::{Method, Simd, dispatch};
@@ -13,6 +13,8 @@ use std::ops::Range;
 pub(crate) struct Multiplier<'a> {
     pub matrix: &'a Matrix<'a>,
     pub(super) kernel: &'a Runnable,
+    /// The count of tokens that the kernel has been chosen for. A call may have fewer.
+    pub(super) tokens: usize,
     /// Whether rows in place are multiplied without being staged. That is only for a token's first pass. In
     /// later ones, its bits must not depend on how many others came as far.
     pub(super) goes_direct: bool,
@@ -31,6 +33,8 @@ pub(crate) struct StripProduct<'a> {
     pub next: *const u8,
     /// `[token][row]`, without the bias.
     pub out: &'a mut [f32],
+    /// The same for up, if the multiplier [gives that too](Multiplier::also_multiplies_up).
+    pub of_up: &'a mut [f32],
     /// Scratch, as large as `out` for each piece after the first.
     pub later_pieces: &'a mut [f32],
     pub scratch: &'a mut [u8],
@@ -55,7 +59,7 @@ impl Multiplier<'_> {
     /// Whether the kernel loses more than f32 arithmetic does, and that loss is to be estimated.
     #[inline]
     pub fn is_estimated(self) -> bool {
-        self.method() != Method::F32 && self.matrix.form.kernels.keeps_budget()
+        self.method() != Method::F32 && self.matrix.form.kernels.guarantee() == Guarantee::Estimated
     }
 
     /// Whether odd panels are multiplied in f32. Without an estimate, only i16 needs that.
@@ -82,6 +86,13 @@ impl Multiplier<'_> {
         within.map(move |odd| odd - panels.start)
     }
 
+    /// Whether this is gate, and each line of its memory has weights of up too. A product then gives both, and
+    /// up is never multiplied alone.
+    #[inline]
+    pub fn also_multiplies_up(self) -> bool {
+        matches!(self.matrix.memory, Memory::InputsFirst(columns) if columns.is_interleaved)
+    }
+
     pub fn uses_tiles(self) -> bool {
         self.method().uses_tiles()
     }
@@ -105,7 +116,7 @@ impl Multiplier<'_> {
         let encode = Encode {
             encoding: self.encoding(),
             values,
-            keep_residuals: true,
+            residuals: form.residuals(),
             record,
         };
         dispatch(form.isa(), encode);
@@ -120,9 +131,9 @@ impl Multiplier<'_> {
         let key = product
             .tokens_key
             .filter(|_| product.records.len() <= at_once);
-        let outs = product
-            .out
-            .chunks_mut(at_once * product.strips.len() * STRIP);
+        let values_at_once = at_once * product.strips.len() * STRIP;
+        let outs = product.out.chunks_mut(values_at_once);
+        let mut outs_of_up = product.of_up.chunks_mut(values_at_once);
         for (records, out) in product.records.chunks(at_once).zip(outs) {
             let order = self.kernel.tile_order(steps, records);
             let tiles = order.map_or(&[][..], |order| {
@@ -133,6 +144,19 @@ impl Multiplier<'_> {
             if let Memory::InPlace(rows) = &self.matrix.memory {
                 assert_eq!(product.pieces.count, 1);
                 self.multiply_in_place(rows, tokens, strips, product.next, out, product.scratch);
+                continue;
+            }
+            if let Memory::InputsFirst(columns) = &self.matrix.memory {
+                assert_eq!(product.pieces.count, 1);
+                let outs = [out, outs_of_up.next().unwrap_or_default()];
+                self.multiply_inputs_first(
+                    columns,
+                    tokens,
+                    strips,
+                    product.next,
+                    outs,
+                    product.scratch,
+                );
                 continue;
             }
             let operands = Operands {

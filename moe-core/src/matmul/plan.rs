@@ -1,6 +1,6 @@
 //! A matrix that has been checked and sized, but not yet packed.
 
-use super::in_place::StoredRows;
+use super::in_place::{StoredColumns, StoredRows};
 use super::matrix::Origin;
 use super::{
     Backend, CheckedSource, KernelChoice, KernelTable, Matrix, MatrixForm, Memory, QuantizeInto,
@@ -65,6 +65,8 @@ impl<'a> MatrixPlan<'a> {
             layout,
             strip_bytes: layout.strip_bytes(),
             is_in_place: false,
+            is_inputs_first: false,
+            reads_activations: false,
             kernels: kernels.select(table, &layout)?,
             order: part.columns.order.clone(),
             columns: part.columns.clone(),
@@ -83,6 +85,7 @@ impl<'a> MatrixPlan<'a> {
     pub(crate) fn with_packed_inputs(mut self) -> Self {
         self.form.inputs = self.part.columns.range.len();
         self.form.order = None;
+        self.form.reads_activations = true;
         self
     }
 
@@ -154,17 +157,29 @@ impl<'a> MatrixPlan<'a> {
             return Err(refuse(&"rows that must take the order of down's columns"));
         }
         assert_eq!(self.part.columns.range, 0..self.source.shape[1]);
-        let rows = StoredRows::new(weight, &self.part.rows, &in_place.stager)?;
+        let columns =
+            StoredColumns::new(weight, &self.part.rows).filter(|_| kernels.is_unrounded());
+        let (memory, row_bytes) = match columns {
+            Some(columns) => (
+                Memory::InputsFirst(columns),
+                columns.inputs * columns.element_bytes,
+            ),
+            None => {
+                let rows = StoredRows::new(weight, &self.part.rows, &in_place.stager)?;
+                (Memory::InPlace(rows), rows.row_bytes)
+            }
+        };
         let steps = self.source.shape[1].div_ceil(STEP);
         let layout = in_place.step.with_steps(steps, steps);
         let form = MatrixForm {
             layout,
-            strip_bytes: STRIP * rows.row_bytes,
+            strip_bytes: STRIP * row_bytes,
             is_in_place: true,
+            is_inputs_first: columns.is_some(),
             kernels: kernels.select(table, &layout)?,
             ..self.form.clone()
         };
-        Ok(Matrix::new(form, None, Memory::InPlace(rows)))
+        Ok(Matrix::new(form, None, memory))
     }
 
     /// The matrix in memory that this plan has been packed into. It is yet to be surveyed.
@@ -174,11 +189,13 @@ impl<'a> MatrixPlan<'a> {
             part: self.part.clone(),
             forms: self.source.forms.clone(),
         };
-        Matrix::new(
+        let mut matrix = Matrix::new(
             self.form.clone(),
             self.quantize.is_none().then_some(origin),
             memory,
-        )
+        );
+        matrix.quantizer = self.quantize.map(|into| into.quantizer);
+        matrix
     }
 
     /// Bytes that differ between any two plans that pack the same tensors differently, given their

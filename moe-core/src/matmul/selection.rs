@@ -2,8 +2,8 @@
 
 use super::KernelTable;
 use super::call::{MOST_TOKENS, Runnable};
-use super::encoding::Encoding;
-use crate::base::{Error, Precision, Result};
+use super::encoding::{Encoding, Residuals};
+use crate::base::{Dtype, Error, Precision, Result};
 use crate::format::{Layout, STEP};
 use crate::simd::{Isa, Matrices, Method, Target};
 use std::sync::Arc;
@@ -21,8 +21,11 @@ pub struct Forced {
 /// much.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
-    /// The fastest that the precision allows.
+    /// The fastest that the precision allows, for hidden states that come as bf16.
     Usual,
+    /// The same for those in f32 or f16. In `accurate`, no kernel rounds those to bf16: where rows are alike,
+    /// that error is a single term, for which the budget has no room.
+    UsualOfF32,
     /// The [wide](Method::is_wide) one that is fastest for one token. It takes any number, so that
     /// a token's bits do not depend on how many others came this far.
     Wide,
@@ -31,15 +34,36 @@ pub enum Tier {
 }
 
 impl Tier {
-    pub const ALL: [Self; 3] = [Self::Usual, Self::Wide, Self::Exact];
+    pub const ALL: [Self; 4] = [Self::Usual, Self::UsualOfF32, Self::Wide, Self::Exact];
 
-    /// The tiers to try in turn. Wide kernels are no help if the usual ones are all wide.
-    pub fn ladder(has_narrow_kernels: bool) -> &'static [Self] {
-        match has_narrow_kernels {
-            true => &Self::ALL,
-            false => &[Self::Usual, Self::Exact],
+    /// The tiers to try in turn on hidden states of this type. Wide kernels are no help if the usual ones
+    /// are all wide.
+    pub fn ladder(has_narrow_kernels: bool, hidden: Dtype) -> &'static [Self] {
+        match (has_narrow_kernels, hidden) {
+            (true, Dtype::BF16) => &[Self::Usual, Self::Wide, Self::Exact],
+            (true, _) => &[Self::UsualOfF32, Self::Wide, Self::Exact],
+            (false, _) => &[Self::Usual, Self::Exact],
         }
     }
+
+    /// Whether it is that of a token's first pass.
+    #[inline]
+    pub fn is_first(self) -> bool {
+        matches!(self, Self::Usual | Self::UsualOfF32)
+    }
+}
+
+/// How a layer keeps its error budget.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Guarantee {
+    /// Each token's error is estimated, from tables that are made once from the weights.
+    #[default]
+    Estimated,
+    /// No kernel rounds an operand, so nothing needs to be known of the weights. Their owner may then change
+    /// them between calls. It is for floats in place.
+    Unrounded,
+    /// No budget is kept, as in ggml's own kernels.
+    None,
 }
 
 /// The kernel for each tier and token count of one format.
@@ -47,10 +71,10 @@ pub struct Selection {
     table: &'static KernelTable,
     isa: Isa,
     precision: Precision,
-    keeps_budget: bool,
+    guarantee: Guarantee,
     has_long_groups: bool,
-    /// From one token on.
-    usual: Vec<Runnable>,
+    /// For each of the two first tiers, from one token on.
+    usual: [Vec<Runnable>; 2],
     wide: Runnable,
     exact: Runnable,
     /// For each tier, the set of encodings that its kernels read.
@@ -71,6 +95,7 @@ impl Selection {
             isa,
             precision,
             forced,
+            guarantee,
             ..
         } = *choice;
         let find = |method, target: Option<Target>| {
@@ -110,12 +135,31 @@ impl Selection {
             }
             by_tokens
         };
-        let usual = match (forced, precision) {
-            (Some(Forced { method, target }), _) => vec![find(method, target)?; MOST_TOKENS],
-            (None, _) if choice.is_wide => fastest(&Method::is_wide),
-            (None, Precision::Fast) => fastest(&|_| true),
-            (None, _) => fastest(&|method| method.precision() == Precision::Accurate),
+        let is_allowed = |method: Method| match guarantee {
+            // Tiles restore the residuals of their inputs, but round any weights that do not fit.
+            Guarantee::Unrounded => {
+                method == Method::F32
+                    || table.fits_bf16 && matches!(method, Method::Bf16 | Method::AmxBf16)
+            }
+            _ if choice.is_wide => method.is_wide(),
+            _ => precision == Precision::Fast || method.precision() == Precision::Accurate,
         };
+        let may_round_f32 = match guarantee {
+            Guarantee::Estimated => precision == Precision::Fast,
+            Guarantee::Unrounded => false,
+            Guarantee::None => true,
+        };
+        let usual = match forced {
+            Some(Forced { method, target }) => {
+                let forced = vec![find(method, target)?; MOST_TOKENS];
+                [forced.clone(), forced]
+            }
+            None => [
+                fastest(&is_allowed),
+                fastest(&|method| is_allowed(method) && (may_round_f32 || method != Method::Bf16)),
+            ],
+        };
+        let methods = || usual.iter().flatten().map(|it| it.kernel().method);
         let wide = fastest(&Method::is_wide)[0];
         let encodings = |kernels: &[Runnable]| {
             let bits = kernels.iter().map(|kernel| kernel.encoding().bit());
@@ -125,11 +169,11 @@ impl Selection {
             table,
             isa,
             precision,
-            keeps_budget: choice.keeps_budget,
-            encodings: [encodings(&usual), encodings(&[wide]), encodings(&[exact])],
+            guarantee,
+            encodings: [&usual[0][..], &usual[1], &[wide], &[exact]].map(encodings),
             has_long_groups,
-            has_narrow_kernels: usual.iter().any(|it| !it.kernel().method.is_wide()),
-            uses_tiles: usual.iter().any(|it| it.kernel().method.uses_tiles()),
+            has_narrow_kernels: methods().any(|method| !method.is_wide()),
+            uses_tiles: methods().any(Method::uses_tiles),
             usual,
             wide,
             exact,
@@ -144,20 +188,42 @@ impl Selection {
         self.isa
     }
 
-    pub(super) fn precision(&self) -> Precision {
+    pub(crate) fn precision(&self) -> Precision {
         self.precision
     }
 
-    /// See [`KernelChoice::keep_budget`].
     #[inline]
-    pub(crate) fn keeps_budget(&self) -> bool {
-        self.keeps_budget
+    pub(crate) fn guarantee(&self) -> Guarantee {
+        self.guarantee
+    }
+
+    /// What becomes of the bits that bf16 cannot hold, of hidden states or else of an expert's activations.
+    #[inline]
+    pub(crate) fn residuals(&self, of_activations: bool) -> Residuals {
+        match (self.guarantee, self.precision) {
+            (Guarantee::Unrounded, _) => Residuals::Restored,
+            // Activations are never exact in bf16, so residuals would double every product.
+            _ if of_activations => Residuals::Dropped,
+            (Guarantee::Estimated, Precision::Accurate) => Residuals::Restored,
+            _ => Residuals::RestoredIfWeightsAreRounded,
+        }
+    }
+
+    /// The first tier of down, whatever the hidden states were. The estimate covers its rounding to bf16.
+    #[inline]
+    pub(super) fn tier_of_activations(&self) -> Tier {
+        match self.guarantee {
+            Guarantee::Unrounded => Tier::UsualOfF32,
+            _ => Tier::Usual,
+        }
     }
 
     #[inline]
     pub(super) fn pick(&self, tier: Tier, tokens: usize) -> &Runnable {
         match tier {
-            Tier::Usual => &self.usual[tokens.min(MOST_TOKENS) - 1],
+            Tier::Usual | Tier::UsualOfF32 => {
+                &self.usual[tier as usize][tokens.min(MOST_TOKENS) - 1]
+            }
             Tier::Wide => &self.wide,
             Tier::Exact => &self.exact,
         }
@@ -188,9 +254,9 @@ impl Selection {
         self.encodings(Tier::Usual) != self.encodings(Tier::Exact)
     }
 
-    /// Each usual kernel, with the token count from which it runs.
+    /// Each usual kernel, with the token count from which it runs on hidden states in bf16.
     pub fn switches(&self) -> Vec<(usize, Method, Target)> {
-        let kernels = self.usual.iter().map(Runnable::kernel);
+        let kernels = self.usual[0].iter().map(Runnable::kernel);
         let mut all: Vec<_> = (1..)
             .zip(kernels)
             .map(|(from, kernel)| (from, kernel.method, kernel.target))
@@ -225,7 +291,7 @@ pub struct KernelChoice {
     precision: Precision,
     forced: Option<Forced>,
     is_wide: bool,
-    keeps_budget: bool,
+    guarantee: Guarantee,
     known: Vec<Arc<Selection>>,
 }
 
@@ -237,7 +303,7 @@ impl KernelChoice {
             precision,
             forced: None,
             is_wide: false,
-            keeps_budget: true,
+            guarantee: Guarantee::Estimated,
             known: Vec::new(),
         })
     }
@@ -251,10 +317,10 @@ impl KernelChoice {
         }
     }
 
-    /// With `false`, no error is estimated and no token takes a second pass, as in ggml's own kernels.
-    pub fn keep_budget(self, keeps_budget: bool) -> Self {
+    /// Sets how the budget is kept.
+    pub fn guarantee(self, guarantee: Guarantee) -> Self {
         Self {
-            keeps_budget,
+            guarantee,
             known: Vec::new(),
             ..self
         }
@@ -267,6 +333,10 @@ impl KernelChoice {
             known: Vec::new(),
             ..self
         }
+    }
+
+    pub(super) fn is_unrounded(&self) -> bool {
+        self.guarantee == Guarantee::Unrounded
     }
 
     pub(super) fn select(

@@ -1,6 +1,6 @@
 //! The hook of a backend, which pairs a projection's storage with the kernels for its format.
 
-use super::KernelTable;
+use super::{KernelTable, agreement};
 use crate::base::{Error, Result};
 use crate::format::{ColumnOrder, GroupedMatrix, IndexMap, Quantizer, StoredMatrix, View};
 use crate::tensor::{Conventions, Projection, Role, StoredForm, Tensor};
@@ -145,18 +145,6 @@ impl<'a> CheckedSource<'a> {
             stored,
             factors,
         } = read(backend, projection, shape, halves)?;
-        let (role_of_factors, factors) = factors.unzip();
-        let is_unused = |(role, _): &&(Role, Tensor)| {
-            !stored.roles.contains(role) && role_of_factors != Some(*role)
-        };
-        if let Some((_, extra)) = projection.extras.iter().find(is_unused) {
-            let message = format!(
-                "{}: {} weights have no use for this tensor",
-                extra.name(),
-                table.name()
-            );
-            return Err(Error::unsupported(message));
-        }
         let mut forms = Vec::new();
         for (&role, view) in stored.roles.iter().zip(&stored.views) {
             let whole = projection.tensor(role).unwrap_or(view.tensor());
@@ -173,7 +161,7 @@ impl<'a> CheckedSource<'a> {
             shape,
             forms: forms.into(),
             bias: bias.transpose()?,
-            factors: factors.unwrap_or(vec![1.0]),
+            factors: factors.map_or(vec![1.0], |(_, factors)| factors),
         })
     }
 
@@ -213,7 +201,11 @@ fn read<'a>(
             halves,
             ..View::new(projection, stated, shape)
         };
-        match backend.read(&view) {
+        let checked = |source: Source<'a>| {
+            let has_factors_from = source.factors.as_ref().map(|(role, _)| *role);
+            agreement::check(&view, source.table, &source.stored, has_factors_from).map(|()| source)
+        };
+        match backend.read(&view).and_then(checked) {
             Ok(source) => return Ok(source),
             Err(error) => first_error = first_error.or(Some(error)),
         }

@@ -199,7 +199,8 @@ impl<'m> ExpertSet<'m> {
             };
             self.second_passes.until_done(
                 format_args!("layer {}", self.plan.config.layer),
-                Tier::ladder(self.layout.has_narrow_kernels),
+                self.plan.options.precision,
+                Tier::ladder(self.layout.has_narrow_kernels, hidden.dtype),
                 &mut pending[..chunk.len()],
                 run_pass,
             )?;

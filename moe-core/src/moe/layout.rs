@@ -3,7 +3,7 @@
 use super::Plan;
 use super::expert::{Expert, Slice};
 use crate::format::STRIP;
-use crate::matmul::{Encoding, MatrixForm, StripErrors, Tier};
+use crate::matmul::{Encoding, MatrixForm, Residuals, StripErrors, Tier};
 
 /// The sizes of gate and up together, or of down.
 #[derive(Clone, Copy, Debug)]
@@ -76,6 +76,8 @@ pub(super) struct LayerLayout {
     pub activation_bytes: usize,
     /// For each tier, the set of encodings in which the hidden states may be wanted.
     pub encodings: [u16; Tier::ALL.len()],
+    /// Of the hidden states. It follows from the options, so all matrices agree.
+    pub residuals: Residuals,
     /// Whether any matrix has a usual kernel that is not wide.
     pub has_narrow_kernels: bool,
     /// The most steps of any token that a worker holds.
@@ -88,6 +90,8 @@ pub(super) struct LayerLayout {
     pub has_tiles: bool,
     /// Whether the matrices are their owner's rows, rather than packed.
     pub is_in_place: bool,
+    /// Whether any of those is stored as `[K, N]`.
+    pub is_inputs_first: bool,
     pub scratch_budget: usize,
 }
 
@@ -120,6 +124,7 @@ impl LayerLayout {
         for slice in experts.iter().flatten() {
             layout.most_steps = layout.most_steps.max(slice.inner_steps());
             layout.is_in_place |= slice.up.as_ref().is_in_place;
+            layout.is_inputs_first |= slice.matrices().any(|it| it.as_ref().is_inputs_first);
             for kernels in slice.matrices().map(|matrix| &matrix.as_ref().kernels) {
                 layout.has_narrow_kernels |= kernels.has_narrow_kernels();
                 layout.has_tiles |= kernels.uses_tiles();
@@ -136,6 +141,7 @@ impl LayerLayout {
         let steps = reader.layout.steps;
         self.most_steps = self.most_steps.max(steps);
         self.reader_steps = self.reader_steps.max(steps);
+        self.residuals = reader.residuals();
         match reader.order {
             Some(_) => self.is_reordered = true,
             None => {

@@ -5,8 +5,8 @@ use super::cache::{Cache, Report};
 use super::options::Resolved;
 use crate::base::{Error, Float, FloatSlice, FloatSliceMut, Result};
 use crate::matmul::{
-    Backend, Matrix, MatrixForm, MatrixPlan, Memory, ScratchSize, Workspace, check_sources,
-    pack_all, report_odd_panels,
+    Backend, Matrix, MatrixForm, MatrixPlan, Memory, QuantizedScales, ScratchSize, Workspace,
+    check_sources, multiply_each_with, pack_all, report_odd_panels,
 };
 use crate::simd::Isa;
 use crate::sys::{Buffer, Threads};
@@ -167,31 +167,39 @@ impl Linear {
         self.matrix.decode_rows(self.threads(), rows, output)
     }
 
-    /// Copies layers that have the same options and input into one buffer. Returns them on that
-    /// memory, and a layer that gives all their outputs in a row. `None` if their forms differ.
+    /// See [`Matrix::quantized_scales`].
     #[doc(hidden)]
-    pub fn join(members: &[&Self]) -> Result<Option<(Vec<Self>, Self)>> {
-        let matrices = Vec::from_iter(members.iter().map(|member| &member.matrix));
-        let fits = |pair: &[&Matrix]| pair[0].form.can_be_followed_by(&pair[1].form);
-        if members.len() < 2 || !matrices.windows(2).all(fits) {
-            return Ok(None);
-        }
-        let options = &members[0].options;
-        let bytes = members.iter().map(|member| member.weight_bytes()).sum();
-        let (moved, whole) = Matrix::join(&matrices, allocate(bytes, options)?);
-        let whole = Self {
-            matrix: whole.surveyed(&options.threads)?,
-            options: options.clone(),
-            weight_error: None,
-            cache: Report::default(),
+    pub fn quantized_scales(&self) -> Option<QuantizedScales> {
+        self.matrix.quantized_scales()
+    }
+
+    /// Whether [`Self::forward_each`] can take both layers.
+    #[doc(hidden)]
+    pub fn reads_like(&self, other: &Self) -> bool {
+        self.matrix.form.reads_like(&other.matrix.form)
+    }
+
+    /// Runs layers that have the same options on one input, with one set of barriers. Each output is held to
+    /// the budget by itself.
+    #[doc(hidden)]
+    pub fn forward_each(
+        workspace: &mut Workspace,
+        input: FloatSlice,
+        products: Vec<(&Self, FloatSliceMut)>,
+    ) -> Result<()> {
+        let Some(&(first, _)) = products.first() else {
+            return Ok(());
         };
-        let moved = members.iter().zip(moved).map(|(member, matrix)| Self {
-            matrix,
-            options: member.options.clone(),
-            weight_error: member.weight_error,
-            cache: member.cache.clone(),
-        });
-        Ok(Some((moved.collect(), whole)))
+        let products = products
+            .into_iter()
+            .map(|(layer, output)| (&layer.matrix, output));
+        multiply_each_with(
+            first.options.product(),
+            first.threads(),
+            workspace,
+            input,
+            products.collect(),
+        )
     }
 
     /// Values in a token of the input.

@@ -1,7 +1,7 @@
 //! The options that every kind of layer takes.
 
 use crate::base::{Precision, Result, limits, within};
-use crate::matmul::{DEFAULT_SCRATCH_BUDGET, Forced, KernelChoice, ProductOptions};
+use crate::matmul::{DEFAULT_SCRATCH_BUDGET, Forced, Guarantee, KernelChoice, ProductOptions};
 use crate::simd::{Isa, Method, Target};
 use crate::sys::Threads;
 use std::path::PathBuf;
@@ -17,7 +17,7 @@ pub struct Options {
     scratch_budget: Option<usize>,
     forced: Option<Forced>,
     is_wide: bool,
-    is_unchecked: bool,
+    guarantee: Guarantee,
 }
 
 impl Options {
@@ -74,14 +74,10 @@ impl Options {
         }
     }
 
-    /// Estimates no error, so that no token takes a second pass and no budget is promised. Weights in
-    /// place then need not be surveyed.
+    /// Sets how the error budget is kept.
     #[doc(hidden)]
-    pub fn unchecked(self) -> Self {
-        Self {
-            is_unchecked: true,
-            ..self
-        }
+    pub fn guarantee(self, guarantee: Guarantee) -> Self {
+        Self { guarantee, ..self }
     }
 
     /// Keeps no packed weights.
@@ -117,7 +113,7 @@ pub(crate) struct Resolved {
     pub scratch_budget: usize,
     forced: Option<Forced>,
     is_wide: bool,
-    is_unchecked: bool,
+    guarantee: Guarantee,
 }
 
 impl Resolved {
@@ -137,7 +133,7 @@ impl Resolved {
             precision: options.precision,
             forced: options.forced,
             is_wide: options.is_wide,
-            is_unchecked: options.is_unchecked,
+            guarantee: options.guarantee,
         })
     }
 
@@ -153,7 +149,7 @@ impl Resolved {
         Ok(kernels
             .force(self.forced)
             .only_wide(self.is_wide)
-            .keep_budget(!self.is_unchecked))
+            .guarantee(self.guarantee))
     }
 
     /// The same options, held to the kernels that round no operand to under 14 bits.
@@ -167,7 +163,7 @@ impl Resolved {
             scratch_budget: Some(self.scratch_budget),
             forced: None,
             is_wide: true,
-            is_unchecked: false,
+            guarantee: Guarantee::Estimated,
         }
     }
 

@@ -352,6 +352,7 @@ pub(super) const AMX: Tuning = Tuning {
             switches: &[
                 beats(Method::Bf16, 4),
                 beats(Method::I16, 9),
+                beats(Method::F32, 9),
                 beats(Method::I8, 18),
                 beats(Method::I8Slab, 18),
             ],

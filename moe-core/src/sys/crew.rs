@@ -66,7 +66,8 @@ pub struct Crew<'a> {
 
 impl Crew<'_> {
     /// Calls `work` on some workers, with their own scratch and the tasks that they get. Each unit
-    /// of the plan is in one task. If it fails, tasks may have been left out.
+    /// of the plan is in one task, and a worker may be called more than once. If it fails, tasks may have
+    /// been left out.
     pub fn run(
         &mut self,
         plan: TaskPlan,
@@ -77,7 +78,7 @@ impl Crew<'_> {
         let nodes = buffers.len();
         let bytes = self.worker_bytes;
         plan.deal(queues.len(), nodes, |worker, run| queues[worker].fill(run));
-        self.threads.broadcast(queues.len(), |worker| {
+        self.threads.broadcast(queues.len(), |worker, pause| {
             let start = worker / nodes * bytes;
             // SAFETY: the crew has the buffers to itself, each worker has bytes of its own in them,
             // and no two threads are the same worker at once.
@@ -86,7 +87,10 @@ impl Crew<'_> {
                     .disjoint()
                     .write(start..start + bytes)
             };
-            work(scratch, &mut queue::claims(queues, &plan, worker, nodes))
+            work(
+                scratch,
+                &mut queue::claims(queues, &plan, worker, nodes, pause),
+            )
         })
     }
 

@@ -1,6 +1,6 @@
 //! Sharing a list of items out among threads, as loading does.
 
-use super::{Threads, check_interrupt};
+use super::Threads;
 use crate::base::{Error, Result};
 use std::sync::{Mutex, PoisonError};
 
@@ -24,9 +24,11 @@ impl Threads {
         let lock = || items.lock().unwrap_or_else(PoisonError::into_inner);
         // A function of its own, so that the lock is released before the item runs.
         let next = || lock().next();
-        self.broadcast(workers, |_| {
-            while let Some((index, item)) = next() {
-                if let Err(error) = check_interrupt().and_then(|()| run(item)) {
+        self.broadcast(workers, |_, pause| {
+            while !pause.is_due()
+                && let Some((index, item)) = next()
+            {
+                if let Err(error) = run(item) {
                     lock().fail(index, error);
                 }
             }

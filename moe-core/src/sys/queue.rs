@@ -1,7 +1,7 @@
 //! Hands a plan's tasks to workers. Each walks its own run in order, so it streams through memory
 //! and knows what to prefetch. Then it takes from the far end of the others' runs.
 
-use super::interrupt::is_interrupted;
+use super::interrupt::Pause;
 use super::{Task, TaskPlan};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -59,18 +59,18 @@ fn visits(worker: usize, workers: usize, nodes: usize) -> impl Iterator<Item = u
     })
 }
 
-/// The tasks that `worker` gets. They end early if the caller is interrupted, which only its own
-/// thread hears of.
+/// The tasks that `worker` gets. They end early at a `pause`, and the rest stay in the queues.
 pub(super) fn claims<'a>(
     queues: &'a [Queue],
     plan: &'a TaskPlan,
     worker: usize,
     nodes: usize,
+    pause: &'a Pause,
 ) -> impl Iterator<Item = Claim> + 'a {
     let mut owners = visits(worker, queues.len(), nodes).peekable();
     std::iter::from_fn(move || {
-        if is_interrupted() {
-            queues.iter().for_each(|queue| queue.fill(0..0));
+        if pause.is_due() {
+            return None;
         }
         loop {
             let owner = *owners.peek()?;

@@ -1,8 +1,9 @@
 //! The threads that load and run layers.
 
+use super::interrupt::Pause;
 use super::machine::Node;
 use super::pool::Pool;
-use super::{Machine, affinity, catch_panic, check_interrupt, interrupt, with_default_float_mode};
+use super::{Machine, affinity, catch_panic, check_interrupt, with_default_float_mode};
 use crate::base::{Result, limits, within};
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -144,24 +145,35 @@ impl Threads {
         &*self.executor
     }
 
-    /// Runs `work` on up to `workers` threads, and turns a panic in it into an error.
-    pub(super) fn broadcast(&self, workers: usize, work: impl Fn(usize) + Sync) -> Result<()> {
-        let failure = OnceLock::new();
-        let guarded = |worker: usize| {
-            if worker >= workers {
-                return;
+    /// Runs `work` on up to `workers` threads, and turns a panic in it into an error. After a [`Pause`] it
+    /// runs `work` again.
+    pub(super) fn broadcast(
+        &self,
+        workers: usize,
+        work: impl Fn(usize, &Pause) + Sync,
+    ) -> Result<()> {
+        loop {
+            let failure = OnceLock::new();
+            let has_paused = Pause::during(|pause| {
+                let guarded = |worker: usize| {
+                    if worker >= workers {
+                        return;
+                    }
+                    let own_share = || with_default_float_mode(|| work(worker, pause));
+                    if let Err(error) = catch_panic(own_share) {
+                        failure.get_or_init(|| error);
+                    }
+                };
+                match workers {
+                    1 => guarded(0),
+                    _ => self.executor.broadcast(workers, &guarded),
+                }
+            });
+            failure.into_inner().map_or_else(check_interrupt, Err)?;
+            if !has_paused {
+                return Ok(());
             }
-            if let Err(error) = catch_panic(|| with_default_float_mode(|| work(worker))) {
-                failure.get_or_init(|| error);
-            }
-        };
-        // A host's signal handler may run while this very thread holds the pool.
-        if workers == 1 || interrupt::is_asking() {
-            guarded(0)
-        } else {
-            self.executor.broadcast(workers, &guarded)
         }
-        failure.into_inner().map_or_else(check_interrupt, Err)
     }
 }
 

@@ -74,6 +74,8 @@ pub struct QuantConfig {
     pub is_from_checkpoint: bool,
     /// Whether neither a checkpoint's config nor its tensors' names say what 4-bit codes mean.
     pub has_unknown_nibbles: bool,
+    /// Whether the config is compressed-tensors', which has names of its own for packed codes.
+    pub is_compressed_tensors: bool,
 }
 
 /// What one of a projection's tensors is for.

@@ -1,8 +1,8 @@
 //! Running a block of experts as one call.
 
 use super::Scratch;
-use super::operand::{Operand, fill_rows, result, room, rows_apart};
-use crate::matching::{Block, Sum};
+use super::operand::{copy_of, fill_rows, operands, room};
+use crate::matching::Block;
 use moe_core::internal::{ExpertSet, FloatSliceMut};
 use moe_core::{Batch, Result};
 
@@ -13,38 +13,31 @@ impl Scratch {
         let [hidden, rows_per_token, ..] = input.shape();
         let top_k = block.up.ids.shape()[0];
         // The ids and weights are copied, since the output may take their memory.
-        let ids: Vec<i32> = Operand::new(block.up.ids)?.to_vec();
+        let ids: Vec<i32> = copy_of(block.up.ids)?;
         let mut weights = vec![1.0; ids.len()];
         for &factors in block.sum.iter().flat_map(|sum| &sum.factors) {
-            let factors = Operand::new(factors)?.to_vec::<f32>();
+            let factors = copy_of::<f32>(factors)?;
             weights
                 .iter_mut()
                 .zip(factors)
                 .for_each(|(weight, factor)| *weight *= factor);
         }
 
-        // Unless they are simply summed, each of a token's experts makes a token of its own.
-        let states = if block.ids_per_row() * rows_per_token == top_k {
-            rows_apart(
-                workspace,
-                &mut self.inputs,
-                input,
-                [block.output].into_iter(),
-            )?
-        } else {
-            let rows = Operand::new(input)?;
-            let copy = room(&mut self.inputs, ids.len() * hidden)?;
-            fill_rows(workspace, copy, hidden, |pair, to| {
-                rows.copy_row(pair / top_k, to)
-            })?;
-            copy
+        let norm = match block.sum.as_ref().and_then(|sum| sum.norm) {
+            Some((gains, epsilon)) => Some((copy_of(gains)?, epsilon)),
+            None => None,
         };
-        let Some(Sum {
-            norm: Some((gains, epsilon)),
-            ..
-        }) = block.sum
-        else {
-            let output = FloatSliceMut::new(result(block.output)?);
+
+        // Unless they are simply summed, each of a token's experts makes a token of its own.
+        let times = match block.ids_per_row() * rows_per_token == top_k {
+            true => 1,
+            false => top_k,
+        };
+        let (states, mut outputs) =
+            operands(workspace, &mut self.inputs, (input, times), &[block.output])?;
+        let output = outputs.remove(0);
+        let Some((gains, epsilon)) = norm else {
+            let output = FloatSliceMut::new(output);
             return experts.forward(workspace, Batch::new(states, &ids, &weights), output);
         };
 
@@ -55,14 +48,13 @@ impl Scratch {
             Batch::new(states, &ids, &ones),
             FloatSliceMut::new(rows),
         )?;
-        let gains = &Operand::new(gains)?.to_vec();
-        fill_rows(workspace, result(block.output)?, hidden, |token, sum| {
+        fill_rows(workspace, output, hidden, |token, sum| {
             sum.fill(0.0);
             for pair in token * top_k..(token + 1) * top_k {
                 add_normed(
                     sum,
                     &rows[pair * hidden..][..hidden],
-                    gains,
+                    &gains,
                     epsilon,
                     weights[pair],
                 );

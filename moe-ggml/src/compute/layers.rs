@@ -11,6 +11,7 @@ use moe_core::{Activation, Config, GgmlType, Mlp, Precision, Result, Tensor, Wei
 use moe_gguf::Gguf;
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 const BACKEND: Gguf = Gguf::new();
@@ -42,15 +43,26 @@ struct Entry {
 
 /// By the address of a weight. All contexts share them.
 #[derive(Default)]
-pub struct Layers(Mutex<HashMap<usize, Vec<Entry>>>);
+pub struct Layers {
+    entries: Mutex<HashMap<usize, Vec<Entry>>>,
+    /// How often some have been dropped.
+    generation: AtomicUsize,
+}
 
 impl Layers {
-    /// Drops the layers on a buffer that is about to be freed.
+    /// Drops the layers on a buffer that is about to be freed or written to. They hold copies of its biases
+    /// and scales, and tables that follow from its weights.
     pub fn forget(&self, buffer: usize) {
-        lock(&self.0).retain(|_, entries| {
+        lock(&self.entries).retain(|_, entries| {
             entries.retain(|entry| !entry.buffers.contains(&buffer));
             !entries.is_empty()
         });
+        self.generation.fetch_add(1, Relaxed);
+    }
+
+    /// A number that changes whenever a layer that was handed out may have become stale.
+    pub fn generation(&self) -> usize {
+        self.generation.load(Relaxed)
     }
 
     /// `tensors` are those that the layer reads, with a weight first.
@@ -66,7 +78,7 @@ impl Layers {
         }
         let address = |tensor: &Option<Node>| tensor.map_or(0, |it| it.data().addr());
         key.addresses = tensors.iter().map(address).collect();
-        let mut all = lock(&self.0);
+        let mut all = lock(&self.entries);
         let entries = all.entry(key.addresses[0]).or_default();
         if let Some(entry) = entries.iter().find(|entry| entry.key == key) {
             return Ok(entry.layer.clone());
@@ -96,7 +108,7 @@ impl Layers {
         };
         let make = || {
             let kernels = KernelChoice::new(Plugin::get().settings.isa, precision)?;
-            let kernels = &mut kernels.keep_budget(Plugin::keeps_budget(precision));
+            let kernels = &mut kernels.guarantee(Plugin::guarantee(precision));
             let shape = [weight.outputs, weight.inputs];
             let matrix = |expert| {
                 let projection = stored_rows(&weight, expert, &rows)?.into();

@@ -43,6 +43,8 @@ pub struct Runner {
     scratch: Scratch,
     /// The steps of the graphs that may come again, by their `uid`.
     graphs: HashMap<u64, StandIns>,
+    /// That of the [`Layers`] which those steps hold.
+    generation: usize,
 }
 
 impl Runner {
@@ -54,6 +56,10 @@ impl Runner {
     ) -> Result<c_int> {
         if self.scratch.has_given_up {
             return Ok(compute(graph));
+        }
+        let generation = Plugin::get().layers.generation();
+        if std::mem::replace(&mut self.generation, generation) != generation {
+            self.forget_graphs();
         }
         let uid = graph.uid();
         let mut stand_ins = match uid.and_then(|uid| self.graphs.remove(&uid)) {

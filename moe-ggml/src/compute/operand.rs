@@ -23,7 +23,7 @@ fn require_readable(node: Node) -> Result<()> {
 
 /// A tensor of four-byte values to read. A *row* is its innermost dimension.
 #[derive(Clone, Copy)]
-pub struct Operand<'g> {
+struct Operand<'g> {
     values: &'g [u32],
     shape: [usize; 4],
     /// In values.
@@ -32,10 +32,11 @@ pub struct Operand<'g> {
 }
 
 impl<'g> Operand<'g> {
-    /// It must be dropped before the step ends, and before [`result`] is called on a tensor that it overlaps.
-    pub fn new(node: Node) -> Result<Self> {
+    /// # Safety
+    /// It must not be used after the step ends, or while anything writes to the tensor's bytes.
+    unsafe fn new(node: Node) -> Result<Self> {
         require_readable(node)?;
-        // SAFETY: these are the tensor's bytes, and nothing writes them while we read.
+        // SAFETY: these are the tensor's bytes, and the caller rules out writers.
         let bytes = unsafe { slice::from_raw_parts(node.data(), node.addresses().len()) };
         let is_aligned = node.strides().iter().all(|it| it.is_multiple_of(4));
         let values = bytemuck::try_cast_slice(bytes).ok().filter(|_| is_aligned);
@@ -47,7 +48,7 @@ impl<'g> Operand<'g> {
         })
     }
 
-    pub fn row_count(self) -> usize {
+    fn row_count(self) -> usize {
         self.shape[1..].iter().product()
     }
 
@@ -57,16 +58,7 @@ impl<'g> Operand<'g> {
             .then(|| bytemuck::cast_slice(self.values))
     }
 
-    /// A copy of all values, in order.
-    pub fn to_vec<T: Pod>(self) -> Vec<T> {
-        let mut values = vec![T::zeroed(); self.row_count() * self.shape[0]];
-        for (row, to) in values.chunks_exact_mut(self.shape[0]).enumerate() {
-            self.copy_row(row, to);
-        }
-        values
-    }
-
-    pub fn copy_row<T: Pod>(self, row: usize, to: &mut [T]) {
+    fn copy_row<T: Pod>(self, row: usize, to: &mut [T]) {
         let [_, rows, planes, _] = self.shape;
         let place = [row % rows, row / rows % planes, row / rows / planes];
         let steps = place.iter().zip(&self.strides[1..]);
@@ -81,12 +73,23 @@ impl<'g> Operand<'g> {
     }
 }
 
-/// The values of a contiguous F32 result, for the step to write. Nothing else that overlaps it may be in use.
-pub fn result<'g>(node: Node) -> Result<&'g mut [f32]> {
-    require_readable(node)?;
-    // SAFETY: these are the tensor's bytes, and the callers copy any input that shares them.
-    let bytes = unsafe { slice::from_raw_parts_mut(node.data(), node.addresses().len()) };
-    bytemuck::try_cast_slice_mut(bytes).map_err(|_| misaligned(node))
+/// A copy of all of a tensor's values, in order. It is to be taken before [`operands`] gives any output.
+pub fn copy_of<T: Pod>(node: Node) -> Result<Vec<T>> {
+    // SAFETY: it ends with this function, during which the step writes nothing.
+    let rows = unsafe { Operand::new(node) }?;
+    let mut values = vec![T::zeroed(); rows.row_count() * rows.shape[0]];
+    for (row, to) in values.chunks_exact_mut(rows.shape[0]).enumerate() {
+        rows.copy_row(row, to);
+    }
+    Ok(values)
+}
+
+/// Overwrites a contiguous result with zeros, between two steps.
+pub fn clear(node: Node) {
+    if node.is_readable() {
+        // SAFETY: these are the tensor's bytes, and no step holds a slice of them.
+        unsafe { node.data().write_bytes(0, node.addresses().len()) }
+    }
 }
 
 fn misaligned(node: Node) -> Error {
@@ -119,23 +122,38 @@ pub fn fill_rows(
     })
 }
 
-/// All rows of `input`, in order and apart from `outputs`. They are copied to `buffer` if need be.
-pub fn rows_apart<'a>(
+/// What a step reads and writes: all rows of `input` in order, each so many `times`, and the values of
+/// contiguous F32 `outputs`. The input is copied to `buffer` if need be.
+///
+/// A backend has one such buffer, so a step cannot hold the results of two calls at once.
+pub fn operands<'a>(
     workspace: &mut Workspace,
     buffer: &'a mut Vec<f32>,
-    input: Node,
-    mut outputs: impl Iterator<Item = Node>,
-) -> Result<&'a [f32]> {
-    let rows = Operand::new(input)?;
+    (input, times): (Node, usize),
+    outputs: &[Node],
+) -> Result<(&'a [f32], Vec<&'a mut [f32]>)> {
+    // SAFETY: if an output has any of its bytes, it is copied before that is written.
+    let rows = unsafe { Operand::new(input) }?;
     // ggml reuses the memory of a tensor after the last node that reads it.
-    if let Some(values) = rows
-        .contiguous()
-        .filter(|_| !outputs.any(|it| it.overlaps(input)))
-    {
-        return Ok(values);
+    let is_apart = !outputs.iter().any(|it| it.overlaps(input));
+    let values = match rows.contiguous().filter(|_| is_apart && times == 1) {
+        Some(values) => values,
+        None => {
+            let width = input.shape()[0];
+            let copy = room(buffer, rows.row_count() * times * width)?;
+            fill_rows(workspace, copy, width, |row, to| {
+                rows.copy_row(row / times, to)
+            })?;
+            copy
+        }
+    };
+    let mut results = Vec::with_capacity(outputs.len());
+    for (index, &output) in outputs.iter().enumerate() {
+        require_readable(output)?;
+        assert!(!outputs[..index].iter().any(|it| it.overlaps(output)));
+        // SAFETY: these are the tensor's bytes, and neither `values` nor another result has any of them.
+        let bytes = unsafe { slice::from_raw_parts_mut(output.data(), output.addresses().len()) };
+        results.push(bytemuck::try_cast_slice_mut(bytes).map_err(|_| misaligned(output))?);
     }
-    let width = input.shape()[0];
-    let copy = room(buffer, rows.row_count() * width)?;
-    fill_rows(workspace, copy, width, |row, to| rows.copy_row(row, to))?;
-    Ok(copy)
+    Ok((values, results))
 }

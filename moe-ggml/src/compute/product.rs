@@ -1,7 +1,7 @@
 //! Products that are no part of a block: MUL_MAT and MUL_MAT_ID.
 
 use super::Scratch;
-use super::operand::{Operand, result, rows_apart};
+use super::operand::{copy_of, operands};
 use super::step::WithMatrices;
 use crate::plugin::Plugin;
 use moe_core::Result;
@@ -11,12 +11,17 @@ impl Scratch {
     /// `products` are dense, and have one input and results that lie apart.
     pub(super) fn multiply_each(&mut self, products: &[WithMatrices]) -> Result<()> {
         let workspace = &mut self.workspace;
-        let outputs = products.iter().map(|(product, _)| product.node);
-        let input = rows_apart(workspace, &mut self.inputs, products[0].0.input, outputs)?;
-        let mut with_outputs = Vec::with_capacity(products.len());
-        for (product, matrices) in products {
-            with_outputs.push((&matrices[0], FloatSliceMut::new(result(product.node)?)));
-        }
+        let nodes = Vec::from_iter(products.iter().map(|(product, _)| product.node));
+        let (input, outputs) = operands(
+            workspace,
+            &mut self.inputs,
+            (products[0].0.input, 1),
+            &nodes,
+        )?;
+        let matrices = products.iter().map(|(_, matrices)| &matrices[0]);
+        let with_outputs = matrices
+            .zip(outputs.into_iter().map(FloatSliceMut::new))
+            .collect();
         multiply_each(
             &Plugin::get().threads,
             workspace,
@@ -27,19 +32,19 @@ impl Scratch {
 
     pub(super) fn multiply_by_ids(&mut self, (product, matrices): &WithMatrices) -> Result<()> {
         let workspace = &mut self.workspace;
-        let ids = Operand::new(product.ids.expect("it is a product with experts"))?.to_vec();
+        let ids = copy_of(product.ids.expect("it is a product with experts"))?;
         // An input with a row for each of a token's experts is as many tokens, each with one id.
-        let input = rows_apart(
+        let (input, mut outputs) = operands(
             workspace,
             &mut self.inputs,
-            product.input,
-            [product.node].into_iter(),
+            (product.input, 1),
+            &[product.node],
         )?;
         let routed = Routed {
             input: FloatSlice::new(input),
             ids: &ids,
         };
-        let output = FloatSliceMut::new(result(product.node)?);
+        let output = FloatSliceMut::new(outputs.remove(0));
         multiply_by_ids(&Plugin::get().threads, workspace, matrices, routed, output)
     }
 }

@@ -1,6 +1,6 @@
 //! The steps of a graph, each with the layer that runs it.
 
-use super::operand::result;
+use super::operand::clear;
 use super::{Layers, Scratch};
 use crate::host::{CpuBackend, Graph, Node, Op};
 use crate::matching::{Block, Product, dense_products};
@@ -110,10 +110,7 @@ impl Step {
             Work::Dense(products) => products.iter().map(|(it, _)| it.node).collect(),
             Work::ByIds((product, _)) => vec![product.node],
         };
-        nodes
-            .into_iter()
-            .flat_map(result)
-            .for_each(|values| values.fill(0.0));
+        nodes.into_iter().for_each(clear);
     }
 
     fn run_on_our_kernels(&self, scratch: &mut Scratch) -> Result<()> {

@@ -1,34 +1,84 @@
-//! Learning when a buffer of weights is freed, since another model or adapter may get its addresses.
+//! Learning when a buffer of weights is written to, or is freed so that another model may get its addresses.
 
 use super::guarded;
 use crate::host::Node;
-use crate::host::abi::{Buffer, FreeBuffer};
+use crate::host::abi::{Buffer, Tensor};
 use crate::plugin::{Plugin, lock};
 use std::collections::BTreeMap;
+use std::ffi::c_void;
 use std::sync::Mutex;
 
-/// By the address of each buffer that we watch, the function that ours has replaced.
-static WATCHED: Mutex<BTreeMap<usize, Option<FreeBuffer>>> = Mutex::new(BTreeMap::new());
+/// By the address of each buffer that we watch, the functions that it had.
+static WATCHED: Mutex<BTreeMap<usize, Buffer>> = Mutex::new(BTreeMap::new());
 
-/// Gives the address of a constant tensor's buffer. All that we keep under it is forgotten as that is freed.
+/// Gives the address of a constant tensor's buffer. All that we keep under it is forgotten as that changes.
 pub fn watch_buffer_of(tensor: Node) -> usize {
     let buffer = tensor.buffer().expect("a constant has one").as_ptr();
-    // SAFETY: the buffer lasts, its first slot has been checked, and ggml reads that only to free it.
-    let replace = || unsafe { (&raw mut (*buffer).free).replace(Some(free)) };
+    // SAFETY: the buffer lasts, and these slots have been checked. ggml reads them only to change or free
+    // the buffer, which it must not do while a graph uses it.
+    let replace = || unsafe {
+        let stock = buffer.read();
+        (*buffer).free = Some(free);
+        (*buffer).memset_tensor = stock.memset_tensor.and(Some(memset_tensor));
+        (*buffer).set_tensor = stock.set_tensor.and(Some(set_tensor));
+        (*buffer).clear = stock.clear.and(Some(clear));
+        stock
+    };
     lock(&WATCHED).entry(buffer.addr()).or_insert_with(replace);
     buffer.addr()
 }
 
-unsafe extern "C" fn free(buffer: *mut Buffer) {
-    let stock = lock(&WATCHED).remove(&buffer.addr()).flatten();
+/// Drops our layers on a watched buffer, and gives its own functions.
+fn forget_layers(buffer: *mut Buffer) -> Option<Buffer> {
     guarded(|| {
-        let plugin = Plugin::get();
-        plugin.layers.forget(buffer.addr());
-        lock(&plugin.tally).forget(buffer.addr());
+        Plugin::get().layers.forget(buffer.addr());
         Ok(())
     });
-    if let Some(stock) = stock {
+    lock(&WATCHED).get(&buffer.addr()).copied()
+}
+
+unsafe extern "C" fn free(buffer: *mut Buffer) {
+    let stock = forget_layers(buffer);
+    lock(&WATCHED).remove(&buffer.addr());
+    guarded(|| {
+        lock(&Plugin::get().tally).forget(buffer.addr());
+        Ok(())
+    });
+    if let Some(stock) = stock.and_then(|it| it.free) {
         // SAFETY: it is this buffer's own function, and ggml frees a buffer once.
         unsafe { stock(buffer) }
+    }
+}
+
+unsafe extern "C" fn memset_tensor(
+    buffer: *mut Buffer,
+    tensor: *mut Tensor,
+    value: u8,
+    offset: usize,
+    size: usize,
+) {
+    if let Some(stock) = forget_layers(buffer).and_then(|it| it.memset_tensor) {
+        // SAFETY: it is this buffer's own function, with the arguments that ggml meant for it.
+        unsafe { stock(buffer, tensor, value, offset, size) }
+    }
+}
+
+unsafe extern "C" fn set_tensor(
+    buffer: *mut Buffer,
+    tensor: *mut Tensor,
+    bytes: *const c_void,
+    offset: usize,
+    size: usize,
+) {
+    if let Some(stock) = forget_layers(buffer).and_then(|it| it.set_tensor) {
+        // SAFETY: it is this buffer's own function, with the arguments that ggml meant for it.
+        unsafe { stock(buffer, tensor, bytes, offset, size) }
+    }
+}
+
+unsafe extern "C" fn clear(buffer: *mut Buffer, value: u8) {
+    if let Some(stock) = forget_layers(buffer).and_then(|it| it.clear) {
+        // SAFETY: it is this buffer's own function, with the arguments that ggml meant for it.
+        unsafe { stock(buffer, value) }
     }
 }

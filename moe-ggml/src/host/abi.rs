@@ -58,11 +58,22 @@ pub struct Graph {
 }
 
 pub type FreeBuffer = unsafe extern "C" fn(*mut Buffer);
+/// It gets the value of each byte, an offset and a size.
+pub type FillTensor = unsafe extern "C" fn(*mut Buffer, *mut Tensor, u8, usize, usize);
+/// It gets the new bytes, an offset and a size.
+pub type SetTensor = unsafe extern "C" fn(*mut Buffer, *mut Tensor, *const c_void, usize, usize);
+pub type ClearBuffer = unsafe extern "C" fn(*mut Buffer, u8);
 
 /// The start of a buffer.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Buffer {
     pub free: Option<FreeBuffer>,
+    pub base_and_init: [Unused; 2],
+    pub memset_tensor: Option<FillTensor>,
+    pub set_tensor: Option<SetTensor>,
+    pub reads_and_copies: [Unused; 4],
+    pub clear: Option<ClearBuffer>,
 }
 
 pub type FreeBackend = unsafe extern "C" fn(*mut Backend);

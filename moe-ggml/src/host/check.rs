@@ -1,12 +1,13 @@
 //! Whether the host lays its structs out as [`abi`](super::abi) does. ggml's own number for its ABI misses
 //! changes that matter to us, and counts others that do not, so we measure.
 
-use super::abi::{Backend, Device, Graph, Registry, Tensor};
+use super::abi::{Backend, Buffer, Device, Graph, Registry, Tensor};
 use super::functions::Functions;
 use super::{Context, Library};
 use moe_core::{Error, Result};
 use std::ffi::{CStr, c_char, c_void};
 use std::mem::offset_of;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 /// Older versions have other slots in their tables, and some as many.
 const OLDEST: [u32; 2] = [0, 11];
@@ -83,7 +84,8 @@ pub fn layouts(functions: &Functions) -> Result<()> {
         return Err(Error::mismatch(what, ours, theirs));
     }
     registry_slot(functions)?;
-    buffer_slot(functions)
+    buffer_slot(functions)?;
+    writing_slots(functions)
 }
 
 fn moved(slot: &str) -> Error {
@@ -131,6 +133,55 @@ fn buffer_slot(functions: &Functions) -> Result<()> {
     (can_free == [Some(false), Some(true)])
         .then_some(())
         .ok_or_else(|| moved("free_buffer"))
+}
+
+/// Writes to a buffer through each of ggml's calls, while its slots have functions that only leave a mark.
+fn writing_slots(functions: &Functions) -> Result<()> {
+    static MARKS: AtomicU8 = AtomicU8::new(0);
+    extern "C" fn memset(_: *mut Buffer, _: *mut Tensor, _: u8, _: usize, _: usize) {
+        MARKS.fetch_or(1, Relaxed);
+    }
+    extern "C" fn set(_: *mut Buffer, _: *mut Tensor, _: *const c_void, _: usize, _: usize) {
+        MARKS.fetch_or(2, Relaxed);
+    }
+    extern "C" fn clear(_: *mut Buffer, _: u8) {
+        MARKS.fetch_or(4, Relaxed);
+    }
+    #[repr(align(64))]
+    struct Memory([u8; 64]);
+    let mut memory = Memory([0; 64]);
+    let data = memory.0.as_mut_ptr();
+    // SAFETY: the memory is aligned and outlives its buffer, whose table is longer than ours in every version.
+    // The tensor is one F32 in that buffer, and its other fields may be zero.
+    let marks = unsafe {
+        let buffer = (functions.backend_cpu_buffer_from_ptr)(data.cast(), 64);
+        let stock = buffer.read();
+        buffer.write(Buffer {
+            memset_tensor: Some(memset),
+            set_tensor: Some(set),
+            clear: Some(clear),
+            ..stock
+        });
+        let mut tensor = Tensor {
+            buffer,
+            shape: [1; 4],
+            strides: [size_of::<f32>(); 4],
+            data,
+            ..std::mem::zeroed()
+        };
+        let taken = || MARKS.swap(0, Relaxed);
+        (functions.backend_tensor_memset)(&mut tensor, 0, 0, 4);
+        let of_memset = taken();
+        (functions.backend_tensor_set)(&mut tensor, [0u8; 4].as_ptr().cast(), 0, 4);
+        let of_set = taken();
+        (functions.backend_buffer_clear)(buffer, 0);
+        buffer.write(stock);
+        (functions.backend_buffer_free)(buffer);
+        [of_memset, of_set, taken()]
+    };
+    (marks == [1, 2, 4])
+        .then_some(())
+        .ok_or_else(|| moved("a function that writes to a buffer"))
 }
 
 /// Whether graphs end with their `uid`. A new graph's list of nodes follows its struct.

@@ -64,7 +64,10 @@ functions! {
     fn backend_buffer_get_type(*mut Buffer) -> BufferType;
     fn backend_buffer_get_usage(*mut Buffer) -> c_int;
     fn backend_buffer_is_host(*mut Buffer) -> bool;
+    fn backend_buffer_clear(*mut Buffer, u8);
     fn backend_buffer_free(*mut Buffer);
+    fn backend_tensor_set(Node, *const c_void, usize, usize);
+    fn backend_tensor_memset(Node, u8, usize, usize);
 
     fn backend_dev_by_type(c_int) -> *mut Device;
     fn backend_dev_by_name(*const c_char) -> *mut Device;

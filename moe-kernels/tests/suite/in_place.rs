@@ -225,7 +225,7 @@ fn each_token_may_have_its_outlier_in_another_span() {
         );
         for isa in isas() {
             // Unchecked, no second pass can make up for a lost outlier.
-            let options = Options::new().isa(isa).unchecked();
+            let options = Options::new().isa(isa).guarantee(internal::Guarantee::None);
             let linear = LinearConfig::new(inputs, outputs)
                 .options(options)
                 .in_place(&AnyFormat::new(), sample.projection())

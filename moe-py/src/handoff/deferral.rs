@@ -5,8 +5,10 @@ use super::lock;
 use moe_kernels::internal::{FloatSlice, FloatSliceMut};
 use moe_kernels::{Error, Result};
 use pyo3::prelude::*;
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::thread::{self, ThreadId};
 
 /// The tokens of a batch that have deferred experts, as a batch of their own. It holds copies,
 /// since the stream may reuse its buffer.
@@ -116,10 +118,11 @@ impl Sums {
     }
 }
 
-/// Carries sums from one layer of a model to the next.
-#[pyclass(frozen, weakref)]
+/// Carries sums from one layer of a model to the next. Each thread that runs batches has its own: the
+/// poller for all that come from a GPU, and any of Python's for CPU tensors.
+#[pyclass(frozen)]
 #[derive(Clone, Default)]
-pub struct Carry(Arc<Mutex<Option<Sums>>>);
+pub struct Carry(Arc<Mutex<HashMap<ThreadId, Sums>>>);
 
 #[pymethods]
 impl Carry {
@@ -130,14 +133,18 @@ impl Carry {
 }
 
 impl Carry {
-    pub fn put(&self, sums: Option<Sums>) {
-        *lock(&self.0) = sums;
+    pub fn put(&self, sums: Sums) {
+        lock(&self.0).insert(thread::current().id(), sums);
+    }
+
+    pub fn clear(&self) {
+        lock(&self.0).clear();
     }
 
     /// The sums that are waiting for `layer`. Those of a pass that has ended are dropped.
     pub fn take(&self, layer: usize) -> Option<Sums> {
         static REPORTED: AtomicBool = AtomicBool::new(false);
-        let sums = lock(&self.0).take()?;
+        let sums = lock(&self.0).remove(&thread::current().id())?;
         if sums.layer < layer {
             return Some(sums);
         }

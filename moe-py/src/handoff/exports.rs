@@ -3,13 +3,13 @@
 use super::stage::without_panic;
 use super::{lock, poller, writable};
 use crate::Raise;
-use moe_kernels::internal::ExportForm;
+use moe_kernels::internal::{ExportForm, fork_generation};
 use moe_kernels::{Error, Experts};
 use pyo3::prelude::*;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::*};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::{ptr, slice, thread};
 
 /// The arguments of kt-kernel that give a rank's four tensors.
@@ -28,11 +28,40 @@ struct Job {
     ranks: Vec<[Range<usize>; 4]>,
 }
 
-static QUEUE: Mutex<VecDeque<Job>> = Mutex::new(VecDeque::new());
-/// The jobs in the queue, and any that is running.
-static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
-/// The first failure since the last sync. It is locked while a job runs, so they run in order.
-static FAILURE: Mutex<Option<Error>> = Mutex::new(None);
+#[derive(Default)]
+struct Queue {
+    jobs: Mutex<VecDeque<Job>>,
+    /// The jobs that wait, and any that is running.
+    unfinished: AtomicUsize,
+    /// The first failure since the last sync. It is locked while a job runs, so they run in order.
+    failure: Mutex<Option<Error>>,
+}
+
+/// The queue of one process, and a link to that of a child which has been forked from it.
+struct OfProcess {
+    fork_generation: u32,
+    queue: Queue,
+    of_child: OnceLock<Box<OfProcess>>,
+}
+
+/// This process's own queue. A forked child must not wait for its parent's jobs or run them again, and may
+/// find the parent's locks held for good.
+fn queue() -> &'static Queue {
+    static FIRST: OnceLock<Box<OfProcess>> = OnceLock::new();
+    let now = fork_generation();
+    let new = || {
+        Box::new(OfProcess {
+            fork_generation: now,
+            queue: Queue::default(),
+            of_child: OnceLock::new(),
+        })
+    };
+    let mut link = FIRST.get_or_init(new);
+    while link.fork_generation != now {
+        link = link.of_child.get_or_init(new);
+    }
+    &link.queue
+}
 
 impl Job {
     fn run(&self) -> Result<(), Error> {
@@ -54,13 +83,14 @@ impl Job {
 /// our own first moves to where the job's caller belongs.
 #[inline]
 pub fn run_next(is_own_thread: bool) -> bool {
-    if UNFINISHED.load(Acquire) == 0 {
+    let queue = queue();
+    if queue.unfinished.load(Acquire) == 0 {
         return false;
     }
-    let Ok(mut failure) = FAILURE.try_lock() else {
+    let Ok(mut failure) = queue.failure.try_lock() else {
         return false;
     };
-    let Some(job) = lock(&QUEUE).pop_front() else {
+    let Some(job) = lock(&queue.jobs).pop_front() else {
         return false;
     };
     if is_own_thread {
@@ -69,7 +99,7 @@ pub fn run_next(is_own_thread: bool) -> bool {
     if let Err(error) = without_panic(|| job.run()) {
         failure.get_or_insert(error);
     }
-    UNFINISHED.fetch_sub(1, Release);
+    queue.unfinished.fetch_sub(1, Release);
     true
 }
 
@@ -111,8 +141,8 @@ pub fn submit_export(
     writable::check(&mut named).raise()?;
     poller::start()?;
     // The count comes first, since the job could otherwise end before it is counted.
-    UNFINISHED.fetch_add(1, Release);
-    lock(&QUEUE).push_back(Job {
+    queue().unfinished.fetch_add(1, Release);
+    lock(&queue().jobs).push_back(Job {
         experts: experts.inner.clone(),
         id,
         form,
@@ -122,17 +152,17 @@ pub fn submit_export(
     Ok(())
 }
 
-/// Waits for all exports, and raises the first failure among them.
+/// Waits for all exports that this process has started, and raises the first failure among them.
 #[pyfunction]
 pub fn sync_exports(py: Python) -> PyResult<()> {
     let failure = py.detach(|| {
-        while UNFINISHED.load(Acquire) > 0 {
+        while queue().unfinished.load(Acquire) > 0 {
             // The poller may be slow to wake, have ended, or be the parent's of a forked process.
             if !run_next(false) {
                 thread::yield_now();
             }
         }
-        lock(&FAILURE).take()
+        lock(&queue().failure).take()
     });
     failure.map_or(Ok(()), Err).raise()
 }

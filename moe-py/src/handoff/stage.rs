@@ -5,7 +5,8 @@ use super::deferral::{Carry, Deferred, Sums};
 use crate::Raise;
 use crate::array::Array;
 use crate::experts::{self, routing};
-use crate::work::{detached, with_workspace};
+use crate::loan::Loan;
+use crate::scratch::with_workspace;
 use moe_kernels::internal::{FloatSlice, FloatSliceMut};
 use moe_kernels::{Batch, Error, ErrorKind, Experts, Result};
 use pyo3::prelude::*;
@@ -49,7 +50,7 @@ impl Stage {
             return Err(Error::mismatch("new experts", expected, found)).raise();
         }
         // They would be from other weights.
-        carry.put(None);
+        carry.clear();
         Ok(Self {
             experts: experts.inner.clone(),
             mask: mask.0.clone(),
@@ -68,10 +69,16 @@ impl Stage {
         weights: &Array,
         output: &Array,
     ) -> PyResult<()> {
-        let (ids, weights) = routing(&self.experts, hidden, ids, weights)?;
-        let output = output.require_shape(&hidden.shape)?.floats_mut(&[hidden])?;
-        let hidden = hidden.floats()?;
-        detached(py, || {
+        let (ids, weights) = routing(
+            [self.experts.hidden_size(), self.experts.top_k()],
+            hidden,
+            ids,
+            weights,
+        )?;
+        let (loan, shape) = (Loan::default(), &hidden.shape);
+        let hidden = loan.floats(hidden)?;
+        let output = loan.floats_mut(output.require_shape(shape)?)?;
+        loan.run(py, || {
             let scratch = &mut Scratch::default();
             self.answer(hidden, &ids, &weights, output, scratch)?;
             self.run_deferred(scratch);
@@ -117,12 +124,12 @@ impl Stage {
         let mut values = vec![0.0; deferred.hidden.len()];
         let batch = Batch::new(&deferred.hidden, &deferred.ids, &deferred.weights);
         let outcome = without_panic(|| self.run(batch, FloatSliceMut::new(&mut values)));
-        self.carry.put(Some(Sums {
+        self.carry.put(Sums {
             layer: self.layer,
             tokens: deferred.tokens.clone(),
             batch: deferred.batch,
             values: outcome.map(|()| values),
-        }));
+        });
     }
 
     fn run(&self, batch: Batch, output: FloatSliceMut) -> Result<()> {

@@ -23,6 +23,7 @@ pub struct GroupedMatrix<'a> {
     codes: CodeView<'a>,
     scales: Option<CodeView<'a>>,
     zeros: Option<CodeView<'a>>,
+    has_read_groups: bool,
 }
 
 impl<'a> GroupedMatrix<'a> {
@@ -46,6 +47,7 @@ impl<'a> GroupedMatrix<'a> {
             codes,
             scales: None,
             zeros: None,
+            has_read_groups: false,
         }
     }
 
@@ -111,6 +113,7 @@ impl<'a> GroupedMatrix<'a> {
             self.gather(&members, index.unwrap_or(scales.tensor()))?;
         }
         self.scales = Some(scales);
+        self.has_read_groups = index.is_some();
         Ok(self)
     }
 
@@ -148,6 +151,7 @@ impl<'a> GroupedMatrix<'a> {
 impl<'a> From<GroupedMatrix<'a>> for StoredMatrix<'a> {
     fn from(matrix: GroupedMatrix<'a>) -> Self {
         let mut stored = Self::new(matrix.storage, matrix.codes);
+        stored.has_read_groups = matrix.has_read_groups;
         for (role, view) in [(Role::Scales, matrix.scales), (Role::Zeros, matrix.zeros)] {
             if let Some(view) = view {
                 stored = stored.with(role, view);

@@ -64,6 +64,19 @@ impl Quantizer {
             .with_variant(scales as u8)
     }
 
+    /// The scale of each group in one lane of a panel that it has written.
+    pub(crate) fn scales(
+        self,
+        layout: &Layout,
+        panel: &[u8],
+        lane: usize,
+    ) -> impl Iterator<Item = f32> {
+        (0..layout.blocks()).map(move |block| {
+            let header = panel[layout.block_at(block)].as_chunks().0;
+            half::bf16::from_le_bytes(header[lane]).to_f32()
+        })
+    }
+
     /// In codes, from one candidate to the next.
     fn spacing(self) -> f32 {
         if self.bits == 4 { 0.16 } else { 0.5 }

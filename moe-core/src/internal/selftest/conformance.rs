@@ -492,6 +492,7 @@ fn product(
         tokens_key: None,
         next: std::ptr::null(),
         out,
+        of_up: &mut [],
         later_pieces: bytemuck::cast_slice_mut(&mut later_pieces),
         scratch,
     };

@@ -60,6 +60,8 @@ pub struct Estimate {
     concentration: f64,
     /// The squared norm that the output would have if its own terms were independent.
     signal: f64,
+    /// The part of the variance that comes from rounding a last matrix's inputs to bf16.
+    of_bf16_inputs: f64,
 }
 
 impl Estimate {
@@ -79,6 +81,7 @@ impl Estimate {
             lumpiness: 0.0,
             concentration: profile.concentration + f64::from(noise.concentration),
             signal,
+            of_bf16_inputs: term(noise.of_bf16_inputs, &profile.row_norms),
         }
     }
 
@@ -118,6 +121,7 @@ impl Estimate {
             lumpiness: self.lumpiness * square * square,
             concentration: self.concentration,
             signal: self.signal * square,
+            of_bf16_inputs: self.of_bf16_inputs * square,
         }
     }
 
@@ -128,6 +132,7 @@ impl Estimate {
             lumpiness: self.lumpiness + other.lumpiness,
             concentration: self.concentration.max(other.concentration),
             signal: self.signal + other.signal,
+            of_bf16_inputs: self.of_bf16_inputs + other.of_bf16_inputs,
         }
     }
 
@@ -138,15 +143,24 @@ impl Estimate {
 
     /// The factor by which the squared error may exceed its mean. It nears 1 as terms get many.
     fn margin(&self) -> f64 {
-        let per_term = (self.lumpiness / self.variance.powi(2) + self.concentration).min(1.0);
-        1.0 + 2.0 * (RARITY * per_term).sqrt() + 2.0 * RARITY * per_term
+        margin((self.lumpiness / self.variance.powi(2) + self.concentration).min(1.0))
     }
 
     /// Whether an output with this sum of `squares` keeps a relative `budget`. NaN does not.
     pub(super) fn is_within(&self, budget: f64, squares: f64) -> bool {
         let size = squares.min(MOST_COHERENCE.powi(2) * self.signal);
-        self.variance == 0.0 || self.variance * self.margin() <= budget.powi(2) * size
+        // Many independent terms cannot fall short of their expected size. So whatever share of the output
+        // has cancelled lay in very few, whether or not the survey saw rows that are alike. Bf16 has too
+        // little in reserve to overlook that, and that share of its error counts as a single term.
+        let cancelled = (1.0 - squares / self.signal).max(0.0);
+        let unseen = self.of_bf16_inputs * cancelled * (margin(1.0) - 1.0);
+        self.variance == 0.0 || self.variance * self.margin() + unseen <= budget.powi(2) * size
     }
+}
+
+/// The margin for one over a number of equal terms.
+fn margin(per_term: f64) -> f64 {
+    1.0 + 2.0 * (RARITY * per_term).sqrt() + 2.0 * RARITY * per_term
 }
 
 #[cfg(test)]

@@ -46,6 +46,8 @@ pub struct Noise {
     pub(super) per_output: f32,
     /// See [`Terms::concentration`](super::likeness::Terms::concentration).
     pub(super) concentration: f32,
+    /// The part of `per_row_norm` that comes from rounding the token's values to bf16.
+    pub(super) of_bf16_inputs: f32,
 }
 
 impl Noise {
@@ -115,6 +117,7 @@ impl MeasureNoise<'_> {
         if head.peak == 0.0 {
             return Noise::default();
         }
+        let (mut of_bf16_inputs, mut is_restored) = (0.0, false);
         let rounding = match self.method {
             Method::F32 | Method::F32Prescaled => 0.0,
             Method::I16 => head.scale * OF_A_STEP * self.profile.all_steps,
@@ -123,14 +126,17 @@ impl MeasureNoise<'_> {
                 let steps = self.profile.steps.as_chunks().0;
                 head.scale * OF_A_STEP * weighted_norm(s, scales, 1.0, steps)
             }
-            Method::Bf16 | Method::AmxBf16 => self.of_bf16(s, &head, record),
+            Method::Bf16 | Method::AmxBf16 => {
+                is_restored =
+                    self.method.uses_tiles() && head.restores_residuals(self.table.fits_bf16);
+                let [of_inputs, of_weights] = self.of_bf16(s, &head, record, is_restored);
+                of_bf16_inputs = head.peak * of_inputs;
+                head.peak * (of_inputs * of_inputs + of_weights * of_weights).sqrt()
+            }
         };
         // A bias is the same in every weight, so it meets the sum of the values, in every row alike.
         let of_bias = head.i16_sum * self.table.i16_bias / OF_I16_WEIGHTS;
-        let drift = match head.restores_residuals(self.table.fits_bf16) {
-            true => 0.0,
-            false => head.drift,
-        };
+        let drift = if is_restored { 0.0 } else { head.drift };
         let of_peak = match self.method {
             Method::I8 | Method::I8Slab | Method::I8x2 => OF_OFFSETS,
             _ => UNDERFLOW,
@@ -150,6 +156,7 @@ impl MeasureNoise<'_> {
             per_dropped: head.peak,
             per_output: head.shrinkage,
             concentration: self.concentration(s, &head, record),
+            of_bf16_inputs,
         }
     }
 
@@ -174,21 +181,22 @@ impl MeasureNoise<'_> {
         terms.concentration()
     }
 
-    /// In bf16 an error follows its own value, so each column counts apart.
+    /// In bf16 an error follows its own value, so each column counts apart. Gives the deviations from the
+    /// token's rounding and from the weights', over the token's peak.
     #[inline(always)]
-    fn of_bf16<S: Simd>(&self, s: S, head: &Head, record: &[u8]) -> f32 {
+    fn of_bf16<S: Simd>(&self, s: S, head: &Head, record: &[u8], is_restored: bool) -> [f32; 2] {
         let columns = self.profile.columns.as_chunks().0;
         let (nearest, rest) = record[LINE..].as_chunks().0.split_at(columns.len());
         let unit = 1.0 / head.peak.max(f32::MIN_POSITIVE);
         let mut of_activations = 0.0;
-        if head.is_rounded != 0 && !head.restores_residuals(self.table.fits_bf16) {
+        if head.is_rounded != 0 && !is_restored {
             of_activations = weighted_bf16_norm(s, &rest[..columns.len()], unit, columns);
         }
         let mut of_weights = 0.0;
         if !self.table.fits_bf16 {
             of_weights = OF_BF16 * weighted_bf16_norm(s, nearest, unit, columns);
         }
-        head.peak * (of_activations * of_activations + of_weights * of_weights).sqrt()
+        [of_activations, of_weights]
     }
 }
 

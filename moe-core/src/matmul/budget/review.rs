@@ -12,6 +12,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 const TOKENS_PER_REVIEW: usize = 4;
 /// A layer is reported once more than one token in this many has needed a second pass.
 const REPORTED_SHARE: u64 = 10;
+/// Fewer such tokens may be a matter of chance, and cost nothing that a user would notice.
+const LEAST_REPORTED: u64 = 32;
 
 /// How the tokens of a chunk are judged after a pass.
 pub struct Review {
@@ -111,6 +113,7 @@ impl SecondPasses {
     pub fn until_done(
         &self,
         layer: impl Display,
+        precision: Precision,
         tiers: &[Tier],
         pending: &mut [u8],
         mut pass: impl FnMut(Tier, &mut [u8]) -> Result<bool>,
@@ -122,7 +125,7 @@ impl SecondPasses {
                 false => 0,
             };
             if index == 0 {
-                self.record(&layer, pending.len() as u64, left as u64);
+                self.record(&layer, precision, pending.len() as u64, left as u64);
             }
             if left == 0 {
                 break;
@@ -131,16 +134,21 @@ impl SecondPasses {
         Ok(())
     }
 
-    fn record(&self, layer: impl Display, tokens: u64, repeated: u64) {
+    fn record(&self, layer: impl Display, precision: Precision, tokens: u64, repeated: u64) {
         let tokens = self.tokens.fetch_add(tokens, Relaxed) + tokens;
         if repeated == 0 {
             return;
         }
         let repeated = self.repeated.fetch_add(repeated, Relaxed) + repeated;
-        if repeated * REPORTED_SHARE > tokens && !self.is_reported.swap(true, Relaxed) {
+        let is_costly = repeated >= LEAST_REPORTED && repeated * REPORTED_SHARE > tokens;
+        if is_costly && !self.is_reported.swap(true, Relaxed) {
+            let remedy = match precision {
+                Precision::Fast => "the precision `accurate` may be faster on such inputs",
+                _ => "the precision `fast` has a larger one, if that will do",
+            };
             log::warn!(
                 "{layer}: {repeated} of {tokens} tokens fell back to wider, slower kernels to keep \
-                 the error budget"
+                 the error budget; {remedy}"
             );
         }
     }

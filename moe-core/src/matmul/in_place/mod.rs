@@ -3,8 +3,11 @@
 //! A product *stages* them: it transposes and decodes a few hundred columns of a strip into the first-level
 //! cache, where they are panels like any others, and runs a kernel on those. Nothing is kept.
 
+mod columns;
+mod inputs_first;
 mod multiply;
 mod rows;
 
+pub(super) use columns::StoredColumns;
 pub(super) use multiply::STAGING_BYTES;
 pub(super) use rows::StoredRows;

@@ -26,10 +26,11 @@ use std::iter::successors;
 use std::ops::Range;
 
 /// Floats fill it. Decoded blocks take less.
-const STAGED_STRIP_BYTES: usize = 2 * (GAINS_BYTES + LANES * WINDOW_BYTES);
+pub(super) const STAGED_STRIP_BYTES: usize = 2 * (GAINS_BYTES + LANES * WINDOW_BYTES);
 /// Each stream of prefetches is at least this far ahead.
 const LEAST_LEAD_BYTES: usize = 8 << 10;
-const SUM_BYTES: usize = MOST_TOKENS * STRIP * size_of::<f32>();
+/// Weights with their inputs first are multiplied two strips at a time.
+pub(super) const SUM_BYTES: usize = 2 * MOST_TOKENS * STRIP * size_of::<f32>();
 /// The scratch that such a product needs beyond a kernel's own.
 pub const STAGING_BYTES: usize = STAGED_STRIP_BYTES + SUM_BYTES;
 
@@ -119,10 +120,10 @@ impl LaterRows {
 }
 
 /// Each token's outputs for a strip.
-struct Outputs<'a> {
-    values: &'a mut [f32],
+pub(super) struct Outputs<'a> {
+    pub values: &'a mut [f32],
     /// From one token's to the next one's.
-    pitch: usize,
+    pub pitch: usize,
 }
 
 impl Outputs<'_> {
@@ -175,6 +176,7 @@ impl Product<'_> {
             tokens.multiply(operands, form.factor, odd_panels.clone());
             let add = AddWindow {
                 sums: self.sums,
+                sums_pitch: STRIP,
                 out: &mut out,
                 factor: 1.0,
                 is_first: steps.start == 0,
@@ -292,6 +294,7 @@ impl Product<'_> {
         }
         let add = AddWindow {
             sums: self.sums,
+            sums_pitch: STRIP,
             out: &mut out,
             factor: form.factor,
             is_first: true,
@@ -302,7 +305,7 @@ impl Product<'_> {
 
 /// All `steps`, so many at a time.
 #[inline]
-fn runs(steps: usize, length: usize) -> impl Iterator<Item = Range<usize>> {
+pub(super) fn runs(steps: usize, length: usize) -> impl Iterator<Item = Range<usize>> {
     let first = 0..steps.min(length);
     successors(Some(first), move |run| {
         (run.end < steps).then(|| run.end..steps.min(run.end + length))
@@ -310,11 +313,13 @@ fn runs(steps: usize, length: usize) -> impl Iterator<Item = Range<usize>> {
 }
 
 /// Adds each token's sums for a strip, times `factor`, to those of the windows before.
-struct AddWindow<'a, 'b> {
-    sums: &'a [f32],
-    out: &'a mut Outputs<'b>,
-    factor: f32,
-    is_first: bool,
+pub(super) struct AddWindow<'a, 'b> {
+    pub sums: &'a [f32],
+    /// From one token's sums to the next one's.
+    pub sums_pitch: usize,
+    pub out: &'a mut Outputs<'b>,
+    pub factor: f32,
+    pub is_first: bool,
 }
 
 impl Routine for AddWindow<'_, '_> {
@@ -322,7 +327,7 @@ impl Routine for AddWindow<'_, '_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        for (token, sums) in self.sums.as_chunks::<STRIP>().0.iter().enumerate() {
+        for (token, sums) in self.sums.chunks(self.sums_pitch).enumerate() {
             let out = self.out.of(token).as_chunks_mut().0;
             for (sums, out) in sums.as_chunks::<LANES>().0.iter().zip(out) {
                 let before = if self.is_first { s.zero() } else { s.load(out) };

@@ -36,6 +36,12 @@ impl Default for ProductOptions {
 }
 
 impl MatrixForm {
+    /// Whether one encoding of a token can serve both matrices.
+    pub(crate) fn reads_like(&self, other: &Self) -> bool {
+        let columns = |form: &Self| (form.inputs, form.layout.steps);
+        self.order.is_none() && other.order.is_none() && columns(self) == columns(other)
+    }
+
     /// The scratch that a product with `tokens` needs on this many threads.
     pub(crate) fn scratch_size(
         &self,
@@ -89,6 +95,22 @@ pub fn multiply_each(
     input: FloatSlice,
     products: Vec<(&Matrix, FloatSliceMut)>,
 ) -> Result<()> {
+    multiply_each_with(
+        ProductOptions::default(),
+        threads,
+        workspace,
+        input,
+        products,
+    )
+}
+
+pub(crate) fn multiply_each_with(
+    options: ProductOptions,
+    threads: &Threads,
+    workspace: &mut Workspace,
+    input: FloatSlice,
+    products: Vec<(&Matrix, FloatSliceMut)>,
+) -> Result<()> {
     let matrices = Vec::from_iter(products.iter().map(|(matrix, _)| *matrix));
     let tokens = tokens_in(&matrices, input)?;
     let outputs = (products.into_iter()).map(|(matrix, it)| checked_output(matrix, tokens, it));
@@ -100,7 +122,7 @@ pub fn multiply_each(
         input,
         outputs: &outputs.collect::<Result<Vec<_>>>()?,
     };
-    multiply(&pairs, ProductOptions::default(), threads, workspace)
+    multiply(&pairs, options, threads, workspace)
 }
 
 /// Tokens, with the matrices that each goes through.
@@ -162,12 +184,11 @@ fn tokens_in(matrices: &[&Matrix], input: FloatSlice) -> Result<usize> {
     let (first, others) = matrices
         .split_first()
         .ok_or_else(|| Error::mismatch("matrices", "at least one", 0))?;
-    let MatrixForm { inputs, layout, .. } = first.form;
-    let reads_alike = |other: &&Matrix| {
-        let is_in_order = first.form.order.is_none() && other.form.order.is_none();
-        is_in_order && (other.form.inputs, other.form.layout.steps) == (inputs, layout.steps)
-    };
-    if !others.iter().all(reads_alike) {
+    let inputs = first.form.inputs;
+    if !others
+        .iter()
+        .all(|other| first.form.reads_like(&other.form))
+    {
         return Err(Error::invalid(
             "matrices that share an input must read the same columns, in their own order",
         ));
@@ -217,7 +238,8 @@ fn multiply(
     }
     let (mut memory, mut crew) = workspace.lend(threads, scratch.size())?;
     let flags = take::<u8>(&mut memory, scratch.flag_bytes());
-    let tiers = Tier::ladder(forms.clone().any(|form| form.kernels.has_narrow_kernels()));
+    let has_narrow_kernels = forms.clone().any(|form| form.kernels.has_narrow_kernels());
+    let tiers = Tier::ladder(has_narrow_kernels, all.input.dtype);
     let first = all.matrices[0];
     let [outputs, inputs] = first.shape();
     for tokens in even_runs(tokens, scratch.chunk) {
@@ -227,6 +249,7 @@ fn multiply(
         };
         first.second_passes.until_done(
             format_args!("dense layer of {outputs} by {inputs}"),
+            first.form.kernels.precision(),
             tiers,
             &mut flags[..pairs.count()],
             |tier, pending| pass::run(pairs, tier, pending, &scratch, memory, threads, &mut crew),

@@ -14,7 +14,7 @@ use super::ExpertSet;
 use super::expert::Slice;
 use crate::base::{Dtype, Error, Result};
 use crate::format::Grouping;
-use crate::matmul::Matrix;
+use crate::matmul::{Matrix, QuantizedScales};
 use grid::Grid;
 
 /// What the tensors hold.
@@ -93,6 +93,29 @@ impl ExpertSet<'_> {
             .to_vec();
         of_down.resize(config.hidden, 0.0);
         Ok([of_readers, of_down])
+    }
+
+    /// The scales of an id's gate and then up, and of its down. See [`Matrix::quantized_scales`].
+    pub fn quantized_scales(&self, id: usize) -> Result<Option<[QuantizedScales; 2]>> {
+        let slices = self.slices_of(id)?;
+        let of_all_parts = || {
+            let mut parts = slices.iter().map(|slice| slice.down.quantized_scales());
+            let mut of_down = parts.next()??;
+            // Parts lie side by side in down, and one under another in gate and up.
+            for part in parts {
+                for (row, more) in of_down.rows.iter_mut().zip(part?.rows) {
+                    row.extend(more);
+                }
+            }
+            let mut rows = Vec::new();
+            for reader in 0..slices[0].readers().count() {
+                for slice in slices {
+                    rows.extend(slice.readers().nth(reader)?.quantized_scales()?.rows);
+                }
+            }
+            Some([QuantizedScales { rows, ..of_down }, of_down])
+        };
+        Ok(of_all_parts())
     }
 
     fn slices_of(&self, id: usize) -> Result<&[Slice<Matrix<'_>>]> {
@@ -184,6 +207,12 @@ fn cannot_export(why: impl std::fmt::Display) -> Error {
 }
 
 impl Export<'_> {
+    /// Leaves out down, or else gate and up. Their tensors then have no bytes.
+    pub fn only(mut self, is_down: bool) -> Self {
+        self.grids[if is_down { 0..2 } else { 2..4 }].fill(None);
+        self
+    }
+
     /// The bytes of each of a rank's four tensors.
     pub fn bytes(&self) -> [usize; 4] {
         std::array::from_fn(|tensor| {

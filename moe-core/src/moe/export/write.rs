@@ -103,6 +103,7 @@ impl Export<'_> {
                     }),
             );
         }
+        pieces.retain(|piece| self.grids[piece.tensor()].is_some());
         pieces
     }
 

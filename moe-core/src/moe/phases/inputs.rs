@@ -4,7 +4,9 @@
 //! cannot use those has each task make its own, a few at a time.
 
 use crate::base::{FloatSlice, Result};
-use crate::matmul::{Encode, Encoding, MOST_TOKENS, Multiplier, Staging, TOKENS_PER_ENCODING_TASK};
+use crate::matmul::{
+    Encode, Encoding, MOST_TOKENS, Multiplier, Residuals, Staging, TOKENS_PER_ENCODING_TASK,
+};
 use crate::moe::ExpertSet;
 use crate::moe::expert::Slice;
 use crate::moe::schedule::{Assignment, PassTokens, Schedule};
@@ -18,6 +20,7 @@ pub(super) struct Inputs<'a> {
     hidden: FloatSlice<'a>,
     width: usize,
     steps: usize,
+    residuals: Residuals,
     /// For each token, the set of encodings that its experts read.
     wanted: &'a [u16],
     /// For each encoding, a record for each token.
@@ -54,6 +57,7 @@ impl<'a> Inputs<'a> {
             hidden,
             width: set.layout.hidden,
             steps: set.layout.hidden_strips(),
+            residuals: set.layout.residuals,
             wanted,
             records,
             record_bytes,
@@ -94,7 +98,7 @@ impl<'a> Inputs<'a> {
                     let encode = Encode {
                         encoding,
                         values: staging.load(self.isa, self.token(token), None, self.steps),
-                        keep_residuals: true,
+                        residuals: self.residuals,
                         // SAFETY: this task alone has this token.
                         record: unsafe { self.records.write(self.record_at(encoding, token)) },
                     };

@@ -70,7 +70,11 @@ impl<'a> Phases<'a> {
             self.prefetch_profiles(work, &own_strips);
         }
 
-        let mut runs = stage.runs(work, task).peekable();
+        let has_one_run = self.multiplier(stage, work, 0).also_multiplies_up();
+        let runs = stage
+            .runs(work, task)
+            .filter(|run| run.matrix == 0 || !has_one_run);
+        let mut runs = runs.peekable();
         while let Some(run) = runs.next() {
             let next = match runs.peek() {
                 Some(next) => self.first_read(stage, work, next),
@@ -117,7 +121,8 @@ impl<'a> Phases<'a> {
         let scratch = &mut worker.scratch;
         let pitch = run.strips.len() * STRIP;
         let values = work.job.tokens * pitch;
-        let (products, later_pieces) = scratch.results[run.matrix].products.split_at_mut(values);
+        let (results, of_up) = scratch.results[run.matrix..].split_at_mut(1);
+        let (products, later_pieces) = results[0].products.split_at_mut(values);
         let is_up = matches!(stage.product, Product::Up);
         let has_own_records = is_up && !self.inputs.are_shared_with(multiplier);
         let mut multiply = |first: usize, records: &[&[u8]]| {
@@ -128,6 +133,10 @@ impl<'a> Phases<'a> {
                 tokens_key: (!has_own_records).then_some(work.segment),
                 next,
                 out: &mut products[first * pitch..][..records.len() * pitch],
+                of_up: match multiplier.also_multiplies_up() {
+                    true => &mut of_up[0].products[first * pitch..][..records.len() * pitch],
+                    false => &mut [],
+                },
                 later_pieces,
                 scratch: scratch.kernel,
             };

@@ -182,8 +182,7 @@ impl Phases<'_> {
             let encode = Encode {
                 encoding: down.encoding(),
                 values: staging.load(self.isa, token, form.order.as_ref(), form.layout.steps),
-                // Activations are never exact in bf16, so residuals would double every product.
-                keep_residuals: false,
+                residuals: form.residuals(),
                 record,
             };
             dispatch(self.isa, encode);

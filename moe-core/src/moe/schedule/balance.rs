@@ -38,7 +38,7 @@ fn layout(
         parts: 1,
         slots: (0..experts as u32).map(Some).collect(),
         experts: vec![vec![slice]; experts],
-        encodings: [Encoding::Bf16.bit() | Encoding::I8x2.bit(); 3],
+        encodings: [Encoding::Bf16.bit() | Encoding::I8x2.bit(); 4],
         most_steps: hidden.max(width) / STEP,
         reader_steps: hidden / STEP,
         has_tiles,

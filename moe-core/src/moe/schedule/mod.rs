@@ -81,7 +81,7 @@ impl<'a> Schedule<'a> {
         // Only a first pass has pieces, so that a token's bits do not depend on which others failed.
         // A piece of a strip in place would be a short stretch of each row, which memory is slow to give.
         let may_have_pieces =
-            tokens.tier == Tier::Usual && longest_job <= 2 * SHORT_JOB && !layout.is_in_place;
+            tokens.tier.is_first() && longest_job <= 2 * SHORT_JOB && !layout.is_in_place;
         let pieces = |product: Product| match may_have_pieces {
             true => Grain::of(layout, by_expert, &product, SHORT_JOB).pieces(),
             false => 1,
@@ -230,7 +230,7 @@ fn longest(jobs: &[Job]) -> usize {
 fn most_job_tokens(layout: &LayerLayout, scratch: &Scratch, tier: Tier, dtype: Dtype) -> usize {
     // A job's tokens would be lined up for every call if they did not all fit.
     let band_bytes = TileRoom::band_bytes(layout.most_steps, dtype == Dtype::BF16);
-    let uses_tiles = layout.has_tiles && tier == Tier::Usual;
+    let uses_tiles = layout.has_tiles && tier.is_first();
     scratch
         .worker
         .room

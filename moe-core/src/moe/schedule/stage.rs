@@ -13,6 +13,9 @@ use crate::sys::{Segment, Task, TaskPlan, atomics};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::AcqRel};
 
+/// So many strips of `[K, N]` are a run of at least 1 KiB in each stored row.
+const WIDE_TASK_STRIPS: usize = 16;
+
 /// What a stage multiplies.
 #[derive(Clone, Debug)]
 pub enum Product {
@@ -80,8 +83,14 @@ impl<'a> Stage<'a> {
             .map(|(strips, size)| strips.len() * size.matrices * pieces)
             .sum();
         let has_room = fine_units * schedule.longest_job * STRIP_BYTES <= scratch.shared_strips;
-        let shares_strips =
-            has_room && Grain::of(layout, jobs, &product, usize::MAX).is_coarse(scratch.workers);
+        // In `[K, N]`, a strip is one line of each stored row. So tasks are as wide as the workers allow.
+        let least_units = match layout.is_inputs_first {
+            true => (fine_units / (4 * scratch.workers)).min(WIDE_TASK_STRIPS),
+            false => 0,
+        };
+        let shares_strips = has_room
+            && !layout.is_inputs_first
+            && Grain::of(layout, jobs, &product, usize::MAX).is_coarse(scratch.workers);
 
         let count = layout.parts * jobs.len();
         let segments = &mut tables.segments[..count];
@@ -107,7 +116,8 @@ impl<'a> Stage<'a> {
             end += strips.len() * per_strip;
             segment.end = end;
             segment.unit_cost = strip_cost(size.strip_bytes, job.tokens).div_ceil(per_strip);
-            segment.least_units = worthwhile_strips(read_together, size.steps, job.tokens);
+            segment.least_units =
+                worthwhile_strips(read_together, size.steps, job.tokens).max(least_units);
             segment.most_units = schedule.most_strips(job, pieces);
         }
         Self {

@@ -1,5 +1,6 @@
 //! A model's settings and tensors: a folder with a config and safetensors files, or GGUF files.
 
+mod arithmetic;
 mod contents;
 mod conventions;
 mod dialect;
@@ -151,6 +152,12 @@ impl Checkpoint {
     pub fn quantization(&self) -> Result<Option<Settings<'_>>> {
         let of_config = dialect::quantization_config(self.settings());
         Ok(self.side_files.settings()?.or(of_config))
+    }
+
+    /// Refuses a model whose settings change its arithmetic in a way that we do not follow.
+    #[doc(hidden)]
+    pub fn refuse_unknown_arithmetic(&self) -> Result<()> {
+        arithmetic::refuse_unknown(self.settings())
     }
 
     /// The schemes that a module may follow if it is quantized.

@@ -17,6 +17,7 @@ impl Checkpoint {
         dialect: &Dialect,
         name: &str,
     ) -> Result<Projection<'static>> {
+        self.refuse_unknown_arithmetic()?;
         let find = |role: Role| {
             let found = self.one_of(name, &dialect.suffixes_of(role))?;
             Ok::<_, Error>(found.map(|(_, tensor)| tensor))

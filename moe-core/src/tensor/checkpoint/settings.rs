@@ -52,6 +52,15 @@ impl<'a> Settings<'a> {
         all.map(move |(key, value)| (key, self.within(value)))
     }
 
+    /// The keys at the top.
+    pub(super) fn top_keys(self) -> impl Iterator<Item = &'a str> {
+        self.scopes[1]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(key, _)| key.as_str())
+    }
+
     /// The name of the file.
     pub fn file(self) -> &'a str {
         self.file

@@ -170,7 +170,7 @@ unsafe fn multiply<F: Format>(s: Amx, call: &mut Call) {
         let slab = order.slab(index);
         let mut token_feed = TokenFeed::new(order, index, 1);
         let turns = Turns {
-            residual_bit: usize::from(!F::FITS_BF16 && tokens.has_residuals),
+            residual_bit: usize::from(tokens.has_residuals),
             first_tile: slab.steps.start * tokens.tile_bytes(),
             tile_bytes: tokens.tile_bytes(),
             plane_bytes: call.record_steps * tokens.tile_bytes(),

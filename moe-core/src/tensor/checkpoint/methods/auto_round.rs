@@ -14,13 +14,6 @@ pub fn read(config: Settings) -> Result<Schemes> {
         "auto_round:auto_awq" | "auto_round:awq" => Packing::AwqGemm,
         other => return unknown(config, format_args!("auto-round packing {other}")),
     };
-    // The inputs would have to be rotated first.
-    if let Some(key) = ["rotation_config", "hadamard_config"]
-        .into_iter()
-        .find(|key| config.members(key).next().is_some())
-    {
-        return unknown(config, format_args!("with a {key}"));
-    }
     let apply = |scheme: QuantConfig, rule: Settings| match rule.lower_case("data_type")? {
         kind if kind.is_empty() || kind.starts_with("int") => overridden(scheme, rule),
         kind => Err(unsupported(config, format_args!("auto-round type {kind}"))),

@@ -40,12 +40,6 @@ pub fn read(config: Settings) -> Result<Schemes> {
         let scheme = compressed_weights(config.within(weights))?;
         add_scheme(&mut schemes, scheme, config, "config_groups")?;
     }
-    let transforms = config
-        .get("transform_config")
-        .and_then(|transforms| transforms.as_object());
-    if transforms.is_some_and(|transforms| !transforms.is_empty()) {
-        return Err(unsupported(config, "with a transform_config"));
-    }
     if schemes.is_empty() {
         let no_group = || config.unexpected("config_groups", "a group with `weights`");
         return Ok(Schemes::Unknown(refusal.unwrap_or_else(no_group)));
@@ -68,6 +62,7 @@ fn compressed_weights(weights: Settings) -> Result<QuantConfig> {
         block: block(weights, "block_structure")?,
         zero_point: Some(weights.flag("symmetric")? == Some(false)),
         scattered: order.is_some_and(|order| order == "group" || order == true),
+        is_compressed_tensors: true,
         ..QuantConfig::default()
     })
 }

@@ -37,6 +37,7 @@ fn float_codes() -> QuantConfig {
 fn integer_codes(config: Settings) -> Result<QuantConfig> {
     Ok(QuantConfig {
         bits: config.count("bits", 64)?,
+        float: Some(false),
         group: group_size(config)?,
         ..QuantConfig::default()
     })
@@ -75,6 +76,7 @@ fn fp8_in(block: [usize; 2]) -> QuantConfig {
 fn signed_int4(config: Settings) -> Result<QuantConfig> {
     Ok(QuantConfig {
         packing: Packing::Signed,
+        float: Some(false),
         bits: Some(4),
         group: group_size(config)?.or(Some(USUAL_GROUP)),
         ..QuantConfig::default()
@@ -123,6 +125,7 @@ fn overridden(usual: QuantConfig, rule: Settings) -> Result<QuantConfig> {
     let symmetric = rule.flag("sym")?;
     Ok(QuantConfig {
         bits: rule.count("bits", 64)?.or(usual.bits),
+        float: Some(false),
         group: group_size(rule)?.or(usual.group),
         zero_point: symmetric.map(|symmetric| !symmetric).or(usual.zero_point),
         ..usual

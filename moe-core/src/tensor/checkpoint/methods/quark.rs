@@ -9,15 +9,6 @@ pub fn read(config: Settings) -> Result<Schemes> {
     if !matches!(format.as_str(), "" | "real_quantized") {
         return unknown(config, format_args!("Quark format {format}"));
     }
-    let algorithms = config.get("algo_config").and_then(|it| it.as_array());
-    for algorithm in algorithms.into_iter().flatten() {
-        // Its other rotations are folded into the weights.
-        for key in ["r4", "online_r1_rotation"] {
-            if config.within(algorithm).flag(key)? == Some(true) {
-                return unknown(config, format_args!("with Quark's rotation {key}"));
-            }
-        }
-    }
     let of_linear = config.object("layer_type_quant_config").get("Linear");
     let usual = of_linear.map_or(config.object("global_quant_config"), |it| config.within(it));
 
