@@ -43,6 +43,8 @@ pub struct Memory {
 #[derive(Serialize)]
 struct Kernels {
     format: &'static str,
+    /// The weights that share a scale, if those are fewer than 32.
+    short_group: Option<usize>,
     precision: String,
     /// Whether these are for groups of 64 weights or more.
     long_groups: bool,
@@ -113,6 +115,7 @@ impl Kernels {
                 if distinct.iter().all(|earlier| earlier.switches != switches) {
                     distinct.push(Self {
                         format: table.name(),
+                        short_group: table.short_group(),
                         precision: precision.to_string(),
                         long_groups,
                         switches,
@@ -158,15 +161,11 @@ impl Display for Kernels {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let in_words = |it: &Switch| format!("{}: {} ({})", it.from_tokens, it.method, it.target);
         let switches = Vec::from_iter(self.switches.iter().map(in_words)).join(", ");
-        let remark = if self.long_groups {
-            ", in groups of 64 or more"
-        } else {
-            ""
+        let format = match (self.short_group, self.long_groups) {
+            (Some(group), _) => format!("{}, groups of {group}", self.format),
+            (None, true) => format!("{}, groups from 64", self.format),
+            (None, false) => self.format.into(),
         };
-        write!(
-            f,
-            "{:<10} {:<8} {switches}{remark}",
-            self.format, self.precision
-        )
+        write!(f, "{format:<22} {:<8} {switches}", self.precision)
     }
 }

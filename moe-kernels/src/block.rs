@@ -3,9 +3,12 @@
 use crate::family::{Family, LayerFacts, Shared};
 use crate::gguf::tensors::{self as gguf, Tensors};
 use crate::inventory::Place;
-use crate::mlps::{Arrangement, Finder};
+use crate::mlps::{Arrangement, Finder, OF_THE_ROUTER};
+use moe_core::backend::Role;
 use moe_core::internal::Prefix;
 use moe_core::{Checkpoint, Mlp, Projection, Result, Tensor, Weights};
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 
 /// The router's projection, within the block.
 const ROUTERS: [&str; 6] = [
@@ -34,6 +37,8 @@ pub(crate) struct Block<'a> {
     pub family: &'static Family,
     pub facts: LayerFacts,
     pub place: &'a Place,
+    /// The names within the block of the tensors that have been given out, apart from the experts'.
+    pub used: RefCell<BTreeSet<String>>,
 }
 
 impl<'a> Block<'a> {
@@ -60,8 +65,9 @@ impl<'a> Block<'a> {
 
     /// The tensor of this name within the block.
     pub fn tensor(&self, name: &str) -> Result<Tensor<'static>> {
-        self.checkpoint
-            .tensor(&self.place.block.join(self.own(name)))
+        let name = self.own(name);
+        self.used.borrow_mut().insert(name.into());
+        self.checkpoint.tensor(&self.place.block.join(name))
     }
 
     /// The `count` finite values of a tensor within the block.
@@ -76,24 +82,37 @@ impl<'a> Block<'a> {
 
     /// The projection of this name within the block.
     pub fn projection(&self, name: &str) -> Result<Projection<'static>> {
-        self.checkpoint
-            .projection(&self.place.block.join(self.own(name)))
+        self.use_projection(name, true)
     }
 
-    /// A projection that has no siblings, so that any other tensor under it is refused.
-    pub fn lone_projection(&self, name: &str) -> Result<Projection<'static>> {
+    /// The same where a bias has no part, so that any is still unused.
+    pub fn unbiased_projection(&self, name: &str) -> Result<Projection<'static>> {
+        Ok(self.use_projection(name, false)?.without_bias())
+    }
+
+    fn use_projection(&self, name: &str, with_bias: bool) -> Result<Projection<'static>> {
         let name = self.own(name);
-        let start = format!("{name}.");
-        let is_beside = |other: &str| !other.starts_with(&start);
-        self.checkpoint
-            .require_only(&self.place.block, &[name], &is_beside)?;
-        self.projection(name)
+        let suffixes = self
+            .checkpoint
+            .suffixes()
+            .iter()
+            .filter(|(_, role)| with_bias || *role != Role::Bias);
+        self.used
+            .borrow_mut()
+            .extend(suffixes.map(|(suffix, _)| format!("{name}{suffix}")));
+        self.checkpoint.projection(&self.place.block.join(name))
     }
 
     /// The router's weight, with any bias on the logits.
     pub fn router(&self) -> Result<Projection<'static>> {
         if let Some(tensors) = self.in_gguf() {
-            return tensors.router(self.family);
+            let bias = self.family.biased || tensors.contains(gguf::ROUTER_BIAS);
+            let weight = Projection::new(self.tensor(gguf::ROUTER)?);
+            return Ok(if bias {
+                weight.bias(self.tensor(gguf::ROUTER_BIAS)?)
+            } else {
+                weight
+            });
         }
         let block = &self.place.block;
         let is_there = |name: &&str| self.checkpoint.has_projection(&block.join(name));
@@ -110,19 +129,23 @@ impl<'a> Block<'a> {
                 return Err(self.checkpoint.blame(message));
             }
         };
-        let weight = self.projection(name)?;
+        // DeepSeek-V4's selection bias has the name that one on the logits would have.
+        let weight = self.unbiased_projection(name)?;
         Ok(match self.family.biased {
             true => weight.bias(self.tensor("router.bias")?),
-            // DeepSeek-V4's selection bias has the name that one on the logits would have.
-            false => weight.without_bias(),
+            false => weight,
         })
     }
 
     pub fn selection_bias(&self) -> Result<Vec<f32>> {
         let block = &self.place.block;
         let tensor = match self.checkpoint.one_of(block, &SELECTION_BIASES)? {
-            Some((_, tensor)) => tensor,
-            None if self.checkpoint.is_gguf() => self.tensor(gguf::SELECTION_BIAS)?,
+            Some((suffix, _)) => self.tensor(&suffix[1..])?,
+            None if let Some(tensors) = self.in_gguf() => self.tensor(
+                tensors
+                    .selection_bias_name()
+                    .unwrap_or(gguf::SELECTION_BIASES[0]),
+            )?,
             None if self.contains("gate.bias") => self.tensor("gate.bias")?,
             None => {
                 let names = SELECTION_BIASES.join(" or ");
@@ -150,6 +173,74 @@ impl<'a> Block<'a> {
             .routed(&self.place.experts, facts.experts, sizes)
     }
 
+    fn shared_module(&self) -> Option<Prefix> {
+        let within = SHARED_WITHIN.map(|name| self.place.block.join(name));
+        let beside = SHARED_BESIDE.map(|name| self.place.layer.join(name));
+        let finder = self.finder();
+        within
+            .into_iter()
+            .chain(beside)
+            .find(|it| finder.has_mlp(it))
+    }
+
+    /// Refuses the layer if its block has a tensor that has not been given out, since that could change the
+    /// result. Those of the experts are checked as each expert is found.
+    pub fn require_all_used(&self) -> Result<()> {
+        let start = format!("{}.", &*self.place.block);
+        let shared = self.shared_module().map(|module| format!("{}.", &*module));
+        let used = self.used.borrow();
+        for name in self.checkpoint.names_under(&start) {
+            let within = &name[start.len()..];
+            let is_shared = shared
+                .as_ref()
+                .is_some_and(|shared| name.starts_with(shared));
+            if self.is_around_experts(name, within)
+                && !is_shared
+                && !used.contains(within)
+                && !self.is_idle(within)?
+            {
+                return Err(self.checkpoint.not_understood(name));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a tensor under the block's prefix belongs to the block, but not to its routed experts.
+    fn is_around_experts(&self, name: &str, within: &str) -> bool {
+        let Place {
+            layer,
+            block,
+            experts,
+        } = self.place;
+        if self.checkpoint.is_gguf() {
+            return gguf::is_around_experts(within);
+        }
+        match name.strip_prefix(&format!("{}.", &**experts)) {
+            // These experts are stacked right in the block.
+            Some(_) if experts == block => !self.finder().is_of_stacked(block, within),
+            Some(rest) => rest == OF_THE_ROUTER,
+            // Gemma-4 has its router and experts right in the layer, beside attention.
+            None => block != layer || within.starts_with("router."),
+        }
+    }
+
+    /// Whether a tensor that has not been given out cannot change the result.
+    fn is_idle(&self, within: &str) -> Result<bool> {
+        if !(within.ends_with("bias") || gguf::SELECTION_BIASES.contains(&within)) {
+            return Ok(false);
+        }
+        // A selection bias only chooses the experts, which in these layers a table does.
+        let chooses = SELECTION_BIASES.iter().any(|suffix| suffix[1..] == *within)
+            || gguf::SELECTION_BIASES.contains(&within)
+            || within == "gate.bias";
+        if chooses && self.facts.routes_by_token_id {
+            return Ok(true);
+        }
+        // Training code keeps a bias of zeros where the config turns it off.
+        let bias = self.checkpoint.tensor(&self.place.block.join(within))?;
+        Ok(bias.dtype().is_float() && bias.to_finite()?.iter().all(|&value| value == 0.0))
+    }
+
     pub fn shared(&self) -> Result<Option<Mlp<'static>>> {
         if let Some(tensors) = self.in_gguf() {
             let shared = || tensors.shared(self.facts.activations[1].is_gated());
@@ -157,8 +248,7 @@ impl<'a> Block<'a> {
         }
         let finder = self.finder();
         let within = SHARED_WITHIN.map(|name| self.place.block.join(name));
-        let beside = SHARED_BESIDE.map(|name| self.place.layer.join(name));
-        let found = within.iter().chain(&beside).find(|it| finder.has_mlp(it));
+        let found = self.shared_module();
         let usual: &Prefix = match self.family.shared {
             Shared::Count(_) => &within[0],
             _ => &within[1],
@@ -167,9 +257,11 @@ impl<'a> Block<'a> {
             (0, None) => Ok(None),
             (0, Some(module)) => Err(self.checkpoint.blame(format_args!(
                 "the config gives no shared expert, but {} is there",
-                &**module
+                &*module
             ))),
-            (_, found) => finder.single(found.unwrap_or(usual), usual).map(Some),
+            (_, found) => finder
+                .single(found.as_ref().unwrap_or(usual), usual)
+                .map(Some),
         }
     }
 }

@@ -108,6 +108,7 @@ impl<'a> LayerBuilder<'a> {
             weights = weights.shared(shared, facts.shared_width);
         }
         let frame = CheckedFrame::new(&block, &plan, &self.options, shared)?;
+        block.require_all_used()?;
         if map.is_some_and(|map| map.contains(&None)) {
             frame.require_shares_to_add_up()?;
         }

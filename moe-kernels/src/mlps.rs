@@ -17,7 +17,7 @@ const GATED: [&[&str]; 5] = [
 ];
 const UNGATED: [&[&str]; 1] = [&["up_proj", "down_proj"]];
 /// Laguna keeps its router's bias among the experts.
-const OF_THE_ROUTER: &str = "e_score_correction_bias";
+pub(crate) const OF_THE_ROUTER: &str = "e_score_correction_bias";
 
 /// What a family or a host says of the tensors of some experts.
 #[derive(Clone, Debug, Default)]
@@ -90,6 +90,12 @@ impl<'a> Finder<'a> {
         self.names_under(module).is_some()
     }
 
+    /// Whether a name within `module` starts as one of the projections right under it does.
+    pub fn is_of_stacked(&self, module: &Prefix, name: &str) -> bool {
+        let names = self.names_under(module).unwrap_or_default();
+        names.iter().any(|own| name.starts_with(own))
+    }
+
     /// One expert in modules of its own. If none is there, the error has the names under `sibling`.
     pub fn single(&self, module: &Prefix, sibling: &Prefix) -> Result<Mlp<'static>> {
         let names = self
@@ -125,9 +131,8 @@ impl<'a> Finder<'a> {
         if let Some(names) = self.names_under(module) {
             let projections = self.projections(module, &names)?;
             // Unless the module is just the experts', it has a router too.
-            let is_beside = |name: &str| {
-                !module.ends_with("experts") && !names.iter().any(|own| name.starts_with(own))
-            };
+            let is_beside =
+                |name: &str| !module.ends_with("experts") && !self.is_of_stacked(module, name);
             let is_exempt = |name: &str| has_other_use(name) || is_beside(name);
             self.checkpoint.require_only(module, &names, &is_exempt)?;
             let orientation = self.orientation(&projections, sizes)?;
@@ -181,16 +186,10 @@ impl<'a> Finder<'a> {
         })
     }
 
-    /// Where nobody has said, a tensor of gate and up is in halves, as kt-kernel reads it. Only
-    /// gpt-oss and its kin interleave them, and those have biases.
     fn is_interleaved(&self, both: &Projection) -> Result<bool> {
-        match (self.arrangement.is_interleaved, both.tensor(Role::Bias)) {
-            (Some(stated), _) => Ok(stated),
-            (None, None) => Ok(false),
-            (None, Some(bias)) => Err(self.checkpoint.blame(format_args!(
-                "{}: gate and up may be in halves or interleaved, which only a known family tells",
-                bias.name()
-            ))),
+        match self.arrangement.is_interleaved {
+            Some(stated) => Ok(stated),
+            None => require_halves(self.checkpoint, both).map(|()| false),
         }
     }
 
@@ -219,6 +218,18 @@ impl<'a> Finder<'a> {
             // If neither fits, the backend's error gives the shape to expect.
             _ => Ok(Orientation::OutputsFirst),
         }
+    }
+}
+
+/// Where nobody has said, a tensor of gate and up is in halves, as kt-kernel reads it. Only gpt-oss and its kin
+/// interleave them, and those have biases.
+pub(crate) fn require_halves(checkpoint: &Checkpoint, both: &Projection) -> Result<()> {
+    match both.tensor(Role::Bias) {
+        None => Ok(()),
+        Some(bias) => Err(checkpoint.blame(format_args!(
+            "{}: gate and up may be in halves or interleaved, and nothing in the checkpoint tells which",
+            bias.name()
+        ))),
     }
 }
 

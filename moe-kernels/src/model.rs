@@ -158,6 +158,7 @@ impl Model {
             family: self.family,
             place: self.inventory.place_in(&self.sparse, layer)?,
             facts: self.facts(layer)?,
+            used: Default::default(),
         })
     }
 }

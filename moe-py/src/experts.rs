@@ -6,7 +6,7 @@ use crate::loan::Loan;
 use crate::options::Options;
 use crate::scratch::{FreesScratch, with_workspace};
 use crate::torch;
-use moe_kernels::internal::{ExportForm, QuantizedScales};
+use moe_kernels::internal::{ExportForm, QuantizedScales, Routed};
 use moe_kernels::{Batch, Checked, Error, Workspace};
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
@@ -136,6 +136,35 @@ impl Experts {
             let export = self.inner.set().export(id, ExportForm::Floats(dtype), 1)?;
             export.only(is_down).write(&mut [tensors])
         })
+    }
+
+    #[getter]
+    fn can_project(&self) -> bool {
+        self.inner.set().can_project()
+    }
+
+    /// Overwrites `output` with each row of `input` times one projection of the expert that `ids` has for it, plus
+    /// any bias. `projection` counts gate, up and down, or up and down.
+    fn project(
+        &self,
+        py: Python,
+        projection: usize,
+        input: &Array,
+        ids: Vec<i32>,
+        output: &Array,
+    ) -> PyResult<()> {
+        let loan = Loan::default();
+        let routed = Routed {
+            input: loan.floats(input)?,
+            ids: &ids,
+        };
+        let output = loan.floats_mut(output)?;
+        let run = |workspace: &mut Workspace| {
+            self.inner
+                .set()
+                .project(workspace, projection, routed, output)
+        };
+        loan.run(py, || with_workspace(run))
     }
 
     /// If an id's weights were quantized at load, the scales of its gate and then up, and of its down.

@@ -12,6 +12,8 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::Path;
 
 const BUFFER_BYTES: usize = 1 << 20;
+/// The hub refuses to send a very large file in one answer, so no request is for more than this.
+const MOST_RANGE_BYTES: u64 = 1 << 30;
 /// A header's length shows only as it is read, so it is asked for in pieces that double between these
 /// sizes. With its tokenizer it takes up to about 10 MiB.
 const HEADER_PIECES: [u64; 2] = [64 << 10, 2 << 20];
@@ -126,7 +128,8 @@ fn complete(server: &Server, listed: &Listed, partial: &Path, end: Option<u64>) 
             retries = Retries::default();
         }
         match outcome {
-            Ok(()) => break,
+            Ok(()) if listed.size.is_none() => break,
+            Ok(()) => {}
             Err(failure) => retries.after(failure)?,
         }
     }
@@ -141,7 +144,12 @@ fn append_rest(
     end: Option<u64>,
 ) -> io::Result<Result<(), Failure>> {
     let mut held = file.metadata()?.len();
-    let response = match server.get(&listed.url, Span { start: held, end }) {
+    let wanted = end.or(listed.size);
+    let span = Span {
+        start: held,
+        end: wanted.map(|end| end.min(held + MOST_RANGE_BYTES)),
+    };
+    let response = match server.get(&listed.url, span) {
         Ok(response) => response,
         Err(failure) => return Ok(Err(failure)),
     };
@@ -164,7 +172,6 @@ fn append_rest(
         ))));
     }
 
-    let wanted = end.or(listed.size);
     let bar = progress::of_bytes("fetching", wanted.unwrap_or(0)).with_position(held);
     // Of a whole file, one byte too many is enough to fail the check.
     let most = wanted.map_or(u64::MAX, |size| size - held + u64::from(end.is_none()));
@@ -184,7 +191,7 @@ fn append_rest(
         }
     }
     let held = file.metadata()?.len();
-    Ok(match wanted {
+    Ok(match if is_whole { wanted } else { span.end } {
         Some(size) if held < size => Err(cut(&format_args!("{held} of {size} bytes"))),
         _ => Ok(()),
     })

@@ -1,7 +1,7 @@
 //! The environment variables of huggingface_hub, with the meanings that it gives them.
 
 use anyhow::{Context, Result};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
 
@@ -26,10 +26,14 @@ impl Environment {
         let cache = variable("HF_HUB_CACHE").or(variable("HUGGINGFACE_HUB_CACHE"));
         let token_file = expand(&variable("HF_TOKEN_PATH").unwrap_or(format!("{home}/token")));
         let clean = |token: String| Some(token.trim().to_owned()).filter(|it| !it.is_empty());
-        let token = variable("HF_TOKEN")
-            .or(variable("HUGGING_FACE_HUB_TOKEN"))
-            .and_then(clean)
-            .or(fs::read_to_string(token_file).ok().and_then(clean));
+        let token = match variable("HF_PROFILE") {
+            // No other token stands in for a profile's, since that may be another account's.
+            Some(profile) => token_of_profile(&token_file, &profile).and_then(clean),
+            None => variable("HF_TOKEN")
+                .or(variable("HUGGING_FACE_HUB_TOKEN"))
+                .and_then(clean)
+                .or(fs::read_to_string(token_file).ok().and_then(clean)),
+        };
         let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
         Ok(Self {
             endpoint: endpoint.trim_end_matches('/').into(),
@@ -41,6 +45,20 @@ impl Environment {
             download_timeout: timeout("HF_HUB_DOWNLOAD_TIMEOUT")?,
         })
     }
+}
+
+/// `hf auth login` keeps the token of each login in an INI file beside the active one's.
+fn token_of_profile(token_file: &Path, profile: &str) -> Option<String> {
+    let path = token_file.with_file_name("stored_tokens");
+    let stored = ini::Ini::load_from_file(&path).unwrap_or_default();
+    let token = stored.get_from(Some(format!("oauth-{profile}")), "hf_token");
+    if token.is_none() {
+        log::warn!(
+            "HF_PROFILE: {} has no profile {profile}, so no token is sent; run `hf auth login`",
+            path.display()
+        );
+    }
+    token.map(String::from)
 }
 
 /// An empty variable counts as not set.

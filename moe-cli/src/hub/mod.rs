@@ -10,7 +10,8 @@ mod failure;
 mod server;
 mod snapshot;
 
-use anyhow::{Context, Result, ensure};
+use crate::errors::one_line;
+use anyhow::{Result, anyhow, ensure};
 use moe_kernels::{Model, Outline};
 use snapshot::Snapshot;
 use std::path::Path;
@@ -78,7 +79,12 @@ impl Source {
         );
         Snapshot::find(id, revision)
             .and_then(|snapshot| on_hub(snapshot, quantization))
-            .with_context(|| format!("{name} is not a folder, and as a hub model"))
+            .map_err(|error| {
+                anyhow!(
+                    "{} (no folder here is called {name}, so it was taken for a hub id)",
+                    one_line(&error)
+                )
+            })
     }
 }
 

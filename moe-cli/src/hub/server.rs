@@ -8,6 +8,7 @@ use moe_kernels::internal::CONFIG;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 use ureq::http::{Method, Request, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
@@ -68,6 +69,8 @@ pub struct Server {
     agent: Agent,
     environment: Environment,
     name: String,
+    /// Whether the hub has refused the token, which is then no longer sent.
+    is_token_stale: AtomicBool,
 }
 
 impl Server {
@@ -88,6 +91,7 @@ impl Server {
             agent: config.build().into(),
             environment,
             name: name.into(),
+            is_token_stale: AtomicBool::new(false),
         }
     }
 
@@ -191,7 +195,12 @@ impl Server {
     ) -> Result<Response<Body>, Failure> {
         let mut url = url.to_owned();
         for _ in 0..=MOST_REDIRECTS {
-            let response = self.send(&method, &url, span)?;
+            let mut response = self.send(&method, &url, span)?;
+            // The token of a browser login expires. The hub then refuses it even for a public model.
+            if response.status() == 401 && self.token_for(&url).is_some() {
+                self.is_token_stale.store(true, Relaxed);
+                response = self.send(&method, &url, span)?;
+            }
             let location = header(&response, "location");
             let location = location.filter(|_| response.status().is_redirection());
             if location.is_none() && !response.status().is_success() {
@@ -205,6 +214,13 @@ impl Server {
         Err(Failure::Lasting("too many redirects".into()))
     }
 
+    /// The token goes to the endpoint alone.
+    fn token_for(&self, url: &str) -> Option<&str> {
+        let is_sent =
+            origin(url) == origin(&self.environment.endpoint) && !self.is_token_stale.load(Relaxed);
+        self.environment.token.as_deref().filter(|_| is_sent)
+    }
+
     fn send(&self, method: &Method, url: &str, span: Span) -> Result<Response<Body>, ureq::Error> {
         let environment = &self.environment;
         let mut request = Request::builder().method(method).uri(url);
@@ -213,9 +229,7 @@ impl Server {
             let last = span.end.map_or(String::new(), |end| (end - 1).to_string());
             request = request.header("range", format!("bytes={}-{last}", span.start));
         }
-        if let Some(token) = &environment.token
-            && origin(url) == origin(&environment.endpoint)
-        {
+        if let Some(token) = self.token_for(url) {
             request = request.header("authorization", format!("Bearer {token}"));
         }
         let timeout = Some(match *method {
@@ -236,6 +250,9 @@ impl Server {
         let status = response.status();
         let page = format!("{}/{}", self.environment.endpoint, self.name);
         let remedy = match self.environment.token {
+            Some(_) if self.is_token_stale.load(Relaxed) => {
+                "check that your token has not expired, or run `hf auth login` again"
+            }
             Some(_) => "check that your token belongs to that account and may read it",
             None => "set HF_TOKEN or run `hf auth login`",
         };
@@ -251,7 +268,9 @@ impl Server {
             )),
             (404, _) => Failure::NoFile,
             (408 | 429 | 500..600, _) => {
-                let asked = header(response, "retry-after").and_then(|it| it.parse().ok());
+                let of_limit = header(response, "ratelimit").and_then(seconds_to_reset);
+                let of_retry = header(response, "retry-after").and_then(|it| it.parse().ok());
+                let asked = of_limit.filter(|_| status == 429).or(of_retry);
                 Failure::Passing(answered, asked.map(Duration::from_secs))
             }
             _ => Failure::Lasting(answered),
@@ -261,6 +280,19 @@ impl Server {
 
 pub fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+/// The time after which an exhausted rate limit starts afresh, from a header such as `"api";r=0;t=55`.
+fn seconds_to_reset(limit: &str) -> Option<u64> {
+    let parameter = |wanted: &str| {
+        let mut all = limit.split([';', ',']).filter_map(|it| it.split_once('='));
+        let (_, value) = all.find(|(name, _)| name.trim() == wanted)?;
+        value.trim().parse::<u64>().ok()
+    };
+    // The seconds are rounded down.
+    parameter("t")
+        .filter(|_| parameter("r") == Some(0))
+        .map(|seconds| seconds.saturating_add(1))
 }
 
 /// The scheme, host and port.

@@ -1,6 +1,6 @@
 //! The files that `moe run` reads and writes.
 
-use crate::files::save_whole;
+use crate::files::deliver;
 use anyhow::{Context, Result, bail, ensure};
 use moe_kernels::Tensor;
 use moe_kernels::internal::Shard;
@@ -113,11 +113,5 @@ pub fn matrix<T: bytemuck::Pod>(
 
 pub fn save(path: &Path, tensors: Vec<(&str, TensorView)>) -> Result<()> {
     let bytes = safetensors::serialize(tensors, None)?;
-    let real = &path.canonicalize().unwrap_or_else(|_| path.into());
-    // Renaming would replace a device or a pipe.
-    let saved = match real.metadata().is_ok_and(|found| !found.is_file()) {
-        true => std::fs::write(real, bytes),
-        false => save_whole(real, &bytes[..]),
-    };
-    saved.with_context(|| format!("cannot write {}", path.display()))
+    deliver(path, &bytes).with_context(|| format!("cannot write {}", path.display()))
 }

@@ -77,7 +77,7 @@ fn each_report_is_one_json_object_with_the_released_fields() {
     assert_eq!(fields(&info["targets"][0]), "is_supported name reason");
     assert_eq!(
         fields(&info["kernels"][0]),
-        "format long_groups precision switches"
+        "format long_groups precision short_group switches"
     );
     assert_eq!(
         fields(&info["kernels"][0]["switches"][0]),

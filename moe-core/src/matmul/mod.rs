@@ -42,7 +42,7 @@ pub(crate) use multiplier::{Multiplier, StripProduct};
 pub(crate) use packing::{check_sources, pack_all};
 pub(crate) use pieces::Pieces;
 pub use plan::MatrixPlan;
-pub(crate) use product::{ProductOptions, multiply_each_with};
+pub(crate) use product::{ProductOptions, multiply_by_ids_with, multiply_each_with};
 pub use product::{Routed, multiply_by_ids, multiply_each, require_ids};
 pub(crate) use row_gains::find_gains;
 pub(crate) use selection::Tier;

@@ -167,6 +167,11 @@ impl KernelTable {
         has_long_groups(self.group, layout)
     }
 
+    /// The weights that share a scale, if those are fewer than a step.
+    pub fn short_group(&self) -> Option<usize> {
+        (self.group < STEP).then_some(self.group)
+    }
+
     /// The name of the format.
     pub fn name(&self) -> &'static str {
         self.name
@@ -186,9 +191,9 @@ pub(super) fn has_long_groups(group: usize, layout: &Layout) -> bool {
 
 impl fmt::Display for KernelTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.group {
-            ..STEP => f.pad(&format!("{}/{}", self.name, self.group)),
-            _ => f.pad(self.name),
+        match self.short_group() {
+            Some(group) => f.pad(&format!("{}/{group}", self.name)),
+            None => f.pad(self.name),
         }
     }
 }

@@ -164,13 +164,15 @@ impl<'m> ExpertSet<'m> {
         let scratch = self.scratch(tokens);
         let (mut memory, mut crew) = workspace.lend(&self.plan.options.threads, scratch.size())?;
         let pending = take::<u8>(&mut memory, scratch.pending);
-        let estimates = take::<Estimate>(&mut memory, scratch.estimates);
+        let estimates = take::<u8>(&mut memory, scratch.estimates);
         let estimates_per_token = self.layout.choices() * self.layout.parts;
         for chunk in even_runs(tokens, scratch.chunk.max(1)) {
             let values = chunk.start * self.layout.hidden..chunk.end * self.layout.hidden;
             let hidden = batch.hidden.slice(values.clone());
             let mut output = output.slice(values);
-            let estimates = &mut estimates[..chunk.len() * estimates_per_token];
+            let estimate_bytes = chunk.len() * estimates_per_token * size_of::<Estimate>();
+            let estimates: &mut [Estimate] =
+                bytemuck::cast_slice_mut(&mut estimates[..estimate_bytes]);
             let run_pass = |tier: Tier, pending: &mut [u8]| {
                 let mut memory = &mut memory[..];
                 let tokens = PassTokens {

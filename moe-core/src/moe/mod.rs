@@ -19,6 +19,7 @@ mod linear;
 mod load;
 mod options;
 mod phases;
+mod projections;
 mod rotation;
 mod schedule;
 mod scratch;

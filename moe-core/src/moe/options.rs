@@ -139,6 +139,7 @@ impl Resolved {
 
     pub fn product(&self) -> ProductOptions {
         ProductOptions {
+            is_exact: false,
             parts: self.parts,
             scratch_budget: self.scratch_budget,
         }

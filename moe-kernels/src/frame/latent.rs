@@ -54,8 +54,8 @@ impl CheckedLatent {
             let weights = Weights::per_expert(move |_| Ok(mlp.clone()));
             config.plan()?.check(&backend, &weights)
         };
-        let down = block.lone_projection(names[0])?;
-        let up = block.lone_projection(names[1])?;
+        let down = block.projection(names[0])?;
+        let up = block.projection(names[1])?;
         Ok(Self {
             down: linear(facts.hidden, width).check(&backend, down)?,
             norm,

@@ -86,7 +86,14 @@ impl<'a> Reader<'a> {
     /// Without any multi-token-prediction layers.
     fn layer_count(self) -> Result<usize> {
         let all = self.size("block_count", limits::LAYERS)?;
-        Ok(all - self.count("nextn_predict_layers", all - 1)?.unwrap_or(0))
+        let main = all - self.count("nextn_predict_layers", all - 1)?.unwrap_or(0);
+        // Some files of DeepSeek-V4 state such layers without holding any, and llama.cpp then disregards the key.
+        let is_held = Tensors::new(self.checkpoint, main).contains("nextn.eh_proj.weight");
+        Ok(if self.row.name == "deepseek4" && !is_held {
+            all
+        } else {
+            main
+        })
     }
 
     /// Whether each layer has experts.
@@ -112,7 +119,7 @@ impl<'a> Reader<'a> {
         let top_k = self.top_k(layer, experts.min(limits::TOP_K))?;
         let shared_width = tensors.shared_width(self.states_shared_expert(layer)?)?;
         let hash_layers = self.count("hash_layer_count", limits::LAYERS)?;
-        let has_selection_bias = tensors.contains(tensors::SELECTION_BIAS);
+        let has_selection_bias = tensors.selection_bias_name().is_some();
         let is_gated = matches!(family.shared, Shared::Gated(_));
         Ok(LayerFacts {
             experts,

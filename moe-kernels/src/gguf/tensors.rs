@@ -1,13 +1,15 @@
 //! Finds the tensors of one layer's MoE block in GGUF, where all architectures name them alike.
 
-use crate::family::{Family, Frame};
+use crate::family::{Family, Frame, Fused};
+use crate::mlps::require_halves;
 use moe_core::backend::Role;
 use moe_core::internal::{Prefix, limits, within};
-use moe_core::{Checkpoint, Error, Mlp, Projection, Result, Tensor, Weights};
+use moe_core::{Checkpoint, Error, Mlp, Result, Tensor, Weights};
 
-const ROUTER: &str = "ffn_gate_inp.weight";
-const ROUTER_BIAS: &str = "ffn_gate_inp.bias";
-pub const SELECTION_BIAS: &str = "exp_probs_b.bias";
+pub const ROUTER: &str = "ffn_gate_inp.weight";
+pub const ROUTER_BIAS: &str = "ffn_gate_inp.bias";
+/// Some converters leave the suffix out.
+pub const SELECTION_BIASES: [&str; 2] = ["exp_probs_b.bias", "exp_probs_b"];
 pub const SHARED_GATE: &str = "ffn_gate_inp_shexp.weight";
 pub const DOWN_SCALES: &str = "ffn_down_exps.scale";
 /// The ends of the names of the routed experts' projections, and of the shared one's.
@@ -53,6 +55,27 @@ fn is_of(name: &str, experts: &str) -> bool {
     module.rsplit('_').next() == Some(experts) && name != SHARED_GATE
 }
 
+/// Whether a name within a layer is that of something in its MoE block which is not an expert's projection.
+/// The norms and any dense MLP are beside the block, and hyper-connections are around it.
+pub fn is_around_experts(name: &str) -> bool {
+    const BESIDE: [&str; 5] = [
+        "ffn_norm",
+        "ffn_post_norm",
+        "ffn_gate",
+        "ffn_up",
+        "ffn_down",
+    ];
+    let module = name.split('.').next().unwrap_or(name);
+    let is_within = ["ffn_", "exp_", "moe_"]
+        .iter()
+        .any(|start| module.starts_with(start));
+    is_within
+        && !BESIDE.contains(&module)
+        && !module.contains("_hc")
+        && !is_of(name, ROUTED)
+        && !is_of(name, SHARED)
+}
+
 pub fn prefix(layer: usize) -> Prefix {
     Prefix::new("blk").join(layer)
 }
@@ -85,6 +108,12 @@ impl<'a> Tensors<'a> {
         let start = format!("{}.", &*self.layer);
         let mut names = self.checkpoint.names_under(&start);
         names.any(|name| is_wanted(&name[start.len()..]))
+    }
+
+    pub fn selection_bias_name(&self) -> Option<&'static str> {
+        SELECTION_BIASES
+            .into_iter()
+            .find(|name| self.contains(name))
     }
 
     pub fn has_experts(&self) -> bool {
@@ -127,23 +156,6 @@ impl<'a> Tensors<'a> {
             .transpose()
     }
 
-    /// The router's weight, with any bias on the logits.
-    pub fn router(&self, family: &Family) -> Result<Projection<'static>> {
-        let has_other_use = |name: &str| {
-            let scales_inputs = family.frame == Frame::Norms && name == renamed("router.scale");
-            !name.starts_with("ffn_gate_inp.")
-                || [ROUTER, ROUTER_BIAS].contains(&name)
-                || scales_inputs
-        };
-        self.checkpoint
-            .require_only(&self.layer, &[], &has_other_use)?;
-        let weight = Projection::new(self.tensor(ROUTER)?);
-        Ok(match family.biased || self.contains(ROUTER_BIAS) {
-            true => weight.bias(self.tensor(ROUTER_BIAS)?),
-            false => weight,
-        })
-    }
-
     /// `family` is `None` if the architecture is not known.
     pub fn routed(&self, family: Option<&Family>, is_gated: bool) -> Result<Weights<'a>> {
         self.mlp(ROUTED, family, is_gated).map(Weights::stacked)
@@ -176,7 +188,13 @@ impl<'a> Tensors<'a> {
             .checkpoint
             .has_projection(&self.layer.join(name("gate_up")))
         {
-            (Mlp::halves(read("gate_up")?, down), &["gate_up", "down"])
+            let both = read("gate_up")?;
+            // llama.cpp has only halves. Ollama's first files of gpt-oss, with an architecture of their own,
+            // interleave them.
+            if experts == ROUTED && family.is_none_or(|it| it.fused == Fused::Interleaved) {
+                require_halves(self.checkpoint, &both)?;
+            }
+            (Mlp::halves(both, down), &["gate_up", "down"])
         } else {
             (
                 Mlp::separate(read("gate")?, read("up")?, down),

@@ -63,10 +63,17 @@ pub fn floats(checkpoint: &Checkpoint) -> Result<Form> {
 /// The form of a kind of module in a layer.
 pub fn of(checkpoint: &Checkpoint, module: Module, layer: usize) -> Result<Form> {
     let is_routed = module == Module::RoutedExperts;
-    if is_routed && checkpoint.says_fp4() {
+    let config = checkpoint.quantization()?;
+    // A model that ModelOpt has converted keeps the keys of its first release, so those come second.
+    if is_routed
+        && let Some(config) = config
+        && names_nvfp4_for_experts(config)?
+    {
+        return Ok(Form::Codes(NVFP4));
+    } else if is_routed && checkpoint.says_fp4() {
         return Ok(Form::Codes(MXFP4));
     }
-    let Some(config) = checkpoint.quantization()? else {
+    let Some(config) = config else {
         return floats(checkpoint);
     };
     let Some(algorithm) = algorithm_of(config, module)? else {
@@ -86,6 +93,14 @@ pub fn of(checkpoint: &Checkpoint, module: Module, layer: usize) -> Result<Form>
         _ => integer_codes(scheme, &algorithm),
     };
     codes.map(Form::Codes).map_err(|error| config.blame(error))
+}
+
+fn names_nvfp4_for_experts(config: Settings) -> Result<bool> {
+    let names = [
+        config.lower_case("moe_quant_algo")?,
+        algorithm_of(config, Module::RoutedExperts)?.unwrap_or_default(),
+    ];
+    Ok(names.iter().any(|name| name.contains("nvfp4")))
 }
 
 /// The quantizer's name for what it has done to a kind of module, unless it has left that alone.

@@ -37,9 +37,10 @@ impl Routing {
             rule = rule.bias(&block.selection_bias()?);
         }
         let mut shared_gate = None;
-        if has_shared && facts.shared_width > 0 && facts.has_shared_gate {
-            let weight = block.projection("shared_expert_gate")?.without_bias();
-            shared_gate = Some(Logits::read(&weight, [1, facts.hidden])?.load(plan)?);
+        if facts.shared_width > 0 && facts.has_shared_gate {
+            let weight = block.unbiased_projection("shared_expert_gate")?;
+            let load = || Logits::read(&weight, [1, facts.hidden])?.load(plan);
+            shared_gate = has_shared.then(load).transpose()?;
         }
         Ok(Self {
             logits: logits.load(plan)?,

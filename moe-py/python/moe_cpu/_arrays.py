@@ -58,7 +58,7 @@ def borrow(name: str, tensor: Tensor) -> Array:
                 tensor = tensor.resolve_neg()
             if stated:
                 tensor = tensor.detach().view(torch.uint8)
-            return Array(torch.utils.dlpack.to_dlpack(tensor), name, stated)
+            return Array(torch.utils.dlpack.to_dlpack(tensor), name, stated, of_torch=tensor)
         if isinstance(tensor, np.ndarray) and tensor.dtype.name in _AS_INTEGERS:
             container, stated = _AS_INTEGERS[tensor.dtype.name]
             tensor = tensor.view(container)

@@ -43,6 +43,19 @@ class Source:
             return self._snapshot.start()
         return self._path.parent if self._path.is_file() else self._path
 
+    @property
+    def is_local(self) -> bool:
+        return self._snapshot is None
+
+    def find(self, file: str) -> Path | None:
+        """The path of a file, if the model has it. That needs no config."""
+        if self._snapshot is None:
+            return path if (path := self.folder / file).is_file() else None
+        try:
+            return self._snapshot.fetch(file)
+        except self._snapshot.NotFound:
+            return None
+
     def has(self, file: str) -> bool:
         """Whether the model has this file, which is then in `folder`."""
         return self._snapshot.fetch_if_present(file) if self._snapshot else (self.folder / file).exists()

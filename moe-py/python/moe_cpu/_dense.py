@@ -1,15 +1,14 @@
 """A host's dense layers on our kernels: which to take, and what holds their weights. It needs PyTorch."""
 
 import re
-import warnings
 
 import torch
-import torch.nn.functional as F
 
 from . import _native, _operators  # noqa: F401
 from ._arrays import borrow
 from ._calls import LinearCall
 from ._loaded import Loaded
+from ._packed import Packed, new_floats
 from ._projection import matrix
 from ._tracing import is_tracing, trace
 
@@ -21,10 +20,10 @@ def is_router(name: str) -> bool:
     return _ROUTER.search(name) is not None
 
 
-def is_torch_faster(dtype: torch.dtype, isa: str) -> bool:
-    """Whether floats of this type are better left to PyTorch, as wherever it has wide instructions for them."""
+def has_wide_instructions(dtype: torch.dtype) -> bool:
+    """Whether PyTorch multiplies floats of this type about as fast as this CPU can."""
     capability = torch.backends.cpu.get_cpu_capability()
-    if isa == "portable" or capability not in ("AVX2", "AVX512"):
+    if capability not in ("AVX2", "AVX512"):
         return True
     # oneDNN's answers follow ONEDNN_MAX_CPU_ISA. For BF16 it also says yes where it has to emulate the product.
     if dtype == torch.bfloat16:
@@ -34,58 +33,57 @@ def is_torch_faster(dtype: torch.dtype, isa: str) -> bool:
     return capability == "AVX512" or dtype != torch.float32
 
 
+def is_torch_faster(dtype: torch.dtype, isa: str) -> bool:
+    """Whether floats of this type are better left to PyTorch."""
+    return isa == "portable" or has_wide_instructions(dtype)
+
+
 def pack_floats(name: str, weight: torch.Tensor, options: _native.Options) -> _native.Linear:
     outputs, inputs = weight.shape
     return _native.Linear(matrix(name, weight, inputs_first=False), inputs, outputs, options)
 
 
-class Dense(LinearCall, Loaded):
-    """A packed matrix that a host may also read as floats of `dtype`, or change."""
+class Dense(LinearCall, Packed, Loaded):
+    """The packed weight of a dense layer."""
 
     def __init__(self, name: str, native: _native.Linear, dtype: torch.dtype) -> None:
         super().__init__(native)
         self._describe(native)
-        self.name, self.dtype = name, dtype
-        self.is_changed = False
-        """Whether the floats have been written to, so that they alone are right."""
-        self._floats: torch.Tensor | None = None
+        self.name, self.shape, self.dtype = name, native.shape, dtype
         self._has_been_read = False
 
-    def floats(self, keep: bool = False) -> torch.Tensor:
-        """The weights, [outputs, inputs]. From the second reading on they are kept, as each step may read them."""
+    def floats(self) -> torch.Tensor:
+        """From the second reading on they are kept, as each step may read them."""
         if self._floats is not None:
             return self._floats
-        # One that is made in inference mode could not be written outside it.
-        with torch.inference_mode(False):
-            floats = torch.empty(self._native.shape, dtype=self.dtype, device="cpu")
-        self.rows(torch.arange(self.out_features, device="cpu"), floats)
-        if keep or self._has_been_read:
+        floats = self.rows(torch.arange(self.out_features, device="cpu"), new_floats(self.shape, self.dtype))
+        if self._has_been_read:
             self._floats = floats
         self._has_been_read = True
         return floats
 
-    def prepare_for_change(self) -> None:
-        if not self.is_changed:
-            warnings.warn(f"{self.name} is written to, so PyTorch runs it from now on", RuntimeWarning, stacklevel=4)
-            self.floats(keep=True)
-            self.is_changed = True
-            self._withdraw_shortcut()
+    def copy(self, dtype: torch.dtype) -> "Dense":
+        return Dense(self.name, self._native, dtype)
+
+    def held_bytes(self) -> dict[int, int]:
+        return super().held_bytes() | {id(self._native): self.nbytes}
+
+    def hand_over(self, cause: str | None) -> None:
+        super().hand_over(cause)
+        self._withdraw_shortcut()
 
     def linear(self, x: torch.Tensor, output: torch.Tensor | None = None) -> torch.Tensor:
-        if not self.is_changed:
-            result: torch.Tensor = LinearCall.linear(self, x, output)
-            return result
-        result = F.linear(x, self.floats().to(x.dtype))
-        return result if output is None else output.copy_(result)
+        result: torch.Tensor = (Packed if self.is_changed else LinearCall).linear(self, x, output)
+        return result
 
     def rows(self, ids: torch.Tensor, output: torch.Tensor | None = None) -> torch.Tensor:
         """The weights of these outputs, which is a lookup in tied embeddings."""
         if is_tracing():
             result: torch.Tensor = trace("rows", self.number, [ids], self.in_features, output, self.dtype)
             return result
+        if self._floats is not None:
+            return super().rows(ids, output)
         if output is None:
             output = torch.empty((*ids.shape, self.in_features), dtype=self.dtype, device="cpu")
-        if self._floats is not None:
-            return output.copy_(F.embedding(ids, self._floats))
         self._native.rows(borrow("ids", ids), borrow("output", output))
         return output

@@ -1,11 +1,13 @@
 """One call on unpacked weights, with the arguments of vLLM's `xpu_fused_moe`."""
 
 from enum import Enum
+from typing import NamedTuple
 
 from . import _native
 from ._arrays import Tensor, borrow, dense, integers, optional, refuse_gradient
 from ._calls import ExpertsCall
-from ._options import options
+from ._in_place import InPlaceCall
+from ._options import options, usual_threads
 from ._spec import Matrix, Spec, activation_name, count, slots
 from ._tracing import is_tracing
 
@@ -16,6 +18,36 @@ _CODES = {
     "is_int4": (4, False, ("U8", "I8")),
     "is_mxfp4": (4, True, ("U8", "I8")),
 }
+# The calls for the settings and shapes that have come so far. They hold nothing of any weight.
+_IN_PLACE: dict[object, InPlaceCall] = {}
+_MOST_REMEMBERED = 256
+
+
+class _Layer(NamedTuple):
+    """What the arguments say of a layer, apart from its tensors."""
+
+    top_k: int
+    activation: str
+    clamp: float | None
+    situ: tuple[float | None, float | None]
+    experts: int
+    rank: int
+    ranks: int
+    expert_map: tuple[int | None, ...] | None
+
+    def spec(self, hidden: int, width: int) -> Spec:
+        parameters = {key: it for key, it in zip(("beta", "linear_beta"), self.situ, strict=True) if it is not None}
+        spec = Spec(self.top_k, hidden, width, self.activation, parameters, self.clamp)
+        if self.expert_map is not None:
+            spec.expert_map = list(self.expert_map)
+        elif self.rank >= self.ranks or self.ranks * self.experts > 2**16:
+            raise ValueError(
+                f"ep_rank: expected a rank below ep_size {self.ranks}, and at most 65536 experts, found {self.rank}"
+            )
+        else:
+            ids = range(self.ranks * self.experts)
+            spec.expert_map = [id % self.experts if id // self.experts == self.rank else None for id in ids]
+        return spec
 
 
 def fused_moe(
@@ -47,8 +79,8 @@ def fused_moe(
 ) -> Tensor:
     """Return this rank's share of the experts' weighted sum, [T, H].
 
-    The experts in use are packed afresh on every call, which takes far longer than running them. For repeated calls
-    use `Experts`. The weights are never changed or kept.
+    Float weights are read where they lie. Quantized experts are packed afresh on every call, which takes far longer
+    than running them, so for repeated calls on those use `Experts`. The weights are never changed or kept.
 
     Float and FP8 weights are `w13` [E, H, 2I] and `w2` [E, I, H]; int4 and MXFP4 are [E, 2I, H/2] and [E, H, I/2].
     Gate is the first half, except that swigluoai interleaves and relu2_no_mul has none. `num_experts` counts local
@@ -69,6 +101,8 @@ def fused_moe(
     bits, is_float, dtypes = _CODES[flags[0]] if flags else (16, True, ("BF16", "F16", "F32"))
     refuse_gradient("w13", w13)
     refuse_gradient("w2", w2)
+    refuse_gradient("w13_bias", w13_bias)
+    refuse_gradient("w2_bias", w2_bias)
     if is_tracing():
         from ._operators import torch
 
@@ -86,6 +120,18 @@ def fused_moe(
         )
         return result if output is None else output.copy_(result)
 
+    name = activation_name(activation).lower()
+    situ = activation_situ_beta, activation_situ_linear_beta
+    placement = count("num_experts", num_experts), count("ep_rank", ep_rank), count("ep_size", ep_size)
+    placed = None if expert_map is None else tuple(slots("expert_map", expert_map))
+    layer = _Layer(count("top_k", n_experts_per_token), name, gemm1_clamp_limit, situ, *placement, placed)
+    tensors = w13, w2, w13_bias, w2_bias
+    is_plain = not flags and w13_scales is None and w2_scales is None
+    # Shapes and types that have been checked once need no second look.
+    seen = (layer, _outline(hidden_states)[1:], _outline(w13), _outline(w2), usual_threads())
+    if is_plain and (call := _IN_PLACE.get(seen)):
+        return call(tensors, hidden_states, topk_ids, topk_weights, output)
+
     def matrix(name: str, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Matrix:
         array = borrow(name, weight)
         if array.dtype not in dtypes:
@@ -95,27 +141,29 @@ def fused_moe(
         return Matrix(array, extras, bits > 4, block=(128, 128) if is_block_fp8 else None, code=(bits, is_float))
 
     first, down = matrix("w13", w13, w13_scales, w13_bias), matrix("w2", w2, w2_scales, w2_bias)
-    name, hidden = activation_name(activation).lower(), dense("hidden_states", hidden_states).shape
+    hidden = dense("hidden_states", hidden_states).shape
     if len(hidden) != 2:
         raise ValueError(f"hidden_states: expected shape [tokens, H], found {hidden}")
-    width = _width(first.weight.shape, down.weight.shape, count("num_experts", num_experts), hidden[1], name, bits == 4)
+    width = _width(first.weight.shape, down.weight.shape, layer.experts, hidden[1], name, bits == 4)
+    spec, order = layer.spec(hidden[1], width), {"swigluoai": "interleaved", "relu2_no_mul": "ungated"}.get(name)
+    if is_plain:
+        call = InPlaceCall(order or "halves", True, spec, ("w13", "w2", "w13_bias", "w2_bias"))
+        if all(hasattr(it, "shape") for it in (hidden_states, w13, w2)):
+            if len(_IN_PLACE) >= _MOST_REMEMBERED:
+                _IN_PLACE.clear()
+            _IN_PLACE[seen] = call
+        return call(tensors, hidden_states, topk_ids, topk_weights, output)
 
-    if expert_map is not None:
-        placed = slots("expert_map", expert_map)
-    elif count("ep_rank", ep_rank) >= count("ep_size", ep_size) or ep_size * num_experts > 2**16:
-        raise ValueError(
-            f"ep_rank: expected a rank below ep_size {ep_size}, and at most 65536 experts, found {ep_rank}"
-        )
-    else:
-        placed = [id % num_experts if id // num_experts == ep_rank else None for id in range(ep_size * num_experts)]
     dense("topk_ids", topk_ids)  # Refuses what is no tensor.
-    used = set(integers("topk_ids", topk_ids.reshape(-1))) if hasattr(topk_ids, "reshape") else range(len(placed))
-    situ = {"beta": activation_situ_beta, "linear_beta": activation_situ_linear_beta}
-    spec = Spec(n_experts_per_token, hidden[1], width, name, {key: it for key, it in situ.items() if it is not None})
-    spec.clamp, spec.expert_map = gemm1_clamp_limit, [slot if id in used else None for id, slot in enumerate(placed)]
-    order = {"swigluoai": "interleaved", "relu2_no_mul": "ungated"}.get(name, "halves")
-    call = ExpertsCall(_native.pack([first, down], order, spec, options().quiet()))
-    return call.experts(hidden_states, topk_ids, topk_weights, output=output)
+    if hasattr(topk_ids, "reshape"):
+        used = set(integers("topk_ids", topk_ids.reshape(-1)))
+        spec.expert_map = [slot if id in used else None for id, slot in enumerate(spec.expert_map or [])]
+    packed = ExpertsCall(_native.pack([first, down], order or "halves", spec, options().quiet()))
+    return packed.experts(hidden_states, topk_ids, topk_weights, output=output)
+
+
+def _outline(tensor: Tensor) -> tuple[object, ...]:
+    return *getattr(tensor, "shape", ()), getattr(tensor, "dtype", None)
 
 
 def _width(w13: list[int], w2: list[int], experts: int, hidden: int, activation: str, packed: bool) -> int:

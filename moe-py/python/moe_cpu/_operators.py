@@ -8,7 +8,7 @@ import torch
 from . import _native
 from ._fused import fused_moe
 from ._topk import grouped_topk
-from ._tracing import CALLEES, SHORTCUTS
+from ._tracing import SHORTCUTS, callee
 
 __all__ = ["torch"]
 
@@ -30,13 +30,12 @@ def _empty(method: str, number: torch.Tensor, first: torch.Tensor, *others: Any)
 
 def _call(method: str, number: torch.Tensor, *arguments: Any) -> Any:
     *inputs, _width, _dtype = arguments
-    return getattr(CALLEES[int(number)], method)(*inputs, output=_empty(method, number, *arguments))
+    return getattr(callee(number), method)(*inputs, output=_empty(method, number, *arguments))
 
 
 def _routed_layer(number: torch.Tensor, x: torch.Tensor, *others: Any) -> Any:
     *inputs, _top_k, dtype = others
-    layer: Any = CALLEES[int(number)]
-    return layer.layer(x, *inputs, output=x.new_empty(x.shape, dtype=dtype), reports=True)
+    return callee(number).layer(x, *inputs, output=x.new_empty(x.shape, dtype=dtype), reports=True)
 
 
 def _fake_routed_layer(number: torch.Tensor, x: torch.Tensor, *others: Any) -> Any:
@@ -71,6 +70,7 @@ def _fake_fused_moe(tensors: list[Any], layer: Any, activation: str, flags: Any,
 # The methods of a `Callee`, with their inputs.
 _METHODS = {
     "experts": "Tensor x, Tensor ids, Tensor weights, Tensor? mask",
+    "module": "Tensor x, Tensor ids, Tensor weights, Tensor?[] parameters",
     "layer": "Tensor x, Tensor? input_ids, Tensor? ids, Tensor? weights",
     "linear": "Tensor x",
     "rows": "Tensor ids",

@@ -1,6 +1,6 @@
 """How a layer is called from a graph of `torch.compile`. PyTorch is imported only if it already has been."""
 
-import itertools
+import secrets
 import sys
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,7 +11,6 @@ import numpy as np
 
 from ._arrays import Tensor
 
-_numbers = itertools.count()
 CALLEES: "WeakValueDictionary[int, Callee]" = WeakValueDictionary()
 # By operator and number, native functions of the inputs. Each gives a result of the first input's type, or None.
 SHORTCUTS: dict[str, dict[int, Callable[..., Tensor | None]]] = defaultdict(dict)
@@ -21,7 +20,8 @@ class Callee:
     """What an operator calls. It has a method of the operator's name, which takes the inputs and fills `output`."""
 
     def __init__(self) -> None:
-        number = next(_numbers)
+        # A graph that another process has exported must never find a layer of this one under its number.
+        number = secrets.randbits(62)
         CALLEES[number] = self
         # As a tensor, the number is an input of a graph and no part of it. So a graph that was compiled for another
         # layer, or cached by another process, still calls the right one.
@@ -35,6 +35,15 @@ class Callee:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Callee":
         """Packed weights never change, so a copy can be the same object."""
         return self
+
+
+def callee(number: Tensor) -> Any:
+    if (found := CALLEES.get(int(number))) is None:
+        raise RuntimeError(
+            "this graph calls a layer of moe_cpu that has been dropped, or is another process's. Packed weights are "
+            "not part of an exported graph, so load the model here and trace it again"
+        )
+    return found
 
 
 def is_tracing() -> bool:

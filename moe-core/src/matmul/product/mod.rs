@@ -24,6 +24,8 @@ pub(crate) struct ProductOptions {
     /// Equal runs of rows lie on this many different NUMA nodes.
     pub parts: usize,
     pub scratch_budget: usize,
+    /// Whether every product is in f32, which needs no estimate of its error.
+    pub is_exact: bool,
 }
 
 impl Default for ProductOptions {
@@ -31,6 +33,7 @@ impl Default for ProductOptions {
         Self {
             parts: 1,
             scratch_budget: DEFAULT_SCRATCH_BUDGET,
+            is_exact: false,
         }
     }
 }
@@ -143,9 +146,27 @@ pub fn multiply_by_ids(
     routed: Routed,
     output: FloatSliceMut,
 ) -> Result<()> {
-    let Routed { input, ids } = routed;
     let matrices = Vec::from_iter(matrices);
-    let tokens = tokens_in(&matrices, input)?;
+    multiply_by_ids_with(
+        ProductOptions::default(),
+        threads,
+        workspace,
+        &matrices,
+        routed,
+        output,
+    )
+}
+
+pub(crate) fn multiply_by_ids_with(
+    options: ProductOptions,
+    threads: &Threads,
+    workspace: &mut Workspace,
+    matrices: &[&Matrix],
+    routed: Routed,
+    output: FloatSliceMut,
+) -> Result<()> {
+    let Routed { input, ids } = routed;
+    let tokens = tokens_in(matrices, input)?;
     let shape = matrices[0].shape();
     if let Some(other) = matrices.iter().find(|matrix| matrix.shape() != shape) {
         let [expected, found] = [shape, other.shape()].map(|shape| format!("{shape:?}"));
@@ -157,14 +178,14 @@ pub fn multiply_by_ids(
     }
     require_ids(ids, matrices.len())?;
     let pairs = Pairs {
-        matrices: &matrices,
+        matrices,
         ids: Some(ids),
         per_token: ids.len() / tokens.max(1),
         tokens: 0..tokens.min(ids.len()),
         input,
         outputs: &[checked_output(matrices[0], ids.len(), output)?],
     };
-    multiply(&pairs, ProductOptions::default(), threads, workspace)
+    multiply(&pairs, options, threads, workspace)
 }
 
 /// Refuses an id that is neither -1 nor that of one of so many `experts`.
@@ -239,7 +260,10 @@ fn multiply(
     let (mut memory, mut crew) = workspace.lend(threads, scratch.size())?;
     let flags = take::<u8>(&mut memory, scratch.flag_bytes());
     let has_narrow_kernels = forms.clone().any(|form| form.kernels.has_narrow_kernels());
-    let tiers = Tier::ladder(has_narrow_kernels, all.input.dtype);
+    let tiers = match options.is_exact {
+        true => &[Tier::Exact],
+        false => Tier::ladder(has_narrow_kernels, all.input.dtype),
+    };
     let first = all.matrices[0];
     let [outputs, inputs] = first.shape();
     for tokens in even_runs(tokens, scratch.chunk) {

@@ -118,7 +118,7 @@ impl ExpertSet<'_> {
         Ok(of_all_parts())
     }
 
-    fn slices_of(&self, id: usize) -> Result<&[Slice<Matrix<'_>>]> {
+    pub(super) fn slices_of(&self, id: usize) -> Result<&[Slice<Matrix<'_>>]> {
         let slots = &self.layout.slots;
         match slots.get(id) {
             Some(&Some(slot)) => Ok(&self.experts[slot as usize]),

@@ -28,7 +28,8 @@ impl Contents {
     fn from_index(path: &Path) -> Result<Self> {
         let bytes = json::read(path, limits::INDEX)?;
         let text = json::text(&bytes);
-        let index: Index = json::parse(path, text.as_bytes(), limits::INDEX)?;
+        let text = json::without_long_strings(text.as_bytes());
+        let index: Index = json::parse(path, &text, limits::INDEX)?;
         let listed = index.weight_map.0.into_iter();
         let files = listed
             .map(|(name, Text(file))| (name, file.into_owned()))

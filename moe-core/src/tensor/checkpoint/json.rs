@@ -6,6 +6,7 @@ use crate::sys::{open_file, reserve};
 use serde::Deserialize;
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::Value;
+use std::borrow::Cow;
 use std::io::Read;
 use std::path::Path;
 
@@ -96,8 +97,44 @@ pub(super) fn read(path: &Path, limit: Json) -> Result<Vec<u8>> {
 }
 
 /// The text in a file's bytes. Editors may save it with a byte order mark, or as UTF-16.
-pub(super) fn text(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
+pub(super) fn text(bytes: &[u8]) -> Cow<'_, str> {
     encoding_rs::UTF_8.decode(bytes).0
+}
+
+/// The `text` of a header or an index, with only the start of any very long string. Such a string is either
+/// metadata that nobody reads, or a fault.
+///
+/// serde quotes a string of the wrong type in full, at up to six bytes for each of its own, and has no limit
+/// for that.
+pub(super) fn without_long_strings(text: &[u8]) -> Cow<'_, [u8]> {
+    const LONGEST: usize = 64 << 10;
+    const KEPT: usize = 256;
+    let mut shortened = Vec::new();
+    let (mut copied, mut opened, mut at) = (0, None, 0);
+    while let Some(&byte) = text.get(at) {
+        // An escape takes the next byte with it, which may be a quote.
+        at += 1 + usize::from(byte == b'\\');
+        match (byte, opened) {
+            (b'"', None) => opened = Some(at),
+            (b'"', Some(start)) => {
+                opened = None;
+                if at - start > LONGEST {
+                    // The cut falls neither in an escape nor in a character.
+                    let is_plain = |byte: &&u8| byte.is_ascii() && **byte != b'\\';
+                    let kept = text[start..][..KEPT].iter().take_while(is_plain).count();
+                    shortened.extend_from_slice(&text[copied..start + kept]);
+                    shortened.extend_from_slice(b"...");
+                    copied = at - 1;
+                }
+            }
+            _ => {}
+        }
+    }
+    if copied == 0 {
+        return text.into();
+    }
+    shortened.extend_from_slice(&text[copied..]);
+    shortened.into()
 }
 
 /// Parses the `text` of the file at `path`.

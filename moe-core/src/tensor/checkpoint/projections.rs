@@ -107,12 +107,17 @@ impl Checkpoint {
         let start = format!("{module}.");
         for name in self.names_under(&start).map(|name| &name[start.len()..]) {
             if !has_other_use(name) && !is_known(name) {
-                let why = "is not understood, and may change the result";
-                let error = Error::unsupported(format_args!("tensor {start}{name} {why}"));
-                return Err(self.about(error));
+                return Err(self.not_understood(&format!("{start}{name}")));
             }
         }
         Ok(())
+    }
+
+    /// The error for a tensor of a layer that nothing has used.
+    #[doc(hidden)]
+    pub fn not_understood(&self, name: &str) -> Error {
+        let message = format!("tensor {name} is not understood, and may change the result");
+        self.about(Error::unsupported(message))
     }
 
     /// Every suffix of a projection's tensors, with what it is for.

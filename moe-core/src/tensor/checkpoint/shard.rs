@@ -110,7 +110,8 @@ impl Shard {
             )));
         }
         let header = read(LENGTH_BYTES, length)?;
-        let Listing(entries) = json::parse(path, &header, limits::INDEX)?;
+        let Listing(entries) =
+            json::parse(path, &json::without_long_strings(&header), limits::INDEX)?;
         let entries = BTreeMap::from_iter(entries);
 
         let data_start = LENGTH_BYTES + length;

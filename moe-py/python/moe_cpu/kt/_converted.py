@@ -19,6 +19,8 @@ _BAND_ROWS = {8: 64, 4: 128}
 _BLOCK_COLUMNS = 3584
 _TILE_ROWS = 32
 _TILE_ROW_BYTES = 64
+# One converter has written all experts, so the first few show the order of the codes.
+_CHECKED_EXPERTS = 4
 
 # A projection's name, an expert, a part, and whether it is the scales.
 _Key = tuple[str, int, int, bool]
@@ -69,9 +71,14 @@ class Converted:
         @torch.inference_mode()
         def fill(place: tuple[int, int]) -> None:
             expert, part = place
-            own = _untile(self._read((name, expert, part, False), rows * row_bytes), rows, bits)
-            codes.select(axis_of_parts, part)[expert] = _pair_nibbles(own) if bits == 4 else own
+            own_codes = _untile(self._read((name, expert, part, False), rows * row_bytes), rows, bits)
+            codes.select(axis_of_parts, part)[expert] = _pair_nibbles(own_codes) if bits == 4 else own_codes
             own = self._read((name, expert, part, True), 4 * rows).view(torch.float32)
+            if expert < _CHECKED_EXPERTS and (count := _rows_without_a_peak(own_codes, own, bits)):
+                raise ValueError(
+                    f"{self._place}: {name} of expert {expert}: expected codes in the tile order of AMXINT{bits}, but "
+                    f"in that order {count} of {rows} rows do not fit their scales; convert the model for that method"
+                )
             # A code of 4 bits stands for the high half of a byte.
             scales.select(axis_of_parts, part)[expert, :, 0] = own * 2 ** (8 - bits)
 
@@ -152,6 +159,20 @@ def _untile(tiled: torch.Tensor, rows: int, bits: int) -> torch.Tensor:
             tiles = block.unflatten(1, (height // _TILE_ROWS, -1, 2, _TILE_ROW_BYTES // 4, _TILE_ROWS // 2))
             place.copy_(tiles.permute(0, 1, 3, 5, 2, 4).reshape(place.shape))
     return result.view(torch.int8)
+
+
+def _rows_without_a_peak(codes: torch.Tensor, scales: torch.Tensor, bits: int) -> int:
+    """Count the rows that lack the largest code, as many do if they have been put together in the wrong order.
+
+    The converter scales each row so that its largest weight gets that code, with either sign.
+    """
+    largest = 2 ** (bits - 1) - 1
+    values = codes if bits == 8 else torch.cat([codes << 4 >> 4, codes >> 4], 1)
+    lowest, highest = values.aminmax(dim=1)
+    # Such a scale never gives the one code below those, so these scales follow another rule, and show nothing.
+    if (lowest < -largest).any():
+        return 0
+    return int(((highest < largest) & (lowest > -largest) & (scales != 0)).sum())
 
 
 def _pair_nibbles(codes: torch.Tensor) -> torch.Tensor:

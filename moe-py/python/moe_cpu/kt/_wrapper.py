@@ -16,7 +16,7 @@ from .._checkpoints import open_checkpoint
 from .._loaded import Loaded
 from .._options import PathLike, options, threads_beside_gpu
 from .._spec import Matrix, Spec, count
-from . import _cuda
+from . import _carries, _cuda
 from ._converted import Converted
 from ._handoff import DTYPES, Channel, release_buffers, view_of
 from ._methods import METHODS, check_fit, check_name, exported_scales, lacks
@@ -24,8 +24,6 @@ from ._methods import METHODS, check_fit, check_name, exported_scales, lacks
 # The attributes that `load_weights` reads, and so those that may be given new values.
 _READ_AT_LOAD = ("layer_idx", "weight_path", "method")
 _FREE = ("gpu_experts_mask", "chunked_prefill_size")
-# The layers of one model, known by its path and hidden size, pass deferred sums on through one of these.
-_CARRIES: weakref.WeakValueDictionary[tuple[str, int], _native.Carry] = weakref.WeakValueDictionary()
 
 
 class KTMoEWrapper(Loaded):
@@ -43,6 +41,7 @@ class KTMoEWrapper(Loaded):
 
     _capture_batch_sizes: list[int] = []
     _is_built = False
+    _model: _carries.Model | None = None
 
     def __init__(
         self,
@@ -152,6 +151,7 @@ class KTMoEWrapper(Loaded):
     def __deepcopy__(self, memo: dict[int, object]) -> "KTMoEWrapper":
         """The copy shares the weights, which never change, and has a mask and a hand-off of its own."""
         other = copy.copy(self)
+        other._model = copy.deepcopy(self._model, memo)
         other._spec, other._channels, other._submitted = copy.copy(self._spec), {}, None
         other._mask_bytes = _native.Mask(self.num_experts)
         other._mask = view_of(other._mask_bytes, self.num_experts)
@@ -223,10 +223,10 @@ class KTMoEWrapper(Loaded):
         logging.getLogger("moe_cpu.kt").info("moe_cpu: layer %d: %s, %.0f MiB, %s on %d threads", *facts)
 
     def _stage_of(self, experts: _native.Experts) -> _native.Stage:
-        model = os.fspath(self.weight_path or ""), self._spec.hidden_size
-        self._carry = _CARRIES.setdefault(model, _native.Carry())
+        key = os.fspath(self.weight_path or ""), self._spec.hidden_size
+        self._model = _carries.join(self, self.layer_idx, key, self._model)
         deferred = self.max_deferred_experts_per_token
-        return _native.Stage(experts, self._mask_bytes, self.layer_idx, deferred, self._carry)
+        return _native.Stage(experts, self._mask_bytes, self.layer_idx, deferred, self._model.carry)
 
     def submit_forward(
         self, hidden_states: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, cuda_stream: int | None

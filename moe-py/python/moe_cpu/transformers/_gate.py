@@ -1,5 +1,6 @@
 """Finds out which activation some experts apply. No flag says so, so it is run beside our own."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -11,10 +12,97 @@ import torch
 from .._experts import Experts
 
 Activation = tuple[str, dict[str, float]]
+Function = Callable[[Any, torch.Tensor], Any]
+"""Takes a module and the outputs of its first product."""
+
+# That of the experts which the function is tried on.
 _WIDTH = 32
+_SIZES = [0.01, 1, 1, 2, 2, 5, 10, 100, 10_000] * 4
 
 
-def _candidates(module: Any) -> Iterator[Activation]:
+class Gate:
+    """Follows the activation of one module, which its owner may change between any two calls."""
+
+    def __init__(self, function: Function, order: str) -> None:
+        """`order` is how the function's argument holds gate and up."""
+        self._function, self._order = function, order
+        self._state: _State | None = None
+        self._outputs = torch.empty(0, device="cpu")
+        self._activation: Activation | None = None
+
+    def current(self, module: Any) -> Activation | None:
+        """The name and parameters of the module's activation, or None if it is none of ours."""
+        if self._state is not None and self._state.holds_for(module):
+            return self._activation
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            outputs = self._function(module, _probe(self._order).clone())
+        if not torch.equal(outputs, self._outputs):
+            self._activation, self._outputs = _match(module, outputs, self._order), outputs
+        self._state = _State.of(module)
+        return self._activation
+
+    def required(self, module: Any) -> Activation:
+        if (activation := self.current(module)) is None:
+            raise NotImplementedError(f"the gate function of {type(module).__name__} is none of those that moe_cpu has")
+        return activation
+
+
+class _State:
+    """All that a module's activation can depend on, where that is known. Comparing it is far quicker than a probe."""
+
+    def __init__(self, module: Any, functions: list[tuple[Any, str, Any]]) -> None:
+        self._own, self._functions = dict(vars(module)), functions
+        self._apply_gate = getattr(type(module), "_apply_gate", None)
+        others = [getattr(module, "config", None), *(it for *_, it in functions)]
+        self._others = [(it, type(it), dict(vars(it))) for it in others if it is not None]
+
+    @classmethod
+    def of(cls, module: Any) -> "_State | None":
+        """None if other code than PyTorch's or transformers' has a say, since that may read anything."""
+        # Each activation module, with the place where its parent holds it.
+        functions = [
+            (parent._modules, name, child)
+            for parent in module.modules()
+            for name, child in parent._modules.items()
+            if name in ("act", "act_fn", "activation", "activation_fn") and child is not None
+        ]
+        code = [type(it).forward for *_, it in functions]
+        code += [it for it in (getattr(type(module), "_apply_gate", None), *vars(module).values()) if _is_function(it)]
+        code += [it for *_, function in functions for it in vars(function).values() if _is_function(it)]
+        is_known = all(str(getattr(it, "__module__", "")).startswith(("torch.", "transformers.")) for it in code)
+        has_tensors = any(it._parameters or it._buffers for *_, it in functions)
+        return cls(module, functions) if is_known and not has_tensors else None
+
+    def holds_for(self, module: Any) -> bool:
+        for siblings, name, function in self._functions:
+            if siblings.get(name) is not function or function._forward_hooks or function._forward_pre_hooks:
+                return False
+        if getattr(type(module), "_apply_gate", None) is not self._apply_gate:
+            return False
+        try:
+            return vars(module) == self._own and all(
+                type(it) is kind and vars(it) == was for it, kind, was in self._others
+            )
+        except RuntimeError:  # One attribute is now another tensor, and those do not compare as a whole.
+            return False
+
+
+def _is_function(value: object) -> bool:
+    return hasattr(value, "__code__") or isinstance(value, functools.partial)
+
+
+@functools.cache
+def _probe(order: str) -> torch.Tensor:
+    """Values from 1/100 to 10,000."""
+    inputs, generator = _WIDTH * (1 if order == "ungated" else 2), torch.Generator().manual_seed(0)
+    sizes = torch.tensor(_SIZES, dtype=torch.float32, device="cpu")[:, None]
+    return torch.randn(len(sizes), inputs, generator=generator, dtype=torch.float32, device="cpu") * sizes
+
+
+def _candidates(module: Any, order: str) -> Iterator[Activation]:
+    if order == "ungated":
+        yield from ((f"{name}_no_mul", {}) for name in ("relu2", "relu", "silu", "gelu_tanh"))
+        return
     owners = [*module.modules(), *([module.config] if hasattr(module, "config") else [])]
 
     def numbers(pattern: str) -> set[float]:
@@ -24,42 +112,24 @@ def _candidates(module: Any) -> Iterator[Activation]:
     for limit in numbers("limit$"):
         yield from ((name, {"limit": limit}) for name in ("clamped_swiglu", "swiglustep"))
         yield from (("swigluoai", {"limit": limit, "alpha": alpha}) for alpha in numbers("alpha$"))
-    yield from ((name, {}) for name in ("silu", "gelu", "gelu_tanh", "swigluoai", "swiglustep", "situ"))
+    yield from ((name, {}) for name in ("silu", "gelu", "gelu_tanh", "relu", "swigluoai", "swiglustep", "situ"))
     caps = numbers("(cap|beta)$")
     yield from (("situ", {"beta": beta, "linear_beta": other}) for beta, other in product(caps, caps | {math.inf}))
 
 
-def identify(module: Any) -> Activation:
-    """The activation of a module with transformers' interface for experts."""
-    order = ("halves" if module.is_concatenated else "interleaved") if module.has_gate else None
-    return match(module, module._apply_gate if module.has_gate else module.act_fn, order)
-
-
-def gated(module: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Activation:
-    """The activation of a module that multiplies up by `function` of gate."""
-    return match(module, lambda both: function(both[:, :_WIDTH]) * both[:, _WIDTH:], "halves")
-
-
-def match(module: Any, function: Callable[[torch.Tensor], torch.Tensor], order: Any) -> Activation:
-    """The name and parameters of the activation that matches `function` on values from 1/100 to 10,000.
-
-    `order` is how its argument holds gate and up, or None if there is no gate.
-    """
-    inputs, generator = _WIDTH * (2 if order else 1), torch.Generator().manual_seed(0)
-    sizes = torch.tensor([0.01, 1, 1, 2, 2, 5, 10, 100, 10_000] * 4, dtype=torch.float32, device="cpu")[:, None]
-    probe = torch.randn(len(sizes), inputs, generator=generator, dtype=torch.float32, device="cpu") * sizes
-    with torch.no_grad():
-        expected = function(probe.clone())
+def _match(module: Any, expected: torch.Tensor, order: str) -> Activation | None:
+    """The activation that gives these outputs for the probe."""
+    probe, sizes = _probe(order), torch.tensor(_SIZES, dtype=torch.float32, device="cpu")[:, None]
     # With identity weights, a layer's output is its activation.
-    identity = torch.eye(inputs, dtype=torch.float32, device="cpu")[None]
-    first: dict[str, Any] = {"gate_up" if order else "up": identity}
-    for name, parameters in _candidates(module) if order else [("relu2_no_mul", {}), ("relu_no_mul", {})]:
+    identity = torch.eye(probe.shape[1], dtype=torch.float32, device="cpu")[None]
+    first: dict[str, Any] = {"up" if order == "ungated" else "gate_up": identity}
+    for name, parameters in _candidates(module, order):
         experts = Experts(
             **first,
             down=identity[..., :_WIDTH],
             layout="ENK",
-            order=order or "halves",
-            hidden_size=inputs,
+            order="halves" if order == "ungated" else order,
+            hidden_size=probe.shape[1],
             intermediate_size=_WIDTH,
             top_k=1,
             activation=name,
@@ -70,4 +140,4 @@ def match(module: Any, function: Callable[[torch.Tensor], torch.Tensor], order: 
         found = experts(probe, torch.zeros_like(sizes, dtype=torch.int32), torch.ones_like(sizes))[:, :_WIDTH]
         if found.shape == expected.shape and ((found - expected).abs() <= 2e-5 * (expected.abs() + sizes)).all():
             return name, parameters
-    raise NotImplementedError(f"the gate function of {type(module).__name__} is none of those that moe_cpu has")
+    return None

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from ._form import form_of
+
 
 @dataclass(frozen=True)
 class Function:
@@ -57,19 +59,12 @@ class Function:
 
 def function_of(module: Any) -> Function | None:
     """None for experts from before transformers had one interface for them."""
-    if type(module).__name__ == "Llama4TextExperts":
-        width, act = module.down_proj.shape[1], module.act_fn
-        return Function(lambda both: act(both[:, :width]) * both[:, width:], width, True, False, weighs_input=True)
-    if not hasattr(module, "is_concatenated"):
+    if (form := form_of(module)) is None:
         return None
 
     def activation(outputs: torch.Tensor) -> Any:
-        if not module.has_gate:
-            return module.act_fn(outputs)
-        if not module.is_concatenated:
-            outputs = torch.stack(outputs.chunk(2, -1), -1).flatten(-2)
-        return module._apply_gate(outputs)
+        return form.activate(module, form.in_own_order(outputs, -1))
 
     return Function(
-        activation, module.down_proj.shape[1 if module.is_transposed else 2], module.has_gate, module.has_bias
+        activation, form.sizes(module.down_proj)[1], form.order != "ungated", form.has_bias, form.weighs_input
     )

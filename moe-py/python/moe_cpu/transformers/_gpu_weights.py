@@ -47,7 +47,8 @@ class Conveyor:
             pieces = slot.memory[: len(run) * expert_bytes].view(self._written).split([len(run) * it for it in sizes])
             readers, down = (piece.view(-1, *shape) for piece, shape in zip(pieces, shapes, strict=False))
             for place, expert in enumerate(run):
-                native.decode(expert, borrow("gate and up", readers[place]), borrow("down", down[place]))
+                native.decode(expert, False, borrow("gate and up", readers[place]))
+                native.decode(expert, True, borrow("down", down[place]))
             tensors = [it.to(self.link.device, non_blocking=True, copy=True) for it in (readers, down)]
             slot.copied = self.link.mark()
             if function.has_bias:

@@ -1,13 +1,14 @@
-"""The modules that stand in for a model's experts and dense layers."""
+"""The classes that `load` gives to a model's experts and dense layers. The modules stay the model's own."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .. import _native
-from .._calls import ExpertsCall
-from .._loaded import Loaded
-from .._weight import linear
+from .._weight import PackedWeight, linear
+from ._forward import forward, runner_of
+from ._stacks import PackedLayer, stack_of
 
 
 class PackedLinear(torch.nn.Linear):
@@ -21,64 +22,87 @@ class PackedLinear(torch.nn.Linear):
         return super().forward(input)
 
 
-def run_by_pair(
-    call: Any, host: Any, hidden_states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
-) -> torch.Tensor:
-    """Run experts that were packed for one id a token, so that the `host` module can norm each one's output."""
-    tokens, top_k = ids.shape
-    ids = ids.reshape(-1, 1)
-    ones = torch.ones_like(ids, dtype=torch.float32)
-    outputs: torch.Tensor = call.experts(hidden_states.repeat_interleave(top_k, 0), ids, ones)
-    if getattr(host, "has_post_expert_norm", False):
-        outputs = host._apply_post_expert_norm(outputs, ids[:, 0].clamp(max=host.num_experts - 1))
-    weighted = outputs.reshape(tokens, top_k, outputs.shape[-1]) * weights[..., None]
-    return weighted.sum(1).to(hidden_states.dtype)
+class PackedModule(torch.nn.Module):
+    """Comes before the class of a module that has packed experts among its parameters."""
 
+    _classes: tuple[type["PackedModule"], type]
 
-class PackedExperts(torch.nn.Module, Loaded):
-    """Stands in for a model's experts module."""
+    @classmethod
+    def adopt(cls, module: Any) -> None:
+        module.__class__ = _joint_class(cls, type(module))
 
-    def __init__(self, native: _native.Experts) -> None:
-        super().__init__()
-        self._native = native
-        # On a GPU, `load` puts a `HybridCall` here.
-        self._call: Any = ExpertsCall(native, lenient=True)
-        self._describe(native)
+    @property
+    def layer(self) -> PackedLayer | None:
+        """Its packed experts, unless floats have taken over from all of those."""
+        return next((stack.layer for it in self.parameters() if (stack := stack_of(it))), None)
 
-    def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
-        return self._call.experts(hidden_states, top_k_index, top_k_weights)
+    @property
+    def nbytes(self) -> int:
+        """Bytes of packed weights."""
+        return self.layer.nbytes if self.layer else 0
 
     def extra_repr(self) -> str:
-        on_gpu = f", {kept} on the GPU" if (kept := getattr(self._call, "kept", 0)) else ""
-        return f"{' and '.join(self._native.formats)}, {self.nbytes} bytes, {self.isa}{on_gpu}"
+        if (layer := self.layer) is None:
+            return "floats"
+        on_gpu = f", {kept} on the GPU" if (kept := getattr(layer.call, "kept", 0)) else ""
+        return f"{' and '.join(layer.native.formats)}, {layer.nbytes} bytes, {layer.isa}{on_gpu}"
 
-    def state_dict(self, *arguments: Any, **keywords: Any) -> Any:
-        raise NotImplementedError("experts that moe_cpu has packed cannot be saved; keep the original checkpoint")
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """`to` and its kin leave the experts packed, unless they are sent to a device that cannot call them."""
+        layer = self.layer
+        is_beside_gpu = layer is not None and hasattr(layer.call, "kept")
+
+        def convert(tensor: torch.Tensor) -> torch.Tensor:
+            if (stack := stack_of(tensor)) is None:
+                return fn(tensor)
+            wanted = fn(torch.empty(0, dtype=tensor.dtype, device="cpu"))
+            if not wanted.is_floating_point() or not (wanted.is_cpu or (is_beside_gpu and not wanted.is_meta)):
+                return fn(tensor)
+            return tensor if wanted.dtype == tensor.dtype else PackedWeight.parameter(stack.copy(wanted.dtype))
+
+        return super()._apply(convert, recurse)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """No module has the joint class under its name, so a pickle has the two that it is made of."""
+        return _new, self._classes, self.__getstate__()
 
 
-class ExpertsByPair(PackedExperts):
-    """For experts with a norm after each, or whose number for a token is not known until they are called."""
+@functools.cache
+def _joint_class(ours: type[PackedModule], theirs: type) -> type:
+    """It has the name of the model's class, since transformers and PEFT look modules up by that."""
+    return type(theirs.__name__, (ours, theirs), {"_classes": (ours, theirs), "__module__": theirs.__module__})
 
-    def __init__(self, native: _native.Experts, host: Any) -> None:
-        super().__init__(native)
-        # Its own parameters are the experts' weights. A norm is a module within it.
-        for name, _ in list(host.named_parameters(recurse=False)):
-            delattr(host, name)
-        self.host = host
+
+def _new(ours: type[PackedModule], theirs: type) -> Any:
+    return object.__new__(_joint_class(ours, theirs))
+
+
+class PackedExperts(PackedModule):
+    """For experts with transformers' common interface."""
+
+    _number: torch.Tensor
+    """That of its runner. As an attribute, it lets one compiled graph serve every layer."""
+
+    @classmethod
+    def adopt(cls, module: Any) -> None:
+        super().adopt(module)
+        module._number = runner_of(module).number
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._number = runner_of(self).number
 
     def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
-        return run_by_pair(self._call, self.host, hidden_states, top_k_index, top_k_weights)
+        return forward(self, hidden_states, top_k_index, top_k_weights)
 
 
-class Llama4Block(torch.nn.Module):
-    """Llama-4's own block runs every expert on every token, so it is replaced as a whole."""
+class Llama4Block(PackedModule):
+    """Llama-4's own block runs every expert on every token."""
 
-    def __init__(self, block: Any, experts: PackedExperts) -> None:
-        super().__init__()
-        self.router = block.router
-        self.shared_expert = block.shared_expert
-        self.top_k = block.top_k
-        self.experts = experts
+    router: Any
+    experts: Any
+    shared_expert: Any
+    top_k: int
 
     def forward(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         flat = hidden_states.reshape(-1, hidden_states.shape[-1])

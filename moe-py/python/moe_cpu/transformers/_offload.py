@@ -9,14 +9,13 @@ from typing import Any
 import torch
 
 from .. import _native
-from .._arrays import refuse_gradient
 from .._spec import count
 from ..kt._cuda import link_to
 from ..kt._handoff import Channel, view_of
 from ._gpu_function import Function, function_of
 from ._gpu_weights import Conveyor, Kept
-from ._modules import PackedExperts
 from ._sides import Sides
+from ._stacks import PackedLayer, stack_of
 
 
 class Gpu:
@@ -50,10 +49,6 @@ class HybridCall:
             self._channel = Channel(gpu.link, stage, 0, callbacks=False)
         weakref.finalize(self, self._channel.close).atexit = False
 
-    def __deepcopy__(self, memo: dict[int, object]) -> "HybridCall":
-        """Its weights never change, so a copy can be the same object."""
-        return self
-
     @property
     def can_keep(self) -> bool:
         return self._function is not None
@@ -72,8 +67,6 @@ class HybridCall:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def experts(self, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        refuse_gradient("hidden_states", states)
-        refuse_gradient("topk_weights", weights)
         self._check(states, ids, weights)
         if len(states) == 0:
             return torch.empty_like(states)
@@ -137,35 +130,32 @@ class Offload:
             raise ValueError(f"gpu_experts_gib: expected a size, found {experts_gib}")
         self._budget = int(experts_gib * 2**30)
         self._gpu = Gpu(device, dtype, None if prompt_tokens is None else count("gpu_prompt_tokens", prompt_tokens))
-        self._originals: dict[str, tuple[torch.nn.Module, Function | None]] = {}
+        self._functions: dict[str, Function | None] = {}
 
-    def move_all_but(self, model: Any, experts: list[str]) -> None:
+    def move_all_but(self, model: Any, outline: Any, experts: list[str]) -> None:
         """It comes before the long work of packing, since the GPU may be too small."""
-        modules = {name: model.get_submodule(name) for name in experts}
-        self._originals = {name: (module, function_of(module)) for name, module in modules.items()}
-        if self._budget and not any(function for _, function in self._originals.values()):
+        # A function keeps its module, so it gets that of the outline, which has no weights and never changes.
+        self._functions = {name: function_of(outline.get_submodule(name)) for name in experts}
+        if self._budget and not any(self._functions.values()):
             raise NotImplementedError(f"gpu_experts_gib: the experts of {type(model).__name__} run only on the CPU")
+        modules = {name: model.get_submodule(name) for name in experts}
         for name in modules:
             model.set_submodule(name, torch.nn.Identity())
         model.to(self._gpu.link.device)
         for name, module in modules.items():
             model.set_submodule(name, module)
 
-    def connect(self, model: Any, name: str) -> None:
-        """Follows the replacement of the module of this name."""
-        original, function = self._originals.pop(name)
-        if function:
-            # `function` keeps the module, for its activation alone.
-            for key, _ in list(original.named_parameters(recurse=False)):
-                delattr(original, key)
-        for module in model.get_submodule(name).modules():
-            if isinstance(module, PackedExperts) and not isinstance(module._call, HybridCall):
-                module._call = HybridCall(self._gpu, module._native, function)
-
     def finish(self, model: Any) -> None:
-        # Routers and norms may have been inside the modules that were replaced.
+        """Follows the packing of all experts."""
+        functions: dict[PackedLayer, Function | None] = {}
+        for name, function in self._functions.items():
+            stacks = map(stack_of, model.get_submodule(name).parameters())
+            functions |= {stack.layer: function for stack in stacks if stack and stack.layer}
+        for layer, function in functions.items():
+            layer.call = HybridCall(self._gpu, layer.native, function)
+        # Routers and norms may be inside the modules that have stayed behind.
         model.to(self._gpu.link.device)
-        calls = [it._call for it in model.modules() if isinstance(it, PackedExperts) and it._call.can_keep]
+        calls = [layer.call for layer in functions if layer.call.can_keep]
         left = self._budget
         for done, call in enumerate(calls):
             left -= call.keep(left // (len(calls) - done))

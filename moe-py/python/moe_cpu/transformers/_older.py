@@ -1,6 +1,10 @@
-"""Experts from before transformers had one interface for them. They are packed from their loaded parameters."""
+"""Experts from before transformers had one interface for them. They are packed from their loaded parameters.
 
-from collections.abc import Callable
+Any call that the packed weights cannot serve goes to the module's own `forward`, which reads them as floats.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,74 +12,137 @@ import torch
 from .. import _native
 from .._projection import Projection, matrix
 from .._spec import Spec
-from ._gate import Activation, gated, match
-from ._modules import PackedExperts
+from ._forward import needs_gradients
+from ._gate import Gate
+from ._modules import PackedModule
+from ._stacks import PackedLayer, Role, install, layer_of
 
-Builder = Callable[[Any, Any, int, _native.Options], torch.nn.Module]
-"""Takes a module, its parent, a number for the cache and the options, and gives the module's stand-in."""
-
-
-def _pack(
-    matrices: list[Any], order: str, top_k: int, activation: Activation, layer: int, options: _native.Options
-) -> _native.Experts:
-    """`matrices` are [E, N, K], with down last."""
-    down = matrices[-1].weight if isinstance(matrices[-1], Projection) else matrices[-1]
-    spec = Spec(top_k, down.shape[1], down.shape[2], *activation, layer=layer)
-    return _native.pack([matrix("experts", it, False) for it in matrices], order, spec, options)
+_GATES: weakref.WeakKeyDictionary[torch.nn.Module, Gate] = weakref.WeakKeyDictionary()
 
 
-class _DbrxExperts(PackedExperts):
-    def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
-        return super().forward(hidden_states.flatten(0, -2), top_k_index, top_k_weights).view_as(hidden_states)
+class _Older(PackedModule):
+    _order = "halves"
+    _owners: dict[str, type]
+    """The class of the module that holds each parameter, by the parameter's name."""
+
+    def _activate(self: Any, outputs: torch.Tensor) -> Any:
+        raise NotImplementedError
+
+    def _run(self: Any, call: Any, *arguments: Any) -> Any:
+        raise NotImplementedError
+
+    @classmethod
+    def pack(cls, module: Any, name: str, roles: list[Role], matrices: list[Any], spec: Spec, options: Any) -> None:
+        """`matrices` are [E, N, K], with down last. The `spec` lacks the activation."""
+        cls.adopt(module)
+        spec.activation, spec.parameters = activation = module._gate().required(module)
+        order = "separate" if len(matrices) == 3 else cls._order
+        native = _native.pack([matrix(name, it, False) for it in matrices], order, spec, options)
+        install(module, name, PackedLayer(native, activation, spec.intermediate_size, order != "ungated"), roles)
+        module._owners = {it.name: type(module.get_submodule(it.name.partition(".")[0])) for it in roles}
+
+    def _gate(self) -> Gate:
+        if self not in _GATES:
+            _GATES[self] = Gate(self._classes[0]._activate, self._order)  # type: ignore[attr-defined]
+        return _GATES[self]
+
+    def _own_parameters(self) -> Iterator[Any]:
+        """None stands for one whose module has been wrapped, as by an adapter, or is watched by a hook."""
+        for name, kind in self._owners.items():
+            owner, _, key = name.partition(".")
+            module: Any = self._modules[owner]
+            is_plain = type(module) is kind and not module._forward_hooks and not module._forward_pre_hooks
+            yield module._parameters.get(key) if is_plain else None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        tensors, inputs = list(self._own_parameters()), [*arguments, *keywords.values()]
+        layer = layer_of(tensors, list(self._owners))
+        # Dropout and noise are in the module's own code.
+        is_usual = layer and not self.training and inputs[0].dtype != torch.float64
+        if is_usual and not needs_gradients(list(self.parameters()), *inputs):
+            if layer and self._gate().current(self) == layer.activation:
+                return self._run(layer.call.experts, *arguments, **keywords)
+        return super().forward(*arguments, **keywords)
 
 
-def _dbrx(module: Any, parent: Any, layer: int, options: _native.Options) -> torch.nn.Module:
+def _gated(function: Callable[[torch.Tensor], torch.Tensor], outputs: torch.Tensor) -> torch.Tensor:
+    gate, up = outputs.chunk(2, -1)
+    return function(gate) * up
+
+
+class _DbrxExperts(_Older):
+    def _activate(self: Any, outputs: torch.Tensor) -> Any:
+        return _gated(self.mlp.activation_fn, outputs)
+
+    def _run(self, call: Any, hidden_states: torch.Tensor, top_k_index: Any, top_k_weights: Any) -> Any:  # type: ignore[override]
+        return call(hidden_states.flatten(0, -2), top_k_index, top_k_weights).view_as(hidden_states)
+
+
+def _dbrx(module: Any, parent: Any, name: str, layer: int, options: _native.Options) -> None:
     mlp = module.mlp
     gate, up, down = (it.view(module.num_experts, -1, module.hidden_size) for it in (mlp.w1, mlp.v1, mlp.w2))
-    activation = gated(module, mlp.activation_fn)
-    return _DbrxExperts(_pack([gate, up, down.mT], "separate", parent.top_k, activation, layer, options))
+    roles = [
+        Role("mlp.w1", False, arrange=lambda it: it.chunk(2)[0]),
+        Role("mlp.v1", False, arrange=lambda it: it.chunk(2)[1]),
+        Role("mlp.w2", True, arrange=lambda it: it.T),
+    ]
+    spec = Spec(parent.top_k, module.hidden_size, gate.shape[1], layer=layer)
+    _DbrxExperts.pack(module, name, roles, [gate, up, down.mT], spec, options)
 
 
-class _JetMoeBlock(torch.nn.Module):
-    def __init__(self, block: Any, experts: PackedExperts) -> None:
-        super().__init__()
-        self.router = block.router
-        self.bias = block.bias
-        self.experts = experts
+class _JetMoeBlock(_Older):
+    def _activate(self: Any, outputs: torch.Tensor) -> Any:
+        return _gated(self.activation, outputs)
 
-    def forward(self, layer_input: torch.Tensor) -> Any:
+    def _run(self: Any, call: Any, layer_input: torch.Tensor) -> Any:  # type: ignore[override]
         flat = layer_input.flatten(0, -2)
         # The router gives its choices sorted by expert, with the place that each came from.
         places, _, gates, counts, _ = self.router(flat)
         unsorted = places.argsort().view(len(flat), -1)
         ids = torch.repeat_interleave(torch.tensor(counts, device=flat.device))
-        return self.experts(flat, ids[unsorted], gates[unsorted]).view_as(layer_input) + self.bias
+        return call(flat, ids[unsorted], gates[unsorted]).view_as(layer_input) + self.bias
 
 
-def _jetmoe(module: Any, parent: Any, layer: int, options: _native.Options) -> torch.nn.Module:
-    matrices = [module.input_linear.weight, module.output_linear.weight]
-    native = _pack(matrices, "halves", module.router.top_k, gated(module, module.activation), layer, options)
-    return _JetMoeBlock(module, PackedExperts(native))
+def _jetmoe(module: Any, parent: Any, name: str, layer: int, options: _native.Options) -> None:
+    first, down = module.input_linear.weight, module.output_linear.weight
+    roles = [Role("input_linear.weight", False), Role("output_linear.weight", True)]
+    spec = Spec(module.router.top_k, down.shape[1], down.shape[2], layer=layer)
+    _JetMoeBlock.pack(module, name, roles, [first, down], spec, options)
 
 
-class _OneExpert(PackedExperts):
-    def forward(self, hidden_states: torch.Tensor) -> Any:  # type: ignore[override]
+class _OneExpert(_Older):
+    _order = "ungated"
+
+    def _activate(self: Any, outputs: torch.Tensor) -> Any:
+        return self.act(outputs)
+
+    def _run(self, call: Any, hidden_states: torch.Tensor) -> Any:  # type: ignore[override]
         ones = hidden_states.new_ones(len(hidden_states), 1, dtype=torch.float32)
-        return super().forward(hidden_states, torch.zeros_like(ones, dtype=torch.int32), ones)
+        return call(hidden_states, torch.zeros_like(ones, dtype=torch.int32), ones)
 
 
-def _one_by_one(module: Any, parent: Any, layer: int, options: _native.Options) -> torch.nn.Module:
-    """Switch Transformers and NLLB-MoE call each expert as a module of its own, so each gets a stand-in."""
-    for index, (name, expert) in enumerate(module.items()):
-        if name.startswith("expert_"):
-            linear = [it for it in expert.children() if isinstance(it, torch.nn.Linear)]
-            matrices = [Projection(it.weight[None], bias=None if it.bias is None else it.bias[None]) for it in linear]
-            activation = match(expert, expert.act, None)
-            module[name] = _OneExpert(_pack(matrices, "ungated", 1, activation, layer * len(module) + index, options))
-    return module  # type: ignore[no-any-return]
+def _one_by_one(module: Any, parent: Any, name: str, layer: int, options: _native.Options) -> None:
+    """Switch Transformers and NLLB-MoE call each expert as a module of its own, so each is packed by itself."""
+    for index, (key, expert) in enumerate(module.items()):
+        if not key.startswith("expert_"):
+            continue
+        linear = {own: it for own, it in expert.named_children() if isinstance(it, torch.nn.Linear)}
+        roles = [
+            Role(f"{own}.{kind}", is_down, kind == "bias")
+            for is_down, (own, it) in zip((False, True), linear.items(), strict=True)
+            for kind, _ in it.named_parameters()
+        ]
+        matrices = [
+            Projection(it.weight[None], bias=None if it.bias is None else it.bias[None]) for it in linear.values()
+        ]
+        _, hidden, width = matrices[1].weight.shape
+        spec = Spec(1, hidden, width, layer=layer * len(module) + index)
+        _OneExpert.pack(expert, f"{name}.{key}", roles, matrices, spec, options)
 
 
-BUILDERS: dict[str, Builder] = {
+# Each takes a module, its parent, its name, a number for the cache and the options.
+PACKERS: dict[str, Callable[[Any, Any, str, int, _native.Options], None]] = {
     "DbrxExperts": _dbrx,
     "JetMoeMoE": _jetmoe,
     "NllbMoeExperts": _one_by_one,

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 
 from .. import _native
+from .._projection import Projection, matrix
 from .._spec import Arrangement, Spec, layer_number
-from ._forward import pack_parameters, sizes_of
-from ._gate import gated, identify
-from ._modules import ExpertsByPair, Llama4Block, PackedExperts
+from ._form import Form, form_of, is_llama4
+from ._forward import runner_of
+from ._modules import Llama4Block, PackedExperts
 from ._names import Names, Target, arrangement_of
-from ._older import BUILDERS
+from ._older import PACKERS
+from ._stacks import PackedLayer, Role, install
 from ._state import placeholder
 
 # No model has as many layers, so this far apart the numbers of its stacks stay distinct in the cache.
@@ -21,7 +23,7 @@ _STACK = 4096
 
 @dataclass
 class Step:
-    """The replacement of one module."""
+    """The packing of one module."""
 
     name: str
     layer: int
@@ -32,14 +34,10 @@ class Step:
     """The module that it shares its weights with, if the files have none for it."""
 
 
-def _is_llama4(module: Any) -> bool:
-    return type(module).__name__ == "Llama4TextExperts"
-
-
 def steps_for(outline: Any) -> list[Step]:
     steps, taken = [], Counter[int]()
     for name, module in outline.named_modules():
-        if hasattr(module, "is_concatenated") or _is_llama4(module) or type(module).__name__ in BUILDERS:
+        if form_of(module) or type(module).__name__ in PACKERS:
             layer = layer_number(name)
             steps.append(Step(name, layer + _STACK * taken[layer]))
             taken[layer] += 1
@@ -54,13 +52,12 @@ def locate(steps: list[Step], outline: Any, names: Names, tensors: list[str]) ->
     ours: set[str] = set()
     for step in steps:
         module = outline.get_submodule(step.name)
-        if type(module).__name__ in BUILDERS:
+        if (form := form_of(module)) is None:
             continue
         if step.name not in members and (tied := outline.all_tied_weights_keys.get(f"{step.name}.down_proj")):
             step.twin = tied.rpartition(".")[0]
             continue
-        layout = (True, False) if _is_llama4(module) else (module.is_transposed, not module.is_concatenated)
-        step.stored = arrangement_of(module, members[step.name], layout)
+        step.stored = arrangement_of(module, members[step.name], (form.is_transposed, form.order == "interleaved"))
         if step.stored:
             ours |= _claim(step.stored, module, members[step.name], tensors)
     return ours
@@ -90,33 +87,58 @@ def placeholders(steps: list[Step], outline: Any) -> dict[str, torch.Tensor]:
     return state
 
 
-def _top_k(block: Any, module: Any) -> int | None:
-    """Experts for a token, as the router or the config has it."""
+def _top_k(block: Any, module: Any) -> int:
+    """Experts for a token, as the router or the config has it. A call may still have another count."""
     stated = [getattr(it, "top_k", None) for it in (block, *block.children())]
     stated += [getattr(getattr(module, "config", None), key, None) for key in ("num_experts_per_tok", "top_k_experts")]
-    return next((it for it in stated if isinstance(it, int)), None)
+    return next((it for it in stated if isinstance(it, int)), 1)
 
 
-def replace(step: Step, model: Any, checkpoint: _native.Model, chosen: _native.Options) -> None:
-    """Put packed experts in the place of the step's module. Any twin must have been replaced."""
-    block_name = step.name.rpartition(".")[0]
-    module, block = model.get_submodule(step.name), model.get_submodule(block_name)
+def pack(step: Step, model: Any, checkpoint: _native.Model, chosen: _native.Options) -> None:
+    """Give packed weights to the step's module. Any twin must have its own already."""
+    module, block = model.get_submodule(step.name), model.get_submodule(step.name.rpartition(".")[0])
+    if (form := form_of(module)) is None:
+        return PACKERS[type(module).__name__](module, block, step.name, step.layer, chosen)
+    if any(not it.is_cpu for it in module.parameters(recurse=False)):
+        raise ValueError(f'device_map: expected {step.name} on the CPU; beside a GPU, pass device="cuda" instead')
     if step.twin:
-        model.set_submodule(step.name, model.get_submodule(step.twin))
-        return
-    if builder := BUILDERS.get(type(module).__name__):
-        model.set_submodule(step.name, builder(module, block, step.layer, chosen))
-        return
-    if step.stored and _is_llama4(module):
-        _, width, hidden = module.down_proj.shape
-        spec = Spec(block.top_k, hidden, width, *gated(module, module.act_fn), weight_on_input=True, layer=step.layer)
-        experts = PackedExperts(checkpoint.experts_under(step.stored, spec, chosen))
-        model.set_submodule(block_name, Llama4Block(block, experts))
-        return
-    top_k = None if module.has_post_expert_norm else _top_k(block, module)
-    spec = Spec(top_k or 1, *sizes_of(module), *identify(module), layer=step.layer)
-    if step.stored:
-        native = checkpoint.experts_under(step.stored, spec, chosen)
+        for name in form.names:
+            setattr(module, name, model.get_parameter(f"{step.twin}.{name}"))
     else:
-        native = pack_parameters(module, spec, chosen)
-    model.set_submodule(step.name, PackedExperts(native) if top_k else ExpertsByPair(native, module))
+        activation, (hidden, width) = runner_of(module).gate.required(module), form.sizes(module.down_proj)
+        # A norm after each expert needs each one's own output.
+        top_k = 1 if getattr(module, "has_post_expert_norm", False) else _top_k(block, module)
+        spec = Spec(top_k, hidden, width, *activation, weight_on_input=form.weighs_input, layer=step.layer)
+        if step.stored:
+            native = checkpoint.experts_under(step.stored, spec, chosen)
+        else:
+            native = _pack_parameters(module, form, spec, chosen)
+        install(module, step.name, PackedLayer(native, activation, width, form.order != "ungated"), _roles(form))
+    if is_llama4(module):
+        Llama4Block.adopt(block)
+    PackedExperts.adopt(module)
+
+
+def _pack_parameters(module: Any, form: Form, spec: Spec, chosen: _native.Options) -> _native.Experts:
+    matrices = []
+    for name in form.names[:2]:
+        bias = getattr(module, f"{name}_bias") if form.has_bias else None
+        matrices.append(matrix(name, Projection(getattr(module, name), bias=bias), form.is_transposed))
+    return _native.pack(matrices, form.order, spec, chosen)
+
+
+def _roles(form: Form) -> list[Role]:
+    def oriented(weights: torch.Tensor) -> torch.Tensor:
+        return weights.T if form.is_transposed else weights
+
+    first, down = form.names[:2]
+    roles = [
+        Role(first, False, arrange=lambda it: oriented(form.in_own_order(it, -2))),
+        Role(down, True, False, oriented),
+    ]
+    if form.has_bias:
+        roles += [
+            Role(f"{first}_bias", False, True, lambda it: form.in_own_order(it, -1)),
+            Role(f"{down}_bias", True, True),
+        ]
+    return roles

@@ -31,6 +31,11 @@ class Tensors:
         tensor: torch.Tensor = self._opened[file].get_tensor(name)
         return tensor
 
+    def float_type(self) -> torch.dtype:
+        """That of the first tensor of 16-bit or wider floats, which is a model's own type if its config has none."""
+        types = (self.read(name).dtype for name in self._files)
+        return next((it for it in types if it.is_floating_point and it.itemsize > 1), torch.get_default_dtype())
+
     def is_quantized(self, stem: str) -> bool:
         codes = [name for suffix in self.of_codes if (name := f"{stem}.{suffix}") in self._files]
         if not codes or not any(f"{stem}.{suffix}" in self._files for suffix in self._of_scales):

@@ -47,6 +47,9 @@ def _wrap(form: Form, part: Part, memory: torch.Tensor, loader: Any) -> torch.nn
 class PackedExpertsMethod(FusedMoEMethodBase, Loaded):  # type: ignore[misc]
     # vLLM's loader looks for "ModelOpt" and "compressed" in this class's name, so it must have neither.
 
+    # vLLM adds the constants that stand in for some experts, and maps the others' ids as it loads each tensor.
+    supports_expert_substitution = True
+
     def __init__(self, layer: Any, form: Form | None, settings: Settings) -> None:
         super().__init__(layer.moe_config)
         self.form = form or forms.floats(layer.params_dtype)

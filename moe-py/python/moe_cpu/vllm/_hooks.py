@@ -97,7 +97,10 @@ def _report(model: Any, model_config: Any, settings: Settings) -> None:
     packed = [method for method in dense if isinstance(method, PackedMethod)]
     matrices = {*ours, *(matrix for method in packed for matrix in method.matrices)}
     formats = ", ".join(sorted({method.form.name for method in ours})) or "none"
-    taken = f"{len(ours)} of {len(experts)} MoE layers ({formats}) and {len(packed)} of {len(dense)} dense layers"
+    taken = f"{len(ours)} of {len(experts)} MoE layers ({formats})"
+    # It is the default on some CPUs to take none, and no failure.
+    if packed:
+        taken += f" and {len(packed)} of {len(dense)} dense layers"
     mebibytes, isa = sum(it.nbytes for it in matrices) / 2**20, next((it.isa for it in matrices), "nothing")
     logger.info("moe_cpu took %s: %.1f MiB on %s, %s", taken, mebibytes, isa, settings.precision)
     if stock := [name for name, method in experts.items() if method not in ours]:

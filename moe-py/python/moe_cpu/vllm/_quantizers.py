@@ -3,11 +3,12 @@
 vLLM's own methods would say the same, but on most CPUs they raise as they are made, for want of a kernel.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.model_executor.layers.quantization.utils.gptq_utils import get_dynamic_override, is_layer_gptq_quantized
+from vllm.model_executor.layers.quantization.utils import gptq_utils
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
@@ -67,11 +68,13 @@ def _awq(config: Any, layer: Any, prefix: str) -> Form | None:
 def _gptq(config: Any, layer: Any, prefix: str) -> Form | None:
     if isinstance(layer, ParallelLMHead) and not config.lm_head_quantized:
         return None
-    listed = config.modules_in_block_to_quantize, config.packed_modules_mapping
-    if not isinstance(layer, RoutedExperts) and not is_layer_gptq_quantized(prefix, *listed):
-        return None
-    rule = get_dynamic_override(config, prefix)
-    if rule is False:
+    listed = config.modules_in_block_to_quantize
+    if isinstance(layer, RoutedExperts):
+        is_listed = _lists_experts(listed, prefix)
+    else:
+        is_listed = gptq_utils.is_layer_gptq_quantized(prefix, listed, config.packed_modules_mapping)
+    rule = gptq_utils.get_dynamic_override(config, prefix)
+    if not is_listed or rule is False:
         return None
     stated = {"bits": config.weight_bits, "group_size": config.group_size, "sym": config.is_sym} | (rule or {})
     stored = config.full_config.get("checkpoint_format") or config.full_config.get("format") or "gptq"
@@ -79,6 +82,17 @@ def _gptq(config: Any, layer: Any, prefix: str) -> Form | None:
     if packing is None or stated["bits"] not in (4, 8):
         raise Unsupported(f"it is GPTQ of {stated['bits']} bits in the format {stored}")
     return forms.gptq(stated["bits"], _group(stated["group_size"]), packing, stated["sym"])
+
+
+def _lists_experts(listed: list[Any], prefix: str) -> bool:
+    """Whether GPTQ's list of quantized modules has these experts. A list without any experts says nothing of them.
+
+    Its names may be whole or start within a layer, and may be in lists of their own.
+    """
+    names = (name for entry in listed or [] for name in ([entry] if isinstance(entry, str) else entry))
+    modules = {found[0] for name in names if (found := re.match(r"(.*?\.)??experts(?=\.|$)", name))}
+    # Some models give the block around the experts as their prefix.
+    return not modules or any(f".{prefix}".endswith(f".{it}") or it.startswith(f"{prefix}.") for it in modules)
 
 
 def _compressed_tensors(config: Any, layer: Any, prefix: str) -> Form | None:
@@ -102,7 +116,7 @@ def _compressed_form(scheme: dict[str, Any] | None) -> Form | None:
     kind, group = (weights.type, weights.num_bits), _group(weights.group_size)
     outputs = ALL if weights.strategy == "tensor" else 1
     if kind == ("float", 4) and group == 16:
-        return forms.nvfp4("weight_packed", "weight_global_scale", "global_divisor")
+        return _COMPRESSED_NVFP4
     if kind == ("float", 4) and group == 32:
         return forms.mxfp4("weight_packed")
     if kind == ("float", 8) and weights.strategy == "block":
@@ -122,6 +136,10 @@ def _compressed_form(scheme: dict[str, Any] | None) -> Form | None:
 def _modelopt(config: Any, layer: Any, prefix: str) -> Form | None:
     if config.is_layer_excluded(prefix):
         return None
+    # Beside MXFP8, such experts have the names that compressed-tensors gives them.
+    is_mxfp8 = config.get_name() == "modelopt_mxfp8"
+    if is_mxfp8 and isinstance(layer, RoutedExperts) and getattr(config, "moe_quant_algo", None) == "NVFP4":
+        return _COMPRESSED_NVFP4
     if config.get_name() == "modelopt_mixed":
         algorithm = config._resolve_quant_algo(prefix)
     else:
@@ -133,6 +151,7 @@ def _modelopt(config: Any, layer: Any, prefix: str) -> Form | None:
     return _MODELOPT.get(algorithm)
 
 
+_COMPRESSED_NVFP4 = forms.nvfp4("weight_packed", "weight_global_scale", "global_divisor")
 _MODELOPT = {
     "FP8": forms.fp8(ALL, ALL),
     "FP8_PER_CHANNEL_PER_TOKEN": forms.fp8(1, ALL),
