@@ -9,7 +9,7 @@ import pytest
 
 sys.path.append(str(host.TESTS.parents[1] / "benchmarks"))
 # The plug-in reads these once.
-os.environ |= {"MOE_PRECISION": "accurate", "MOE_VERBOSE": "1", "GGML_DISABLE_VULKAN": "1"}
+os.environ |= {"MOE_PRECISION": host.PRECISION, "MOE_VERBOSE": "1", "GGML_DISABLE_VULKAN": "1"}
 
 
 def program(name, tmp_path_factory):

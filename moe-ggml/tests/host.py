@@ -18,6 +18,10 @@ PLUGIN = subprocess.check_output([MOE, "exec", "--print-plugin"], text=True).rem
 SAMPLES = TESTS.parents[2] / "shared/cases"
 NAMES = sorted(path.name for path in SAMPLES.glob("gguf-*"))
 
+# The tests that call ggml in this process run once in each precision, since the plug-in reads its own only once.
+PRECISION = os.environ.get("MOE_TEST_PRECISION", "accurate")
+BUDGET = {"accurate": 5e-3, "fast": 2.5e-2}[PRECISION]
+
 needs_samples = pytest.mark.skipif(not NAMES, reason=f"there are no samples in {SAMPLES}")
 
 

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 from ggml import Graph
 from gguf import GGMLQuantizationType as Type
-from host import Counts, counts, error
+from host import BUDGET, Counts, counts, error
 
 EXPERTS, HIDDEN, WIDTH = 6, 256, 96
-BUDGET = 5e-3
 FLOAT = 4
 FUSED = Counts(blocks=1, sums=1)
 
@@ -182,7 +181,8 @@ class Block:
             node, values = graph.mul(node, graph.get_rows(for_each_token, id_node)), values * scales[ids, None]
         if "biases" in self.has:
             biases = graph.normals(EXPERTS, outputs)
-            node, values = graph.add_id(node, graph.table(biases), id_node), values + biases[ids]
+            self.last_biases = graph.table(biases), biases
+            node, values = graph.add_id(node, self.last_biases[0], id_node), values + biases[ids]
         return node, values
 
     def add_choices(self, weighted):
@@ -212,6 +212,18 @@ def test_a_gated_block_is_one_call(capfd, activation, has):
     if activation == "clamp" and not ggml.has("swiglu_clamp"):
         pytest.skip("this host has no SWIGLU_CLAMP")
     assert Block(activation, has).check(capfd) == FUSED
+
+
+def test_a_bias_that_is_written_after_a_call_is_seen(capfd):
+    block = Block("oai", "biases")
+    assert block.check(capfd) == FUSED
+    (node, expected), (table, biases) = block.output, block.last_biases
+    ggml.write(table, biases + 8)
+    (got,) = block.graph.try_run(node)
+    # Each token gets 8 times the sum of its routing weights more, in every channel.
+    shift = np.broadcast_to(8 * block.weights.sum(axis=1), expected.shape)
+    assert error(got, expected + shift) <= BUDGET < error(expected, expected + shift)
+    assert counts(capfd.readouterr().err) == FUSED
 
 
 @pytest.mark.parametrize("has", ["", "biases"])

@@ -5,14 +5,13 @@ import numpy as np
 import pytest
 from ggml import Graph, call
 from gguf import GGMLQuantizationType as Type
-from host import Counts, counts, error
+from host import BUDGET, Counts, counts, error
 
 TYPES = """F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL MXFP4 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS
     IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S""".split()
 # The outputs do not fill their last panel.
 EXPERTS, OUTPUTS, INPUTS = SHAPE = 3, 20, 512
 DENSE = 200, INPUTS
-BUDGET = 5e-3
 # ggml rounds tokens to 8 bits.
 OF_GGML = 2e-2
 

@@ -234,14 +234,9 @@ impl Model {
         let values = loan.elements_mut(output)?;
         loan.run(py, || {
             let projection = self.checkpoint().projection(name)?;
-            let mut kernels = KernelChoice::new(Isa::Auto, Precision::Accurate)?;
-            MatrixPlan::new(
-                &AnyFormat::new(),
-                &projection,
-                [rows, columns],
-                &mut kernels,
-            )?
-            .dequantize(values)
+            let kernels = KernelChoice::new(Isa::Auto, Precision::Accurate)?;
+            MatrixPlan::new(&AnyFormat::new(), &projection, [rows, columns], &kernels)?
+                .dequantize(values)
         })
     }
 }

@@ -45,10 +45,18 @@ impl Hosts {
                 "SKIPPED the plug-in's tests on the older llama.cpp, which needs micromamba"
             ),
         }
-        run(plugin_tests(&self.newer, &self.newer.packages()?)
-            .env("MOE_COMMAND", moe)
-            .env("MOE_GGML_PLUGIN", moe.with_file_name("libmoe_ggml.so"))
-            .env("PYTHONPATH", package))
+        let on_the_newer = || {
+            let mut pytest = plugin_tests(&self.newer, &self.newer.packages()?);
+            pytest
+                .env("MOE_COMMAND", moe)
+                .env("MOE_GGML_PLUGIN", moe.with_file_name("libmoe_ggml.so"))
+                .env("PYTHONPATH", package);
+            anyhow::Ok(pytest)
+        };
+        run(&mut on_the_newer()?)?;
+        run(on_the_newer()?
+            .args(["-k", "test_blocks.py or test_weights.py"])
+            .env("MOE_TEST_PRECISION", "fast"))
     }
 
     /// Tests the wheel's plug-in on the newer one.

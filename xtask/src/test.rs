@@ -8,6 +8,7 @@ use crate::shell::{
 use anyhow::{Context, Result, bail, ensure};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{SystemTime, UNIX_EPOCH};
 use std::{env, fs, thread};
 
 #[derive(clap::Args)]
@@ -90,9 +91,13 @@ impl Test {
     /// Checks the kernels that users run, and makes a wide search for errors over budget.
     fn release_kernels(&self, suite: &Path) -> Result<()> {
         run(Command::new(suite).arg("every_cpu"))?;
+        // The estimate's constants were fitted on the fixed seeds, so only fresh ones can vouch for them.
+        let seed = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs();
+        eprintln!("the wide search has MOE_CASES=300 MOE_SEED={seed}");
         run(Command::new(suite)
             .arg("a_search_among_hard")
-            .env("MOE_CASES", "300"))?;
+            .env("MOE_CASES", "300")
+            .env("MOE_SEED", seed.to_string()))?;
         if command("valgrind --version").output().is_ok() {
             run(
                 command("valgrind --quiet --error-exitcode=1 --fair-sched=yes")

@@ -75,6 +75,11 @@ impl Served {
         self.run_with("owner/name", &[])
     }
 
+    /// The header that asks for the weights from this byte on.
+    fn range_from(&self, start: usize) -> String {
+        format!("bytes={start}-{}", self.weights.len() - 1)
+    }
+
     fn failing(faults: &[Fault]) -> Self {
         let served = Self::new();
         served.hub.state().faults.extend(faults);
@@ -118,7 +123,7 @@ fn files_become_blobs_and_links_and_an_unchanged_one_is_fetched_once() {
     let target = PathBuf::from("../../blobs").join(served.blob().file_name().unwrap());
     assert_eq!(fs::read_link(served.snapshot(FIRST)).unwrap(), target);
     assert_eq!(fs::read(served.blob()).unwrap(), served.weights);
-    assert_eq!(served.hub.downloads(), [""]);
+    assert_eq!(served.hub.downloads(), [served.range_from(0)]);
 
     let mut files = served.hub.state().commits[FIRST].clone();
     files.get_mut("config.json").unwrap().push(b'\n');
@@ -196,14 +201,15 @@ fn nothing_but_the_listed_file_enters_the_cache() {
 #[test]
 fn a_download_is_tried_again_and_resumes() {
     let statuses = [408, 429, 500, 502, 503].map(Fault::Status);
-    let size = Served::new().weights.len();
-    let half = format!("bytes={}-", size / 2);
+    let served = Served::new();
+    let ranges = [0, 100, served.weights.len() / 2].map(|start| served.range_from(start));
+    let [all, most, half] = ranges.each_ref().map(String::as_str);
     for (faults, ranges) in [
-        (&statuses[..], &[""; 6][..]),
-        (&[Fault::Cut], &["", &half]),
-        (&[Fault::Cut, Fault::IgnoredRange], &["", &half]),
-        (&[Fault::Partial], &["", "bytes=100-"]),
-        (&[Fault::Zeroed], &["", ""]),
+        (&statuses[..], &[all; 6][..]),
+        (&[Fault::Cut], &[all, half]),
+        (&[Fault::Cut, Fault::IgnoredRange], &[all, half]),
+        (&[Fault::Partial], &[all, most]),
+        (&[Fault::Zeroed], &[all, all]),
     ] {
         let served = Served::failing(faults);
         served.run().unwrap();
@@ -214,14 +220,14 @@ fn a_download_is_tried_again_and_resumes() {
     let served = Served::failing(&[Fault::Cut, Fault::LoginPage]);
     served.run().unwrap_err();
     served.run().unwrap();
-    assert_eq!(served.hub.downloads(), ["", &half, &half]);
+    assert_eq!(served.hub.downloads(), [all, half, half]);
     assert_eq!(served.path("blobs").read_dir().unwrap().count(), 2);
 
     let served = Served::failing(&[Fault::Stall]);
     served
         .run_with("owner/name", &[("HF_HUB_DOWNLOAD_TIMEOUT", "1")])
         .unwrap();
-    assert!(served.hub.downloads().contains(&half));
+    assert!(served.hub.downloads().contains(&half.into()));
 }
 
 #[test]
@@ -306,7 +312,7 @@ fn a_renamed_model_is_followed_and_other_servers_get_no_token() {
     let has_token = |it: &crate::mock::Request| it.headers.contains_key("authorization");
     assert!(served.hub.state().requests.iter().all(has_token));
     assert!(!storage.state().requests.iter().any(has_token));
-    assert_eq!(storage.downloads(), [""]);
+    assert_eq!(storage.downloads(), [served.range_from(0)]);
 }
 
 #[test]
@@ -353,4 +359,70 @@ fn variables_mean_what_they_do_to_huggingface_hub() {
         )
         .unwrap();
     assert!(proxy.state().requests.is_empty());
+}
+
+#[test]
+fn a_token_that_has_expired_does_not_keep_a_public_model_away() {
+    let served = Served::new();
+    served.hub.state().stale_token = Some("Bearer old");
+    served
+        .run_with("owner/name", &[("HF_TOKEN", "old")])
+        .unwrap();
+    let requests = std::mem::take(&mut served.hub.state().requests);
+    assert_eq!(
+        requests
+            .iter()
+            .filter(|it| it.headers.contains_key("authorization"))
+            .count(),
+        1
+    );
+    let said = served
+        .run_with("owner/other", &[("HF_TOKEN", "old")])
+        .unwrap_err();
+    assert_says(&said, &["expired", "hf auth login"]);
+    // The cause comes before the remark that it was taken for a hub id.
+    assert!(
+        said.find("does not exist") < said.find("no folder here"),
+        "{said}"
+    );
+}
+
+#[test]
+fn a_profile_comes_before_any_other_token() {
+    let served = Served::new();
+    let home = served.case.folder.path().join(".cache/huggingface");
+    fs::create_dir_all(&home).unwrap();
+    fs::write(
+        home.join("stored_tokens"),
+        "[oauth-work]\nhf_token = hf_work\n\n[other]\nhf_token = hf_other\n",
+    )
+    .unwrap();
+    let run = |profile| {
+        served
+            .run_with(
+                "owner/name",
+                &[("HF_PROFILE", profile), ("HF_TOKEN", "hf_env")],
+            )
+            .unwrap()
+    };
+    run("work");
+    assert_eq!(served.token().as_deref(), Some("Bearer hf_work"));
+    assert_says(&run("other"), &["HF_PROFILE", "no profile other"]);
+    assert_eq!(served.token(), None);
+}
+
+#[test]
+fn a_rate_limit_is_waited_out_for_as_long_as_it_says() {
+    let said = Served::failing(&[Fault::RateLimit]).run().unwrap();
+    assert_says(&said, &["429", "trying again in 1s"]);
+}
+
+#[test]
+fn a_very_large_file_is_asked_for_in_bounded_ranges() {
+    let (served, storage) = (Served::new(), Hub::start());
+    storage.state().refusal = Some((403, ""));
+    served.hub.state().storage = Some(storage.endpoint.clone());
+    served.hub.state().stated_size = Some(465 << 30);
+    served.run().unwrap_err();
+    assert_eq!(storage.downloads(), [format!("bytes=0-{}", (1 << 30) - 1)]);
 }

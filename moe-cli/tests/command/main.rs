@@ -3,6 +3,7 @@
 mod exec;
 mod gguf;
 mod hub;
+mod io;
 mod mock;
 mod plan;
 mod refusals;

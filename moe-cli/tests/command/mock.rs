@@ -12,6 +12,8 @@ pub const WEIGHTS: &str = "model.safetensors";
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
     Status(u16),
+    /// 429, with a rate limit that starts afresh within a second.
+    RateLimit,
     /// The connection ends after half of what was asked for.
     Cut,
     /// The same, but it stays open.
@@ -44,6 +46,10 @@ pub struct State {
     pub storage: Option<String>,
     /// Whether its API lists files, which that of some mirrors does not.
     pub lists_files: bool,
+    /// The token that it refuses with 401, even for a public model.
+    pub stale_token: Option<&'static str>,
+    /// The size that it states for the weights, in the place of their own.
+    pub stated_size: Option<u64>,
     pub requests: Vec<Request>,
     stalled: Vec<TcpStream>,
 }
@@ -132,6 +138,10 @@ impl State {
         if let Some((status, headers)) = self.refusal {
             return bare(status, headers);
         }
+        let token = request.headers.get("authorization").map(String::as_str);
+        if token.is_some() && token == self.stale_token {
+            return bare(401, "");
+        }
         if let Some(rest) = request.path.strip_prefix("/owner/renamed/") {
             return bare(307, &format!("Location: /owner/name/{rest}\r\n"));
         }
@@ -164,6 +174,7 @@ impl State {
         let (etag, size) = (hash(file, whole), whole.len());
         let mut headers = format!("X-Repo-Commit: {commit}\r\n");
         if let Some(storage) = self.storage.as_ref().filter(|_| file == WEIGHTS) {
+            let size = self.stated_size.unwrap_or(size as u64);
             headers += &format!("X-Linked-Etag: \"{etag}\"\r\nX-Linked-Size: {size}\r\n");
             return bare(
                 302,
@@ -181,12 +192,13 @@ impl State {
         };
         match fault {
             Some(Fault::Status(status)) => bare(status, "Retry-After: 0\r\n"),
+            Some(Fault::RateLimit) => bare(429, "RateLimit: \"resolvers\";r=0;t=0\r\n"),
             Some(Fault::Empty) => bare(200, ""),
             Some(Fault::LoginPage) => (200, "Content-Type: text/html\r\n".into(), b"<html>".into()),
             Some(Fault::Zeroed) => (200, headers, [&whole[..size - 2048], &[0; 2048]].concat()),
             Some(Fault::Partial) => part(start + 100),
             Some(Fault::IgnoredRange) => (200, headers, whole.clone()),
-            _ if range.is_some() => part(last.map_or(size, |last| last + 1)),
+            _ if range.is_some() => part(last.map_or(size, |last| size.min(last + 1))),
             _ => (200, headers, whole.clone()),
         }
     }

@@ -276,3 +276,14 @@ fn an_empty_batch_of_any_rank_and_a_config_in_place_of_its_folder() {
         case.moe("inspect .", false)
     );
 }
+
+#[test]
+fn no_two_rows_of_info_have_the_same_label() {
+    let printed = Case::new("mixtral", "bf16", 96).moe("info", false).1;
+    let (_, rows) = printed.split_once("tokens in an expert\n").unwrap();
+    let mut labels = Vec::from_iter(rows.lines().map(|row| row.split(" 1: ").next().unwrap()));
+    let count = labels.len();
+    labels.sort();
+    labels.dedup();
+    assert!(count > 20 && labels.len() == count, "{rows}");
+}

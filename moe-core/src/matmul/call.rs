@@ -2,8 +2,10 @@
 #![allow(unsafe_code)]
 
 use super::encoding::{Encoding, Head};
+use super::in_place::StoredColumns;
+use super::kernels::along_columns::{ColumnKernel, GroupSums, Sweep};
 use super::kernels::direct::Direct;
-use super::kernels::prefetch::Ahead;
+use super::kernels::prefetch::{Ahead, LaterRuns};
 use super::kernels::span::Stretch;
 use super::tile_order::TileOrder;
 use super::{Kernel, KernelTable, Pieces, odd_panels};
@@ -132,10 +134,24 @@ impl Runnable {
         self.kernel.encoding
     }
 
-    /// The most tokens that it multiplies by rows in place without staging those.
+    /// See [`DirectKernel::most_tokens`](super::kernels::direct::DirectKernel::most_tokens).
     #[inline]
     pub(super) fn direct_tokens(&self) -> usize {
         self.kernel.direct.map_or(0, |direct| direct.most_tokens)
+    }
+
+    /// Whether it multiplies so many tokens by rows in place without staging those.
+    #[inline]
+    pub(super) fn goes_direct(&self, tokens: usize) -> bool {
+        (self.kernel.direct).is_some_and(|it| it.takes_any_count || tokens <= it.most_tokens)
+    }
+
+    /// Its form for floats in place that have their inputs first, if that suits so many tokens.
+    #[inline]
+    pub(super) fn along_columns(&self, tokens: usize) -> Option<ColumnKernel> {
+        self.kernel
+            .along_columns
+            .filter(|it| tokens <= it.most_tokens)
     }
 
     /// How the kernel wants these tokens lined up, if it uses tiles.
@@ -257,7 +273,7 @@ impl CheckedTokens<'_> {
             unreachable!("only a kernel with a direct entry is chosen for this")
         };
         in_place.stager.check(&rows);
-        assert!(first_step + rows.steps <= self.steps && self.count() <= direct.most_tokens);
+        assert!(first_step + rows.steps <= self.steps && self.runnable.goes_direct(self.count()));
         let mut call = Direct {
             rows,
             records: self.records,
@@ -268,6 +284,44 @@ impl CheckedTokens<'_> {
         // SAFETY: `Runnable::all` has found that the CPU has the target. `check_tokens` and the lines above
         // check the call.
         unsafe { (direct.entry)(&mut call) }
+    }
+
+    /// Adds to `sums` the products with some `bytes` of each stored row of one or two matrices of the table's
+    /// type. `next` is the first weight that this thread is likely to read next. See [`Sweep`] for the rest.
+    pub fn multiply_along_columns(
+        &self,
+        matrices: &[&StoredColumns],
+        bytes: Range<usize>,
+        next: *const u8,
+        sums: &mut [GroupSums],
+    ) {
+        let kernel = self.runnable.kernel;
+        let entry = kernel
+            .along_columns
+            .expect("only such a kernel is chosen for this")
+            .entry;
+        let StoredColumns { pitch, inputs, .. } = *matrices[0];
+        assert!(inputs <= self.steps * STEP);
+        let runs = [matrices[0], matrices[matrices.len() - 1]].map(|it| &it.bytes[bytes.start..]);
+        let starts = &runs.map(<[u8]>::as_ptr)[..matrices.len()];
+        let mut call = Sweep {
+            runs: &runs[..matrices.len()],
+            run_bytes: bytes.len(),
+            pitch,
+            inputs,
+            records: self.records,
+            values_at: kernel.encoding.values_at(0),
+            later: LaterRuns::new(starts, bytes.len(), pitch, inputs, next),
+            sums,
+        };
+        // SAFETY: `Runnable::all` has found that the CPU has the target. `check_tokens` and the assertion above
+        // check the call.
+        unsafe { entry(&mut call) }
+    }
+
+    /// What multiplies all values of each token.
+    pub fn scales(&self) -> impl Iterator<Item = f32> {
+        self.records.iter().map(|record| Head::of(record).scale)
     }
 
     /// The earliest step from `first` on in which any token has an outlier.

@@ -79,7 +79,15 @@ pub enum Memory<'m> {
     InputsFirst(StoredColumns<'m>),
 }
 
-impl Memory<'_> {
+impl<'m> Memory<'m> {
+    #[inline]
+    pub(super) fn columns(&self) -> Option<&StoredColumns<'m>> {
+        match self {
+            Self::InputsFirst(columns) => Some(columns),
+            _ => None,
+        }
+    }
+
     #[inline]
     fn bytes(&self) -> &[u8] {
         match self {
@@ -226,7 +234,7 @@ impl<'m> Matrix<'m> {
                 matrix: self,
                 kernel,
                 tokens,
-                goes_direct: tier.is_first() && tokens <= kernel.direct_tokens(),
+                goes_direct: tier.is_first() && kernel.goes_direct(tokens),
             }
         };
         let usual = with_kernel_of(tier);

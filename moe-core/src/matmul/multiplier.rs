@@ -2,6 +2,7 @@
 
 use super::budget::{MeasureNoise, Noise};
 use super::call::{Operands, Runnable};
+use super::in_place::ColumnProduct;
 use super::{Encode, Encoding, Guarantee, Matrix, Memory, Pieces, Staging, TileRoom};
 use crate::base::FloatSlice;
 use crate::format::STRIP;
@@ -33,8 +34,8 @@ pub(crate) struct StripProduct<'a> {
     pub next: *const u8,
     /// `[token][row]`, without the bias.
     pub out: &'a mut [f32],
-    /// The same for up, if the multiplier [gives that too](Multiplier::also_multiplies_up).
-    pub of_up: &'a mut [f32],
+    /// Up and its own `out`, if the multiplier is gate's and [takes that along](Multiplier::takes_along).
+    pub up: Option<(&'a Matrix<'a>, &'a mut [f32])>,
     /// Scratch, as large as `out` for each piece after the first.
     pub later_pieces: &'a mut [f32],
     pub scratch: &'a mut [u8],
@@ -86,11 +87,13 @@ impl Multiplier<'_> {
         within.map(move |odd| odd - panels.start)
     }
 
-    /// Whether this is gate, and each line of its memory has weights of up too. A product then gives both, and
-    /// up is never multiplied alone.
+    /// Whether this, as gate, is multiplied in one call with `up`. That is for weights stored as `[K, N]`, where
+    /// the two share their rows, or even their lines.
     #[inline]
-    pub fn also_multiplies_up(self) -> bool {
-        matches!(self.matrix.memory, Memory::InputsFirst(columns) if columns.is_interleaved)
+    pub fn takes_along(self, up: Self) -> bool {
+        let both = self.matrix.memory.columns().zip(up.matrix.memory.columns());
+        both.is_some_and(|(of_gate, of_up)| of_gate.is_like(of_up))
+            && std::ptr::eq(self.kernel, up.kernel)
     }
 
     pub fn uses_tiles(self) -> bool {
@@ -133,7 +136,7 @@ impl Multiplier<'_> {
             .filter(|_| product.records.len() <= at_once);
         let values_at_once = at_once * product.strips.len() * STRIP;
         let outs = product.out.chunks_mut(values_at_once);
-        let mut outs_of_up = product.of_up.chunks_mut(values_at_once);
+        let mut up = (product.up).map(|(up, out)| (up, out.chunks_mut(values_at_once)));
         for (records, out) in product.records.chunks(at_once).zip(outs) {
             let order = self.kernel.tile_order(steps, records);
             let tiles = order.map_or(&[][..], |order| {
@@ -148,15 +151,16 @@ impl Multiplier<'_> {
             }
             if let Memory::InputsFirst(columns) = &self.matrix.memory {
                 assert_eq!(product.pieces.count, 1);
-                let outs = [out, outs_of_up.next().unwrap_or_default()];
-                self.multiply_inputs_first(
+                let columns = ColumnProduct {
                     columns,
-                    tokens,
                     strips,
-                    product.next,
-                    outs,
-                    product.scratch,
-                );
+                    next: product.next,
+                    out,
+                    up: up
+                        .as_mut()
+                        .and_then(|(up, outs)| up.memory.columns().zip(outs.next())),
+                };
+                self.multiply_inputs_first(columns, tokens, product.scratch);
                 continue;
             }
             let operands = Operands {

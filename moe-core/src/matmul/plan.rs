@@ -26,7 +26,7 @@ impl<'a> MatrixPlan<'a> {
         backend: &dyn Backend,
         projection: &Projection<'a>,
         shape: [usize; 2],
-        kernels: &mut KernelChoice,
+        kernels: &KernelChoice,
     ) -> Result<Self> {
         let outputs = within("out_features", shape[0], limits::OUTPUTS)?;
         within("in_features", shape[1], limits::WIDTH)?;
@@ -43,7 +43,7 @@ impl<'a> MatrixPlan<'a> {
         source: Arc<CheckedSource<'a>>,
         part: MatrixPart,
         quantize: Option<QuantizeInto>,
-        kernels: &mut KernelChoice,
+        kernels: &KernelChoice,
     ) -> Result<Self> {
         let (table, layout) = match quantize {
             Some(_) if !source.table.is_float => {
@@ -141,7 +141,7 @@ impl<'a> MatrixPlan<'a> {
 
     /// The matrix on the tensor's own bytes. None of them is read yet. The plan must have all of the
     /// source's columns.
-    pub fn in_place(&self, kernels: &mut KernelChoice) -> Result<Matrix<'a>> {
+    pub fn in_place(&self, kernels: &KernelChoice) -> Result<Matrix<'a>> {
         let weight = self.source.weight();
         let refuse = |found: &dyn std::fmt::Display| {
             let what = format_args!("{}: to run in place", weight.name());

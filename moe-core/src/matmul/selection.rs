@@ -6,10 +6,11 @@ use super::encoding::{Encoding, Residuals};
 use crate::base::{Dtype, Error, Precision, Result};
 use crate::format::{Layout, STEP};
 use crate::simd::{Isa, Matrices, Method, Target};
+use std::cell::RefCell;
 use std::sync::Arc;
 
 /// One kernel that is to be the usual one at every token count.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Forced {
     /// Its arithmetic.
     pub method: Method,
@@ -286,13 +287,13 @@ fn switch_to(by_tokens: &mut [Runnable], runnable: Runnable, holds_for: impl Fn(
 }
 
 /// How kernels are chosen for some matrices. Those of one format share their [`Selection`].
+#[derive(Clone, Copy, PartialEq)]
 pub struct KernelChoice {
     isa: Isa,
     precision: Precision,
     forced: Option<Forced>,
     is_wide: bool,
     guarantee: Guarantee,
-    known: Vec<Arc<Selection>>,
 }
 
 impl KernelChoice {
@@ -304,55 +305,50 @@ impl KernelChoice {
             forced: None,
             is_wide: false,
             guarantee: Guarantee::Estimated,
-            known: Vec::new(),
         })
     }
 
     /// Runs one entry of each table at every token count.
     pub fn force(self, forced: Option<Forced>) -> Self {
-        Self {
-            forced,
-            known: Vec::new(),
-            ..self
-        }
+        Self { forced, ..self }
     }
 
     /// Sets how the budget is kept.
     pub fn guarantee(self, guarantee: Guarantee) -> Self {
-        Self {
-            guarantee,
-            known: Vec::new(),
-            ..self
-        }
+        Self { guarantee, ..self }
     }
 
     /// Keeps to the [wide](Method::is_wide) kernels.
     pub(crate) fn only_wide(self, is_wide: bool) -> Self {
-        Self {
-            is_wide,
-            known: Vec::new(),
-            ..self
-        }
+        Self { is_wide, ..self }
     }
 
     pub(super) fn is_unrounded(&self) -> bool {
         self.guarantee == Guarantee::Unrounded
     }
 
+    /// Matrices share their selection, and a layer that is made for each call finds its own again.
     pub(super) fn select(
-        &mut self,
+        &self,
         table: &'static KernelTable,
         layout: &Layout,
     ) -> Result<Arc<Selection>> {
-        let has_long_groups = table.has_long_groups(layout);
-        let fits = |known: &&Arc<Selection>| {
-            std::ptr::eq(known.table, table) && known.has_long_groups == has_long_groups
-        };
-        if let Some(known) = self.known.iter().find(fits) {
-            return Ok(known.clone());
+        thread_local! {
+            static KNOWN: RefCell<Vec<(KernelChoice, Arc<Selection>)>> = RefCell::default();
         }
-        let selection = Arc::new(Selection::new(table, has_long_groups, self)?);
-        self.known.push(selection.clone());
-        Ok(selection)
+        let has_long_groups = table.has_long_groups(layout);
+        KNOWN.with_borrow_mut(|known| {
+            let fits = |(choice, it): &&(Self, Arc<Selection>)| {
+                std::ptr::eq(it.table, table)
+                    && it.has_long_groups == has_long_groups
+                    && choice == self
+            };
+            if let Some((_, selection)) = known.iter().find(fits) {
+                return Ok(selection.clone());
+            }
+            let selection = Arc::new(Selection::new(table, has_long_groups, self)?);
+            known.push((*self, selection.clone()));
+            Ok(selection)
+        })
     }
 }

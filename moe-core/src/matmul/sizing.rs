@@ -83,6 +83,11 @@ impl CallRoom {
 
     /// The most strips in a call with this many tokens.
     pub fn most_strips(self, tokens: usize) -> usize {
-        MOST_STRIPS.min(self.outputs / (tokens * STRIP))
+        MOST_STRIPS.min(self.strips_that_fit(tokens))
+    }
+
+    /// The same without regard to how long the call takes.
+    pub fn strips_that_fit(self, tokens: usize) -> usize {
+        self.outputs / (tokens * STRIP)
     }
 }

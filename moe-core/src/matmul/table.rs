@@ -4,6 +4,8 @@
 
 use super::call::Call;
 use super::encoding::Encoding;
+use super::kernels::along_columns::ColumnKernel;
+use super::kernels::along_rows::Products;
 use super::kernels::along_rows::{Bf16Pairs, Widened};
 #[cfg(x86_kernels)]
 use super::kernels::amx;
@@ -13,7 +15,7 @@ use super::kernels::exact::{self, Peaks};
 use super::kernels::f32_stream::F32Tile;
 use super::kernels::i8_stream::I8Tile;
 use super::kernels::stage::Stager;
-use super::kernels::{along_rows, direct, i8_block, i16_block, stream};
+use super::kernels::{along_columns, along_rows, direct, i8_block, i16_block, stream};
 use crate::format::{
     Block, ByteFormat, Centred, FloatCode, Format, Grouped, InPlaceFormat, Layout, STEP,
     WHOLE_BLOCK, decoded_layout,
@@ -31,6 +33,8 @@ pub struct Kernel {
     pub(super) entry: unsafe fn(&mut Call),
     /// The same arithmetic for a few tokens, on rows in place that are not staged.
     pub(super) direct: Option<DirectKernel>,
+    /// The same on floats in place that have their inputs first.
+    pub(super) along_columns: Option<ColumnKernel>,
 }
 
 impl Kernel {
@@ -230,13 +234,21 @@ impl<F: Format> TableBuilder<F> {
             encoding,
             entry,
             direct: None,
+            along_columns: None,
         });
     }
 
-    fn add_direct(&mut self, method: Method, target: Target, direct: DirectKernel) {
+    /// Adds the forms of a kernel that read floats where they lie.
+    fn add_floats_in_place<S: Simd, P: Products>(&mut self) {
+        let kernel = self.kernel_mut(P::METHOD, S::TARGET);
+        kernel.direct = Some(along_rows::kernel::<S, P>());
+        kernel.along_columns = Some(along_columns::kernel::<S, P>());
+    }
+
+    fn kernel_mut(&mut self, method: Method, target: Target) -> &mut Kernel {
         let mut kernels = self.table.kernels.iter_mut();
         let kernel = kernels.find(|it| (it.method, it.target) == (method, target));
-        kernel.expect("the kernel has been added").direct = Some(direct);
+        kernel.expect("the kernel has been added")
     }
 }
 
@@ -336,12 +348,10 @@ struct DirectFloats<'a, C>(&'a mut TableBuilder<Grouped<C>>);
 impl<C: FloatCode> TargetVisitor for DirectFloats<'_, C> {
     fn visit<S: Simd>(&mut self) {
         if const { runs::<S>(Method::F32) && !matches!(S::TARGET, Target::Portable) } {
-            let direct = along_rows::kernel::<S, Widened<C>>();
-            self.0.add_direct(Method::F32, S::TARGET, direct);
+            self.0.add_floats_in_place::<S, Widened<C>>();
         }
         if const { runs::<S>(Method::Bf16) && C::PLAIN_BF16 } {
-            let direct = along_rows::kernel::<S, Bf16Pairs>();
-            self.0.add_direct(Method::Bf16, S::TARGET, direct);
+            self.0.add_floats_in_place::<S, Bf16Pairs>();
         }
     }
 }
@@ -359,8 +369,7 @@ impl<F: InPlaceFormat> BytesInPlace<'_, F> {
         );
         // Each copy takes long to compile. AVX-VNNI uses that of AVX2, and few CPUs have AVX-512 without VNNI.
         if const { matches!(S::TARGET, Target::Avx2 | Target::Avx512Vnni) } {
-            self.0
-                .add_direct(method, S::TARGET, direct::of_blocks::<S, F, BYTES>());
+            self.0.kernel_mut(method, S::TARGET).direct = Some(direct::of_blocks::<S, F, BYTES>());
         }
     }
 }

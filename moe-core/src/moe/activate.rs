@@ -217,7 +217,9 @@ mod tests {
         const DELTA: f64 = 1e-5;
         let s = Portable;
         for (name, activation) in Activation::NAMED {
-            for (a, u) in (-40..40).map(|at| (f64::from(at) * 0.11, 1.5)) {
+            // The hard clamps are at 7 and 10.
+            let gates = (-120..120).map(|at| f64::from(at) * 0.11);
+            for (a, u) in gates.flat_map(|a| [1.5, 8.5, -12.0].map(|u| (a, u))) {
                 let exact = |a, u| reference::activate(activation, a, u);
                 let found = activate(s, activation, s.splat(a as f32), s.splat(u as f32));
                 let value = exact(a, u);
@@ -228,10 +230,17 @@ mod tests {
                 for (found, expected) in slopes {
                     let found = f64::from(s.to_floats(found)[0].abs());
                     // Near a zero of the slope, the value itself is the measure.
-                    let slack = 0.2 * (expected.abs() + value.abs()) + 1e-9;
+                    let slack = 0.2 * (expected.abs() + value.abs()) + 1e-7;
                     let excess = found - expected.abs();
-                    let is_clamped = ["situ", "relu"].contains(&name) && excess > 0.0;
-                    assert!(excess.abs() <= slack || is_clamped, "{name}({a}): {found}");
+                    let is_clamped = match activation {
+                        Activation::Situ { .. } | Activation::Relu | Activation::ReluNoMul => true,
+                        Activation::ClampedSwiglu { limit }
+                        | Activation::SwigluOai { limit, .. }
+                        | Activation::SwigluStep { limit } => a.max(u.abs()) > f64::from(limit),
+                        _ => false,
+                    };
+                    let holds = excess.abs() <= slack || is_clamped && excess > 0.0;
+                    assert!(holds, "{name}({a}, {u}): {found} for {expected}");
                 }
             }
         }

@@ -136,7 +136,7 @@ impl<'a> Checker<'_, 'a> {
                     },
                     columns: rows.source.columns(),
                 };
-                MatrixPlan::of_part(rows.source.clone(), part, quantize, &mut self.kernels)
+                MatrixPlan::of_part(rows.source.clone(), part, quantize, &self.kernels)
             };
             let gate = gate.as_ref().map(&mut plan_reader).transpose()?;
             let up = plan_reader(&up)?;
@@ -144,7 +144,7 @@ impl<'a> Checker<'_, 'a> {
                 rows: IndexMap::new(0..hidden, None),
                 columns: inner,
             };
-            let mut down = MatrixPlan::of_part(down.clone(), part, quantize, &mut self.kernels)?
+            let mut down = MatrixPlan::of_part(down.clone(), part, quantize, &self.kernels)?
                 .with_packed_inputs();
             // The parts' products are summed, so only the first adds the bias.
             if !slices.is_empty() {

@@ -24,8 +24,8 @@ impl Plan {
         let mut plan = self.clone();
         plan.options.parts = 1;
         let checked = plan.check(backend, weights)?;
-        let mut kernels = plan.options.kernels()?;
-        let mut in_place = |plan: &MatrixPlan<'a>| plan.in_place(&mut kernels);
+        let kernels = plan.options.kernels()?;
+        let mut in_place = |plan: &MatrixPlan<'a>| plan.in_place(&kernels);
         let mut experts = Vec::with_capacity(checked.experts.len());
         for Slice { gate, up, down } in checked.experts.iter().flatten() {
             // Down comes first, since its format can be the reason why the others' rows are reordered.
@@ -85,7 +85,7 @@ impl LinearConfig {
     ) -> Result<InPlaceLinear<'a>> {
         let CheckedLinear { plan, mut options } = self.check(backend, weight)?;
         options.parts = 1;
-        let matrix = plan.in_place(&mut options.kernels()?)?;
+        let matrix = plan.in_place(&options.kernels()?)?;
         Ok(InPlaceLinear { matrix, options })
     }
 }

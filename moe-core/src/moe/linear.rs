@@ -45,7 +45,7 @@ impl LinearConfig {
     ) -> Result<CheckedLinear<'a>> {
         let options = Resolved::new(&self.options)?;
         let shape = [self.out_features, self.in_features];
-        let plan = MatrixPlan::new(backend, &weight.into(), shape, &mut options.kernels()?)?;
+        let plan = MatrixPlan::new(backend, &weight.into(), shape, &options.kernels()?)?;
         Ok(CheckedLinear { plan, options })
     }
 }

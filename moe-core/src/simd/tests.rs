@@ -26,7 +26,19 @@ fn results<S: Simd>(s: S, inputs: &[Bytes; 3]) -> Results {
     let (mut words, count) = ([s.zero(); 8], 1 + usize::from(inputs[2][0] % 8));
     // SAFETY: 16 rows that are two bytes apart end within a line, and there is room for eight words.
     unsafe { s.transpose(inputs[0].as_ptr(), 2, count, words.as_mut_ptr().cast()) };
+    // Products and sums of such small whole numbers are exact, so fusing or reordering them changes no bit.
+    let [p, q, r] = [a, b, c].map(|it| s.float_from_i32(s.shr_i32(it, 25)));
+    let pairs = [s.merge_u16(s.shr(p, 16), q), s.merge_u16(s.shr(r, 16), p)];
+    let lines = [inputs[2], inputs[1]];
+    // SAFETY: the second of the two lines is readable.
+    let dot_at = unsafe { s.dot_i16_at::<LINE>(a, lines.as_ptr().cast(), c) };
     let vectors = [
+        ("mul_add", s.mul_add(p, q, r)),
+        ("mul_sub", s.mul_sub(p, q, r)),
+        ("dot_bf16", s.dot_bf16(r, pairs[0], pairs[1])),
+        // Many of these have 9 to 12 bits, so ties are common.
+        ("pack_bf16", s.pack_bf16(x, y)),
+        ("dot_i16_at", dot_at),
         ("widen_u8", s.widen_u8(&s.narrow_u8(a))),
         ("widen_i8", s.widen_i8(&s.narrow_u8(a))),
         ("widen_u16", s.widen_u16(&s.narrow_u16(a))),

@@ -17,7 +17,7 @@ pub struct Tuning {
     pub(crate) i16_panels: usize,
     /// Tokens in a tile of [`Method::F32`] where that only backs up a format's faster kernels.
     pub(crate) fallback_tokens: usize,
-    /// The streams in which blocks in place are prefetched. Zen 5 is fastest with one that never jumps, and
+    /// The streams in which rows in place are prefetched. Zen 5 is fastest with one that never jumps, and
     /// Zen 3 with two, one for each panel of a strip.
     pub(crate) block_streams: usize,
     /// Independent vectors of sums that keep the multipliers busy, for measuring their peak.

@@ -108,7 +108,7 @@ impl Layers {
         };
         let make = || {
             let kernels = KernelChoice::new(Plugin::get().settings.isa, precision)?;
-            let kernels = &mut kernels.guarantee(Plugin::guarantee(precision));
+            let kernels = &kernels.guarantee(Plugin::guarantee(precision));
             let shape = [weight.outputs, weight.inputs];
             let matrix = |expert| {
                 let projection = stored_rows(&weight, expert, &rows)?.into();

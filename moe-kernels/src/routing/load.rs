@@ -71,8 +71,8 @@ impl Logits {
         if weight.dtype().is_float() && projection.tensor(Role::Scales).is_none() {
             values = weight.expect_shape(&shape)?.to_finite()?;
         } else {
-            let mut kernels = KernelChoice::new(Isa::Auto, Precision::Accurate)?;
-            let plan = MatrixPlan::new(&AnyFormat::new(), projection, shape, &mut kernels)?;
+            let kernels = KernelChoice::new(Isa::Auto, Precision::Accurate)?;
+            let plan = MatrixPlan::new(&AnyFormat::new(), projection, shape, &kernels)?;
             reserve(&mut values, shape[0] * shape[1], weight.name())?;
             values.resize(shape[0] * shape[1], 0.0);
             plan.dequantize(&mut values)?;

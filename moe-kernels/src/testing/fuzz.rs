@@ -391,16 +391,14 @@ pub fn forward(input: &[u8]) -> bool {
     )) else {
         return false;
     };
-    // Layers this small have too few values for the budget's averages, so this looks only for gross
-    // errors.
-    if ordinary && hidden.min(width) >= 24 {
+    if ordinary {
         let errors = Errors::of(
             &output,
             &samples.expected(activation, &states, &ids, &weights),
             hidden,
         );
         assert!(
-            errors.whole < 5.0 * precision.budget().0,
+            errors.within(precision).is_ok(),
             "{}: {errors}",
             variant.name
         );

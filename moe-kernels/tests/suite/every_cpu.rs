@@ -290,3 +290,8 @@ mod tiles {
         );
     }
 }
+
+#[test]
+fn floats_that_are_not_rounded_in_either_orientation() {
+    unrounded::check(Isa::Auto, [161, 40], &[2, 19], &[Dtype::BF16]);
+}

@@ -42,9 +42,8 @@ fn widths_that_no_tile_divides_in_any_number_of_parts() {
         let experts = fixture.load(Options::new().parts(parts));
         for ids in [&[0, 1][..], &[1, 0].repeat(9)] {
             let errors = fixture.run(&experts, ids).1;
-            // One activation has no others to average its rounding with.
             assert!(
-                errors.within(Precision::Accurate).is_ok() || width == 1 && errors.whole < 1e-2,
+                errors.within(Precision::Accurate).is_ok(),
                 "{} {hidden} {width}: {errors}",
                 variant.name
             );

@@ -169,12 +169,12 @@ pub fn every_kernel_of(form: Form) -> impl Iterator<Item = (Placement, &'static 
 
 fn kernels_for(placement: Placement, form: Form) -> Vec<&'static Kernel> {
     let sample = stored(form, [1, 256], &[1.0; 256]);
-    let mut choice = KernelChoice::new(Isa::Portable, Precision::Accurate).unwrap();
+    let choice = KernelChoice::new(Isa::Portable, Precision::Accurate).unwrap();
     let plan = MatrixPlan::new(
         &AnyFormat::new(),
         &sample.projection(),
         [1, 256],
-        &mut choice,
+        &choice,
     )
     .unwrap();
     let table = match placement {
@@ -442,13 +442,14 @@ pub fn check_placed(
     }
 }
 
-/// Draws `count` cases for each form, and runs each on every kernel.
+/// Draws `count` cases for each form, and runs each on every kernel. `MOE_SEED` gives other cases.
 pub fn search(forms: &[Form], count: u32, shape: [usize; 3]) {
     let second_passes = std::cell::Cell::new(0);
     let runs = std::cell::Cell::new(0);
+    let seed: u64 = std::env::var("MOE_SEED").map_or(0, |seed| seed.parse().unwrap());
     for (index, form) in forms.iter().copied().enumerate() {
         let mut config = seeded(count);
-        config.rng_seed = proptest::test_runner::RngSeed::Fixed(index as u64);
+        config.rng_seed = proptest::test_runner::RngSeed::Fixed(seed << 8 | index as u64);
         config.max_shrink_iters = 64;
         let outcome =
             proptest::test_runner::TestRunner::new(config).run(&cases(), |(seed, twists)| {

@@ -266,7 +266,7 @@ fn what_cannot_run_in_place_is_refused() {
 const INPUTS: usize = 512;
 
 fn matrices(samples: &[Sample]) -> Vec<Matrix<'_>> {
-    let kernels = &mut KernelChoice::new(Isa::Auto, Precision::Accurate).unwrap();
+    let kernels = &KernelChoice::new(Isa::Auto, Precision::Accurate).unwrap();
     let in_place = |sample| {
         let shape = [outputs_of(sample), INPUTS];
         let plan = MatrixPlan::new(&AnyFormat::new(), &sample.projection(), shape, kernels);

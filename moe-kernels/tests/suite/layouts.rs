@@ -98,9 +98,9 @@ fn a_zero_of_gptq_v1_borrows_within_its_word_and_unpacks_as_it_was() {
     assert_eq!(zero_points(json!({"sym": false}), words).unwrap(), expected);
 
     let folder = gptq(json!({"sym": false}), words);
-    let mut kernels = KernelChoice::new(Isa::Auto, Precision::Accurate).unwrap();
+    let kernels = KernelChoice::new(Isa::Auto, Precision::Accurate).unwrap();
     let projection = projection(&folder).unwrap();
-    let plan = MatrixPlan::new(&AnyFormat::new(), &projection, [16, 32], &mut kernels).unwrap();
+    let plan = MatrixPlan::new(&AnyFormat::new(), &projection, [16, 32], &kernels).unwrap();
     let mut memory = vec![0; plan.bytes()];
     let matrix = plan.pack_into(&Threads::default(), &mut memory).unwrap();
     let mut unpacked = [0xabu8; 8];

@@ -193,3 +193,43 @@ fn bad_shapes_are_named() {
     assert_refused(call(5, 3), &["input", "multiple of 4", "5"]);
     assert_refused(call(8, 3), &["output", "2 tokens", "found 3"]);
 }
+
+#[test]
+fn rows_that_are_alike_in_their_loud_columns_keep_the_budget_for_every_token() {
+    let [outputs, inputs, tokens] = [64, 1024, 4096];
+    let (mut weights, mut input) = (
+        Rng(1).normals(outputs * inputs),
+        Rng(2).normals(tokens * inputs),
+    );
+    let (of_rows, of_columns) = (Rng(3).normals(outputs), Rng(4).normals(inputs));
+    for at in (0..weights.len()).step_by(8) {
+        weights[at] = of_rows[at / inputs] * of_columns[at % inputs];
+    }
+    input.iter_mut().step_by(8).for_each(|value| *value *= 10.0);
+    let weights = Vec::from_iter(weights.into_iter().map(bf16::from_f32));
+    let dot = |(row, token): (&[bf16], &[f32])| {
+        row.iter()
+            .zip(token)
+            .map(|(w, &x)| w.to_f64() * f64::from(x))
+            .sum()
+    };
+    let pairs = input
+        .chunks(inputs)
+        .flat_map(|token| weights.chunks(inputs).map(move |row| (row, token)));
+    let expected: Vec<f64> = pairs.map(dot).collect();
+    for isa in isas() {
+        let config = LinearConfig::new(inputs, outputs).options(Options::new().isa(isa));
+        let weight = Tensor::new(&weights, &[outputs, inputs]).unwrap();
+        let linear = config
+            .check(&AnyFormat::new(), weight)
+            .unwrap()
+            .load()
+            .unwrap();
+        let mut output = vec![0f32; expected.len()];
+        linear
+            .forward(&mut Workspace::new(), &input, &mut output)
+            .unwrap();
+        let errors = Errors::of(&output, &expected, outputs);
+        assert!(errors.worst <= 5e-3, "{isa}: {errors}");
+    }
+}

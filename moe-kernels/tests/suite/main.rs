@@ -34,6 +34,8 @@ mod quantizers;
 mod router;
 mod routing;
 mod soundness;
+mod unrounded;
+mod unused;
 mod warnings;
 
 use moe_kernels::testing::reference::Errors;

@@ -7,8 +7,8 @@ use moe_kernels::testing::sample::{Draw, Sample};
 use moe_kernels::testing::{all_subjects, variants};
 
 fn plan<'a>(backend: &dyn Backend, sample: &'a Sample, shape: [usize; 2]) -> MatrixPlan<'a> {
-    let mut kernels = KernelChoice::new(Isa::Auto, Precision::Accurate).unwrap();
-    MatrixPlan::new(backend, &sample.projection(), shape, &mut kernels).unwrap()
+    let kernels = KernelChoice::new(Isa::Auto, Precision::Accurate).unwrap();
+    MatrixPlan::new(backend, &sample.projection(), shape, &kernels).unwrap()
 }
 
 /// Packs into memory that outlives the sample, and that starts as garbage at an odd address.
@@ -58,14 +58,10 @@ fn packed_bytes_do_not_depend_on_the_memory_or_the_instruction_set() {
     for variant in variants() {
         let sample = (variant.make)(&mut Draw::new(1), [40, 168]);
         let pack = |isa, fill| {
-            let mut kernels = KernelChoice::new(isa, Precision::Accurate).unwrap();
-            let plan = MatrixPlan::new(
-                &AnyFormat::new(),
-                &sample.projection(),
-                [40, 168],
-                &mut kernels,
-            )
-            .unwrap();
+            let kernels = KernelChoice::new(isa, Precision::Accurate).unwrap();
+            let plan =
+                MatrixPlan::new(&AnyFormat::new(), &sample.projection(), [40, 168], &kernels)
+                    .unwrap();
             let mut memory = vec![fill; plan.bytes()];
             plan.pack_into(&Threads::default(), &mut memory).unwrap();
             memory

@@ -118,3 +118,26 @@ fn a_gguf_header_alone_gives_the_sizes_of_the_whole_file() {
         .save(&path);
     assert_refused(Outline::open(&path), &["model.gguf", "dense", "gemma3"]);
 }
+
+#[test]
+fn experts_that_modelopt_has_turned_into_nvfp4_are_so_whatever_the_release_said() {
+    let layers =
+        serde_json::json!({"layers.1.ffn.experts": {"quant_algo": "NVFP4", "group_size": 16}});
+    for (key, value, format) in [
+        ("fmt", "e4m3".into(), "mxfp4"),
+        ("moe_quant_algo", "NVFP4".into(), "nvfp4"),
+        ("quantized_layers", layers, "nvfp4"),
+    ] {
+        let mut generated = Generated::small("deepseek_v3", "bf16");
+        generated.config["expert_dtype"] = "fp4".into();
+        generated.config["quantization_config"] =
+            serde_json::json!({"quant_method": "fp8", key: value});
+        let folder = saved(&generated);
+        fs::remove_file(folder.path().join("model.safetensors")).unwrap();
+        let outline = Outline::open(folder.path()).unwrap();
+        let checked = outline
+            .experts(1, AnyFormat::new(), Options::new())
+            .unwrap();
+        assert_eq!(checked.formats(), [format], "{key}");
+    }
+}

@@ -190,3 +190,9 @@ fn an_interrupt_ends_a_load_or_a_call_and_its_handler_may_use_the_same_threads()
     assert!(output.lock().unwrap().iter().all(|&value| value == 7.0));
     assert_accurate(fixture.run(experts, &ids).1, "afterwards");
 }
+
+#[test]
+#[should_panic(expected = "a panel of")]
+fn a_layout_whose_size_overflows_is_refused_in_any_build() {
+    moe_kernels::backend::Layout::new(64, 32, 1 << 63, 512);
+}

@@ -185,12 +185,12 @@ impl<'a> Cases<'a> {
             method,
             target: Some(target),
         };
-        let mut kernels = KernelChoice::new(isa, method.precision())?.force(Some(forced));
+        let kernels = KernelChoice::new(isa, method.precision())?.force(Some(forced));
         let mut scratch = Buffer::new(kernel_scratch_bytes(self.is_in_place))?;
         for (case, bytes) in &self.matrices {
             let matrix = match self.is_in_place {
-                true => case.in_place(self.subject, bytes, &mut kernels)?,
-                false => (case.plan(self.subject, &mut kernels)?).attach(Memory::Borrowed(bytes)),
+                true => case.in_place(self.subject, bytes, &kernels)?,
+                false => (case.plan(self.subject, &kernels)?).attach(Memory::Borrowed(bytes)),
             };
             find_gains(&threads, &[&matrix])?;
             let outcome = case.check(&matrix, rounding, &mut scratch);
@@ -320,7 +320,7 @@ impl MatrixCase {
         Self::new(variant, sample, shape, tokens, calls)
     }
 
-    fn plan(&self, subject: &Subject, kernels: &mut KernelChoice) -> Verdict<MatrixPlan<'_>> {
+    fn plan(&self, subject: &Subject, kernels: &KernelChoice) -> Verdict<MatrixPlan<'_>> {
         Ok(MatrixPlan::new(
             subject.backend,
             &self.sample.projection(),
@@ -330,10 +330,7 @@ impl MatrixCase {
     }
 
     fn pack(&self, subject: &Subject) -> Verdict<Buffer> {
-        let plan = self.plan(
-            subject,
-            &mut KernelChoice::new(Isa::Auto, Precision::Accurate)?,
-        )?;
+        let plan = self.plan(subject, &KernelChoice::new(Isa::Auto, Precision::Accurate)?)?;
         let mut memory = poisoned(plan.bytes())?;
         plan.pack_into(&Threads::new(1)?, &mut memory)?;
         Ok(memory)
@@ -351,7 +348,7 @@ impl MatrixCase {
         &'a self,
         subject: &Subject,
         stored: &'a [u8],
-        kernels: &mut KernelChoice,
+        kernels: &KernelChoice,
     ) -> Verdict<Matrix<'a>> {
         let own = &self.sample.tensors[0].1;
         let projection =
@@ -492,7 +489,7 @@ fn product(
         tokens_key: None,
         next: std::ptr::null(),
         out,
-        of_up: &mut [],
+        up: None,
         later_pieces: bytemuck::cast_slice_mut(&mut later_pieces),
         scratch,
     };

@@ -257,9 +257,9 @@ impl Subject {
         look: impl FnOnce(&MatrixPlan) -> T,
     ) -> T {
         let sample = (variant.make)(&mut Draw::new(0), shape);
-        let mut kernels =
+        let kernels =
             KernelChoice::new(Isa::Portable, Precision::Accurate).expect("any CPU has it");
-        let plan = MatrixPlan::new(self.backend, &sample.projection(), shape, &mut kernels);
+        let plan = MatrixPlan::new(self.backend, &sample.projection(), shape, &kernels);
         look(&plan.expect("a backend reads its own samples"))
     }
 }

@@ -5,6 +5,7 @@
 //! two rows zipped.
 
 use crate::format::{GAINS_BYTES, IndexMap, Layout, STEP, STRIP};
+use crate::matmul::kernels::prefetch::LaterRuns;
 use crate::simd::{LINE, Routine, Simd};
 use crate::tensor::Tensor;
 use std::ops::Range;
@@ -19,7 +20,7 @@ pub struct StoredColumns<'m> {
     /// From one input's weights to the next one's.
     pub pitch: usize,
     /// Of one input's weights.
-    row_bytes: usize,
+    pub row_bytes: usize,
     pub element_bytes: usize,
     pub inputs: usize,
     /// Whether the outputs of gate and up alternate. The bytes then start with gate's, for either matrix.
@@ -49,6 +50,20 @@ impl<'m> StoredColumns<'m> {
         })
     }
 
+    /// Whether one sweep can take this matrix and `other`.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let outline = |it: &Self| {
+            (
+                it.pitch,
+                it.row_bytes,
+                it.element_bytes,
+                it.inputs,
+                it.is_interleaved,
+            )
+        };
+        outline(self) == outline(other)
+    }
+
     /// What a stored row has for each strip of the matrix.
     #[inline(always)]
     pub fn strip_bytes(&self) -> usize {
@@ -63,29 +78,6 @@ impl<'m> StoredColumns<'m> {
     }
 }
 
-/// Stored rows that will be wanted soon, which are prefetched in the order of their addresses.
-pub(super) struct LaterInputs {
-    /// The start of the first row that is not yet prefetched in full.
-    pub row: *const u8,
-    pub pitch: usize,
-    /// The bytes that are wanted of each row, and those of the first that have been prefetched.
-    pub row_bytes: usize,
-    pub taken: usize,
-}
-
-impl LaterInputs {
-    #[inline(always)]
-    fn fetch<S: Simd>(&mut self, s: S, lines: usize) {
-        for line in 0..lines {
-            s.prefetch_far(self.row.wrapping_add(self.taken + line * LINE));
-        }
-        self.taken += lines * LINE;
-        if self.taken >= self.row_bytes {
-            (self.row, self.taken) = (self.row.wrapping_add(self.pitch), 0);
-        }
-    }
-}
-
 /// Writes two strips of some steps as panels. They are `strip` and the next, or else gate's and up's of
 /// that number. Weights that the matrix lacks are zero.
 pub(super) struct StageColumns<'a> {
@@ -95,7 +87,7 @@ pub(super) struct StageColumns<'a> {
     /// Of the staged strips.
     pub layout: &'a Layout,
     pub staged: &'a mut [u8],
-    pub later: &'a mut LaterInputs,
+    pub later: &'a mut LaterRuns,
     /// For so many of the staged inputs, as many bytes are prefetched as they have.
     pub prefetching_inputs: usize,
 }
@@ -137,7 +129,9 @@ impl StageColumns<'_> {
         for line in 0..lines {
             if line * INPUTS < self.prefetching_inputs {
                 for _ in 0..INPUTS {
-                    later.fetch(s, BYTES / LINE);
+                    let first = later.take(BYTES / LINE);
+                    (0..BYTES / LINE)
+                        .for_each(|line| s.prefetch_far(first.wrapping_add(line * LINE)));
                 }
             }
             let first_input = inputs.start + line * INPUTS;

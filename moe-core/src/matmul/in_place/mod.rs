@@ -9,5 +9,6 @@ mod multiply;
 mod rows;
 
 pub(super) use columns::StoredColumns;
+pub(super) use inputs_first::ColumnProduct;
 pub(super) use multiply::STAGING_BYTES;
 pub(super) use rows::StoredRows;

@@ -29,6 +29,10 @@ use std::ops::Range;
 pub(super) const STAGED_STRIP_BYTES: usize = 2 * (GAINS_BYTES + LANES * WINDOW_BYTES);
 /// Each stream of prefetches is at least this far ahead.
 const LEAST_LEAD_BYTES: usize = 8 << 10;
+/// The most tokens in a tile of `kernels::along_rows`.
+const TILE_TOKENS: usize = 6;
+/// Several tiles take so many steps at a time, for a tile's values to stay in the first-level cache.
+const DIRECT_STEPS: usize = 32;
 /// Weights with their inputs first are multiplied two strips at a time.
 pub(super) const SUM_BYTES: usize = 2 * MOST_TOKENS * STRIP * size_of::<f32>();
 /// The scratch that such a product needs beyond a kernel's own.
@@ -57,7 +61,18 @@ impl Multiplier<'_> {
         };
         // A single row may have a pitch of zero.
         let panel_bytes = LANES * rows.pitch.max(1);
-        let streams = rows.stager.streams(self.kernel.kernel().target.tuning());
+        let tuning = self.kernel.kernel().target.tuning();
+        let streams = match self.goes_direct {
+            true => tuning.block_streams,
+            false => rows.stager.streams(tuning),
+        };
+        // One tile of tokens reads floats once and in the order of their addresses, so prefetching can stay
+        // just ahead of it, where the first-level cache keeps the lines.
+        let is_one_tile =
+            self.goes_direct && rows.stager.is_of_floats() && tokens.count() <= TILE_TOKENS;
+        let short_lead = (is_one_tile && streams == 1).then_some(
+            (if tokens.count() > 4 { 4 } else { 2 }) * rows.pitch + LEAST_LEAD_BYTES / 2,
+        );
         // The lead is in panels. It covers those that are staged or prefetched together, and is otherwise kept
         // short, so that the lines are still in the first-level cache when they are read.
         let together = if self.goes_direct { streams } else { 2 };
@@ -69,7 +84,10 @@ impl Multiplier<'_> {
         let mut windows = None;
         for strip in strips.clone() {
             let later = LaterRows {
-                panels: [0, 1].map(|half| address_of(2 * strip + half + lead)),
+                panels: [2 * strip, 2 * strip + 1].map(|panel| match short_lead {
+                    Some(bytes) => address_of(panel).wrapping_add(bytes),
+                    None => address_of(panel + lead),
+                }),
                 panel_bytes,
                 streams,
                 taken: 0,
@@ -272,11 +290,13 @@ impl Product<'_> {
         for half in 0..2 {
             let panel = 2 * strip + half;
             let sums = &mut self.sums[half * LANES..];
-            if let Some(stretch) = rows.stretch(panel, &(0..all_steps)) {
-                tokens.multiply_directly(stretch, 0, later.take(share), sums);
-                continue;
-            }
-            for steps in runs(all_steps, SHORT_WINDOW_STEPS) {
+            let is_cut = rows.stager.is_of_floats() && self.multiplier.tokens > TILE_TOKENS;
+            let length = match rows.stretch(panel, &(0..all_steps)) {
+                None => SHORT_WINDOW_STEPS,
+                Some(_) if is_cut => all_steps.div_ceil(all_steps.div_ceil(DIRECT_STEPS)),
+                Some(_) => all_steps,
+            };
+            for steps in runs(all_steps, length) {
                 let ahead = later.take(share * steps.len() / all_steps);
                 rows.with_stretch(panel, &steps, |stretch| {
                     tokens.multiply_directly(stretch, steps.start, ahead, sums)

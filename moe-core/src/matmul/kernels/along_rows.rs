@@ -27,10 +27,18 @@ pub trait Products: 'static {
     const COLUMNS: usize;
     /// The bytes that a row has for those.
     const STORED_BYTES: usize;
+    /// Whether [`Self::read_group`] gives the even columns and the odd ones, rather than the two halves.
+    const SPLITS_BY_PARITY: bool;
 
     /// # Safety
     /// So many bytes must be readable at `from`.
     unsafe fn read<S: Simd>(s: S, from: *const u8) -> S::V;
+
+    /// For weights that are stored as `[K, N]`: 32 outputs' weights for one word of a token's values.
+    ///
+    /// # Safety
+    /// The weights of 32 outputs must be readable at `from`, and for a word of two inputs `pitch` further on too.
+    unsafe fn read_group<S: Simd>(s: S, from: *const u8, pitch: usize) -> [S::V; 2];
 
     fn add<S: Simd>(s: S, sums: S::V, weights: S::V, values: S::V) -> S::V;
 }
@@ -42,12 +50,29 @@ impl<C: FloatCode> Products for Widened<C> {
     const METHOD: Method = Method::F32;
     const COLUMNS: usize = LANES;
     const STORED_BYTES: usize = size_of::<C::Sixteen>();
+    const SPLITS_BY_PARITY: bool = C::PLAIN_BF16;
 
     #[inline(always)]
     unsafe fn read<S: Simd>(s: S, from: *const u8) -> S::V {
         const { assert!(8 * Self::STORED_BYTES == LANES * C::BITS && align_of::<C::Sixteen>() == 1) };
         // SAFETY: the caller vouches for the bytes, and they need no alignment.
         C::widen(s, unsafe { &*from.cast() })
+    }
+
+    #[inline(always)]
+    unsafe fn read_group<S: Simd>(s: S, from: *const u8, _pitch: usize) -> [S::V; 2] {
+        // SAFETY: the caller vouches for 32 weights, which in bf16 are a line.
+        unsafe {
+            if C::PLAIN_BF16 {
+                let pairs = s.read(from);
+                [s.shl(pairs, 16), s.and(pairs, s.splat_bits(0xffff_0000))]
+            } else {
+                [
+                    Self::read(s, from),
+                    Self::read(s, from.add(Self::STORED_BYTES)),
+                ]
+            }
+        }
     }
 
     #[inline(always)]
@@ -63,11 +88,22 @@ impl Products for Bf16Pairs {
     const METHOD: Method = Method::Bf16;
     const COLUMNS: usize = 2 * LANES;
     const STORED_BYTES: usize = LINE;
+    const SPLITS_BY_PARITY: bool = true;
 
     #[inline(always)]
     unsafe fn read<S: Simd>(s: S, from: *const u8) -> S::V {
         // SAFETY: the caller vouches for a line.
         unsafe { s.read(from) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_group<S: Simd>(s: S, from: *const u8, pitch: usize) -> [S::V; 2] {
+        // SAFETY: the caller vouches for a line in each of two rows.
+        let (first, second) = unsafe { (s.read(from), s.read(from.add(pitch))) };
+        [
+            s.merge_u16(first, s.shl(second, 16)),
+            s.merge_u16(s.shr(first, 16), second),
+        ]
     }
 
     #[inline(always)]
@@ -79,13 +115,13 @@ impl Products for Bf16Pairs {
 pub fn kernel<S: Simd, P: Products>() -> DirectKernel {
     DirectKernel {
         entry: run::<S, P>,
-        // Each tile of tokens reads the panel again, and all values of its tokens for every few rows. That
-        // comes from the second-level cache, and soon costs more than transposing does.
         most_tokens: match (P::METHOD, S::TUNING.panels) {
             (Method::Bf16, _) => 16,
             (_, 2) => 12,
             _ => 6,
         },
+        // With 32 registers a tile has 24 products for 10 loads, and then staging never pays.
+        takes_any_count: S::TUNING.panels == 2,
     }
 }
 
@@ -96,7 +132,7 @@ const fn tile_tokens<S: Simd>() -> usize {
 
 /// Each load of a token's values serves all rows of a tile. But memory is slower with four than with two.
 const fn tile_rows<S: Simd>(tokens: usize) -> usize {
-    if tokens > 2 { 2 * S::TUNING.panels } else { 2 }
+    if tokens > 4 { 2 * S::TUNING.panels } else { 2 }
 }
 
 /// In a step of a row.
@@ -170,13 +206,22 @@ impl<S: Simd, P: Products> Tiles<'_, '_, S, P> {
         }
         let mut prefetcher = *self.prefetcher;
         let mut of_tiles = [[s.zero(); TILES]; TOKENS];
-        // A tile's rows are far apart, so that each goes on in the next tile, as one stream.
-        let gap = TILES * pitch;
+        // Where memory is fastest in one stream, a tile has neighbouring rows. Otherwise they are far apart, so
+        // that each goes on in the next tile as a stream of its own.
+        let has_one_stream = const { S::TUNING.block_streams == 1 };
+        let (gap, tile_pitch) = if has_one_stream {
+            (pitch, ROWS * pitch)
+        } else {
+            (TILES * pitch, pitch)
+        };
         for tile in 0..TILES {
-            let mut from = call.rows.bytes[tile * pitch..].as_ptr();
+            let mut from = call.rows.bytes[tile * tile_pitch..].as_ptr();
             let mut sums = [[s.zero(); ROWS]; TOKENS];
             for step in 0..call.rows.steps {
-                prefetcher.fetch_lines(s, ROWS / 2 * lines::<P>());
+                if has_one_stream && step.is_multiple_of(32 / (ROWS * lines::<P>())) {
+                    prefetcher.touch_page_ahead(s);
+                }
+                prefetcher.fetch_blocks(s, ROWS / 2 * lines::<P>());
                 for vector in 0..STEP / P::COLUMNS {
                     let offset = (step * (STEP / P::COLUMNS) + vector) * LINE;
                     for row in 0..ROWS {
@@ -200,12 +245,15 @@ impl<S: Simd, P: Products> Tiles<'_, '_, S, P> {
         }
         *self.prefetcher = prefetcher;
         for token in 0..TOKENS {
-            call.add(
-                s,
-                self.first_token + token,
-                fold(s, of_tiles[token], 1),
-                1.0,
-            );
+            let mut totals = fold(s, of_tiles[token], 1);
+            if has_one_stream {
+                // The folds have put the tiles' first rows first, then their second ones, and so on.
+                let lanes = s.to_floats(totals);
+                totals = s.load(&std::array::from_fn(|row| {
+                    lanes[row % ROWS * TILES + row / ROWS]
+                }));
+            }
+            call.add(s, self.first_token + token, totals, 1.0);
         }
     }
 }

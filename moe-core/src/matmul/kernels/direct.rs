@@ -51,8 +51,10 @@ impl Direct<'_> {
 pub struct DirectKernel {
     /// The CPU must have its target, and the call must be checked for its format and encoding.
     pub entry: unsafe fn(&mut Direct),
-    /// Beyond so many, staging is faster.
+    /// Up to so many, it is faster than any kernel on staged panels.
     pub most_tokens: usize,
+    /// Whether beyond those it is still faster than its own arithmetic on staged panels.
+    pub takes_any_count: bool,
 }
 
 type Tile<F, const BYTES: usize> = I8Tile<<F as BlockFormat>::Packed, BYTES>;
@@ -84,6 +86,7 @@ pub fn of_blocks<S: Simd, F: InPlaceFormat, const BYTES: usize>() -> DirectKerne
             )
         },
         most_tokens: if holds_a_step::<S>() { MOST_TOKENS } else { 1 },
+        takes_any_count: false,
     }
 }
 

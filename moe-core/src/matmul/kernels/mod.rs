@@ -5,6 +5,7 @@
 //! encoding.
 #![allow(unsafe_code)]
 
+pub(super) mod along_columns;
 pub(super) mod along_rows;
 #[cfg(x86_kernels)]
 pub(super) mod amx;

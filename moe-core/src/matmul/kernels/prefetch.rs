@@ -65,6 +65,108 @@ impl Ahead {
     }
 }
 
+/// One prefetch this far beyond the others starts a page's translation early. Under a hypervisor that takes
+/// longer than the others' lead lasts, and on Zen 5 one stream gains a quarter from it.
+const PAGE_LEAD_BYTES: usize = 32 << 10;
+const PAGE_BYTES: usize = 4 << 10;
+
+#[inline(always)]
+fn touch_page<S: Simd>(s: S, address: usize) {
+    s.prefetch_far(without_provenance(address / PAGE_BYTES * PAGE_BYTES));
+}
+
+/// Walks through one or two equal runs of bytes in each stored row of `[K, N]`, in the order in which they are
+/// read. After the last row it goes on in those that are likely to be read next.
+#[derive(Clone, Copy)]
+pub struct LaterRuns {
+    run: *const u8,
+    run_bytes: usize,
+    /// Of the present run.
+    taken: usize,
+    /// From the present run to the next, and from that to the one after.
+    gaps: [usize; 2],
+    runs_left: usize,
+    next: *const u8,
+    /// From any byte to the one that comes about [`PAGE_LEAD_BYTES`] later.
+    page_lead: usize,
+    /// The lines since a page was last touched.
+    untouched: usize,
+}
+
+impl LaterRuns {
+    /// `starts` are those of the first row's runs.
+    pub fn new(
+        starts: &[*const u8],
+        run_bytes: usize,
+        pitch: usize,
+        rows: usize,
+        next: *const u8,
+    ) -> Self {
+        let gap = starts[starts.len() - 1]
+            .addr()
+            .wrapping_sub(starts[0].addr());
+        let mut runs = Self {
+            run: starts[0],
+            run_bytes,
+            taken: 0,
+            gaps: if starts.len() == 1 {
+                [pitch; 2]
+            } else {
+                [gap, pitch.wrapping_sub(gap)]
+            },
+            runs_left: rows * starts.len(),
+            next,
+            page_lead: PAGE_LEAD_BYTES.div_ceil(starts.len() * run_bytes) * pitch,
+            untouched: 0,
+        };
+        // Runs without a gap between them are one.
+        if runs.gaps == [run_bytes; 2] {
+            (runs.run_bytes, runs.runs_left) = (run_bytes * runs.runs_left, 1);
+        }
+        runs
+    }
+
+    pub fn skip(&mut self, bytes: usize) {
+        self.taken += bytes;
+        while self.taken >= self.run_bytes {
+            self.next_run();
+        }
+    }
+
+    #[inline(always)]
+    fn next_run(&mut self) {
+        self.taken -= self.run_bytes;
+        self.run = self.run.wrapping_add(self.gaps[0]);
+        self.gaps = [self.gaps[1], self.gaps[0]];
+        self.runs_left = self.runs_left.wrapping_sub(1);
+        if self.runs_left == 0 {
+            self.run = self.next;
+        }
+    }
+
+    /// The first of so many lines to prefetch. At the end of a run, some are lines beyond it instead of the next
+    /// run's first.
+    #[inline(always)]
+    pub fn take(&mut self, lines: usize) -> *const u8 {
+        let first = self.run.wrapping_add(self.taken);
+        self.taken += lines * LINE;
+        while self.taken >= self.run_bytes {
+            self.next_run();
+        }
+        first
+    }
+
+    /// See [`PAGE_LEAD_BYTES`]. It is called before each `take` of so many `lines`.
+    #[inline(always)]
+    pub fn touch_page_ahead<S: Simd>(&mut self, s: S, lines: usize) {
+        self.untouched += lines;
+        if self.untouched * LINE >= PAGE_BYTES / 4 {
+            self.untouched = 0;
+            touch_page(s, self.run.addr().wrapping_add(self.taken + self.page_lead));
+        }
+    }
+}
+
 /// Prefetches two streams of bytes. Its addresses need not be valid.
 #[derive(Clone, Copy)]
 pub struct Prefetcher {
@@ -147,7 +249,7 @@ impl Prefetcher {
         self.fetch::<S, 2>(s, count);
     }
 
-    /// The same for stored blocks. Where those have [one stream](crate::simd::Tuning::block_streams), it goes
+    /// The same for rows in place. Where those have [one stream](crate::simd::Tuning::block_streams), it goes
     /// through the bytes of both, so the second must start where the first ends.
     #[inline(always)]
     pub fn fetch_blocks<S: Simd>(&mut self, s: S, count: usize) {
@@ -161,6 +263,12 @@ impl Prefetcher {
         }
         // The compiler would work out each multiple of the stride before a loop, and keep those on the stack.
         self.at = s.anchor_address(self.at);
+    }
+
+    /// See [`PAGE_LEAD_BYTES`]. It is for a single stream, and is to be called at least once for each page.
+    #[inline(always)]
+    pub fn touch_page_ahead<S: Simd>(&self, s: S) {
+        touch_page(s, self.at.wrapping_add(PAGE_LEAD_BYTES));
     }
 
     /// [`Self::fetch_far`], `count` times.

@@ -81,13 +81,19 @@ impl Stager {
         self.spans(steps) * fetches_of(self.span_bytes)
     }
 
-    /// The streams in which its fetches go, and those of the format's direct kernels.
+    /// Whether the rows are of floats rather than of blocks.
+    #[inline]
+    pub fn is_of_floats(&self) -> bool {
+        self.span_steps != SPAN_STEPS
+    }
+
+    /// The streams in which its fetches go.
     #[inline]
     pub fn streams(&self, tuning: &Tuning) -> usize {
-        if self.span_steps == SPAN_STEPS {
-            tuning.block_streams
-        } else {
+        if self.is_of_floats() {
             2
+        } else {
+            tuning.block_streams
         }
     }
 

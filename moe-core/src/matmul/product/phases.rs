@@ -159,7 +159,7 @@ impl Phases<'_> {
             tokens_key: Some(block.places().start),
             next: (self.kernels.of(next_block.matrix)).first_read(&next_strips, &Pieces::WHOLE),
             out: products,
-            of_up: &mut [],
+            up: None,
             later_pieces: &mut [],
             scratch: scratch.kernel,
         };

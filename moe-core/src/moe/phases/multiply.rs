@@ -47,6 +47,15 @@ impl<'a> Phases<'a> {
         matrix.multiplier(self.tokens.tier, work.job.expert_tokens)
     }
 
+    /// Up, if the call for gate is to give its products too.
+    fn up_beside_gate(&self, stage: &Stage, work: &Work) -> Option<Multiplier<'a>> {
+        let up = (work.matrices == 2 && self.set.layout.is_inputs_first)
+            .then(|| self.multiplier(stage, work, 1))?;
+        self.multiplier(stage, work, 0)
+            .takes_along(up)
+            .then_some(up)
+    }
+
     fn first_read(&self, stage: &Stage, work: &Work, run: &Run) -> *const u8 {
         let multiplier = self.multiplier(stage, work, run.matrix);
         multiplier.first_read(&run.strips, &run.pieces)
@@ -70,7 +79,7 @@ impl<'a> Phases<'a> {
             self.prefetch_profiles(work, &own_strips);
         }
 
-        let has_one_run = self.multiplier(stage, work, 0).also_multiplies_up();
+        let has_one_run = self.up_beside_gate(stage, work).is_some();
         let runs = stage
             .runs(work, task)
             .filter(|run| run.matrix == 0 || !has_one_run);
@@ -118,6 +127,7 @@ impl<'a> Phases<'a> {
         worker: &mut Worker,
     ) {
         let multiplier = self.multiplier(stage, work, run.matrix);
+        let up = self.up_beside_gate(stage, work);
         let scratch = &mut worker.scratch;
         let pitch = run.strips.len() * STRIP;
         let values = work.job.tokens * pitch;
@@ -133,10 +143,12 @@ impl<'a> Phases<'a> {
                 tokens_key: (!has_own_records).then_some(work.segment),
                 next,
                 out: &mut products[first * pitch..][..records.len() * pitch],
-                of_up: match multiplier.also_multiplies_up() {
-                    true => &mut of_up[0].products[first * pitch..][..records.len() * pitch],
-                    false => &mut [],
-                },
+                up: up.map(|up| {
+                    (
+                        up.matrix,
+                        &mut of_up[0].products[first * pitch..][..records.len() * pitch],
+                    )
+                }),
                 later_pieces,
                 scratch: scratch.kernel,
             };

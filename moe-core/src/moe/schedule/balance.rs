@@ -58,6 +58,14 @@ struct Totals {
     activations_read: usize,
     /// The mean cost of a thread's tasks, over the greatest.
     balance: f64,
+    /// The same by [`measured_time`], which the scheduler does not know.
+    balance_in_time: f64,
+}
+
+/// The time for some bytes of weights, in no particular unit. On Zen 5, `moe bench` finds BF16 bound by memory
+/// up to about 12 tokens for each expert, and by arithmetic from there on.
+fn measured_time(bytes: usize, tokens: usize) -> usize {
+    bytes * tokens.max(12)
 }
 
 fn totals(schedule: &Schedule, stage: &Stage, threads: usize) -> Totals {
@@ -66,9 +74,9 @@ fn totals(schedule: &Schedule, stage: &Stage, threads: usize) -> Totals {
         let (strips, size) = stage.product.of(&schedule.slice(&same_expert[0], 0));
         totals.weight_bytes += strips.len() * size.strip_bytes;
     }
-    let mut loads = Vec::new();
+    let (mut loads, mut times) = (Vec::new(), Vec::new());
     for tasks in stage.plan.undisturbed(threads, 1) {
-        let mut load = 0;
+        let (mut load, mut time) = (0, 0);
         for task in tasks {
             let work = stage.work(&task);
             let (_, size) = stage.product.of(&schedule.slice(work.job, 0));
@@ -78,6 +86,7 @@ fn totals(schedule: &Schedule, stage: &Stage, threads: usize) -> Totals {
                 let bytes =
                     run.strips.len() * size.strip_bytes / size.matrices * steps / size.steps;
                 load += strip_cost(bytes, work.job.tokens);
+                time += measured_time(bytes, work.job.tokens);
                 totals.weights_read += bytes;
                 // Gate and up read the same activations, of 16 bits.
                 pieces_read[run.pieces.taken.start] = 2 * work.job.tokens * steps * STEP;
@@ -85,9 +94,12 @@ fn totals(schedule: &Schedule, stage: &Stage, threads: usize) -> Totals {
             totals.activations_read += pieces_read.iter().sum::<usize>();
         }
         loads.push(load);
+        times.push(time);
     }
-    let mean = loads.iter().sum::<usize>() as f64 / threads as f64;
-    totals.balance = mean / loads.into_iter().fold(1, usize::max) as f64;
+    [totals.balance, totals.balance_in_time] = [loads, times].map(|loads| {
+        let mean = loads.iter().sum::<usize>() as f64 / threads as f64;
+        mean / loads.into_iter().fold(1, usize::max) as f64
+    });
     totals
 }
 
@@ -165,8 +177,16 @@ mod tests {
                 &some_counts
             };
             each_phase(tokens, counts, |case, threads, totals| {
-                if totals.weight_bytes >= threads * (256 << 10) && totals.balance < 0.9 {
-                    failures.push(format!("{}: {:.3}", case(), totals.balance));
+                // Stealing evens out what the scheduler's costs get wrong, if that is no more than a fifth.
+                let Totals {
+                    balance,
+                    balance_in_time,
+                    ..
+                } = totals;
+                if totals.weight_bytes >= threads * (256 << 10)
+                    && (balance < 0.9 || balance_in_time < 0.8)
+                {
+                    failures.push(format!("{}: {balance:.3}, {balance_in_time:.3}", case()));
                 }
             });
         }

@@ -133,7 +133,11 @@ impl<'a> Schedule<'a> {
 
     /// A worker's room holds each piece apart until they are added.
     fn most_strips(&self, job: &Job, pieces: usize) -> usize {
-        self.scratch.worker.room.most_strips(job.tokens * pieces)
+        let room = self.scratch.worker.room;
+        match self.layout.is_inputs_first {
+            true => room.strips_that_fit(job.tokens),
+            false => room.most_strips(job.tokens * pieces),
+        }
     }
 
     /// The bytes of activations that hold a record for each of a job's tokens, in one of its parts.

@@ -13,9 +13,6 @@ use crate::sys::{Segment, Task, TaskPlan, atomics};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::AcqRel};
 
-/// So many strips of `[K, N]` are a run of at least 1 KiB in each stored row.
-const WIDE_TASK_STRIPS: usize = 16;
-
 /// What a stage multiplies.
 #[derive(Clone, Debug)]
 pub enum Product {
@@ -79,13 +76,14 @@ impl<'a> Stage<'a> {
         };
         let slices = jobs.iter().flat_map(|job| &layout.experts[job.expert]);
         let sizes = slices.map(|slice| product.of(slice));
+        let all_strips: usize = sizes.clone().map(|(strips, _)| strips.len()).sum();
         let fine_units: usize = sizes
             .map(|(strips, size)| strips.len() * size.matrices * pieces)
             .sum();
         let has_room = fine_units * schedule.longest_job * STRIP_BYTES <= scratch.shared_strips;
         // In `[K, N]`, a strip is one line of each stored row. So tasks are as wide as the workers allow.
         let least_units = match layout.is_inputs_first {
-            true => (fine_units / (4 * scratch.workers)).min(WIDE_TASK_STRIPS),
+            true => all_strips / (2 * scratch.workers),
             false => 0,
         };
         let shares_strips = has_room
