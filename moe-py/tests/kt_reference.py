@@ -75,8 +75,10 @@ def _offsets(rows, columns, bits):
 
 
 def _converted_part(rows, columns, bits):
-    codes = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (rows, columns))
-    scales = (0.5 + torch.rand(rows)) * columns**-0.5 / 74
+    # The converter gives each row's largest weight the largest code.
+    weights = torch.randn(rows, columns)
+    codes = (weights / weights.abs().amax(1, keepdim=True) * (2 ** (bits - 1) - 1)).round().long()
+    scales = (0.5 + torch.rand(rows)) * columns**-0.5 / 40
     shifted = (codes & 15) << 4 * (torch.arange(columns) % 128 // 64) if bits == 4 else codes
     tiled = torch.zeros(rows * columns * bits // 8, dtype=torch.int64)
     tiled.index_add_(0, _offsets(rows, columns, bits).flatten(), shifted.flatten())

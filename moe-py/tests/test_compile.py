@@ -3,6 +3,7 @@
 The backend `aot_eager` traces all that Inductor would, and needs no C++ compiler. vLLM's tests use Inductor.
 """
 
+import copy
 import subprocess
 import sys
 
@@ -82,6 +83,7 @@ def logits(model):
     return model(input_ids=TOKENS, use_cache=False).logits
 
 
+@pytest.mark.filterwarnings("error:.*held as floats")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 def test_a_loaded_model_with_tied_embeddings(mode, tmp_path):
     tiny("qwen2_moe", tie_word_embeddings=True, num_hidden_layers=1).save_pretrained(tmp_path)
@@ -129,3 +131,37 @@ def test_a_dropped_layer_leaves_nothing_behind():
     assert number in CALLEES and number in SHORTCUTS["linear"]
     del layer
     assert number not in CALLEES and number not in SHORTCUTS["linear"]
+
+
+def test_an_exported_graph_never_calls_a_layer_of_another_process(tmp_path):
+    start = """
+import sys, torch, moe_cpu, moe_cpu._operators
+layer = moe_cpu.Linear(torch.ones(32, 32), in_features=32, out_features=32)
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return layer(x)
+x = torch.ones(1, 32)
+"""
+    save = """
+torch.export.save(torch.export.export(Model(), (x,)), sys.argv[1])
+assert torch.export.load(sys.argv[1]).module()(x)[0, 0] == 32
+"""
+    for script, status in (save, 0), ("torch.export.load(sys.argv[1]).module()(x)", 1):
+        done = subprocess.run([sys.executable, "-c", start + script, tmp_path / "graph.pt2"], capture_output=True)
+        assert done.returncode == status and (b"another process's" in done.stderr) == bool(status)
+
+
+@pytest.mark.filterwarnings("ignore:.*held as floats")
+def test_one_graph_serves_all_loaded_experts_and_follows_their_changes(tmp_path):
+    tiny("gpt_oss").save_pretrained(tmp_path)
+    model, graphs = moe_cpu.transformers.load(tmp_path, dtype=torch.float32), []
+    function = torch.compile(
+        lambda it, *batch: it(*batch), fullgraph=True, backend=lambda it, _: graphs.append(it) or it
+    )
+    batch = torch.randn(3, 64), *routing(3, 8, 2)
+    for experts in (it.mlp.experts for it in copy.deepcopy(model).model.layers):
+        before = function(experts, *batch)
+        assert torch.equal(before, experts(*batch))
+        experts.down_proj.neg_(), experts.down_proj_bias.neg_()
+        torch.testing.assert_close(function(experts, *batch), -before, atol=1e-2, rtol=0)
+    assert len(graphs) == 1

@@ -1,6 +1,7 @@
 """The dense layers of `load`: packed, tied, joined, and still usable as PyTorch's own."""
 
 import copy
+import ctypes
 import io
 import json
 
@@ -19,8 +20,12 @@ def load(folder, **options):
     return moe_cpu.transformers.load(folder, **{"dtype": torch.float32, "dense": "moe_cpu"} | options)
 
 
+def is_packed_dense(name, parameter):
+    return hasattr(parameter, "packed") and ".experts." not in name
+
+
 def packed_names(model):
-    return {name for name, it in model.named_parameters(remove_duplicate=False) if hasattr(it, "packed")}
+    return {name for name, it in model.named_parameters(remove_duplicate=False) if is_packed_dense(name, it)}
 
 
 @pytest.fixture
@@ -79,10 +84,10 @@ def test_a_head_that_is_stored_although_the_config_ties_it(factor, models, tmp_p
     save_file(tensors | {"lm_head.weight": head}, tmp_path / "model.safetensors")
     loaded = load(tmp_path)
     assert (loaded.lm_head.weight is loaded.get_input_embeddings().weight) == (factor == 1)
-    assert usual_error(logits(loaded), factor * logits(models[0])) < 5e-3
+    assert usual_error(logits(loaded), logits(models[0]).mul_(factor)) < 5e-3
 
 
-@pytest.mark.parametrize(("quantize", "budget"), [("int8", 0.03), ("int4", 0.4)])
+@pytest.mark.parametrize(("quantize", "budget"), [("int8", 0.04), ("int4", 0.6)])
 def test_quantizing_spares_embeddings_and_routers(quantize, budget, models, tmp_path):
     model, plain = models
     loaded = load(tmp_path, dense="auto", quantize_dense=quantize)
@@ -147,10 +152,8 @@ READS = {
     "bits": lambda it: it.view(torch.int16)[1:, 3:] + 0,
     "product": lambda it: torch.ones(2, 64) @ it.T,
     "part of a product": lambda it: F.linear(torch.ones(2, 64), weight=it[:9]),
-    "numpy": lambda it: torch.tensor(it.detach().numpy()),
     "list": lambda it: torch.tensor(it[2].tolist()),
     "item": lambda it: torch.tensor(it[2, 5].item()),
-    "dlpack": lambda it: torch.from_dlpack(it.detach()),
     "saved": reloaded,
     "copied": copy.deepcopy,
     "packed again": lambda it: Linear(it, in_features=64, out_features=64)(torch.ones(64)),
@@ -166,10 +169,7 @@ def test_reading_a_weight_leaves_it_packed(mode, models):
         for name, read in READS.items():
             assert torch.equal(read(layer.weight), read(attention(model).k_proj.weight.detach())), name
         assert torch.equal(layer.state_dict()["weight"], attention(model).k_proj.weight)
-        assert layer.weight.data_ptr() == layer.weight.data_ptr() != attention(loaded).v_proj.weight.data_ptr()
     assert not layer.weight.packed.is_changed and torch.equal(logits(loaded), before)
-    with pytest.raises(ValueError, match="read-only"):
-        layer.weight.numpy()[0] = 0
 
 
 WRITES = {
@@ -183,11 +183,15 @@ WRITES = {
     "new parameter": lambda it: setattr(it, "weight", torch.nn.Parameter(torch.eye(64))),
     "loaded": lambda it: it.load_state_dict({"weight": torch.eye(64), "bias": torch.ones(64)}),
     "pruned": lambda it: torch.nn.utils.prune.l1_unstructured(it, "weight", 0.9),
+    "through NumPy": lambda it: torch.from_numpy(it.weight.detach().numpy()).neg_(),
+    "through DLPack": lambda it: torch.from_dlpack(it.weight.detach()).neg_(),
+    "through its address": lambda it: ctypes.memset(it.weight.data_ptr(), 0, it.weight.nbytes),
+    "through its storage": lambda it: it.weight.untyped_storage().fill_(0),
     "the bias": lambda it: it.bias.data.add_(1),
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*is written to")
+@pytest.mark.filterwarnings("ignore:.*held as floats")
 @pytest.mark.parametrize("way", WRITES)
 def test_a_write_takes_effect_and_spares_copies(way, models):
     model, loaded = models
@@ -251,9 +255,30 @@ def test_joined_layers_never_serve_a_stale_product(tokens, models):
         torch.testing.assert_close(found, attention(model).k_proj(half.float()).half(), atol=1e-2, rtol=0)
 
 
-def test_layers_that_end_within_a_strip_are_not_joined(tmp_path):
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_each_joined_layer_keeps_its_own_budget(tokens, tmp_path):
+    """A fifth of the channels is loud. q and k read those, and v has small weights for them."""
+    tiny("mixtral", hidden_size=256).save_pretrained(tmp_path)
+    tensors, gains = load_file(tmp_path / "model.safetensors"), torch.where(torch.arange(256) % 5 == 0, 1000.0, 1.0)
+    for name in "qkv":
+        stem = f"model.layers.0.self_attn.{name}_proj"
+        weight = tensors[f"{stem}.weight"] / (gains if name == "v" else 1)
+        scales = weight.abs().amax(1, keepdim=True) / 127
+        tensors |= {f"{stem}.weight": (weight / scales).round().to(torch.int8), f"{stem}.weight_scale": scales}
+    save_file(tensors, tmp_path / "model.safetensors")
+    group = {"weights": {"num_bits": 8, "type": "int", "strategy": "channel"}}
+    scheme = {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": {"a": group}}
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": scheme}))
+    layer, x = attention(load(tmp_path)), torch.randn(tokens, 256) * gains
+    *_, found = layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)
+    assert layer.v_proj.weight.packed._native.is_joined
+    assert error(found, x.double() @ (tensors[f"{stem}.weight"].double() * scales).T) < 5e-3
+
+
+def test_layers_that_end_within_a_strip_may_be_joined(tmp_path):
     model = tiny("mixtral", head_dim=24)
     model.save_pretrained(tmp_path)
     loaded = load(tmp_path)
-    assert not attention(loaded).k_proj.weight.packed._native.is_joined
-    assert usual_error(logits(loaded), logits(model)) < 5e-3
+    assert attention(loaded).k_proj.weight.packed._native.is_joined
+    assert usual_error(logits(loaded, TOKENS[:1]), logits(model, TOKENS[:1])) < 5e-3

@@ -80,7 +80,23 @@ def test_load_matches_eager(kind, changes, tmp_path):
     assert error(logits(loaded), logits(model)) < 1e-4
     assert any(hasattr(module, "nbytes") for module in loaded.modules())
     # JetMoE's attention has experts too, which are no MLPs.
-    assert not [name for name, _ in loaded.named_parameters() if re.search(r"(?<!attention)\.experts\.(?!host)", name)]
+    of_experts = {name: it for name, it in loaded.named_parameters() if re.search(r"(?<!attention)\.experts\.", name)}
+    assert all(hasattr(it, "packed") or "norm" in name for name, it in of_experts.items())
+    stock = type(loaded).from_pretrained(tmp_path, dtype=torch.float32)
+    torch.testing.assert_close({name: it.clone() for name, it in loaded.state_dict().items()}, dict(stock.state_dict()))
+    assert loaded.num_parameters() == stock.num_parameters()
+
+
+@pytest.mark.filterwarnings("error:.*held as floats")
+@pytest.mark.parametrize("kind", FAMILIES + OTHERS)
+def test_a_model_that_was_quantized_at_load_is_saved_as_it_runs(kind, tmp_path):
+    tiny(kind).save_pretrained(tmp_path)
+    loaded = moe_cpu.transformers.load(tmp_path, dtype=torch.float32, isa="portable", quantize="int4")
+    loaded.save_pretrained(tmp_path / "saved")
+    again = moe_cpu.transformers.load(tmp_path / "saved", dtype=torch.float32, isa="portable")
+    assert error(logits(again), logits(loaded)) < 1e-5
+    if kind not in ("dbrx", "jetmoe", "nllb-moe", "switch_transformers"):
+        assert again.get_memory_footprint() < 1.05 * loaded.get_memory_footprint()
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "deepseek_v4", "gpt_oss", "nemotron_h", "gemma4_text", "muse_spark"])

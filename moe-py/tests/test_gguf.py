@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gguf import GGMLQuantizationType as Type
-from gguf import GGUFReader
+from gguf import GGUFReader, GGUFWriter
 from gguf_models import HIDDEN, SIGMOID, SOFTMAX_OF_CHOSEN, SQRT_SOFTPLUS, VOCABULARY, Model, random_blocks, swiglu
 from moe_cpu import Experts, Layer, Linear, Projection
 from moe_cpu.kt import KTMoEWrapper
@@ -181,3 +181,15 @@ def test_kts_method_llamafile(tmp_path):
     checkpoint(tmp_path)
     with pytest.raises(ValueError, match="not in GGUF"):
         KTMoEWrapper(0, 7, 2, 128, 64, None, 2, 2, str(tmp_path), 8, method="LLAMAFILE").load_weights()
+
+
+def test_gate_and_up_in_one_tensor_with_a_bias_are_refused_for_an_unknown_architecture(tmp_path):
+    """Ollama's first files of gpt-oss interleave them, and nothing else tells."""
+    writer, rng = GGUFWriter(tmp_path / "model.gguf", "gptoss"), np.random.default_rng(0)
+    for name, shape in {"gate_up": (2, 64, 32), "down": (2, 32, 32)}.items():
+        writer.add_tensor(f"blk.0.ffn_{name}_exps.weight", rng.standard_normal(shape, np.float32))
+        writer.add_tensor(f"blk.0.ffn_{name}_exps.bias", rng.standard_normal(shape[:2], np.float32))
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    layer = KTMoEWrapper(0, 2, 1, 32, 32, weight_path=tmp_path / "model.gguf", method="LLAMAFILE", swiglu_alpha=1.702)
+    with pytest.raises(ValueError, match="ffn_gate_up_exps.bias: gate and up may be in halves or interleaved"):
+        layer.load_weights()

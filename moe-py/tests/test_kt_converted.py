@@ -72,3 +72,13 @@ def test_loose_files_of_two_conversions_are_refused(tmp_path):
         converted(tmp_path, bits, is_merged=False, experts=3)
     with pytest.raises(ValueError, match="another conversion"):
         loaded(tmp_path, "AMXINT8")
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_codes_in_another_order_are_refused(tmp_path, bits):
+    converted(tmp_path, bits, experts=3)
+    file, name = tmp_path / "model-00000.safetensors", "blk.0.ffn_up_exps.1.numa.1.weight"
+    tensors = {key: it.clone() for key, it in load_file(file).items()}
+    save_file(tensors | {name: tensors[name].view(-1, 64).T.flatten()}, file)
+    with pytest.raises(ValueError, match=f"up of expert 1: expected codes in the tile order of AMXINT{bits}"):
+        loaded(tmp_path, f"AMXINT{bits}")

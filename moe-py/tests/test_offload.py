@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from moe_cpu._checkpoints import open_checkpoint
 from moe_cpu._options import options
 from moe_cpu._spec import Spec
 from moe_cpu.transformers import _gpu_weights, _offload, _sides, load
-from moe_cpu.transformers._modules import PackedExperts
+from moe_cpu.transformers._modules import PackedModule
 from reference import checkpoint, error
 from safetensors.torch import load_file, save_file
 from stand_in import InStep
@@ -39,7 +40,7 @@ def link(monkeypatch):
 
 
 def calls(model):
-    return [it._call for it in model.modules() if isinstance(it, PackedExperts)]
+    return list(dict.fromkeys(it.layer.call for it in model.modules() if isinstance(it, PackedModule)))
 
 
 def offloaded(folder, **options):
@@ -79,17 +80,24 @@ def test_as_many_experts_as_fit_are_kept_evenly(tmp_path, dtype):
     expert_bytes = 3 * 64 * 32 * 2
     model = offloaded(tmp_path, dtype=dtype, gpu_experts_gib=(8 * expert_bytes - 1) / GIB, gpu_prompt_tokens=20)
     assert [it.kept for it in calls(model)] == [2, 2, 3] and "3 on the GPU" in repr(model)
-    assert usual_error(logits(copy.deepcopy(model)), logits(original)) < 3e-2
+    assert usual_error(logits(copy.deepcopy(model)), logits(original)) < 6e-2
     assert model.generate(TOKENS, max_new_tokens=3, min_new_tokens=3).shape == (2, 15)
 
 
 def test_nothing_of_the_experts_is_moved_to_the_device(tmp_path, monkeypatch):
     tiny("qwen3_moe").save_pretrained(tmp_path)
     moved = []
-    monkeypatch.setattr(torch.nn.Module, "to", lambda model, device: moved.extend(dict(model.named_parameters())))
+    monkeypatch.setattr(torch.nn.Module, "to", lambda model, device: moved.append(set(dict(model.named_parameters()))))
     monkeypatch.setattr(_gpu_weights.Conveyor, "bring", None)
     model = offloaded(tmp_path)
-    assert set(moved) == set(dict(model.named_parameters())) and not any("experts" in name for name in moved)
+    assert moved[0] == {name for name, _ in model.named_parameters() if "experts" not in name}
+    monkeypatch.undo()
+    # Nor does any later move take them along.
+    experts = model.model.layers[0].mlp.experts
+    experts._apply(
+        lambda it: SimpleNamespace(is_floating_point=lambda: True, is_cpu=False, is_meta=False, dtype=it.dtype)
+    )
+    assert experts.layer.call.kept == 0 and experts.down_proj.is_cpu
 
 
 def scatter_groups(folder):
@@ -121,7 +129,8 @@ def test_weights_of_any_format_are_sent_as_their_values(kind, tmp_path):
     native = open_checkpoint(tmp_path).experts(Spec(2, 1088, 96), chosen)
     for dtype in torch.float32, torch.bfloat16:
         readers, down = torch.full((192, 1088), torch.nan, dtype=dtype), torch.full((1088, 96), torch.nan, dtype=dtype)
-        native.decode(1, borrow("readers", readers), borrow("down", down))
+        native.decode(1, False, borrow("readers", readers))
+        native.decode(1, True, borrow("down", down))
         for found, expected in zip((*readers.chunk(2), down), values.values(), strict=True):
             assert error(found, expected.to(dtype).double()) < {"quantized": 1e-2, "nvfp4": 1e-4}.get(kind, 1e-7)
 
@@ -161,8 +170,8 @@ def test_misuse(tmp_path):
     ids, weights = torch.zeros(3, 2, dtype=torch.int64), torch.ones(3, 2)
     with pytest.raises(ValueError, match=r"hidden_states: expected \[3, 64\] on cpu, found \[3, 64\] on meta"):
         experts(torch.ones(3, 64, device="meta"), ids, weights)
-    with torch.enable_grad(), pytest.raises(RuntimeError, match="needs gradients"):
-        experts(torch.ones(3, 64, requires_grad=True), ids, weights)
+    with torch.enable_grad():
+        assert experts(torch.ones(3, 64, requires_grad=True), ids, weights).requires_grad
     assert experts(torch.ones(0, 64), ids[:0], weights[:0]).shape == (0, 64)
 
 

@@ -1,4 +1,4 @@
-"""`load` and the experts implementation, on quantized, large and changing models."""
+"""`load` on quantized and large models."""
 
 import json
 import subprocess
@@ -33,9 +33,9 @@ def test_quantized_checkpoints_stay_packed(kind, tmp_path):
     model = moe_cpu.transformers.load(tmp_path, dtype=torch.float32)
     assert usual_error(logits(model), expected) < 5e-3
     assert model.model.layers[0].mlp.experts.nbytes < 1.25 * 8 * 3 * 64 * 32
-    assert not [name for name, _ in model.named_parameters() if ".experts." in name]
-    with pytest.raises(NotImplementedError, match="cannot be saved"):
-        model.save_pretrained(tmp_path / "again")
+    model.save_pretrained(tmp_path / "again")
+    again = AutoModelForCausalLM.from_pretrained(tmp_path / "again", experts_implementation="eager")
+    assert usual_error(logits(again), expected) < 1e-5
 
 
 def fused_nvfp4(experts, inputs, outputs):
@@ -108,27 +108,3 @@ moe_cpu.transformers.load({str(tmp_path)!r}, quantize="int4", threads=2)
 assert peak() - before < 54 + 64, "192 MiB of BF16 make 54 MiB of int4, but the peak rose by %d" % (peak() - before)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_changed_weights_are_repacked():
-    model = tiny("mixtral")
-    model.set_experts_implementation("moe_cpu")
-    experts, results = model.model.layers[0].mlp.experts, [logits(model)]
-    experts.down_proj.mul_(3)
-    results.append(logits(model))
-    experts.gate_up_proj.data = -experts.gate_up_proj.data
-    results.append(logits(model))
-    model.set_experts_implementation("eager")
-    assert usual_error(results[2], logits(model)) < 5e-3 < usual_error(results[0], results[1])
-
-
-def test_unknown_gates_and_gradients_are_errors():
-    for model in tiny("mixtral", hidden_act="mish"), tiny("mixtral"):
-        model.model.layers[1].mlp.experts._apply_gate = lambda both: (
-            torch.nn.functional.silu(both[:, :32]) * both[:, 32:].clamp(-900, 900)
-        )
-        model.set_experts_implementation("moe_cpu")
-        with pytest.raises(NotImplementedError, match="gate function of MixtralExperts"):
-            logits(model)
-    with torch.enable_grad(), pytest.raises(RuntimeError, match="needs gradients"):
-        logits(model)

@@ -126,11 +126,33 @@ def tiny(model_type, **changes):
 
 
 def logits(model, tokens=TOKENS):
-    tokens = tokens.to(model.device)
+    """They also have `choices`: what each call of any experts has chosen for each token."""
+    tokens, choices = tokens.to(model.device), []
     more = {"decoder_input_ids": tokens} if "decoder_input_ids" in inspect.signature(model.forward).parameters else {}
-    return model(input_ids=tokens, use_cache=False, **more).logits.double()
+
+    def record(_, arguments, keywords):
+        given = (it for it in (*arguments, *keywords.values()) if torch.is_tensor(it) and not it.is_floating_point())
+        choices.extend(it.cpu().sort().values for it in given if it.ndim == 2 and len(it) == tokens.numel())
+
+    experts = [it for it in model.modules() if hasattr(it, "is_concatenated")]
+    hooks = [it.register_forward_pre_hook(record, with_kwargs=True) for it in experts]
+    try:
+        found = model(input_ids=tokens, use_cache=False, **more).logits.double()
+    finally:
+        for hook in hooks:
+            hook.remove()
+    found.choices = choices
+    return found
 
 
 def usual_error(found, expected):
-    """The error that three quarters of the tokens keep within, since rounding may turn a later router's near tie."""
-    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.75))
+    """The worst error of any token, apart from those for which rounding has turned a router's near tie.
+
+    The later tokens of a sequence attend to such a one, and are left out too, as long as half of all remain.
+    """
+    errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+    is_turned = torch.zeros(errors.shape, dtype=torch.bool)
+    for own, theirs in zip(*(getattr(it, "choices", []) for it in (found, expected)), strict=False):
+        is_turned |= (own != theirs).any(-1).view(errors.shape)
+    candidates = errors.cpu()[is_turned.cumsum(-1) == 0], errors.cpu()[~is_turned], errors
+    return float(next(it for it in candidates if 2 * it.numel() >= errors.numel()).max())

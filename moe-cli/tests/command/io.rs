@@ -73,6 +73,7 @@ fn a_huge_string_in_a_header_or_an_index_is_an_error_and_in_metadata_does_no_har
     );
     save(&[note.as_bytes(), &header[1..]].concat(), data);
     assert_eq!(case.moe(RUN, false).0, 0);
+    fs::remove_file(case.folder.path().join("io/out")).unwrap();
 
     // An error would quote each of these in six bytes.
     let huge = "\x7f".repeat(100 << 20);

@@ -322,7 +322,7 @@ fn of_gguf_on_a_hub_only_the_headers_are_fetched() {
     ]);
     let (plan, downloads) = from_hub("owner/name", whole);
     let ranges = Vec::from_iter(downloads.iter().map(|it| it.1.as_str()));
-    assert_eq!(ranges, ["", "bytes=0-65535", "bytes=65536-131071"]);
+    assert_eq!(ranges, ["bytes=0-1", "bytes=0-65535", "bytes=65536-131071"]);
     assert!(plan["precision"] == "fast" && plan["alternatives"][0]["flags"] == "--widen-codebooks");
     assert!(plan["speed"].is_object() && plan["alternatives"][0]["speed"].is_object());
 

@@ -17,6 +17,8 @@ pub(super) fn check(
     let is_used = |role: Role| match role {
         // These can say no more than that there are none, or that the groups are in order.
         Role::Zeros if view.stated.zero_point == Some(false) => true,
+        // GPTQ's are always read. If they are all in the middle of their range, nothing is kept of them.
+        Role::Zeros if matches!(view.stated.packing, Packing::GptqV1 | Packing::GptqV2) => true,
         Role::GroupIndex => stored.has_read_groups,
         _ => stored.roles.contains(&role) || has_factors_from == Some(role),
     };
@@ -64,7 +66,9 @@ fn require_settings_to_fit(view: &View, table: &KernelTable, bits: usize) -> Res
     if stated.scattered && view.group_index.is_none() {
         return Err(view.refuse("activation order", "a g_idx tensor", "none"));
     }
-    if bits != 4 || !stated.is_from_checkpoint {
+    // Only FP4 has scales of one byte.
+    let has_float_scales = view.scales.is_some_and(|it| it.dtype().size() > 1);
+    if bits != 4 || !stated.is_from_checkpoint || !has_float_scales {
         return Ok(());
     }
     let is_under_its_name = stated.packing == Packing::CompressedTensors;
@@ -76,12 +80,8 @@ fn require_settings_to_fit(view: &View, table: &KernelTable, bits: usize) -> Res
         );
     }
     // No tool packs FP4 into words, and compressed-tensors' own FP4 states its bits.
-    let has_float_scales = view.scales.is_some_and(|it| it.dtype().size() > 1);
     let is_in_words = view.weight.dtype().size() == 4;
-    if table.is_float
-        && has_float_scales
-        && (is_in_words || is_under_its_name && stated.bits.is_none())
-    {
+    if table.is_float && (is_in_words || is_under_its_name && stated.bits.is_none()) {
         let expected = "one for compressed-tensors' int4, as the tensors are";
         return contradicts(&expected, &"one that says the codes are floats");
     }

@@ -35,9 +35,6 @@ fn results<S: Simd>(s: S, inputs: &[Bytes; 3]) -> Results {
     let vectors = [
         ("mul_add", s.mul_add(p, q, r)),
         ("mul_sub", s.mul_sub(p, q, r)),
-        ("dot_bf16", s.dot_bf16(r, pairs[0], pairs[1])),
-        // Many of these have 9 to 12 bits, so ties are common.
-        ("pack_bf16", s.pack_bf16(x, y)),
         ("dot_i16_at", dot_at),
         ("widen_u8", s.widen_u8(&s.narrow_u8(a))),
         ("widen_i8", s.widen_i8(&s.narrow_u8(a))),
@@ -93,6 +90,18 @@ fn results<S: Simd>(s: S, inputs: &[Bytes; 3]) -> Results {
         ("dot_i16", s.dot_i16(a, b, c)),
         ("dot_bytes", s.finish_dot_bytes(byte_sums, 7)),
     ];
+    let mut vectors = vectors.to_vec();
+    // These come last, since only the targets whose kernels use them have them.
+    if matches!(
+        S::TARGET,
+        Target::Portable | Target::Avx512Bf16 | Target::Amx
+    ) {
+        vectors.push(("dot_bf16", s.dot_bf16(r, pairs[0], pairs[1])));
+    }
+    if matches!(S::TARGET, Target::Portable | Target::Amx) {
+        // Many of `y` have 9 to 12 bits, so ties are common.
+        vectors.push(("pack_bf16", s.pack_bf16(x, y)));
+    }
     let mut results = Results::new();
     for (name, vector) in vectors {
         results.push((name, s.to_bytes(vector).to_vec()));

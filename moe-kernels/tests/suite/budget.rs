@@ -163,13 +163,13 @@ fn only_hard_tokens_run_again_with_the_same_bits_on_any_threads_and_that_is_repo
         return;
     }
     let hard = Hard::new(
-        [30, 256, 128],
+        [96, 256, 128],
         1,
         &[Twist::Channels(Gains::Some(0.2, 1000.0))],
     );
     let fixture = hard.in_form(("f32", 0));
     // Every third token keeps its loud channels. The others' channels are all alike.
-    let easy = Rng(2).normals(30 * 256);
+    let easy = Rng(2).normals(96 * 256);
     let pick = |at: usize| {
         if (at / 256).is_multiple_of(3) {
             hard.tokens[at]
@@ -184,15 +184,17 @@ fn only_hard_tokens_run_again_with_the_same_bits_on_any_threads_and_that_is_repo
                 .threads(Threads::new(threads).unwrap())
                 .parts(2),
         );
-        let (output, errors) = fixture.run_on(&experts, hidden, &[0; 30]);
+        let (output, errors) = fixture.run_on(&experts, hidden, &[0; 96]);
         assert_accurate(errors, threads);
         (output, experts.set().second_passes())
     };
     let ((output, passes), warned) = warnings::of(|| run(&mixed, 1));
     // The fixture makes each call twice.
-    assert_eq!(passes, 2 * 10);
+    assert_eq!(passes, 2 * 32);
     assert!(
-        warned.len() == 1 && warned[0].contains("layer 0: 10 of 30 tokens fell back"),
+        warned.len() == 1
+            && warned[0].contains("layer 0: 32 of 96 tokens fell back")
+            && warned[0].contains("`fast`"),
         "{warned:?}"
     );
     assert_eq!(run(&mixed, 5).0, output);
@@ -229,23 +231,27 @@ fn loud_activations_that_meet_zero_weights_leave_no_trace_of_the_codes_offset() 
 }
 
 #[test]
-fn one_odd_row_leaves_only_its_own_panel_to_f32_and_is_reported() {
+fn one_odd_row_leaves_only_its_own_panel_to_f32_and_only_many_are_reported() {
     if !rounds_here("the test of odd rows") {
         return;
     }
-    let mut hard = Hard::new([12, 256, 128], 1, &[]);
-    hard.weights[1][37 * 256..][..256]
-        .iter_mut()
-        .for_each(|it| *it *= 1e-13);
-    hard.weights[0][100 * 256..][..256]
-        .iter_mut()
-        .for_each(|it| *it *= 1e-13);
+    let with_tiny = |rows: &[(usize, usize)]| {
+        let mut hard = Hard::new([12, 256, 128], 1, &[]);
+        for &(matrix, row) in rows {
+            hard.weights[matrix][row * 256..][..256]
+                .iter_mut()
+                .for_each(|it| *it *= 1e-13);
+        }
+        hard
+    };
+    let hard = with_tiny(&[(1, 37), (0, 100)]);
+    let many = with_tiny(&[(1, 37), (0, 100), (0, 0), (0, 16), (1, 127)]);
     // These two cannot hold such rows.
     for form in FORMS
         .into_iter()
         .filter(|form| !["f16", "nvfp4"].contains(&form.0))
     {
-        let fixture = hard.in_form(form);
+        let (fixture, of_many) = (hard.in_form(form), many.in_form(form));
         for kernel in kernels_of(form)
             .into_iter()
             .filter(|it| it.method() != Method::F32)
@@ -253,8 +259,10 @@ fn one_odd_row_leaves_only_its_own_panel_to_f32_and_is_reported() {
             let (options, precision) = forcing(kernel);
             let name = format!("{form:?} {} {}", kernel.method(), kernel.target());
             let (_, warned) = warnings::of(|| fixture.load(options.clone()));
+            assert!(warned.is_empty(), "{name}: {warned:?}");
+            let (_, warned) = warnings::of(|| of_many.load(options.clone()));
             assert!(
-                warned.len() == 1 && warned[0].contains("2 of 32 panels"),
+                warned.len() == 1 && warned[0].contains("5 of 32 panels"),
                 "{name}: {warned:?}"
             );
             let passes = check(&fixture, &hard.tokens, (options.clone(), precision)).unwrap();

@@ -170,13 +170,7 @@ pub fn every_kernel_of(form: Form) -> impl Iterator<Item = (Placement, &'static 
 fn kernels_for(placement: Placement, form: Form) -> Vec<&'static Kernel> {
     let sample = stored(form, [1, 256], &[1.0; 256]);
     let choice = KernelChoice::new(Isa::Portable, Precision::Accurate).unwrap();
-    let plan = MatrixPlan::new(
-        &AnyFormat::new(),
-        &sample.projection(),
-        [1, 256],
-        &choice,
-    )
-    .unwrap();
+    let plan = MatrixPlan::new(&AnyFormat::new(), &sample.projection(), [1, 256], &choice).unwrap();
     let table = match placement {
         Placement::Packed => Some(plan.table()),
         Placement::InPlace => plan.table_in_place(),

@@ -231,7 +231,7 @@ fn what_changes_the_inputs_or_has_other_codes_is_refused_by_name() {
     rotated["algo_config"] = json!([{"r4": true}]);
     for (config, word) in [
         (quark(json!({"dtype": "int4"})), "int4"),
-        (rotated, "rotation r4"),
+        (rotated, "rotation of the inputs (r4"),
         (
             json!({"quant_method": "modelopt", "quant_algo": "INT4_AWQ"}),
             "INT4_AWQ",

@@ -192,7 +192,7 @@ fn an_interrupt_ends_a_load_or_a_call_and_its_handler_may_use_the_same_threads()
 }
 
 #[test]
-#[should_panic(expected = "a panel of")]
+#[should_panic(expected = "overflow")]
 fn a_layout_whose_size_overflows_is_refused_in_any_build() {
     moe_kernels::backend::Layout::new(64, 32, 1 << 63, 512);
 }

@@ -154,8 +154,7 @@ def _number(module: Any, identity: int) -> int:
 
 
 def _trace(module: Any, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Any:
-    form = form_of(module)
-    assert form
+    form: Any = form_of(module)
     tensors = [getattr(module, name) for name in form.names]
     if (
         states.is_cpu

@@ -122,6 +122,9 @@ def load(
     # transformers would only warn, and fill them at random.
     if missing := sorted(key for key in report["missing_keys"] for it in steps if key.startswith(f"{it.name}.")):
         raise ValueError(f"{folder}: the tensors for {missing[0]} are missing")
+    # Saving undoes just the conversions that loading has used, and ours has gone round those of the experts. Without
+    # that record, it uses all of the model's own.
+    result._weight_conversions = None
     # PEFT records this as an adapter's base.
     result.name_or_path = result.config.name_or_path = str(model)
     if generation_config is not None:

@@ -75,7 +75,7 @@ def arrangement_of(module: Any, members: dict[str, Target], layout: tuple[bool, 
     in_order = sorted(matrices, key=lambda name: (matrices[name].name == "down_proj", matrices[name].place))
     stems = [re.sub(r"(\.weight|\.qweight|\.weight_packed|_blocks)$", "", name) for name in in_order]
     # Quantizers give each expert modules of its own, even where transformers would not read those.
-    numbered = [name.removesuffix(f".{it.name}") for name, it in members.items() if it.name[0].isdigit()]
+    numbered = [name.rsplit(".", it.name.count(".") + 1)[0] for name, it in members.items() if it.name[0].isdigit()]
     prefixes = {re.sub(r"(\.\d+)?\.\w+$", "", stem) for stem in stems} or set(numbered)
     if len(prefixes) != 1:
         return None

@@ -14,7 +14,9 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from .._dense import Dense
 from .._weight import PackedWeight
 from ._compressed import Scheme
-from ._stacks import PackedLayer, stack_of
+from ._forward import runner_of
+from ._modules import PackedExperts
+from ._stacks import PackedLayer, layer_of, stack_of
 
 State = dict[str, torch.Tensor]
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -29,10 +31,13 @@ def saved_form(model: Any, state: State, in_original_names: bool) -> Iterator[St
     Weights that were quantized at load keep their codes, and all others become floats.
     """
     state = _without_twins(model, state)
-    experts = _quantized_experts(state)
+    experts = _quantized_experts(model, state)
     dense = {key: it.packed for key, it in state.items() if _is_quantized_dense(it)}
     of_experts = Scheme.of([it.native.scales(0) for it in experts.values()], [it.shapes for it in experts.values()])
     of_dense = Scheme.of([[it._native.scales()] for it in dense.values()], [[it.shape] for it in dense.values()])
+
+    # Beside a quantizer's config, transformers takes any modules of single experts for quantized ones.
+    in_original_names = in_original_names and (of_experts is not None or of_dense is None)
 
     def renamed(tensors: State) -> Any:
         return revert_weight_conversion(model, tensors) if in_original_names else tensors
@@ -81,21 +86,20 @@ def _is_quantized_dense(tensor: Any) -> bool:
     return tensor.packed.weight_error is not None and not tensor.packed.is_changed
 
 
-def _quantized_experts(state: State) -> dict[str, PackedLayer]:
+def _quantized_experts(model: Any, state: State) -> dict[str, PackedLayer]:
     """The layer of each module, if all experts were quantized at load and are still as they were then.
 
     Readers of the layout take either all of a model's experts as quantized, or none.
     """
-    layers: dict[str, PackedLayer] = {}
-    for key, tensor in state.items():
-        module, _, name = key.rpartition(".")
-        if not re.fullmatch(r"(gate_up|up|down)_proj(_bias)?", name):
-            continue
-        stack = stack_of(tensor)
-        if not (stack and stack.layer and stack.layer.weight_error is not None and module.endswith("experts")):
-            return {}
-        if layers.setdefault(module, stack.layer) is not stack.layer:
-            return {}
+    layers = {}
+    for name, module in model.named_modules():
+        keys = runner_of(module).names if isinstance(module, PackedExperts) else ()
+        # A twin has no tensors of its own.
+        if any(f"{name}.{key}" in state for key in keys):
+            layer = layer_of([state.get(f"{name}.{key}") for key in keys], keys)
+            if layer is None or layer.weight_error is None:
+                return {}
+            layers[name] = layer
     return layers
 
 
@@ -109,7 +113,11 @@ def _stems(module: str, layer: PackedLayer, renamed: Any, own: State) -> list[li
     usual = [[f"{module}.{expert}.{name}" for name in names] for expert in range(layer.experts)]
     by_expert = defaultdict(list)
     for key in sorted(own, key=lambda key: "down_proj" in key):
-        for name in renamed({key: torch.empty(own[key].shape, device="meta")}):
+        try:
+            released_names = renamed({key: torch.empty(own[key].shape, device="meta")})
+        except ValueError:  # The release numbers the experts of several modules as one list.
+            return usual
+        for name in released_names:
             if not (found := re.fullmatch(r"(.*experts\.(\d+)\.\w+)\.weight", name)):
                 return usual
             by_expert[int(found[2])].append(found[1])
