@@ -103,21 +103,23 @@ def test_quantizing_spares_embeddings_and_routers(quantize, budget, models, tmp_
 
 
 @pytest.mark.parametrize(
-    ("capability", "has_bf16", "dtype", "is_taken"),
+    ("capability", "extension", "dtype", "is_taken"),
     [
-        ("AVX2", False, torch.bfloat16, True),
-        ("AVX2", False, torch.float32, True),
-        ("AVX512", False, torch.bfloat16, True),
-        ("AVX512", True, torch.bfloat16, False),
-        ("AVX512", False, torch.float32, False),
-        ("SVE256", False, torch.bfloat16, False),
+        ("AVX2", None, torch.bfloat16, True),
+        ("AVX2", None, torch.float32, True),
+        ("AVX512", None, torch.bfloat16, True),
+        ("AVX512", "BF16", torch.bfloat16, True),
+        ("AVX512", "AMX", torch.bfloat16, False),
+        ("AVX512", "AMX", torch.float32, True),
+        ("SVE256", None, torch.bfloat16, False),
     ],
 )
-def test_the_default_leaves_floats_to_pytorch_where_it_has_instructions_for_them(
-    capability, has_bf16, dtype, is_taken, tmp_path, monkeypatch
+def test_the_default_takes_floats_where_our_kernels_are_known_to_be_faster(
+    capability, extension, dtype, is_taken, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: extension is not None)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: extension == "AMX")
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: capability == "AVX512")
     tiny("mixtral").save_pretrained(tmp_path)
     assert bool(packed_names(load(tmp_path, dense="auto", dtype=dtype))) == is_taken

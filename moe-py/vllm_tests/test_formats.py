@@ -1,6 +1,7 @@
 """Each format and kind of layer in one process, against its dequantized twin."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from hosts import engine, run, run_apart, scored
 from models import distance, make
 from quantizers import FORMATS
 from safetensors.torch import load_file
+from vllm.model_executor.layers.quantization import modelopt
 
 
 def weights_left(model):
@@ -63,6 +65,27 @@ def test_rules_for_single_modules(tmp_path, log):
     expected = make(tmp_path, kind="gptq8", quantized=r"layers\.1\..*_proj\.weight$", stated=rules | {"group_size": 32})
     assert distance(run(tmp_path), expected) < 0.02
     assert "took 2 of 2 MoE layers (bfloat16, gptq8)" in log()
+
+
+@pytest.mark.parametrize("listed", [["model.layers.1.mlp.experts.0.up_proj"], [["layers.1.mlp.experts"]]], ids=str)
+def test_experts_that_gptq_does_not_list_are_floats(listed, tmp_path, log):
+    stated = {"modules_in_block_to_quantize": listed}
+    expected = make(tmp_path, kind="gptq4", quantized=r"layers\.1\.mlp\.experts\..*weight$", stated=stated)
+    assert distance(run(tmp_path), expected) < 0.02
+    assert "took 2 of 2 MoE layers (bfloat16, gptq4)" in log()
+
+
+def test_nvfp4_experts_in_a_model_of_mxfp8(tmp_path, log):
+    if not hasattr(modelopt.ModelOptMxFp8Config, "routed_expert_weight_key"):
+        pytest.skip("this vLLM does not read moe_quant_algo")
+    expected = make(tmp_path, kind="ct-nvfp4", quantized=r"experts\.\d+\.\w+\.weight$")
+    floats = ["*self_attn*", "*shared_expert*", "*.gate", "lm_head"]
+    stated = {"quant_algo": "MXFP8", "moe_quant_algo": "NVFP4", "kv_cache_quant_algo": None, "exclude_modules": floats}
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "modelopt", "quantization": stated}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert distance(run(tmp_path), expected) < 0.02
+    assert "took 2 of 2 MoE layers (nvfp4)" in log()
 
 
 def test_modelopts_mixed_precision(tmp_path, log):

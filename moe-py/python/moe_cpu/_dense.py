@@ -34,8 +34,15 @@ def has_wide_instructions(dtype: torch.dtype) -> bool:
 
 
 def is_torch_faster(dtype: torch.dtype, isa: str) -> bool:
-    """Whether floats of this type are better left to PyTorch."""
-    return isa == "portable" or has_wide_instructions(dtype)
+    """Whether floats of this type are better left to PyTorch.
+
+    Our kernels are ahead on AVX2 and AVX-512. Beside PyTorch's on AMX and on AVX-512 FP16, they are untimed.
+    """
+    if isa == "portable" or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return True
+    if dtype == torch.bfloat16:
+        return has_wide_instructions(dtype) and bool(torch.cpu._is_amx_tile_supported())
+    return dtype != torch.float32 and has_wide_instructions(dtype)
 
 
 def pack_floats(name: str, weight: torch.Tensor, options: _native.Options) -> _native.Linear:

@@ -52,7 +52,9 @@ class PackedWeight(torch.Tensor):
     def parameter(cls, packed: Packed, requires_grad: bool = False) -> torch.nn.Parameter:
         whole = math.prod(packed.shape[:-1]), packed.shape[-1], packed.dtype
         weight = cls(packed.number, whole, torch.empty(packed.shape, dtype=packed.dtype, device="meta"))
-        return torch.nn.Parameter(weight, requires_grad)
+        # This is how `Parameter` marks a tensor of another class, without the detached copy that it makes first.
+        weight._is_param = True  # type: ignore[attr-defined]
+        return weight.requires_grad_(requires_grad)  # type: ignore[return-value]
 
     def _view_of(self, floats: torch.Tensor, first: int = 0) -> torch.Tensor:
         """`floats` are the rows from the element `first` on."""

@@ -119,25 +119,33 @@ def _candidates(module: Any, order: str) -> Iterator[Activation]:
 
 def _match(module: Any, expected: torch.Tensor, order: str) -> Activation | None:
     """The activation that gives these outputs for the probe."""
-    probe, sizes = _probe(order), torch.tensor(_SIZES, dtype=torch.float32, device="cpu")[:, None]
-    # With identity weights, a layer's output is its activation.
-    identity = torch.eye(probe.shape[1], dtype=torch.float32, device="cpu")[None]
-    first: dict[str, Any] = {"up" if order == "ungated" else "gate_up": identity}
+    sizes = torch.tensor(_SIZES, dtype=torch.float32, device="cpu")[:, None]
     for name, parameters in _candidates(module, order):
-        experts = Experts(
-            **first,
-            down=identity[..., :_WIDTH],
-            layout="ENK",
-            order="halves" if order == "ungated" else order,
-            hidden_size=probe.shape[1],
-            intermediate_size=_WIDTH,
-            top_k=1,
-            activation=name,
-            activation_parameters=parameters,
-            isa="portable",
-            threads=1,
-        )
-        found = experts(probe, torch.zeros_like(sizes, dtype=torch.int32), torch.ones_like(sizes))[:, :_WIDTH]
+        found = _our_outputs(order, name, *parameters.items())
         if found.shape == expected.shape and ((found - expected).abs() <= 2e-5 * (expected.abs() + sizes)).all():
             return name, parameters
     return None
+
+
+@functools.lru_cache(64)
+def _our_outputs(order: str, name: str, *parameters: tuple[str, float]) -> torch.Tensor:
+    """What one of our activations gives for the probe. With identity weights, that is a layer's output."""
+    probe = _probe(order)
+    identity = torch.eye(probe.shape[1], dtype=torch.float32, device="cpu")[None]
+    first: dict[str, Any] = {"up" if order == "ungated" else "gate_up": identity}
+    experts = Experts(
+        **first,
+        down=identity[..., :_WIDTH],
+        layout="ENK",
+        order="halves" if order == "ungated" else order,
+        hidden_size=probe.shape[1],
+        intermediate_size=_WIDTH,
+        top_k=1,
+        activation=name,
+        activation_parameters=dict(parameters),
+        isa="portable",
+        threads=1,
+    )
+    ones = torch.ones_like(probe[:, :1])
+    outputs: torch.Tensor = experts(probe, torch.zeros_like(ones, dtype=torch.int32), ones)
+    return outputs[:, :_WIDTH]
