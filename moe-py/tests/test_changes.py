@@ -1,8 +1,10 @@
 """Experts follow every change to their weights and their activation, in place and after `load`."""
 
 import copy
+import gc
 import subprocess
 import sys
+import weakref
 
 import moe_cpu
 import moe_cpu.transformers
@@ -149,3 +151,15 @@ logits(model)
 assert held() - before < 16, "the experts take 96 MiB, and %d more are held" % (held() - before)
 """
     subprocess.run([sys.executable, "-c", f"import sys; sys.path += {sys.path!r}\n{script}"], check=True)
+
+
+def test_a_model_whose_hook_refers_to_it_is_still_collected():
+    model = tiny("mixtral")
+    model.set_experts_implementation("moe_cpu")
+    experts = model.model.layers[0].mlp.experts
+    experts.register_forward_hook(lambda *_, owner=model: None)
+    logits(model)
+    known = weakref.ref(experts)
+    del model, experts
+    gc.collect()
+    assert known() is None

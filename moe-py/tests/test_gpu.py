@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from kt_reference import EXPORTED, host_tensors, host_weights, split_by_deferral
 from moe_cpu.kt import KTMoEWrapper
 from moe_cpu.transformers import load
+from peft import LoraConfig, get_peft_model
 from reference import checkpoint
 from safetensors.torch import load_file, save_file
 from tiny import TOKENS, logits, tiny, usual_error
@@ -200,3 +201,17 @@ def test_generate_with_a_static_cache(tmp_path):
     options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
     found = model.generate(TOKENS.cuda(), cache_implementation="static", **options)
     assert found.cpu().equal(original.generate(TOKENS, **options))
+
+
+def test_an_adapter_and_its_gradients_beside_the_gpu(tmp_path):
+    stock = tiny("qwen3_moe")
+    stock.save_pretrained(tmp_path)
+    targets = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    gradients = []
+    for model in stock, load(tmp_path, device="cuda", dtype=torch.float32):
+        torch.manual_seed(1)
+        model = get_peft_model(model, LoraConfig(r=4, init_lora_weights=False, **targets))
+        with torch.enable_grad():
+            logits(model).square().mean().backward()
+        gradients.append({name: it.grad.cpu() for name, it in model.named_parameters() if it.requires_grad})
+    torch.testing.assert_close(*gradients, rtol=1e-2, atol=1e-5)

@@ -42,7 +42,7 @@ class PackedWeight(torch.Tensor):
         if type(number) is torch.Tensor and number.is_cpu and not torch.compiler.is_compiling():
             self.packed = callee(number)
             is_in_order = like.is_contiguous() and like.storage_offset() == 0
-            self.is_as_packed = is_in_order and (like.shape, like.dtype) == (self.packed.shape, whole[2])
+            self.is_as_packed = bool(is_in_order) and (like.shape, like.dtype) == (self.packed.shape, whole[2])
         return self
 
     def __init__(self, *arguments: Any) -> None:
@@ -53,7 +53,7 @@ class PackedWeight(torch.Tensor):
         whole = math.prod(packed.shape[:-1]), packed.shape[-1], packed.dtype
         weight = cls(packed.number, whole, torch.empty(packed.shape, dtype=packed.dtype, device="meta"))
         # This is how `Parameter` marks a tensor of another class, without the detached copy that it makes first.
-        weight._is_param = True  # type: ignore[attr-defined]
+        weight._is_param = True
         return weight.requires_grad_(requires_grad)  # type: ignore[return-value]
 
     def _view_of(self, floats: torch.Tensor, first: int = 0) -> torch.Tensor:

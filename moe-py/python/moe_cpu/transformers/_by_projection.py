@@ -53,11 +53,11 @@ def run(
     if getattr(module, "has_post_expert_norm", False):
         x = module._apply_post_expert_norm(x, groups.ids)
     x = x.to(torch.promote_types(x.dtype, torch.float32))
-    sums = x.new_zeros(states.shape).index_add(0, tokens, x if form.weighs_input else x * factors)
+    sums: torch.Tensor = x.new_zeros(states.shape).index_add(0, tokens, x if form.weighs_input else x * factors)
     return sums.to(states.dtype)
 
 
-def _project(form: Form, groups: _Groups, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
+def _project(form: Form, groups: _Groups, x: torch.Tensor, weight: Any, bias: Any) -> Any:
     """Each pair's product with its expert's matrix of `weight`, plus any bias."""
     adapter = weight if isinstance(weight, Adapted) and weight.is_apart() else None
     base = weight if adapter is None else adapter.base
@@ -104,7 +104,7 @@ class _PackedProduct(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any, x: torch.Tensor, layer: PackedLayer, is_down: bool, groups: _Groups, is_native: bool
-    ) -> torch.Tensor:
+    ) -> Any:
         context.arguments = layer, is_down, groups
         if not is_native:
             return _with_decoded(x, layer, is_down, groups, is_backward=False)
@@ -119,7 +119,8 @@ class _PackedProduct(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return _with_decoded(gradient, *context.arguments, is_backward=True), None, None, None, None
+        layer, is_down, groups = context.arguments
+        return _with_decoded(gradient, layer, is_down, groups, is_backward=True), None, None, None, None
 
 
 def _with_decoded(x: torch.Tensor, layer: PackedLayer, is_down: bool, groups: _Groups, is_backward: bool) -> Any:

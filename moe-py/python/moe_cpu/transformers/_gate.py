@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from itertools import product
+from types import BuiltinFunctionType, FunctionType, NoneType
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ Function = Callable[[Any, torch.Tensor], Any]
 
 # That of the experts which the function is tried on.
 _WIDTH = 32
+_PLAIN = (int, float, str, NoneType, FunctionType, BuiltinFunctionType)
 _SIZES = [0.01, 1, 1, 2, 2, 5, 10, 100, 10_000] * 4
 
 
@@ -47,18 +49,31 @@ class Gate:
         return activation
 
 
+class _Settings:
+    """The plain attributes of an object, as they are now. It keeps nothing that could lead back to a model."""
+
+    def __init__(self, owner: object) -> None:
+        plain = {name: it for name, it in vars(owner).items() if isinstance(it, _PLAIN)}
+        self._count, self._items = len(vars(owner)), plain.items()
+
+    def hold_for(self, owner: object) -> bool:
+        try:
+            return len(vars(owner)) == self._count and self._items <= vars(owner).items()
+        except RuntimeError:  # An attribute has become a tensor, and those do not compare as a whole.
+            return False
+
+
 class _State:
     """All that a module's activation can depend on, where that is known. Comparing it is far quicker than a probe."""
 
     def __init__(self, module: Any, functions: list[tuple[Any, str, Any]]) -> None:
-        self._own, self._functions = dict(vars(module)), functions
-        self._apply_gate = getattr(type(module), "_apply_gate", None)
-        others = [getattr(module, "config", None), *(it for *_, it in functions)]
-        self._others = [(it, type(it), dict(vars(it))) for it in others if it is not None]
+        self._own, self._apply_gate = _Settings(module), getattr(type(module), "_apply_gate", None)
+        self._config = _Settings(module.config) if hasattr(module, "config") else None
+        self._functions = [(siblings, name, it, type(it), _Settings(it)) for siblings, name, it in functions]
 
     @classmethod
     def of(cls, module: Any) -> "_State | None":
-        """None if other code than PyTorch's or transformers' has a say, since that may read anything."""
+        """None if a tensor has a say, or other code than PyTorch's and transformers', which may read anything."""
         # Each activation module, with the place where its parent holds it.
         functions = [
             (parent._modules, name, child)
@@ -66,29 +81,28 @@ class _State:
             for name, child in parent._modules.items()
             if name in ("act", "act_fn", "activation", "activation_fn") and child is not None
         ]
-        code = [type(it).forward for *_, it in functions]
-        code += [it for it in (getattr(type(module), "_apply_gate", None), *vars(module).values()) if _is_function(it)]
-        code += [it for *_, function in functions for it in vars(function).values() if _is_function(it)]
-        is_known = all(str(getattr(it, "__module__", "")).startswith(("torch.", "transformers.")) for it in code)
-        has_tensors = any(it._parameters or it._buffers for *_, it in functions)
-        return cls(module, functions) if is_known and not has_tensors else None
+        attributes = [it for owner in (module, *(it for *_, it in functions)) for it in vars(owner).values()]
+        code = [it for it in attributes if callable(it)]
+        # Any other callable could be replaced without a trace in the settings.
+        if not all(isinstance(it, _PLAIN) for it in code):
+            return None
+        code += [type(it).forward for *_, it in functions] + [getattr(type(module), "_apply_gate", torch.neg)]
+        is_known = all(re.match(r"(torch|transformers)\b", getattr(it, "__module__", None) or "") for it in code)
+        has_hooks = any(it._forward_hooks or it._forward_pre_hooks for *_, it in functions)
+        tensors = [name for name in (*module._parameters, *module._buffers) if "_proj" not in name]
+        tensors += [name for *_, it in functions for name in (*it._parameters, *it._buffers)]
+        return cls(module, functions) if is_known and not has_hooks and not tensors else None
 
     def holds_for(self, module: Any) -> bool:
-        for siblings, name, function in self._functions:
-            if siblings.get(name) is not function or function._forward_hooks or function._forward_pre_hooks:
+        for siblings, name, function, kind, settings in self._functions:
+            has_hooks = function._forward_hooks or function._forward_pre_hooks
+            if siblings.get(name) is not function or type(function) is not kind or has_hooks:
                 return False
-        if getattr(type(module), "_apply_gate", None) is not self._apply_gate:
+            if not settings.hold_for(function):
+                return False
+        if getattr(type(module), "_apply_gate", None) is not self._apply_gate or not self._own.hold_for(module):
             return False
-        try:
-            return vars(module) == self._own and all(
-                type(it) is kind and vars(it) == was for it, kind, was in self._others
-            )
-        except RuntimeError:  # One attribute is now another tensor, and those do not compare as a whole.
-            return False
-
-
-def _is_function(value: object) -> bool:
-    return hasattr(value, "__code__") or isinstance(value, functools.partial)
+        return self._config is None or self._config.hold_for(module.config)
 
 
 @functools.cache
@@ -137,7 +151,7 @@ def _our_outputs(order: str, name: str, *parameters: tuple[str, float]) -> torch
         **first,
         down=identity[..., :_WIDTH],
         layout="ENK",
-        order="halves" if order == "ungated" else order,
+        order="interleaved" if order == "interleaved" else "halves",
         hidden_size=probe.shape[1],
         intermediate_size=_WIDTH,
         top_k=1,

@@ -29,7 +29,8 @@ class PackedModule(torch.nn.Module):
 
     @classmethod
     def adopt(cls, module: Any) -> None:
-        module.__class__ = _joint_class(cls, type(module))
+        classes: Any = cls, type(module)
+        module.__class__ = _joint_class(classes)
 
     @property
     def layer(self) -> PackedLayer | None:
@@ -40,6 +41,12 @@ class PackedModule(torch.nn.Module):
     def nbytes(self) -> int:
         """Bytes of packed weights."""
         return self.layer.nbytes if self.layer else 0
+
+    def __getattr__(self, name: str) -> Any:
+        """It also tells the rest of what any loaded layer does."""
+        if name in ("isa", "weight_error", "cache_notes") and (layer := self.layer):
+            return getattr(layer, name)
+        return super().__getattr__(name)
 
     def extra_repr(self) -> str:
         if (layer := self.layer) is None:
@@ -60,21 +67,22 @@ class PackedModule(torch.nn.Module):
                 return fn(tensor)
             return tensor if wanted.dtype == tensor.dtype else PackedWeight.parameter(stack.copy(wanted.dtype))
 
-        return super()._apply(convert, recurse)
+        return super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """No module has the joint class under its name, so a pickle has the two that it is made of."""
-        return _new, self._classes, self.__getstate__()
+        return _new, self._classes, self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 @functools.cache
-def _joint_class(ours: type[PackedModule], theirs: type) -> type:
+def _joint_class(classes: tuple[type[PackedModule], type]) -> type:
     """It has the name of the model's class, since transformers and PEFT look modules up by that."""
-    return type(theirs.__name__, (ours, theirs), {"_classes": (ours, theirs), "__module__": theirs.__module__})
+    theirs = classes[1]
+    return type(theirs.__name__, classes, {"_classes": classes, "__module__": theirs.__module__})
 
 
 def _new(ours: type[PackedModule], theirs: type) -> Any:
-    return object.__new__(_joint_class(ours, theirs))
+    return object.__new__(_joint_class((ours, theirs)))
 
 
 class PackedExperts(PackedModule):
@@ -89,7 +97,7 @@ class PackedExperts(PackedModule):
         module._number = runner_of(module).number
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._number = runner_of(self).number
 
     def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:

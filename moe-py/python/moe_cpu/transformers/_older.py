@@ -28,7 +28,7 @@ class _Older(PackedModule):
     def _activate(self: Any, outputs: torch.Tensor) -> Any:
         raise NotImplementedError
 
-    def _run(self: Any, call: Any, *arguments: Any) -> Any:
+    def _run(self: Any, call: Any, *arguments: Any, **keywords: Any) -> Any:
         raise NotImplementedError
 
     @classmethod
@@ -51,7 +51,7 @@ class _Older(PackedModule):
         for name, kind in self._owners.items():
             owner, _, key = name.partition(".")
             module: Any = self._modules[owner]
-            is_plain = type(module) is kind and not module._forward_hooks and not module._forward_pre_hooks
+            is_plain = not module._forward_hooks and not module._forward_pre_hooks and type(module) is kind
             yield module._parameters.get(key) if is_plain else None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -75,7 +75,7 @@ class _DbrxExperts(_Older):
     def _activate(self: Any, outputs: torch.Tensor) -> Any:
         return _gated(self.mlp.activation_fn, outputs)
 
-    def _run(self, call: Any, hidden_states: torch.Tensor, top_k_index: Any, top_k_weights: Any) -> Any:  # type: ignore[override]
+    def _run(self, call: Any, hidden_states: torch.Tensor, top_k_index: Any, top_k_weights: Any) -> Any:
         return call(hidden_states.flatten(0, -2), top_k_index, top_k_weights).view_as(hidden_states)
 
 
@@ -95,7 +95,7 @@ class _JetMoeBlock(_Older):
     def _activate(self: Any, outputs: torch.Tensor) -> Any:
         return _gated(self.activation, outputs)
 
-    def _run(self: Any, call: Any, layer_input: torch.Tensor) -> Any:  # type: ignore[override]
+    def _run(self: Any, call: Any, layer_input: torch.Tensor) -> Any:
         flat = layer_input.flatten(0, -2)
         # The router gives its choices sorted by expert, with the place that each came from.
         places, _, gates, counts, _ = self.router(flat)
@@ -117,7 +117,7 @@ class _OneExpert(_Older):
     def _activate(self: Any, outputs: torch.Tensor) -> Any:
         return self.act(outputs)
 
-    def _run(self, call: Any, hidden_states: torch.Tensor) -> Any:  # type: ignore[override]
+    def _run(self, call: Any, hidden_states: torch.Tensor) -> Any:
         ones = hidden_states.new_ones(len(hidden_states), 1, dtype=torch.float32)
         return call(hidden_states, torch.zeros_like(ones, dtype=torch.int32), ones)
 

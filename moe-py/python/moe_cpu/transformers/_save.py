@@ -18,7 +18,7 @@ from ._forward import runner_of
 from ._modules import PackedExperts
 from ._stacks import PackedLayer, layer_of, stack_of
 
-State = dict[str, torch.Tensor]
+State = dict[str, Any]
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 # transformers and vLLM take the scheme with such a pattern for that of the experts.
 _EXPERTS = r"re:.*experts\.\d+\.[^.]+$"
@@ -128,7 +128,7 @@ def _stems(module: str, layer: PackedLayer, renamed: Any, own: State) -> list[li
 def _tensors_of(
     layer: PackedLayer, stems: list[list[str]], scheme: Scheme, has_bias: bool, dtype: torch.dtype
 ) -> State:
-    tensors = {}
+    tensors: State = {}
     for expert, (*readers, down) in enumerate(stems):
         for is_down, names, scales in zip(
             (False, True), (readers, [down]), layer.native.scales(expert) or [], strict=True
