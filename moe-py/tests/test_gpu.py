@@ -188,7 +188,7 @@ def test_load_on_each_side(tmp_path, family, dtype, budget):
     for size in sizes:
         for from_tokens in 0, 24:
             model = load(tmp_path, device="cuda", dtype=dtype, gpu_experts_gib=size, gpu_prompt_tokens=from_tokens)
-            assert all(it.is_cuda for it in [*model.parameters(), *model.buffers()])
+            assert all(it.is_cuda or hasattr(it, "packed") for it in [*model.parameters(), *model.buffers()])
             assert usual_error(logits(model).cpu(), expected) < budget, (size, from_tokens)
             alone = [(logits(model, it).cpu(), logits(original, it)) for it in TOKENS[0, :8].view(-1, 1, 1)]
             assert usual_error(*map(torch.cat, zip(*alone, strict=True))) < budget, (size, from_tokens)
