@@ -150,17 +150,27 @@ class Graph:
         call("build_forward_expand", self.graph, node)
         return node
 
-    def try_run(self, *outputs, threads=2):
-        """The outputs' values, or None if the graph fails. It is scheduled as llama.cpp would have it."""
+    def try_run(self, *outputs, threads=2, change=None):
+        """The outputs' values, or None if the graph fails. It is scheduled as llama.cpp would have it.
+
+        With `change`, the graph runs twice, and that function is called between the runs.
+        """
         for output in outputs:
             call("set_output", self.expand(output))
         cpu = call("backend_init_by_type", 0, None)
         set_threads(cpu, threads)
         scheduler = call("backend_sched_new", (Pointer * 1)(cpu), None, 1, GRAPH_NODES, 0, 0)
         assert call("backend_sched_alloc_graph", scheduler, self.graph, returns=c_bool)
-        for tensor, array in self.inputs:
-            write(tensor, array)
-        has_failed = call("backend_sched_graph_compute", scheduler, self.graph, returns=c_int)
+
+        def compute():
+            for tensor, array in self.inputs:
+                write(tensor, array)
+            return call("backend_sched_graph_compute", scheduler, self.graph, returns=c_int)
+
+        has_failed = compute()
+        if change:
+            change()
+            has_failed |= compute()
         values = None if has_failed else [read(output) for output in outputs]
         call("backend_sched_free", scheduler)
         call("backend_free", cpu)

@@ -216,14 +216,12 @@ def test_a_gated_block_is_one_call(capfd, activation, has):
 
 def test_a_bias_that_is_written_after_a_call_is_seen(capfd):
     block = Block("oai", "biases")
-    assert block.check(capfd) == FUSED
     (node, expected), (table, biases) = block.output, block.last_biases
-    ggml.write(table, biases + 8)
-    (got,) = block.graph.try_run(node)
+    got = block.graph.run(node, change=lambda: ggml.write(table, biases + 8))
     # Each token gets 8 times the sum of its routing weights more, in every channel.
     shift = np.broadcast_to(8 * block.weights.sum(axis=1), expected.shape)
     assert error(got, expected + shift) <= BUDGET < error(expected, expected + shift)
-    assert counts(capfd.readouterr().err) == FUSED
+    assert counts(capfd.readouterr().err) == Counts(blocks=2, sums=2)
 
 
 @pytest.mark.parametrize("has", ["", "biases"])

@@ -137,7 +137,7 @@ def logits(model, tokens=TOKENS):
     experts = [it for it in model.modules() if hasattr(it, "is_concatenated")]
     hooks = [it.register_forward_pre_hook(record, with_kwargs=True) for it in experts]
     try:
-        found = model(input_ids=tokens, use_cache=False, **more).logits.double()
+        found = model(input_ids=tokens, use_cache=False, **more).logits.double().cpu()
     finally:
         for hook in hooks:
             hook.remove()
@@ -154,5 +154,5 @@ def usual_error(found, expected):
     is_turned = torch.zeros(errors.shape, dtype=torch.bool)
     for own, theirs in zip(*(getattr(it, "choices", []) for it in (found, expected)), strict=False):
         is_turned |= (own != theirs).any(-1).view(errors.shape)
-    candidates = errors.cpu()[is_turned.cumsum(-1) == 0], errors.cpu()[~is_turned], errors
+    candidates = errors[is_turned.cumsum(-1) == 0], errors[~is_turned], errors
     return float(next(it for it in candidates if 2 * it.numel() >= errors.numel()).max())

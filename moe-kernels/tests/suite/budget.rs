@@ -245,6 +245,7 @@ fn one_odd_row_leaves_only_its_own_panel_to_f32_and_only_many_are_reported() {
         hard
     };
     let hard = with_tiny(&[(1, 37), (0, 100)]);
+    // Three of the eight panels of the first matrix are so many that all eight fall back.
     let many = with_tiny(&[(1, 37), (0, 100), (0, 0), (0, 16), (1, 127)]);
     // These two cannot hold such rows.
     for form in FORMS
@@ -262,7 +263,7 @@ fn one_odd_row_leaves_only_its_own_panel_to_f32_and_only_many_are_reported() {
             assert!(warned.is_empty(), "{name}: {warned:?}");
             let (_, warned) = warnings::of(|| of_many.load(options.clone()));
             assert!(
-                warned.len() == 1 && warned[0].contains("5 of 32 panels"),
+                warned.len() == 1 && warned[0].contains("10 of 32 panels"),
                 "{name}: {warned:?}"
             );
             let passes = check(&fixture, &hard.tokens, (options.clone(), precision)).unwrap();
