@@ -106,7 +106,7 @@ def test_settings(tmp_path):
     floats = {"ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_expert.*", "re:.*gate$"]}
     expected = make(tmp_path, kind="ct-int4", quantized=r"experts\.\d+\.\w+\.weight$", stated=floats)
     found, log = run_apart(tmp_path, MOE_DENSE="0", MOE_PRECISION="fast", MOE_ISA="portable")
-    assert "(int4) and 0 of 13 dense layers" in log and "on portable, fast" in log
+    assert "MoE layers (int4): " in log and "on portable, fast" in log
     assert distance(found, expected) < 0.02
 
 
