@@ -51,14 +51,11 @@ class Source:
         """The path of a file, if the model has it. That needs no config."""
         if self._snapshot is None:
             return path if (path := self.folder / file).is_file() else None
-        try:
-            return self._snapshot.fetch(file)
-        except self._snapshot.NotFound:
-            return None
+        return self._snapshot.fetch_if_present(file)
 
     def has(self, file: str) -> bool:
         """Whether the model has this file, which is then in `folder`."""
-        return self._snapshot.fetch_if_present(file) if self._snapshot else (self.folder / file).exists()
+        return self.find(file) is not None if self._snapshot else (self.folder / file).exists()
 
     def open(self, layer: int | None) -> _native.Model:
         """Return the checkpoint, with the files that hold `layer`, or those of all layers."""

@@ -71,12 +71,11 @@ class Snapshot:
             _verify(path)
         return path
 
-    def fetch_if_present(self, file: str) -> bool:
+    def fetch_if_present(self, file: str) -> Path | None:
         try:
-            self.fetch(file)
+            return self.fetch(file)
         except self.NotFound:
-            return False
-        return True
+            return None
 
     def fetch_listing(self) -> None:
         """Fetch the file that lists the tensors."""

@@ -19,7 +19,8 @@ Function = Callable[[Any, torch.Tensor], Any]
 # That of the experts which the function is tried on.
 _WIDTH = 32
 _PLAIN = (int, float, str, NoneType, FunctionType, BuiltinFunctionType)
-_SIZES = [0.01, 1, 1, 2, 2, 5, 10, 100, 10_000] * 4
+# The size of the values in each row of the probe.
+_SIZES = torch.tensor([0.01, 1, 1, 2, 2, 5, 10, 100, 10_000] * 4, dtype=torch.float32, device="cpu")[:, None]
 
 
 class Gate:
@@ -109,8 +110,7 @@ class _State:
 def _probe(order: str) -> torch.Tensor:
     """Values from 1/100 to 10,000."""
     inputs, generator = _WIDTH * (1 if order == "ungated" else 2), torch.Generator().manual_seed(0)
-    sizes = torch.tensor(_SIZES, dtype=torch.float32, device="cpu")[:, None]
-    return torch.randn(len(sizes), inputs, generator=generator, dtype=torch.float32, device="cpu") * sizes
+    return torch.randn(len(_SIZES), inputs, generator=generator, dtype=torch.float32, device="cpu") * _SIZES
 
 
 def _candidates(module: Any, order: str) -> Iterator[Activation]:
@@ -133,10 +133,9 @@ def _candidates(module: Any, order: str) -> Iterator[Activation]:
 
 def _match(module: Any, expected: torch.Tensor, order: str) -> Activation | None:
     """The activation that gives these outputs for the probe."""
-    sizes = torch.tensor(_SIZES, dtype=torch.float32, device="cpu")[:, None]
     for name, parameters in _candidates(module, order):
         found = _our_outputs(order, name, *parameters.items())
-        if found.shape == expected.shape and ((found - expected).abs() <= 2e-5 * (expected.abs() + sizes)).all():
+        if found.shape == expected.shape and ((found - expected).abs() <= 2e-5 * (expected.abs() + _SIZES)).all():
             return name, parameters
     return None
 

@@ -57,7 +57,7 @@ def load(
             run on the CPU. 0 is never. By default the first long prompts time both.
         quantize: "int8" or "int4", to shrink float, FP8 or FP4 routed experts.
         dense: Who runs the dense layers. With "torch", quantized ones are expanded to `dtype`. With "auto" those are
-            ours, and so are float ones, except on a CPU where PyTorch has wide instructions for `dtype`.
+            ours, and so are float ones where our kernels are known to be faster.
         quantize_dense: "int8" or "int4", to shrink float dense layers. Routers and embeddings stay floats.
 
     The other options are those of `Layer.from_pretrained`; further keywords mean what they do in transformers'
