@@ -1,7 +1,7 @@
 //! From C's pointers to Rust's values. Each error names its argument.
 
 use crate::status::{MoeStatus, status_of};
-use moe_kernels::internal::{FloatSlice, FloatSliceMut};
+use moe_kernels::host::{FloatSlice, FloatSliceMut};
 use moe_kernels::{Dtype, Error, Result};
 use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;

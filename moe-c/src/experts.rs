@@ -1,12 +1,12 @@
 //! Routed experts from borrowed tensors, for an engine that has its own loader and router.
 
 use crate::arguments::{array, create, input_and_output, optional_text, required};
-use crate::options::{MoeOptions, options_from};
+use crate::options::{MoeOptions, MoeSettings};
 use crate::status::{MoeStatus, status_of};
 use crate::tensor::MoeProjection;
 use crate::workspace::MoeWorkspace;
-use moe_kernels::internal::ExpertSet;
-use moe_kernels::{Activation, AnyFormat, Batch, Config, Error, Mlp, Plan, Result, Weights};
+use moe_kernels::host::ExpertSet;
+use moe_kernels::{Activation, Batch, Config, Error, Mlp, Result, Weights};
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
@@ -113,21 +113,29 @@ impl MoeExpertsWeights {
 }
 
 /// # Safety
-/// The pointers in the arguments must be as the header says, and the data must last for `'a`.
-unsafe fn plan_and_weights<'a>(
+/// The pointers in `config` and `weights` must be as the header says. The data must last for this call, or if
+/// the experts are `in_place`, for as long as those.
+unsafe fn experts_of(
     config: Option<&MoeExpertsConfig>,
     weights: Option<&MoeExpertsWeights>,
-    options: Option<&MoeOptions>,
-) -> Result<(Plan, Weights<'a>)> {
-    // SAFETY: the caller vouches for them.
-    let (config, mlp, options) = unsafe {
+    settings: &MoeSettings,
+    in_place: bool,
+) -> Result<MoeExperts> {
+    // SAFETY: the pointers are as the header says, and packed experts keep no reference to the data.
+    let (config, mlp) = unsafe {
         (
             required("config", config)?.config()?,
             required("weights", weights)?.mlp()?,
-            options_from(options)?,
         )
     };
-    Ok((config.options(options).plan()?, Weights::stacked(mlp)))
+    let (plan, weights) = (
+        config.options(settings.options.clone()).plan()?,
+        Weights::stacked(mlp),
+    );
+    Ok(MoeExperts(match in_place {
+        true => plan.in_place(&settings.backend, &weights)?.into_host(),
+        false => plan.check(&settings.backend, &weights)?.load()?.into_host(),
+    }))
 }
 
 /// Packs the weights into memory of its own. They are only read, and may be freed afterwards.
@@ -139,11 +147,23 @@ pub unsafe extern "C" fn moe_experts_load(
     options: Option<&MoeOptions>,
     experts: Option<&mut MaybeUninit<*mut MoeExperts>>,
 ) -> MoeStatus {
-    create(experts, || {
-        // SAFETY: their pointers are as the header says, and the data last for this call.
-        let (plan, weights) = unsafe { plan_and_weights(config, weights, options) }?;
-        let loaded = plan.check(&AnyFormat::new(), &weights)?.load()?;
-        Ok(MoeExperts(loaded.into_set()))
+    // SAFETY: the pointers and the data are as the header says.
+    create(experts, || unsafe {
+        experts_of(config, weights, &MoeSettings::new(options)?, false)
+    })
+}
+
+/// As `moe_experts_load`, with settings in place of options.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moe_experts_load_with(
+    config: Option<&MoeExpertsConfig>,
+    weights: Option<&MoeExpertsWeights>,
+    settings: Option<&MoeSettings>,
+    experts: Option<&mut MaybeUninit<*mut MoeExperts>>,
+) -> MoeStatus {
+    // SAFETY: the pointers and the data are as the header says.
+    create(experts, || unsafe {
+        experts_of(config, weights, required("settings", settings)?, false)
     })
 }
 
@@ -160,11 +180,23 @@ pub unsafe extern "C" fn moe_experts_in_place(
     options: Option<&MoeOptions>,
     experts: Option<&mut MaybeUninit<*mut MoeExperts>>,
 ) -> MoeStatus {
-    create(experts, || {
-        // SAFETY: their pointers are as the header says, and the data last as long as the experts.
-        let (plan, weights) = unsafe { plan_and_weights(config, weights, options) }?;
-        let in_place = plan.in_place(&AnyFormat::new(), &weights)?;
-        Ok(MoeExperts(in_place.into_set()))
+    // SAFETY: the pointers and the data are as the header says.
+    create(experts, || unsafe {
+        experts_of(config, weights, &MoeSettings::new(options)?, true)
+    })
+}
+
+/// As `moe_experts_in_place`, with settings in place of options.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moe_experts_in_place_with(
+    config: Option<&MoeExpertsConfig>,
+    weights: Option<&MoeExpertsWeights>,
+    settings: Option<&MoeSettings>,
+    experts: Option<&mut MaybeUninit<*mut MoeExperts>>,
+) -> MoeStatus {
+    // SAFETY: the pointers and the data are as the header says.
+    create(experts, || unsafe {
+        experts_of(config, weights, required("settings", settings)?, true)
     })
 }
 

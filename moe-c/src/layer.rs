@@ -1,17 +1,17 @@
 //! Whole layers from a checkpoint.
 
 use crate::arguments::{array, create, input_and_output, optional_path, required};
-use crate::options::{MoeOptions, options_from};
+use crate::options::{MoeOptions, MoeSettings};
 use crate::status::{MoeStatus, status_of};
 use crate::workspace::MoeWorkspace;
-use moe_kernels::{Layer, Model};
+use moe_kernels::{Layer, Model, Result};
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
 /// A checkpoint of a known family, before any weight is read.
 pub struct MoeModel(Model);
 
-/// A model's whole MoE block: its router, its experts and any shared expert.
+/// A model's whole MoE module: its router, its experts and any shared expert.
 pub struct MoeLayer(Layer);
 
 /// The sizes of a model's first layer with experts.
@@ -75,15 +75,32 @@ pub unsafe extern "C" fn moe_layer_load(
     options: Option<&MoeOptions>,
     layer: Option<&mut MaybeUninit<*mut MoeLayer>>,
 ) -> MoeStatus {
+    // SAFETY: the pointers in `options` are as the header says.
     create(layer, || {
-        let MoeModel(model) = required("model", model)?;
-        // SAFETY: its pointers are as the header says.
-        let options = unsafe { options_from(options) }?;
-        model.layer(index).options(options).load().map(MoeLayer)
+        load(model, index, &unsafe { MoeSettings::new(options) }?)
     })
 }
 
-/// Overwrites `output` with the block's result for `hidden`.
+/// As `moe_layer_load`, with settings in place of options.
+#[unsafe(no_mangle)]
+pub extern "C" fn moe_layer_load_with(
+    model: Option<&MoeModel>,
+    index: usize,
+    settings: Option<&MoeSettings>,
+    layer: Option<&mut MaybeUninit<*mut MoeLayer>>,
+) -> MoeStatus {
+    create(layer, || {
+        load(model, index, required("settings", settings)?)
+    })
+}
+
+fn load(model: Option<&MoeModel>, index: usize, settings: &MoeSettings) -> Result<MoeLayer> {
+    let MoeModel(model) = required("model", model)?;
+    let builder = model.layer(index).options(settings.options.clone());
+    builder.backend(settings.backend).load().map(MoeLayer)
+}
+
+/// Overwrites `output` with the layer's result for `hidden`.
 ///
 /// Both are [tokens, hidden_size], and `dtype` is "F32", "BF16" or "F16". `input_ids` is [tokens]
 /// with each token's id in the vocabulary. It may be NULL unless the layer routes by it.

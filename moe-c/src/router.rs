@@ -2,7 +2,7 @@
 
 use crate::arguments::{array, array_mut, create, optional_text, required};
 use crate::status::{MoeStatus, status_of};
-use moe_kernels::internal::{choose, limits, within};
+use moe_kernels::host::{choose, limits, within};
 use moe_kernels::{Result, Router, Rule, Scoring};
 use std::ffi::c_char;
 use std::mem::MaybeUninit;

@@ -1,7 +1,7 @@
 //! Borrowed tensors, and the projections that are made of them.
 
 use crate::arguments::{array, optional_text, required};
-use moe_kernels::internal::choose;
+use moe_kernels::host::choose;
 use moe_kernels::{Dtype, Error, GgmlType, Orientation, Packing, Projection, Result, Tensor};
 use std::ffi::{c_char, c_void};
 

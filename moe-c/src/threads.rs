@@ -3,7 +3,7 @@
 use crate::arguments::{create, required};
 use crate::status::MoeStatus;
 use moe_kernels::Threads;
-use moe_kernels::internal::{Executor, Work, limits, within};
+use moe_kernels::host::{Executor, Work, limits, within};
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
@@ -44,7 +44,7 @@ pub unsafe extern "C" fn moe_threads_of_host(
 ) -> MoeStatus {
     create(threads, || {
         required("broadcast", broadcast)?;
-        Ok(MoeThreads(Threads::lent(HostThreads {
+        Ok(MoeThreads(Threads::external(HostThreads {
             count: within("threads", count, limits::THREADS)?,
             broadcast,
             user: user.expose_provenance(),

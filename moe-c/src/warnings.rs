@@ -1,7 +1,7 @@
 //! Whatever costs speed is reported to the host.
 
 use log::{LevelFilter, Log, Metadata, Record};
-use moe_kernels::internal::Escaped;
+use moe_kernels::host::Escaped;
 use std::ffi::{CString, c_char, c_void};
 use std::sync::{Mutex, PoisonError};
 

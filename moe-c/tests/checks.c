@@ -113,7 +113,7 @@ static void one_after_another(void *calls, size_t workers, MoeWork work, void *p
     }
 }
 
-static void lent_threads(void) {
+static void external_threads(void) {
     int calls = 0;
     MoeThreads *threads;
     DONE(moe_threads_of_host(3, one_after_another, &calls, &threads));
@@ -181,11 +181,41 @@ static void wrong_calls(void) {
     moe_experts_free(experts);
 }
 
+// Floats of 1 on the diagonal. In int4 they stay 1, and the small weight beside each becomes 0.
+static void settings(void) {
+    static float floats[EXPERTS][SIZE][SIZE];
+    for (int row = 0; row < SIZE; row++) {
+        floats[1][row][row] = 1;
+        floats[1][row][row ^ 1] = 0.03f;
+    }
+    MoeProjection matrix = {.weight = {floats, sizeof floats, "F32", 3, {EXPERTS, SIZE, SIZE}}};
+    MoeExpertsWeights tensors = {.gate = &matrix, .up = &matrix, .down = &matrix};
+    MoeSettings *settings;
+    MoeExperts *experts;
+    MoeWorkspace *workspace;
+    DONE(moe_workspace_new(&workspace));
+    DONE(moe_settings_new(&(MoeOptions){.parts = 1}, &settings));
+    REFUSED(moe_settings_set(settings, "paging", "true"), INVALID, "widen_codebooks");
+    REFUSED(moe_settings_set(settings, "quantize", "int2"), INVALID, "int4");
+    REFUSED(moe_experts_load_with(&CONFIG, &tensors, NULL, &experts), INVALID, "settings");
+    for (int is_quantized = 0; is_quantized < 2; is_quantized++) {
+        float hidden[SIZE] = {1}, output[SIZE];
+        DONE(moe_settings_set(settings, "quantize", is_quantized ? "int4" : "none"));
+        DONE((is_quantized ? moe_experts_load_with : moe_experts_in_place_with)(&CONFIG, &tensors, settings, &experts));
+        DONE(moe_experts_forward(experts, workspace, 1, "F32", hidden, (int32_t[]){-1, 1}, (float[]){9, 1}, output));
+        EXPECT(fabs(output[0] - silu(1)) < 0.02 && (output[1] == 0) == is_quantized);
+        moe_experts_free(experts);
+    }
+    moe_settings_free(settings);
+    moe_workspace_free(workspace);
+}
+
 int main(void) {
     fill_weights();
     formats_and_activations();
     in_place();
-    lent_threads();
+    settings();
+    external_threads();
     grouped_routing();
     wrong_loads();
     wrong_calls();

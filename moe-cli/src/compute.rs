@@ -1,7 +1,7 @@
 //! The flags that several commands share: how to compute, and how to hold the weights.
 
 use anyhow::Result;
-use moe_kernels::internal::{Machine, limits, within};
+use moe_kernels::host::{Machine, limits, within};
 use moe_kernels::{AnyFormat, Isa, Options, Precision, Quantize, Threads};
 
 #[derive(clap::Args)]

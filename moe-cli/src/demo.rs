@@ -2,11 +2,15 @@
 
 use crate::bench::measure::{Ceilings, Gauge, Work, median, time};
 use crate::bench::stack::ROTATION_BYTES;
-use crate::{errors, hub, run, stand_in};
+use crate::errors;
+use crate::hub;
+use crate::run;
+use crate::stand_in;
 use anyhow::{Error, Result};
+use moe_kernels::checkpoint::Shape;
 use moe_kernels::selftest::reference::{Dense, Errors};
 use moe_kernels::selftest::{Oracle, Rng};
-use moe_kernels::{Layer, Model, Precision, Shape, Workspace, progress};
+use moe_kernels::{Layer, Model, Precision, Workspace, progress};
 use serde::Serialize;
 use std::fmt::{self, Display};
 
@@ -63,8 +67,10 @@ pub fn demo() -> Result<Demo> {
         layers.push(model.layer(index).load()?);
         bar.inc(1);
     }
-    let (shape, oracle) = (model.shape(index)?, granite(&model, index)?);
-    let mut gauge = Gauge::new(&Vec::from_iter(layers.iter().map(|it| it.experts().set())))?;
+    let (shape, oracle) = (model.settings(index)?.shape(), granite(&model, index)?);
+    let mut gauge = Gauge::new(&Vec::from_iter(
+        layers.iter().map(|it| it.experts().as_host()),
+    ))?;
     let timed = |(tokens, calls)| Timed::of(&layers, shape, &oracle, &mut gauge, tokens, calls);
     let batches = bar.wrap_iter(BATCHES.into_iter()).map(timed);
     Ok(Demo {
@@ -94,7 +100,7 @@ impl Timed {
         let hidden = Rng(1).normals((tokens + calls) * width);
         let mut output = vec![0f32; tokens * width];
         let mut workspace = Workspace::new();
-        let experts = Vec::from_iter(layers.iter().map(|it| it.experts().set()));
+        let experts = Vec::from_iter(layers.iter().map(|it| it.experts().as_host()));
 
         let before = gauge.measure(&experts)?;
         let mut times = Vec::new();

@@ -1,7 +1,7 @@
 //! Warnings and errors as the command prints them.
 
 use log::{LevelFilter, Log, Metadata, Record};
-use moe_kernels::internal::Escaped;
+use moe_kernels::host::Escaped;
 
 /// From now on, the warnings of this workspace's crates go to stderr.
 pub fn print_warnings() {

@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use moe_kernels::backend::KernelTable;
-use moe_kernels::internal::{KernelChoice, Machine, Selection, Size, Target};
+use moe_kernels::backend::{KernelChoice, Selection, Target};
+use moe_kernels::host::{Machine, Size};
 use moe_kernels::selftest::all_subjects;
 use moe_kernels::{Isa, Precision, Threads};
 use serde::Serialize;

@@ -3,7 +3,7 @@
 use crate::hub::Source;
 use anyhow::{Context, Result};
 use moe_kernels::Model;
-use moe_kernels::internal::Size;
+use moe_kernels::host::Size;
 use serde::Serialize;
 use std::fmt::{self, Display};
 
@@ -68,9 +68,7 @@ pub fn inspect(source: &Source) -> Result<Inspection> {
 /// The first MoE layer that the files have. A folder may hold only some of a model's layers.
 pub fn first_layer(model: &Model) -> Result<usize> {
     let layers = model.moe_layers();
-    let listed = layers
-        .iter()
-        .find(|&&layer| model.layer(layer).files().is_ok());
+    let listed = layers.iter().find(|&&layer| model.module(layer).is_ok());
     listed
         .or(layers.first())
         .copied()

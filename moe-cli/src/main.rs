@@ -4,21 +4,26 @@
 //! moe run ibm-granite/granite-3.1-1b-a400m-instruct --layer 12 --input in.safetensors --output out.safetensors
 //! ```
 
-mod bench;
+// Each module imports only from the groups above it, which `cargo xtask lint` checks.
 mod compute;
-mod demo;
 mod errors;
+mod files;
+mod output;
+mod stand_in;
+
 #[cfg(target_os = "linux")]
 mod exec;
-mod files;
 mod hub;
 mod info;
-mod inspect;
-mod output;
-mod plan;
-mod run;
 mod selftest;
-mod stand_in;
+
+mod inspect;
+mod run;
+
+mod bench;
+
+mod demo;
+mod plan;
 
 use anyhow::{Result, ensure};
 use clap::{CommandFactory, Parser, Subcommand};

@@ -2,7 +2,8 @@
 
 use crate::output::Output;
 use anyhow::{Result, ensure};
-use moe_kernels::internal::{Target, choose};
+use moe_kernels::backend::Target;
+use moe_kernels::host::choose;
 use moe_kernels::progress;
 use moe_kernels::selftest::all_subjects;
 use moe_kernels::selftest::conformance::{self, Coverage, Outcome};

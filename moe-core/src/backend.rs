@@ -11,8 +11,8 @@
 //! | Anything else | [`Format`], [`Storage`] | `KernelTable::of::<F>` | [`StoredMatrix`] |
 //!
 //! [`Format::value`] alone runs on every instruction set. [`Format::group`] and [`ByteFormat`] make
-//! a format faster, and [`TableBuilder`] adds the kernels that use them. If checkpoints have a new
-//! `quant_method` or tensor suffix, `Backend::conventions` gives the [`Conventions`] for them.
+//! a format faster, and [`TableBuilder`] adds the kernels that use them. A new `quant_method` or tensor
+//! suffix is a row in `moe-checkpoint`.
 //!
 //! A format with whole blocks can also run in place, on the stored rows: implement [`InPlaceFormat`], and
 //! give [`Source::in_place`] the table of [`KernelTable::in_place`].
@@ -53,10 +53,6 @@
 //!     fn pack(stored: &[u8], lane: usize, _: &mut [u8], steps: &mut [u8]) {
 //!         (0..32).for_each(|column| steps[place(lane, column)] = stored[column]);
 //!     }
-//!
-//!     fn unpack(_: &[u8], steps: &[u8], lane: usize, stored: &mut [u8]) {
-//!         (0..32).for_each(|column| stored[column] = steps[place(lane, column)]);
-//!     }
 //! }
 //!
 //! static TABLE: LazyLock<KernelTable> = LazyLock::new(|| KernelTable::of::<Sixteenths>("sixteenths").build());
@@ -81,9 +77,11 @@ pub use crate::format::{
     Quantizer, STEP, STRIP, Scales, Step, Storage, StoredMatrix, Transposed, View, WHOLE_BLOCK,
     Zeros, bare_nibbles, nibbles, signed_bytes,
 };
-pub use crate::matmul::{GroupedTables, KernelTable, QuantizeInto, Source, TableBuilder};
-pub use crate::simd::{LANES, LINE, Simd, ZERO_BYTE};
-pub use crate::tensor::{
-    Along, CodeView, CodeWriter, Conventions, ModuleRules, QuantConfig, QuantMethod, Role, Schemes,
-    Settings, Window, WindowMut,
+pub use crate::matmul::{
+    GroupedTables, Kernel, KernelChoice, KernelTable, MatrixPlan, QuantizeInto, Selection, Source,
+    TableBuilder,
 };
+pub use crate::simd::{
+    LANES, LINE, Method, Routine, Simd, Target, ZERO_BYTE, dispatch, math, widen,
+};
+pub use crate::tensor::{Along, CodeView, QuantConfig, Role, Window};

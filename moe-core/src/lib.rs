@@ -23,7 +23,7 @@
 #[cfg(not(all(target_endian = "little", target_pointer_width = "64")))]
 compile_error!("moe-kernels needs a little-endian 64-bit target");
 
-// Each folder imports only those above it, which `cargo xtask lint` checks.
+// Each module imports only from the groups above it, which `cargo xtask lint` checks.
 mod base;
 
 mod sys;
@@ -39,10 +39,15 @@ mod matmul;
 mod moe;
 
 pub mod backend;
-#[doc(hidden)]
-pub mod internal;
 
-pub use base::{Dtype, Element, Error, ErrorKind, Float, GgmlType, Precision, Result};
+pub mod host;
+
+#[cfg(any(test, feature = "selftest"))]
+#[doc(hidden)]
+#[allow(missing_docs)]
+pub mod selftest;
+
+pub use base::{Dtype, Element, Error, ErrorKind, Float, GgmlType, Precision, Result, Scoring};
 pub use half::{bf16, f16};
 pub use matmul::{Backend, Workspace};
 pub use moe::{
@@ -51,7 +56,7 @@ pub use moe::{
 };
 pub use simd::Isa;
 pub use sys::Threads;
-pub use tensor::{Checkpoint, Orientation, Packing, Projection, Tensor};
+pub use tensor::{Orientation, Packing, Projection, Tensor};
 
 /// Re-exports everything that users need, so that a backend can be their only dependency.
 #[doc(hidden)]
@@ -59,10 +64,10 @@ pub use tensor::{Checkpoint, Orientation, Packing, Projection, Tensor};
 macro_rules! export_api {
     () => {
         pub use $crate::{
-            Activation, Backend, Batch, Checked, CheckedLinear, Checkpoint, Config, Dtype, Element,
-            Error, ErrorKind, Experts, Float, GgmlType, InPlaceExperts, InPlaceLinear, Isa, Linear,
+            Activation, Backend, Batch, Checked, CheckedLinear, Config, Dtype, Element, Error,
+            ErrorKind, Experts, Float, GgmlType, InPlaceExperts, InPlaceLinear, Isa, Linear,
             LinearConfig, Mlp, Options, Orientation, Packing, Plan, Precision, Projection, Result,
-            Tensor, Threads, Weights, Workspace, bf16, f16,
+            Tensor, Threads, Weights, Workspace, bf16, f16, host,
         };
     };
 }

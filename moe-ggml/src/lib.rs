@@ -12,11 +12,16 @@
 //! | `hooks` | The functions that ggml calls |
 #![cfg(target_os = "linux")]
 
-mod compute;
-mod hooks;
+// Each module imports only from the groups above it, which `cargo xtask lint` checks.
 mod host;
-mod matching;
-mod plugin;
 mod report;
 mod settings;
+
+mod plugin;
+
+mod matching;
+
+mod compute;
 mod tally;
+
+mod hooks;

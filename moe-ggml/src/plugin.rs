@@ -1,23 +1,19 @@
-//! The state that all of ggml's calls share.
+//! What holds for all of ggml's calls once the plug-in has started.
 
-use crate::compute::{HostThreads, Layers};
-use crate::host::Host;
+use crate::host::{Host, Node};
 use crate::report;
 use crate::settings::Settings;
-use crate::tally::Tally;
-use moe_core::internal::Guarantee;
-use moe_core::{Options, Precision, Result, Threads};
+use moe_core::Result;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 static PLUGIN: OnceLock<Plugin> = OnceLock::new();
 
+/// Asks to be told when a constant tensor's buffer changes or is freed, and gives the buffer's address.
+pub type Watch = fn(Node) -> usize;
+
 pub struct Plugin {
     pub settings: Settings,
     pub host_has_amx: bool,
-    /// [`HostThreads`], for the kernels.
-    pub threads: Threads,
-    pub layers: Layers,
-    pub tally: Mutex<Tally>,
 }
 
 impl Plugin {
@@ -29,9 +25,6 @@ impl Plugin {
         PLUGIN.get_or_init(|| Self {
             settings,
             host_has_amx: host.has_feature(c"AMX_INT8"),
-            threads: Threads::lent(HostThreads),
-            layers: Layers::default(),
-            tally: Mutex::default(),
         });
         Ok(())
     }
@@ -39,32 +32,6 @@ impl Plugin {
     /// For the functions that ggml knows of only once we have started.
     pub fn get() -> &'static Self {
         PLUGIN.get().expect("the plug-in has started")
-    }
-
-    /// `fast` goes unchecked, as ggml's own kernels do. The estimate's tables take as long to make as some
-    /// tens of tokens through each expert, which would hold up the first answers.
-    pub fn guarantee(precision: Precision) -> Guarantee {
-        match precision {
-            Precision::Fast => Guarantee::None,
-            _ => Guarantee::Estimated,
-        }
-    }
-
-    pub fn options(&self, precision: Precision) -> Options {
-        Options::new()
-            .isa(self.settings.isa)
-            .precision(precision)
-            .guarantee(Self::guarantee(precision))
-            .threads(self.threads.clone())
-            .parts(1)
-    }
-
-    /// Says what we take of a model whose first graph is about to run.
-    pub fn say_summary(&self) {
-        if let Some(summary) = lock(&self.tally).take_summary() {
-            let Settings { precision, isa, .. } = self.settings;
-            report::say(format_args!("{summary}; {precision}, {isa}, in place"));
-        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! All that the plug-in says. It goes to stderr, since hosts silence ggml's own log.
 
 use log::{LevelFilter, Log, Metadata, Record};
-use moe_core::internal::Escaped;
+use moe_core::host::{Escaped, FALLBACKS};
 use std::fmt::{self, Display};
 use std::io::Write;
 use std::os::linux::net::SocketAddrExt;
@@ -37,7 +37,7 @@ struct Warnings {
 impl Log for Warnings {
     /// In any real model, a few tokens or rows take a wider kernel. Users can do nothing about that.
     fn enabled(&self, metadata: &Metadata) -> bool {
-        self.is_verbose || !metadata.target().starts_with("moe_core::matmul")
+        self.is_verbose || metadata.target() != FALLBACKS
     }
 
     fn log(&self, record: &Record) {

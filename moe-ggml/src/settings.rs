@@ -1,6 +1,6 @@
 //! What users can set, all through the environment.
 
-use moe_core::internal::choose;
+use moe_core::host::choose;
 use moe_core::{Error, Isa, Precision, Result};
 
 pub struct Settings {

@@ -3,10 +3,10 @@
 //! The scheduler asks the CPU about every product as a context is made, so the count is whole before the
 //! first graph runs, even where that graph comes in cuts.
 
-use crate::hooks::watch_buffer_of;
 use crate::host::{Node, Op};
 use crate::matching::Product;
-use moe_core::internal::Size;
+use crate::plugin::Watch;
+use moe_core::host::Size;
 use std::collections::{BTreeMap, HashMap};
 
 #[derive(Clone, Copy, Default)]
@@ -34,13 +34,13 @@ pub struct Tally {
 
 impl Tally {
     /// Counts the constant `weight` of a product, unless it has been counted.
-    pub fn note(&mut self, product: Node, weight: Node) {
+    pub fn note(&mut self, product: Node, weight: Node, watch: Watch) {
         let address = weight.data().addr();
         let is_with_cpu = weight.is_readable() || weight.is_repacked();
         if !is_with_cpu || self.seen.contains_key(&address) {
             return;
         }
-        self.seen.insert(address, watch_buffer_of(weight));
+        self.seen.insert(address, watch(weight));
         let news = self.news.get_or_insert_default();
         let has_experts = product.op() == Op::MulMatId;
         let reason = match Product::of(product) {

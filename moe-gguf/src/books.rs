@@ -1,6 +1,6 @@
 //! What the entries of each codebook type mean. A weight is `scale · (2·sub_scale + 1) · unit · level`.
 
-use crate::fields::{SEVEN_APART, SIGN_BIT, SIGN_BITS, first_bits};
+use crate::fields::{SEVEN_APART, SIGN_BIT, SIGN_BITS};
 use crate::grids;
 use crate::levels::Levels;
 use crate::stored::{self, Stored};
@@ -64,11 +64,6 @@ pub fn spread_signs<T: HasBook, A: Words>(a: A, stored: A::W) -> A::W {
         }
         Signs::PerEight | Signs::PerStep => a.mul(stored, sign_bits),
     }
-}
-
-/// Undoes [`spread_signs`]. The bits that a type stores come first.
-pub fn gather_signs(spread: u32) -> u32 {
-    first_bits(spread >> SIGN_BIT) | first_bits(spread >> (4 + SIGN_BIT)) << 4
 }
 
 impl HasBook for stored::IQ1_S {

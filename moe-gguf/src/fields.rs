@@ -1,8 +1,8 @@
 //! The form between a stored block and a packed one, and the way to describe either.
 //!
-//! A layout is a list of *links*, each between some bits of a block and some bits of the fields. The
-//! same list reads a block and writes one, so packing and unpacking cannot drift apart. It also reads the
-//! blocks of 16 rows at once, with a vector for a field, which is how kernels run in place.
+//! A layout is a list of *links*, each between some bits of a block and some bits of the fields. Packing
+//! reads the stored layout's list and writes the packed one's. The stored list also reads the blocks of 16 rows
+//! at once, with a vector for a field, which is how kernels run in place.
 
 use moe_core::backend::{Simd, Transposed};
 

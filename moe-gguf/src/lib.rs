@@ -17,62 +17,29 @@
 //! # Ok::<(), moe_gguf::Error>(())
 //! ```
 
-mod books;
+// Each module imports only from the groups above it, which `cargo xtask lint` checks.
 mod fields;
 mod grids;
 mod levels;
+mod words;
+
+mod stored;
+
+mod books;
+
 mod packed;
+
 mod repack;
+
+mod tables;
+
+mod backend;
+
 #[cfg(feature = "selftest")]
 #[doc(hidden)]
 #[allow(missing_docs)]
 pub mod samples;
-mod stored;
-mod tables;
-mod words;
+
+pub use backend::Gguf;
 
 moe_core::export_api!();
-
-use moe_core::backend::{Role, Source, View};
-
-/// The backend for tensors of any [`GgmlType`], from [`Tensor::from_ggml`] or a GGUF [`Checkpoint`].
-/// Each projection may have another type, and a [global scale](Projection::global_scale).
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Gguf {
-    widens_codebooks: bool,
-}
-
-impl Gguf {
-    /// Keeps every type within 1.06 times its bytes.
-    pub const fn new() -> Self {
-        Self {
-            widens_codebooks: false,
-        }
-    }
-
-    /// Looks the weights of the IQ1, IQ2 and IQ3 types up as they load, rather than in every call.
-    /// They keep their values and run faster, but take 4.3 or 4.6 bits each.
-    pub const fn widen_codebooks(self, widen: bool) -> Self {
-        Self {
-            widens_codebooks: widen,
-        }
-    }
-}
-
-impl Backend for Gguf {
-    fn read<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>> {
-        let source = match view.weight.ggml_type() {
-            Some(ggml_type) => tables::source(view, ggml_type, self.widens_codebooks)?,
-            None if view.weight.dtype().is_float() => moe_bf16::Bf16.read(view)?,
-            None => {
-                return Err(view
-                    .weight
-                    .unexpected("floats, or blocks of a stated ggml type"));
-            }
-        };
-        Ok(match view.extra(Role::GLOBAL_SCALE) {
-            Some(scale) => source.times(Role::GLOBAL_SCALE, scale.expect_shape(&[])?.to_finite()?),
-            None => source,
-        })
-    }
-}

@@ -1,14 +1,14 @@
-//! From a stored block to a packed one and back, or straight to what a kernel multiplies.
+//! From a stored block to a packed one, or straight to what a kernel multiplies.
 
-use crate::books::{HasBook, gather_signs, spread_signs};
-use crate::fields::{EACH_BYTE, Fields, PanelReader, QUADS, Reader, SIGN_BITS, Writer};
+use crate::books::{HasBook, spread_signs};
+use crate::fields::{EACH_BYTE, Fields, PanelReader, QUADS, Reader, Writer};
 use crate::packed::{Codes, CodesInPlace, Packed, Scales, ScalesInPlace, wide};
 use crate::stored::Stored;
 use crate::words::{OneRow, Panel, Words};
 use moe_core::backend::{BlockFormat, Group, InPlaceFormat, STEP, Simd, Transposed};
 use std::marker::PhantomData;
 
-/// A change of the fields that saves a decoder work. Every method but `undo` must be `#[inline(always)]`.
+/// A change of the fields that saves a decoder work. Every method must be `#[inline(always)]`.
 pub trait Recoding: 'static {
     /// See [`BlockFormat::VARIANT`].
     const VARIANT: u8 = 0;
@@ -41,12 +41,6 @@ pub trait Recoding: 'static {
         fields.quads = fields.quads.map(|it| Self::codes(OneRow, it));
         fields.signs = fields.signs.map(|it| Self::signs(OneRow, it));
     }
-
-    /// By default, a second time undoes the first.
-    #[inline(always)]
-    fn undo(fields: &mut Fields) {
-        Self::apply(fields);
-    }
 }
 
 /// Packs the type `T` as the codes `C` and the scales `Z`, through the recoding `R`.
@@ -68,16 +62,6 @@ impl<T: Stored, R: Recoding, C: Codes, Z: Scales> BlockFormat for Repack<T, R, C
             R::apply(fields);
             Z::link(header, lane, step, fields);
             C::link(codes, lane, fields);
-        }
-    }
-
-    fn unpack(header: &[u8], steps: &[u8], lane: usize, stored: &mut [u8]) {
-        for (step, codes) in steps.chunks_exact(C::STEP_BYTES).enumerate() {
-            let fields = &mut Fields::default();
-            Z::link(&mut Reader(header), lane, step, fields);
-            C::link(&mut Reader(codes), lane, fields);
-            R::undo(fields);
-            T::link(&mut Writer(stored), step, fields);
         }
     }
 }
@@ -157,10 +141,6 @@ impl Recoding for SignedSubScales {
     fn sub_scale<A: Words>(a: A, sub_scale: A::W) -> A::W {
         a.add(sub_scale, a.constant(-32i32 as u32))
     }
-
-    fn undo(fields: &mut Fields) {
-        fields.sub_scales = fields.sub_scales.map(|it| it.wrapping_add(32));
-    }
 }
 
 /// Every weight of a codebook type gets a sign of its own, in the place that the weight has in an entry.
@@ -170,10 +150,6 @@ impl<T: HasBook> Recoding for SpreadSigns<T> {
     #[inline(always)]
     fn signs<A: Words>(a: A, signs: A::W) -> A::W {
         spread_signs::<T, A>(a, signs)
-    }
-
-    fn undo(fields: &mut Fields) {
-        fields.signs = fields.signs.map(gather_signs);
     }
 }
 
@@ -197,22 +173,5 @@ impl<T: HasBook> Recoding for LookedUp<T> {
             fields.quads[quad] = (ranks | signs) & (15 * EACH_BYTE);
         }
         fields.sub_scales = fields.sub_scales.map(|it| 2 * it + 1);
-    }
-
-    fn undo(fields: &mut Fields) {
-        let join = |quads: &[u32]| quads.iter().rev().fold(0, |later, quad| later << 4 | quad);
-        let entries = fields.quads.chunks(Self::QUADS_PER_ENTRY).map(join);
-        for (index, entry) in fields.indices.iter_mut().zip(entries) {
-            // No entry is in a book twice.
-            let found = T::BOOK
-                .grid
-                .iter()
-                .position(|&known| known == entry & !SIGN_BITS);
-            *index = found.unwrap_or(0) as u32;
-        }
-        for (signs, quads) in fields.signs.iter_mut().zip(fields.quads.chunks(2)) {
-            *signs = gather_signs(join(quads));
-        }
-        fields.sub_scales = fields.sub_scales.map(|it| it / 2);
     }
 }

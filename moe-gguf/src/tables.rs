@@ -20,13 +20,12 @@ pub struct Tables {
     pub in_place: LazyLock<KernelTable>,
 }
 
-/// For each type: the name of its table, its recoding, its codes and scales, and the kernels that it has
-/// beyond those of every byte format.
+/// For each type: the name of its table, its recoding, and its codes and scales.
 macro_rules! formats {
-    ($($type:ident $name:literal: $recoding:ty, $codes:ty, $scales:ty $(, $more:ident)*;)*) => {
+    ($($type:ident $name:literal: $recoding:ty, $codes:ty, $scales:ty;)*) => {
         $(static $type: Tables = Tables {
             packed: LazyLock::new(|| {
-                KernelTable::of::<Packed<$codes, $scales>>($name).bytes().byte_slabs()$(.$more())*.build()
+                KernelTable::of::<Packed<$codes, $scales>>($name).bytes().byte_slabs().build()
             }),
             in_place: LazyLock::new(|| {
                 KernelTable::in_place::<Repack<stored::$type, $recoding, $codes, $scales>>($name)
@@ -58,15 +57,15 @@ formats! {
     Q4_1 "q4_1": Unchanged, Bits<4>, Halves<true>;
     Q5_0 "q5_0": Unchanged, Bits<5>, Halves<false>;
     Q5_1 "q5_1": Unchanged, Bits<5>, Halves<true>;
-    Q8_0 "q8_0": OffsetBytes, Bits<8>, Halves<false>, bytes_in_pairs;
-    IQ4_NL "iq4_nl": Unchanged, Nibbles<NonLinear>, Halves<false>, bytes_in_pairs, looked_up;
-    MXFP4 "mxfp4-gguf": Unchanged, Nibbles<TwiceE2m1>, HalvedPowers, looked_up;
+    Q8_0 "q8_0": OffsetBytes, Bits<8>, Halves<false>;
+    IQ4_NL "iq4_nl": Unchanged, Nibbles<NonLinear>, Halves<false>;
+    MXFP4 "mxfp4-gguf": Unchanged, Nibbles<TwiceE2m1>, HalvedPowers;
     Q2_K "q2_k": NegatedMinimum, Bits<2>, WithMinimums<16>;
     Q3_K "q3_k": SignedSubScales, Bits<3>, SignedBytes<16>;
     Q4_K "q4_k": NegatedMinimum, Bits<4>, WithMinimums<32>;
     Q5_K "q5_k": NegatedMinimum, Bits<5>, WithMinimums<32>;
     Q6_K "q6_k": Unchanged, Bits<6>, SignedBytes<16>;
-    IQ4_XS "iq4_xs": SignedSubScales, Nibbles<NonLinear>, SignedBytes<32>, bytes_in_pairs, looked_up;
+    IQ4_XS "iq4_xs": SignedSubScales, Nibbles<NonLinear>, SignedBytes<32>;
     IQ1_S "iq1_s": SpreadSigns<stored::IQ1_S>, Codebook<stored::IQ1_S>, Codebook<stored::IQ1_S>;
     IQ1_M "iq1_m": SpreadSigns<stored::IQ1_M>, Codebook<stored::IQ1_M>, Codebook<stored::IQ1_M>;
     IQ2_XXS "iq2_xxs": SpreadSigns<stored::IQ2_XXS>, Codebook<stored::IQ2_XXS>, Codebook<stored::IQ2_XXS>;

@@ -60,7 +60,6 @@ impl Backend for Int8 {
 }
 
 /// What `--quantize int8` makes.
-#[doc(hidden)]
 pub fn quantize_into() -> QuantizeInto {
     QuantizeInto {
         table: &TABLES.whole_steps,
@@ -90,6 +89,7 @@ impl IntegerCode for Signed {
     const SIGNED_SHIFT: i32 = 0;
     const UNSIGNED_OFFSET: f32 = 128.0;
     const LARGEST_UNSIGNED: usize = 255;
+    const AVOIDS_PAIRS: bool = true;
 
     #[inline(always)]
     fn unsigned<S: Simd>(s: S, words: S::V, _: usize) -> S::V {

@@ -3,7 +3,7 @@
 use crate::{Dtype, Packing};
 use moe_core::backend::QuantConfig;
 use moe_core::compressed_tensors;
-use moe_core::internal::selftest::sample::{Draw, GroupedForm, Owned, Sample, Subject, Variant};
+use moe_core::selftest::sample::{Draw, GroupedForm, Owned, Sample, Subject, Variant};
 
 pub fn subject() -> Subject {
     Subject {

@@ -48,7 +48,6 @@ impl Backend for K2 {
 }
 
 /// What `--quantize int4` makes.
-#[doc(hidden)]
 pub fn quantize_into() -> QuantizeInto {
     QuantizeInto {
         table: &TABLES.whole_steps,

@@ -2,7 +2,7 @@
 
 use crate::{Dtype, Packing};
 use moe_core::compressed_tensors;
-use moe_core::internal::selftest::sample::{GroupedForm, Subject, Variant};
+use moe_core::selftest::sample::{GroupedForm, Subject, Variant};
 
 pub fn subject() -> Subject {
     Subject {

@@ -1,7 +1,7 @@
 //! The registry of backends, and the choice among them.
 
-use moe_core::backend::{Conventions, QuantizeInto, Role, Source, View};
-use moe_core::internal::choose;
+use moe_core::backend::{QuantizeInto, Role, Source, View};
+use moe_core::host::choose;
 use moe_core::{Backend, Dtype, Error, Result};
 
 /// One row of the registry.
@@ -24,13 +24,12 @@ macro_rules! register {
 
         /// The backends of this build that read safetensors.
         #[cfg(feature = "selftest")]
-        pub fn subjects() -> Vec<crate::selftest::sample::Subject> {
+        pub fn subjects() -> Vec<moe_core::selftest::sample::Subject> {
             vec![$(#[cfg(feature = $feature)] $backend::samples::subject(),)*]
         }
     };
 }
 
-// Reports list backends in this order, so a new one goes last.
 register! {
     "bf16" moe_bf16::Bf16,
     "fp8" moe_fp8::Fp8,
@@ -43,74 +42,92 @@ register! {
 
 /// The backends of this build that read ggml's blocks.
 #[cfg(feature = "selftest")]
-pub fn ggml_subjects() -> Vec<crate::selftest::sample::Subject> {
+pub fn ggml_subjects() -> Vec<moe_core::selftest::sample::Subject> {
     #[cfg(feature = "gguf")]
     return moe_gguf::samples::subjects().into();
     #[cfg(not(feature = "gguf"))]
     Vec::new()
 }
 
+/// What a projection's tensors and config show of its format.
+struct Signs {
+    dtype: Dtype,
+    /// Bits in a code: 4 or 8.
+    bits: usize,
+    /// Whether the codes are in a layout of AutoAWQ's or GPTQ's.
+    is_awq_or_gptq: bool,
+    /// Whether the config says that the codes are floats.
+    has_float_codes: bool,
+    scales: Option<Dtype>,
+    has_global_scale: bool,
+}
+
+/// A backend's feature, and whether a projection is in that backend's format.
+type Format = (&'static str, fn(&Signs) -> bool);
+
+/// The first row that fits applies. Each comment names the tools that write such tensors.
+const FORMATS: [Format; 7] = [
+    // PyTorch.
+    ("bf16", |it| it.dtype.is_float()),
+    // DeepSeek, compressed-tensors, ModelOpt and Quark.
+    ("fp8", |it| {
+        matches!(it.dtype, Dtype::F8E4M3 | Dtype::F8E5M2)
+    }),
+    // ModelOpt and compressed-tensors. Either of the two levels of scales gives NVFP4 away.
+    ("nvfp4", |it| {
+        it.has_global_scale || it.scales == Some(Dtype::F8E4M3)
+    }),
+    // Writers that have no type for FP8, and store its bytes.
+    ("fp8", |it| {
+        it.bits == 8 && it.dtype == Dtype::U8 && it.has_float_codes
+    }),
+    // compressed-tensors and GPTQ.
+    ("int8", |it| it.bits == 8),
+    // AutoAWQ, GPTQ and auto-round.
+    ("awq", |it| it.is_awq_or_gptq),
+    // gpt-oss, DeepSeek-V4, compressed-tensors and Quark.
+    ("mxfp4", |it| {
+        it.has_float_codes || matches!(it.scales, Some(Dtype::U8 | Dtype::F8E8M0))
+    }),
+];
+
 /// The backend that a projection's tensors call for, where its config names no format. The
 /// backend's own checks then decide whether they are valid.
 fn feature_for(view: &View) -> Result<&'static str> {
-    match view.weight.dtype() {
-        dtype if dtype.is_float() => Ok("bf16"),
-        Dtype::F8E4M3 | Dtype::F8E5M2 => Ok("fp8"),
-        _ if is_nvfp4(view) => Ok("nvfp4"),
-        _ => feature_for_integers(view),
-    }
-}
-
-/// Either of its two levels of scales gives it away, whatever the config says.
-fn is_nvfp4(view: &View) -> bool {
-    let globals = [Role::GLOBAL_SCALE, Role::GLOBAL_DIVISOR];
-    let has_global = globals.into_iter().any(|role| view.extra(role).is_some());
-    has_global || view.scales.is_some_and(|it| it.dtype() == Dtype::F8E4M3)
-}
-
-fn feature_for_integers(view: &View) -> Result<&'static str> {
-    let stated = view.stated;
-    match (stated.bits, view.has_plain_order()) {
-        (None | Some(8), false) if view.is_gptq() => {}
-        (None | Some(4), false) => return Ok("awq"),
-        (None | Some(4 | 8), true) => {}
-        (Some(bits), _) => {
-            let name = view.weight.name();
-            let message = format!(
-                "{name}: {bits}-bit {:?} weights are not supported",
-                stated.packing
-            );
-            return Err(Error::unsupported(message));
-        }
-    }
-    let dtype = view.weight.dtype();
-    let [rows, columns] = view.shape;
-    let row_bytes = view.weight.byte_count() / rows;
-    // A row of one element can be as long in 4 bits as in 8.
+    let (stated, dtype) = (view.stated, view.weight.dtype());
+    let is_awq = !view.has_plain_order() && !view.is_gptq();
+    // Unless the config states the bits, the length of a row tells. A row of one element can be as long in 4
+    // bits as in 8.
+    let (row_bytes, columns) = (view.weight.byte_count() / view.shape[0], view.shape[1]);
     let fits_both = stated.bits.is_none() && (columns..=dtype.size()).contains(&row_bytes);
-    let has_8_bits = stated
-        .bits
-        .map_or(row_bytes >= columns && !fits_both, |bits| bits == 8);
-    let has_float_codes = stated.float == Some(true);
-    let has_power_scales = view
-        .scales
-        .is_some_and(|scales| matches!(scales.dtype(), Dtype::U8 | Dtype::F8E8M0));
-    if has_8_bits {
-        Ok(if dtype == Dtype::U8 && has_float_codes {
-            "fp8"
-        } else {
-            "int8"
-        })
-    } else if view.is_gptq() {
-        Ok("awq")
-    } else if has_power_scales || has_float_codes {
-        Ok("mxfp4")
-    } else if !view.is_symmetric()? {
-        Ok("awq")
-    } else if fits_both {
-        Err(view.refuse("bits", "a stated number", "a row that fits both 4 and 8"))
+    let by_length = if row_bytes >= columns && !fits_both && !is_awq {
+        8
     } else {
-        Ok("k2")
+        4
+    };
+    let globals = [Role::GLOBAL_SCALE, Role::GLOBAL_DIVISOR];
+    let signs = Signs {
+        dtype,
+        bits: stated.bits.unwrap_or(by_length),
+        is_awq_or_gptq: !view.has_plain_order(),
+        has_float_codes: stated.float == Some(true),
+        scales: view.scales.map(|scales| scales.dtype()),
+        has_global_scale: globals.into_iter().any(|role| view.extra(role).is_some()),
+    };
+    if dtype.is_integer() && !(signs.bits == 4 || signs.bits == 8 && !is_awq) {
+        let (name, bits, packing) = (view.weight.name(), signs.bits, stated.packing);
+        return Err(Error::unsupported(format_args!(
+            "{name}: {bits}-bit {packing:?} weights are not supported"
+        )));
+    }
+    match FORMATS.iter().find(|(_, fits)| fits(&signs)) {
+        Some(&(feature, _)) => Ok(feature),
+        // What is left is int4 in plain order, as compressed-tensors writes it, with or without zero points.
+        None if !view.is_symmetric()? => Ok("awq"),
+        None if fits_both => {
+            Err(view.refuse("bits", "a stated number", "a row that fits both 4 and 8"))
+        }
+        None => Ok("k2"),
     }
 }
 
@@ -203,11 +220,6 @@ impl Backend for AnyFormat {
             Some(backend) => backend.read(view),
             None => Err(compiled_out(view.weight.name(), feature)),
         }
-    }
-
-    fn conventions(&self) -> Vec<&'static Conventions> {
-        let backends = REGISTRY.iter().filter_map(|row| row.backend);
-        backends.flat_map(|backend| backend.conventions()).collect()
     }
 
     fn quantize_into(&self) -> Option<QuantizeInto> {

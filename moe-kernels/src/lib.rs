@@ -20,45 +20,34 @@
 //! Each backend is a feature: `bf16`, `fp8`, `awq`, `k2`, `mxfp4`, `nvfp4`, `int8` and `gguf`. All
 //! are on by default. For weights in memory, use [`Config`] with [`AnyFormat`].
 
+// Each module imports only from the groups above it, which `cargo xtask lint` checks.
 mod backends;
-mod block;
-mod builder;
-mod description;
-mod family;
-mod frame;
-mod gguf;
-mod host;
-mod inventory;
+
+mod routing;
+
+mod wrapper;
+
 mod layer;
-mod layer_batch;
-mod mlps;
-mod model;
-mod outline;
+
 #[cfg(feature = "progress")]
 #[doc(hidden)]
 pub mod progress;
-mod routing;
+
 #[cfg(feature = "selftest")]
 #[doc(hidden)]
 #[allow(missing_docs)]
 pub mod selftest;
+
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 #[allow(missing_docs)]
 pub mod testing;
 
 pub use backends::{AnyFormat, Quantize};
-pub use builder::{CheckedLayer, LayerBuilder};
-pub use layer::Layer;
-pub use layer_batch::LayerBatch;
-pub use model::Model;
-#[doc(hidden)]
-pub use moe_core::{backend, internal};
-pub use moe_router::{Router, Rule, Scoring};
-#[doc(hidden)]
-pub use {
-    host::ExpertFunction, inventory::Inventory, mlps::Arrangement, model::Shape, outline::Outline,
-};
+pub use layer::{CheckedLayer, Layer, LayerBatch, LayerBuilder, Model};
+pub use moe_checkpoint::{self as checkpoint, Checkpoint};
+pub use moe_core::{Scoring, backend};
+pub use moe_router::{Router, Rule};
 
 moe_core::export_api!();
 

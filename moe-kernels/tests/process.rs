@@ -7,7 +7,7 @@
 #[allow(dead_code)]
 mod warnings;
 
-use moe_kernels::internal::Machine;
+use moe_kernels::host::Machine;
 use moe_kernels::testing::sample::SampleExperts;
 use moe_kernels::testing::{Generated, Rng, variant};
 use moe_kernels::*;

@@ -60,9 +60,5 @@ impl Backend for Mxfp4 {
     }
 }
 
-static TABLE: LazyLock<KernelTable> = LazyLock::new(|| {
-    KernelTable::of::<Grouped<E2m1>>("mxfp4")
-        .bytes()
-        .looked_up()
-        .build()
-});
+static TABLE: LazyLock<KernelTable> =
+    LazyLock::new(|| KernelTable::of::<Grouped<E2m1>>("mxfp4").bytes().build());

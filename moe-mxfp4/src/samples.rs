@@ -2,8 +2,8 @@
 
 use crate::Dtype;
 use moe_core::compressed_tensors;
-use moe_core::internal::selftest::codes::{e2m1, e2m1_near};
-use moe_core::internal::selftest::sample::{GroupedForm, Subject, Variant};
+use moe_core::selftest::codes::{e2m1, e2m1_near};
+use moe_core::selftest::sample::{GroupedForm, Subject, Variant};
 
 pub fn subject() -> Subject {
     Subject {

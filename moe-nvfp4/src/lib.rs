@@ -88,7 +88,6 @@ fn global_factors(view: &View) -> Result<(Role, Vec<f32>)> {
 static TABLE: LazyLock<KernelTable> = LazyLock::new(|| {
     KernelTable::of::<Grouped<E2m1, GROUP, E4m3>>("nvfp4")
         .bytes()
-        .looked_up()
         .build()
 });
 

@@ -3,8 +3,8 @@
 use crate::Dtype;
 use moe_core::backend::QuantConfig;
 use moe_core::compressed_tensors;
-use moe_core::internal::selftest::codes::{e2m1, e2m1_near, e4m3};
-use moe_core::internal::selftest::sample::{Draw, Owned, Sample, Subject, Variant};
+use moe_core::selftest::codes::{e2m1, e2m1_near, e4m3};
+use moe_core::selftest::sample::{Draw, Owned, Sample, Subject, Variant};
 
 pub fn subject() -> Subject {
     Subject {

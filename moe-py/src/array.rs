@@ -1,7 +1,5 @@
-//! Tensors imported through DLPack. A [`Loan`] gives their memory.
+//! Tensors imported through DLPack. A [`Loan`](crate::loan::Loan) gives their memory.
 
-use crate::Raise;
-use crate::loan::Loan;
 use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDeviceType};
 use dlpark::python::{ImportedDlpack, from_dlpack};
 use dlpark::{DlpackFlags, TensorRef};
@@ -25,7 +23,7 @@ pub struct Array {
     pub strides: Vec<usize>,
     address: usize,
     /// Bytes from the first element to the end of the last.
-    span: usize,
+    pub span: usize,
     pub writable: bool,
 }
 
@@ -214,38 +212,5 @@ impl Array {
             return Err(self.wrong("aligned elements", format_args!("{start:#x}")));
         }
         Ok(self)
-    }
-
-    pub fn to_f32(&self) -> PyResult<Vec<f32>> {
-        let loan = Loan::default();
-        match self.span {
-            _ if !self.dtype.is_float() => Err(self.wrong_type("floats")),
-            0 => Ok(Vec::new()),
-            _ => match loan.floats(self) {
-                Ok(floats) => {
-                    let mut values = vec![0.0; floats.count()];
-                    floats.copy_to(&mut values);
-                    Ok(values)
-                }
-                Err(_) => loan.tensor(self)?.to_f32().raise(),
-            },
-        }
-    }
-
-    pub fn to_i64(&self) -> PyResult<Vec<i64>> {
-        let loan = Loan::default();
-        match self.span {
-            _ if !self.dtype.is_integer() => Err(self.wrong_type("integers")),
-            0 => Ok(Vec::new()),
-            // Ids come in these forms, and are converted on every call, under the GIL.
-            _ => match (self.dtype, loan.dense(self)) {
-                (Dtype::I64, Ok(bytes)) => Ok(bytemuck::cast_slice(bytes).to_vec()),
-                (Dtype::I32, Ok(bytes)) => {
-                    let values: &[i32] = bytemuck::cast_slice(bytes);
-                    Ok(values.iter().map(|&value| value.into()).collect())
-                }
-                _ => loan.tensor(self)?.to_i64().raise(),
-            },
-        }
     }
 }

@@ -1,12 +1,12 @@
 //! Loaded routed experts. The GIL is released for the work.
 
-use crate::Raise;
 use crate::array::Array;
+use crate::errors::Raise;
 use crate::loan::Loan;
 use crate::options::Options;
 use crate::scratch::{FreesScratch, with_workspace};
 use crate::torch;
-use moe_kernels::internal::{ExportForm, QuantizedScales, Routed};
+use moe_kernels::host::{QuantizedScales, Routed};
 use moe_kernels::{Batch, Checked, Error, Workspace};
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
@@ -122,25 +122,23 @@ impl Experts {
     /// Ids, ids for each token, and values in a token.
     #[getter]
     fn shape(&self) -> (usize, usize, usize) {
-        let experts = &self.inner;
+        let experts = self.inner.as_host();
         (experts.id_count(), experts.top_k(), experts.hidden_size())
     }
 
     /// Overwrites a BF16 or F32 tensor with an id's down, or else with its gate and then its up.
     fn decode(&self, py: Python, id: usize, is_down: bool, output: &Array) -> PyResult<()> {
         let loan = Loan::default();
-        let (dtype, bytes) = loan.floats_mut(output)?.into_bytes();
-        let mut tensors: [&mut [u8]; 4] = Default::default();
-        tensors[2 * usize::from(is_down)] = bytes;
-        loan.run(py, || {
-            let export = self.inner.set().export(id, ExportForm::Floats(dtype), 1)?;
-            export.only(is_down).write(&mut [tensors])
-        })
+        let output = loan.floats_mut(output)?;
+        let experts = self.inner.as_host();
+        let down = experts.projections() - 1;
+        let projections = if is_down { down..down + 1 } else { 0..down };
+        loan.run(py, || experts.decode(id, projections, output))
     }
 
     #[getter]
     fn can_project(&self) -> bool {
-        self.inner.set().can_project()
+        self.inner.as_host().can_project()
     }
 
     /// Overwrites `output` with each row of `input` times one projection of the expert that `ids` has for it, plus
@@ -161,7 +159,7 @@ impl Experts {
         let output = loan.floats_mut(output)?;
         let run = |workspace: &mut Workspace| {
             self.inner
-                .set()
+                .as_host()
                 .project(workspace, projection, routed, output)
         };
         loan.run(py, || with_workspace(run))
@@ -169,13 +167,13 @@ impl Experts {
 
     /// If an id's weights were quantized at load, the scales of its gate and then up, and of its down.
     fn scales<'py>(&self, py: Python<'py>, id: usize) -> PyResult<Option<[Scales<'py>; 2]>> {
-        let both = self.inner.set().quantized_scales(id).raise()?;
+        let both = self.inner.as_host().quantized_scales(id).raise()?;
         Ok(both.map(|both| both.map(|it| scales(py, it))))
     }
 
     /// The biases of an id's gate and then up, and of its down.
     fn biases(&self, id: usize) -> PyResult<[Vec<f32>; 2]> {
-        self.inner.set().biases(id).raise()
+        self.inner.as_host().biases(id).raise()
     }
 
     /// With `lenient`, an id that is out of range is skipped rather than refused.
@@ -196,7 +194,7 @@ impl Experts {
             ids,
             weights,
         )?;
-        let count = self.inner.id_count();
+        let count = self.inner.as_host().id_count();
         let ids = narrowed(ids, wide_ids, count, lenient)?;
         let mask = mask
             .map(|mask| mask.require_shape(&[count])?.to_i64())
@@ -208,7 +206,8 @@ impl Experts {
             batch = batch.mask(mask);
         }
         let output = loan.floats_mut(output.require_shape(&hidden.shape)?)?;
-        let run = |workspace: &mut Workspace| self.inner.forward_erased(workspace, batch, output);
+        let run =
+            |workspace: &mut Workspace| self.inner.as_host().forward(workspace, batch, output);
         loan.run(py, || with_workspace(run))
     }
 }

@@ -1,8 +1,8 @@
 //! Float experts that run on the caller's own tensors. Each call reads those afresh, and nothing that follows
 //! from a weight outlasts it, so the caller may change them in any way between calls.
 
-use crate::Raise;
 use crate::array::Array;
+use crate::errors::Raise;
 use crate::experts::{narrowed, routing};
 use crate::loan::Loan;
 use crate::options::Options;
@@ -10,7 +10,7 @@ use crate::pack::mlp_of;
 use crate::scratch::with_workspace;
 use crate::spec::{Function, Spec};
 use crate::torch;
-use moe_kernels::internal::Guarantee;
+use moe_kernels::host::Guarantee;
 use moe_kernels::{AnyFormat, Batch, Orientation, Projection, Weights};
 use pyo3::prelude::*;
 
@@ -64,7 +64,7 @@ impl InPlace {
         loan.run(py, || {
             let config = spec.config(experts, Function::default())?;
             let plan = config.options(self.options.clone()).plan()?;
-            let set = plan.in_place(&AnyFormat::new(), &stacked)?.into_set();
+            let set = plan.in_place(&AnyFormat::new(), &stacked)?.into_host();
             with_workspace(|workspace| set.forward(workspace, batch, output))
         })
     }

@@ -4,7 +4,7 @@
 //! keeps the result for the others. They compare the input's bytes, so it is never stale. Each
 //! output keeps the error budget by itself.
 
-use moe_kernels::internal::{FloatSlice, FloatSliceMut};
+use moe_kernels::host::{AnyLinear, FloatSlice, FloatSliceMut};
 use moe_kernels::{Dtype, Error, Linear, Workspace};
 use std::cell::Cell;
 use std::sync::{Arc, Weak};
@@ -60,9 +60,9 @@ impl Member {
                 .zip(&mut product.outputs)
                 .map(|(layer, values)| {
                     values.resize(tokens * layer.out_features(), 0.0);
-                    (&**layer, FloatSliceMut::new(values))
+                    (layer.as_host(), FloatSliceMut::new(values))
                 });
-            Linear::forward_each(workspace, input, pairs.collect())?;
+            AnyLinear::forward_each(workspace, input, pairs.collect())?;
             product.layers = Some(own);
             product.input_dtype = Some(dtype);
             bytes.clone_into(&mut product.input);

@@ -10,50 +10,35 @@
 //! assert abs(output[0, 0] - 0.731) < 3e-3  # silu(1) * 1
 //! ```
 
-mod array;
-mod experts;
-mod handoff;
-mod in_place;
+// Each module imports only from the groups above it, which `cargo xtask lint` checks.
+mod errors;
 mod joined;
-mod layer;
-mod linear;
-mod loan;
-mod model;
-mod options;
-mod pack;
-mod router;
+mod openmp;
 mod scratch;
-mod spec;
-mod threads;
+
+mod array;
+
 mod torch;
 mod work;
 
-use moe_kernels::{Error, ErrorKind};
-use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
+mod loan;
+mod threads;
+
+mod options;
+mod router;
+mod spec;
+
+mod experts;
+
+mod handoff;
+mod layer;
+mod linear;
+mod pack;
+
+mod in_place;
+mod model;
+
 use pyo3::prelude::*;
-use std::io;
-
-/// Turns the library's errors into Python's.
-trait Raise<T> {
-    fn raise(self) -> PyResult<T>;
-}
-
-impl<T> Raise<T> for Result<T, Error> {
-    fn raise(self) -> PyResult<T> {
-        self.map_err(|error| match error.kind() {
-            ErrorKind::Invalid | ErrorKind::Unsupported => PyValueError::new_err(error.to_string()),
-            // The kind picks the subclass, such as `FileNotFoundError`.
-            ErrorKind::Io => io::Error::new(io_kind(&error), error.to_string()).into(),
-            ErrorKind::OutOfMemory => PyMemoryError::new_err(error.to_string()),
-            _ => PyRuntimeError::new_err(error.to_string()),
-        })
-    }
-}
-
-fn io_kind(error: &Error) -> io::ErrorKind {
-    let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref());
-    cause.map_or(io::ErrorKind::Other, io::Error::kind)
-}
 
 #[pymodule]
 mod _native {

@@ -67,7 +67,9 @@ impl Linear {
             }),
             _scratch: FreesScratch,
         };
-        let read_alike = all.iter().all(|layer| layer.reads_like(&all[0]));
+        let read_alike = all
+            .iter()
+            .all(|layer| layer.as_host().reads_like(all[0].as_host()));
         read_alike.then(|| (0..all.len()).map(stand_in).collect())
     }
 
@@ -101,7 +103,10 @@ impl Linear {
 
     /// Its scales, if its weights were quantized at load.
     fn scales<'py>(&self, py: Python<'py>) -> Option<Scales<'py>> {
-        self.layer.quantized_scales().map(|it| scales(py, it))
+        self.layer
+            .as_host()
+            .quantized_scales()
+            .map(|it| scales(py, it))
     }
 
     fn forward(&self, py: Python, input: &Array, output: &Array) -> PyResult<()> {
@@ -117,7 +122,7 @@ impl Linear {
         let is_short = values.count() <= joined::MOST_TOKENS * in_features;
         let run = |workspace: &mut _| match &self.member {
             Some(member) if is_short => member.forward(workspace, values, stored, output),
-            _ => self.layer.forward_erased(workspace, values, output),
+            _ => self.layer.as_host().forward(workspace, values, output),
         };
         loan.run(py, || with_workspace(run))
     }
@@ -152,6 +157,6 @@ impl Linear {
         let output = loan.floats_mut(
             output.require_shape(&[&ids.shape[..], &[self.layer.in_features()]].concat())?,
         )?;
-        loan.run(py, || self.layer.decode_rows(&rows, output))
+        loan.run(py, || self.layer.as_host().decode_rows(&rows, output))
     }
 }

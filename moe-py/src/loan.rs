@@ -1,10 +1,11 @@
 //! The memory of the tensors that one call reads and writes.
 #![allow(unsafe_code)]
 
-use crate::Raise;
 use crate::array::Array;
+use crate::errors::Raise;
 use crate::work::{Place, detached_on};
-use moe_kernels::internal::{FloatSlice, FloatSliceMut};
+use moe_kernels::Dtype;
+use moe_kernels::host::{FloatSlice, FloatSliceMut};
 use moe_kernels::{Element, Error, Tensor};
 use pyo3::prelude::*;
 use std::cell::RefCell;
@@ -103,5 +104,41 @@ impl<'a> Loan<'a> {
             arrays.iter().filter_map(|(array, _)| Place::of(py, array)),
             work,
         )
+    }
+}
+
+/// Copies of small tensors, such as ids and routing weights.
+impl Array {
+    pub fn to_f32(&self) -> PyResult<Vec<f32>> {
+        let loan = Loan::default();
+        match self.span {
+            _ if !self.dtype.is_float() => Err(self.wrong_type("floats")),
+            0 => Ok(Vec::new()),
+            _ => match loan.floats(self) {
+                Ok(floats) => {
+                    let mut values = vec![0.0; floats.count()];
+                    floats.copy_to(&mut values);
+                    Ok(values)
+                }
+                Err(_) => loan.tensor(self)?.to_f32().raise(),
+            },
+        }
+    }
+
+    pub fn to_i64(&self) -> PyResult<Vec<i64>> {
+        let loan = Loan::default();
+        match self.span {
+            _ if !self.dtype.is_integer() => Err(self.wrong_type("integers")),
+            0 => Ok(Vec::new()),
+            // Ids come in these forms, and are converted on every call, under the GIL.
+            _ => match (self.dtype, loan.dense(self)) {
+                (Dtype::I64, Ok(bytes)) => Ok(bytemuck::cast_slice(bytes).to_vec()),
+                (Dtype::I32, Ok(bytes)) => {
+                    let values: &[i32] = bytemuck::cast_slice(bytes);
+                    Ok(values.iter().map(|&value| value.into()).collect())
+                }
+                _ => loan.tensor(self)?.to_i64().raise(),
+            },
+        }
     }
 }

@@ -1,18 +1,18 @@
 //! Loading from a checkpoint.
 
+use crate::array::Array;
+use crate::errors::Raise;
+use crate::experts::Experts;
+use crate::layer::Layer;
 use crate::linear::Linear;
 use crate::loan::Loan;
 use crate::options::Options;
 use crate::spec::{Function, Spec};
 use crate::work::detached;
-use crate::{Raise, array::Array};
-use crate::{experts::Experts, layer::Layer};
 use moe_kernels::backend::Role;
-use moe_kernels::internal::{KernelChoice, MatrixPlan};
-use moe_kernels::{
-    AnyFormat, Checkpoint, Error, ExpertFunction, Inventory, Isa, LayerBuilder, Orientation,
-    Precision, Weights,
-};
+use moe_kernels::checkpoint::{Description, Inventory};
+use moe_kernels::host::dequantize;
+use moe_kernels::{AnyFormat, Checkpoint, Error, Orientation, Weights};
 use pyo3::prelude::*;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -42,9 +42,8 @@ impl Model {
         self.inventory.checkpoint()
     }
 
-    fn builder(&self, layer: usize) -> PyResult<LayerBuilder<'_>> {
-        let model = self.of_family.as_ref().map_err(Clone::clone).raise()?;
-        Ok(model.layer(layer))
+    fn described(&self) -> PyResult<&moe_kernels::Model> {
+        self.of_family.as_ref().map_err(Clone::clone).raise()
     }
 }
 
@@ -65,7 +64,7 @@ pub fn choose_gguf(
     names: Vec<String>,
     quantization: Option<&str>,
 ) -> PyResult<Option<Vec<String>>> {
-    moe_kernels::internal::choose_gguf(&names, quantization).raise()
+    moe_kernels::checkpoint::choose_gguf(&names, quantization).raise()
 }
 
 #[pymethods]
@@ -74,7 +73,7 @@ impl Model {
     fn new(py: Python, folder: PathBuf) -> PyResult<Self> {
         let inventory = Arc::new(detached(py, || Inventory::open(&folder))?);
         Ok(Self {
-            of_family: moe_kernels::Model::of(inventory.clone()),
+            of_family: Description::of(inventory.clone()).and_then(moe_kernels::Model::of),
             inventory,
         })
     }
@@ -123,17 +122,12 @@ impl Model {
     }
 
     fn files(&self, layer: usize) -> PyResult<Vec<PathBuf>> {
-        Ok(self
-            .builder(layer)?
-            .files()
-            .raise()?
-            .into_iter()
-            .map(Into::into)
-            .collect())
+        let files = self.described()?.module(layer).raise()?.files();
+        Ok(files.into_iter().map(Into::into).collect())
     }
 
     fn expert_count(&self, layer: usize) -> PyResult<usize> {
-        self.builder(layer)?.expert_count().raise()
+        Ok(self.described()?.module(layer).raise()?.settings().experts)
     }
 
     fn layer(
@@ -145,7 +139,8 @@ impl Model {
         shared: bool,
     ) -> PyResult<Layer> {
         let mut builder = self
-            .builder(index)?
+            .described()?
+            .layer(index)
             .options(options.options.clone())
             .backend(options.backend);
         if !shared {
@@ -164,7 +159,7 @@ impl Model {
     /// A layer's routed experts alone. What they compute is in the config, or else in `spec`.
     fn experts(&self, py: Python, spec: Spec, options: &Options) -> PyResult<Experts> {
         detached(py, || {
-            let function = spec.function(ExpertFunction::of(self.checkpoint(), spec.layer)?)?;
+            let function = spec.function(self.inventory.function(spec.layer)?)?;
             let is_gated = function.activation.is_gated();
             let found = self
                 .inventory
@@ -185,7 +180,7 @@ impl Model {
             true => Orientation::InputsFirst,
             false => Orientation::OutputsFirst,
         };
-        let arrangement = moe_kernels::Arrangement {
+        let arrangement = moe_kernels::checkpoint::Arrangement {
             is_gated: spec
                 .named_activation()
                 .raise()?
@@ -234,9 +229,7 @@ impl Model {
         let values = loan.elements_mut(output)?;
         loan.run(py, || {
             let projection = self.checkpoint().projection(name)?;
-            let kernels = KernelChoice::new(Isa::Auto, Precision::Accurate)?;
-            MatrixPlan::new(&AnyFormat::new(), &projection, [rows, columns], &kernels)?
-                .dequantize(values)
+            dequantize(&AnyFormat::new(), &projection, [rows, columns], values)
         })
     }
 }

@@ -1,6 +1,7 @@
 //! How a layer is loaded and run, whatever its shape.
 
-use crate::{Raise, threads::Threads};
+use crate::errors::Raise;
+use crate::threads::Threads;
 use moe_kernels::{AnyFormat, Quantize, progress};
 use pyo3::prelude::*;
 use std::path::PathBuf;

@@ -1,10 +1,12 @@
 //! Loading from tensors.
 
+use crate::errors::Raise;
+use crate::experts::Experts;
 use crate::loan::Loan;
 use crate::options::Options;
 use crate::spec::{Function, Matrix, Spec};
-use crate::{Raise, experts::Experts};
-use moe_kernels::{Error, ExpertFunction, Mlp, Projection, Weights};
+use moe_kernels::checkpoint::{ExpertFunction, Inventory};
+use moe_kernels::{Error, Mlp, Projection, Weights};
 use pyo3::prelude::*;
 use std::path::PathBuf;
 
@@ -37,7 +39,7 @@ pub fn pack(
     let projections = matrices.iter().map(|matrix| matrix.projection(&loan));
     let mlp = mlp_of(order, projections.collect::<PyResult<_>>()?)?;
     let experts = matrices[0].weight.get().shape.first().copied().unwrap_or(0);
-    let stated = folder.map(|folder| ExpertFunction::in_folder(&folder, spec.layer));
+    let stated = folder.map(|folder| Inventory::function_in(&folder, spec.layer));
     let function = match stated.transpose().raise()?.flatten() {
         // kt-kernel defines its experts from bare tensors as SiLU.
         None | Some(ExpertFunction::Unstated(_)) => Function::default(),

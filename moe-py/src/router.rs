@@ -1,9 +1,11 @@
 //! The router. The GIL is released for the work.
 
+use crate::array::Array;
+use crate::errors::Raise;
 use crate::loan::Loan;
 use crate::scratch::with_workspace;
 use crate::threads::Threads;
-use crate::{Raise, array::Array, torch};
+use crate::torch;
 use moe_kernels::{Rule, Scoring, Workspace};
 use pyo3::prelude::*;
 use std::ops::Range;

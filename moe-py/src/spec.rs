@@ -1,10 +1,11 @@
 //! What the package says of a layer: its shape and its matrices.
 
-use crate::{Raise, array::Array, loan::Loan};
-use moe_kernels::internal::choose;
-use moe_kernels::{
-    Activation, Config, Error, ExpertFunction, GgmlType, Orientation, Packing, Projection,
-};
+use crate::array::Array;
+use crate::errors::Raise;
+use crate::loan::Loan;
+use moe_kernels::checkpoint::ExpertFunction;
+use moe_kernels::host::choose;
+use moe_kernels::{Activation, Config, Error, GgmlType, Orientation, Packing, Projection};
 use pyo3::prelude::*;
 use std::collections::BTreeMap;
 

@@ -1,10 +1,10 @@
 //! Native work as Python expects it: without the GIL, open to Ctrl-C, and with its warnings.
 
-use crate::Raise;
 use crate::array::Array;
+use crate::errors::Raise;
 use log::{LevelFilter, Log, Metadata, Record};
 use moe_kernels::Error;
-use moe_kernels::internal::interruptible;
+use moe_kernels::host::interruptible;
 use pyo3::exceptions::{PyRuntimeError, PyRuntimeWarning};
 use pyo3::prelude::*;
 use std::cell::{Cell, RefCell};

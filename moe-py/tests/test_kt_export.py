@@ -176,26 +176,15 @@ def test_addresses_are_checked_before_anything_is_written(tmp_path):
         layer.submit_write_weight_scale_to_buffer(2, 0, w13, scales, list(addresses), last)
         layer.sync_write_weight_scale_to_buffer()
 
-    def address_of(memory):
-        return torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
-
-    shared = mmap.mmap(-1, 4096)
-    start = address_of(shared)
     for addresses, message in [
         (w2[:1], "w2_weight_ptrs: expected an address for each of 2 ranks, found 1"),
-        ([w2[0], 0], r"w2_weight_ptrs\[1\]: expected 2048 writable bytes of host memory at 0x0, found none"),
-        ([w2[0], 2**64 - 1], "found none"),
-        ([w2[0], ctypes.cast(ctypes.CDLL(None).malloc, ctypes.c_void_p).value], "found none"),
-        ([w2[0], start + 4000], "found only 96"),
-        ([w2[0], w2[0] + 8], r"found that w2_weight_ptrs\[1\] starts among them"),
+        ([w2[0], 0], r"w2_weight_ptrs\[1\]: expected an address, found 0x0"),
+        ([w2[0], 2**64 - 1], "expected an address"),
+        ([w2[0], w2[0] + 8], r"w2_weight_ptrs\[0\] overlap those of w2_weight_ptrs\[1\]"),
     ]:
         with pytest.raises(ValueError, match=message):
             export(*addresses)
     assert all((it == MARGIN).all() for rank in buffers.own for it in rank)
-    export(w2[0], start)
-    shared.close()
-    with pytest.raises(ValueError, match="found none"):
-        export(w2[0], start)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -10,7 +10,7 @@ import pytest
 import torch
 from moe_cpu._arrays import borrow
 from moe_cpu._checkpoints import open_checkpoint
-from moe_cpu._options import options
+from moe_cpu._options import Options
 from moe_cpu._spec import Spec
 from moe_cpu.transformers import _gpu_weights, _offload, _sides, load
 from moe_cpu.transformers._modules import PackedModule
@@ -125,7 +125,7 @@ def test_weights_of_any_format_are_sent_as_their_values(kind, tmp_path):
     if kind == "gptq":
         reordered = scatter_groups(tmp_path)
         values = {name: reordered(name, it) for name, it in values.items()}
-    chosen = options(parts=2, quantize="int8" if kind == "quantized" else None)
+    chosen = Options(parts=2, quantize="int8" if kind == "quantized" else None).resolve()
     native = open_checkpoint(tmp_path).experts(Spec(2, 1088, 96), chosen)
     for dtype in torch.float32, torch.bfloat16:
         readers, down = torch.full((192, 1088), torch.nan, dtype=dtype), torch.full((1088, 96), torch.nan, dtype=dtype)

@@ -58,9 +58,3 @@ def test_the_rest_of_a_plain_model_is_exact(moe, tmp_path):
     config = transformers.GraniteMoeConfig(num_hidden_layers=3, num_key_value_heads=8, tie_word_embeddings=True)
     config.save_pretrained(tmp_path)
     assert plan(moe, tmp_path)["rest_bytes"] == 2 * counted(config)[1]
-
-
-def test_transformers_gets_a_line_for_just_the_types_that_it_has():
-    source = (ROWS.parents[3] / "moe-cli/src/plan/hosts.rs").read_text()
-    listed = re.findall(r'"(\w+)"', re.search(r"const NOT_IN_TRANSFORMERS.*?= \[(.*?)\];", source, re.S)[1])
-    assert set(listed) == set(TYPES) - set(CONFIG_MAPPING) - {"kimi_k2"}

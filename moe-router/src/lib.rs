@@ -16,26 +16,10 @@ mod select;
 mod token;
 mod weights;
 
-pub use moe_core::{Error, ErrorKind, Float, Isa, Result, bf16, f16};
+pub use moe_core::{Error, ErrorKind, Float, Isa, Result, Scoring, bf16, f16};
 
 use moe_core::backend::LANES;
-use moe_core::internal::{FloatSlice, limits, with_default_float_mode, within};
-
-/// What turns a logit into a score.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Scoring {
-    /// The softmax over all experts. Renormalized, this is also the softmax over the chosen ones.
-    #[default]
-    Softmax,
-    /// The logistic function.
-    Sigmoid,
-    /// `sqrt(ln(1 + e^logit))`.
-    SqrtSoftplus,
-    /// Phi-3.5-MoE's. The highest logits are chosen in turn. Each scores its softmax among the
-    /// experts that are not yet chosen and lie within the [jitter](Rule::jitter) of it.
-    SparseMixer,
-}
+use moe_core::host::{FloatSlice, limits, with_default_float_mode, within};
 
 /// How experts are chosen and weighted.
 #[derive(Clone, Debug)]
@@ -128,7 +112,6 @@ impl Rule {
 
     /// Replaces the 1e-20 of renormalizing, to follow a family's own code. If the divisor is zero,
     /// so are the weights.
-    #[doc(hidden)]
     pub fn epsilon(self, epsilon: f32) -> Self {
         Self { epsilon, ..self }
     }
@@ -239,7 +222,7 @@ impl Router {
         self.route_erased(FloatSlice::new(logits), ids, weights)
     }
 
-    #[doc(hidden)]
+    /// As [`Self::route`], for a host that knows the type of its logits only at run time.
     pub fn route_erased(
         &self,
         logits: FloatSlice,

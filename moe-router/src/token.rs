@@ -5,7 +5,8 @@ use crate::select::{EXCLUDED, best_two, keys_of, largest, load, rank, ranks, val
 use crate::weights::weigh;
 use crate::{Rule, Scoring};
 use moe_core::backend::{LANES, Simd};
-use moe_core::internal::{FloatSlice, Routine, dispatch, math, widen};
+use moe_core::backend::{Routine, dispatch, math, widen};
+use moe_core::host::FloatSlice;
 use std::cell::RefCell;
 
 pub enum Ids<'a> {
@@ -148,6 +149,7 @@ fn score<S: Simd>(s: S, rule: &Rule, values: &mut [[f32; LANES]], keys: &mut [[i
                 *vector = s.to_floats(s.sqrt(math::softplus(s, s.load(vector))));
             }
         }
+        other => unreachable!("moe-core has a scoring, {other:?}, that this crate lacks"),
     }
     if let Some(bias) = &rule.bias {
         for ((scores, bias), keys) in values.iter().zip(bias.as_chunks().0).zip(keys) {

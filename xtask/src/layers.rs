@@ -1,64 +1,98 @@
-//! Checks that each folder of moe-core imports only those before it.
+//! Checks the order of imports in each crate that has folders.
+//!
+//! A crate's root declares its modules in groups, with a blank line between them. A module may import only from
+//! itself and from the groups above its own, so no crate has a cycle.
 
 use crate::shell::root;
 use anyhow::{Result, ensure};
+use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-/// The seven layers, then the two modules that gather their names for other crates.
-const ORDER: [&str; 9] = [
-    "base", "sys", "simd", "tensor", "format", "matmul", "moe", "backend", "internal",
-];
+/// The number of each module's group.
+type Ranks<'a> = BTreeMap<&'a str, usize>;
 
 pub fn check() -> Result<()> {
-    let source = root().join("moe-core/src");
     let mut faults = Vec::new();
-    check_folder(&source, Path::new(""), &mut faults)?;
+    for entry in root().read_dir()? {
+        let source = entry?.path().join("src");
+        let Some(top) = ["lib.rs", "main.rs"]
+            .into_iter()
+            .find(|it| source.join(it).exists())
+        else {
+            continue;
+        };
+        let files = files_under(&source)?;
+        if files.iter().all(|file| file.parent() == Some(&source)) {
+            continue;
+        }
+        let declarations = fs::read_to_string(source.join(top))?;
+        let ranks = ranks_in(&declarations);
+        for file in files.iter().filter(|file| **file != source.join(top)) {
+            let found = faults_of(
+                &ranks,
+                file.strip_prefix(&source)?,
+                &fs::read_to_string(file)?,
+            );
+            faults.extend(
+                found
+                    .iter()
+                    .map(|fault| format!("{}/{fault}", source.display())),
+            );
+        }
+    }
     ensure!(
         faults.is_empty(),
-        "moe-core's order is {}, but:\n{}",
-        ORDER.join(", "),
+        "a module may import only from the groups above it in its crate's root, but:\n{}",
         faults.join("\n")
     );
     Ok(())
 }
 
-fn check_folder(source: &Path, folder: &Path, faults: &mut Vec<String>) -> Result<()> {
-    for entry in source.join(folder).read_dir()? {
-        let entry = entry?;
-        let path = folder.join(entry.file_name());
-        if entry.path().is_dir() {
-            check_folder(source, &path, faults)?;
-        } else if path != Path::new("lib.rs") {
-            faults.extend(faults_of(&path, &fs::read_to_string(entry.path())?));
+fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for entry in folder.read_dir()? {
+        match entry?.path() {
+            path if path.is_dir() => files.extend(files_under(&path)?),
+            path => files.push(path),
         }
     }
-    Ok(())
+    Ok(files)
+}
+
+fn ranks_in(root: &str) -> Ranks<'_> {
+    let mut ranks = Ranks::new();
+    for (rank, group) in root.split("\n\n").enumerate() {
+        let lines = group.lines().map(|line| line.trim_start_matches("pub "));
+        let names = lines.filter_map(|line| line.strip_prefix("mod ")?.strip_suffix(';'));
+        ranks.extend(names.map(|name| (name, rank)));
+    }
+    ranks
 }
 
 /// What is out of order in the file at `path`, relative to `src`.
-fn faults_of(path: &Path, text: &str) -> Vec<String> {
+fn faults_of(ranks: &Ranks, path: &Path, text: &str) -> Vec<String> {
     let name = path.display().to_string();
     let module = Vec::from_iter(
         name.trim_end_matches(".rs")
             .trim_end_matches("/mod")
             .split('/'),
     );
-    let Some(rank) = ORDER.iter().position(|&layer| layer == module[0]) else {
-        return vec![format!("{name} is in none of them")];
+    let Some(own) = ranks.get(module[0]) else {
+        return vec![format!("{name} is in no group")];
     };
-    // Either would reach the root's re-exports, or another folder, without naming it.
+    let is_allowed =
+        |target: &str| target == module[0] || ranks.get(target).is_some_and(|rank| rank < own);
+    // This would reach the root's re-exports, or another module, without naming it.
     let escape = "super::".repeat(module.len());
     let is_out_of_order = |code: &str| {
-        let mut targets = code
-            .split("crate::")
-            .skip(1)
-            .map(|rest| rest.split(|c: char| !c.is_alphanumeric()).next());
-        targets.any(|target| !ORDER[..=rank].contains(&target.unwrap_or_default()))
+        let mut paths = code.split("crate::").skip(1);
+        let is_in_name = |c: char| c.is_alphanumeric() || c == '_';
+        paths.any(|path| !is_allowed(path.split(|c| !is_in_name(c)).next().unwrap_or_default()))
             || code.contains(&escape)
             || code.contains("#[path")
     };
-    // The tests at the end of a file may use the reference, which is in `internal`.
+    // The tests at the end of a file may use the reference, which is in `selftest`.
     let product = text
         .split("#[cfg(test)]\nmod tests {")
         .next()
@@ -74,7 +108,9 @@ fn faults_of(path: &Path, text: &str) -> Vec<String> {
 
 #[test]
 fn each_way_of_importing_against_the_order_is_found() {
+    let ranks = ranks_in("mod base;\n\nmod simd;\npub mod sys;\n\nmod tensor;\n");
     for (path, text, expected) in [
+        ("simd/mod.rs", "use crate::sys::Threads;", 1),
         (
             "simd/x86/amx.rs",
             "use crate::base::Error; use super::super::Isa; // crate::moe",
@@ -92,7 +128,7 @@ fn each_way_of_importing_against_the_order_is_found() {
         ("extra.rs", "", 1),
     ] {
         assert_eq!(
-            faults_of(Path::new(path), text).len(),
+            faults_of(&ranks, Path::new(path), text).len(),
             expected,
             "{path}: {text}"
         );

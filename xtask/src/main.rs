@@ -1,17 +1,22 @@
 //! `cargo xtask`: everything that CI runs, and the benchmarks.
 
-mod api;
+// Each module imports only from the groups above it, which `cargo xtask lint` checks.
+mod shell;
+
 mod asm;
 mod guard;
 mod install;
 mod layers;
-mod lint;
 mod llama;
 mod sglang;
-mod shell;
-mod test;
 mod vllm;
 mod wheel;
+
+mod test;
+
+mod api;
+
+mod lint;
 
 use anyhow::Result;
 use clap::Parser;
@@ -21,7 +26,7 @@ use shell::{cargo, python_environment, run};
 enum Task {
     /// Set up what the tests need, and run the quick ones
     Test(test::Test),
-    /// Run rustfmt, clippy, rustdoc, ruff and mypy, and check moe-core's layers and the public API
+    /// Run rustfmt, clippy, rustdoc, ruff and mypy, and check the order of imports and the public API
     Lint,
     /// Run `moe bench` in every format, and the benchmarks of whole layers, threads and dense
     /// layers
@@ -47,7 +52,7 @@ enum Task {
         #[arg(long)]
         counts: bool,
     },
-    /// Generate the C header, and add whatever is new in the public API to its record
+    /// Generate the C header, and the record of the public API
     RecordApi,
     /// Install and run the project outside the checkout, in each way that users can
     Installs,

@@ -1,10 +1,12 @@
-//! A MoE block of candle tensors on moe-kernels, checked against the loop over experts that
-//! candle's models use.
+//! An adapter for candle, built on moe-kernels' `host` module as our own plug-ins are. It runs on candle's own
+//! tensors and threads, copies no weight, and is checked against the loop over experts that candle's models use.
 //!
 //!     cargo run --release --manifest-path examples/candle/Cargo.toml
 
-use candle_core::{D, DType, Device, Tensor};
-use moe_bf16::{Batch, Bf16, Config, Experts, Mlp, Options, Threads, Weights, Workspace};
+use candle_core::{CpuStorage, D, DType, Device, Storage, Tensor};
+use moe_bf16::host::{AnyLinear, Executor, ExpertSet, FloatSlice, FloatSliceMut, Guarantee, Work};
+use moe_bf16::{Batch, Bf16, Config, LinearConfig, Mlp, Options, Threads, Weights, Workspace};
+use moe_router::{Router, Rule};
 use std::time::Instant;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -16,56 +18,85 @@ const TOP_K: usize = 8;
 const HIDDEN: usize = 2048;
 const WIDTH: usize = 768;
 
-struct Block {
+/// candle runs on rayon's global pool. A second pool would compete with it for the cores.
+struct CandleThreads;
+
+// SAFETY: rayon calls the closure once on each thread of the pool, with that thread's own index, and waits.
+unsafe impl Executor for CandleThreads {
+    fn count(&self) -> usize {
+        rayon::current_num_threads()
+    }
+
+    fn broadcast(&self, workers: usize, work: &Work) {
+        rayon::broadcast(|thread| (thread.index() < workers).then(|| work(thread.index())));
+    }
+}
+
+/// The values of a contiguous tensor, whose type candle knows only at run time.
+fn floats(storage: &Storage) -> Result<FloatSlice<'_>> {
+    Ok(match storage {
+        Storage::Cpu(CpuStorage::F32(values)) => FloatSlice::new(values),
+        Storage::Cpu(CpuStorage::BF16(values)) => FloatSlice::new(values),
+        Storage::Cpu(CpuStorage::F16(values)) => FloatSlice::new(values),
+        _ => return Err("expected floats on the CPU".into()),
+    })
+}
+
+/// A view of the same values as weights.
+fn view<'a>(storage: &'a Storage, shape: &[usize]) -> Result<moe_bf16::Tensor<'a>> {
+    let (dtype, bytes) = floats(storage)?.into_bytes();
+    Ok(moe_bf16::Tensor::from_bytes(bytes, dtype, shape)?)
+}
+
+/// A MoE layer that borrows candle's weights.
+struct Adapter<'a> {
+    logits: AnyLinear<'a>,
+    router: Router,
+    experts: ExpertSet<'a>,
+    workspace: Workspace,
+}
+
+impl<'a> Adapter<'a> {
+    fn new(router: &'a Storage, [gate, up, down]: [&'a Storage; 3]) -> Result<Self> {
+        let options = Options::new().threads(Threads::external(CandleThreads));
+        // Rounded logits could choose other experts.
+        let unrounded = options.clone().guarantee(Guarantee::Unrounded);
+        let logits = LinearConfig::new(HIDDEN, EXPERTS).options(unrounded);
+        let weights = Weights::stacked(Mlp::separate(
+            view(gate, &[EXPERTS, WIDTH, HIDDEN])?,
+            view(up, &[EXPERTS, WIDTH, HIDDEN])?,
+            view(down, &[EXPERTS, HIDDEN, WIDTH])?,
+        ));
+        let plan = Config::new(EXPERTS, TOP_K, HIDDEN, WIDTH).options(options).plan()?;
+        Ok(Self {
+            logits: logits.in_place(&Bf16, view(router, &[EXPERTS, HIDDEN])?)?.into_host(),
+            router: Rule::new(EXPERTS, TOP_K).renormalize(true).build()?,
+            experts: plan.in_place(&Bf16, &weights)?.into_host(),
+            workspace: Workspace::new(),
+        })
+    }
+
+    fn forward(&mut self, x: &Tensor) -> Result<Tensor> {
+        let (storage, _) = x.storage_and_layout();
+        let (hidden, tokens) = (floats(&storage)?, x.dim(0)?);
+        let mut logits = vec![0f32; tokens * EXPERTS];
+        (self.logits).forward(&mut self.workspace, hidden, FloatSliceMut::new(&mut logits))?;
+        let (mut ids, mut weights) = (vec![0; tokens * TOP_K], vec![0.0; tokens * TOP_K]);
+        self.router.route(&logits, &mut ids, &mut weights)?;
+        let mut output = vec![0f32; x.elem_count()];
+        let batch = Batch::erased(hidden, &ids, &weights);
+        (self.experts).forward(&mut self.workspace, batch, FloatSliceMut::new(&mut output))?;
+        Ok(Tensor::from_vec(output, x.shape(), x.device())?.to_dtype(x.dtype())?)
+    }
+}
+
+struct Layer {
     router: Tensor,
     /// Gate, up and down, each `[experts, outputs, inputs]`.
     weights: [Tensor; 3],
 }
 
-impl Block {
-    fn pack(&self) -> Result<Experts> {
-        let values = self
-            .weights
-            .iter()
-            .map(|weight| weight.flatten_all()?.to_vec1::<f32>())
-            .collect::<candle_core::Result<Vec<_>>>()?;
-        let [gate, up, down] =
-            [0, 1, 2].map(|at| moe_bf16::Tensor::new(&values[at], self.weights[at].dims()));
-        // candle runs on rayon, so the experts use that pool too.
-        let config = Config::new(EXPERTS, TOP_K, HIDDEN, WIDTH)
-            .options(Options::new().threads(Threads::rayon()));
-        Ok(config
-            .plan()?
-            .check(&Bf16, &Weights::stacked(Mlp::separate(gate?, up?, down?)))?
-            .load()?)
-    }
-
-    fn with_moe_kernels(
-        &self,
-        experts: &Experts,
-        workspace: &mut Workspace,
-        x: &Tensor,
-    ) -> Result<Tensor> {
-        let logits = x
-            .matmul(&self.router.t()?)?
-            .flatten_all()?
-            .to_vec1::<f32>()?;
-        let pairs = x.dim(0)? * TOP_K;
-        let mut ids = vec![0; pairs];
-        let mut weights = vec![0.0; pairs];
-        let mut output = vec![0f32; x.elem_count()];
-        moe_router::Rule::new(EXPERTS, TOP_K)
-            .renormalize(true)
-            .build()?
-            .route(&logits, &mut ids, &mut weights)?;
-        experts.forward(
-            workspace,
-            Batch::new(&x.flatten_all()?.to_vec1::<f32>()?, &ids, &weights),
-            &mut output,
-        )?;
-        Ok(Tensor::from_vec(output, x.shape(), x.device())?)
-    }
-
+impl Layer {
     fn with_candle(&self, x: &Tensor) -> Result<Tensor> {
         let logits = x.matmul(&self.router.t()?)?;
         let ids = logits
@@ -107,17 +138,20 @@ fn main() -> Result<()> {
         random(&[EXPERTS, WIDTH, HIDDEN], 0.04)?,
         random(&[EXPERTS, HIDDEN, WIDTH], 0.06)?,
     ];
-    let block = Block {
+    let layer = Layer {
         router: random(&[EXPERTS, HIDDEN], 0.04)?,
         weights,
     };
-    let (experts, mut workspace) = (block.pack()?, Workspace::new());
+    // These locks keep candle from changing the weights while the adapter borrows them.
+    let router = layer.router.storage_and_layout().0;
+    let stacks = layer.weights.each_ref().map(|it| it.storage_and_layout().0);
+    let mut adapter = Adapter::new(&router, stacks.each_ref().map(|it| &**it))?;
     for (tokens, calls) in [(1, 41), (256, 5)] {
         let (mut ratios, mut worst) = (Vec::new(), 0f64);
         for _ in 0..calls {
             let (x, start) = (random(&[tokens, HIDDEN], 1.7)?, Instant::now());
-            let (expected, middle) = (block.with_candle(&x)?, Instant::now());
-            let found = block.with_moe_kernels(&experts, &mut workspace, &x)?;
+            let (expected, middle) = (layer.with_candle(&x)?, Instant::now());
+            let found = adapter.forward(&x)?;
             ratios.push((middle - start).div_duration_f64(middle.elapsed()));
             let norm = |tensor: &Tensor| {
                 tensor

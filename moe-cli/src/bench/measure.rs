@@ -1,9 +1,10 @@
 //! Timing, and the ceilings that times are compared with.
 
 use anyhow::Result;
-use moe_kernels::internal::ExpertSet;
+use moe_kernels::Precision;
+use moe_kernels::checkpoint::Shape;
+use moe_kernels::host::ExpertSet;
 use moe_kernels::selftest::ceiling;
-use moe_kernels::{Precision, Shape};
 use std::time::Instant;
 
 /// Seconds that a call takes.

@@ -9,12 +9,13 @@ pub mod supply;
 mod switches;
 
 use crate::compute::{Compute, Holding};
+use crate::hub;
 use crate::info::Memory;
+use crate::inspect;
 use crate::output::Output;
-use crate::{hub, inspect};
 use anyhow::{Result, ensure};
 use measure::Gauge;
-use moe_kernels::internal::{Size, within};
+use moe_kernels::host::{Size, within};
 use moe_kernels::selftest::sample::SampleExperts;
 use moe_kernels::{Activation, Options, progress};
 use rounds::Timing;

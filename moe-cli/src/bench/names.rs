@@ -1,8 +1,9 @@
 //! The shapes and formats that `moe bench` generates, by their names.
 
 use anyhow::Result;
-use moe_kernels::Shape;
-use moe_kernels::internal::{MatrixPlan, choose};
+use moe_kernels::backend::MatrixPlan;
+use moe_kernels::checkpoint::Shape;
+use moe_kernels::host::choose;
 use moe_kernels::selftest::sample::Subject;
 use moe_kernels::selftest::{ggml_subjects, subjects};
 use serde::Serialize;

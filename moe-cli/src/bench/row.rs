@@ -2,7 +2,7 @@
 
 use super::rounds::Timing;
 use moe_kernels::Precision;
-use moe_kernels::internal::Size;
+use moe_kernels::host::Size;
 use serde::Serialize;
 use std::fmt::{self, Display};
 

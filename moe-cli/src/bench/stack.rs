@@ -3,11 +3,13 @@
 use super::measure::{Work, time};
 use super::supply::Supply;
 use anyhow::{Error, Result};
-use moe_kernels::internal::{Buffer, ExpertSet, FloatSliceMut};
+use moe_kernels::checkpoint::Shape;
+use moe_kernels::host::{ExpertSet, FloatSliceMut};
 use moe_kernels::progress::ProgressBar;
+use moe_kernels::selftest::Buffer;
 use moe_kernels::selftest::Rng;
 use moe_kernels::selftest::reference::Errors;
-use moe_kernels::{Batch, Options, Precision, Shape, Workspace, bf16};
+use moe_kernels::{Batch, Options, Precision, Workspace, bf16};
 use std::collections::BTreeSet;
 
 /// With so many bytes of weights in rotation, they come from DRAM.
@@ -98,7 +100,7 @@ impl<'a> Stack<'a> {
             let bytes = checked.weight_bytes();
             bar.set_length((copies * bytes) as u64);
             let show = |done: usize| bar.set_position((copy * bytes + done) as u64);
-            self.layers.push(checked.load_with(&show)?.into_set());
+            self.layers.push(checked.load_with(&show)?.into_host());
         }
         Ok(())
     }

@@ -1,12 +1,13 @@
 //! Where the experts that are timed come from, and what they should give.
 
 use anyhow::{Result, bail};
-use moe_kernels::internal::{Buffer, ExpertSet, ExportForm};
+use moe_kernels::checkpoint::Shape;
+use moe_kernels::host::{ExpertSet, FloatSliceMut};
+use moe_kernels::selftest::Buffer;
 use moe_kernels::selftest::reference::{self, Dense};
 use moe_kernels::selftest::sample::SampleExperts;
 use moe_kernels::{
-    Activation, AnyFormat, Backend, Checked, Config, Dtype, ExpertFunction, Mlp, Model, Options,
-    Plan, Shape, Tensor, Weights,
+    Activation, AnyFormat, Backend, Checked, Config, Mlp, Model, Options, Plan, Tensor, Weights,
 };
 use std::io::Write;
 
@@ -94,7 +95,7 @@ impl Supply for Generated {
             Ok(Mlp::separate(gate?, up?, down?))
         });
         let plan = self.plan(stored.len() / self.stored_bytes(), options)?;
-        Ok(plan.in_place(self.backend, &weights)?.into_set())
+        Ok(plan.in_place(self.backend, &weights)?.into_host())
     }
 
     fn expert_bytes(&self) -> Result<usize> {
@@ -135,14 +136,9 @@ impl Released {
     pub fn new(model: Model, layer: usize, backend: AnyFormat) -> Result<Self> {
         // This has the errors for a layer that is dense, or is not there.
         model.layer(layer).backend(backend).check_experts()?;
-        let ExpertFunction::Known {
-            activation,
-            weighs_input,
-        } = ExpertFunction::of(model.checkpoint(), layer)?
-        else {
-            bail!("the function of its experts is not known");
-        };
-        let shape = model.shape(layer)?;
+        let module = model.module(layer)?;
+        let (activation, weighs_input) = (module.settings().activations[0], module.weighs_input());
+        let shape = module.settings().shape();
         Ok(Self {
             model,
             layer,
@@ -155,13 +151,9 @@ impl Released {
 
     /// Gate, up and down with the weights as they are held. Without a gate, up stands in its place.
     fn decode(&self, layer: &ExpertSet, id: usize) -> Result<[Dense; 3]> {
-        let export = layer.export(id, ExportForm::Floats(Dtype::F32), 1)?;
-        let floats = |bytes: usize| vec![0f32; bytes / size_of::<f32>()];
-        let [mut readers, _, mut down, _] = export.bytes().map(floats);
-        let [of_readers, of_down] =
-            [&mut readers, &mut down].map(|it| bytemuck::cast_slice_mut(it));
-        export.write(&mut [[of_readers, &mut [], of_down, &mut []]])?;
-
+        let mut all = vec![0f32; self.shape.expert_weights()];
+        layer.decode(id, 0..layer.projections(), FloatSliceMut::new(&mut all))?;
+        let (readers, down) = all.split_at(all.len() - self.shape.hidden * self.shape.width);
         let [reader_biases, bias] = layer.biases(id)?;
         let Shape {
             hidden,
@@ -177,7 +169,7 @@ impl Released {
             gate,
             up,
             Dense {
-                weights: down,
+                weights: down.to_vec(),
                 bias,
             },
         ])

@@ -4,7 +4,8 @@
 use super::failure::{Failure, Retries};
 use super::server::{Listed, Server, Span, header};
 use anyhow::{Context, Result, bail, ensure};
-use moe_kernels::internal::{Escaped, Size, has_whole_gguf_header};
+use moe_kernels::checkpoint::has_whole_gguf_header;
+use moe_kernels::host::{Escaped, Size};
 use moe_kernels::progress;
 use ring::digest::{Context as Digest, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use std::fs::{self, File};

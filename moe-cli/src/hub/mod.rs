@@ -12,7 +12,8 @@ mod snapshot;
 
 use crate::errors::one_line;
 use anyhow::{Result, anyhow, ensure};
-use moe_kernels::{Model, Outline};
+use moe_kernels::Model;
+use moe_kernels::checkpoint::Outline;
 use snapshot::Snapshot;
 use std::path::Path;
 use tempfile::TempDir;

@@ -4,7 +4,7 @@
 use super::download::Hash;
 use super::environment::Environment;
 use super::failure::{Failure, trying};
-use moe_kernels::internal::CONFIG;
+use moe_kernels::checkpoint::CONFIG;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use std::sync::Arc;

@@ -6,8 +6,9 @@ use super::failure::Failure;
 use super::server::Server;
 use super::{download, is_commit};
 use anyhow::{Context, Result, anyhow, bail};
-use moe_kernels::internal::{CONFIG, INDEX, SINGLE, choose_gguf, gguf_files_in};
-use moe_kernels::{Checkpoint, Model, Outline};
+use moe_kernels::checkpoint::Outline;
+use moe_kernels::checkpoint::{CONFIG, INDEX, SINGLE, choose_gguf, gguf_files_in};
+use moe_kernels::{Checkpoint, Model};
 use std::path::Path;
 use tempfile::TempDir;
 
@@ -16,7 +17,7 @@ pub struct Snapshot<'a> {
     revision: &'a str,
     commit: String,
     cache: Cache,
-    /// Or why it is not to be asked.
+    /// The hub, or the reason why it is not to be asked.
     server: Result<Server, String>,
 }
 
@@ -160,11 +161,11 @@ impl<'a> Snapshot<'a> {
 
     fn open_safetensors(&self, layer: Option<usize>) -> Result<Model> {
         let open = || Model::open(self.cache.snapshot(&self.commit));
-        let model = self.with_side_files(open, Model::checkpoint)?;
+        let model = self.with_side_files(open, |it| it.checkpoint())?;
         let layer = layer
             .or(model.moe_layers().first().copied())
             .context("the model has no MoE layer")?;
-        for file in model.layer(layer).files()? {
+        for file in model.module(layer)?.files() {
             self.require(&file.to_string_lossy())?;
         }
         Ok(model)

@@ -3,31 +3,13 @@
 use super::report::{Choice, Report};
 use crate::hub::Source;
 use anyhow::Result;
-use moe_kernels::internal::Escaped;
-use moe_kernels::{Checkpoint, Outline, Quantize};
+use moe_kernels::checkpoint::Outline;
+use moe_kernels::host::Escaped;
+use moe_kernels::{Checkpoint, Quantize};
 use serde::Serialize;
 use std::fmt::{self, Display};
 
 const VLLM: &str = "vLLM";
-/// Our values of `model_type` that transformers 5.27 lacks, but for Kimi-K2's, which `load` builds itself.
-const NOT_IN_TRANSFORMERS: [&str; 8] = [
-    "deepseek_v41",
-    "deepseek_v41_text",
-    "kimi_k3",
-    "kimi_k31",
-    "mimo_v2",
-    "minimax_m1",
-    "minimax_m3_text",
-    "minimax_text_01",
-];
-/// The families for which vLLM 0.32 has no model.
-const NOT_IN_VLLM: [&str; 5] = [
-    "minicpm5_moe",
-    "mistral4",
-    "mistral_large4",
-    "qwen4_moe",
-    "solar_open",
-];
 /// `--kt-method` for each packed format.
 const KT_METHODS: [(&str, &str); 9] = [
     ("bf16", "BF16"),
@@ -168,8 +150,6 @@ impl Hosts<'_> {
     fn vllm_refusal(&self) -> Result<Option<String>> {
         if self.checkpoint.is_gguf() {
             return Ok(Some("it needs safetensors".into()));
-        } else if NOT_IN_VLLM.contains(&self.report.family) {
-            return Ok(Some(format!("version 0.32 has no {}", self.report.family)));
         } else if !self.is_gated {
             return Ok(Some("on a CPU it refuses experts without a gate".into()));
         }
@@ -241,16 +221,8 @@ impl Hosts<'_> {
     }
 
     fn transformers(&self) -> Answer {
-        let kind = self
-            .checkpoint
-            .settings()
-            .top()
-            .lower_case("model_type")
-            .unwrap_or_default();
         if self.checkpoint.is_gguf() {
             return Err("it needs safetensors".into());
-        } else if NOT_IN_TRANSFORMERS.contains(&kind.as_str()) {
-            return Err(format!("version 5.27 has no {kind}"));
         }
         let fits_alone = self.first_that(|choice| choice.fits);
         let beside_gpu = self.first_that(|choice| choice.fits_beside_gpu);

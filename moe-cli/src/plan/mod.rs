@@ -7,12 +7,15 @@ mod sizes;
 mod speed;
 mod twins;
 
+use crate::bench;
 use crate::compute::{Compute, Holding};
+use crate::hub;
 use crate::info::Memory;
-use crate::{bench, hub, output::Output};
+use crate::output::Output;
 use anyhow::Result;
-use moe_kernels::internal::{Machine, within};
-use moe_kernels::{GgmlType, Options, Outline, Precision, Quantize};
+use moe_kernels::checkpoint::Outline;
+use moe_kernels::host::{Machine, within};
+use moe_kernels::{GgmlType, Options, Precision, Quantize};
 use report::{Choice, Report, WouldFit};
 use sizes::Sizes;
 use speed::Trial;

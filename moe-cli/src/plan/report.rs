@@ -4,7 +4,7 @@ use super::hosts::{Launch, Unsuited};
 use super::speed::Speed;
 use crate::compute::Holding;
 use crate::info::Memory;
-use moe_kernels::internal::{Escaped, Size};
+use moe_kernels::host::{Escaped, Size};
 use serde::Serialize;
 use std::fmt::{self, Display};
 

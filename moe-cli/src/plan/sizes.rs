@@ -3,7 +3,8 @@
 use crate::compute::Holding;
 use anyhow::Result;
 use moe_kernels::backend::KernelTable;
-use moe_kernels::{Checked, Options, Outline, Shape, progress};
+use moe_kernels::checkpoint::{Outline, Shape};
+use moe_kernels::{Checked, Options, progress};
 
 pub struct Sizes {
     /// Each kind of layer, with how many there are.
@@ -44,13 +45,13 @@ impl Sizes {
         let layers = outline.model().moe_layers();
         let mut last: Option<Kind> = None;
         for layer in progress::of_steps("sizing", layers.len()).wrap_iter(layers.into_iter()) {
-            let shape = outline.model().shape(layer)?;
+            let shape = outline.model().settings(layer)?.shape();
             // A config alone gives all layers one format, so those of one shape are alike.
             let kind = match last.filter(|last| last.shape == shape && !outline.has_headers()) {
                 Some(last) => last,
                 None => sizes.measure(
                     shape,
-                    &outline.experts(layer, holding.backend(), options.clone())?,
+                    &outline.experts(layer, &holding.backend(), options.clone())?,
                 ),
             };
             match sizes.kinds.iter_mut().find(|(known, _)| *known == kind) {

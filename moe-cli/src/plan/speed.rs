@@ -6,7 +6,7 @@ use crate::bench::rounds::median_seconds;
 use crate::bench::stack::{ROTATION_BYTES, Routing, Stack};
 use crate::info::Memory;
 use anyhow::Result;
-use moe_kernels::internal::Size;
+use moe_kernels::host::Size;
 use moe_kernels::{Activation, Options, Precision, progress};
 use serde::Serialize;
 use std::cmp::Reverse;

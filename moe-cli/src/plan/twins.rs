@@ -4,9 +4,10 @@ use super::sizes::{Kind, Packing};
 use crate::bench::supply::Generated;
 use anyhow::{Context, Result};
 use moe_kernels::backend::STRIP;
+use moe_kernels::checkpoint::Shape;
 use moe_kernels::selftest::all_subjects;
 use moe_kernels::selftest::sample::{Draw, SampleExperts, Variant};
-use moe_kernels::{Activation, AnyFormat, Shape};
+use moe_kernels::{Activation, AnyFormat};
 use std::sync::LazyLock;
 use std::thread;
 

@@ -3,9 +3,10 @@
 mod tensors;
 
 use crate::compute::{Compute, Holding};
-use crate::{hub, output::Output};
+use crate::hub;
+use crate::output::Output;
 use anyhow::Result;
-use moe_kernels::internal::{Size, reserve};
+use moe_kernels::host::{Size, reserve};
 use moe_kernels::{CheckedLayer, Layer, LayerBatch, Workspace, progress};
 use safetensors::Dtype;
 use serde::Serialize;
@@ -85,7 +86,7 @@ impl Run {
         // The layer comes first, so that the input is not blamed for a config with a wrong width.
         let builder = model.layer(self.layer).options(options);
         let checked = builder.backend(self.holding.backend()).check()?;
-        let (width, shape) = (model.hidden_size(), model.shape(self.layer)?);
+        let (width, shape) = (model.hidden_size(), model.settings(self.layer)?.shape());
         let hidden = input.hidden_states(width)?;
         let tokens = hidden.len() / width;
         let given = given.map(|file| file.routing(tokens, shape.top_k, shape.experts));

@@ -3,7 +3,7 @@
 use crate::files::deliver;
 use anyhow::{Context, Result, bail, ensure};
 use moe_kernels::Tensor;
-use moe_kernels::internal::Shard;
+use moe_kernels::checkpoint::Shard;
 use safetensors::tensor::TensorView;
 use std::path::{Path, PathBuf};
 

@@ -11,7 +11,7 @@ mod results;
 mod routing;
 
 use moe_kernels::Dtype;
-use moe_kernels::internal::Shard;
+use moe_kernels::checkpoint::Shard;
 use moe_kernels::testing::reference::Errors;
 use moe_kernels::testing::sample::Owned;
 use moe_kernels::testing::{Generated, Rng, files};

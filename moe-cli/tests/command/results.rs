@@ -1,7 +1,7 @@
 //! What each command prints or writes.
 
 use crate::{Case, RUN, fields};
-use moe_kernels::internal::Shard;
+use moe_kernels::checkpoint::Shard;
 use moe_kernels::testing::{files, sample::Owned};
 use moe_kernels::{Dtype, Precision};
 use std::fs;

@@ -1,7 +1,7 @@
 //! `moe run` with its routing saved and given.
 
 use crate::{Case, RUN};
-use moe_kernels::internal::Shard;
+use moe_kernels::checkpoint::Shard;
 use moe_kernels::testing::{files, reference::wide, sample::Owned};
 use moe_kernels::{Dtype, Precision};
 use std::fs;

@@ -57,12 +57,11 @@ impl Dtype {
     }
 
     /// Whether this is a float of 16 bits or more.
-    #[doc(hidden)]
     pub const fn is_float(self) -> bool {
         matches!(self, Self::F64 | Self::F32 | Self::F16 | Self::BF16)
     }
 
-    #[doc(hidden)]
+    /// Whether this is an integer of any width.
     pub const fn is_integer(self) -> bool {
         matches!(
             self,

@@ -62,8 +62,7 @@ impl Error {
         self.kind
     }
 
-    /// Messages quote names from untrusted files, so all of them are shortened and escaped here.
-    #[doc(hidden)]
+    /// An error of any kind. Messages quote names from untrusted files, so each is shortened and escaped here.
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
         let mut message = message.to_string();
         if message.len() > 3 * KEPT_BYTES {
@@ -78,36 +77,29 @@ impl Error {
         }
     }
 
-    #[doc(hidden)]
+    /// An error of kind [`ErrorKind::Invalid`].
     pub fn invalid(message: impl Display) -> Self {
         Self::new(ErrorKind::Invalid, message)
     }
 
-    #[doc(hidden)]
+    /// An error of kind [`ErrorKind::Unsupported`].
     pub fn unsupported(message: impl Display) -> Self {
         Self::new(ErrorKind::Unsupported, message)
     }
 
-    #[doc(hidden)]
+    /// An invalid value, as "`what`: expected `expected`, found `found`".
     pub fn mismatch(what: impl Display, expected: impl Display, found: impl Display) -> Self {
         Self::invalid(format_args!("{what}: expected {expected}, found {found}"))
     }
 
     /// A file that cannot be used, for a reason of our own.
-    #[doc(hidden)]
     pub fn file(path: &Path, why: impl Display) -> Self {
         Self::new(ErrorKind::Io, format_args!("{}: {why}", path.display()))
     }
 
     /// A file that the system would not read or write.
-    #[doc(hidden)]
     pub fn io(path: &Path, cause: io::Error) -> Self {
         Self::file(path, &cause).caused_by(cause)
-    }
-
-    /// As [`Self::io`], for a caller that names the file later.
-    pub(crate) fn unnamed_io(cause: io::Error) -> Self {
-        Self::new(ErrorKind::Io, &cause).caused_by(cause)
     }
 
     pub(crate) fn caused_by(self, cause: io::Error) -> Self {
@@ -118,12 +110,18 @@ impl Error {
     }
 
     /// Puts the name of the file or tensor concerned before the message.
-    #[doc(hidden)]
     pub fn about(self, subject: impl Display) -> Self {
         Self {
             cause: self.cause,
             ..Self::new(self.kind, format_args!("{subject}: {}", self.message))
         }
+    }
+}
+
+/// The message names no file, so the caller adds one with [`Error::about`].
+impl From<io::Error> for Error {
+    fn from(cause: io::Error) -> Self {
+        Self::new(ErrorKind::Io, &cause).caused_by(cause)
     }
 }
 

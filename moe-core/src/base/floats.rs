@@ -36,6 +36,11 @@ impl<'a> FloatSlice<'a> {
             .then_some(Self { dtype, bytes })
     }
 
+    /// The type and bytes of the values.
+    pub fn into_bytes(self) -> (Dtype, &'a [u8]) {
+        (self.dtype, self.bytes)
+    }
+
     /// How many values there are.
     pub fn count(self) -> usize {
         self.bytes.len() / self.dtype.size()

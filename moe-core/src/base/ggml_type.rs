@@ -106,7 +106,6 @@ impl GgmlType {
     }
 
     /// Every type.
-    #[doc(hidden)]
     pub fn all() -> impl Iterator<Item = Self> {
         ROWS.iter().map(|row| row.of)
     }
@@ -122,7 +121,7 @@ impl GgmlType {
     }
 
     /// The element type of ggml's type with this number, if that is a plain one but no [`GgmlType`].
-    pub(crate) fn other_element(id: u32) -> Option<Dtype> {
+    pub fn other_element(id: u32) -> Option<Dtype> {
         let (_, name) = OTHERS.iter().find(|other| other.0 == id)?;
         name.parse().ok()
     }

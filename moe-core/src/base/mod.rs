@@ -8,6 +8,7 @@ mod ggml_type;
 pub mod limits;
 mod precision;
 mod runs;
+mod scoring;
 
 pub use display::{Escaped, Size};
 pub use dtype::{Dtype, Element};
@@ -16,6 +17,7 @@ pub use floats::{Float, FloatSlice, FloatSliceMut};
 pub use ggml_type::GgmlType;
 pub use precision::Precision;
 pub(crate) use runs::even_runs;
+pub use scoring::Scoring;
 
 /// Makes a property test run the same `cases` every time.
 #[cfg(test)]

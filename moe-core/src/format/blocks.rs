@@ -3,7 +3,7 @@
 use super::{Block, Format, Layout, MatrixPart, Storage, StoredMatrix, View};
 use crate::base::{Dtype, Result};
 use crate::simd::{Isa, LANES};
-use crate::tensor::{CodeView, CodeWriter, Role};
+use crate::tensor::CodeView;
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -21,9 +21,6 @@ pub trait BlockFormat: 'static {
 
     /// Puts a stored block into the places of `lane` in a packed block, which starts as zeros.
     fn pack(stored: &[u8], lane: usize, header: &mut [u8], steps: &mut [u8]);
-
-    /// The reverse of [`Self::pack`]. `stored` starts as zeros.
-    fn unpack(header: &[u8], steps: &[u8], lane: usize, stored: &mut [u8]);
 }
 
 impl<'a> View<'_, 'a> {
@@ -112,27 +109,6 @@ impl<F: BlockFormat> Storage for Blocks<F> {
                     let row = row.as_deref().unwrap_or(&zeros);
                     let stored = &row[block * F::STORED_BYTES..][..F::STORED_BYTES];
                     F::pack(stored, lane, header, steps);
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn unpack(&self, _: Role, part: &MatrixPart, panels: &[u8], to: &mut CodeWriter) -> Result<()> {
-        let layout = self.layout(part);
-        let rows = 0..panels.len() / layout.panel_bytes * LANES;
-        let mut window = to.window(part.rows.map(rows), Self::row_bytes(part).map(Some));
-        let mut stored = vec![0; F::STORED_BYTES];
-        for (index, panel) in panels.chunks_exact(layout.panel_bytes).enumerate() {
-            for block in 0..layout.blocks() {
-                let (header, steps) = panel[layout.block_at(block)].split_at(Self::HEADER_BYTES);
-                for lane in 0..LANES {
-                    stored.fill(0);
-                    F::unpack(header, steps, lane, &mut stored);
-                    let row = index * LANES + lane;
-                    for (column, &byte) in (block * F::STORED_BYTES..).zip(&stored) {
-                        window.set(row, column, byte.into());
-                    }
                 }
             }
         }

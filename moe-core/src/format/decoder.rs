@@ -200,6 +200,11 @@ pub trait ByteFormat: Format {
     const LARGEST_UNSIGNED: usize;
     /// [`Self::signed`] gives values times `2^SIGNED_SHIFT`.
     const SIGNED_SHIFT: i32 = 0;
+    /// Whether [`Self::unsigned`] looks codes up in a table, so that targets with faster look-ups get kernels too.
+    const USES_LOOKUPS: bool = false;
+    /// Without VNNI, codes above 129 need activations that are limited in pairs, and so rounded a quarter more
+    /// coarsely. A format that is faster on its other kernels there sets this, and gets no byte kernel there.
+    const AVOIDS_PAIRS: bool = false;
 
     /// Each row's offset in [`Self::unsigned`], as f32. With [minimums](Format::HAS_MINIMUM) there
     /// must be none.

@@ -1,9 +1,9 @@
-//! How a checkpoint's tensors become a format's blocks, and the reverse.
+//! How a checkpoint's tensors become a format's blocks.
 
 use super::{ColumnOrder, Grouping, Layout, MatrixPart};
 use crate::base::Result;
 use crate::simd::Isa;
-use crate::tensor::{CodeView, CodeWriter, Role};
+use crate::tensor::{CodeView, Role};
 use std::sync::Arc;
 
 /// The way in which one matrix is stored. It holds no tensor, since it lives as long as the packed
@@ -34,15 +34,6 @@ pub trait Storage: Send + Sync + 'static {
         part: &MatrixPart,
         first_row: usize,
         panels: &mut [u8],
-    ) -> Result<()>;
-
-    /// Writes the values that all of the part's `panels` took from the tensor with this role.
-    fn unpack(
-        &self,
-        role: Role,
-        part: &MatrixPart,
-        panels: &[u8],
-        to: &mut CodeWriter,
     ) -> Result<()>;
 
     /// How to read the part's codes and scales, if those are all that it holds.

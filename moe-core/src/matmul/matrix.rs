@@ -1,17 +1,16 @@
-//! A matrix: its bytes, packed or in place, and all that is needed to multiply or unpack them.
+//! A matrix: its bytes, packed or in place, and all that is needed to multiply them.
 
 use super::in_place::{StoredColumns, StoredRows};
 use super::kernels::exact::Peaks;
 use super::{
     Multiplier, Position, Profile, Residuals, SecondPasses, Selection, Tier, row_gains, survey_all,
 };
-use crate::base::{Error, Result};
+use crate::base::Result;
 use crate::format::{
     ColumnOrder, Grouping, IndexMap, Layout, MatrixPart, Quantizer, STEP, STRIP, Storage,
 };
 use crate::simd::{Isa, LANES};
-use crate::sys::{Buffer, Threads, with_default_float_mode};
-use crate::tensor::{Role, StoredForm};
+use crate::sys::{Buffer, Threads};
 use std::fmt::Display;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -69,9 +68,8 @@ impl MatrixForm {
 /// Where the bytes of a matrix are.
 #[derive(Clone)]
 pub enum Memory<'m> {
-    Borrowed(&'m [u8]),
-    /// A range of a buffer that other matrices share.
-    Owned(Arc<Buffer>, Range<usize>),
+    /// A range of a buffer that other matrices may share.
+    Packed(Arc<Buffer>, Range<usize>),
     /// The stored rows themselves.
     InPlace(StoredRows<'m>),
     /// Floats in place that are stored the other way round. Only [unrounded](super::Guarantee::Unrounded)
@@ -91,8 +89,7 @@ impl<'m> Memory<'m> {
     #[inline]
     fn bytes(&self) -> &[u8] {
         match self {
-            Self::Borrowed(bytes) => bytes,
-            Self::Owned(buffer, range) => &buffer[range.clone()],
+            Self::Packed(buffer, range) => &buffer[range.clone()],
             Self::InPlace(rows) => rows.bytes,
             Self::InputsFirst(columns) => columns.bytes,
         }
@@ -113,7 +110,6 @@ pub(super) struct Gains {
 pub(super) struct Origin {
     pub storage: Arc<dyn Storage>,
     pub part: MatrixPart,
-    pub forms: Arc<[(Role, StoredForm)]>,
 }
 
 /// Weights that kernels can multiply. A packed matrix refers to none of the tensors that it came from. One
@@ -126,7 +122,7 @@ pub struct Matrix<'m> {
     pub(super) gains: OnceLock<Gains>,
     /// Loading sets this. In place, the first product whose error is estimated does.
     pub(crate) profile: OnceLock<Profile>,
-    /// Of [`Self::multiply`].
+    /// Counted where the matrix is a dense layer.
     pub(crate) second_passes: Arc<SecondPasses>,
     /// `None` if the weights were quantized at load, or are in place.
     origin: Option<Origin>,
@@ -163,7 +159,7 @@ impl<'m> Matrix<'m> {
     }
 
     /// Gives each matrix the profile for products of its own.
-    pub(super) fn survey_each(threads: &Threads, matrices: &[&Self]) -> Result<()> {
+    pub(crate) fn survey_each(threads: &Threads, matrices: &[&Self]) -> Result<()> {
         let all = Vec::from_iter(matrices.iter().map(|&matrix| (matrix, Position::Last)));
         for (matrix, profile) in matrices.iter().zip(survey_all(threads, &all)?) {
             matrix.profile.get_or_init(|| profile);
@@ -187,38 +183,10 @@ impl<'m> Matrix<'m> {
         self.memory.bytes()
     }
 
-    /// Bytes of the checkpoint's tensor with this role, if [`Self::unpack`] can write it.
-    pub fn stored_bytes(&self, role: Role) -> Option<usize> {
-        Some(self.stored_form(role)?.bytes)
-    }
-
     /// `None` if the matrix is not just the checkpoint's codes and scales.
     pub(crate) fn grouping(&self) -> Option<Grouping> {
         let origin = self.origin.as_ref()?;
         origin.storage.grouping(&origin.part)
-    }
-
-    fn stored_form(&self, role: Role) -> Option<&StoredForm> {
-        let mut forms = self.origin.as_ref()?.forms.iter();
-        forms.find(|(own, _)| *own == role).map(|(_, form)| form)
-    }
-
-    /// Writes the codes, scales or zero points into a row-major tensor of the type and shape that
-    /// the checkpoint had. Bits that held no value of this matrix, such as padding, are left as
-    /// they are.
-    pub fn unpack(&self, role: Role, tensor: &mut [u8]) -> Result<()> {
-        let Some(origin) = &self.origin else {
-            return Err(Error::unsupported(
-                "weights that were quantized at load cannot be unpacked",
-            ));
-        };
-        let Some(form) = self.stored_form(role) else {
-            return Err(Error::invalid(format_args!(
-                "this matrix holds no tensor of {role:?}"
-            )));
-        };
-        let to = &mut form.writer(tensor)?;
-        with_default_float_mode(|| origin.storage.unpack(role, &origin.part, self.bytes(), to))
     }
 
     /// The matrix with the kernel of a tier for this many tokens.
@@ -338,6 +306,7 @@ pub fn report_odd_panels<'a>(layer: impl Display, matrices: impl Iterator<Item =
     }
     if slow * REPORTED_ODD_SHARE > panels {
         log::warn!(
+            target: super::FALLBACKS,
             "{layer}: {slow} of {panels} panels of 16 rows fall back to the slower f32 kernel, for \
              rows whose weights are very uneven, tiny or huge; trained weights seldom are, so check \
              the checkpoint and its scales"
@@ -366,6 +335,6 @@ impl Room {
     pub fn take(&mut self, bytes: usize) -> Memory<'static> {
         let start = self.taken;
         self.taken += bytes;
-        Memory::Owned(self.buffer.clone(), start..self.taken)
+        Memory::Packed(self.buffer.clone(), start..self.taken)
     }
 }

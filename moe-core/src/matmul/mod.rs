@@ -18,7 +18,6 @@ mod odd_panels;
 mod packing;
 mod pieces;
 mod plan;
-mod product;
 mod row_gains;
 mod selection;
 mod sizing;
@@ -27,6 +26,7 @@ mod table;
 mod tile_order;
 mod workspace;
 
+pub use budget::FALLBACKS;
 pub(crate) use budget::{
     Estimate, Noise, Position, Profile, Review, Rows, SecondPasses, StripErrors, add_square,
     survey_all, weighted_norm,
@@ -39,11 +39,10 @@ pub(crate) use export::{Panel, PanelRows, RowWriter};
 pub use matrix::Matrix;
 pub(crate) use matrix::{MatrixForm, Memory, Room, report_odd_panels};
 pub(crate) use multiplier::{Multiplier, StripProduct};
+pub use packing::dequantize;
 pub(crate) use packing::{check_sources, pack_all};
 pub(crate) use pieces::Pieces;
 pub use plan::MatrixPlan;
-pub(crate) use product::{ProductOptions, multiply_by_ids_with, multiply_each_with};
-pub use product::{Routed, multiply_by_ids, multiply_each, require_ids};
 pub(crate) use row_gains::find_gains;
 pub(crate) use selection::Tier;
 pub use selection::{Forced, Guarantee, KernelChoice, Selection};

@@ -96,10 +96,6 @@ impl Multiplier<'_> {
             && std::ptr::eq(self.kernel, up.kernel)
     }
 
-    pub fn uses_tiles(self) -> bool {
-        self.method().uses_tiles()
-    }
-
     /// See [`Runnable::hold_tiles`].
     pub fn hold_tiles(self, tokens: usize) -> Option<impl Sized + use<>> {
         self.kernel.hold_tiles(&self.matrix.form.layout, tokens)

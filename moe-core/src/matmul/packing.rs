@@ -3,11 +3,15 @@
 use super::decode::ExpandedPanel;
 use super::encoding::I16_RUN;
 use super::kernels::exact::Peaks;
+use super::{Backend, KernelChoice};
 use super::{CheckedSource, KernelTable, MatrixPlan, row_gains};
+use crate::base::Precision;
 use crate::base::{Error, Result};
 use crate::format::{Layout, Loss, STEP, STRIP};
+use crate::simd::Isa;
 use crate::simd::{Aligned, LANES};
 use crate::sys::{Threads, with_default_float_mode};
+use crate::tensor::Projection;
 
 /// Bytes of stored weights in a task, which each thread holds beside the packed ones.
 const TASK_BYTES: usize = 1 << 20;
@@ -161,8 +165,18 @@ impl MatrixPlan<'_> {
         ))
     }
 
+    /// The packed bytes, in a buffer that held `fill` before. No byte may depend on that.
+    #[cfg(any(test, feature = "selftest"))]
+    pub fn packed_bytes(&self, threads: &Threads, fill: u8) -> Result<crate::sys::Buffer> {
+        let mut buffer = crate::sys::Buffer::new(self.bytes())?;
+        buffer.fill(fill);
+        check_sources(threads, &[self.source()])?;
+        pack_all(threads, &[self], &mut buffer, &|_| Ok(()))?;
+        Ok(buffer)
+    }
+
     /// Fills `out`, `[outputs, inputs]`, with the weights as f32, for layers that run elsewhere.
-    pub fn dequantize(&self, out: &mut [f32]) -> Result<()> {
+    fn dequantize(&self, out: &mut [f32]) -> Result<()> {
         let count = self.form.outputs * self.form.inputs;
         if out.len() != count {
             return Err(Error::mismatch(
@@ -198,4 +212,16 @@ impl MatrixPlan<'_> {
         }
         Ok(())
     }
+}
+
+/// Fills `out` with the weights of a projection of `shape` (outputs, inputs) as f32, for a layer that the host
+/// runs itself.
+pub fn dequantize(
+    backend: &dyn Backend,
+    weight: &Projection,
+    shape: [usize; 2],
+    out: &mut [f32],
+) -> Result<()> {
+    let kernels = KernelChoice::new(Isa::Auto, Precision::Accurate)?;
+    MatrixPlan::new(backend, weight, shape, &kernels)?.dequantize(out)
 }

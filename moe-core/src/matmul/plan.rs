@@ -2,13 +2,12 @@
 
 use super::in_place::{StoredColumns, StoredRows};
 use super::matrix::Origin;
+use super::row_gains;
 use super::{
     Backend, CheckedSource, KernelChoice, KernelTable, Matrix, MatrixForm, Memory, QuantizeInto,
 };
-use super::{check_sources, pack_all, row_gains};
 use crate::base::{Error, Result, limits, within};
 use crate::format::{IndexMap, MatrixPart, STEP, STRIP};
-use crate::sys::Threads;
 use crate::tensor::Projection;
 use std::sync::Arc;
 
@@ -123,22 +122,6 @@ impl<'a> MatrixPlan<'a> {
         self.quantize.is_some()
     }
 
-    /// Packs the matrix into `memory`, which may hold anything and needs no alignment, though it is
-    /// faster at a multiple of 64 bytes.
-    pub fn pack_into<'m>(&self, threads: &Threads, memory: &'m mut [u8]) -> Result<Matrix<'m>> {
-        if memory.len() != self.bytes() {
-            let what = format!("memory for {}", self.source.weight().name());
-            return Err(Error::mismatch(
-                what,
-                format_args!("{} bytes", self.bytes()),
-                memory.len(),
-            ));
-        }
-        check_sources(threads, &[self.source()])?;
-        pack_all(threads, &[self], memory, &|_| Ok(()))?;
-        self.attach(Memory::Borrowed(memory)).surveyed(threads)
-    }
-
     /// The matrix on the tensor's own bytes. None of them is read yet. The plan must have all of the
     /// source's columns.
     pub fn in_place(&self, kernels: &KernelChoice) -> Result<Matrix<'a>> {
@@ -187,7 +170,6 @@ impl<'a> MatrixPlan<'a> {
         let origin = Origin {
             storage: self.source.stored.storage.clone(),
             part: self.part.clone(),
-            forms: self.source.forms.clone(),
         };
         let mut matrix = Matrix::new(
             self.form.clone(),

@@ -3,23 +3,15 @@
 use super::{KernelTable, agreement};
 use crate::base::{Error, Result};
 use crate::format::{ColumnOrder, GroupedMatrix, IndexMap, Quantizer, StoredMatrix, View};
-use crate::tensor::{Conventions, Projection, Role, StoredForm, Tensor};
-use std::sync::Arc;
+use crate::tensor::{Projection, Role, Tensor};
 
-/// A quantization scheme. Each backend crate has one; its methods are not for users.
+/// A quantization scheme. Each backend crate has one, and the module [`backend`](crate::backend) shows how to
+/// write another.
 pub trait Backend: Sync {
     /// Checks one projection's settings and tensors, and says how to pack and multiply it.
-    #[doc(hidden)]
     fn read<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>>;
 
-    /// Its rows for the table of `quant_method`s and tensor suffixes.
-    #[doc(hidden)]
-    fn conventions(&self) -> Vec<&'static Conventions> {
-        Vec::new()
-    }
-
     /// The format that weights are turned into as they load.
-    #[doc(hidden)]
     fn quantize_into(&self) -> Option<QuantizeInto> {
         None
     }
@@ -114,8 +106,6 @@ pub(crate) struct CheckedSource<'a> {
     pub stored: StoredMatrix<'a>,
     /// Outputs and inputs.
     pub(super) shape: [usize; 2],
-    /// How each of the stored views lies in its tensor.
-    pub(super) forms: Arc<[(Role, StoredForm)]>,
     pub(super) bias: Option<Vec<f32>>,
     /// One for each of some equal runs of outputs. See [`Source::times`].
     factors: Vec<f32>,
@@ -145,11 +135,6 @@ impl<'a> CheckedSource<'a> {
             stored,
             factors,
         } = read(backend, projection, shape, halves)?;
-        let mut forms = Vec::new();
-        for (&role, view) in stored.roles.iter().zip(&stored.views) {
-            let whole = projection.tensor(role).unwrap_or(view.tensor());
-            forms.push((role, view.stored_form(whole)));
-        }
         let bias = projection
             .bias
             .as_ref()
@@ -159,7 +144,6 @@ impl<'a> CheckedSource<'a> {
             in_place,
             stored,
             shape,
-            forms: forms.into(),
             bias: bias.transpose()?,
             factors: factors.map_or(vec![1.0], |(_, factors)| factors),
         })

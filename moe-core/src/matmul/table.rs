@@ -253,10 +253,11 @@ impl<F: Format> TableBuilder<F> {
 }
 
 impl<F: ByteFormat> TableBuilder<F> {
-    /// Adds the kernels that multiply bytes, on each target whose sums they cannot overflow.
+    /// Adds the kernels that decode bytes in registers: `i8x2` and `i8`, and `amx-i8` where the groups allow it.
+    /// The format's constants decide the rest: [`ByteFormat::USES_LOOKUPS`] and [`ByteFormat::AVOIDS_PAIRS`].
     pub fn bytes(mut self) -> Self {
         const { assert!(F::GROUP >= 16, "smaller groups are faster in f32") };
-        visit_targets(&mut Bytes::<F, false, false>(&mut self));
+        visit_targets(&mut Bytes(&mut self));
         #[cfg(x86_kernels)]
         if const { F::GROUP >= STEP && !F::HAS_MINIMUM } {
             self.add(
@@ -269,26 +270,10 @@ impl<F: ByteFormat> TableBuilder<F> {
         self
     }
 
-    /// Adds them on the targets with faster look-ups too, where [`ByteFormat::unsigned`] uses a
-    /// table.
-    pub fn looked_up(mut self) -> Self {
-        const { assert!(F::GROUP >= 16, "smaller groups are faster in f32") };
-        visit_targets(&mut Bytes::<F, true, false>(&mut self));
-        self
-    }
-
-    /// Adds the kernel that decodes bytes once for many tokens. Codes that
-    /// [need pairs](Self::bytes_in_pairs) get them.
+    /// Adds `i8-slab`, which decodes bytes to memory once for many tokens. It pays where the decoder is long, as
+    /// those of ggml's types are.
     pub fn byte_slabs(mut self) -> Self {
         visit_targets(&mut ByteSlabs(&mut self));
-        self
-    }
-
-    /// Adds those of [`Self::bytes`] where it has not, with activations that are limited in pairs. That
-    /// makes their rounding a quarter coarser.
-    pub fn bytes_in_pairs(mut self) -> Self {
-        const { assert!(F::GROUP >= STEP, "pairs are encoded in whole steps") };
-        visit_targets(&mut Bytes::<F, false, true>(&mut self));
         self
     }
 }
@@ -391,32 +376,40 @@ impl<F: InPlaceFormat> TargetVisitor for BytesInPlace<'_, F> {
     }
 }
 
-/// Visits the targets that are only for look-ups, or else all the others. Of those, it takes the ones
-/// that need activations in pairs, or else the rest.
-struct Bytes<'a, F, const LOOKUPS: bool, const IN_PAIRS: bool>(&'a mut TableBuilder<F>);
+struct Bytes<'a, F>(&'a mut TableBuilder<F>);
 
-impl<F: ByteFormat, const LOOKUPS: bool, const IN_PAIRS: bool> Bytes<'_, F, LOOKUPS, IN_PAIRS> {
+/// Whether the target `S` gets a kernel that multiplies the codes of `F` by activations of so many `BYTES`.
+const fn streams_bytes<S: Simd, F: ByteFormat, const BYTES: usize>() -> bool {
+    // A target that only adds faster look-ups would give any other format a copy of a kernel that it has.
+    let is_copy = S::TUNING.only_for_lookups && !F::USES_LOOKUPS;
+    let is_declined = F::AVOIDS_PAIRS && I8Tile::<F, BYTES>::needs_pairs::<S>();
+    runs::<S>(I8Tile::<F, BYTES>::METHOD) && !is_copy && !is_declined
+}
+
+impl<F: ByteFormat> Bytes<'_, F> {
     fn add<S: Simd, const BYTES: usize>(&mut self) {
-        if const {
-            let is_wanted =
-                S::TUNING.only_for_lookups == LOOKUPS && runs::<S>(I8Tile::<F, BYTES>::METHOD);
-            is_wanted && I8Tile::<F, BYTES>::needs_pairs::<S>() == IN_PAIRS
-        } {
-            let entry = stream::run::<S, I8Tile<F, BYTES>>;
-            let method = I8Tile::<F, BYTES>::METHOD;
-            self.0.add(
+        const {
+            assert!(
+                F::GROUP >= STEP || F::AVOIDS_PAIRS || !I8Tile::<F, BYTES>::needs_pairs::<S>(),
+                "groups of 16 with codes above 129 must set AVOIDS_PAIRS"
+            )
+        };
+        if const { streams_bytes::<S, F, BYTES>() } {
+            let (method, encoding) = (
+                I8Tile::<F, BYTES>::METHOD,
+                I8Tile::<F, BYTES>::encoding::<S>(),
+            );
+            (self.0).add(
                 method,
                 S::TARGET,
-                I8Tile::<F, BYTES>::encoding::<S>(),
-                entry,
+                encoding,
+                stream::run::<S, I8Tile<F, BYTES>>,
             );
         }
     }
 }
 
-impl<F: ByteFormat, const LOOKUPS: bool, const IN_PAIRS: bool> TargetVisitor
-    for Bytes<'_, F, LOOKUPS, IN_PAIRS>
-{
+impl<F: ByteFormat> TargetVisitor for Bytes<'_, F> {
     fn visit<S: Simd>(&mut self) {
         self.add::<S, 2>();
         self.add::<S, 1>();

@@ -18,12 +18,12 @@ pub struct ScratchSize {
 }
 
 impl ScratchSize {
-    /// In all.
+    /// The bytes of the shared scratch and of all workers' own.
     pub fn bytes(self) -> usize {
         self.shared + self.workers * self.per_worker
     }
 
-    /// What serves this call and another in turn, on the same threads.
+    /// The scratch that serves this call and another in turn, on the same threads.
     pub fn or(self, other: Self) -> Self {
         Self {
             shared: self.shared.max(other.shared),
@@ -67,7 +67,6 @@ impl Workspace {
 
     /// Shares `items` out among `threads`, in runs of about `least` or more. Each of `columns` has as
     /// many values for every item, and `work` gets those of its run.
-    #[doc(hidden)]
     pub fn each_run<T: bytemuck::Pod + Send, const N: usize>(
         &mut self,
         threads: &Threads,
@@ -81,7 +80,6 @@ impl Workspace {
     }
 
     /// As [`Self::each_run`], for work that can fail. It gives one of the errors.
-    #[doc(hidden)]
     pub fn try_each_run<T: bytemuck::Pod + Send, const N: usize>(
         &mut self,
         threads: &Threads,
@@ -100,7 +98,6 @@ impl Workspace {
     }
 
     /// Lends `bytes` more, for a router's results, beside the workspace itself.
-    #[doc(hidden)]
     pub fn with_routing(
         &mut self,
         bytes: usize,
@@ -114,7 +111,7 @@ impl Workspace {
     }
 
     /// Overwrites everything held, to show that no call depends on it.
-    #[doc(hidden)]
+    #[cfg(any(test, feature = "selftest"))]
     pub fn fill(&mut self, byte: u8) {
         self.scratch.fill(byte);
         self.crew.fill(byte);

@@ -209,7 +209,7 @@ fn activate<S: Simd>(s: S, activation: Activation, a: S::V, u: S::V) -> Activate
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::internal::selftest::reference;
+    use crate::selftest::reference;
     use crate::simd::{Isa, Portable, dispatch};
 
     #[test]

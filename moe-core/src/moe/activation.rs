@@ -56,7 +56,7 @@ pub enum Activation {
 }
 
 impl Activation {
-    #[doc(hidden)]
+    /// Each activation by the name that it parses from.
     pub const NAMED: [(&str, Self); 12] = [
         ("silu", Self::Silu),
         ("clamped_swiglu", Self::ClampedSwiglu { limit: 10.0 }),
@@ -84,7 +84,7 @@ impl Activation {
         ("gelu_tanh_no_mul", Self::GeluTanhNoMul),
     ];
 
-    #[doc(hidden)]
+    /// Whether the experts have a gate projection.
     pub fn is_gated(self) -> bool {
         !matches!(
             self,

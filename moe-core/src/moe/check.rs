@@ -22,9 +22,8 @@ impl Plan {
             sources: Vec::new(),
         };
         let mut experts = Vec::new();
-        let expert_at = weights.routed.reader(backend, self.config.experts);
         for &expert in &self.loaded {
-            let mlp = expert_at(expert)?;
+            let mlp = (weights.routed)(expert, self.config.experts)?;
             self.require_gate_to_fit(mlp.has_gate(), false)?;
             experts.push(checker.expert(&mlp, self.config.width, backend.quantize_into())?);
         }

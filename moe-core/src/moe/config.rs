@@ -48,7 +48,6 @@ impl Config {
     }
 
     /// Gives the shared expert an activation other than that of the routed ones.
-    #[doc(hidden)]
     pub fn shared_activation(self, activation: Activation) -> Self {
         Self {
             shared_activation: Some(activation),
@@ -64,7 +63,6 @@ impl Config {
 
     /// Before the activation, caps gate values at `limit`, and up values at `±limit`, as vLLM's
     /// fused call can.
-    #[doc(hidden)]
     pub fn clamp(self, limit: f32) -> Self {
         Self {
             clamp: limit,
@@ -158,19 +156,16 @@ impl Plan {
     }
 
     /// Options for the layer's router, whose logits must not be rounded.
-    #[doc(hidden)]
     pub fn router_options(&self) -> Options {
         self.options.in_f32()
     }
 
     /// The bytes that a call's buffers may take.
-    #[doc(hidden)]
     pub fn scratch_budget(&self) -> usize {
         self.options.scratch_budget
     }
 
     /// Options for a product before or after the experts, whose errors add to theirs.
-    #[doc(hidden)]
     pub fn wide_options(&self) -> Options {
         self.options.wide()
     }

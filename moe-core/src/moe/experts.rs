@@ -40,7 +40,7 @@ impl<'a> Batch<'a> {
         }
     }
 
-    #[doc(hidden)]
+    /// As [`Self::new`], for a [host](crate::host) that knows the type of its floats only at run time.
     pub fn erased(hidden: FloatSlice<'a>, ids: &'a [i32], weights: &'a [f32]) -> Self {
         Self {
             hidden,
@@ -79,27 +79,18 @@ impl Experts {
         batch: Batch,
         output: &mut [T],
     ) -> Result<()> {
-        self.forward_erased(workspace, batch, FloatSliceMut::new(output))
-    }
-
-    #[doc(hidden)]
-    pub fn forward_erased(
-        &self,
-        workspace: &mut Workspace,
-        batch: Batch,
-        output: FloatSliceMut,
-    ) -> Result<()> {
-        self.set.forward(workspace, batch, output)
-    }
-
-    #[doc(hidden)]
-    pub fn into_set(self) -> ExpertSet<'static> {
         self.set
+            .forward(workspace, batch, FloatSliceMut::new(output))
     }
 
-    #[doc(hidden)]
-    pub fn set(&self) -> &ExpertSet<'static> {
+    /// The experts with all that a [host](crate::host) can do with them.
+    pub fn as_host(&self) -> &ExpertSet<'static> {
         &self.set
+    }
+
+    /// As [`Self::as_host`], for a host that keeps packed experts and those in place alike.
+    pub fn into_host(self) -> ExpertSet<'static> {
+        self.set
     }
 
     /// Values in a token.
@@ -110,18 +101,6 @@ impl Experts {
     /// Ids for each token.
     pub fn top_k(&self) -> usize {
         self.set.plan.config.top_k
-    }
-
-    /// Valid ids are below this.
-    #[doc(hidden)]
-    pub fn id_count(&self) -> usize {
-        self.set.layout.slots.len()
-    }
-
-    /// Whether an id runs an expert, rather than being mapped to nothing.
-    #[doc(hidden)]
-    pub fn is_loaded(&self, id: usize) -> bool {
-        self.set.layout.slots.get(id).is_some_and(Option::is_some)
     }
 
     /// The instruction set that runs.
@@ -156,7 +135,6 @@ impl Experts {
     }
 
     /// The first reason why a file of the cache could not be saved.
-    #[doc(hidden)]
     pub fn cache_failure(&self) -> Option<&Error> {
         self.cache.failure.as_ref()
     }

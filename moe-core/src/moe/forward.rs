@@ -1,22 +1,23 @@
-//! The forward pass of every backend: it checks a batch, and runs it a chunk at a time. A chunk
-//! takes one pass, and more for those of its tokens that were rounded too much.
+//! A layer of experts, packed or in place, and a call on it.
 
+use super::driver::{Driver, Pass};
 use super::expert::{Expert, Slice};
 use super::layout::LayerLayout;
-use super::phases::{Pass, Phases};
+use super::phases::{Buffers, Phases};
 use super::schedule::{Job, PassTokens, Schedule};
 use super::scratch::Scratch;
-use super::{Batch, Plan, Rotation};
-use crate::base::{Error, FloatSlice, FloatSliceMut, Result, even_runs, limits, within};
+use super::{Batch, Plan, Rotation, require_count, require_ids, tokens_in};
+use crate::base::{Error, FloatSlice, FloatSliceMut, Result, limits, within};
 use crate::matmul::{
     Estimate, Matrix, Position, Review, ScratchSize, SecondPasses, Tier, Workspace, find_gains,
-    report_odd_panels, require_ids, survey_all,
+    report_odd_panels, survey_all,
 };
 use crate::simd::{Isa, Method, Target};
 use crate::sys::{Crew, Threads, take};
 use std::sync::Arc;
 
-/// Experts whose matrices may lie in borrowed memory. [`Experts`](super::Experts) owns its own.
+/// The experts of one layer, packed or in place, as a host sees them. [`Experts::as_host`](super::Experts::as_host)
+/// and [`InPlaceExperts::into_host`](super::InPlaceExperts::into_host) give them.
 pub struct ExpertSet<'m> {
     pub(super) plan: Plan,
     pub(super) layout: LayerLayout,
@@ -46,21 +47,30 @@ impl<'m> ExpertSet<'m> {
         })
     }
 
-    /// Puts a rotation before down. The experts must be in place, and not have run yet.
-    pub fn rotated(self, rotation: Rotation) -> Self {
+    /// Puts a rotation before down. The experts must be in place, have no shared one, and not have run yet.
+    pub fn rotated(self, rotation: Rotation) -> Result<Self> {
         let width = self.plan.config.width;
-        assert!(self.layout.is_in_place && !self.layout.has_shared);
-        assert!(rotation.size.is_power_of_two() && width.is_multiple_of(rotation.size));
-        assert!(
-            rotation
-                .signs
-                .as_ref()
-                .is_none_or(|signs| signs.len() == width)
-        );
-        Self {
-            rotation: Some(rotation),
-            ..self
+        let has_run = self
+            .experts
+            .iter()
+            .flatten()
+            .any(|it| it.down.profile.get().is_some());
+        if !self.layout.is_in_place || self.layout.has_shared || has_run {
+            return Err(Error::unsupported(
+                "only new routed experts in place can be rotated",
+            ));
+        } else if !(rotation.size.is_power_of_two() && width.is_multiple_of(rotation.size)) {
+            let expected = format!("a power of two that divides {width}");
+            return Err(Error::mismatch(
+                "size of a rotation",
+                expected,
+                rotation.size,
+            ));
         }
+        let signs = rotation.signs.as_ref().map_or(width, Vec::len);
+        require_count("signs of a rotation", width, signs)?;
+        let rotation = Some(rotation);
+        Ok(Self { rotation, ..self })
     }
 
     /// The same experts, for calls with another number of ids for each token.
@@ -83,9 +93,24 @@ impl<'m> ExpertSet<'m> {
         self.layout.hidden
     }
 
+    /// The width of a routed expert.
+    pub fn width(&self) -> usize {
+        self.plan.config.width
+    }
+
     /// Ids for each token.
     pub fn top_k(&self) -> usize {
         self.layout.top_k
+    }
+
+    /// Valid ids are below this.
+    pub fn id_count(&self) -> usize {
+        self.layout.slots.len()
+    }
+
+    /// Whether an id runs an expert, rather than being mapped to nothing.
+    pub fn is_loaded(&self, id: usize) -> bool {
+        self.layout.slots.get(id).is_some_and(Option::is_some)
     }
 
     /// Reads the experts in place that a pass is the first to need the gains or the profiles of.
@@ -131,7 +156,7 @@ impl<'m> ExpertSet<'m> {
         matrices.map(Matrix::bytes)
     }
 
-    /// Their sum.
+    /// The bytes of all matrices together.
     pub fn weight_bytes(&self) -> usize {
         self.weights().map(<[u8]>::len).sum()
     }
@@ -152,7 +177,7 @@ impl<'m> ExpertSet<'m> {
         first.map_or(Vec::new(), |slice| slice.up.form.kernels.switches())
     }
 
-    /// See [`Experts::forward`](super::Experts::forward).
+    /// As [`Experts::forward`](super::Experts::forward), for an output whose type is known only at run time.
     pub fn forward(
         &self,
         workspace: &mut Workspace,
@@ -162,52 +187,67 @@ impl<'m> ExpertSet<'m> {
         let tokens = tokens_in(self.layout.hidden, batch.hidden.count(), output.count())?;
         self.check_routing(&batch, tokens)?;
         let scratch = self.scratch(tokens);
-        let (mut memory, mut crew) = workspace.lend(&self.plan.options.threads, scratch.size())?;
-        let pending = take::<u8>(&mut memory, scratch.pending);
-        let estimates = take::<u8>(&mut memory, scratch.estimates);
-        let estimates_per_token = self.layout.choices() * self.layout.parts;
-        for chunk in even_runs(tokens, scratch.chunk.max(1)) {
-            let values = chunk.start * self.layout.hidden..chunk.end * self.layout.hidden;
-            let hidden = batch.hidden.slice(values.clone());
-            let mut output = output.slice(values);
-            let estimate_bytes = chunk.len() * estimates_per_token * size_of::<Estimate>();
-            let estimates: &mut [Estimate] =
-                bytemuck::cast_slice_mut(&mut estimates[..estimate_bytes]);
-            let run_pass = |tier: Tier, pending: &mut [u8]| {
-                let mut memory = &mut memory[..];
-                let tokens = PassTokens {
-                    tier,
-                    first: chunk.start,
-                    pending,
-                };
-                let (schedule, mut tables) =
-                    Schedule::new(&self.layout, &batch, tokens, &scratch, &mut memory);
-                if self.layout.is_in_place {
-                    self.prepare(schedule.jobs, tier)?;
-                }
-                let pass = Pass {
-                    tokens,
-                    hidden,
-                    output: output.slice(0..hidden.count()),
-                    estimates,
-                };
-                let phases = Phases::new(self, schedule, pass, &scratch, memory);
-                let is_estimated = phases.is_estimated();
-                phases.run(&mut crew, &mut tables)?;
-                if is_estimated {
-                    self.review(&mut crew, hidden, output.as_slice(), estimates, pending)?;
-                }
-                Ok(is_estimated)
-            };
-            self.second_passes.until_done(
-                format_args!("layer {}", self.plan.config.layer),
-                self.plan.options.precision,
-                Tier::ladder(self.layout.has_narrow_kernels, hidden.dtype),
-                &mut pending[..chunk.len()],
-                run_pass,
-            )?;
+        let driver = Driver {
+            name: &format_args!("layer {}", self.plan.config.layer),
+            threads: self.threads(),
+            precision: self.plan.options.precision,
+            tiers: Tier::ladder(self.layout.has_narrow_kernels, batch.hidden.dtype),
+            scratch: &scratch,
+            second_passes: &self.second_passes,
+        };
+        driver.run(workspace, tokens, |pass| {
+            let values = pass.chunk.start * self.layout.hidden..pass.chunk.end * self.layout.hidden;
+            self.run_pass(pass, &batch, &scratch, output.slice(values))
+        })
+    }
+
+    /// Runs the pending tokens of a chunk, whose `output` this is. If any error is estimated it reviews them,
+    /// and says so.
+    fn run_pass(
+        &self,
+        pass: Pass,
+        batch: &Batch,
+        scratch: &Scratch,
+        mut output: FloatSliceMut,
+    ) -> Result<bool> {
+        let Pass {
+            chunk,
+            tier,
+            pending,
+            mut memory,
+            crew,
+        } = pass;
+        let layout = &self.layout;
+        let hidden = batch
+            .hidden
+            .slice(chunk.start * layout.hidden..chunk.end * layout.hidden);
+        let estimate_bytes = chunk.len() * layout.choices() * layout.parts * size_of::<Estimate>();
+        let estimates = take(
+            &mut take::<u8>(&mut memory, scratch.estimates),
+            estimate_bytes,
+        );
+        let tokens = PassTokens {
+            tier,
+            first: chunk.start,
+            pending,
+        };
+        let (schedule, mut tables) = Schedule::new(layout, batch, tokens, scratch, &mut memory);
+        if layout.is_in_place {
+            self.prepare(schedule.jobs.list(), tier)?;
         }
-        Ok(())
+        let buffers = Buffers {
+            tokens,
+            hidden,
+            output: output.slice(0..hidden.count()),
+            estimates,
+        };
+        let phases = Phases::new(self, schedule, buffers, scratch, memory);
+        let is_estimated = phases.is_estimated();
+        phases.run(crew, &mut tables)?;
+        if is_estimated {
+            self.review(crew, hidden, output.as_slice(), estimates, pending)?;
+        }
+        Ok(is_estimated)
     }
 
     /// Leaves `pending` only the tokens whose `estimates`, summed, may exceed the budget.
@@ -236,7 +276,7 @@ impl<'m> ExpertSet<'m> {
     }
 
     pub(super) fn scratch(&self, tokens: usize) -> Scratch {
-        Scratch::new(&self.layout, tokens, self.plan.options.threads.count())
+        Scratch::of_experts(&self.layout, tokens, self.plan.options.threads.count())
     }
 
     fn check_routing(&self, batch: &Batch, tokens: usize) -> Result<()> {
@@ -277,28 +317,6 @@ fn survey<'a>(
             reader.profile.get_or_init(|| profile);
         }
         slice.down.profile.get_or_init(|| of_down);
-    }
-    Ok(())
-}
-
-/// The number of tokens of `width` in hidden states and an output of these lengths.
-pub fn tokens_in(width: usize, hidden: usize, output: usize) -> Result<usize> {
-    if !hidden.is_multiple_of(width) {
-        let expected = format!("a multiple of {width} values");
-        return Err(Error::mismatch("hidden states", expected, hidden));
-    }
-    require_count("output", hidden, output)?;
-    Ok(hidden / width)
-}
-
-/// Refuses a slice that has not the `expected` number of values.
-pub fn require_count(what: &str, expected: usize, found: usize) -> Result<()> {
-    if found != expected {
-        return Err(Error::mismatch(
-            what,
-            format_args!("{expected} values"),
-            found,
-        ));
     }
     Ok(())
 }

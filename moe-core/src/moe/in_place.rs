@@ -2,11 +2,9 @@
 
 use super::expert::Slice;
 use super::layout::LayerLayout;
-use super::linear::scratch_size;
-use super::options::Resolved;
-use super::{Batch, CheckedLinear, ExpertSet, LinearConfig, Plan, Weights};
+use super::{AnyLinear, Batch, CheckedLinear, ExpertSet, LinearConfig, Plan, Weights};
 use crate::base::{Float, FloatSlice, FloatSliceMut, Result};
-use crate::matmul::{Backend, Matrix, MatrixPlan, Workspace};
+use crate::matmul::{Backend, MatrixPlan, Workspace};
 use crate::tensor::Projection;
 use std::fmt;
 
@@ -70,8 +68,8 @@ impl<'a> InPlaceExperts<'a> {
         self.set.scratch_size(tokens).bytes()
     }
 
-    #[doc(hidden)]
-    pub fn into_set(self) -> ExpertSet<'a> {
+    /// The experts with all that a [host](crate::host) can do with them.
+    pub fn into_host(self) -> ExpertSet<'a> {
         self.set
     }
 }
@@ -86,18 +84,15 @@ impl LinearConfig {
         let CheckedLinear { plan, mut options } = self.check(backend, weight)?;
         options.parts = 1;
         let matrix = plan.in_place(&options.kernels()?)?;
-        Ok(InPlaceLinear { matrix, options })
+        Ok(InPlaceLinear(AnyLinear { matrix, options }))
     }
 }
 
 /// A dense layer on a weight that it borrows, as [`InPlaceExperts`] do. [`LinearConfig::in_place`] builds
 /// one.
-pub struct InPlaceLinear<'a> {
-    matrix: Matrix<'a>,
-    options: Resolved,
-}
+pub struct InPlaceLinear<'a>(AnyLinear<'a>);
 
-impl InPlaceLinear<'_> {
+impl<'a> InPlaceLinear<'a> {
     /// Overwrites `output`, `[T, out_features]`, with the result for `input`, `[T, in_features]`.
     pub fn forward<I: Float, O: Float>(
         &self,
@@ -105,20 +100,21 @@ impl InPlaceLinear<'_> {
         input: &[I],
         output: &mut [O],
     ) -> Result<()> {
-        let Self { matrix, options } = self;
-        let (input, output) = (FloatSlice::new(input), FloatSliceMut::new(output));
-        matrix.multiply_with(
-            options.product(),
-            &options.threads,
+        (self.0).forward(
             workspace,
-            input,
-            output,
+            FloatSlice::new(input),
+            FloatSliceMut::new(output),
         )
     }
 
     /// Bytes of [`Workspace`] that a batch of `tokens` needs.
     pub fn scratch_bytes(&self, tokens: usize) -> usize {
-        scratch_size(&self.matrix.form, &self.options, tokens).bytes()
+        self.0.scratch_size(tokens).bytes()
+    }
+
+    /// The layer with all that a [host](crate::host) can do with it.
+    pub fn into_host(self) -> AnyLinear<'a> {
+        self.0
     }
 }
 
@@ -132,7 +128,7 @@ impl fmt::Debug for InPlaceExperts<'_> {
 
 impl fmt::Debug for InPlaceLinear<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [out_features, in_features] = self.matrix.shape();
+        let [out_features, in_features] = self.0.matrix.shape();
         f.debug_struct("InPlaceLinear")
             .field("in_features", &in_features)
             .field("out_features", &out_features)

@@ -17,7 +17,7 @@ pub(super) struct WeightSize {
 }
 
 impl WeightSize {
-    fn of<'a, M: AsRef<MatrixForm> + 'a>(matrices: impl Iterator<Item = &'a M>) -> Self {
+    pub fn of<'a, M: AsRef<MatrixForm> + 'a>(matrices: impl Iterator<Item = &'a M>) -> Self {
         let mut size = Self {
             matrices: 0,
             strip_bytes: 0,

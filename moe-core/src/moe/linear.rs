@@ -1,12 +1,11 @@
 //! A dense layer: one packed matrix, with the options and threads of a layer of experts.
 
-use super::Options;
 use super::cache::{Cache, Report};
 use super::options::Resolved;
+use super::{AnyLinear, Options};
 use crate::base::{Error, Float, FloatSlice, FloatSliceMut, Result};
 use crate::matmul::{
-    Backend, Matrix, MatrixForm, MatrixPlan, Memory, QuantizedScales, ScratchSize, Workspace,
-    check_sources, multiply_each_with, pack_all, report_odd_panels,
+    Backend, MatrixPlan, Memory, ScratchSize, Workspace, check_sources, pack_all, report_odd_panels,
 };
 use crate::simd::Isa;
 use crate::sys::{Buffer, Threads};
@@ -50,10 +49,6 @@ impl LinearConfig {
     }
 }
 
-pub(super) fn scratch_size(form: &MatrixForm, options: &Resolved, tokens: usize) -> ScratchSize {
-    form.scratch_size(options.product(), tokens, options.threads.count())
-}
-
 /// A dense layer whose weights have been checked, but not yet read.
 pub struct CheckedLinear<'a> {
     pub(super) plan: MatrixPlan<'a>,
@@ -71,9 +66,9 @@ impl CheckedLinear<'_> {
         self.scratch_size(tokens).bytes()
     }
 
-    #[doc(hidden)]
+    /// [`Self::scratch_bytes`] in the form that adds up across layers.
     pub fn scratch_size(&self, tokens: usize) -> ScratchSize {
-        scratch_size(&self.plan.form, &self.options, tokens)
+        self.options.dense().scratch_size(&self.plan.form, tokens)
     }
 
     /// Packs the weights, or takes them from the cache. It refuses at once if they would not fit in
@@ -97,16 +92,18 @@ impl CheckedLinear<'_> {
             }
             None => pack(&mut buffer)?,
         };
-        let matrix = plan.attach(Memory::Owned(Arc::new(buffer), 0..plan.bytes()));
+        let matrix = plan.attach(Memory::Packed(Arc::new(buffer), 0..plan.bytes()));
         let matrix = matrix.surveyed(threads)?;
         let [outputs, inputs] = matrix.shape();
         let layer = format_args!("dense layer of {outputs} by {inputs}");
         report_odd_panels(layer, [&matrix].into_iter());
         Ok(Linear {
-            matrix,
+            layer: AnyLinear {
+                matrix,
+                options: self.options,
+            },
             weight_error: plan.is_quantized().then(|| loss.relative()),
             cache: report,
-            options: self.options,
         })
     }
 }
@@ -127,8 +124,7 @@ fn allocate(bytes: usize, options: &Resolved) -> Result<Buffer> {
 /// A dense layer, `y = x·Wᵀ + bias`, in any format and within the error budget of its options. Any
 /// number of threads may share it. [`LinearConfig`] builds one.
 pub struct Linear {
-    matrix: Matrix<'static>,
-    options: Resolved,
+    layer: AnyLinear<'static>,
     weight_error: Option<f64>,
     cache: Report,
 }
@@ -143,98 +139,46 @@ impl Linear {
         input: &[I],
         output: &mut [O],
     ) -> Result<()> {
-        self.forward_erased(
+        (self.layer).forward(
             workspace,
             FloatSlice::new(input),
             FloatSliceMut::new(output),
         )
     }
 
-    #[doc(hidden)]
-    pub fn forward_erased(
-        &self,
-        workspace: &mut Workspace,
-        input: FloatSlice,
-        output: FloatSliceMut,
-    ) -> Result<()> {
-        let options = self.options.product();
-        (self.matrix).multiply_with(options, self.threads(), workspace, input, output)
-    }
-
-    /// Overwrites `output`, `[rows, in_features]`, with the weights of these outputs.
-    #[doc(hidden)]
-    pub fn decode_rows(&self, rows: &[usize], output: FloatSliceMut) -> Result<()> {
-        self.matrix.decode_rows(self.threads(), rows, output)
-    }
-
-    /// See [`Matrix::quantized_scales`].
-    #[doc(hidden)]
-    pub fn quantized_scales(&self) -> Option<QuantizedScales> {
-        self.matrix.quantized_scales()
-    }
-
-    /// Whether [`Self::forward_each`] can take both layers.
-    #[doc(hidden)]
-    pub fn reads_like(&self, other: &Self) -> bool {
-        self.matrix.form.reads_like(&other.matrix.form)
-    }
-
-    /// Runs layers that have the same options on one input, with one set of barriers. Each output is held to
-    /// the budget by itself.
-    #[doc(hidden)]
-    pub fn forward_each(
-        workspace: &mut Workspace,
-        input: FloatSlice,
-        products: Vec<(&Self, FloatSliceMut)>,
-    ) -> Result<()> {
-        let Some(&(first, _)) = products.first() else {
-            return Ok(());
-        };
-        let products = products
-            .into_iter()
-            .map(|(layer, output)| (&layer.matrix, output));
-        multiply_each_with(
-            first.options.product(),
-            first.threads(),
-            workspace,
-            input,
-            products.collect(),
-        )
+    /// The layer with all that a [host](crate::host) can do with it.
+    pub fn as_host(&self) -> &AnyLinear<'static> {
+        &self.layer
     }
 
     /// Values in a token of the input.
     pub fn in_features(&self) -> usize {
-        self.matrix.form.inputs
+        self.layer.matrix.form.inputs
     }
 
     /// Values in a token of the output.
     pub fn out_features(&self) -> usize {
-        self.matrix.form.outputs
+        self.layer.matrix.form.outputs
     }
 
     /// The instruction set that runs.
     pub fn isa(&self) -> Isa {
-        self.options.isa
+        self.layer.options.isa
     }
 
     /// The threads that run.
     pub fn threads(&self) -> &Threads {
-        &self.options.threads
+        &self.layer.options.threads
     }
 
     /// Bytes of packed weights.
     pub fn weight_bytes(&self) -> usize {
-        self.matrix.bytes().len()
+        self.layer.matrix.bytes().len()
     }
 
     /// Bytes of [`Workspace`] that a batch of `tokens` needs.
     pub fn scratch_bytes(&self, tokens: usize) -> usize {
-        self.scratch_size(tokens).bytes()
-    }
-
-    #[doc(hidden)]
-    pub fn scratch_size(&self, tokens: usize) -> ScratchSize {
-        scratch_size(&self.matrix.form, &self.options, tokens)
+        self.layer.scratch_size(tokens).bytes()
     }
 
     /// If the weights were quantized at load, the relative L2 error that this caused in them.
@@ -247,14 +191,7 @@ impl Linear {
         &self.cache.notes
     }
 
-    /// The tokens so far that have needed a second pass to keep the budget.
-    #[doc(hidden)]
-    pub fn second_passes(&self) -> u64 {
-        self.matrix.second_passes.count()
-    }
-
     /// The reason why the cache's file could not be saved.
-    #[doc(hidden)]
     pub fn cache_failure(&self) -> Option<&Error> {
         self.cache.failure.as_ref()
     }

@@ -44,7 +44,6 @@ impl Checked<'_> {
     }
 
     /// Bytes of codes, scales and zero points that loading will read.
-    #[doc(hidden)]
     pub fn source_bytes(&self) -> usize {
         let tensors = self.sources.iter().flat_map(|source| source.tensors());
         tensors.map(|tensor| tensor.byte_count()).sum()
@@ -56,13 +55,12 @@ impl Checked<'_> {
         self.scratch_size(tokens).bytes()
     }
 
-    #[doc(hidden)]
+    /// [`Self::scratch_bytes`] in the form that adds up across layers.
     pub fn scratch_size(&self, tokens: usize) -> ScratchSize {
-        Scratch::new(&self.layout, tokens, self.plan.options.threads.count()).size()
+        Scratch::of_experts(&self.layout, tokens, self.plan.options.threads.count()).size()
     }
 
     /// The names of the packed formats in use.
-    #[doc(hidden)]
     pub fn formats(&self) -> Vec<&'static str> {
         let mut names = Vec::new();
         for name in self.plans().map(|plan| plan.table().name()) {
@@ -74,7 +72,6 @@ impl Checked<'_> {
     }
 
     /// The first expert's matrices in its first part: any gate, up and down.
-    #[doc(hidden)]
     pub fn first_matrices(&self) -> Vec<&MatrixPlan<'_>> {
         let first = self.experts.iter().flatten().take(1);
         first.flat_map(Slice::matrices).collect()

@@ -1,14 +1,17 @@
 //! Layers: their config, the stages of loading, the cache, and the schedule of a call.
 //!
 //! `config`, `check` and `load` are the three stages, and `in_place` stands in for the last.
-//! `forward` runs a call: `schedule` cuts it into tasks, `scratch` sizes their memory, and `phases` has
-//! what they do.
+//! `forward` checks a call on experts, and `dense` one on dense layers. Both hand it to `driver`. `schedule`
+//! cuts it into tasks, `scratch` sizes their memory, and `phases` has what they do.
 
 mod activate;
 mod activation;
+mod arguments;
 mod cache;
 mod check;
 mod config;
+mod dense;
+mod driver;
 mod expert;
 mod experts;
 mod export;
@@ -27,10 +30,12 @@ mod vector;
 mod weights;
 
 pub use activation::Activation;
+pub use arguments::{require_count, require_ids, tokens_in};
 pub use config::{Config, Plan};
+pub use dense::{AnyLinear, Routed};
 pub use experts::{Batch, Experts};
-pub use export::{Export, ExportForm};
-pub use forward::{ExpertSet, require_count, tokens_in};
+pub use export::{Export, ExportForm, Share};
+pub use forward::ExpertSet;
 pub use in_place::{InPlaceExperts, InPlaceLinear};
 pub use linear::{CheckedLinear, Linear, LinearConfig};
 pub use load::Checked;

@@ -1,7 +1,8 @@
 //! The options that every kind of layer takes.
 
+use super::dense::DenseOptions;
 use crate::base::{Precision, Result, limits, within};
-use crate::matmul::{DEFAULT_SCRATCH_BUDGET, Forced, Guarantee, KernelChoice, ProductOptions};
+use crate::matmul::{DEFAULT_SCRATCH_BUDGET, Forced, Guarantee, KernelChoice};
 use crate::simd::{Isa, Method, Target};
 use crate::sys::Threads;
 use std::path::PathBuf;
@@ -75,13 +76,11 @@ impl Options {
     }
 
     /// Sets how the error budget is kept.
-    #[doc(hidden)]
     pub fn guarantee(self, guarantee: Guarantee) -> Self {
         Self { guarantee, ..self }
     }
 
-    /// Keeps no packed weights.
-    #[doc(hidden)]
+    /// Takes back [`Self::cache`].
     pub fn without_cache(self) -> Self {
         Self {
             cache: None,
@@ -89,8 +88,7 @@ impl Options {
         }
     }
 
-    /// Runs one entry of the kernel table at every token count.
-    #[doc(hidden)]
+    /// Runs one entry of the kernel table at every token count, for testing and timing it.
     pub fn force(self, method: Method, target: Target) -> Self {
         Self {
             forced: Some(Forced {
@@ -137,11 +135,12 @@ impl Resolved {
         })
     }
 
-    pub fn product(&self) -> ProductOptions {
-        ProductOptions {
-            is_exact: false,
+    pub(super) fn dense(&self) -> DenseOptions<'_> {
+        DenseOptions {
+            threads: &self.threads,
             parts: self.parts,
             scratch_budget: self.scratch_budget,
+            is_exact: false,
         }
     }
 

@@ -1,8 +1,9 @@
 //! One projection of the experts at a time, for a host that puts something between them, such as an adapter.
 
-use super::ExpertSet;
+use super::dense::DenseOptions;
+use super::{ExpertSet, Routed, require_ids};
 use crate::base::{Error, FloatSliceMut, Result};
-use crate::matmul::{Matrix, ProductOptions, Routed, Workspace, multiply_by_ids_with, require_ids};
+use crate::matmul::{Matrix, Workspace};
 
 impl ExpertSet<'_> {
     /// Whether [`Self::project`] can run. Each projection must be one matrix, with its rows and columns in
@@ -45,21 +46,14 @@ impl ExpertSet<'_> {
             }
             *id = *place;
         }
-        let options = ProductOptions {
+        let options = DenseOptions {
             is_exact: true,
-            ..self.plan.options.product()
+            ..self.plan.options.dense()
         };
         let routed = Routed {
             ids: &ids,
             ..routed
         };
-        multiply_by_ids_with(
-            options,
-            self.threads(),
-            workspace,
-            &matrices,
-            routed,
-            output,
-        )
+        options.run_by_ids(workspace, &matrices, routed, output)
     }
 }

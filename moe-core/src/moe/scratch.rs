@@ -1,18 +1,25 @@
 //! The sizes of a call's scratch. They depend on the size of the batch, but not on how it is routed
 //! or how many experts there are.
 
+use super::dense::DenseOptions;
 use super::layout::LayerLayout;
 use super::schedule::{MOST_PIECES, TableLengths};
+use crate::base::Dtype;
 use crate::format::STRIP;
 use crate::matmul::{
-    CallRoom, Encoding, Estimate, MOST_TOKENS, Noise, ScratchSize, Staging, Tier, TileRoom,
-    kernel_scratch_bytes,
+    CallRoom, Encoding, Estimate, MOST_TOKENS, MatrixForm, Noise, ScratchSize, Staging, Tier,
+    TileRoom, kernel_scratch_bytes,
 };
 use crate::simd::LINE;
 use crate::sys::take;
 
 /// Longer chunks would give no expert of any model more tokens than a job takes.
 const MOST_CHUNK_TOKENS: usize = 16 << 10;
+/// In a dense call, a chunk's records take at most this many bytes, unless one token needs more.
+const DENSE_CHUNK_BYTES: usize = 32 << 20;
+/// Longer dense chunks would save no barrier that matters. Tokens with ids are not held to this, since each
+/// matrix gets only a few of them.
+const DENSE_CHUNK_TOKENS: usize = 1536;
 /// A band has at least so many strips, unless the hidden states have fewer.
 const LEAST_BAND_STRIPS: usize = 16;
 /// A phase that needs more for its shared strips has enough whole ones.
@@ -24,11 +31,13 @@ const FALLEN_BACK_TOKENS: usize = 8;
 /// Bytes of one token's products with one strip.
 pub(super) const STRIP_BYTES: usize = STRIP * size_of::<f32>();
 
-/// Bytes of each region, in their order. Each is a multiple of a cache line.
+/// Bytes of each region. Each is a multiple of a cache line.
 pub(super) struct Scratch {
     /// The most tokens in a chunk.
     pub chunk: usize,
-    /// A byte for each token, which says whether it needs a pass.
+    /// A token's outputs that are held to the error budget one by one: 1, or in a dense call its matrices.
+    pub outputs_per_token: usize,
+    /// A byte for each such output, which says whether it needs a pass.
     pub pending: usize,
     /// An [`Estimate`] for each token, choice and part.
     pub estimates: usize,
@@ -45,7 +54,8 @@ pub(super) struct Scratch {
 }
 
 impl Scratch {
-    pub fn new(layout: &LayerLayout, tokens: usize, workers: usize) -> Self {
+    pub fn of_experts(layout: &LayerLayout, tokens: usize, workers: usize) -> Self {
+        let tables = |tokens: usize| TableLengths::new(tokens * layout.choices(), layout.parts);
         let hidden_strips = layout.hidden_strips();
         let in_tier = |tier| record_bytes(layout, tier).iter().sum::<usize>();
         let input_bytes = Tier::ALL.map(in_tier).into_iter().fold(0, usize::max);
@@ -54,21 +64,23 @@ impl Scratch {
         let least_band = in_band(hidden_strips.min(LEAST_BAND_STRIPS));
         let estimate_bytes = layout.choices() * layout.parts * size_of::<Estimate>();
         let token_bytes = estimate_bytes
-            + TableLengths::token_bytes(layout)
+            // With as many tokens as a line has bytes, no table is padded.
+            + tables(LINE).bytes() / LINE
             + layout.activation_bytes
             + least_band;
         let chunk = tokens.min((layout.scratch_budget / token_bytes).clamp(1, MOST_CHUNK_TOKENS));
 
         let mut scratch = Self {
             chunk,
+            outputs_per_token: 1,
             pending: chunk.next_multiple_of(LINE),
             estimates: (chunk * estimate_bytes).next_multiple_of(LINE),
-            tables: TableLengths::new(layout, chunk),
+            tables: tables(chunk),
             wanted: (chunk * size_of::<u16>()).next_multiple_of(LINE),
             activations: chunk * layout.activation_bytes,
             shared_strips: 0,
             inputs_or_outputs: chunk * least_band,
-            worker: WorkerSizes::new(layout, chunk, workers),
+            worker: WorkerSizes::of_experts(layout, chunk, workers),
             workers,
         };
 
@@ -83,8 +95,54 @@ impl Scratch {
         scratch
     }
 
+    /// For a dense call in which each token goes through `per_token` of the matrices: those that its ids name if
+    /// it `has_ids`, and otherwise all. The `forms` must have the same steps.
+    pub fn of_dense<'a>(
+        forms: impl ExactSizeIterator<Item = &'a MatrixForm>,
+        (per_token, has_ids): (usize, bool),
+        options: DenseOptions,
+        tokens: usize,
+    ) -> Self {
+        let (matrices, workers) = (forms.len(), options.threads.count());
+        let (mut steps, mut encodings, mut has_tiles, mut is_in_place) = (0, 0u16, false, false);
+        for form in forms {
+            steps = form.layout.steps;
+            encodings =
+                (Tier::ALL.iter()).fold(encodings, |all, &it| all | form.kernels.encodings(it));
+            has_tiles |= form.kernels.uses_tiles();
+            is_in_place |= form.is_in_place;
+        }
+        // In one pass, each matrix reads one encoding.
+        let token_bytes =
+            matrices.min(encodings.count_ones() as usize) * Encoding::most_record_bytes(steps);
+        let most_tokens = (DENSE_CHUNK_BYTES.min(options.scratch_budget) / token_bytes).max(1);
+        let chunk = match has_ids {
+            true => tokens.min(most_tokens),
+            false => tokens.min(most_tokens).min(DENSE_CHUNK_TOKENS),
+        };
+        let room = CallRoom::new(options.scratch_budget, workers);
+        Self {
+            chunk,
+            outputs_per_token: per_token,
+            pending: (chunk * per_token).next_multiple_of(LINE),
+            estimates: 0,
+            tables: TableLengths::new(chunk * per_token, options.parts),
+            wanted: (chunk * size_of::<u16>()).next_multiple_of(LINE),
+            activations: 0,
+            shared_strips: 0,
+            inputs_or_outputs: chunk * token_bytes,
+            worker: WorkerSizes::new(
+                room,
+                steps,
+                has_tiles.then_some(chunk * per_token),
+                is_in_place,
+            ),
+            workers,
+        }
+    }
+
     pub fn size(&self) -> ScratchSize {
-        if self.chunk == 0 {
+        if self.pending == 0 {
             return ScratchSize::default();
         }
         let lists = self.pending + self.estimates + self.tables.bytes() + self.wanted;
@@ -110,52 +168,77 @@ pub(super) fn record_bytes(layout: &LayerLayout, tier: Tier) -> [usize; Encoding
 #[derive(Clone, Copy)]
 pub(super) struct WorkerSizes {
     pub room: CallRoom,
-    pub tiles: usize,
+    /// The matrices whose products it holds at once.
+    matrices: usize,
+    /// The most steps of any token that it holds.
+    steps: usize,
+    tiles: usize,
     own_records: usize,
-    staging: usize,
     kernel: usize,
 }
 
 impl WorkerSizes {
     const NOISE_BYTES: usize = MOST_TOKENS * size_of::<Noise>();
 
-    fn new(layout: &LayerLayout, chunk: usize, workers: usize) -> Self {
-        let room = CallRoom::new(layout.scratch_budget, workers);
-        let record_bytes = Encoding::most_record_bytes(layout.reader_steps);
-        let own_tokens = if layout.is_reordered {
-            REORDERED_TOKENS
-        } else {
-            FALLEN_BACK_TOKENS
-        };
+    /// For one matrix at a time. `tile_tokens` is the most tokens that a kernel on AMX may get, if there is one.
+    fn new(room: CallRoom, steps: usize, tile_tokens: Option<usize>, is_in_place: bool) -> Self {
         Self {
             room,
-            tiles: if layout.has_tiles {
-                room.tile_bytes(layout.most_steps, chunk)
-            } else {
-                0
-            },
-            own_records: own_tokens.min(chunk) * record_bytes,
-            staging: Staging::bytes(layout.most_steps),
-            kernel: kernel_scratch_bytes(layout.is_in_place),
+            matrices: 1,
+            steps,
+            tiles: tile_tokens.map_or(0, |tokens| room.tile_bytes(steps, tokens)),
+            own_records: 0,
+            kernel: kernel_scratch_bytes(is_in_place),
+        }
+    }
+
+    fn of_experts(layout: &LayerLayout, chunk: usize, workers: usize) -> Self {
+        let room = CallRoom::new(layout.scratch_budget, workers);
+        let own_tokens = match layout.is_reordered {
+            true => REORDERED_TOKENS,
+            false => FALLEN_BACK_TOKENS,
+        };
+        Self {
+            matrices: 2,
+            own_records: own_tokens.min(chunk) * Encoding::most_record_bytes(layout.reader_steps),
+            ..Self::new(
+                room,
+                layout.most_steps,
+                layout.has_tiles.then_some(chunk),
+                layout.is_in_place,
+            )
         }
     }
 
     fn bytes(self) -> usize {
-        2 * (self.room.bytes() + Self::NOISE_BYTES)
-            + self.staging
+        self.matrices * (self.room.bytes() + Self::NOISE_BYTES)
+            + Staging::bytes(self.steps)
             + self.own_records
             + self.tiles
             + self.kernel
     }
 
+    /// The most tokens in a job that a worker can hold, in a pass of a tier on inputs of a type.
+    pub fn most_job_tokens(self, tier: Tier, input: Dtype) -> usize {
+        // A job's tokens would be lined up for every call of a kernel if they did not all fit.
+        let band_bytes = TileRoom::band_bytes(self.steps, input == Dtype::BF16);
+        let uses_tiles = self.tiles > 0 && tier.is_first();
+        self.room
+            .most_tokens(uses_tiles.then(|| self.tiles / band_bytes))
+    }
+
     pub fn of_worker(self, mut bytes: &mut [u8]) -> WorkerScratch<'_> {
-        let mut results = || Results {
-            products: take(&mut bytes, self.room.bytes()),
-            noise: take(&mut bytes, Self::NOISE_BYTES),
+        let results = |matrix: usize| match matrix < self.matrices {
+            true => Results {
+                products: take(&mut bytes, self.room.bytes()),
+                noise: take(&mut bytes, Self::NOISE_BYTES),
+            },
+            false => Results::default(),
         };
         WorkerScratch {
-            results: [results(), results()],
-            staging: Staging::new(take(&mut bytes, self.staging)),
+            results: std::array::from_fn(results),
+            noise_of: None,
+            staging: Staging::new(take(&mut bytes, Staging::bytes(self.steps))),
             own_records: take(&mut bytes, self.own_records),
             tiles: TileRoom::new(take(&mut bytes, self.tiles)),
             kernel: bytes,
@@ -167,14 +250,17 @@ impl WorkerSizes {
 pub(super) struct WorkerScratch<'a> {
     /// For each matrix of a phase.
     pub results: [Results<'a>; 2],
+    /// The segment whose noise is in `results`, from an earlier task of the phase.
+    pub noise_of: Option<usize>,
     pub staging: Staging<'a>,
-    /// For a matrix that cannot use the shared ones.
+    /// For a matrix that cannot use the shared records.
     pub own_records: &'a mut [u8],
     pub tiles: TileRoom<'a>,
     pub kernel: &'a mut [u8],
 }
 
 /// What a job's tokens give with some strips of one matrix.
+#[derive(Default)]
 pub(super) struct Results<'a> {
     /// `[token][row]`.
     pub products: &'a mut [f32],

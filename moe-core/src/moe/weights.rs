@@ -1,8 +1,7 @@
 //! How the projections of a set of experts are arranged.
 
 use crate::base::Result;
-use crate::matmul::Backend;
-use crate::tensor::{Checkpoint, Projection};
+use crate::tensor::Projection;
 
 /// The projections of one expert, or of a stack of them.
 #[derive(Clone, Debug)]
@@ -90,67 +89,12 @@ impl<'a> Mlp<'a> {
     }
 }
 
-/// Where the routed experts come from.
-pub(super) enum Routed<'a> {
-    Stacked(Box<Mlp<'a>>),
-    PerExpert(Box<dyn Fn(usize) -> Result<Mlp<'a>> + Send + Sync + 'a>),
-    /// See [`Checkpoint::experts`]. The tensors are looked up only once the backend is known, since
-    /// it may add to the table of conventions.
-    Named {
-        checkpoint: &'a Checkpoint,
-        prefix: String,
-        projections: [&'a str; 3],
-    },
-}
-
-impl<'a> Routed<'a> {
-    /// A function that gives each of `count` experts.
-    pub fn reader(
-        &self,
-        backend: &dyn Backend,
-        count: usize,
-    ) -> Box<dyn Fn(usize) -> Result<Mlp<'a>> + '_> {
-        match self {
-            Self::Stacked(mlp) => Box::new(move |expert| mlp.unstack(expert, count)),
-            Self::PerExpert(read) => Box::new(read),
-            Self::Named {
-                checkpoint,
-                prefix,
-                projections,
-            } => {
-                let dialect = checkpoint.dialect_with(&backend.conventions());
-                Box::new(move |expert| {
-                    let dialect = dialect.as_ref().unwrap_or(checkpoint.dialect());
-                    let expert = format!("{prefix}.{expert}");
-                    let [gate, up, down] = projections
-                        .map(|name| checkpoint.projection_in(dialect, &format!("{expert}.{name}")));
-                    let mlp = Mlp::separate(gate?, up?, down?);
-                    checkpoint.require_only_in(dialect, &expert, projections, &|_| false)?;
-                    Ok(mlp)
-                })
-            }
-        }
-    }
-}
-
-impl Checkpoint {
-    /// The experts named `<prefix>.<index>.<projection>`, given the names of gate, up and down.
-    pub fn experts<'a>(&'a self, prefix: &str, projections: [&'a str; 3]) -> Weights<'a> {
-        let routed = Routed::Named {
-            checkpoint: self,
-            prefix: prefix.to_owned(),
-            projections,
-        };
-        Weights {
-            routed,
-            shared: None,
-        }
-    }
-}
+/// Gives one of the routed experts, from its index and their count.
+type ExpertAt<'a> = dyn Fn(usize, usize) -> Result<Mlp<'a>> + Send + Sync + 'a;
 
 /// Where a layer's weights come from. They are only read, and only until the layer is loaded.
 pub struct Weights<'a> {
-    pub(super) routed: Routed<'a>,
+    pub(super) routed: Box<ExpertAt<'a>>,
     pub(crate) shared: Option<(Mlp<'a>, usize)>,
 }
 
@@ -158,7 +102,7 @@ impl<'a> Weights<'a> {
     /// Every tensor has the experts along its first dimension.
     pub fn stacked(mlp: Mlp<'a>) -> Self {
         Self {
-            routed: Routed::Stacked(Box::new(mlp)),
+            routed: Box::new(move |expert, count| mlp.unstack(expert, count)),
             shared: None,
         }
     }
@@ -166,7 +110,7 @@ impl<'a> Weights<'a> {
     /// Each expert has tensors of its own. `expert` is asked only for those that are loaded.
     pub fn per_expert(expert: impl Fn(usize) -> Result<Mlp<'a>> + Send + Sync + 'a) -> Self {
         Self {
-            routed: Routed::PerExpert(Box::new(expert)),
+            routed: Box::new(move |index, _| expert(index)),
             shared: None,
         }
     }

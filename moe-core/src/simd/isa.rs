@@ -54,7 +54,6 @@ impl Isa {
     }
 
     /// Every set but `Auto`.
-    #[doc(hidden)]
     pub fn all() -> impl Iterator<Item = Self> {
         NAMES[1..].iter().map(|&(_, isa)| isa)
     }
@@ -84,7 +83,6 @@ impl Isa {
     }
 
     /// The set with the fewest targets that may use `target`.
-    #[doc(hidden)]
     pub fn of(target: Target) -> Self {
         let sets = Self::all().filter(|isa| isa.targets().contains(&target));
         sets.min_by_key(|isa| isa.targets().len())

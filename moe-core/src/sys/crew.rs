@@ -20,6 +20,7 @@ impl CrewMemory {
         self.buffers.iter().map(|buffer| buffer.len()).sum()
     }
 
+    #[cfg(any(test, feature = "selftest"))]
     pub fn fill(&mut self, byte: u8) {
         self.buffers.iter_mut().for_each(|buffer| buffer.fill(byte));
     }

@@ -9,7 +9,6 @@ const ITEMS_PER_TURN: usize = 32;
 
 impl Threads {
     /// Calls `run` on each item, and stops at the first error in the items' order.
-    #[doc(hidden)]
     pub fn each<I: Iterator + Send>(
         &self,
         items: I,

@@ -12,7 +12,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 /// What every worker of a broadcast runs, given its number.
 pub type Work<'a> = dyn Fn(usize) + Sync + 'a;
 
-/// Something that lends threads.
+/// A host's own threads. See [`Threads::external`].
 ///
 /// # Safety
 /// `broadcast` must call `work` at least once with a number below `workers`, never twice at once
@@ -38,7 +38,7 @@ pub struct Threads {
     executor: Arc<dyn Executor>,
     machine: Arc<Machine>,
     /// Whether a host owns the threads, so that they may run anywhere.
-    is_lent: bool,
+    is_external: bool,
     /// The CPUs that are meant for the caller, if the other threads are placed.
     caller_cpus: Option<Arc<[usize]>>,
 }
@@ -59,8 +59,9 @@ impl Threads {
     }
 
     /// Runs on whichever rayon pool the caller is in.
+    #[cfg(feature = "rayon")]
     pub fn rayon() -> Self {
-        Self::lent(Rayon)
+        Self::external(Rayon)
     }
 
     /// How many threads there are.
@@ -69,13 +70,11 @@ impl Threads {
     }
 
     /// A pool on a machine that may be made up, or cut down to some nodes.
-    #[doc(hidden)]
     pub fn on(machine: Arc<Machine>, count: usize) -> Result<Self> {
         Self::start(machine, count, false)
     }
 
     /// [`Self::pinned`] on such a machine.
-    #[doc(hidden)]
     pub fn pinned_on(machine: Arc<Machine>, count: Option<usize>) -> Result<Self> {
         let count = count.unwrap_or_else(|| machine.default_threads());
         Self::start(machine, count, true)
@@ -88,24 +87,22 @@ impl Threads {
             caller_cpus: caller_cpus.map(Arc::from),
             executor: Arc::new(Pool::new(count, machine.clone(), is_pinned)?),
             machine,
-            is_lent: false,
+            is_external: false,
         })
     }
 
     /// Runs on a host's own threads.
-    #[doc(hidden)]
-    pub fn lent(executor: impl Executor + 'static) -> Self {
+    pub fn external(executor: impl Executor + 'static) -> Self {
         Self {
             executor: Arc::new(executor),
             machine: Machine::host(),
-            is_lent: true,
+            is_external: true,
             caller_cpus: None,
         }
     }
 
     /// Moves the calling thread to where the first worker belongs, if these threads are placed. It is
     /// for a thread that we have started, and costs nothing once that is there.
-    #[doc(hidden)]
     pub fn place_caller(&self) {
         type Place = Option<Arc<[usize]>>;
         // At first it has the CPUs of the thread that started it, which a host may have pinned.
@@ -117,7 +114,7 @@ impl Threads {
 
     /// The NUMA nodes at which the workers take turns. It is empty if they are not tied to any.
     pub(super) fn nodes(&self) -> &[Node] {
-        match self.is_lent {
+        match self.is_external {
             true => &[],
             false => self.machine.nodes_of(self.count()),
         }
@@ -127,7 +124,7 @@ impl Threads {
     pub(crate) fn report_if_unplaced(&self, parts: usize) {
         static REPORTED: AtomicBool = AtomicBool::new(false);
         let nodes = self.machine.nodes_of(parts).len();
-        if self.is_lent && nodes > 1 && !REPORTED.swap(true, Relaxed) {
+        if self.is_external && nodes > 1 && !REPORTED.swap(true, Relaxed) {
             log::warn!(
                 "the weights lie on {nodes} NUMA nodes, but PyTorch's or rayon's threads have no \
                  placement and will read remote memory; give a number of threads for a pool that has"
@@ -135,12 +132,12 @@ impl Threads {
         }
     }
 
-    #[doc(hidden)]
+    /// The machine that the threads are placed on.
     pub fn machine(&self) -> &Machine {
         &self.machine
     }
 
-    #[doc(hidden)]
+    /// What runs the threads' work. A host's own executor can fall back on it.
     pub fn executor(&self) -> &dyn Executor {
         &*self.executor
     }
@@ -197,8 +194,10 @@ impl std::fmt::Debug for Threads {
     }
 }
 
+#[cfg(feature = "rayon")]
 struct Rayon;
 
+#[cfg(feature = "rayon")]
 #[allow(unsafe_code)]
 // SAFETY: the recursion visits each number once, and `join` waits for both sides.
 unsafe impl Executor for Rayon {

@@ -1,8 +1,7 @@
 //! Finding the value at (row, column) in a tensor whose elements may each hold several.
 
-use super::view::read_bits;
-use super::{Tensor, Window, WindowMut};
-use crate::base::{Error, Result};
+use super::{Tensor, Window};
+use crate::base::Result;
 
 /// Which neighbours share an element. They fill it from its low end.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -75,7 +74,6 @@ pub struct CodeView<'a> {
     tensor: Tensor<'a>,
     addressing: Addressing,
     shape: [usize; 2],
-    transposed: bool,
 }
 
 impl<'a> CodeView<'a> {
@@ -118,7 +116,6 @@ impl<'a> CodeView<'a> {
             tensor,
             addressing,
             shape,
-            transposed,
         })
     }
 
@@ -179,77 +176,5 @@ impl<'a> CodeView<'a> {
         };
         window.load(self.tensor.data(), self.is_column_major())?;
         Ok(window)
-    }
-
-    /// How the view lies in `whole`, of which it may leave out the end of each run.
-    pub(crate) fn stored_form(&self, whole: &Tensor) -> StoredForm {
-        let runs = self.tensor.shape()[usize::from(self.transposed)];
-        let pitch = whole.byte_count() / runs;
-        let mut addressing = self.addressing;
-        if self.transposed {
-            addressing.row_stride = addressing.element_bytes;
-            addressing.column_stride = pitch;
-        } else {
-            addressing.row_stride = pitch;
-            addressing.column_stride = addressing.element_bytes;
-        }
-        StoredForm {
-            addressing,
-            bytes: whole.byte_count(),
-        }
-    }
-}
-
-/// How a checkpoint's tensor held a matrix. It outlives the tensor, so that it can be written
-/// again.
-#[derive(Clone, Debug)]
-pub(crate) struct StoredForm {
-    addressing: Addressing,
-    pub bytes: usize,
-}
-
-impl StoredForm {
-    /// `bytes` are to hold the tensor, row-major.
-    pub fn writer<'a>(&self, bytes: &'a mut [u8]) -> Result<CodeWriter<'a>> {
-        if bytes.len() != self.bytes {
-            let expected = format!("{} bytes", self.bytes);
-            return Err(Error::mismatch("unpacked tensor", expected, bytes.len()));
-        }
-        Ok(CodeWriter {
-            addressing: self.addressing,
-            bytes,
-        })
-    }
-}
-
-/// The counterpart of a [`CodeView`] for writing.
-pub struct CodeWriter<'a> {
-    addressing: Addressing,
-    bytes: &'a mut [u8],
-}
-
-impl CodeWriter<'_> {
-    /// Adds to each element as an integer, which wraps.
-    pub(crate) fn add_to_elements(&mut self, addend: u64) {
-        let size = self.addressing.element_bytes;
-        for element in self.bytes.chunks_exact_mut(size) {
-            let sum = read_bits(element, 8 * size).wrapping_add(addend);
-            element.copy_from_slice(&sum.to_le_bytes()[..size]);
-        }
-    }
-
-    /// These rows and columns. `None` stands for padding, which is not written.
-    pub fn window(
-        &mut self,
-        rows: impl Iterator<Item = Option<usize>>,
-        columns: impl Iterator<Item = Option<usize>>,
-    ) -> WindowMut<'_> {
-        WindowMut {
-            rows: self.addressing.row_bits(rows),
-            columns: self.addressing.column_bits(columns),
-            bits: self.addressing.bits,
-            has_words: self.addressing.has_words(),
-            bytes: self.bytes,
-        }
     }
 }

@@ -1,6 +1,6 @@
 //! The bytes under a tensor: in memory, or in a file that is read piece by piece.
 
-use super::file::Reader;
+use super::file::OpenFile;
 use crate::base::Result;
 use std::borrow::Cow;
 use std::ops::Range;
@@ -11,7 +11,7 @@ pub(super) enum Data<'a> {
     Memory(&'a [u8]),
     /// The bytes of `file` from `start` on.
     File {
-        file: Arc<Reader>,
+        file: Arc<OpenFile>,
         start: u64,
     },
 }

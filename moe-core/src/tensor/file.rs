@@ -1,6 +1,8 @@
 //! A file of tensors. It is open only while they are in use, and only a few such files at once.
 
-use crate::base::{Error, Result};
+use super::Tensor;
+use super::data::Data;
+use crate::base::{Dtype, Error, GgmlType, Result};
 use crate::sys::{open_file, read_at, reserve};
 use std::fs::File;
 use std::ops::Range;
@@ -50,53 +52,79 @@ impl Identity {
     }
 }
 
-/// Hands out [`Reader`]s, and holds no descriptor itself.
-pub(super) struct TensorFile {
+/// A file that holds tensors. It keeps no descriptor itself, and notices if the file is changed.
+pub struct TensorFile {
     identity: Identity,
-    reader: Mutex<Weak<Reader>>,
+    open: Mutex<Weak<OpenFile>>,
 }
 
 impl TensorFile {
+    /// Notes the size of the file, and when it was modified.
     pub fn open(path: &Path) -> Result<Self> {
         let absolute = std::path::absolute(path).map_err(|cause| Error::io(path, cause))?;
         Ok(Self {
             identity: Identity::of(path, absolute, &open_file(path)?)?,
-            reader: Mutex::default(),
+            open: Mutex::default(),
         })
     }
 
+    /// The path as it was given.
     pub fn path(&self) -> &Path {
         &self.identity.name
     }
 
+    /// Bytes in the file.
     pub fn size(&self) -> u64 {
         self.identity.size
     }
 
-    /// All tensors that are in use at one time share it.
-    pub fn reader(&self) -> Result<Arc<Reader>> {
-        let mut current = self.reader.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(reader) = current.upgrade() {
-            return Ok(reader);
+    /// Opens the file for as long as the result lives. All tensors in use at one time share one descriptor.
+    pub fn keep_open(&self) -> Result<Arc<OpenFile>> {
+        let mut current = self.open.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(open) = current.upgrade() {
+            return Ok(open);
         }
         let file = self.identity.reopen()?;
         let one_more = |count: usize| (count < MOST_KEPT_OPEN).then_some(count + 1);
-        let has_room = KEPT_OPEN.fetch_update(Relaxed, Relaxed, one_more).is_ok();
-        let reader = Arc::new(Reader {
+        let may_keep = KEPT_OPEN.fetch_update(Relaxed, Relaxed, one_more).is_ok();
+        let open = Arc::new(OpenFile {
             identity: self.identity.clone(),
-            kept: has_room.then_some(file),
+            kept: may_keep.then_some(file),
         });
-        *current = Arc::downgrade(&reader);
-        Ok(reader)
+        *current = Arc::downgrade(&open);
+        Ok(open)
     }
 }
 
-pub(super) struct Reader {
+/// A [`TensorFile`] while some of its tensors are in use.
+pub struct OpenFile {
     identity: Identity,
     kept: Option<File>,
 }
 
-impl Reader {
+impl OpenFile {
+    /// As [`Tensor::from_bytes`], for the `len` bytes from `start`. They are read only when they are used.
+    pub fn tensor(
+        self: Arc<Self>,
+        start: u64,
+        len: usize,
+        dtype: Dtype,
+        shape: &[usize],
+    ) -> Result<Tensor<'static>> {
+        Tensor::row_major(Data::File { file: self, start }, len, dtype, shape)
+    }
+
+    /// As [`Tensor::from_ggml`], for the `len` bytes from `start`.
+    pub fn ggml_tensor(
+        self: Arc<Self>,
+        start: u64,
+        len: usize,
+        ggml_type: GgmlType,
+        shape: &[usize],
+    ) -> Result<Tensor<'static>> {
+        Tensor::of_ggml(Data::File { file: self, start }, len, ggml_type, shape)
+    }
+
     /// The bytes of `ranges`, which are counted from `start`, one after the other.
     pub fn read(&self, start: u64, ranges: &[Range<usize>]) -> Result<Vec<u8>> {
         let name = &self.identity.name;
@@ -116,7 +144,7 @@ impl Reader {
     }
 }
 
-impl Drop for Reader {
+impl Drop for OpenFile {
     fn drop(&mut self) {
         if self.kept.is_some() {
             KEPT_OPEN.fetch_sub(1, Relaxed);

@@ -1,19 +1,16 @@
-//! Checked views of tensors, and the containers that they come from.
+//! Checked views of tensors, in memory or in a file.
 
-mod checkpoint;
 mod code_view;
 mod data;
 mod file;
+mod prefix;
 mod projection;
 mod view;
 mod window;
 
-pub use checkpoint::{
-    CONFIG, Checkpoint, Conventions, INDEX, ModuleRules, Prefix, QuantMethod, SINGLE, Schemes,
-    Settings, Shard, choose_gguf, gguf_files_in, has_whole_gguf_header,
-};
-pub(crate) use code_view::StoredForm;
-pub use code_view::{Along, CodeView, CodeWriter};
+pub use code_view::{Along, CodeView};
+pub use file::{OpenFile, TensorFile};
+pub use prefix::Prefix;
 pub use projection::{Orientation, Packing, Projection, QuantConfig, Role};
 pub use view::Tensor;
-pub use window::{Window, WindowMut};
+pub use window::Window;

@@ -38,7 +38,6 @@ pub enum Packing {
 
 impl Packing {
     /// The names that Python and C give them.
-    #[doc(hidden)]
     pub const NAMED: [(&str, Self); 7] = [
         ("plain", Self::Plain),
         ("compressed-tensors", Self::CompressedTensors),
@@ -53,7 +52,7 @@ impl Packing {
 /// What a config or a caller states about quantization. `None` is not stated.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct QuantConfig {
-    /// The name of the format, where a backend's own conventions have given one.
+    /// The name of the format, where a container or a caller gives one.
     pub format: Option<&'static str>,
     /// How integer codes are packed.
     pub packing: Packing,
@@ -151,52 +150,51 @@ impl<'a> Projection<'a> {
 
     /// Adds the scales of quantized weights.
     pub fn scales(self, scales: Tensor<'a>) -> Self {
-        Self {
-            scales: Some(scales),
-            ..self
-        }
+        self.with(Role::Scales, scales)
     }
 
     /// Adds the number that all weights are multiplied by: ModelOpt's `weight_scale_2` for NVFP4, or a
     /// `.scale` in GGUF.
     pub fn global_scale(self, scale: Tensor<'a>) -> Self {
-        self.with_extra(Role::GLOBAL_SCALE, scale)
+        self.with(Role::GLOBAL_SCALE, scale)
     }
 
     /// Adds the number that NVFP4's weights are divided by: compressed-tensors'
     /// `weight_global_scale`.
     pub fn global_divisor(self, divisor: Tensor<'a>) -> Self {
-        self.with_extra(Role::GLOBAL_DIVISOR, divisor)
+        self.with(Role::GLOBAL_DIVISOR, divisor)
     }
 
-    fn with_extra(mut self, role: Role, tensor: Tensor<'a>) -> Self {
-        self.extras.retain(|(own, _)| *own != role);
-        self.extras.push((role, tensor));
+    /// Adds the tensor that has a role, or replaces it.
+    pub fn with(mut self, role: Role, tensor: Tensor<'a>) -> Self {
+        match role {
+            Role::Weight => self.weight = tensor,
+            Role::Scales => self.scales = Some(tensor),
+            Role::Zeros => self.zeros = Some(tensor),
+            Role::GroupIndex => self.group_index = Some(tensor),
+            Role::Bias => self.bias = Some(tensor),
+            Role::DeclaredShape => self.declared_shape = Some(tensor),
+            Role::Extra(_) | Role::OfActivations | Role::Unsupported(_) => {
+                self.extras.retain(|(own, _)| *own != role);
+                self.extras.push((role, tensor));
+            }
+        }
         self
     }
 
     /// Adds zero points.
     pub fn zeros(self, zeros: Tensor<'a>) -> Self {
-        Self {
-            zeros: Some(zeros),
-            ..self
-        }
+        self.with(Role::Zeros, zeros)
     }
 
     /// Adds the group of each input, as in GPTQ's `g_idx`.
     pub fn group_index(self, index: Tensor<'a>) -> Self {
-        Self {
-            group_index: Some(index),
-            ..self
-        }
+        self.with(Role::GroupIndex, index)
     }
 
     /// Adds a bias for each output.
     pub fn bias(self, bias: Tensor<'a>) -> Self {
-        Self {
-            bias: Some(bias),
-            ..self
-        }
+        self.with(Role::Bias, bias)
     }
 
     /// States the order of the dimensions.
@@ -225,28 +223,32 @@ impl<'a> Projection<'a> {
         self.stating(|stated| stated.block = Some([outputs, inputs]))
     }
 
+    /// States the schemes that the tensors may follow, as a config lists them. The first that fits applies.
+    pub fn schemes(mut self, schemes: Vec<QuantConfig>) -> Self {
+        if !schemes.is_empty() {
+            self.schemes = schemes;
+        }
+        self
+    }
+
     /// Changes what is stated in each scheme.
-    #[doc(hidden)]
     pub fn stating(mut self, change: impl FnMut(&mut QuantConfig)) -> Self {
         self.schemes.iter_mut().for_each(change);
         self
     }
 
     /// Leaves out any bias.
-    #[doc(hidden)]
     pub fn without_bias(self) -> Self {
         Self { bias: None, ..self }
     }
 
     /// Leaves out any global scale.
-    #[doc(hidden)]
     pub fn without_global_scale(mut self) -> Self {
         self.extras.retain(|(role, _)| *role != Role::GLOBAL_SCALE);
         self
     }
 
     /// The tensor that has this role.
-    #[doc(hidden)]
     pub fn tensor(&self, role: Role) -> Option<&Tensor<'a>> {
         match role {
             Role::Weight => Some(&self.weight),

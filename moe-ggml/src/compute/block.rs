@@ -3,7 +3,7 @@
 use super::Scratch;
 use super::operand::{copy_of, fill_rows, operands, room};
 use crate::matching::Block;
-use moe_core::internal::{ExpertSet, FloatSliceMut};
+use moe_core::host::{ExpertSet, FloatSliceMut};
 use moe_core::{Batch, Result};
 
 impl Scratch {

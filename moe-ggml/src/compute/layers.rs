@@ -2,12 +2,13 @@
 //! weights are kept all the same, for what they find out at an expert's first use.
 #![allow(unsafe_code)]
 
-use crate::hooks;
 use crate::host::Node;
 use crate::matching::{Block, Product, Projection, Weight};
-use crate::plugin::{Plugin, lock};
-use moe_core::internal::{ExpertSet, KernelChoice, Matrix, MatrixPlan, Rotation};
-use moe_core::{Activation, Config, GgmlType, Mlp, Precision, Result, Tensor, Weights};
+use crate::plugin::{Plugin, Watch, lock};
+use moe_core::host::{AnyLinear, ExpertSet, Guarantee, Rotation};
+use moe_core::{
+    Activation, Config, GgmlType, LinearConfig, Mlp, Options, Precision, Result, Tensor, Weights,
+};
 use moe_gguf::Gguf;
 use std::collections::HashMap;
 use std::ops::Range;
@@ -30,7 +31,7 @@ struct Key {
 
 #[derive(Clone)]
 enum Layer {
-    Matrices(Arc<[Matrix<'static>]>),
+    Matrices(Arc<[AnyLinear<'static>]>),
     Experts(Arc<ExpertSet<'static>>),
 }
 
@@ -41,15 +42,23 @@ struct Entry {
     layer: Layer,
 }
 
-/// By the address of a weight. All contexts share them.
-#[derive(Default)]
+/// The layers by the address of a weight. All contexts share them.
 pub struct Layers {
+    watch: Watch,
     entries: Mutex<HashMap<usize, Vec<Entry>>>,
     /// How often some have been dropped.
     generation: AtomicUsize,
 }
 
 impl Layers {
+    pub fn new(watch: Watch) -> Self {
+        Self {
+            watch,
+            entries: Mutex::default(),
+            generation: AtomicUsize::new(0),
+        }
+    }
+
     /// Drops the layers on a buffer that is about to be freed or written to. They hold copies of its biases
     /// and scales, and tables that follow from its weights.
     pub fn forget(&self, buffer: usize) {
@@ -86,16 +95,14 @@ impl Layers {
         let layer = make()?;
         entries.push(Entry {
             key,
-            buffers: present
-                .map(|&tensor| hooks::watch_buffer_of(tensor))
-                .collect(),
+            buffers: present.map(|&tensor| (self.watch)(tensor)).collect(),
             layer: layer.clone(),
         });
         Ok(layer)
     }
 
     /// A matrix for each of the weight's experts.
-    pub fn matrices(&self, product: &Product) -> Result<Arc<[Matrix<'static>]>> {
+    pub fn matrices(&self, product: &Product) -> Result<Arc<[AnyLinear<'static>]>> {
         let Product {
             weight, precision, ..
         } = *product;
@@ -107,12 +114,11 @@ impl Layers {
             precision,
         };
         let make = || {
-            let kernels = KernelChoice::new(Plugin::get().settings.isa, precision)?;
-            let kernels = &kernels.guarantee(Plugin::guarantee(precision));
-            let shape = [weight.outputs, weight.inputs];
+            let config =
+                LinearConfig::new(weight.inputs, weight.outputs).options(options(precision));
             let matrix = |expert| {
-                let projection = stored_rows(&weight, expert, &rows)?.into();
-                MatrixPlan::new(&BACKEND, &projection, shape, kernels)?.in_place(kernels)
+                let stored = stored_rows(&weight, expert, &rows)?;
+                Ok(config.in_place(&BACKEND, stored)?.into_host())
             };
             (0..weight.matrices)
                 .map(matrix)
@@ -156,6 +162,21 @@ impl Layers {
             false => experts.with_top_k(block.ids_per_row()).map(Arc::new),
         }
     }
+}
+
+fn options(precision: Precision) -> Options {
+    // `fast` goes unchecked, as ggml's own kernels do. The estimate's tables take as long to make as some
+    // tens of tokens through each expert, which would hold up the first answers.
+    let guarantee = match precision {
+        Precision::Fast => Guarantee::None,
+        _ => Guarantee::Estimated,
+    };
+    Options::new()
+        .isa(Plugin::get().settings.isa)
+        .precision(precision)
+        .guarantee(guarantee)
+        .threads(super::THREADS.clone())
+        .parts(1)
 }
 
 /// Some rows of one expert, where they lie.
@@ -209,7 +230,7 @@ fn experts_of(block: &Block, precision: Precision) -> Result<ExpertSet<'static>>
     )
     .activation(block.activation)
     .layer(layer.unwrap_or(0))
-    .options(Plugin::get().options(precision));
+    .options(options(precision));
     let mlp = |expert| {
         let [up, down] = [&block.up, &block.down].map(|it| of_expert(it, expert));
         Ok(match &block.gate {
@@ -219,12 +240,12 @@ fn experts_of(block: &Block, precision: Precision) -> Result<ExpertSet<'static>>
     };
     let mlps = (0..down.matrices).map(mlp).collect::<Result<Vec<_>>>()?;
     let weights = Weights::per_expert(move |expert| Ok(mlps[expert].clone()));
-    let experts = config.plan()?.in_place(&BACKEND, &weights)?.into_set();
-    Ok(match block.rotation {
+    let experts = config.plan()?.in_place(&BACKEND, &weights)?.into_host();
+    match block.rotation {
         Some(rotation) => experts.rotated(Rotation {
             size: rotation.size,
             signs: rotation.signs.map(|signs| table(signs).to_vec()),
         }),
-        None => experts,
-    })
+        None => Ok(experts),
+    }
 }

@@ -9,18 +9,20 @@ mod step;
 mod team;
 
 pub use layers::Layers;
-pub use team::HostThreads;
 
 use crate::host::{Graph, abi};
-use crate::plugin::Plugin;
 use crate::report::Counts;
-use moe_core::{Error, Result, Workspace};
+use moe_core::{Error, Result, Threads, Workspace};
 use stand_in::StandIns;
 use std::collections::HashMap;
 use std::ffi::c_int;
+use std::sync::LazyLock;
 
 /// Beside a GPU, a model's graph comes in a cut or two for each layer.
 const MOST_KEPT_GRAPHS: usize = 4096;
+
+/// The threads of whichever graph is running, for the kernels.
+static THREADS: LazyLock<Threads> = LazyLock::new(|| Threads::external(team::HostThreads));
 
 /// What the steps of one backend share.
 #[derive(Default)]
@@ -43,7 +45,7 @@ pub struct Runner {
     scratch: Scratch,
     /// The steps of the graphs that may come again, by their `uid`.
     graphs: HashMap<u64, StandIns>,
-    /// That of the [`Layers`] which those steps hold.
+    /// The generation of the [`Layers`] which those steps hold.
     generation: usize,
 }
 
@@ -52,12 +54,13 @@ impl Runner {
     pub fn run(
         &mut self,
         graph: &mut Graph,
+        layers: &Layers,
         compute: impl FnOnce(&Graph) -> c_int,
     ) -> Result<c_int> {
         if self.scratch.has_given_up {
             return Ok(compute(graph));
         }
-        let generation = Plugin::get().layers.generation();
+        let generation = layers.generation();
         if std::mem::replace(&mut self.generation, generation) != generation {
             self.forget_graphs();
         }
@@ -66,7 +69,7 @@ impl Runner {
             Some(known) => known,
             None => {
                 self.scratch.counts.matched_graphs += 1;
-                StandIns::new(step::find_all(graph, &Plugin::get().layers))?
+                StandIns::new(step::find_all(graph, layers))?
             }
         };
         let status = stand_ins.with(graph, &mut self.scratch, compute);

@@ -2,9 +2,8 @@
 #![allow(unsafe_code)]
 
 use crate::host::Node;
-use crate::plugin::Plugin;
 use bytemuck::Pod;
-use moe_core::internal::reserve;
+use moe_core::host::reserve;
 use moe_core::{Error, Result, Workspace};
 use std::slice;
 
@@ -114,7 +113,7 @@ pub fn fill_rows(
     fill: impl Fn(usize, &mut [f32]) + Sync,
 ) -> Result<()> {
     let rows = to.len() / width;
-    let threads = &Plugin::get().threads;
+    let threads = &*super::THREADS;
     workspace.each_run(threads, rows, VALUES_PER_TASK / width, [to], |run, [to]| {
         for (index, row) in run.zip(to.chunks_exact_mut(width)) {
             fill(index, row);

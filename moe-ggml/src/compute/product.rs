@@ -3,9 +3,8 @@
 use super::Scratch;
 use super::operand::{copy_of, operands};
 use super::step::WithMatrices;
-use crate::plugin::Plugin;
 use moe_core::Result;
-use moe_core::internal::{FloatSlice, FloatSliceMut, Routed, multiply_by_ids, multiply_each};
+use moe_core::host::{AnyLinear, FloatSlice, FloatSliceMut, Routed};
 
 impl Scratch {
     /// `products` are dense, and have one input and results that lie apart.
@@ -22,12 +21,7 @@ impl Scratch {
         let with_outputs = matrices
             .zip(outputs.into_iter().map(FloatSliceMut::new))
             .collect();
-        multiply_each(
-            &Plugin::get().threads,
-            workspace,
-            FloatSlice::new(input),
-            with_outputs,
-        )
+        AnyLinear::forward_each(workspace, FloatSlice::new(input), with_outputs)
     }
 
     pub(super) fn multiply_by_ids(&mut self, (product, matrices): &WithMatrices) -> Result<()> {
@@ -45,6 +39,6 @@ impl Scratch {
             ids: &ids,
         };
         let output = FloatSliceMut::new(outputs.remove(0));
-        multiply_by_ids(&Plugin::get().threads, workspace, matrices, routed, output)
+        AnyLinear::forward_by_ids(workspace, matrices, routed, output)
     }
 }

@@ -4,13 +4,13 @@ use super::operand::clear;
 use super::{Layers, Scratch};
 use crate::host::{CpuBackend, Graph, Node, Op};
 use crate::matching::{Block, Product, dense_products};
-use moe_core::internal::{ExpertSet, Matrix};
+use moe_core::host::{AnyLinear, ExpertSet};
 use moe_core::{ErrorKind, Result};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 /// A product, with a matrix for each of its weight's experts.
-pub type WithMatrices = (Product, Arc<[Matrix<'static>]>);
+pub type WithMatrices = (Product, Arc<[AnyLinear<'static>]>);
 
 enum Work {
     Block(Box<Block>, Arc<ExpertSet<'static>>),

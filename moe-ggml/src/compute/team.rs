@@ -5,7 +5,7 @@
 //! where the host's come from.
 #![allow(unsafe_code)]
 
-use moe_core::internal::{Executor, Work};
+use moe_core::host::{Executor, Work};
 use std::cell::Cell;
 use std::ptr::null;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

@@ -8,6 +8,7 @@ use crate::host::abi::{self, Backend, Compute, FreeBackend, Optimize, Unused};
 use crate::matching::gather_products;
 use crate::plugin::{Plugin, lock};
 use crate::report::{self, Counts};
+use crate::settings::Settings;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
@@ -71,8 +72,12 @@ unsafe extern "C" fn graph_compute(backend: *mut Backend, graph: *mut abi::Graph
         if attached.is_reference {
             return Ok(compute(&graph));
         }
-        Plugin::get().say_summary();
-        attached.runner.run(&mut graph, compute)
+        // Before a model's first graph runs, say what we take of it.
+        if let Some(summary) = lock(&super::TALLY).take_summary() {
+            let Settings { precision, isa, .. } = Plugin::get().settings;
+            report::say(format_args!("{summary}; {precision}, {isa}, in place"));
+        }
+        attached.runner.run(&mut graph, &super::LAYERS, compute)
     };
     guarded(run).unwrap_or(abi::FAILED)
 }

@@ -1,9 +1,9 @@
 //! Learning when a buffer of weights is written to, or is freed so that another model may get its addresses.
 
-use super::guarded;
+use super::{LAYERS, TALLY, guarded};
 use crate::host::Node;
 use crate::host::abi::{Buffer, Tensor};
-use crate::plugin::{Plugin, lock};
+use crate::plugin::lock;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::Mutex;
@@ -31,7 +31,7 @@ pub fn watch_buffer_of(tensor: Node) -> usize {
 /// Drops our layers on a watched buffer, and gives its own functions.
 fn forget_layers(buffer: *mut Buffer) -> Option<Buffer> {
     guarded(|| {
-        Plugin::get().layers.forget(buffer.addr());
+        LAYERS.forget(buffer.addr());
         Ok(())
     });
     lock(&WATCHED).get(&buffer.addr()).copied()
@@ -41,7 +41,7 @@ unsafe extern "C" fn free(buffer: *mut Buffer) {
     let stock = forget_layers(buffer);
     lock(&WATCHED).remove(&buffer.addr());
     guarded(|| {
-        lock(&Plugin::get().tally).forget(buffer.addr());
+        lock(&TALLY).forget(buffer.addr());
         Ok(())
     });
     if let Some(stock) = stock.and_then(|it| it.free) {

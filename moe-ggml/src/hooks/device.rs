@@ -4,7 +4,7 @@ use super::{backend, guarded};
 use crate::host::abi::{Backend, Device, GetProcAddress, Registry, SupportsOp, Tensor};
 use crate::host::{Host, Node, Op};
 use crate::matching::Product;
-use crate::plugin::{Plugin, lock};
+use crate::plugin::lock;
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::OnceLock;
 
@@ -83,7 +83,7 @@ unsafe extern "C" fn cpu_supports_op(device: *mut Device, node: *mut Tensor) -> 
             return Ok(weight.is_repacked() && Product::of(node).is_ok());
         }
         if weight.is_constant() {
-            lock(&Plugin::get().tally).note(node, weight);
+            lock(&super::TALLY).note(node, weight, super::buffer::watch_buffer_of);
         }
         Ok(false)
     };

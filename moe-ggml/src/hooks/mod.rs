@@ -10,11 +10,15 @@ mod device;
 mod entry;
 mod trial;
 
-pub use buffer::watch_buffer_of;
-
+use crate::compute::Layers;
 use crate::report;
+use crate::tally::Tally;
 use moe_core::Result;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{LazyLock, Mutex};
+
+static LAYERS: LazyLock<Layers> = LazyLock::new(|| Layers::new(buffer::watch_buffer_of));
+static TALLY: LazyLock<Mutex<Tally>> = LazyLock::new(Mutex::default);
 
 /// Runs `body`. If that fails or panics, the cause goes to stderr and there is no result.
 fn guarded<T>(body: impl FnOnce() -> Result<T>) -> Option<T> {

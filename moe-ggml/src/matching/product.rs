@@ -2,7 +2,7 @@
 
 use crate::host::{Node, Op, abi};
 use crate::plugin::Plugin;
-use moe_core::internal::{limits, within};
+use moe_core::host::{limits, within};
 use moe_core::{Error, GgmlType, Precision, Result};
 
 /// A smaller dense product is over before our kernels have gained what it takes to start them.

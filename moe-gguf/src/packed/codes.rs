@@ -171,6 +171,7 @@ impl<L: HasLevels> Codes for Nibbles<L> {
     const STEP_BYTES: usize = Bits::<4>::STEP_BYTES;
     const OFFSET: usize = L::LEVELS.peak();
     const LARGEST_UNSIGNED: usize = 2 * Self::OFFSET;
+    const USES_LOOKUPS: bool = true;
     const SIGNED_SHIFT: i32 = L::LEVELS.shift_within(i8::MAX as usize);
     const IS_FLOAT: bool = L::IS_FLOAT;
 

@@ -18,6 +18,8 @@ pub trait Codes: 'static {
     const OFFSET: usize;
     /// See [`ByteFormat::LARGEST_UNSIGNED`].
     const LARGEST_UNSIGNED: usize;
+    /// See [`ByteFormat::USES_LOOKUPS`].
+    const USES_LOOKUPS: bool = false;
     /// [`Self::signed`] gives each integer times 2 to this power.
     const SIGNED_SHIFT: i32;
     /// See [`Format::IS_FLOAT`].
@@ -135,6 +137,7 @@ impl<C: Codes, Z: Scales> Format for Packed<C, Z> {
 
 impl<C: Codes, Z: Scales> ByteFormat for Packed<C, Z> {
     const LARGEST_UNSIGNED: usize = C::LARGEST_UNSIGNED;
+    const USES_LOOKUPS: bool = C::USES_LOOKUPS;
     const SIGNED_SHIFT: i32 = C::SIGNED_SHIFT;
 
     #[inline(always)]

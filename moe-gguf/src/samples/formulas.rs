@@ -1,8 +1,9 @@
 //! The weights of a block, from the definition of each type. Only the codebooks are shared with the
 //! kernels.
 
-use crate::{GgmlType, f16, grids};
-use moe_core::internal::selftest::codes::e2m1;
+use crate::grids;
+use moe_core::selftest::codes::e2m1;
+use moe_core::{GgmlType, f16};
 
 const NON_LINEAR: [i8; 16] = [
     -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,

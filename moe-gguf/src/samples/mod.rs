@@ -2,10 +2,12 @@
 
 mod formulas;
 
-use crate::{Dtype, GgmlType, Gguf, f16, tables};
+use crate::backend::Gguf;
+use crate::tables;
 use formulas::Weight;
 use moe_core::backend::QuantConfig;
-use moe_core::internal::selftest::sample::{Draw, Owned, Sample, Subject, Variant};
+use moe_core::selftest::sample::{Draw, Owned, Sample, Subject, Variant};
+use moe_core::{Dtype, GgmlType, f16};
 
 /// The types with long blocks, those with short ones, and the codebook types when widened.
 pub fn subjects() -> [Subject; 3] {

@@ -1,45 +1,62 @@
 //! Reads a layer's router from its checkpoint.
 
 use super::Routing;
-use crate::AnyFormat;
-use crate::block::Block;
-use crate::family::{Frame, LayerFacts};
+use crate::backends::AnyFormat;
+use moe_checkpoint::{Checkpoint, LayerSettings, MoeModule, Parameter};
 use moe_core::backend::Role;
-use moe_core::internal::{KernelChoice, MatrixPlan, reserve, with_default_float_mode};
-use moe_core::{
-    Error, ErrorKind, Isa, Linear, LinearConfig, Plan, Precision, Projection, Result, Tensor, bf16,
-};
+use moe_core::host::{dequantize, reserve, with_default_float_mode};
+use moe_core::{Error, ErrorKind, Linear, LinearConfig, Plan, Projection, Result, Tensor, bf16};
+use moe_router::Rule;
 
-/// DeepSeek's selection bias for the tokens of images.
-const IMAGE_BIAS: &str = "gate.bias_vl";
+/// A layer's routing rule, short of what its tensors give. The error for an invalid one names the config.
+pub fn rule_of(checkpoint: &Checkpoint, layer: &LayerSettings) -> Result<Rule> {
+    let router = &layer.router;
+    let mut rule = Rule::new(layer.experts, layer.top_k)
+        .scoring(router.scoring)
+        .groups(router.groups.0, router.groups.1)
+        .sum_best_two(router.sums_best_two)
+        .renormalize(router.renormalize)
+        .epsilon(router.epsilon)
+        .least_divisor(router.least_divisor)
+        .scale(router.scale);
+    if let Some(jitter) = router.jitter {
+        rule = rule.jitter(jitter);
+    }
+    let checked = rule.clone().build();
+    checked.map_err(|error| checkpoint.settings().blame(error))?;
+    Ok(rule)
+}
 
 impl Routing {
     /// Without `has_shared`, the shared expert's gate is left out.
-    pub fn load(block: &Block, plan: &Plan, has_shared: bool) -> Result<Self> {
-        let facts = &block.facts;
-        let mut rule = facts.rule.clone().isa(plan.isa());
-        let mut logits = Logits::read(&block.router()?, [facts.experts, facts.hidden])?;
-        if block.family.frame == Frame::Norms {
-            logits.scale_inputs(&block.values("router.scale", facts.hidden)?);
+    pub fn load(module: &MoeModule, rule: Rule, plan: &Plan, has_shared: bool) -> Result<Self> {
+        let settings = module.settings();
+        let mut rule = rule.isa(plan.isa());
+        let mut logits = Logits::read(&module.router()?, [settings.experts, settings.hidden])?;
+        // A layer that normalizes its input also scales it for the router.
+        if settings.norm_epsilon.is_some() && settings.latent.is_none() {
+            logits.scale_inputs(&module.values(Parameter::RouterInputScales, settings.hidden)?);
         }
-        if facts.has_expert_scales {
-            rule = rule.expert_scales(&block.values("router.per_expert_scale", facts.experts)?);
+        if settings.router.has_expert_scales {
+            rule = rule.expert_scales(&module.values(Parameter::ExpertScales, settings.experts)?);
         }
         let mut images = None;
-        if block.contains(IMAGE_BIAS) {
-            let rule = rule.clone().bias(&block.values(IMAGE_BIAS, facts.experts)?);
-            images = Some((facts.image_ids.clone(), rule.build()?));
+        if module.contains(Parameter::ImageBias) {
+            let rule = rule
+                .clone()
+                .bias(&module.values(Parameter::ImageBias, settings.experts)?);
+            images = Some((settings.router.image_ids.clone(), rule.build()?));
         }
         let mut table = None;
-        if facts.routes_by_token_id {
-            table = Some(hash_table(&block.tensor("gate.tid2eid")?, facts)?);
-        } else if facts.has_selection_bias {
-            rule = rule.bias(&block.selection_bias()?);
+        if settings.router.routes_by_token_id {
+            table = Some(hash_table(&module.tensor(Parameter::HashTable)?, settings)?);
+        } else if settings.router.has_selection_bias {
+            rule = rule.bias(&module.selection_bias()?);
         }
         let mut shared_gate = None;
-        if facts.shared_width > 0 && facts.has_shared_gate {
-            let weight = block.unbiased_projection("shared_expert_gate")?;
-            let load = || Logits::read(&weight, [1, facts.hidden])?.load(plan);
+        if settings.shared_width > 0 && settings.has_shared_gate {
+            let weight = module.projection(Parameter::SharedGate)?;
+            let load = || Logits::read(&weight, [1, settings.hidden])?.load(plan);
             shared_gate = has_shared.then(load).transpose()?;
         }
         Ok(Self {
@@ -48,7 +65,7 @@ impl Routing {
             table,
             images,
             shared_gate,
-            top_k: facts.top_k,
+            top_k: settings.top_k,
         })
     }
 }
@@ -62,7 +79,7 @@ struct Logits {
 }
 
 impl Logits {
-    /// From floats of any type, or from any quantized format.
+    /// Reads floats of any type, or any quantized format.
     fn read(projection: &Projection<'static>, shape: [usize; 2]) -> Result<Self> {
         let weight = projection
             .tensor(Role::Weight)
@@ -71,11 +88,9 @@ impl Logits {
         if weight.dtype().is_float() && projection.tensor(Role::Scales).is_none() {
             values = weight.expect_shape(&shape)?.to_finite()?;
         } else {
-            let kernels = KernelChoice::new(Isa::Auto, Precision::Accurate)?;
-            let plan = MatrixPlan::new(&AnyFormat::new(), projection, shape, &kernels)?;
             reserve(&mut values, shape[0] * shape[1], weight.name())?;
             values.resize(shape[0] * shape[1], 0.0);
-            plan.dequantize(&mut values)?;
+            dequantize(&AnyFormat::new(), projection, shape, &mut values)?;
         }
         Ok(Self {
             name: weight.name().into(),
@@ -96,7 +111,7 @@ impl Logits {
         });
     }
 
-    /// It keeps BF16 where that loses nothing.
+    /// Packs the weights, as BF16 where that loses nothing.
     fn load(self, plan: &Plan) -> Result<Linear> {
         let fits = |&value: &f32| bf16::from_f32(value).to_f32().to_bits() == value.to_bits();
         let mut narrow = Vec::new();
@@ -123,18 +138,18 @@ impl Logits {
     }
 }
 
-fn hash_table(tensor: &Tensor, facts: &LayerFacts) -> Result<Vec<i32>> {
-    if !matches!(tensor.shape(), [_, top_k] if *top_k == facts.top_k) {
-        return Err(tensor.unexpected(format_args!("shape [vocabulary, {}]", facts.top_k)));
+fn hash_table(tensor: &Tensor, settings: &LayerSettings) -> Result<Vec<i32>> {
+    if !matches!(tensor.shape(), [_, top_k] if *top_k == settings.top_k) {
+        return Err(tensor.unexpected(format_args!("shape [vocabulary, {}]", settings.top_k)));
     }
     let ids = tensor.to_i64()?;
     if let Some(id) = ids
         .iter()
-        .find(|&&id| !(0..facts.experts as i64).contains(&id))
+        .find(|&&id| !(0..settings.experts as i64).contains(&id))
     {
         return Err(Error::mismatch(
             tensor.name(),
-            format_args!("experts below {}", facts.experts),
+            format_args!("experts below {}", settings.experts),
             id,
         ));
     }

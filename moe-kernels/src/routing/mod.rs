@@ -2,14 +2,18 @@
 
 mod load;
 
-use crate::layer_batch::Pairs;
-use moe_core::internal::{FloatSlice, FloatSliceMut, with_default_float_mode};
+pub use load::rule_of;
+
+use moe_core::host::{FloatSlice, FloatSliceMut, with_default_float_mode};
 use moe_core::{Batch, Error, Linear, Result, Workspace};
 use moe_router::Router;
 use std::ops::Range;
 
 /// Fewer tokens are routed sooner than another worker can join.
 const TASK_TOKENS: usize = 16;
+
+/// The ids and weights of some tokens' experts.
+pub(crate) type Pairs<'a> = (&'a [i32], &'a [f32]);
 
 pub(crate) struct Routing {
     pub logits: Linear,
@@ -107,7 +111,8 @@ impl Routing {
         let mut shared_weights = None;
         if let Some(gate) = &self.shared_gate {
             let shared = &mut rest[..tokens];
-            gate.forward_erased(workspace, hidden, FloatSliceMut::new(shared))?;
+            gate.as_host()
+                .forward(workspace, hidden, FloatSliceMut::new(shared))?;
             let sigmoid = |logit: &mut f32| *logit = 1.0 / (1.0 + (-*logit).exp());
             with_default_float_mode(|| shared.iter_mut().for_each(sigmoid));
             shared_weights = Some(&*shared);
@@ -133,7 +138,8 @@ impl Routing {
         let ids: &mut [i32] = bytemuck::cast_slice_mut(ids);
 
         self.logits
-            .forward_erased(workspace, hidden, FloatSliceMut::new(logits))?;
+            .as_host()
+            .forward(workspace, hidden, FloatSliceMut::new(logits))?;
         if let Some(table) = &self.table {
             for (ids, &token) in ids.chunks_mut(self.top_k).zip(input_ids) {
                 ids.copy_from_slice(&table[token as usize * self.top_k..][..self.top_k]);

@@ -3,7 +3,7 @@
 mod oracle;
 
 pub use crate::backends::{ggml_subjects, subjects};
-pub use moe_core::internal::selftest::*;
+pub use moe_core::selftest::*;
 #[cfg(feature = "gguf")]
 pub use moe_gguf::samples::{
     sample as ggml_sample, set_scale as set_ggml_scale, weights as ggml_weights,

@@ -1,7 +1,7 @@
 //! A whole layer in f64.
 
 use super::reference::{self, Dense, sigmoid, wide};
-use crate::{Activation, Scoring};
+use moe_core::{Activation, Scoring};
 
 /// A routing rule, by sorting.
 #[derive(Clone)]

@@ -7,8 +7,10 @@ use super::gguf::{self, GgufFile};
 use super::reference::Errors;
 use super::sample::SampleExperts;
 use super::{FAMILIES, Generated, Rng, files, variant, variants};
-use crate::*;
+use crate::backends::*;
+use crate::layer::*;
 use arbitrary::Unstructured;
+use moe_core::*;
 use serde_json::{Value, json};
 use std::fs;
 use std::path::Path;
@@ -117,7 +119,11 @@ fn run(folder: &Path, options: Options) -> Option<(Vec<f32>, bool)> {
         accepted(Model::open(folder).and_then(|model| model.layer(1).options(options).load()))?;
     let hidden = Rng(1).normals(6 * layer.experts().hidden_size());
     let mut output = hidden.clone();
-    accepted(layer.forward_with_ids(&mut Workspace::new(), &hidden, &[0; 6], &mut output))?;
+    accepted(layer.forward_batch(
+        &mut Workspace::new(),
+        LayerBatch::new(&hidden).input_ids(&[0; 6]),
+        &mut output,
+    ))?;
     Some((
         output,
         layer

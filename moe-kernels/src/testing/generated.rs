@@ -5,7 +5,7 @@ use super::maker::{Maker, unfuse};
 use super::reference::Dense;
 use super::sample::{Draw, Owned, Variant};
 use super::{Oracle, Routing};
-use crate::{Activation, Dtype, Scoring};
+use moe_core::{Activation, Dtype, Scoring};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::path::Path;

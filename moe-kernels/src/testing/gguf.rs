@@ -2,7 +2,7 @@
 
 use super::Generated;
 use super::sample::Owned;
-use crate::{Dtype, GgmlType};
+use moe_core::{Dtype, GgmlType};
 use std::collections::BTreeMap;
 use std::path::Path;
 

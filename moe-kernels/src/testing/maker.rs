@@ -2,7 +2,7 @@
 
 use super::reference::Dense;
 use super::sample::{Draw, Owned, Sample, Variant};
-use crate::Dtype;
+use moe_core::Dtype;
 use std::collections::BTreeMap;
 
 /// The makings of a checkpoint.

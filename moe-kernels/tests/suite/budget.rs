@@ -2,7 +2,7 @@
 
 use crate::hard::{self, FORMS, Form, Gains, Hard, Twist, check, forcing, kernels_of, stored};
 use crate::*;
-use moe_kernels::internal::Method;
+use moe_kernels::backend::Method;
 use moe_kernels::testing::sample::Draw;
 use std::io::Write;
 
@@ -126,7 +126,7 @@ fn ordinary_inputs_take_one_pass_and_give_no_warning() {
                 for count in [1, 3, 24] {
                     fixture.run_on(&experts, &hidden[..count * 512], &ids[..count * 4]);
                 }
-                experts.set().second_passes()
+                experts.as_host().second_passes()
             });
             assert_eq!((passes, warned), (0, vec![]), "{name} {isa} {precision}");
         }
@@ -152,7 +152,7 @@ fn rows_that_are_alike_in_another_way_in_each_step_take_one_pass_in_fast() {
             let experts = fixture.load(Options::new().isa(isa).precision(Precision::Fast));
             let (_, errors) = fixture.run(&experts, &ids);
             errors.within(Precision::Fast).unwrap();
-            assert_eq!(experts.set().second_passes(), 0, "{name} {isa}");
+            assert_eq!(experts.as_host().second_passes(), 0, "{name} {isa}");
         }
     }
 }
@@ -186,7 +186,7 @@ fn only_hard_tokens_run_again_with_the_same_bits_on_any_threads_and_that_is_repo
         );
         let (output, errors) = fixture.run_on(&experts, hidden, &[0; 96]);
         assert_accurate(errors, threads);
-        (output, experts.set().second_passes())
+        (output, experts.as_host().second_passes())
     };
     let ((output, passes), warned) = warnings::of(|| run(&mixed, 1));
     // The fixture makes each call twice.

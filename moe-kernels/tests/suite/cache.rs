@@ -159,7 +159,7 @@ fn a_wait_for_the_lock_is_reported_once_and_ends_with_its_release() {
         false
     };
     let load = || cached(model.path(), cache.path(), one_part());
-    let (_, warned) = warnings::of(|| internal::interruptible(release_once_warned, load));
+    let (_, warned) = warnings::of(|| host::interruptible(release_once_warned, load));
     assert!(
         warned.len() == 1 && warned[0].contains("waiting") && warned[0].contains("experts.lock")
     );
@@ -215,7 +215,7 @@ fn a_version_1_file_with_padded_groups_is_migrated() {
 }
 
 #[test]
-fn every_other_variant_has_the_key_and_the_bytes_of_version_1() {
+fn every_other_variant_is_written_as_version_2_and_is_a_hit_as_version_1() {
     let recorded = include_str!("../data/cache-v1-headers.txt").lines().skip(1);
     for line in recorded.filter(|line| !line.starts_with("k2-group-16")) {
         let [name, quantize, part, key, checksum] = Vec::from_iter(line.split(' '))[..] else {
@@ -227,25 +227,28 @@ fn every_other_variant_has_the_key_and_the_bytes_of_version_1() {
             [2, 1, 168, 136],
         ));
         let model = Model::open(folder.path()).unwrap();
-        let layer = model
-            .layer(1)
-            .options(Options::new().parts(2).cache(folder.path()));
-        layer
-            .quantize(quantize.parse::<Quantize>().ok())
-            .load()
-            .unwrap();
-        let file = fs::read(
-            folder
-                .path()
-                .join(format!("_layer_1/_numa_{part}/experts.pack")),
-        )
-        .unwrap();
-        let word = |at: usize| {
-            format!(
-                "{:016x}",
-                u64::from_le_bytes(file[at..at + 8].try_into().unwrap())
-            )
+        let notes = || {
+            let layer = model
+                .layer(1)
+                .options(Options::new().parts(2).cache(folder.path()));
+            let layer = layer.quantize(quantize.parse::<Quantize>().ok()).load();
+            layer.unwrap().experts().cache_notes().to_vec()
         };
-        assert_eq!([word(16), word(56)], [key, checksum], "{line}");
+        notes();
+        let path = folder
+            .path()
+            .join(format!("_layer_1/_numa_{part}/experts.pack"));
+        let mut file = fs::read(&path).unwrap();
+        assert_eq!(file[8], 2, "{line}");
+        // With the header that version 1 gave it, the checksum holds only if every packed byte is the same.
+        for (at, word) in [(8, "1"), (16, key), (56, checksum)] {
+            file[at..at + 8].copy_from_slice(&u64::from_str_radix(word, 16).unwrap().to_le_bytes());
+        }
+        fs::write(&path, &file).unwrap();
+        assert!(
+            notes().iter().all(|note| note.starts_with("cache hit")),
+            "{line}"
+        );
+        assert!(fs::read(&path).unwrap() == file, "{line}");
     }
 }

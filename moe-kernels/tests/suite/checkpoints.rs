@@ -65,7 +65,11 @@ fn hash_layers_need_valid_token_ids() {
         &["input_ids", "none"],
     );
     assert_refused(
-        layer.forward_with_ids(workspace, &hidden, &[64], &mut [0f32; 96]),
+        layer.forward_batch(
+            workspace,
+            LayerBatch::new(&hidden).input_ids(&[64]),
+            &mut [0f32; 96],
+        ),
         &["input_ids", "0 to 63", "64"],
     );
 }
@@ -317,11 +321,7 @@ fn unusual_files_give_the_same_bits() {
                 "\u{feff}{}",
                 fs::read_to_string(folder.join("model.safetensors.index.json")).unwrap()
             );
-            fs::write(
-                folder.join("model.safetensors.index.json"),
-                Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes)),
-            )
-            .unwrap()
+            fs::write(folder.join("model.safetensors.index.json"), text).unwrap()
         },
     ];
     for (index, change) in changes.into_iter().enumerate() {
@@ -332,15 +332,25 @@ fn unusual_files_give_the_same_bits() {
 }
 
 #[test]
+fn json_in_another_encoding_is_refused_by_name() {
+    let folder = saved(&Generated::small("qwen3_moe", "bf16"));
+    let path = folder.path().join("config.json");
+    let text = format!("\u{feff}{}", fs::read_to_string(&path).unwrap());
+    fs::write(
+        &path,
+        Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes)),
+    )
+    .unwrap();
+    assert_refused(Model::open(folder.path()), &["config.json", "UTF-8"]);
+}
+
+#[test]
 fn one_backend_reads_a_checkpoint_alone() {
     let generated = Generated::small("qwen3_moe", "awq");
     let folder = saved(&generated);
-    let checkpoint = Checkpoint::open(folder.path()).unwrap();
-    let weights = checkpoint.experts(
-        "model.layers.1.mlp.experts",
-        ["gate_proj", "up_proj", "down_proj"],
-    );
-    let plan = Config::new(8, 2, 96, 64).plan().unwrap();
+    let model = checkpoint::Description::open(folder.path()).unwrap();
+    let module = model.module(1).unwrap();
+    let (plan, weights) = (module.config().plan().unwrap(), module.routed().unwrap());
     assert_eq!(
         plan.check(&moe_awq::Awq, &weights).unwrap().formats(),
         ["awq"]

@@ -3,7 +3,7 @@
 //! `MOE_REQUIRE` lists targets, such as `amx,avx512`, that may not be skipped.
 
 use crate::*;
-use moe_kernels::internal::Selection;
+use moe_kernels::backend::Selection;
 use moe_kernels::testing::conformance::{self, Coverage, Outcome};
 use moe_kernels::testing::sample::Subject;
 use moe_kernels::testing::{all_subjects, ggml_subjects, subjects};
@@ -87,7 +87,7 @@ fn a_set_runs_its_own_kernels_or_is_refused() {
                 let (_, _, target) = *Selection::new(
                     table,
                     true,
-                    &moe_kernels::internal::KernelChoice::new(isa, precision).unwrap(),
+                    &moe_kernels::backend::KernelChoice::new(isa, precision).unwrap(),
                 )
                 .unwrap()
                 .switches()

@@ -1,7 +1,7 @@
 //! An expert's weights, written out for a host's GPUs. The Python package tests kt-kernel's forms.
 
 use crate::*;
-use moe_kernels::internal::ExportForm;
+use moe_kernels::host::{ExportForm, FloatSliceMut, Share};
 use moe_kernels::testing::all_subjects;
 use moe_kernels::testing::sample::Variant;
 
@@ -19,19 +19,27 @@ fn loaded(backend: &dyn Backend, samples: &SampleExperts, width: usize, isa: Isa
     checked.unwrap().load().unwrap()
 }
 
-/// The four tensors of each rank. They start at whole lines, where stores may pass the caches.
-fn exported(experts: &Experts, form: ExportForm, ranks: usize) -> Result<Vec<[Vec<u8>; 4]>> {
-    let export = experts.set().export(0, form, ranks)?;
-    let buffers = || {
-        export
-            .bytes()
-            .map(|bytes| internal::Buffer::new(bytes).unwrap())
-    };
-    let mut all = Vec::from_iter((0..ranks).map(|_| buffers()));
-    let tensors = all.iter_mut().map(|it| it.each_mut().map(|it| &mut it[..]));
-    export.write(&mut Vec::from_iter(tensors))?;
+/// The codes and the scales of gate, up and down, for each of some equal shares of the width. They start at whole
+/// lines, where stores may pass the caches.
+fn exported(experts: &Experts, form: ExportForm, shares: usize) -> Result<Vec<[Vec<u8>; 2]>> {
+    let export = experts.as_host().export(0, form)?;
+    let len = experts.as_host().width() / shares;
+    let mut all = Vec::new();
+    for index in 0..3 * shares {
+        let (projection, width) = (index % 3, index / 3 * len..(index / 3 + 1) * len);
+        let buffers = export
+            .bytes(projection, &width)?
+            .map(|bytes| selftest::Buffer::new(bytes).unwrap());
+        all.push((projection, width, buffers));
+    }
+    let shares = all.iter_mut().map(|(projection, width, buffers)| Share {
+        projection: *projection,
+        width: width.clone(),
+        tensors: buffers.each_mut().map(|it| &mut it[..]),
+    });
+    export.write(shares.collect())?;
     Ok(Vec::from_iter(
-        all.iter().map(|it| it.each_ref().map(|it| it.to_vec())),
+        all.iter().map(|it| it.2.each_ref().map(|it| it.to_vec())),
     ))
 }
 
@@ -43,11 +51,9 @@ fn assert_floats_are_the_weights(
 ) {
     let samples = SampleExperts::new(variant, 3, 1, hidden, width);
     let experts = loaded(backend, &samples, width, isa);
-    let [readers, _, down, _] = exported(&experts, ExportForm::Floats(Dtype::F32), 1)
-        .unwrap()
-        .remove(0);
-    let bytes = [readers, down].concat();
-    let found = Vec::from_iter(bytes.chunks(4).map(bytemuck::pod_read_unaligned::<f32>));
+    let mut found = vec![f32::NAN; 3 * hidden * width];
+    let output = FloatSliceMut::new(&mut found);
+    experts.as_host().decode(0, 0..3, output).unwrap();
     let expected = samples.dense(0).map(|dense| &dense.weights[..]).concat();
     assert_eq!(found.len(), expected.len());
     let peak = expected.iter().fold(0f32, |peak, it| peak.max(it.abs()));
@@ -80,19 +86,47 @@ fn codes_scales_and_floats_on_every_cpu() {
             scales: Some(Dtype::BF16),
         };
         let experts = loaded(&AnyFormat::new(), &samples, width, isa);
-        for (rank, found) in exported(&experts, form, 3).unwrap().iter().enumerate() {
-            let share = |bytes: &[u8]| bytes.chunks(bytes.len() / 3).nth(rank).unwrap().to_vec();
-            for tensor in 0..2 {
-                let readers = [gate, up].map(|it| share(&it[tensor].1.bytes)).concat();
-                let bytes = &down[tensor].1.bytes;
-                let columns = Vec::from_iter(bytes.chunks(bytes.len() / hidden).flat_map(share));
-                assert!(
-                    found[tensor] == readers && found[2 + tensor] == columns,
-                    "{isa}"
-                );
+        for shares in [1, 3] {
+            for (index, found) in exported(&experts, form, shares)
+                .unwrap()
+                .chunks(3)
+                .enumerate()
+            {
+                let share = |bytes: &[u8]| {
+                    bytes
+                        .chunks(bytes.len() / shares)
+                        .nth(index)
+                        .unwrap()
+                        .to_vec()
+                };
+                for tensor in 0..2 {
+                    let bytes = &down[tensor].1.bytes;
+                    let columns =
+                        Vec::from_iter(bytes.chunks(bytes.len() / hidden).flat_map(share));
+                    let expected = [
+                        share(&gate[tensor].1.bytes),
+                        share(&up[tensor].1.bytes),
+                        columns,
+                    ];
+                    assert!(found.iter().map(|it| &it[tensor]).eq(&expected), "{isa}");
+                }
             }
         }
     }
+}
+
+#[test]
+fn shares_may_cut_a_panel() {
+    let [hidden, width] = [64, 96];
+    let samples = SampleExperts::new(variant("bf16"), 1, 1, hidden, width);
+    let experts = loaded(&AnyFormat::new(), &samples, width, Isa::Auto);
+    let found = exported(&experts, ExportForm::Stored { scales: None }, 4).unwrap();
+    let [gate, _, down] = samples.experts[0]
+        .each_ref()
+        .map(|it| &it.tensors[0].1.bytes);
+    assert!(found.iter().step_by(3).flat_map(|it| &it[0]).eq(gate));
+    let last_columns = down.chunks(2 * width).flat_map(|row| &row[2 * 72..]);
+    assert!(last_columns.eq(&found[11][0]));
 }
 
 #[test]
@@ -111,7 +145,7 @@ fn what_codes_and_scales_cannot_say_is_refused() {
             ExportForm::Floats(Dtype::F32),
             2,
         ),
-        &["one rank"],
+        &["only whole"],
     );
     assert_refused(
         exported(&of("fp8-block-odd", false), STORED, 1),
@@ -122,9 +156,16 @@ fn what_codes_and_scales_cannot_say_is_refused() {
         &["scales are none"],
     );
     let experts = of("k2", false);
-    let export = experts.set().export(0, STORED, 1).unwrap();
+    let export = experts.as_host().export(0, STORED).unwrap();
+    assert_refused(export.bytes(3, &(0..128)), &["projection 3"]);
+    assert_refused(export.bytes(2, &(0..16)), &["blocks of 32"]);
+    let (projection, width, tensors) = (0, 0..128, Default::default());
     assert_refused(
-        export.write(&mut [Default::default()]),
+        export.write(vec![Share {
+            projection,
+            width,
+            tensors,
+        }]),
         &["bytes of the tensors"],
     );
 }

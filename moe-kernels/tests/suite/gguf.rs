@@ -1,7 +1,7 @@
 //! GGUF: its types in memory, and its files. Python's tests compare both with the `gguf` package.
 
 use crate::*;
-use moe_kernels::internal::choose_gguf;
+use moe_kernels::checkpoint::choose_gguf;
 use moe_kernels::testing::conformance::Coverage;
 use moe_kernels::testing::gguf::{GgufFile, Stored, Value};
 use moe_kernels::testing::sample::Draw;

@@ -2,7 +2,8 @@
 
 use crate::*;
 use moe_kernels::backend::QuantConfig;
-use moe_kernels::internal::{FloatSliceMut, Kernel, KernelChoice, MatrixPlan};
+use moe_kernels::backend::{Kernel, KernelChoice, MatrixPlan};
+use moe_kernels::host::FloatSliceMut;
 use moe_kernels::testing::codes::e4m3;
 use moe_kernels::testing::reference::{self, Dense};
 use moe_kernels::testing::sample::{Owned, Sample};
@@ -388,8 +389,8 @@ pub fn check_placed(
     let count = tokens.len() / hidden;
     let (ids, weights) = (vec![0; count], vec![0.7; count]);
     let experts = match placement {
-        Placement::Packed => fixture.load(options.clone()).into_set(),
-        Placement::InPlace => fixture.in_place(options.clone()).unwrap().into_set(),
+        Placement::Packed => fixture.load(options.clone()).into_host(),
+        Placement::InPlace => fixture.in_place(options.clone()).unwrap().into_host(),
     };
     let mut output = vec![f32::NAN; tokens.len()];
     let batch = Batch::new(tokens, &ids, &weights);

@@ -1,10 +1,7 @@
 //! Layers on weights that they borrow. `every_cpu` has their kernels, and `budget` their hard inputs.
 
 use crate::*;
-use moe_kernels::internal::{
-    FloatSlice, FloatSliceMut, KernelChoice, Matrix, MatrixPlan, Routed, multiply_by_ids,
-    multiply_each,
-};
+use moe_kernels::host::{AnyLinear, FloatSlice, FloatSliceMut, Routed};
 use moe_kernels::testing::ggml_subjects;
 use moe_kernels::testing::reference::wide;
 use moe_kernels::testing::sample::{Draw, Sample};
@@ -70,7 +67,7 @@ fn every_type_keeps_its_budget_in_one_pass_with_the_same_bits_on_any_threads() {
                     .unwrap_or_else(|why| panic!("{case}: {why}"));
                 assert!(run(&fixture, &together, ids).0 == output, "{case}");
             }
-            assert_eq!(alone.into_set().second_passes(), 0, "{case}");
+            assert_eq!(alone.into_host().second_passes(), 0, "{case}");
         }
     }
 }
@@ -225,7 +222,7 @@ fn each_token_may_have_its_outlier_in_another_span() {
         );
         for isa in isas() {
             // Unchecked, no second pass can make up for a lost outlier.
-            let options = Options::new().isa(isa).guarantee(internal::Guarantee::None);
+            let options = Options::new().isa(isa).guarantee(host::Guarantee::None);
             let linear = LinearConfig::new(inputs, outputs)
                 .options(options)
                 .in_place(&AnyFormat::new(), sample.projection())
@@ -265,12 +262,12 @@ fn what_cannot_run_in_place_is_refused() {
 
 const INPUTS: usize = 512;
 
-fn matrices(samples: &[Sample]) -> Vec<Matrix<'_>> {
-    let kernels = &KernelChoice::new(Isa::Auto, Precision::Accurate).unwrap();
+fn matrices(samples: &[Sample]) -> Vec<AnyLinear<'_>> {
+    let options = Options::new().threads(Threads::new(3).unwrap());
     let in_place = |sample| {
-        let shape = [outputs_of(sample), INPUTS];
-        let plan = MatrixPlan::new(&AnyFormat::new(), &sample.projection(), shape, kernels);
-        plan.unwrap().in_place(kernels).unwrap()
+        let config = LinearConfig::new(INPUTS, outputs_of(sample)).options(options.clone());
+        let layer = config.in_place(&AnyFormat::new(), sample.projection());
+        layer.unwrap().into_host()
     };
     samples.iter().map(in_place).collect()
 }
@@ -296,9 +293,7 @@ fn matrices_of_any_types_and_sizes_share_an_input() {
         let products = matrices
             .iter()
             .zip(outputs.iter_mut().map(|it| FloatSliceMut::new(it)));
-        let threads = Threads::new(3).unwrap();
-        multiply_each(
-            &threads,
+        AnyLinear::forward_each(
             &mut Workspace::new(),
             FloatSlice::new(&input),
             products.collect(),
@@ -326,8 +321,7 @@ fn each_id_picks_a_matrix_or_a_row_of_zeros() {
             input: FloatSlice::new(&input),
             ids,
         };
-        multiply_by_ids(
-            &Threads::default(),
+        AnyLinear::forward_by_ids(
             &mut Workspace::new(),
             &matrices,
             routed,

@@ -1,8 +1,6 @@
 //! Tensors that can be read in more than one way: GPTQ's zero points, and layouts without a config.
 
 use crate::*;
-use moe_kernels::backend::Role;
-use moe_kernels::internal::{KernelChoice, MatrixPlan};
 use moe_kernels::testing::files;
 use moe_kernels::testing::sample::Owned;
 use serde_json::{Value, json};
@@ -92,20 +90,10 @@ fn symmetric_gptq_is_centred_on_8_whether_it_stores_7_or_8() {
 }
 
 #[test]
-fn a_zero_of_gptq_v1_borrows_within_its_word_and_unpacks_as_it_was() {
+fn a_zero_of_gptq_v1_borrows_within_its_word() {
     let words = [0x7777_776f, 0x0000_0020u32.wrapping_sub(0x1111_1111)];
     let expected = [0, 8, 8, 8, 8, 8, 8, 8, 0, 2, 0, 0, 0, 0, 0, 0];
     assert_eq!(zero_points(json!({"sym": false}), words).unwrap(), expected);
-
-    let folder = gptq(json!({"sym": false}), words);
-    let kernels = KernelChoice::new(Isa::Auto, Precision::Accurate).unwrap();
-    let projection = projection(&folder).unwrap();
-    let plan = MatrixPlan::new(&AnyFormat::new(), &projection, [16, 32], &kernels).unwrap();
-    let mut memory = vec![0; plan.bytes()];
-    let matrix = plan.pack_into(&Threads::default(), &mut memory).unwrap();
-    let mut unpacked = [0xabu8; 8];
-    matrix.unpack(Role::Zeros, &mut unpacked).unwrap();
-    assert_eq!(unpacked, bytemuck::cast::<_, [u8; 8]>(words));
 }
 
 #[test]

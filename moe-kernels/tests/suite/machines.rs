@@ -1,7 +1,7 @@
 //! Topologies and limits from a made-up `/sys` and `/proc`, and threads that share a layer.
 
 use crate::*;
-use moe_kernels::internal::Machine;
+use moe_kernels::host::Machine;
 use std::sync::Arc;
 
 fn machine(cpus: usize, files: &[(&str, &str)]) -> (TempDir, Arc<Machine>) {

@@ -59,10 +59,9 @@ fn output(layer: &Layer) -> Vec<f32> {
     let hidden = Rng(5).normals(10 * layer.hidden_size());
     let mut output = vec![f32::NAN; hidden.len()];
     layer
-        .forward_with_ids(
+        .forward_batch(
             &mut Workspace::new(),
-            &hidden,
-            &Vec::from_iter(0..10),
+            LayerBatch::new(&hidden).input_ids(&Vec::from_iter(0..10)),
             &mut output,
         )
         .unwrap();

@@ -1,57 +1,9 @@
-//! Packed matrices alone: in borrowed memory, unpacked again, and mixed in experts.
+//! Packed matrices alone, and mixed in experts.
 
 use crate::*;
-use moe_kernels::backend::Role;
-use moe_kernels::internal::{KernelChoice, Matrix, MatrixPlan};
-use moe_kernels::testing::sample::{Draw, Sample};
-use moe_kernels::testing::{all_subjects, variants};
-
-fn plan<'a>(backend: &dyn Backend, sample: &'a Sample, shape: [usize; 2]) -> MatrixPlan<'a> {
-    let kernels = KernelChoice::new(Isa::Auto, Precision::Accurate).unwrap();
-    MatrixPlan::new(backend, &sample.projection(), shape, &kernels).unwrap()
-}
-
-/// Packs into memory that outlives the sample, and that starts as garbage at an odd address.
-fn packed(backend: &dyn Backend, sample: &Sample, shape: [usize; 2]) -> Matrix<'static> {
-    let plan = plan(backend, sample, shape);
-    let memory = Vec::leak(vec![0xa5; plan.bytes() + 1]);
-    plan.pack_into(&Threads::default(), &mut memory[1..])
-        .unwrap()
-}
-
-#[test]
-fn every_variant_unpacks_to_the_checkpoints_bytes() {
-    for subject in all_subjects().into_iter().chain(planes::subjects()) {
-        for (variant, [rows, columns]) in subject
-            .variants
-            .iter()
-            .flat_map(|it| [(it, [40, 168usize]), (it, [296, 512])])
-        {
-            let shape = [rows, columns.next_multiple_of(subject.input_multiple)];
-            let sample = (variant.make)(
-                &mut Draw {
-                    every_code: true,
-                    ..Draw::new(1)
-                },
-                shape,
-            );
-            let matrix = packed(subject.backend, &sample, shape);
-            for (index, (suffix, tensor)) in sample.tensors.iter().enumerate() {
-                let role = match *suffix {
-                    _ if index == 0 => Role::Weight,
-                    // These codes are packed as signed ones.
-                    "qzeros" if variant.name == "gptq8-symmetric" => continue,
-                    "qzeros" | "weight_zero_point" => Role::Zeros,
-                    "g_idx" | "weight_g_idx" | "weight_scale_2" | "weight_global_scale" => continue,
-                    _ => Role::Scales,
-                };
-                let mut bytes = vec![0; matrix.stored_bytes(role).unwrap()];
-                matrix.unpack(role, &mut bytes).unwrap();
-                assert!(bytes == tensor.bytes, "{} {shape:?} {suffix}", variant.name);
-            }
-        }
-    }
-}
+use moe_kernels::backend::{KernelChoice, MatrixPlan};
+use moe_kernels::testing::sample::Draw;
+use moe_kernels::testing::variants;
 
 #[test]
 fn packed_bytes_do_not_depend_on_the_memory_or_the_instruction_set() {
@@ -62,31 +14,13 @@ fn packed_bytes_do_not_depend_on_the_memory_or_the_instruction_set() {
             let plan =
                 MatrixPlan::new(&AnyFormat::new(), &sample.projection(), [40, 168], &kernels)
                     .unwrap();
-            let mut memory = vec![fill; plan.bytes()];
-            plan.pack_into(&Threads::default(), &mut memory).unwrap();
-            memory
+            plan.packed_bytes(&Threads::default(), fill)
+                .unwrap()
+                .to_vec()
         };
         let first = pack(Isa::Portable, 0);
         isas().for_each(|isa| assert!(pack(isa, 0xff) == first, "{} {isa}", variant.name));
     }
-}
-
-#[test]
-fn memory_and_tensors_of_the_wrong_size_are_refused() {
-    let sample = (variant("k2").make)(&mut Draw::new(1), [64, 64]);
-    let plan = plan(&AnyFormat::new(), &sample, [64, 64]);
-    let words = [
-        "weight_packed",
-        &format!("{} bytes", plan.bytes()),
-        "found 100",
-    ];
-    assert_refused(plan.pack_into(&Threads::default(), &mut [0; 100]), &words);
-    let matrix = packed(&AnyFormat::new(), &sample, [64, 64]);
-    assert_refused(
-        matrix.unpack(Role::Weight, &mut [0; 100]),
-        &["2048 bytes", "100"],
-    );
-    assert_refused(matrix.unpack(Role::Zeros, &mut []), &["Zeros"]);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Sizes from a config or a header alone, against what loading takes.
 
 use crate::*;
+use moe_kernels::checkpoint::Outline;
 use moe_kernels::testing::gguf::{GgufFile, Value};
 use std::fs;
 
@@ -35,7 +36,7 @@ fn a_config_alone_gives_the_bytes_that_loading_takes_in_every_format() {
         fs::remove_file(folder.path().join("model.safetensors")).unwrap();
         let outline = Outline::open(folder.path()).unwrap();
         assert!(!outline.has_headers());
-        let found = backends.map(|it| outline.experts(1, it, Options::new()).map(sizes).ok());
+        let found = backends.map(|it| outline.experts(1, &it, Options::new()).map(sizes).ok());
         match variant.name {
             // No config tells of these scales in F32, or of these in bytes.
             "k2-bytes" | "fp8-block-e8m0" => {
@@ -105,7 +106,7 @@ fn a_gguf_header_alone_gives_the_sizes_of_the_whole_file() {
     assert_refused(Model::open(&path), &["truncated"]);
     let outline = Outline::open(&path).unwrap();
     let experts = outline
-        .experts(1, AnyFormat::new(), Options::new())
+        .experts(1, &AnyFormat::new(), Options::new())
         .unwrap();
     assert_eq!(experts.weight_bytes(), loaded.weight_bytes());
     let router = file.tensors["blk.1.ffn_gate_inp.weight"].bytes.len();
@@ -136,7 +137,7 @@ fn experts_that_modelopt_has_turned_into_nvfp4_are_so_whatever_the_release_said(
         fs::remove_file(folder.path().join("model.safetensors")).unwrap();
         let outline = Outline::open(folder.path()).unwrap();
         let checked = outline
-            .experts(1, AnyFormat::new(), Options::new())
+            .experts(1, &AnyFormat::new(), Options::new())
             .unwrap();
         assert_eq!(checked.formats(), [format], "{key}");
     }

@@ -147,34 +147,12 @@ impl<const TUNED: bool> BlockFormat for Planes<TUNED> {
             copy_bits(bits, stored, in_stored, steps, in_steps);
         }
     }
-
-    fn unpack(header: &[u8], steps: &[u8], lane: usize, stored: &mut [u8]) {
-        (0..LOW_PLANE_AT).for_each(|byte| stored[byte] = header[header_place(lane, byte)]);
-        for [bits, in_stored, in_steps] in
-            (0..COLUMNS).flat_map(|column| plane_places(lane, column))
-        {
-            copy_bits(bits, steps, in_steps, stored, in_stored);
-        }
-    }
 }
 
 static PLAIN: LazyLock<KernelTable> =
     LazyLock::new(|| KernelTable::of::<Planes<false>>("planes").build());
 static TUNED: LazyLock<KernelTable> =
     LazyLock::new(|| KernelTable::of::<Planes<true>>("planes").bytes().build());
-
-static CONVENTIONS: Conventions = Conventions {
-    methods: &[QuantMethod {
-        names: &["planes"],
-        read: |_| {
-            Ok(Schemes::Known(vec![QuantConfig {
-                format: Some("planes"),
-                ..Default::default()
-            }]))
-        },
-    }],
-    suffixes: &[(".planes", Role::Weight)],
-};
 
 impl<const IS_TUNED: bool> Backend for Planes<IS_TUNED> {
     fn read<'a>(&self, view: &View<'_, 'a>) -> Result<Source<'a>> {
@@ -185,10 +163,6 @@ impl<const IS_TUNED: bool> Backend for Planes<IS_TUNED> {
             if IS_TUNED { &TUNED } else { &PLAIN },
             view.blocks::<Self>()?,
         ))
-    }
-
-    fn conventions(&self) -> Vec<&'static Conventions> {
-        vec![&CONVENTIONS]
     }
 }
 
@@ -257,7 +231,7 @@ pub fn subjects() -> [Subject; 2] {
 
 #[test]
 fn the_required_decoder_alone_has_kernels_for_every_instruction_set() {
-    use moe_kernels::internal::Target;
+    use moe_kernels::backend::Target;
     let has = |table: &KernelTable, target| {
         table
             .kernels()
@@ -277,18 +251,11 @@ fn the_required_decoder_alone_has_kernels_for_every_instruction_set() {
 }
 
 #[test]
-fn its_method_and_suffix_are_read_from_a_checkpoint_in_any_number_of_parts() {
-    let generated = Generated::new("qwen3_moe", &VARIANTS[0], [3, 1, 256, 768]);
-    let folder = saved(&generated);
-    let checkpoint = Checkpoint::open(folder.path()).unwrap();
-    let weights = checkpoint.experts(
-        "model.layers.1.mlp.experts",
-        ["gate_proj", "up_proj", "down_proj"],
-    );
+fn its_experts_run_in_any_number_of_parts() {
+    let samples = SampleExperts::new(&VARIANTS[0], 1, 3, 256, 768);
+    let weights = samples.weights(Activation::Silu);
     let hidden = Rng(1).normals(256);
-    let expert = generated.oracle.experts[2].each_ref();
-    let expected =
-        testing::reference::expert(expert, Activation::Silu, &testing::reference::wide(&hidden));
+    let expected = samples.expected(Activation::Silu, &hidden, &[2], &[1.0]);
     let plan = |parts| {
         Config::new(3, 1, 256, 768)
             .options(Options::new().parts(parts))
@@ -307,10 +274,6 @@ fn its_method_and_suffix_are_read_from_a_checkpoint_in_any_number_of_parts() {
             .unwrap();
         assert_accurate(Errors::of(&output, &expected, 256), parts);
     }
-    assert_refused(
-        plan(1).check(&AnyFormat::new(), &weights),
-        &["method `planes`"],
-    );
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Top-k and grouped top-k.
 
 use crate::*;
-use moe_kernels::internal::Buffer;
+use moe_kernels::selftest::Buffer;
 use moe_kernels::testing::{Routing, reference::wide};
 
 const LOGITS: [f32; 8] = [3.0, -3.0, 1.0, 0.5, 0.0, 0.25, -1.0, 2.0];

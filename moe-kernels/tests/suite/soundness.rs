@@ -154,7 +154,7 @@ fn a_hosts_float_mode_changes_no_bit_and_is_kept() {
 
 #[test]
 fn an_interrupt_ends_a_load_or_a_call_and_its_handler_may_use_the_same_threads() {
-    use moe_kernels::internal::interruptible;
+    use moe_kernels::host::interruptible;
     use std::sync::LazyLock;
     static LAYER: LazyLock<(Fixture, Experts)> = LazyLock::new(|| {
         let fixture = Fixture::new("k2", [4, 2, 128, 128]);

@@ -1,7 +1,7 @@
 //! Floats in place whose owner may change them between calls, in either orientation.
 
 use crate::*;
-use moe_kernels::internal::{FloatSliceMut, Guarantee};
+use moe_kernels::host::{FloatSliceMut, Guarantee};
 
 const EXPERTS: usize = 2;
 
@@ -123,7 +123,7 @@ pub fn check(isa: Isa, [hidden, width]: [usize; 2], token_counts: &[usize], dtyp
                     .unwrap()
                     .in_place(&AnyFormat::new(), &stacked)
                     .unwrap()
-                    .into_set();
+                    .into_host();
                 let mut output = vec![f32::NAN; states.len()];
                 set.forward(
                     &mut Workspace::new(),

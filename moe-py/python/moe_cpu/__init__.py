@@ -11,6 +11,7 @@ from ._layer import Layer
 from ._linear import Linear
 from ._native import VERSION as __version__
 from ._projection import Projection
+from ._options import Options
 from ._topk import grouped_topk
 
-__all__ = ["Experts", "Layer", "Linear", "Projection", "__version__", "fused_moe", "grouped_topk"]
+__all__ = ["Experts", "Layer", "Linear", "Options", "Projection", "__version__", "fused_moe", "grouped_topk"]

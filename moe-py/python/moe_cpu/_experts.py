@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from enum import Enum
-from typing import Literal
+from typing import Any, Literal
 
 from . import _native
 from ._arrays import Tensor
 from ._calls import ExpertsCall
 from ._loaded import Loaded
-from ._options import PathLike, options
+from ._options import PathLike, Options
 from ._projection import Projection, matrix
 from ._spec import Spec, activation_name, slots
 
@@ -28,7 +28,7 @@ class Experts(Loaded):
         expert_map: For each id, the expert that it runs, or -1. Only the experts named are packed.
         layer: Names the folder in the cache.
 
-    The other options are those of `Layer.from_pretrained`.
+    The other keywords are the fields of `Options`.
     """
 
     def __init__(
@@ -47,16 +47,8 @@ class Experts(Loaded):
         activation_parameters: Mapping[str, float] | None = None,
         weight_on_input: bool = False,
         expert_map: Tensor | None = None,
-        threads: int | None = None,
-        precision: str = "accurate",
-        isa: str = "auto",
-        parts: int | None = None,
-        pin_threads: bool = False,
-        scratch_budget_mib: int | None = None,
-        quantize: str | None = None,
-        widen_codebooks: bool = False,
-        cache: PathLike | None = None,
         layer: int = 0,
+        **options: Any,
     ) -> None:
         if layout not in ("ENK", "EKN"):
             raise ValueError(f"layout: expected ENK or EKN, found {layout!r}")
@@ -74,7 +66,7 @@ class Experts(Loaded):
             matrices,
             arrangement,
             spec,
-            options(threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib, widen_codebooks),
+            Options(**options).resolve(),
         )
         self._describe(self._native)
         self._call = ExpertsCall(self._native)

@@ -7,7 +7,7 @@ from . import _native
 from ._arrays import Tensor, borrow, dense, integers, optional, refuse_gradient
 from ._calls import ExpertsCall
 from ._in_place import InPlaceCall
-from ._options import options, usual_threads
+from ._options import Options, usual_threads
 from ._spec import Matrix, Spec, activation_name, count, slots
 from ._tracing import is_tracing
 
@@ -158,7 +158,7 @@ def fused_moe(
     if hasattr(topk_ids, "reshape"):
         used = set(integers("topk_ids", topk_ids.reshape(-1)))
         spec.expert_map = [slot if id in used else None for id, slot in enumerate(spec.expert_map or [])]
-    packed = ExpertsCall(_native.pack([first, down], order or "halves", spec, options().quiet()))
+    packed = ExpertsCall(_native.pack([first, down], order or "halves", spec, Options().resolve().quiet()))
     return packed.experts(hidden_states, topk_ids, topk_weights, output=output)
 
 

@@ -1,11 +1,13 @@
 """A whole layer from a checkpoint."""
 
+from typing import Any
+
 from . import _native
 from ._arrays import Tensor
 from ._calls import LayerCall
 from ._checkpoints import Source
 from ._loaded import Loaded
-from ._options import PathLike, options
+from ._options import PathLike, Options
 from ._spec import count
 
 
@@ -29,40 +31,21 @@ class Layer(Loaded):
         model: PathLike,
         layer: int,
         *,
-        threads: int | None = None,
-        precision: str = "accurate",
-        isa: str = "auto",
-        parts: int | None = None,
-        pin_threads: bool = False,
-        scratch_budget_mib: int | None = None,
-        quantize: str | None = None,
-        widen_codebooks: bool = False,
-        cache: PathLike | None = None,
         revision: str | None = None,
         token: str | bool | None = None,
         cache_dir: PathLike | None = None,
         local_files_only: bool = False,
+        **options: Any,
     ) -> "Layer":
         """Load one layer, counted from 0, of a checkpoint as it was released.
 
         Args:
             model: A folder, a GGUF file, or a Hugging Face model id. Among GGUF models, "ID:Q4_K_M" picks one.
             layer: Multi-token-prediction layers are numbered on from the last.
-            threads: The size of a pool of our own. By default, work runs on PyTorch's threads if that has been
-                imported, and otherwise on one thread for each core. PyTorch's threads get no NUMA placement.
-            precision: "accurate", or "fast" for 8-bit activations with integer weights.
-            isa: auto, portable, avx2, avx-vnni, avx512 or amx.
-            parts: Cut each expert into this many parts. The default is one for each NUMA node.
-            pin_threads: Use a pool of our own, with each thread pinned to a core.
-            scratch_budget_mib: Cut long batches into chunks whose buffers fit in this. The default is 240.
-            quantize: "int8" or "int4", to shrink float, FP8 or FP4 experts as they load.
-            widen_codebooks: Hold GGUF's IQ1, IQ2 and IQ3 types in 4.3 or 4.6 bits, which is faster.
-            cache: A folder in which to keep packed weights.
             revision, token, cache_dir, local_files_only: For a model id, as in huggingface_hub.
+            options: The fields of `Options`.
         """
-        chosen = options(
-            threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib, widen_codebooks
-        )
+        chosen = Options(**options).resolve()
         layer = count("layer", layer)
         source = Source(model, revision=revision, token=token, cache_dir=cache_dir, local_files_only=local_files_only)
         return cls(source.open(layer).layer(layer, chosen, None, True))

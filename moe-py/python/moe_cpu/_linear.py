@@ -1,12 +1,14 @@
 """A dense layer, packed once from tensors."""
 
+from typing import Any
+
 import dataclasses
 
 from . import _native
 from ._arrays import Tensor
 from ._calls import LinearCall
 from ._loaded import Loaded
-from ._options import PathLike, options
+from ._options import PathLike, Options
 from ._projection import Projection, matrix
 from ._spec import count
 
@@ -19,7 +21,7 @@ class Linear(Loaded):
             have a layout of their own.
         bias: [out_features] floats. A `Projection` may hold it instead.
 
-    The other options are those of `Layer.from_pretrained`.
+    The other keywords are the fields of `Options`.
     """
 
     in_features: int
@@ -32,15 +34,7 @@ class Linear(Loaded):
         *,
         in_features: int,
         out_features: int,
-        threads: int | None = None,
-        precision: str = "accurate",
-        isa: str = "auto",
-        parts: int | None = None,
-        pin_threads: bool = False,
-        scratch_budget_mib: int | None = None,
-        quantize: str | None = None,
-        widen_codebooks: bool = False,
-        cache: PathLike | None = None,
+        **options: Any,
     ) -> None:
         projection = weight if isinstance(weight, Projection) else Projection(weight)
         if bias is not None:
@@ -53,7 +47,7 @@ class Linear(Loaded):
             matrix("weight", projection, inputs_first=False),
             self.in_features,
             self.out_features,
-            options(threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib, widen_codebooks),
+            Options(**options).resolve(),
         )
         self._describe(self._native)
         self._call = LinearCall(self._native)

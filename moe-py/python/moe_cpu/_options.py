@@ -1,6 +1,7 @@
 """The options that every loader takes, and the threads that they stand for."""
 
 import ctypes
+import dataclasses
 import functools
 import os
 import sys
@@ -41,19 +42,37 @@ def usual_threads() -> _native.Threads:
     return team or _pool(None, None, False)
 
 
-def options(
-    threads: int | None = None,
-    precision: str = "accurate",
-    isa: str = "auto",
-    parts: int | None = None,
-    cache: PathLike | None = None,
-    quantize: str | None = None,
-    pin_threads: bool = False,
-    scratch_budget_mib: int | None = None,
-    widen_codebooks: bool = False,
-    nodes: tuple[int, ...] | None = None,
-) -> _native.Options:
-    parts = None if parts is None else count("parts", parts)
-    budget = None if scratch_budget_mib is None else count("scratch_budget_mib", scratch_budget_mib) << 20
-    pool = usual_threads() if threads is None and not pin_threads else _pool(threads, nodes, pin_threads)
-    return _native.Options(pool, precision, isa, parts, cache, quantize, budget, widen_codebooks)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """How a layer is loaded and run. Every loader takes these fields as keywords."""
+
+    threads: int | None = None
+    """The size of a pool of our own. By default, work runs on PyTorch's threads if that has been imported, and
+    otherwise on one thread for each core. PyTorch's threads get no NUMA placement."""
+    precision: str = "accurate"
+    """Either "accurate", or "fast" for 8-bit activations with integer weights."""
+    isa: str = "auto"
+    """auto, portable, avx2, avx-vnni, avx512 or amx."""
+    parts: int | None = None
+    """Cut each expert into this many parts. The default is one for each NUMA node."""
+    pin_threads: bool = False
+    """Use a pool of our own, with each thread pinned to a core."""
+    scratch_budget_mib: int | None = None
+    """Cut long batches into chunks whose buffers fit in this. The default is 240."""
+    quantize: str | None = None
+    """Either "int8" or "int4", to shrink float, FP8 or FP4 weights as they load."""
+    widen_codebooks: bool = False
+    """Hold GGUF's IQ1, IQ2 and IQ3 types in 4.3 or 4.6 bits, which is faster."""
+    cache: PathLike | None = None
+    """A folder in which to keep packed weights."""
+
+    def resolve(self, nodes: tuple[int, ...] | None = None) -> _native.Options:
+        """Check the options, and start any pool: on these NUMA `nodes`, if some are named."""
+        parts = None if self.parts is None else count("parts", self.parts)
+        mib = self.scratch_budget_mib
+        budget = None if mib is None else count("scratch_budget_mib", mib) << 20
+        is_usual = self.threads is None and not self.pin_threads
+        pool = usual_threads() if is_usual else _pool(self.threads, nodes, self.pin_threads)
+        return _native.Options(
+            pool, self.precision, self.isa, parts, self.cache, self.quantize, budget, self.widen_codebooks
+        )

@@ -10,7 +10,7 @@ from . import _native
 from ._checkpoints import Source
 from ._layer import Layer
 from ._loaded import Loaded
-from ._options import PathLike, options
+from ._options import PathLike, Options
 from ._spec import count
 
 __all__ = ["DistributedLayer"]
@@ -40,19 +40,11 @@ class DistributedLayer(Loaded):
         layer: int,
         *,
         group: dist.ProcessGroup | None = None,
-        threads: int | None = None,
-        precision: str = "accurate",
-        isa: str = "auto",
-        parts: int | None = None,
-        pin_threads: bool = False,
-        scratch_budget_mib: int | None = None,
-        quantize: str | None = None,
-        widen_codebooks: bool = False,
-        cache: PathLike | None = None,
         revision: str | None = None,
         token: str | bool | None = None,
         cache_dir: PathLike | None = None,
         local_files_only: bool = False,
+        **options: Any,
     ) -> "DistributedLayer":
         """Load this rank's share, with the options of `Layer.from_pretrained`. All ranks of `group` must call it."""
         rank, ranks = dist.get_rank(group), dist.get_world_size(group)
@@ -63,10 +55,9 @@ class DistributedLayer(Loaded):
             checkpoint = source.open(count("layer", layer))
             total = checkpoint.expert_count(layer)
             own = range(total * rank // ranks, total * (rank + 1) // ranks)
-            folder = None if cache is None else f"{cache}/_rank_{rank}"
-            chosen = options(
-                threads, precision, isa, parts, folder, quantize, pin_threads, scratch_budget_mib, widen_codebooks
-            )
+            if options.get("cache") is not None:
+                options["cache"] = f"{options['cache']}/_rank_{rank}"
+            chosen = Options(**options).resolve()
             local = checkpoint.layer(layer, chosen, [at if at in own else None for at in range(total)], rank == 0)
         except Exception:
             _agree(None, group)

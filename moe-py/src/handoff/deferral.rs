@@ -2,7 +2,7 @@
 //! answered, and their sum appears in the next layer's output.
 
 use super::lock;
-use moe_kernels::internal::{FloatSlice, FloatSliceMut};
+use moe_kernels::host::{FloatSlice, FloatSliceMut};
 use moe_kernels::{Error, Result};
 use pyo3::prelude::*;
 use std::collections::HashMap;

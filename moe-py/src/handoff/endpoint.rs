@@ -2,7 +2,7 @@
 
 use super::lock;
 use super::stage::{Scratch, Stage, without_panic};
-use moe_kernels::internal::{FloatSlice, FloatSliceMut, within};
+use moe_kernels::host::{FloatSlice, FloatSliceMut, within};
 use moe_kernels::{Dtype, Error, ErrorKind, Experts, Result};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -58,7 +58,7 @@ impl Endpoint {
         let shape = |experts: &Experts| {
             format!(
                 "{} ids, {} a token, and hidden size {}",
-                experts.id_count(),
+                experts.as_host().id_count(),
                 experts.top_k(),
                 experts.hidden_size()
             )

@@ -1,31 +1,22 @@
 //! The queue of experts that are to be written into a host's own buffers.
 
+use super::buffers::{Destination, destinations};
 use super::stage::without_panic;
-use super::{lock, poller, writable};
-use crate::Raise;
-use moe_kernels::internal::{ExportForm, fork_generation};
+use super::{lock, poller};
+use crate::errors::Raise;
+use moe_kernels::host::{ExportForm, fork_generation};
 use moe_kernels::{Error, Experts};
 use pyo3::prelude::*;
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::{ptr, slice, thread};
-
-/// The arguments of kt-kernel that give a rank's four tensors.
-const NAMES: [&str; 4] = [
-    "w13_weight_ptrs",
-    "w13_scale_ptrs",
-    "w2_weight_ptrs",
-    "w2_scale_ptrs",
-];
+use std::thread;
 
 struct Job {
     experts: Arc<Experts>,
     id: usize,
     form: ExportForm,
-    /// The addresses of each rank's tensors.
-    ranks: Vec<[Range<usize>; 4]>,
+    destinations: Vec<Destination>,
 }
 
 #[derive(Default)]
@@ -64,18 +55,15 @@ fn queue() -> &'static Queue {
 }
 
 impl Job {
-    fn run(&self) -> Result<(), Error> {
-        let tensor = |place: &Range<usize>| match place.len() {
-            0 => &mut [],
-            // SAFETY: `submit_export` has checked that the places are writable and distinct. The
-            // host has promised to keep them so, and to leave them alone, until it syncs.
-            len => unsafe {
-                slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(place.start), len)
-            },
-        };
-        let mut ranks = Vec::from_iter(self.ranks.iter().map(|it| it.each_ref().map(tensor)));
-        let export = self.experts.set().export(self.id, self.form, ranks.len())?;
-        export.write(&mut ranks)
+    fn run(self) -> Result<(), Error> {
+        // SAFETY: no two destinations overlap. The host has promised that they are writable, and leaves them
+        // alone until it syncs.
+        let shares = self
+            .destinations
+            .into_iter()
+            .map(|it| unsafe { it.into_share() });
+        let export = self.experts.as_host().export(self.id, self.form)?;
+        export.write(shares.collect())
     }
 }
 
@@ -115,30 +103,8 @@ pub fn submit_export(
 ) -> PyResult<()> {
     let scales = scales.map(str::parse).transpose().raise()?;
     let form = ExportForm::Stored { scales };
-    let bytes = experts.inner.set().export(id, form, ranks).raise()?.bytes();
-    let mut places = vec![[const { 0..0 }; 4]; ranks];
-    let mut named = Vec::new();
-    for tensor in (0..4).filter(|&tensor| bytes[tensor] > 0) {
-        if addresses[tensor].len() != ranks {
-            let expected = format!("an address for each of {ranks} ranks");
-            return Err(Error::mismatch(
-                NAMES[tensor],
-                expected,
-                addresses[tensor].len(),
-            ))
-            .raise();
-        }
-        for (rank, &start) in addresses[tensor].iter().enumerate() {
-            let bytes = start..start.saturating_add(bytes[tensor]);
-            places[rank][tensor] = bytes.clone();
-            named.push(writable::Place {
-                name: NAMES[tensor],
-                rank,
-                bytes,
-            });
-        }
-    }
-    writable::check(&mut named).raise()?;
+    let destinations =
+        destinations(experts.inner.as_host(), id, form, ranks, &addresses).raise()?;
     poller::start()?;
     // The count comes first, since the job could otherwise end before it is counted.
     queue().unfinished.fetch_add(1, Release);
@@ -146,7 +112,7 @@ pub fn submit_export(
         experts: experts.inner.clone(),
         id,
         form,
-        ranks: places,
+        destinations,
     });
     poller::wake();
     Ok(())

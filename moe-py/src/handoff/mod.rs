@@ -5,21 +5,21 @@
 //! writes that zero. It also exports weights in the background. No Python runs on that thread.
 #![allow(unsafe_code)]
 
+mod buffers;
 mod deferral;
 mod endpoint;
 mod exports;
 mod poller;
 mod stage;
-mod writable;
 
 pub use deferral::Carry;
 pub use exports::{submit_export, sync_exports};
 pub use poller::{callbacks, drain, stop};
 pub use stage::Stage;
 
-use crate::Raise;
+use crate::errors::Raise;
 use endpoint::{Buffer, Endpoint};
-use moe_kernels::internal::{limits, within};
+use moe_kernels::host::{limits, within};
 use pyo3::prelude::*;
 use std::sync::atomic::{AtomicU8, AtomicU32};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

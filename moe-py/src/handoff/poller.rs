@@ -54,7 +54,7 @@ pub fn unregister(number: usize) {
 }
 
 fn poll() {
-    moe_kernels::internal::leave_openmp_binding();
+    moe_kernels::host::leave_openmp_binding();
     let mut endpoints: Vec<Arc<Endpoint>> = Vec::new();
     let mut seen_changes = usize::MAX;
     let mut last_batch = Instant::now();

@@ -2,12 +2,12 @@
 
 use super::Mask;
 use super::deferral::{Carry, Deferred, Sums};
-use crate::Raise;
 use crate::array::Array;
+use crate::errors::Raise;
 use crate::experts::{self, routing};
 use crate::loan::Loan;
 use crate::scratch::with_workspace;
-use moe_kernels::internal::{FloatSlice, FloatSliceMut};
+use moe_kernels::host::{FloatSlice, FloatSliceMut};
 use moe_kernels::{Batch, Error, ErrorKind, Experts, Result};
 use pyo3::prelude::*;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -43,7 +43,7 @@ impl Stage {
         most_deferred: usize,
         carry: &Carry,
     ) -> PyResult<Self> {
-        let ids = experts.inner.id_count();
+        let ids = experts.inner.as_host().id_count();
         if mask.0.len() != ids {
             let found = format!("{ids} ids");
             let expected = format!("{} ids, as in gpu_experts_mask", mask.0.len());
@@ -133,7 +133,7 @@ impl Stage {
     }
 
     fn run(&self, batch: Batch, output: FloatSliceMut) -> Result<()> {
-        with_workspace(|workspace| self.experts.forward_erased(workspace, batch, output))
+        with_workspace(|workspace| self.experts.as_host().forward(workspace, batch, output))
     }
 
     /// Copies the mask as it is now, and the ids.
@@ -146,7 +146,7 @@ impl Stage {
         scratch
             .mask
             .extend(self.mask.iter().map(|byte| byte.load(Relaxed) != 0));
-        let is_missing = |&id: &usize| !scratch.mask[id] && !self.experts.is_loaded(id);
+        let is_missing = |&id: &usize| !scratch.mask[id] && !self.experts.as_host().is_loaded(id);
         match (0..scratch.mask.len()).find(is_missing) {
             Some(id) => Err(Error::invalid(format_args!(
                 "gpu_experts_mask: expert {id} is unmasked, but load_masked_experts=False left it out"

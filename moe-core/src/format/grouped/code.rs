@@ -87,6 +87,10 @@ pub trait IntegerCode: 'static {
     const UNSIGNED_OFFSET: f32;
     /// The largest byte that [`Self::unsigned`] gives.
     const LARGEST_UNSIGNED: usize;
+    /// See [`ByteFormat::USES_LOOKUPS`](crate::backend::ByteFormat::USES_LOOKUPS).
+    const USES_LOOKUPS: bool = false;
+    /// See [`ByteFormat::AVOIDS_PAIRS`](crate::backend::ByteFormat::AVOIDS_PAIRS).
+    const AVOIDS_PAIRS: bool = false;
 
     /// A quad of each word, as unsigned bytes.
     fn unsigned<S: Simd>(s: S, words: S::V, nibble: usize) -> S::V;

@@ -97,6 +97,8 @@ impl<C: Code, const GROUP: usize, Z: Scales> Format for Grouped<C, GROUP, Z> {
 impl<C: IntegerCode, const GROUP: usize, Z: Scales> ByteFormat for Grouped<C, GROUP, Z> {
     const UNSIGNED_SCALE: f32 = C::UNSIGNED_SCALE;
     const LARGEST_UNSIGNED: usize = C::LARGEST_UNSIGNED;
+    const USES_LOOKUPS: bool = C::USES_LOOKUPS;
+    const AVOIDS_PAIRS: bool = C::AVOIDS_PAIRS;
     const SIGNED_SHIFT: i32 = C::SIGNED_SHIFT;
 
     #[inline(always)]

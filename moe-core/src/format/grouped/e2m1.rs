@@ -14,6 +14,7 @@ impl IntegerCode for E2m1 {
     const UNSIGNED_SCALE: f32 = 2.0;
     const UNSIGNED_OFFSET: f32 = 12.0;
     const LARGEST_UNSIGNED: usize = 24;
+    const USES_LOOKUPS: bool = true;
 
     #[inline(always)]
     fn unsigned<S: Simd>(s: S, words: S::V, nibble: usize) -> S::V {

@@ -23,7 +23,6 @@ mod pack;
 mod quantize;
 mod scales;
 mod storage;
-mod unpack;
 
 pub use code::{Code, FloatCode, IntegerCode, bare_nibbles, nibbles};
 pub use decode::Grouped;

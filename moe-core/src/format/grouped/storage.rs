@@ -1,10 +1,10 @@
-//! The storage of the grouped formats: the geometry that packing and unpacking share.
+//! The storage of the grouped formats: where each code, scale and zero point lies.
 
-use super::{Grouping, ScaleKind, pack, unpack};
+use super::{Grouping, ScaleKind, pack};
 use crate::base::{Dtype, Error, Result};
 use crate::format::{ColumnOrder, Layout, MatrixPart, STEP, Storage};
 use crate::simd::{Isa, LANES, LINE};
-use crate::tensor::{CodeView, CodeWriter, Role};
+use crate::tensor::CodeView;
 use half::{bf16, f16};
 use std::ops::Range;
 
@@ -195,21 +195,6 @@ impl Storage for GroupedStorage {
             pack::scales(self, scales, part, rows.clone(), panels)?;
         }
         pack::zero_points(self, views.get(2), part, rows, panels)
-    }
-
-    fn unpack(
-        &self,
-        role: Role,
-        part: &MatrixPart,
-        panels: &[u8],
-        to: &mut CodeWriter,
-    ) -> Result<()> {
-        match role {
-            Role::Weight => unpack::codes(self, part, panels, to),
-            Role::Scales => unpack::scales(self, part, panels, to)?,
-            _ => unpack::zero_points(self, part, panels, to),
-        }
-        Ok(())
     }
 
     fn grouping(&self, part: &MatrixPart) -> Option<Grouping> {

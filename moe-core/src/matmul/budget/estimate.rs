@@ -166,7 +166,7 @@ fn margin(per_term: f64) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::internal::selftest::Rng;
+    use crate::selftest::Rng;
 
     #[test]
     fn normal_errors_seldom_pass_the_margin_and_often_come_near_it() {

@@ -24,3 +24,6 @@ pub(crate) use noise::{Noise, Rows, add_square, weighted_norm};
 pub(crate) use profile::{Position, Profile};
 pub(crate) use review::{Review, SecondPasses};
 pub(crate) use survey::survey_all;
+
+/// The `log` target of the warnings that some tokens or rows have fallen back to slower kernels.
+pub const FALLBACKS: &str = "moe_kernels::fallbacks";

@@ -1,8 +1,7 @@
 //! Decides which tokens need another pass on wider kernels, and reports a layer where many do.
 
-use super::Estimate;
+use super::{Estimate, FALLBACKS};
 use crate::base::{FloatSlice, Precision, Result};
-use crate::matmul::Tier;
 use crate::simd::{Aligned, Isa, LANES, Routine, Simd, dispatch, widen};
 use crate::sys::Crew;
 use std::fmt::Display;
@@ -108,33 +107,8 @@ pub struct SecondPasses {
 }
 
 impl SecondPasses {
-    /// Calls `pass` with each of `tiers` until no token is `pending`. It runs the pending tokens,
-    /// and says whether it has [reviewed](Review::run) them. It need not if no kernel rounded.
-    pub fn until_done(
-        &self,
-        layer: impl Display,
-        precision: Precision,
-        tiers: &[Tier],
-        pending: &mut [u8],
-        mut pass: impl FnMut(Tier, &mut [u8]) -> Result<bool>,
-    ) -> Result<()> {
-        pending.fill(1);
-        for (index, &tier) in tiers.iter().enumerate() {
-            let left = match pass(tier, pending)? {
-                true => pending.iter().filter(|&&flag| flag != 0).count(),
-                false => 0,
-            };
-            if index == 0 {
-                self.record(&layer, precision, pending.len() as u64, left as u64);
-            }
-            if left == 0 {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    fn record(&self, layer: impl Display, precision: Precision, tokens: u64, repeated: u64) {
+    /// Counts `tokens` more, of which some were `repeated`, and warns once if that is costly.
+    pub fn add(&self, layer: impl Display, precision: Precision, tokens: u64, repeated: u64) {
         let tokens = self.tokens.fetch_add(tokens, Relaxed) + tokens;
         if repeated == 0 {
             return;
@@ -147,6 +121,7 @@ impl SecondPasses {
                 _ => "the precision `fast` has a larger one, if that will do",
             };
             log::warn!(
+                target: FALLBACKS,
                 "{layer}: {repeated} of {tokens} tokens fell back to wider, slower kernels to keep \
                  the error budget; {remedy}"
             );

@@ -16,7 +16,8 @@ use std::time::{Duration, Instant};
 use xxhash_rust::xxh3::xxh3_64;
 
 const MAGIC: [u8; 8] = *b"MOEPACK\0";
-const NEWEST_VERSION: u64 = 2;
+/// The version of the format that is written. All earlier ones are read.
+pub(super) const VERSION: u64 = 2;
 /// A writer that has held the lock for this long may be stuck, so the file goes unsaved.
 const LOCK_PATIENCE: Duration = Duration::from_secs(30);
 /// Bytes are hashed in blocks of this size, so that threads can share the work.
@@ -71,13 +72,18 @@ impl CacheFile<'_> {
         if header.magic != MAGIC {
             return self.refuse("not a file of packed weights");
         }
-        if !(1..=NEWEST_VERSION).contains(&header.key.version) {
+        if !(1..=VERSION).contains(&header.key.version) {
             return self.refuse(format_args!(
                 "unknown format version {}",
                 header.key.version
             ));
         }
         Ok((file, header))
+    }
+
+    /// The version of the file that is there, if one is.
+    pub fn version(&self) -> Option<u64> {
+        Some(self.open().ok()?.1.key.version)
     }
 
     /// Whether the file holds these weights as an older version packed them.

@@ -8,13 +8,13 @@ use crate::base::{Error, Escaped, Result};
 use crate::format::Loss;
 use crate::matmul::{CheckedSource, MatrixPlan};
 use crate::sys::Threads;
-use file::{CacheFile, HASHED_BYTES, Key};
+use file::{CacheFile, HASHED_BYTES, Key, VERSION};
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 /// The key of version 1 leaves out the [recipes](MatrixPlan::recipes), so it stands for these, for
-/// ever. A layer with any other recipe has files of version 2, whose key includes them all.
+/// ever. Such a file is still read if a layer has no other recipe. All new files are of version 2.
 const VERSION_1_RECIPES: [&str; 10] = [
     "bf16: 512 columns to 46000, 64 to 32000 each, 1.0995116e12, inf",
     "f16: 512 columns to 46000, 64 to 32000 each, 1.0995116e12, inf",
@@ -63,65 +63,56 @@ impl<'a> Cache<'a> {
 
     /// The file for one part of a layer's experts.
     pub fn part_of_layer(&self, layer: usize, part: usize, plans: &[&MatrixPlan]) -> Entry<'a> {
-        let path = self
+        let folder = self
             .root
             .join(format!("_layer_{layer}"))
-            .join(format!("_numa_{part}"))
-            .join("experts.pack");
-        Entry(CacheFile {
-            path,
-            key: self.key(plans),
-            threads: self.threads,
-        })
+            .join(format!("_numa_{part}"));
+        self.entry(plans, |_| folder.join("experts.pack"))
     }
 
     /// The file for a dense layer. Such a layer has no index, so its key names it.
     pub fn dense_layer(&self, plan: &MatrixPlan) -> Entry<'a> {
-        let key = self.key(&[plan]);
-        let name = xxh3_64(bytemuck::bytes_of(&key));
-        let path = self
-            .root
-            .join(format!("_linear_{name:016x}"))
-            .join("weights.pack");
-        Entry(CacheFile {
-            path,
-            key,
-            threads: self.threads,
+        let folder = |key: &Key| format!("_linear_{:016x}", xxh3_64(bytemuck::bytes_of(key)));
+        self.entry(&[plan], |key| {
+            self.root.join(folder(key)).join("weights.pack")
         })
     }
 
-    fn key(&self, plans: &[&MatrixPlan]) -> Key {
+    fn entry(&self, plans: &[&MatrixPlan], path_of: impl Fn(&Key) -> PathBuf) -> Entry<'a> {
         let descriptions = plans.iter().map(|plan| plan.description());
-        key(descriptions, &self.recipes, self.fingerprint)
+        let (key, of_version_1) = keys(descriptions, &self.recipes, self.fingerprint);
+        let file = |key| CacheFile {
+            path: path_of(&key),
+            key,
+            threads: self.threads,
+        };
+        Entry {
+            file: file(key),
+            of_version_1: of_version_1.map(file),
+        }
     }
 }
 
-fn key(
+/// The key of a file, and that of a file of version 1 with the same bytes, if there can be one.
+fn keys(
     descriptions: impl Iterator<Item = Vec<u8>>,
     recipes: &BTreeSet<String>,
     fingerprint: u64,
-) -> Key {
+) -> (Key, Option<Key>) {
+    let key = |version, layout: &Xxh3Default| Key {
+        version,
+        layout: layout.digest(),
+        fingerprint,
+    };
     let mut layout = Xxh3Default::new();
     descriptions.for_each(|description| layout.update(&description));
-    if recipes
-        .iter()
-        .all(|recipe| VERSION_1_RECIPES.contains(&recipe.as_str()))
-    {
-        return Key {
-            version: 1,
-            layout: layout.digest(),
-            fingerprint,
-        };
-    }
+    let is_of_version_1 = |recipe: &String| VERSION_1_RECIPES.contains(&recipe.as_str());
+    let of_version_1 = recipes.iter().all(is_of_version_1).then(|| key(1, &layout));
     for recipe in recipes {
         layout.update(recipe.as_bytes());
         layout.update(b"\n");
     }
-    Key {
-        version: 2,
-        layout: layout.digest(),
-        fingerprint,
-    }
+    (key(VERSION, &layout), of_version_1)
 }
 
 /// Hashes every byte of the tensors of `sources`.
@@ -139,7 +130,11 @@ fn fingerprint(threads: &Threads, sources: &[&CheckedSource]) -> Result<u64> {
 }
 
 /// One file of the cache.
-pub(super) struct Entry<'a>(CacheFile<'a>);
+pub(super) struct Entry<'a> {
+    file: CacheFile<'a>,
+    /// The file that an old release may have written for the same packed bytes. It is only read.
+    of_version_1: Option<CacheFile<'a>>,
+}
 
 impl Entry<'_> {
     /// Fills `buffer` from the file if that is valid. Otherwise `pack` fills it, and the result is
@@ -150,23 +145,25 @@ impl Entry<'_> {
         report: &mut Report,
         pack: impl FnOnce(&mut [u8]) -> Result<Loss>,
     ) -> Result<Loss> {
-        let file = &self.0;
-        let path = file.path.to_string_lossy();
-        let miss = match file.read(buffer) {
+        let file = &self.file;
+        let is_wanted =
+            |old: &&CacheFile| old.version() == Some(1) && file.version() != Some(VERSION);
+        let stored = self.of_version_1.as_ref().filter(is_wanted).unwrap_or(file);
+        let miss = match stored.read(buffer) {
             Ok(loss) => {
+                let path = stored.path.to_string_lossy();
                 report.notes.push(format!("cache hit: {}", Escaped(&path)));
                 return Ok(loss);
             }
             Err(why) => why,
         };
-        let is_migration = file.is_of_older_version();
+        let is_migration = stored.key.version == VERSION && file.is_of_older_version();
         let loss = pack(buffer)?;
         let saved = file.write(buffer, loss);
         report.notes.push(match is_migration && saved.is_ok() {
             true => format!(
-                "cache migrated to version {}: {}",
-                file.key.version,
-                Escaped(&path)
+                "cache migrated to version {VERSION}: {}",
+                Escaped(&file.path.to_string_lossy())
             ),
             false => format!("cache miss, packing: {miss}"),
         });
@@ -184,19 +181,20 @@ mod tests {
 
     #[test]
     fn a_retuned_constant_changes_the_key() {
-        let key_of = |recipe: &str| {
-            let key = key(
+        let keys_of = |recipe: &str| {
+            let (key, old) = keys(
                 [vec![1, 2, 3]].into_iter(),
                 &BTreeSet::from([recipe.to_owned()]),
                 7,
             );
-            (key.version, key.layout)
+            assert_eq!(key.version, 2);
+            (key.layout, old.map(|old| (old.version, old.layout)))
         };
         let released = VERSION_1_RECIPES[0];
-        assert_eq!(key_of(released), (1, xxh3_64(&[1, 2, 3])));
-        let lower = key_of(&released.replace("46000", "45000"));
-        let higher = key_of(&released.replace("46000", "46300"));
-        assert_eq!([lower.0, higher.0], [2, 2]);
-        assert_ne!(lower.1, higher.1);
+        assert_eq!(keys_of(released).1, Some((1, xxh3_64(&[1, 2, 3]))));
+        let lower = keys_of(&released.replace("46000", "45000"));
+        let higher = keys_of(&released.replace("46000", "46300"));
+        assert_eq!([lower.1, higher.1], [None, None]);
+        assert_ne!(lower.0, higher.0);
     }
 }

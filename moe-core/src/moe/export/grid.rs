@@ -6,7 +6,7 @@ use crate::base::Dtype;
 pub struct Grid {
     /// The rows and columns of weights that one element stands for.
     block: [usize; 2],
-    /// In an element.
+    /// Bits in an element.
     bits: usize,
 }
 
@@ -23,12 +23,17 @@ impl Grid {
         Self { block, bits }
     }
 
-    /// Of the elements for a matrix of this shape.
+    /// Whether so many codes are whole words of 32 bits.
+    pub fn ends_a_word(self, codes: usize) -> bool {
+        (codes * self.bits).is_multiple_of(32)
+    }
+
+    /// The bytes of the elements for a matrix of this shape.
     pub fn bytes(self, [rows, columns]: [usize; 2]) -> usize {
         rows.div_ceil(self.block[0]) * self.bytes_before(columns)
     }
 
-    /// In one row, of the elements whose blocks start before `column`.
+    /// The bytes, in one row, of the elements whose blocks start before `column`.
     pub fn bytes_before(self, column: usize) -> usize {
         column.div_ceil(self.block[1]) * self.bits / 8
     }

@@ -1,21 +1,15 @@
-//! One expert's weights as row-major tensors, for a host that runs them on its GPUs.
-//!
-//! Each of the host's *ranks* gets an equal share of the expert's width, in four tensors:
-//!
-//! ```text
-//! 0  its rows of gate, then its rows of up      1  their scales
-//! 2  its columns of down                        3  their scales
-//! ```
+//! One expert's packed weights as row-major tensors again, for a host that reads them or runs them on a GPU.
 
 mod grid;
 mod write;
 
 use super::ExpertSet;
 use super::expert::Slice;
-use crate::base::{Dtype, Error, Result};
+use crate::base::{Dtype, Error, FloatSliceMut, Result};
 use crate::format::Grouping;
 use crate::matmul::{Matrix, QuantizedScales};
 use grid::Grid;
+use std::ops::Range;
 
 /// What the tensors hold.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,7 +20,7 @@ pub enum ExportForm {
         /// F32, BF16 or E8M0. Weights without scales have none.
         scales: Option<Dtype>,
     },
-    /// The weights of any format as BF16 or F32, without scales, for one rank.
+    /// The weights of any format as BF16 or F32, without scales.
     Floats(Dtype),
 }
 
@@ -35,38 +29,78 @@ pub struct Export<'s> {
     set: &'s ExpertSet<'s>,
     slices: &'s [Slice<Matrix<'s>>],
     form: ExportForm,
-    ranks: usize,
-    /// Of each tensor. One of scales may be absent.
-    grids: [Option<Grid>; 4],
+    /// For gate and up, and then for down: the grid of the weights, and that of any scales.
+    grids: [[Option<Grid>; 2]; 2],
+    /// For the same two, the multiples of the width at which a share may start and end.
+    units: [usize; 2],
+}
+
+/// Some of an expert's width in one projection, and the row-major tensors that are to hold it.
+pub struct Share<'a> {
+    /// It counts gate, up and down, or up and down.
+    pub projection: usize,
+    /// Rows of gate or up, or columns of down.
+    pub width: Range<usize>,
+    /// The weights or codes, and any scales, with the sizes that [`Export::bytes`] gives.
+    pub tensors: [&'a mut [u8]; 2],
 }
 
 impl ExpertSet<'_> {
-    /// Checks that the expert of an id can be written in this form, for this many ranks.
-    pub fn export(&self, id: usize, form: ExportForm, ranks: usize) -> Result<Export<'_>> {
+    /// Checks that the packed expert of an id can be written in this form.
+    pub fn export(&self, id: usize, form: ExportForm) -> Result<Export<'_>> {
         let slices = self.slices_of(id)?;
-        let width = self.plan.config.width;
-        if ranks == 0 || !width.is_multiple_of(ranks) {
-            let expected = format!("a count that divides the experts' width, {width}");
-            return Err(Error::mismatch("GPU ranks", expected, ranks));
+        if self.layout.is_in_place {
+            return Err(cannot_export(
+                "they are in place, so the host has them already",
+            ));
         }
-        let grids = match form {
-            ExportForm::Stored { scales } => self.stored_grids(&slices[0], scales, ranks)?,
-            ExportForm::Floats(dtype @ (Dtype::BF16 | Dtype::F32)) if ranks == 1 => {
-                let weights = Some(Grid::of_codes(8 * dtype.size()));
-                [weights, None, weights, None]
+        let (grids, units) = match form {
+            ExportForm::Stored { scales } => self.stored_grids(&slices[0], scales)?,
+            ExportForm::Floats(dtype @ (Dtype::BF16 | Dtype::F32)) => {
+                let grids = [Some(Grid::of_codes(8 * dtype.size())), None];
+                ([grids; 2], [self.plan.config.width; 2])
             }
             ExportForm::Floats(dtype) => {
-                let found = format!("{dtype} for {ranks}");
-                return Err(Error::mismatch("floats", "BF16 or F32 for one rank", found));
+                return Err(Error::mismatch("floats", "BF16 or F32", dtype));
             }
         };
         Ok(Export {
             set: self,
             slices,
             form,
-            ranks,
             grids,
+            units,
         })
+    }
+
+    /// How many projections a routed expert has: gate, up and down, or up and down.
+    pub fn projections(&self) -> usize {
+        2 + usize::from(self.plan.config.activation.is_gated())
+    }
+
+    /// Overwrites `output`, in BF16 or F32, with the weights of some `projections` of an id, one after another.
+    pub fn decode(
+        &self,
+        id: usize,
+        projections: Range<usize>,
+        output: FloatSliceMut,
+    ) -> Result<()> {
+        let config = &self.plan.config;
+        let values = config.width * config.hidden;
+        super::require_count(
+            "output",
+            projections.len().saturating_mul(values),
+            output.count(),
+        )?;
+        let (dtype, bytes) = output.into_bytes();
+        let shares = projections.zip(bytes.chunks_mut(values * dtype.size()));
+        let shares = shares.map(|(projection, weights)| Share {
+            projection,
+            width: 0..config.width,
+            tensors: [weights, &mut []],
+        });
+        self.export(id, ExportForm::Floats(dtype))?
+            .write(shares.collect())
     }
 
     /// The biases of an id's gate and then up, and of its down. One that is absent is zeros.
@@ -131,12 +165,12 @@ impl ExpertSet<'_> {
         }
     }
 
+    /// [`Export::grids`] and [`Export::units`] for the checkpoint's own codes.
     fn stored_grids(
         &self,
         slice: &Slice<Matrix>,
         scales: Option<Dtype>,
-        ranks: usize,
-    ) -> Result<[Option<Grid>; 4]> {
+    ) -> Result<([[Option<Grid>; 2]; 2], [usize; 2])> {
         let up = stored_grouping(&slice.up, scales)?;
         let down = stored_grouping(&slice.down, scales)?;
         if let Some(gate) = &slice.gate {
@@ -145,33 +179,20 @@ impl ExpertSet<'_> {
                 return Err(cannot_export("gate and up are quantized differently"));
             }
         }
-        let hidden = self.plan.config.hidden;
-        let width = self.plan.config.width;
-        let share = width / ranks;
-        if !(hidden * up.bits).is_multiple_of(32) || !(share * down.bits).is_multiple_of(32) {
-            return Err(cannot_export(format_args!(
-                "rows of {hidden} and {share} codes are not whole words of 32 bits"
-            )));
-        }
-        // Every rank gets a copy of a scale that is for a whole row.
+        let (hidden, width) = (self.plan.config.hidden, self.plan.config.width);
+        // Each share of down gets a copy of a scale that is for a whole row.
         let is_by_channel = up.block[0] == 1 && up.block[1] >= hidden && down.block[1] >= width;
-        if scales.is_some() && ranks > 1 && !is_by_channel {
-            for block in [up.block[0], down.block[1]] {
-                if !share.is_multiple_of(block) {
-                    return Err(Error::invalid(format_args!(
-                        "{ranks} GPU ranks would each get {share} of the experts' width, {width}, \
-                         which splits the blocks of {block} that share a scale; use fewer ranks"
-                    )));
-                }
-            }
-        }
-        let of_scales = |grouping: Grouping| Some(Grid::of_scales(grouping.block, scales?));
-        Ok([
-            Some(Grid::of_codes(up.bits)),
-            of_scales(up),
-            Some(Grid::of_codes(down.bits)),
-            of_scales(down),
-        ])
+        let units = match scales.is_some() && !is_by_channel {
+            true => [up.block[0], down.block[1]],
+            false => [1, 1],
+        };
+        let grids = |it: Grouping| {
+            [
+                Some(Grid::of_codes(it.bits)),
+                scales.map(|dtype| Grid::of_scales(it.block, dtype)),
+            ]
+        };
+        Ok(([grids(up), grids(down)], units))
     }
 }
 
@@ -207,32 +228,58 @@ fn cannot_export(why: impl std::fmt::Display) -> Error {
 }
 
 impl Export<'_> {
-    /// Leaves out down, or else gate and up. Their tensors then have no bytes.
-    pub fn only(mut self, is_down: bool) -> Self {
-        self.grids[if is_down { 0..2 } else { 2..4 }].fill(None);
-        self
+    /// The bytes of the weights and of the scales in a [`Share`]. It refuses one that the form cannot be cut to.
+    pub fn bytes(&self, projection: usize, width: &Range<usize>) -> Result<[usize; 2]> {
+        let whole = self.set.plan.config.width;
+        if projection >= self.set.projections() || width.is_empty() || width.end > whole {
+            let found = format!("{width:?} of projection {projection}");
+            return Err(Error::mismatch(
+                "share",
+                format_args!("some of the width, {whole}"),
+                found,
+            ));
+        }
+        let (grids, shape) = self.grids_and_shape(projection, width);
+        let unit = self.units[usize::from(self.is_down(projection))];
+        if width.len() < whole
+            && !(width.start.is_multiple_of(unit) && width.end.is_multiple_of(unit))
+        {
+            return Err(Error::invalid(match self.form {
+                ExportForm::Stored { .. } => {
+                    format!("the cut splits the blocks of {unit} that share a scale")
+                }
+                ExportForm::Floats(_) => "floats are written only whole".into(),
+            }));
+        }
+        let first_column = if self.is_down(projection) {
+            width.start
+        } else {
+            0
+        };
+        let is_in_words = |grid: Grid| grid.ends_a_word(first_column) && grid.ends_a_word(shape[1]);
+        if matches!(self.form, ExportForm::Stored { .. }) && !grids[0].is_some_and(is_in_words) {
+            return Err(cannot_export(format_args!(
+                "rows of {} codes are not whole words of 32 bits",
+                shape[1]
+            )));
+        }
+        Ok(grids.map(|grid| grid.map_or(0, |grid| grid.bytes(shape))))
     }
 
-    /// The bytes of each of a rank's four tensors.
-    pub fn bytes(&self) -> [usize; 4] {
-        std::array::from_fn(|tensor| {
-            let (matrices, shape) = match tensor {
-                0 | 1 => (self.slices[0].readers().count(), self.reader_shape()),
-                _ => (1, self.down_shape()),
-            };
-            self.grids[tensor].map_or(0, |grid| matrices * grid.bytes(shape))
-        })
+    fn is_down(&self, projection: usize) -> bool {
+        projection + 1 == self.set.projections()
     }
 
-    /// Of a rank's gate or up.
-    fn reader_shape(&self) -> [usize; 2] {
-        let config = &self.set.plan.config;
-        [config.width / self.ranks, config.hidden]
-    }
-
-    /// Of a rank's down.
-    fn down_shape(&self) -> [usize; 2] {
-        let [share, hidden] = self.reader_shape();
-        [hidden, share]
+    /// The grids of a share's two tensors, and its rows and columns of weights.
+    fn grids_and_shape(
+        &self,
+        projection: usize,
+        width: &Range<usize>,
+    ) -> ([Option<Grid>; 2], [usize; 2]) {
+        let hidden = self.set.plan.config.hidden;
+        match self.is_down(projection) {
+            false => (self.grids[0], [width.len(), hidden]),
+            true => (self.grids[1], [hidden, width.len()]),
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Carries an export out. Workers walk the panels in their packed order, each on its own node.
 #![allow(unsafe_code)]
 
-use super::{Export, ExportForm};
+use super::{Export, ExportForm, Share};
 use crate::base::{Dtype, Error, Result};
 use crate::format::{Grouping, IndexMap};
 use crate::matmul::{Matrix, Panel, PanelRows, RowWriter};
@@ -15,96 +15,108 @@ const MOST_TASK_BYTES: usize = 1 << 20;
 /// Fewer are not worth waking a thread for.
 const LEAST_WORKER_BYTES: usize = 64 << 10;
 
-/// One part's share of gate, up or down.
-struct Piece<'a> {
+/// What one part holds of one share.
+struct Section<'a> {
     matrix: &'a Matrix<'a>,
     grouping: Option<Grouping>,
-    part: usize,
-    /// The place in the expert's width of each row of gate and up, and of each column of down.
+    /// The place in the expert's width of each packed row of gate and up, and of each packed column of down.
     inner: &'a IndexMap,
-    /// For gate and up, how many matrices come before it in their tensor. Down has none.
-    reader: Option<usize>,
-}
-
-impl Piece<'_> {
-    /// The number of its tensor of codes. That of its scales is the next.
-    fn tensor(&self) -> usize {
-        if self.reader.is_some() { 0 } else { 2 }
-    }
-}
-
-/// The rank of each of a panel's rows, and its row there. Padding has none.
-type Places = [Option<(usize, usize)>; LANES];
-
-/// Some columns of one panel, and where they go.
-struct Stretch {
-    /// Of the panel.
-    index: usize,
-    /// The first of the panel's columns.
-    first: usize,
-    places: Places,
-    /// In the ranks' matrices.
-    columns: Range<usize>,
-}
-
-struct Writing<'a> {
-    export: &'a Export<'a>,
-    ranks: Vec<[DisjointBytes<'a>; 4]>,
+    /// The range of `inner` that belongs to the share.
+    overlap: Range<usize>,
+    projection: usize,
+    width: Range<usize>,
+    tensors: [DisjointBytes<'a>; 2],
 }
 
 impl Export<'_> {
-    /// Overwrites the four tensors of each rank, which must have the sizes in [`Self::bytes`].
-    pub fn write(&self, ranks: &mut [[&mut [u8]; 4]]) -> Result<()> {
-        let expected = vec![self.bytes(); self.ranks];
-        let found = Vec::from_iter(ranks.iter().map(|it| it.each_ref().map(|it| it.len())));
-        if found != expected {
-            let [expected, found] = [expected, found].map(|bytes| format!("{bytes:?}"));
-            return Err(Error::mismatch("bytes of the tensors", expected, found));
+    /// Overwrites the tensors of each share, on the layer's threads.
+    pub fn write(&self, shares: Vec<Share>) -> Result<()> {
+        let mut all_bytes = 0;
+        let mut checked = Vec::new();
+        for Share {
+            projection,
+            width,
+            tensors,
+        } in shares
+        {
+            let (expected, found) = (
+                self.bytes(projection, &width)?,
+                tensors.each_ref().map(|it| it.len()),
+            );
+            if found != expected {
+                let [expected, found] = [expected, found].map(|bytes| format!("{bytes:?}"));
+                return Err(Error::mismatch("bytes of the tensors", expected, found));
+            }
+            all_bytes += found[0] + found[1];
+            checked.push((projection, width, tensors.map(DisjointBytes::new)));
         }
-        let threads = &self.set.plan.options.threads;
-        let bytes = self.ranks * self.bytes().iter().sum::<usize>();
-        let writing = Writing {
-            export: self,
-            ranks: Vec::from_iter(
-                ranks
-                    .iter_mut()
-                    .map(|it| it.each_mut().map(|it| DisjointBytes::new(it))),
-            ),
-        };
-        let pieces = self.pieces();
-        let segments = segments_of(&pieces);
+        let (mut sections, mut segments, mut end) = (Vec::new(), Vec::new(), 0);
+        for (part, slice) in self.slices.iter().enumerate() {
+            for (projection, width, tensors) in checked.iter().cloned() {
+                let matrix = slice
+                    .matrices()
+                    .nth(projection)
+                    .expect("the share has been checked");
+                let inner = &slice.down.form.columns;
+                let mut overlap = inner.range();
+                // With padded groups there are more packed columns than stored ones, but then shares are whole.
+                if width.len() < self.set.plan.config.width {
+                    overlap = overlap.start.max(width.start)..overlap.end.min(width.end);
+                }
+                if overlap.is_empty() {
+                    continue;
+                }
+                let grouping = matrix.grouping().filter(|it| self.keeps_codes(matrix, it));
+                let section = Section {
+                    matrix,
+                    grouping,
+                    inner,
+                    overlap,
+                    projection,
+                    width,
+                    tensors,
+                };
+                let panel_bytes = matrix.form.layout.panel_bytes();
+                end += self.panels(&section).len();
+                segments.push(Segment {
+                    end,
+                    unit_cost: panel_bytes,
+                    least_units: LEAST_TASK_BYTES.div_ceil(panel_bytes),
+                    most_units: MOST_TASK_BYTES.div_ceil(panel_bytes),
+                    part,
+                });
+                sections.push(section);
+            }
+        }
+        let threads = self.set.threads();
         let plan = TaskPlan::new(&segments, self.set.layout.parts);
         let mut memory = CrewMemory::default();
         let mut crew = memory.crew(threads, threads.count(), 0)?;
-        crew.run(plan.on_at_most(bytes / LEAST_WORKER_BYTES), |_, claims| {
-            // SAFETY: the tensors are this call's alone, and each of their bytes is written once.
-            let writer = &mut unsafe { RowWriter::new(self.set.plan.isa()) };
-            for Claim { task, .. } in claims {
-                for panel in task.units {
-                    writing.panel(writer, &pieces[task.segment], panel);
+        crew.run(
+            plan.on_at_most(all_bytes / LEAST_WORKER_BYTES),
+            |_, claims| {
+                // SAFETY: the tensors are this call's alone, and each of their bytes is written once.
+                let writer = &mut unsafe { RowWriter::new(self.set.plan.isa()) };
+                for Claim { task, .. } in claims {
+                    let section = &sections[task.segment];
+                    let first = self.panels(section).start;
+                    task.units
+                        .for_each(|unit| self.write_panel(writer, section, first + unit));
                 }
-            }
-        })
+            },
+        )
     }
 
-    fn pieces(&self) -> Vec<Piece<'_>> {
-        let mut pieces = Vec::new();
-        for (part, slice) in self.slices.iter().enumerate() {
-            let readers = slice.readers().zip([Some(0), Some(1)]);
-            pieces.extend(
-                readers
-                    .chain([(&slice.down, None)])
-                    .map(|(matrix, reader)| Piece {
-                        matrix,
-                        grouping: matrix.grouping().filter(|it| self.keeps_codes(matrix, it)),
-                        part,
-                        inner: &slice.down.form.columns,
-                        reader,
-                    }),
-            );
+    /// The panels that hold a section.
+    fn panels(&self, section: &Section) -> Range<usize> {
+        let first = section.inner.range().start;
+        match self.is_down(section.projection) {
+            true => 0..section.matrix.form.outputs.div_ceil(LANES),
+            false => {
+                (section.overlap.start - first) / LANES
+                    ..(section.overlap.end - first).div_ceil(LANES)
+            }
         }
-        pieces.retain(|piece| self.grids[piece.tensor()].is_some());
-        pieces
     }
 
     /// BF16 weights need no decoding to become BF16.
@@ -117,112 +129,64 @@ impl Export<'_> {
             }
         }
     }
-}
 
-fn segments_of(pieces: &[Piece]) -> Vec<Segment> {
-    let mut end = 0;
-    let segment = |piece: &Piece| {
-        let form = &piece.matrix.form;
-        let panel_bytes = form.layout.panel_bytes();
-        end += form.outputs.div_ceil(LANES);
-        Segment {
-            end,
-            unit_cost: panel_bytes,
-            least_units: LEAST_TASK_BYTES.div_ceil(panel_bytes),
-            most_units: MOST_TASK_BYTES.div_ceil(panel_bytes),
-            part: piece.part,
-        }
-    };
-    pieces.iter().map(segment).collect()
-}
-
-impl<'a> Writing<'a> {
-    fn panel(&self, writer: &mut RowWriter, piece: &Piece, index: usize) {
-        let [share, hidden] = self.export.reader_shape();
-        let rows: [usize; LANES] = std::array::from_fn(|lane| index * LANES + lane);
-        if piece.reader.is_some() {
-            let place = |row| piece.inner.get(row).map(|row| (row / share, row % share));
-            let stretch = Stretch {
-                index,
-                first: 0,
-                places: rows.map(place),
-                columns: 0..hidden,
-            };
-            return self.stretch(writer, piece, &stretch);
-        }
-        // With padded groups, there are more packed columns than stored ones.
-        let Range { start, end } = piece.inner.range();
-        let ranks = match self.ranks.len() {
-            1 => 0..1,
-            _ => start / share..end.div_ceil(share),
+    fn write_panel(&self, writer: &mut RowWriter, section: &Section, index: usize) {
+        let Section {
+            matrix,
+            inner,
+            overlap,
+            width,
+            ..
+        } = section;
+        let (grids, [share_rows, share_columns]) = self.grids_and_shape(section.projection, width);
+        let is_down = self.is_down(section.projection);
+        // The share's row for each of the panel's lanes. Padding has none, nor has a row of another share.
+        let row_of = |lane: usize| match is_down {
+            true => Some(index * LANES + lane).filter(|&row| row < share_rows),
+            false => Some(
+                inner
+                    .get(index * LANES + lane)
+                    .filter(|it| width.contains(it))?
+                    - width.start,
+            ),
         };
-        for rank in ranks {
-            let edge = rank * share;
-            let first = start.max(edge);
-            let stretch = Stretch {
-                index,
-                first: first - start,
-                places: rows.map(|row| (row < hidden).then_some((rank, row))),
-                columns: first - edge..share.min(end - edge),
-            };
-            self.stretch(writer, piece, &stretch);
-        }
-    }
-
-    fn stretch(&self, writer: &mut RowWriter, piece: &Piece, stretch: &Stretch) {
-        let Stretch {
-            index,
-            first,
-            ref places,
-            ref columns,
-        } = *stretch;
-        let panel = Panel {
-            matrix: piece.matrix,
-            index,
+        let rows: [Option<usize>; LANES] = std::array::from_fn(row_of);
+        // The first packed column to write, and the share's columns that it and the later ones go to.
+        let (first, columns) = match is_down {
+            true => (
+                overlap.start - inner.range().start,
+                overlap.start - width.start..share_columns.min(overlap.end - width.start),
+            ),
+            false => (0, 0..share_columns),
         };
-        let tensor = piece.tensor();
-        match (&piece.grouping, self.export.form) {
+        // The bytes of a tensor whose elements start among the panel's rows and these columns.
+        let bytes_of = |tensor: usize, columns: &Range<usize>| -> PanelRows {
+            let grid = grids[tensor].expect("the form has this tensor");
+            let [pitch, start, end] =
+                [share_columns, columns.start, columns.end].map(|it| grid.bytes_before(it));
+            let in_row = |row: usize| {
+                let before = grid.row_starting_at(row)? * pitch;
+                // SAFETY: an element starts at one weight, which is in one panel of one section of the share,
+                // and each such panel is in one task.
+                Some(unsafe { section.tensors[tensor].write(before + start..before + end) })
+            };
+            std::array::from_fn(|lane| rows[lane].and_then(in_row).unwrap_or_default())
+        };
+        let panel = Panel { matrix, index };
+        match (&section.grouping, self.form) {
             (Some(grouping), form) => {
-                let rows = &mut self.rows(piece, tensor, places, columns);
-                writer.codes(panel, grouping, first, rows);
+                writer.codes(panel, grouping, first, &mut bytes_of(0, &columns));
                 if let ExportForm::Stored {
                     scales: Some(dtype),
                 } = form
                 {
-                    let rows = &mut self.rows(piece, tensor + 1, places, columns);
-                    writer.scales(panel, grouping, dtype, first, rows);
+                    writer.scales(panel, grouping, dtype, first, &mut bytes_of(1, &columns));
                 }
             }
             (None, ExportForm::Floats(dtype)) => writer.floats(panel, dtype, |column, count| {
-                self.rows(piece, tensor, places, &(column..column + count))
+                bytes_of(0, &(column..column + count))
             }),
             (None, ExportForm::Stored { .. }) => unreachable!("the export has been checked"),
         }
-    }
-
-    /// The bytes of a tensor whose elements start among these rows and columns of weights.
-    fn rows(
-        &self,
-        piece: &Piece,
-        tensor: usize,
-        places: &Places,
-        columns: &Range<usize>,
-    ) -> PanelRows<'a> {
-        let grid = self.export.grids[tensor].expect("the form has this tensor");
-        let shape = match piece.reader {
-            Some(_) => self.export.reader_shape(),
-            None => self.export.down_shape(),
-        };
-        let matrix = piece.reader.unwrap_or(0) * grid.bytes(shape);
-        let pitch = grid.bytes_before(shape[1]);
-        let start = matrix + grid.bytes_before(columns.start);
-        let end = matrix + grid.bytes_before(columns.end);
-        let bytes = |(rank, row): (usize, usize)| {
-            let before = grid.row_starting_at(row)? * pitch;
-            // SAFETY: an element starts at one weight, which is in one stretch of one panel, and
-            // each panel is in one task.
-            Some(unsafe { self.ranks[rank][tensor].write(before + start..before + end) })
-        };
-        std::array::from_fn(|lane| places[lane].and_then(bytes).unwrap_or_default())
     }
 }

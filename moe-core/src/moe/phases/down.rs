@@ -1,8 +1,12 @@
 //! What becomes of the products of down: each token's are weighed, and kept for the sum.
 
 use super::Phases;
+use super::gemm::Gemm;
+use super::inputs::with_list;
 use crate::format::STRIP;
-use crate::moe::schedule::Work;
+use crate::matmul::{Multiplier, Staging};
+use crate::moe::schedule::JobPart;
+use crate::moe::scratch::WorkerScratch;
 use crate::moe::vector::Products;
 use crate::simd::{LANES, LINE, Routine, Simd, dispatch};
 use std::ops::Range;
@@ -11,26 +15,48 @@ use std::ops::Range;
 /// fetched first.
 const CACHED_BAND_BYTES: usize = 16 << 20;
 
-impl Phases<'_> {
-    /// Writes the weighted outputs of some strips, for each of a job's tokens.
-    ///
-    /// # Safety
-    /// Down must be running, and nothing else may reach those outputs.
-    pub(super) unsafe fn weigh(&self, work: &Work, strips: &Range<usize>, products: &[f32]) {
-        let weigh = Weigh {
-            phases: self,
-            work,
-            strips,
-            products,
-        };
-        dispatch(self.isa, weigh)
+pub(super) struct Down<'a>(pub &'a Phases<'a>);
+
+impl Gemm for Down<'_> {
+    fn multiplier(&self, work: &JobPart, _: usize) -> Multiplier<'_> {
+        let down = &self.0.set.experts[work.job.expert][work.part].down;
+        down.multiplier(self.0.tokens.tier, work.job.expert_tokens)
+    }
+
+    unsafe fn with_records(
+        &self,
+        work: &JobPart,
+        _: Multiplier,
+        _: (&mut [u8], &mut Staging),
+        mut visit: impl FnMut(usize, &[&[u8]]),
+    ) {
+        let bytes = self.0.schedule.records(work.job, work.part);
+        // SAFETY: gate and up have ended, and nothing else writes the activations.
+        let all: &[u8] = unsafe { self.0.activations.read(bytes) };
+        with_list(all.chunks_exact(all.len() / work.job.tokens), |records| {
+            visit(0, records)
+        });
+    }
+
+    unsafe fn epilogue(&self, work: &JobPart, strips: &Range<usize>, scratch: &mut WorkerScratch) {
+        let (phases, products) = (self.0, &*scratch.results[0].products);
+        dispatch(
+            phases.isa,
+            Weigh {
+                phases,
+                work,
+                strips,
+                products,
+            },
+        )
     }
 }
 
-/// Only [`Phases::weigh`] makes one, and passes its duty on.
+/// Writes the weighted outputs of some strips, for each of a job's tokens. Only [`Down::epilogue`] makes one, so
+/// nothing else reaches those outputs.
 struct Weigh<'a> {
     phases: &'a Phases<'a>,
-    work: &'a Work<'a>,
+    work: &'a JobPart<'a>,
     strips: &'a Range<usize>,
     products: &'a [f32],
 }
@@ -53,7 +79,8 @@ impl Routine for Weigh<'_> {
             .bias(strips);
         let weighs_input = phases.weighs_input(work.job);
         let tokens = schedule
-            .assignments(work.job)
+            .jobs
+            .assignments_of(work.job)
             .iter()
             .zip(schedule.outputs_of_job(work, strips));
         for ((assignment, bytes), values) in
@@ -61,7 +88,7 @@ impl Routine for Weigh<'_> {
         {
             let products = Products { values, bias };
             let weight = s.splat(if weighs_input { 1.0 } else { assignment.weight });
-            // SAFETY: the task has these outputs.
+            // SAFETY: only this epilogue has these strips of these assignments.
             let out: &mut [[f32; LANES]] = unsafe { phases.expert_outputs.write(bytes) };
             assert!(out.as_ptr().addr().is_multiple_of(LINE));
             for (index, out) in out.iter_mut().enumerate() {

@@ -60,7 +60,7 @@ impl Phases<'_> {
         let hidden = self.set.layout.hidden;
         let edge =
             |strip: usize| (token * hidden + hidden.min(strip * STRIP)) * self.output_dtype.size();
-        // SAFETY: the caller has this share of the output.
+        // SAFETY: the caller rules out any other access to these strips of this token.
         let out = unsafe { self.output.write(edge(strips.start)..edge(strips.end)) };
         narrow(self.isa, sum, self.output_dtype, out);
     }

@@ -2,14 +2,14 @@
 //! to it, and its encoding for down.
 
 use super::Phases;
-use super::multiply::Worker;
+use super::gemm::Gemm;
 use crate::base::FloatSlice;
 use crate::format::STRIP;
-use crate::matmul::{Encode, Estimate, Multiplier, Profile, StripErrors, weighted_norm};
+use crate::matmul::{Encode, Estimate, Multiplier, Profile, Staging, StripErrors, weighted_norm};
 use crate::moe::activate::{Activate, Propagate};
 use crate::moe::expert::Slice;
 use crate::moe::rotation::Rotate;
-use crate::moe::schedule::{Stage, Work};
+use crate::moe::schedule::JobPart;
 use crate::moe::scratch::{Results, WorkerScratch};
 use crate::moe::vector::Products;
 use crate::simd::{Routine, Simd, dispatch};
@@ -25,66 +25,81 @@ impl Kernels<'_> {
 }
 
 /// The results of gate and of up. An activation without a gate ignores what it gets for one.
-fn gate_and_up<'a, 'b>(work: &Work, results: &'a [Results<'b>; 2]) -> [&'a Results<'b>; 2] {
+fn gate_and_up<'a, 'b>(work: &JobPart, results: &'a [Results<'b>; 2]) -> [&'a Results<'b>; 2] {
     [&results[0], &results[work.matrices - 1]]
 }
 
-impl Phases<'_> {
-    /// Asks for what [`Self::activate`] will read of the matrices' profiles.
-    pub(super) fn prefetch_profiles(&self, work: &Work, strips: &Range<usize>) {
-        let kernels = self.kernels(work);
-        if kernels.estimates_readers() {
-            dispatch(self.isa, PrefetchProfiles(&kernels, strips));
-        }
-    }
+pub(super) struct GateUp<'a>(pub &'a Phases<'a>);
 
-    /// Works out the noise of gate and up for each of a job's tokens, unless the worker has it.
+impl GateUp<'_> {
+    /// Works out the noise of gate and up for each of a job's tokens, unless the worker has it already.
     ///
     /// # Safety
-    /// Up must be running.
-    unsafe fn measure_noise(&self, stage: &Stage, work: &Work, worker: &mut Worker) {
-        if worker.noise_of.replace(work.segment) == Some(work.segment) {
+    /// Encoding must have ended, and nothing may write the records meanwhile.
+    unsafe fn measure_noise(&self, work: &JobPart, scratch: &mut WorkerScratch) {
+        if scratch.noise_of.replace(work.segment) == Some(work.segment) {
             return;
         }
-        let scratch = &mut worker.scratch;
         for matrix in 0..work.matrices {
-            let reader = self.multiplier(stage, work, matrix);
-            let (room, staging) = (&mut *scratch.own_records, &mut scratch.staging);
+            let kernel = self.multiplier(work, matrix);
             let noise = &mut *scratch.results[matrix].noise;
-            if !reader.is_estimated() {
+            if !kernel.is_estimated() {
                 noise[..work.job.tokens].fill(Default::default());
                 continue;
             }
             let measure = |first: usize, records: &[&[u8]]| {
-                reader.noise_of_each(records, &mut noise[first..])
+                kernel.noise_of_each(records, &mut noise[first..])
             };
-            let assignments = self.schedule.assignments(work.job);
-            // SAFETY: up is running.
-            unsafe {
-                self.inputs
-                    .with_records(assignments, reader, room, staging, measure)
-            };
+            let for_records = (&mut *scratch.own_records, &mut scratch.staging);
+            // SAFETY: encoding has ended, and the caller rules out writers.
+            unsafe { self.with_records(work, kernel, for_records, measure) };
+        }
+    }
+}
+
+impl Gemm for GateUp<'_> {
+    const FINISHES_JOBS: bool = true;
+
+    fn multiplier(&self, work: &JobPart, matrix: usize) -> Multiplier<'_> {
+        let slice = &self.0.set.experts[work.job.expert][work.part];
+        let gate = slice.gate.as_ref().filter(|_| matrix == 0);
+        gate.unwrap_or(&slice.up)
+            .multiplier(self.0.tokens.tier, work.job.expert_tokens)
+    }
+
+    fn shares_records(&self, kernel: Multiplier) -> bool {
+        self.0.inputs.form.is_read_by(kernel)
+    }
+
+    unsafe fn with_records(
+        &self,
+        work: &JobPart,
+        kernel: Multiplier,
+        (room, staging): (&mut [u8], &mut Staging),
+        visit: impl FnMut(usize, &[&[u8]]),
+    ) {
+        let assignments = self.0.schedule.jobs.assignments_of(work.job);
+        // SAFETY: encoding has ended, and down, which overwrites the records, has not begun.
+        unsafe { (self.0.inputs).with_records(assignments, kernel, room, staging, visit) }
+    }
+
+    fn prefetch(&self, work: &JobPart, strips: &Range<usize>) {
+        let kernels = self.0.kernels(work);
+        if kernels.estimates_readers() {
+            dispatch(self.0.isa, PrefetchProfiles(&kernels, strips));
         }
     }
 
     /// Writes the activations of the worker's products, and the errors that they have.
-    ///
-    /// # Safety
-    /// Up must be running, and nothing else may reach the activations of these strips.
-    pub(super) unsafe fn activate(
-        &self,
-        stage: &Stage,
-        work: &Work,
-        strips: &Range<usize>,
-        worker: &mut Worker,
-    ) {
-        // SAFETY: up is running.
-        unsafe { self.measure_noise(stage, work, worker) };
-        let config = &self.set.plan.config;
-        let kernels = self.kernels(work);
+    unsafe fn epilogue(&self, work: &JobPart, strips: &Range<usize>, scratch: &mut WorkerScratch) {
+        // SAFETY: encoding has ended, and down has not begun.
+        unsafe { self.measure_noise(work, scratch) };
+        let phases = self.0;
+        let config = &phases.set.plan.config;
+        let kernels = phases.kernels(work);
         let up = kernels.up.matrix;
         let gate = kernels.gate.map_or(up, |gate| gate.matrix);
-        let [gate_results, up_results] = gate_and_up(work, &worker.scratch.results);
+        let [gate_results, up_results] = gate_and_up(work, &scratch.results);
         let profiles = kernels.estimates_readers().then(|| {
             let down = kernels.down.matrix.profile();
             let down_inputs = &down.inputs()[2 * strips.start..2 * strips.end];
@@ -96,11 +111,11 @@ impl Phases<'_> {
             )
         });
         let pitch = strips.len() * STRIP;
-        let assignments = self.schedule.assignments(work.job).iter();
-        let record_bytes = self.schedule.slice(work.job, work.part).record_bytes;
-        let places = self.schedule.activations(work, strips);
+        let assignments = phases.schedule.jobs.assignments_of(work.job).iter();
+        let record_bytes = phases.schedule.slice(work.job, work.part).record_bytes;
+        let places = phases.schedule.activations(work, strips);
         for (index, (assignment, [values, errors])) in assignments.zip(places).enumerate() {
-            let factor = if self.weighs_input(work.job) {
+            let factor = if phases.weighs_input(work.job) {
                 assignment.weight
             } else {
                 1.0
@@ -113,13 +128,13 @@ impl Phases<'_> {
                     up_rows,
                     down_inputs,
                     down_norm,
-                    // SAFETY: the caller has these bytes.
-                    out: unsafe { self.activations.write(errors) },
+                    // SAFETY: only this epilogue has the errors of these strips.
+                    out: unsafe { phases.activations.write(errors) },
                 });
-            // SAFETY: the caller has these bytes too, which lie apart from the errors.
-            let out: &mut [f32] = unsafe { self.activations.write(values) };
+            // SAFETY: only this epilogue has the values of these strips, which lie apart from their errors.
+            let out: &mut [f32] = unsafe { phases.activations.write(values) };
             let activate = Activate {
-                activation: config.activation_of(self.is_shared(work.job)),
+                activation: config.activation_of(phases.is_shared(work.job)),
                 gate: Products {
                     values: &gate_results.products[index * pitch..][..pitch],
                     bias: gate.bias(strips),
@@ -134,33 +149,31 @@ impl Phases<'_> {
                 out,
                 propagate,
             };
-            dispatch(self.isa, activate);
+            dispatch(phases.isa, activate);
         }
     }
 
     /// Replaces the f32 activations of a job and part with their encoding, and writes the
     /// estimates of their errors in the output.
-    ///
-    /// # Safety
-    /// Nothing else may reach the activations or the estimates of that job and part. The worker
-    /// must have just activated some of it.
-    pub(super) unsafe fn finish_up(&self, work: &Work, scratch: &mut WorkerScratch) {
-        let kernels = self.kernels(work);
-        let size = self.schedule.slice(work.job, work.part);
+    unsafe fn finish_job(&self, work: &JobPart, scratch: &mut WorkerScratch) {
+        let phases = self.0;
+        let kernels = phases.kernels(work);
+        let size = phases.schedule.slice(work.job, work.part);
         let down = kernels.down;
         let form = &down.matrix.form;
         let estimates_readers = kernels.estimates_readers();
-        // SAFETY: the caller has these activations.
+        // SAFETY: the job's epilogues have ended, and no other job or part has these bytes.
         let records: &mut [u8] = unsafe {
-            self.activations
-                .write(self.schedule.records(work.job, work.part))
+            phases
+                .activations
+                .write(phases.schedule.records(work.job, work.part))
         };
         let records = records.chunks_exact_mut(size.record_bytes);
-        let assignments = self.schedule.assignments(work.job);
+        let assignments = phases.schedule.jobs.assignments_of(work.job);
         for (index, (record, assignment)) in records.zip(assignments).enumerate() {
-            if let Some(rotation) = &self.set.rotation {
+            if let Some(rotation) = &phases.set.rotation {
                 let values = bytemuck::cast_slice_mut(&mut record[..size.errors_at()]);
-                dispatch(self.isa, Rotate(rotation, &mut values[..form.inputs]));
+                dispatch(phases.isa, Rotate(rotation, &mut values[..form.inputs]));
             }
             let (values, errors) = record.split_at(size.errors_at());
             let values: &[f32] = bytemuck::cast_slice(values);
@@ -168,7 +181,7 @@ impl Phases<'_> {
                 let errors =
                     estimates_readers.then(|| &bytemuck::cast_slice(errors)[..size.strips]);
                 dispatch(
-                    self.isa,
+                    phases.isa,
                     Summarize {
                         values,
                         errors,
@@ -181,11 +194,11 @@ impl Phases<'_> {
             let staging = &mut scratch.staging;
             let encode = Encode {
                 encoding: down.encoding(),
-                values: staging.load(self.isa, token, form.order.as_ref(), form.layout.steps),
+                values: staging.load(phases.isa, token, form.order.as_ref(), form.layout.steps),
                 residuals: form.residuals(),
                 record,
             };
-            dispatch(self.isa, encode);
+            dispatch(phases.isa, encode);
 
             let Some((of_activations, signal)) = summary else {
                 continue;
@@ -195,12 +208,12 @@ impl Phases<'_> {
             let noise = down.noise(record).after(of_up).after(of_gate);
             let profile = down.matrix.profile();
             let mut estimate = Estimate::of_product(profile, noise, signal).plus(&of_activations);
-            if !self.weighs_input(work.job) {
+            if !phases.weighs_input(work.job) {
                 estimate = estimate.times(assignment.weight);
             }
-            let bytes = self.schedule.estimate(assignment, work.part);
-            // SAFETY: the caller has the estimates of the job's assignments in this part.
-            let place = unsafe { self.estimates.write(bytes) };
+            let bytes = phases.schedule.estimate(assignment, work.part);
+            // SAFETY: each assignment has an estimate of its own in each part, and is in one job.
+            let place = unsafe { phases.estimates.write(bytes) };
             place[0] = estimate;
         }
     }

@@ -3,9 +3,12 @@
 
 use super::tests::with_schedule;
 use super::*;
+use crate::base::even_runs;
 use crate::format::{Layout, STEP, STRIP};
 use crate::matmul::{DEFAULT_SCRATCH_BUDGET, Encoding, strip_cost};
-use crate::moe::layout::WeightSize;
+use crate::moe::Batch;
+use crate::moe::layout::{LayerLayout, SliceSize, WeightSize};
+use crate::moe::scratch::Scratch;
 
 /// Experts, experts a token, hidden size and width.
 const SHAPES: [(&str, [usize; 4]); 6] = [
@@ -68,20 +71,20 @@ fn measured_time(bytes: usize, tokens: usize) -> usize {
     (bytes as f64 * (tokens as f64).hypot(11.0)) as usize
 }
 
-fn totals(schedule: &Schedule, stage: &Stage, threads: usize) -> Totals {
+fn totals(schedule: &Schedule, plan: &GemmPlan, threads: usize) -> Totals {
     let mut totals = Totals::default();
-    for same_expert in schedule.jobs.chunk_by(|a, b| a.expert == b.expert) {
-        let (strips, size) = stage.product.of(&schedule.slice(&same_expert[0], 0));
+    for same_expert in schedule.jobs.list().chunk_by(|a, b| a.expert == b.expert) {
+        let (strips, size) = plan.product.shape(same_expert[0].expert, 0).unwrap();
         totals.weight_bytes += strips.len() * size.strip_bytes;
     }
     let (mut loads, mut times) = (Vec::new(), Vec::new());
-    for tasks in stage.plan.undisturbed(threads, 1) {
+    for tasks in plan.tasks.undisturbed(threads, 1) {
         let (mut load, mut time) = (0, 0);
         for task in tasks {
-            let work = stage.work(&task);
-            let (_, size) = stage.product.of(&schedule.slice(work.job, 0));
+            let work = plan.job_of(&task);
+            let (_, size) = plan.product.shape(work.job.expert, 0).unwrap();
             let mut pieces_read = [0; MOST_PIECES];
-            for run in stage.runs(&work, &task) {
+            for run in plan.runs(&work, &task) {
                 let steps = run.pieces.steps(size.steps).len();
                 let bytes =
                     run.strips.len() * size.strip_bytes / size.matrices * steps / size.steps;
@@ -109,16 +112,21 @@ fn phases(
     batch: &Batch,
     tokens: usize,
     threads: usize,
-) -> Vec<(Product, Totals)> {
-    let scratch = Scratch::new(layout, tokens, threads);
+) -> Vec<(&'static str, Totals)> {
+    let scratch = Scratch::of_experts(layout, tokens, threads);
     let chunk = even_runs(tokens, scratch.chunk).next().unwrap();
     let pending = vec![1; chunk.len()];
     let mut found = Vec::new();
     with_schedule(layout, batch, &pending, &scratch, |schedule, tables| {
-        let downs = schedule.bands().map(Product::Down);
-        for product in [Product::Up].into_iter().chain(downs) {
-            let stage = Stage::new(schedule, product.clone(), tables);
-            found.push((product, totals(schedule, &stage, threads)));
+        found.push((
+            "gate and up",
+            totals(schedule, &schedule.gate_and_up(tables), threads),
+        ));
+        for band in schedule.bands() {
+            found.push((
+                "down",
+                totals(schedule, &schedule.down(&band, tables), threads),
+            ));
         }
     });
     found
@@ -127,7 +135,7 @@ fn phases(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::internal::selftest::Rng;
+    use crate::selftest::Rng;
 
     /// Calls `check` with a description, the threads and the totals of each phase that multiplies.
     fn each_phase(

@@ -1,11 +1,13 @@
-//! Groups a chunk's tokens by expert.
+//! Groups a chunk's tokens by expert, and cuts each group into jobs. To a dense call, each of its matrices is
+//! an expert.
 
+use super::Product;
+use super::costs::Costs;
+use super::tables::JobTables;
 use crate::base::even_runs;
-use crate::moe::Batch;
-use crate::moe::layout::LayerLayout;
 use bytemuck::{Pod, Zeroable};
 
-/// One pass of the sort takes this many bits of an expert's number, which is all for most models.
+/// One round of the radix sort takes this many bits of an expert's number, which is all for most models.
 const DIGIT_BITS: usize = 10;
 
 /// One token in one expert.
@@ -14,9 +16,9 @@ const DIGIT_BITS: usize = 10;
 pub struct Assignment {
     /// Counted from the start of the chunk.
     pub token: u32,
-    /// A place in [`LayerLayout::experts`].
+    /// The index of the expert among those that are loaded, or of the matrix in a dense call.
     pub expert: u32,
-    /// Its place among the token's experts. The shared one comes last.
+    /// The index of the expert among the token's own. The shared expert comes last.
     pub choice: u32,
     pub weight: f32,
 }
@@ -28,63 +30,98 @@ pub struct Job {
     pub expert: usize,
     pub(super) first_assignment: usize,
     pub tokens: usize,
-    /// In all jobs of its expert. This chooses the kernels, so they do not depend on the cut.
+    /// The tokens in all jobs of the expert. This count chooses the kernels, so they do not depend on the cut.
     pub expert_tokens: usize,
-    /// The byte at which its activations start: for each part, a record for each token.
+    /// The byte at which the job's activations start: for each part, a record for each token.
     pub(super) activations: usize,
 }
 
-/// Lists in `room` the experts that each `pending` token goes through, in order of token. The
-/// chunk starts at `first_token` of the batch.
-pub(super) fn assign<'a>(
-    layout: &LayerLayout,
-    batch: &Batch,
-    first_token: usize,
-    pending: &[u8],
-    room: &'a mut [Assignment],
-) -> &'a mut [Assignment] {
-    let slot_of = |id: i32| {
-        let id = usize::try_from(id).ok()?;
-        let is_masked = batch.mask.is_some_and(|mask| mask.get(id) == Some(&true));
-        // Another thread may have changed an id since it was checked, if it is a host's memory.
-        if is_masked {
-            None
-        } else {
-            *layout.slots.get(id)?
-        }
-    };
-    let mut count = 0;
-    for (token, _) in (0..).zip(pending).filter(|(_, flag)| **flag != 0) {
-        let in_batch = first_token + token as usize;
-        for (choice, pair) in (0..).zip(in_batch * layout.top_k..(in_batch + 1) * layout.top_k) {
-            if let Some(expert) = slot_of(batch.ids[pair]) {
-                room[count] = Assignment {
-                    token,
-                    expert,
-                    choice,
-                    weight: batch.weights[pair],
-                };
-                count += 1;
-            }
-        }
-        if let Some(shared) = layout.shared() {
-            let weight = batch
-                .shared_weights
-                .map_or(1.0, |weights| weights[in_batch]);
-            room[count] = Assignment {
-                token,
-                expert: shared as u32,
-                choice: layout.top_k as u32,
-                weight,
-            };
-            count += 1;
-        }
-    }
-    &mut room[..count]
+/// The jobs of a pass, in order of expert.
+pub struct Jobs<'a> {
+    /// In order of expert, and then of token.
+    pub assignments: &'a [Assignment],
+    /// Only the first `count` are jobs.
+    table: &'a mut [Job],
+    count: usize,
+    /// The most tokens in any job.
+    pub longest: usize,
 }
 
-/// Puts assignments in order of expert, and otherwise keeps their order. It counts rather than
-/// compares, since the other threads wait for it.
+impl<'a> Jobs<'a> {
+    /// Makes one job for each expert that has an assignment. Experts are numbered below `experts`.
+    pub fn new(
+        assignments: impl Iterator<Item = Assignment>,
+        experts: usize,
+        tables: JobTables<'a>,
+    ) -> Self {
+        let mut count = 0;
+        assignments.for_each(|one| {
+            tables.unsorted[count] = one;
+            count += 1;
+        });
+        let mut jobs = Self {
+            assignments: sort(experts, &mut tables.unsorted[..count], tables.assignments),
+            table: tables.jobs,
+            count: 0,
+            longest: 0,
+        };
+        jobs.cut(usize::MAX);
+        jobs
+    }
+
+    pub fn list(&self) -> &[Job] {
+        &self.table[..self.count]
+    }
+
+    pub(super) fn list_mut(&mut self) -> &mut [Job] {
+        &mut self.table[..self.count]
+    }
+
+    pub fn assignments_of(&self, job: &Job) -> &'a [Assignment] {
+        &self.assignments[job.first_assignment..][..job.tokens]
+    }
+
+    /// Cuts the jobs to `most_tokens`, which a worker's scratch can hold. Then it cuts them further, to about
+    /// `short`, while the tasks of any of the `products` would not keep all `workers` busy to the end.
+    ///
+    /// Each job reads its expert's weights anew, so jobs are left as long as they can be.
+    pub fn fit(&mut self, [short, most_tokens]: [usize; 2], products: &[Product], workers: usize) {
+        if self.longest > most_tokens {
+            self.cut(most_tokens);
+        }
+        let needs_shorter = |jobs: &[Job], product: &Product| {
+            let costs = Costs::of(jobs, product, usize::MAX);
+            costs.is_coarse(workers) || costs.is_narrow(jobs.len(), workers)
+        };
+        while self.longest > short && products.iter().any(|it| needs_shorter(self.list(), it)) {
+            // Halving could pass the longest length that will do, and cost up to twice the reads of weights.
+            self.cut(self.longest * 3 / 4);
+        }
+    }
+
+    /// Cuts each expert's assignments evenly, into jobs of at most `most_tokens`.
+    fn cut(&mut self, most_tokens: usize) {
+        (self.count, self.longest) = (0, 0);
+        let mut first_assignment = 0;
+        for same_expert in self.assignments.chunk_by(|a, b| a.expert == b.expert) {
+            for run in even_runs(same_expert.len(), most_tokens) {
+                self.table[self.count] = Job {
+                    expert: same_expert[0].expert as usize,
+                    first_assignment,
+                    tokens: run.len(),
+                    expert_tokens: same_expert.len(),
+                    activations: 0,
+                };
+                self.count += 1;
+                self.longest = self.longest.max(run.len());
+                first_assignment += run.len();
+            }
+        }
+    }
+}
+
+/// Puts assignments in order of expert, and otherwise keeps their order. A radix sort is used
+/// because it is quicker than comparing, and the other threads wait for it.
 pub(super) fn sort<'a>(
     experts: usize,
     mut from: &'a mut [Assignment],
@@ -107,32 +144,4 @@ pub(super) fn sort<'a>(
         std::mem::swap(&mut from, &mut to);
     }
     from
-}
-
-/// Cuts each expert's assignments into jobs of at most `most_tokens`.
-pub(super) fn list<'a>(
-    layout: &LayerLayout,
-    assignments: &[Assignment],
-    most_tokens: usize,
-    room: &'a mut [Job],
-) -> &'a [Job] {
-    let mut count = 0;
-    let mut first_assignment = 0;
-    let mut activations = 0;
-    for same_expert in assignments.chunk_by(|a, b| a.expert == b.expert) {
-        let expert = same_expert[0].expert as usize;
-        for run in even_runs(same_expert.len(), most_tokens) {
-            room[count] = Job {
-                expert,
-                first_assignment,
-                tokens: run.len(),
-                expert_tokens: same_expert.len(),
-                activations,
-            };
-            count += 1;
-            first_assignment += run.len();
-            activations += run.len() * layout.bytes_before(expert, layout.parts);
-        }
-    }
-    &room[..count]
 }

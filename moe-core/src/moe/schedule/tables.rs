@@ -1,7 +1,6 @@
 //! The memory of a schedule, which comes from the call's scratch.
 
 use super::{Assignment, Job};
-use crate::moe::layout::LayerLayout;
 use crate::simd::LINE;
 use crate::sys::{Segment, take};
 
@@ -11,39 +10,31 @@ pub(super) type Counter = [u32; LINE / size_of::<u32>()];
 /// Entries that each table needs at most.
 #[derive(Clone, Copy)]
 pub struct TableLengths {
-    /// Also of jobs, since each assignment may be a job of its own.
+    /// This is also the most jobs, since each assignment may be a job of its own.
     assignments: usize,
     /// One for each part and job.
     job_parts: usize,
 }
 
-/// Room for the fields of these names in [`Schedule`](super::Schedule).
-pub(super) struct Tables<'a> {
-    pub assignments: &'a mut [Assignment],
-    /// For sorting them.
-    pub unsorted: &'a mut [Assignment],
-    pub places: &'a mut [u32],
-    pub jobs: &'a mut [Job],
+/// The memory of [`Jobs`](super::Jobs).
+pub struct JobTables<'a> {
+    pub(super) assignments: &'a mut [Assignment],
+    pub(super) unsorted: &'a mut [Assignment],
+    pub(super) jobs: &'a mut [Job],
 }
 
-/// Room for one [`Stage`](super::Stage) after another.
-pub struct StageTables<'a> {
+/// The memory of one [`GemmPlan`](super::GemmPlan) after another.
+pub struct PlanTables<'a> {
     pub(super) segments: &'a mut [Segment],
     pub(super) counters: &'a mut [Counter],
 }
 
 impl TableLengths {
-    pub fn new(layout: &LayerLayout, tokens: usize) -> Self {
-        let assignments = tokens * layout.choices();
+    pub fn new(assignments: usize, parts: usize) -> Self {
         Self {
             assignments,
-            job_parts: assignments * layout.parts,
+            job_parts: assignments * parts,
         }
-    }
-
-    /// The bytes that each further token adds.
-    pub fn token_bytes(layout: &LayerLayout) -> usize {
-        Self::new(layout, LINE).bytes() / LINE
     }
 
     pub fn bytes(self) -> usize {
@@ -54,18 +45,21 @@ impl TableLengths {
             + table_bytes::<Counter>(self.job_parts)
     }
 
-    pub(super) fn take<'a>(self, memory: &mut &'a mut [u8]) -> (Tables<'a>, StageTables<'a>) {
-        let tables = Tables {
+    /// Takes the tables off `memory`. The last has an index for each assignment.
+    pub fn take<'a>(
+        self,
+        memory: &mut &'a mut [u8],
+    ) -> (JobTables<'a>, PlanTables<'a>, &'a mut [u32]) {
+        let of_jobs = JobTables {
             assignments: take_table(memory, self.assignments),
             unsorted: take_table(memory, self.assignments),
-            places: take_table(memory, self.assignments),
             jobs: take_table(memory, self.assignments),
         };
-        let stage_tables = StageTables {
+        let of_plans = PlanTables {
             segments: take_table(memory, self.job_parts),
             counters: take_table(memory, self.job_parts),
         };
-        (tables, stage_tables)
+        (of_jobs, of_plans, take_table(memory, self.assignments))
     }
 }
 

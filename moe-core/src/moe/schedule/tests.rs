@@ -2,11 +2,14 @@
 
 use super::*;
 use crate::format::STRIP;
-use crate::matmul::MOST_TOKENS;
-use crate::moe::layout::WeightSize;
+use crate::matmul::{Estimate, MOST_TOKENS, StripErrors, Tier};
+use crate::moe::Batch;
+use crate::moe::layout::{LayerLayout, SliceSize, WeightSize};
+use crate::moe::scratch::{STRIP_BYTES, Scratch};
 use crate::sys::Buffer;
 use proptest::collection::vec;
 use proptest::prelude::*;
+use std::ops::Range;
 
 #[derive(Debug)]
 struct Case {
@@ -92,7 +95,7 @@ pub(super) fn with_schedule(
     batch: &Batch,
     pending: &[u8],
     scratch: &Scratch,
-    check: impl FnOnce(&Schedule, &mut StageTables),
+    check: impl FnOnce(&Schedule, &mut PlanTables),
 ) {
     thread_local!(static MEMORY: std::cell::RefCell<Buffer> = Default::default());
     MEMORY.with_borrow_mut(|memory| {
@@ -125,8 +128,8 @@ fn check_jobs(case: &Case, tokens: usize, schedule: &Schedule) {
     }
     expected.retain(|&(_, token, _)| token < tokens && case.pending[token] != 0);
     let mut found = Vec::new();
-    for job in schedule.jobs {
-        let assignments = schedule.assignments(job).iter();
+    for job in schedule.jobs.list() {
+        let assignments = schedule.jobs.assignments_of(job).iter();
         found.extend(assignments.map(|one| (job.expert, one.token as usize, one.weight as usize)));
     }
     expected.sort();
@@ -134,22 +137,23 @@ fn check_jobs(case: &Case, tokens: usize, schedule: &Schedule) {
     assert_eq!(found, expected);
 }
 
-/// Checks that a stage multiplies everything once, and returns the strips that its tasks hand on.
-fn check_stage<'a>(
-    schedule: &Schedule,
-    stage: &Stage<'a>,
+/// Checks that a plan multiplies everything once, and returns the strips that its tasks hand on.
+fn check_plan<'a>(
+    jobs: &Jobs,
+    parts: usize,
+    plan: &GemmPlan<'a>,
     scratch: &Scratch,
-) -> Vec<(Work<'a>, Range<usize>)> {
+) -> Vec<(JobPart<'a>, Range<usize>)> {
     let mut multiplied = Vec::new();
     let mut shared = Vec::new();
     let mut whole = Vec::new();
-    let tasks = stage.plan.undisturbed(scratch.workers, 1).concat();
+    let tasks = plan.tasks.undisturbed(scratch.workers, 1).concat();
     for (index, task) in tasks.iter().enumerate() {
-        let work = stage.work(task);
+        let work = plan.job_of(task);
         assert!((1..=MOST_TOKENS).contains(&work.job.tokens));
-        for run in stage.runs(&work, task) {
+        for run in plan.runs(&work, task) {
             let held = run.strips.len() * work.job.tokens * STRIP_BYTES * run.pieces.taken.len();
-            let (_, size) = stage.product.of(&schedule.slice(work.job, work.part));
+            let (_, size) = plan.product.shape(work.job.expert, work.part).unwrap();
             assert!(
                 held <= scratch.worker.room.bytes()
                     && run
@@ -164,35 +168,34 @@ fn check_stage<'a>(
                         .map(|strip| (task.segment, run.matrix, piece, strip)),
                 );
             }
-            if stage.shares_strips {
-                shared.push(stage.shared_bytes(&work, &run));
+            if plan.shares_strips {
+                shared.push(plan.shared_bytes(&work, &run));
             }
         }
         let is_last = tasks
             .get(index + 1)
             .is_none_or(|next| next.segment != task.segment);
-        assert_eq!(stage.finish(task), is_last);
+        assert_eq!(plan.finish(task), is_last);
         let first = work.strips.start;
-        match stage.shares_strips {
+        match plan.shares_strips {
             false => whole.push((work, first + task.units.start..first + task.units.end)),
-            true if is_last => whole.push((stage.work(task), work.strips)),
+            true if is_last => whole.push((plan.job_of(task), work.strips)),
             true => {}
         }
     }
     covered(shared, scratch.shared_strips);
     let mut expected = Vec::new();
-    for part in 0..schedule.layout.parts {
-        for (index, job) in schedule.jobs.iter().enumerate() {
-            let Some(slice) = schedule.layout.experts[job.expert].get(part) else {
+    for part in 0..parts {
+        for (index, job) in jobs.list().iter().enumerate() {
+            let Some((strips, size)) = plan.product.shape(job.expert, part) else {
                 continue;
             };
-            let (strips, size) = stage.product.of(slice);
-            for at in 0..size.matrices * stage.pieces {
-                let segment = part * schedule.jobs.len() + index;
+            for at in 0..size.matrices * plan.pieces {
+                let segment = part * jobs.list().len() + index;
                 expected.extend(
                     strips
                         .clone()
-                        .map(|strip| (segment, at / stage.pieces, at % stage.pieces, strip)),
+                        .map(|strip| (segment, at / plan.pieces, at % plan.pieces, strip)),
                 );
             }
         }
@@ -202,13 +205,14 @@ fn check_stage<'a>(
     whole
 }
 
-fn check_up(schedule: &Schedule, tables: &mut StageTables, scratch: &Scratch) {
+fn check_up(schedule: &Schedule, tables: &mut PlanTables, scratch: &Scratch) {
     let mut written = Vec::new();
     let mut encoded = Vec::new();
     let mut estimates = Vec::new();
-    for (work, strips) in check_stage(
-        schedule,
-        &Stage::new(schedule, Product::Up, tables),
+    for (work, strips) in check_plan(
+        &schedule.jobs,
+        schedule.layout.parts,
+        &schedule.gate_and_up(tables),
         scratch,
     ) {
         let records = schedule.records(work.job, work.part);
@@ -217,7 +221,7 @@ fn check_up(schedule: &Schedule, tables: &mut StageTables, scratch: &Scratch) {
             written.push(output);
         }
         if strips.end == work.strips.end {
-            let assignments = schedule.assignments(work.job).iter();
+            let assignments = schedule.jobs.assignments_of(work.job).iter();
             estimates.extend(assignments.map(|one| schedule.estimate(one, work.part)));
             encoded.push(records);
         }
@@ -225,7 +229,7 @@ fn check_up(schedule: &Schedule, tables: &mut StageTables, scratch: &Scratch) {
     let total = |per_token: fn(&SliceSize) -> usize| -> usize {
         let slices = |job: &Job| schedule.layout.experts[job.expert].iter();
         let of_job = |job: &Job| job.tokens * slices(job).map(per_token).sum::<usize>();
-        schedule.jobs.iter().map(of_job).sum()
+        schedule.jobs.list().iter().map(of_job).sum()
     };
     assert_eq!(
         covered(written, scratch.activations),
@@ -242,7 +246,7 @@ fn check_up(schedule: &Schedule, tables: &mut StageTables, scratch: &Scratch) {
 }
 
 /// What down writes for a token is just what that token's sum reads.
-fn check_down(schedule: &Schedule, tables: &mut StageTables, tokens: usize, scratch: &Scratch) {
+fn check_down(schedule: &Schedule, tables: &mut PlanTables, tokens: usize, scratch: &Scratch) {
     assert!(
         schedule
             .bands()
@@ -250,11 +254,11 @@ fn check_down(schedule: &Schedule, tables: &mut StageTables, tokens: usize, scra
             .eq(0..schedule.layout.hidden_strips())
     );
     for band in schedule.bands() {
-        let stage = Stage::new(schedule, Product::Down(band.clone()), tables);
+        let plan = schedule.down(&band, tables);
         let mut written = vec![Vec::new(); tokens];
-        for (work, strips) in check_stage(schedule, &stage, scratch) {
+        for (work, strips) in check_plan(&schedule.jobs, schedule.layout.parts, &plan, scratch) {
             let outputs = schedule.outputs_of_job(&work, &strips);
-            for (one, bytes) in schedule.assignments(work.job).iter().zip(outputs) {
+            for (one, bytes) in schedule.jobs.assignments_of(work.job).iter().zip(outputs) {
                 written[one.token as usize].push(bytes);
             }
         }
@@ -283,13 +287,36 @@ proptest! {
         let layout = &case.layout;
         let weights: Vec<_> = (0..case.ids.len()).map(|pair| pair as f32).collect();
         let batch = Batch::new::<f32>(&[], &case.ids, &weights).mask(&case.mask);
-        let scratch = Scratch::new(layout, case.pending.len(), case.workers);
+        let scratch = Scratch::of_experts(layout, case.pending.len(), case.workers);
         let tokens = scratch.chunk;
         with_schedule(layout, &batch, &case.pending[..tokens], &scratch, |schedule, tables| {
             check_jobs(&case, tokens, schedule);
             check_up(schedule, tables, &scratch);
             check_down(schedule, tables, tokens, &scratch);
         });
+    }
+
+    #[test]
+    fn dense_tasks_cover_each_pair_and_strip_once(case in cases(), strips in vec(1..80usize, 8), short in 8..65usize) {
+        let (parts, per_token) = (case.layout.parts, case.layout.top_k);
+        let scratch = Scratch { shared_strips: 0, ..Scratch::of_experts(&case.layout, case.pending.len(), case.workers) };
+        let mut memory = Buffer::new(scratch.tables.bytes()).unwrap();
+        let (job_tables, mut plan_tables, _) = scratch.tables.take(&mut &mut memory[..]);
+        let ids = &case.ids[..scratch.chunk * per_token];
+        let pairs = (0..).zip(ids).filter(|(_, id)| **id >= 0);
+        let per_token = per_token as u32;
+        let assignments = pairs.map(|(pair, &id)| Assignment { token: pair / per_token, expert: id as u32, choice: pair % per_token, weight: 1.0 });
+        let mut jobs = Jobs::new(assignments, strips.len(), job_tables);
+        let matrix = &|index: usize| (strips[index], WeightSize { matrices: 1, strip_bytes: 100_000, steps: 64 });
+        jobs.fit([short, 96], &[Product::Dense { matrix, parts }], case.workers);
+        let plan = GemmPlan::new(&jobs, Product::Dense { matrix, parts }, 1, &scratch, &mut plan_tables);
+        let mut visits = Vec::from_iter(ids.iter().map(|&id| vec![0; usize::try_from(id).map_or(0, |id| strips[id])]));
+        for (work, strips) in check_plan(&jobs, parts, &plan, &scratch) {
+            for one in jobs.assignments_of(work.job) {
+                strips.clone().for_each(|strip| visits[(one.token * per_token + one.choice) as usize][strip] += 1);
+            }
+        }
+        prop_assert!(visits.iter().flatten().all(|&count| count == 1));
     }
 
     #[test]

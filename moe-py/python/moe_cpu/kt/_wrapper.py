@@ -6,6 +6,7 @@ import logging
 import os
 import weakref
 from collections.abc import Sequence
+from typing import Any
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ from .. import _native
 from .._arrays import borrow, dense, integers
 from .._checkpoints import open_checkpoint
 from .._loaded import Loaded
-from .._options import PathLike, options, threads_beside_gpu
+from .._options import PathLike, Options, threads_beside_gpu
 from .._spec import Matrix, Spec, count
 from . import _carries, _cuda
 from ._converted import Converted
@@ -73,12 +74,7 @@ class KTMoEWrapper(Loaded):
         *,
         load_masked_experts: bool = True,
         host_callbacks: bool = False,
-        precision: str = "accurate",
-        isa: str = "auto",
-        cache: PathLike | None = None,
-        pin_threads: bool = False,
-        scratch_budget_mib: int | None = None,
-        widen_codebooks: bool = False,
+        **options: Any,
     ) -> None:
         training = {
             "mode": mode != "inference",
@@ -94,6 +90,8 @@ class KTMoEWrapper(Loaded):
             lacks(", ".join(changed), "training or expert LoRA")
         if cpu_save:
             lacks("cpu_save", "writing kt-kernel's converted files; pass cache= to keep packed weights")
+        if "quantize" in options:
+            raise TypeError("quantize: the method says what is quantized")
         check_name(method)
         if numa_nodes is not None and threadpool_count not in (None, len(numa_nodes)):
             raise ValueError(f"numa_nodes: expected threadpool_count = {threadpool_count} nodes, found {numa_nodes}")
@@ -116,12 +114,8 @@ class KTMoEWrapper(Loaded):
         threads = threads_beside_gpu(nodes) if cpuinfer_threads is None else count("cpuinfer_threads", cpuinfer_threads)
         parts = None if threadpool_count is None else count("threadpool_count", threadpool_count)
         self._threads = threads
-        self._options = {
-            quantize: options(
-                threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib, widen_codebooks, nodes
-            )
-            for quantize in {it.quantize for it in METHODS.values()}
-        }
+        chosen = Options(threads=threads, parts=parts, **options).resolve(nodes)
+        self._options = {it.quantize: chosen.quantizing(it.quantize) for it in METHODS.values()}
         self._load_masked, self._host_callbacks = load_masked_experts, host_callbacks
         self._experts: _native.Experts | None = None
         self._stage: _native.Stage | None = None

@@ -1,5 +1,6 @@
 """Loads a model with its experts held once."""
 
+import dataclasses
 import copy
 from typing import Any, Literal
 
@@ -9,7 +10,7 @@ from transformers import GenerationConfig
 from transformers.utils.logging import tqdm
 
 from .._checkpoints import Source
-from .._options import PathLike, options, threads_beside_gpu
+from .._options import PathLike, Options, threads_beside_gpu
 from ._adapter import Adapter
 from ._config import config_of, is_wrapped_kimi, outline_of
 from ._dense import DensePlan
@@ -32,16 +33,8 @@ def load(
     device: str | torch.device = "cpu",
     gpu_experts_gib: float = 0,
     gpu_prompt_tokens: int | None = None,
-    quantize: str | None = None,
     dense: Literal["auto", "moe_cpu", "torch"] = "auto",
     quantize_dense: str | None = None,
-    threads: int | None = None,
-    precision: str = "accurate",
-    isa: str = "auto",
-    parts: int | None = None,
-    pin_threads: bool = False,
-    scratch_budget_mib: int | None = None,
-    cache: PathLike | None = None,
     **keywords: Any,
 ) -> Any:
     """Return the causal language model of a folder or hub id, with its experts and dense layers packed and held once.
@@ -55,14 +48,15 @@ def load(
         gpu_experts_gib: Memory of that GPU for experts, which are held there as `dtype`, evenly over the layers.
         gpu_prompt_tokens: The count of tokens from which the other experts' weights are sent to the GPU, rather than
             run on the CPU. 0 is never. By default the first long prompts time both.
-        quantize: "int8" or "int4", to shrink float, FP8 or FP4 routed experts.
         dense: Who runs the dense layers. With "torch", quantized ones are expanded to `dtype`. With "auto" those are
             ours, and so are float ones where our kernels are known to be faster.
         quantize_dense: "int8" or "int4", to shrink float dense layers. Routers and embeddings stay floats.
 
-    The other options are those of `Layer.from_pretrained`; further keywords mean what they do in transformers'
-    `from_pretrained`, or are refused by name. A model's own code is never run, whatever `trust_remote_code` says.
+    It also takes the fields of `Options`, whose `quantize` is for the routed experts. Further keywords mean what they
+    do in transformers' `from_pretrained`, or are refused by name.
+    A model's own code is never run, whatever `trust_remote_code` says.
     """
+    options = {it.name: keywords.pop(it.name) for it in dataclasses.fields(Options) if it.name in keywords}
     refuse_unsupported(keywords)
     older_name = keywords.pop("torch_dtype", _UNSTATED)
     dtype = older_name if dtype is _UNSTATED or (dtype is None and older_name is not _UNSTATED) else dtype
@@ -76,13 +70,14 @@ def load(
             raise ValueError(f"use_kernels: with {device}, call the loaded model's set_use_kernels instead")
         keywords["use_kernels"] = False
         dense = "torch" if dense == "auto" else dense
-        threads = threads_beside_gpu() if threads is None else threads
+        if options.get("threads") is None:
+            options["threads"] = threads_beside_gpu()
     elif device.type != "cpu":
         raise ValueError(f"device: expected cpu or cuda, found {device}")
     elif gpu_experts_gib or gpu_prompt_tokens is not None:
         raise ValueError('gpu_experts_gib and gpu_prompt_tokens need device="cuda"')
-    chosen = options(threads, precision, isa, parts, cache, quantize, pin_threads, scratch_budget_mib).quiet()
-    dense_plan = DensePlan(dense, quantize_dense, isa, chosen)
+    chosen = Options(**options).resolve().quiet()
+    dense_plan = DensePlan(dense, quantize_dense, options.get("isa", "auto"), chosen)
     keywords.pop("trust_remote_code", None)
     hub_options = take_hub_options(keywords)
     source = Source(model, **hub_options)

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from .. import _native
-from .._options import options
+from .._options import Options
 
 
 def flag(name: str) -> bool | None:
@@ -27,11 +27,11 @@ class Settings:
         precision = os.environ.get("MOE_PRECISION") or "accurate"
         isa = os.environ.get("MOE_ISA") or "auto"
         try:
-            options(threads=1, precision=precision, isa=isa)
+            Options(threads=1, precision=precision, isa=isa).resolve()
         except ValueError as error:
             raise ValueError(f"MOE_PRECISION={precision} MOE_ISA={isa}: {error}") from None
         return cls(precision, isa, flag("MOE_DENSE"))
 
     def options(self) -> _native.Options:
         """With no threads named, layers run on the worker's own OpenMP team."""
-        return options(precision=self.precision, isa=self.isa)
+        return Options(precision=self.precision, isa=self.isa).resolve()

@@ -1,0 +1,246 @@
+//! The schedule of one pass through a layer of experts, and the places of its intermediate results.
+
+use super::costs::{Costs, SHORT_JOB};
+use super::{Assignment, GemmPlan, Job, JobPart, Jobs, PlanTables, Product};
+use crate::base::even_runs;
+use crate::matmul::{Estimate, StripErrors, Tier};
+use crate::moe::Batch;
+use crate::moe::layout::{LayerLayout, SliceSize};
+use crate::moe::scratch::{STRIP_BYTES, Scratch};
+use std::ops::Range;
+
+/// In [`Schedule::places`], a choice that goes through no expert.
+const NOWHERE: u32 = u32::MAX;
+
+/// The tokens of a chunk that a pass takes.
+#[derive(Clone, Copy)]
+pub struct PassTokens<'a> {
+    pub tier: Tier,
+    /// Where in the batch the chunk starts.
+    pub first: usize,
+    /// For each token of the chunk, whether it takes part. The outputs of the others are kept.
+    pub pending: &'a [u8],
+}
+
+pub struct Schedule<'a> {
+    pub layout: &'a LayerLayout,
+    scratch: &'a Scratch,
+    pub jobs: Jobs<'a>,
+    /// For each token and choice, the index of its assignment in [`Jobs::assignments`].
+    places: &'a [u32],
+    /// Into how many pieces the depth is cut, for gate and up and then for down.
+    pieces: [usize; 2],
+    /// The most strips of down whose outputs are held at once.
+    band_strips: usize,
+}
+
+/// The experts that each pending token goes through, in order of token.
+fn assignments<'a>(
+    layout: &'a LayerLayout,
+    batch: &'a Batch,
+    tokens: PassTokens<'a>,
+) -> impl Iterator<Item = Assignment> {
+    let slot_of = |id: i32| {
+        let id = usize::try_from(id).ok()?;
+        let is_masked = batch.mask.is_some_and(|mask| mask.get(id) == Some(&true));
+        // Another thread may have changed an id since it was checked, if the ids are a host's memory.
+        layout.slots.get(id)?.filter(|_| !is_masked)
+    };
+    let pending = (0..).zip(tokens.pending).filter(|(_, flag)| **flag != 0);
+    pending.flat_map(move |(token, _)| {
+        let in_batch = tokens.first + token as usize;
+        (0..layout.choices()).filter_map(move |choice| {
+            let pair = in_batch * layout.top_k + choice;
+            let (expert, weight) = match choice < layout.top_k {
+                true => (slot_of(batch.ids[pair])?, batch.weights[pair]),
+                false => (
+                    layout.shared()? as u32,
+                    batch.shared_weights.map_or(1.0, |it| it[in_batch]),
+                ),
+            };
+            let choice = choice as u32;
+            Some(Assignment {
+                token,
+                expert,
+                choice,
+                weight,
+            })
+        })
+    })
+}
+
+impl<'a> Schedule<'a> {
+    /// Takes the schedule's tables off `memory`, and those of its plans too.
+    pub fn new(
+        layout: &'a LayerLayout,
+        batch: &Batch,
+        tokens: PassTokens,
+        scratch: &'a Scratch,
+        memory: &mut &'a mut [u8],
+    ) -> (Self, PlanTables<'a>) {
+        // 1. Group the tokens by expert, and note where each of a token's choices has gone.
+        let (job_tables, plan_tables, places) = scratch.tables.take(memory);
+        let mut jobs = Jobs::new(
+            assignments(layout, batch, tokens),
+            layout.experts.len(),
+            job_tables,
+        );
+        places.fill(NOWHERE);
+        for (place, one) in (0..).zip(jobs.assignments) {
+            places[one.token as usize * layout.choices() + one.choice as usize] = place;
+        }
+
+        // 2. Cut down's outputs into as few equal bands as the scratch can hold.
+        let hidden_strips = layout.hidden_strips();
+        let output_strip_bytes = jobs.assignments.len().max(1) * layout.parts * STRIP_BYTES;
+        let bands = hidden_strips.div_ceil(scratch.inputs_or_outputs / output_strip_bytes);
+
+        // 3. Cut the depth, if few tokens leave too few strips to share. This changes the order of sums, so it
+        // comes before any cut that follows the number of threads. Only a first pass has pieces, so that a
+        // token's bits do not depend on which others failed. A piece of a strip in place would be a short
+        // stretch of each row, which memory is slow to give.
+        let may_have_pieces =
+            tokens.tier.is_first() && jobs.longest <= 2 * SHORT_JOB && !layout.is_in_place;
+        let products = |down_strips| {
+            [
+                Product::GateUp(layout),
+                Product::Down(layout, 0..down_strips),
+            ]
+        };
+        let pieces = products(hidden_strips).map(|product| match may_have_pieces {
+            true => Costs::of(jobs.list(), &product, SHORT_JOB).pieces(),
+            false => 1,
+        });
+
+        // 4. Cut long jobs, and lay their activations out one after another.
+        let most_tokens = scratch
+            .worker
+            .most_job_tokens(tokens.tier, batch.hidden.dtype);
+        jobs.fit(
+            [SHORT_JOB, most_tokens],
+            &products(hidden_strips / bands),
+            scratch.workers,
+        );
+        let mut end = 0;
+        for job in jobs.list_mut() {
+            job.activations = end;
+            end += job.tokens * layout.bytes_before(job.expert, layout.parts);
+        }
+        let band_strips = hidden_strips.div_ceil(bands);
+        (
+            Self {
+                layout,
+                scratch,
+                jobs,
+                places,
+                pieces,
+                band_strips,
+            },
+            plan_tables,
+        )
+    }
+
+    pub fn gate_and_up<'p>(&'p self, tables: &'p mut PlanTables) -> GemmPlan<'p> {
+        GemmPlan::new(
+            &self.jobs,
+            Product::GateUp(self.layout),
+            self.pieces[0],
+            self.scratch,
+            tables,
+        )
+    }
+
+    pub fn down<'p>(&'p self, band: &Range<usize>, tables: &'p mut PlanTables) -> GemmPlan<'p> {
+        let product = Product::Down(self.layout, band.clone());
+        GemmPlan::new(&self.jobs, product, self.pieces[1], self.scratch, tables)
+    }
+
+    pub fn slice(&self, job: &Job, part: usize) -> SliceSize {
+        self.layout.experts[job.expert][part]
+    }
+
+    /// The bytes of activations that hold a record for each of a job's tokens, in one of its parts.
+    pub fn records(&self, job: &Job, part: usize) -> Range<usize> {
+        let start = job.activations + job.tokens * self.layout.bytes_before(job.expert, part);
+        start..start + job.tokens * self.slice(job, part).record_bytes
+    }
+
+    /// For each of a job's tokens, the bytes of activations that some strips of up fill, and those
+    /// for their errors.
+    pub fn activations(
+        &self,
+        work: &JobPart,
+        strips: &Range<usize>,
+    ) -> impl Iterator<Item = [Range<usize>; 2]> + use<> {
+        let size = self.slice(work.job, work.part);
+        let strips = strips.clone();
+        let records = self.records(work.job, work.part).step_by(size.record_bytes);
+        records.map(move |record| {
+            let within = |start: usize, bytes: usize| {
+                start + strips.start * bytes..start + strips.end * bytes
+            };
+            [
+                within(record, STRIP_BYTES),
+                within(record + size.errors_at(), size_of::<StripErrors>()),
+            ]
+        })
+    }
+
+    /// The bytes of the estimate for an assignment in one part. A token's estimates lie together.
+    pub fn estimate(&self, assignment: &Assignment, part: usize) -> Range<usize> {
+        let choice = assignment.token as usize * self.layout.choices() + assignment.choice as usize;
+        let index = choice * self.layout.parts + part;
+        index * size_of::<Estimate>()..(index + 1) * size_of::<Estimate>()
+    }
+
+    /// The runs of down's strips that are multiplied and then summed, one after the other.
+    pub fn bands(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        even_runs(self.layout.hidden_strips(), self.band_strips)
+    }
+
+    /// The bytes that all experts' outputs take in a band.
+    pub fn band_bytes(&self, band: &Range<usize>) -> usize {
+        self.layout.parts * self.jobs.assignments.len() * band.len() * STRIP_BYTES
+    }
+
+    /// Within a band's outputs, the bytes of some strips for the assignment at `place`, in one part.
+    fn output(
+        &self,
+        place: usize,
+        part: usize,
+        band: &Range<usize>,
+        strips: &Range<usize>,
+    ) -> Range<usize> {
+        let first_strip = (part * self.jobs.assignments.len() + place) * band.len();
+        let edge = |strip: usize| (first_strip + strip - band.start) * STRIP_BYTES;
+        edge(strips.start)..edge(strips.end)
+    }
+
+    /// [`Self::output`] for each of a job's tokens.
+    pub fn outputs_of_job(
+        &self,
+        work: &JobPart,
+        strips: &Range<usize>,
+    ) -> impl Iterator<Item = Range<usize>> {
+        let places = work.job.first_assignment..work.job.first_assignment + work.job.tokens;
+        places.map(|place| self.output(place, work.part, &work.strips, strips))
+    }
+
+    /// [`Self::output`] for each of a token's experts and parts, in the order of their sum.
+    pub fn outputs_of_token(
+        &self,
+        token: usize,
+        band: &Range<usize>,
+        strips: &Range<usize>,
+    ) -> impl Iterator<Item = Range<usize>> {
+        let choices = self.layout.choices();
+        let places = self.places[token * choices..][..choices].iter();
+        places
+            .filter(|&&place| place != NOWHERE)
+            .flat_map(move |&place| {
+                let expert = self.jobs.assignments[place as usize].expert as usize;
+                let parts = 0..self.layout.experts[expert].len();
+                parts.map(move |part| self.output(place as usize, part, band, strips))
+            })
+    }
+}
