@@ -48,7 +48,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// turned on.
     fn enter<R>(self, body: impl FnOnce() -> R) -> R;
 
-    /// Runs a few primitives that are used hundreds of times in one kernel. What is `#[inline(always)]` is
+    /// Runs a few instructions that are used hundreds of times in one kernel. What is `#[inline(always)]` is
     /// copied before it is optimised, and then each copy is. This is optimised once and then inlined, provided
     /// that it comes to a few dozen instructions at most.
     #[inline(always)]

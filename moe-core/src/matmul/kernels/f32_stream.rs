@@ -2,11 +2,14 @@
 
 use super::prefetch::{code_lines, fetches_at, header_lines};
 use super::stream::{MicroKernel, Pass, PassState};
-use crate::format::{Cursor, Format, Group, STEP, Step, WHOLE_BLOCK, group_columns, weights};
+use crate::format::{
+    Cursor, Format, Group, STEP, Step, WHOLE_BLOCK, group_columns, has_long_decoder, weights,
+};
 use crate::matmul::encoding::PRESCALE_EXPONENT;
 use crate::simd::math::power_of_two;
 use crate::simd::{Method, Simd, unroll_2, unroll_8};
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 
 /// With `PRESCALED` the decoder's shift is undone once at the end, not on every weight.
 pub struct F32Tile<F, const PRESCALED: bool>(PhantomData<F>);
@@ -45,6 +48,27 @@ impl<F: Format, const PRESCALED: bool> F32Tile<F, PRESCALED> {
                 pass.prefetcher.jump_if_due();
                 pass.prefetcher.fetch::<S, PANELS>(s, header_lines::<F>());
             }
+            if const { has_long_decoder::<F>() } {
+                pass.prefetcher
+                    .fetch::<S, PANELS>(s, group_columns::<F>() / 8 * Self::CODE_FETCHES);
+                for panel in 0..PANELS {
+                    // SAFETY: the cursor's block has this step, in each panel.
+                    let step =
+                        unsafe { pass.cursor.piece(&pass.layout, panel * pass.gap, 1, piece) };
+                    let decoded = &mut [const { MaybeUninit::uninit() }; STEP];
+                    let decoded =
+                        Self::decode_apart(s, step, &groups[panel], first_column, decoded);
+                    for (column, &factors) in (first_column..).zip(decoded) {
+                        let offset = 4 * ((first_step + piece) * STEP + column);
+                        for token in 0..TOKENS {
+                            // SAFETY: a checked record has an f32 for each column of each step.
+                            let value = unsafe { s.read_splat(pass.values[token].add(offset)) };
+                            sums[token][panel] = s.mul_add(factors, value, sums[token][panel]);
+                        }
+                    }
+                }
+                continue;
+            }
             for eight in 0..group_columns::<F>() / 8 / Self::PIECES {
                 unroll_8!(K => {
                     let column = first_column + 8 * eight + K;
@@ -68,6 +92,31 @@ impl<F: Format, const PRESCALED: bool> F32Tile<F, PRESCALED> {
             }
         }
         sums
+    }
+
+    /// The [factors](Self::factors) of a group's columns in one step, from a function of its own. A long decoder
+    /// takes far longer to compile than the products do, so all counts of tokens share this one copy. The formats
+    /// that have one run on bytes wherever they can, and come here only as a fallback.
+    #[inline(always)]
+    fn decode_apart<'d, S: Simd>(
+        s: S,
+        step: Step,
+        group: &Group<S>,
+        first_column: usize,
+        to: &'d mut [MaybeUninit<S::V>; STEP],
+    ) -> &'d [S::V] {
+        let to = &mut to[..group_columns::<F>()];
+        s.enter(
+            #[inline(always)]
+            || {
+                for (eight, to) in to.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+                    let first = (first_column / 8 + eight) % (STEP / 8) * 8;
+                    unroll_8!(K => { to[K].write(Self::factors(s, step, group, first + K)); });
+                }
+            },
+        );
+        // SAFETY: a group is whole eights of columns, and each has just been written.
+        unsafe { to.assume_init_ref() }
     }
 
     /// What the sums of a panel's group are multiplied by. With a minimum, they are of whole weights

@@ -181,7 +181,7 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
     #[inline(always)]
     fn leaf<R>(self, body: impl FnOnce() -> R) -> R {
         #[inline]
-        #[target_feature(enable = "avx2")]
+        #[target_feature(enable = "avx2,fma,f16c")]
         fn with_features<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
