@@ -107,7 +107,7 @@ fn without_padding<'a>(view: &View<'_, 'a>) -> Option<(Tensor<'a>, Tensor<'a>)> 
 }
 
 static TABLES: LazyLock<GroupedTables> = LazyLock::new(|| GroupedTables {
-    whole_steps: KernelTable::of::<Grouped<Asymmetric>>("awq")
+    whole_k_tiles: KernelTable::of::<Grouped<Asymmetric>>("awq")
         .bytes()
         .build(),
     by_16: KernelTable::of::<Grouped<Asymmetric, 16>>("awq")

@@ -30,7 +30,7 @@ pub unsafe fn optional_text<'a>(name: &str, text: *const c_char) -> Result<Optio
     if text.is_null() {
         return Ok(None);
     }
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the string is null or ends in a zero byte, and outlives this call.
     let text = unsafe { CStr::from_ptr(text) };
     let not_text = |_| Error::mismatch(name, "UTF-8", format_args!("{text:?}"));
     text.to_str().map(Some).map_err(not_text)
@@ -40,7 +40,7 @@ pub unsafe fn optional_text<'a>(name: &str, text: *const c_char) -> Result<Optio
 /// `path` must be null or a string.
 pub unsafe fn optional_path<'a>(path: *const c_char) -> Option<&'a Path> {
     use std::os::unix::ffi::OsStrExt;
-    // SAFETY: the caller vouches for it.
+    // SAFETY: `path` is not null here, so it is a string that ends in a zero byte.
     let bytes = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) }.to_bytes());
     bytes.map(|bytes| Path::new(std::ffi::OsStr::from_bytes(bytes)))
 }
@@ -68,15 +68,15 @@ fn checked<T>(name: &str, start: *const T, shape: &[usize]) -> Result<(*mut T, u
 /// `start` must be null or an array of `shape`.
 pub unsafe fn array<'a, T>(name: &str, start: *const T, shape: &[usize]) -> Result<&'a [T]> {
     let (start, len) = checked(name, start, shape)?;
-    // SAFETY: the caller vouches for it.
+    // SAFETY: `start` is aligned and not null, as checked above, and `len` values can be read there.
     Ok(unsafe { slice::from_raw_parts(start, len) })
 }
 
 /// # Safety
-/// As for [`array`], and nothing else may reach it.
+/// `start` must be null or have the values that `shape` gives, and nothing else may reach those values meanwhile.
 pub unsafe fn array_mut<'a, T>(name: &str, start: *mut T, shape: &[usize]) -> Result<&'a mut [T]> {
     let (start, len) = checked(name, start, shape)?;
-    // SAFETY: the caller vouches for it.
+    // SAFETY: `start` is aligned and not null, as checked above, and only this call reaches the `len` values there.
     Ok(unsafe { slice::from_raw_parts_mut(start, len) })
 }
 
@@ -90,7 +90,7 @@ pub unsafe fn input_and_output<'a>(
     hidden: *const c_void,
     output: *mut c_void,
 ) -> Result<(FloatSlice<'a>, FloatSliceMut<'a>)> {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: `dtype` is null or a string.
     let dtype: Dtype = required("dtype", unsafe { optional_text("dtype", dtype) }?)?.parse()?;
     if !matches!(dtype, Dtype::F32 | Dtype::BF16 | Dtype::F16) {
         return Err(Error::mismatch("dtype", "F32, BF16 or F16", dtype));
@@ -100,7 +100,7 @@ pub unsafe fn input_and_output<'a>(
     if hidden.addr().abs_diff(output.addr()) < len {
         return Err(Error::invalid("output overlaps hidden"));
     }
-    // SAFETY: the caller vouches for both, and they lie apart.
+    // SAFETY: each array has the size that its shape gives, and the two do not overlap, as checked above.
     let (hidden, output) = unsafe {
         (
             array("hidden", hidden.cast(), &shape)?,

@@ -72,7 +72,7 @@ impl MoeExpertsConfig {
     /// # Safety
     /// `activation` must be null or a string.
     unsafe fn config(&self) -> Result<Config> {
-        // SAFETY: the caller vouches for it.
+        // SAFETY: the string is null or ends in a zero byte, and outlives this call.
         let name = unsafe { optional_text("activation", self.activation) }?;
         let activation = name.map_or(Ok(Activation::Silu), str::parse)?;
         let config = Config::new(
@@ -92,7 +92,7 @@ impl MoeExpertsWeights {
     /// # Safety
     /// Each pointer that it leads to must be null or what its field says, and the data must last for `'a`.
     unsafe fn mlp<'a>(&self) -> Result<Mlp<'a>> {
-        // SAFETY: the caller vouches for them.
+        // SAFETY: each projection is null or valid, with tensors that outlive the call.
         let view = |name, projection: *const MoeProjection| unsafe {
             projection.as_ref().map(|it| it.view(name)).transpose()
         };

@@ -31,7 +31,7 @@ pub unsafe extern "C" fn moe_model_open(
     path: *const c_char,
     model: Option<&mut MaybeUninit<*mut MoeModel>>,
 ) -> MoeStatus {
-    // SAFETY: it is null or a string.
+    // SAFETY: `path` is null or a string.
     let path = unsafe { optional_path(path) };
     create(model, || Model::open(required("path", path)?).map(MoeModel))
 }

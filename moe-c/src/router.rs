@@ -46,7 +46,7 @@ impl MoeRule {
     unsafe fn rule(&self) -> Result<Rule> {
         let experts = within("number of experts", self.experts, limits::EXPERTS)?;
         let mut rule = Rule::new(experts, self.top_k).renormalize(self.renormalize);
-        // SAFETY: the caller vouches for both.
+        // SAFETY: the strings and arrays of a valid config are null or can be read.
         unsafe {
             if let Some(name) = optional_text("scoring", self.scoring)? {
                 rule = rule.scoring(choose("scoring", name, &SCORINGS)?);

@@ -9,7 +9,7 @@ use std::ffi::{c_char, c_void};
 #[repr(C)]
 pub struct MoeTensor {
     pub data: *const c_void,
-    /// It is checked against the type and shape.
+    /// The size of the data, which is checked against the type and shape.
     pub bytes: usize,
     /// A type of safetensors, such as "BF16", "F8_E4M3" or "U8", or of ggml, such as "Q4_K".
     pub dtype: *const c_char,
@@ -32,7 +32,7 @@ pub struct MoeProjection {
     pub global_scale: MoeTensor,
     /// What they are divided by: compressed-tensors' weight_global_scale.
     pub global_divisor: MoeTensor,
-    /// Of integer codes: "plain", which is the default, "compressed-tensors", "awq-gemm", "awq-gemv",
+    /// How integer codes are packed: "plain", which is the default, "compressed-tensors", "awq-gemm", "awq-gemv",
     /// "gptq-v1", "gptq-v2" or "signed".
     pub packing: *const c_char,
     /// Inputs that share a scale. By default, the scales divide each row evenly.
@@ -51,7 +51,7 @@ impl MoeTensor {
             return Ok(None);
         }
         let view = || {
-            // SAFETY: the caller vouches for both.
+            // SAFETY: a valid tensor's data has its stated bytes, and its dtype is a string.
             let (bytes, dtype) = unsafe {
                 (
                     array("data", self.data.cast::<u8>(), &[self.bytes])?,
@@ -76,7 +76,7 @@ impl MoeProjection {
     /// Its pointers, and those of its tensors, must be null or what their fields say. The data must last
     /// for `'a`.
     pub unsafe fn view<'a>(&self, name: &str) -> Result<Projection<'a>> {
-        // SAFETY: the caller vouches for them.
+        // SAFETY: each tensor of a valid projection is valid.
         let view = |field, tensor: &MoeTensor| unsafe { tensor.view(&format!("{name}.{field}")) };
         let missing = || Error::invalid(format_args!("{name}.weight is absent"));
         let mut projection = Projection::new(view("weight", &self.weight)?.ok_or_else(missing)?);
@@ -98,7 +98,7 @@ impl MoeProjection {
                 projection = add(projection, tensor);
             }
         }
-        // SAFETY: the caller vouches for it.
+        // SAFETY: the string is null or ends in a zero byte, and outlives this call.
         if let Some(packing) = unsafe { optional_text("packing", self.packing) }? {
             projection = projection.packing(choose("packing", packing, &Packing::NAMED)?);
         }

@@ -13,7 +13,7 @@ pub struct MoeThreads(pub Threads);
 /// One worker's share of a phase.
 pub type MoeWork = unsafe extern "C" fn(phase: *mut c_void, worker: usize);
 
-/// Lends the host's threads for one phase.
+/// Runs one phase on the host's threads.
 ///
 /// It calls `work(phase, worker)` for some or all numbers below `workers`, at least one, and never
 /// for one number twice at once. It returns only when every call has. The workers take their tasks

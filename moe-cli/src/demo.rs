@@ -1,6 +1,6 @@
 //! `moe` without a command: one layer of a released model, timed and checked.
 
-use crate::bench::measure::{Ceilings, Gauge, Work, median, time};
+use crate::bench::measure::{Ceilings, Cost, Gauge, median, time};
 use crate::bench::stack::ROTATION_BYTES;
 use crate::errors;
 use crate::hub;
@@ -115,7 +115,7 @@ impl Timed {
         let expected = oracle.forward(&hidden[..checked]);
         let errors = Errors::of(&output[..checked], &expected, width).within(Precision::Accurate);
         let touched = shape.experts.min(tokens * shape.top_k);
-        let work = Work::of(
+        let work = Cost::of(
             shape,
             tokens,
             layers[0].weight_bytes() / shape.experts * touched,

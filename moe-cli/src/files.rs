@@ -12,7 +12,7 @@ const MOST_LINKS: usize = 40;
 pub fn save_whole(path: &Path, mut contents: impl io::Read) -> io::Result<()> {
     let mut file =
         tempfile::Builder::new().make_in(folder_of(path), |path| File::create_new(path))?;
-    // They are set before any contents can be read.
+    // The permissions are set before any contents can be read.
     if let Ok(replaced) = path.metadata() {
         file.as_file().set_permissions(replaced.permissions())?;
     }

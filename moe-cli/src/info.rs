@@ -100,7 +100,7 @@ impl Memory {
 }
 
 impl Kernels {
-    /// Those of each precision and size of group, unless an earlier one has the same.
+    /// The kernels of each precision and size of group, unless an earlier one has the same.
     fn of(table: &'static KernelTable, isa: Isa) -> Result<Vec<Self>> {
         let mut distinct: Vec<Self> = Vec::new();
         for precision in [Precision::Accurate, Precision::Fast] {

@@ -25,7 +25,7 @@ struct Kernel {
     method: String,
     target: String,
     verdict: Verdict,
-    /// Of a layer's output, against f64.
+    /// The error of a layer's output, against f64.
     error: Option<f64>,
     /// Why it has not passed.
     reason: Option<String>,

@@ -47,7 +47,7 @@ pub fn save(folder: &Path, layer: usize) -> Result<()> {
     )?)
 }
 
-/// Their outputs are about as large as their inputs.
+/// Random weights, whose outputs are about as large as their inputs.
 fn random_weights(rng: &mut Rng, shape: &[usize]) -> Vec<bf16> {
     let size = (shape[shape.len() - 1] as f32).sqrt().recip();
     (0..shape.iter().product::<usize>())

@@ -24,7 +24,7 @@
 //! This format has blocks of 32 weights, each a byte that counts sixteenths:
 //!
 //! ```
-//! use moe_core::backend::{Block, BlockFormat, Format, Group, KernelTable, LINE, Simd, Source, Step, View};
+//! use moe_core::backend::{Block, BlockFormat, Format, Group, KernelTable, LINE, Simd, Source, KTile, View};
 //! use moe_core::{Backend, LinearConfig, Result, Tensor, Workspace};
 //! use std::sync::LazyLock;
 //!
@@ -32,11 +32,11 @@
 //!
 //! impl Format for Sixteenths {
 //!     const BLOCK: Block = Block::Fixed { columns: 32, header_bytes: 0 };
-//!     const STEP_BYTES: usize = 8 * LINE; // a line has four columns of each of 16 rows
+//!     const K_TILE_BYTES: usize = 8 * LINE; // a line has four columns of each of 16 rows
 //!
 //!     #[inline(always)]
-//!     fn value<S: Simd>(s: S, step: Step, _: &Group<S>, column: usize) -> S::V {
-//!         let shifted = s.shr(step.line(s, column / 4), 8 * (column % 4) as u32);
+//!     fn value<S: Simd>(s: S, k_tile: KTile, _: &Group<S>, column: usize) -> S::V {
+//!         let shifted = s.shr(k_tile.line(s, column / 4), 8 * (column % 4) as u32);
 //!         let code = s.and(shifted, s.splat_bits(0xff));
 //!         s.mul(s.float_from_i32(code), s.splat(1.0 / 16.0))
 //!     }
@@ -50,8 +50,8 @@
 //!     type Packed = Self;
 //!     const STORED_BYTES: usize = 32;
 //!
-//!     fn pack(stored: &[u8], lane: usize, _: &mut [u8], steps: &mut [u8]) {
-//!         (0..32).for_each(|column| steps[place(lane, column)] = stored[column]);
+//!     fn pack(stored: &[u8], lane: usize, _: &mut [u8], k_tiles: &mut [u8]) {
+//!         (0..32).for_each(|column| k_tiles[place(lane, column)] = stored[column]);
 //!     }
 //! }
 //!
@@ -73,9 +73,9 @@
 
 pub use crate::format::{
     AnyScales, Block, BlockFormat, ByteFormat, Code, ColumnOrder, E2m1, FloatCode, Format, Group,
-    Grouped, GroupedMatrix, InPlaceFormat, IndexMap, IntegerCode, Layout, MatrixPart, PowersOfTwo,
-    Quantizer, STEP, STRIP, Scales, Step, Storage, StoredMatrix, Transposed, View, WHOLE_BLOCK,
-    Zeros, bare_nibbles, nibbles, signed_bytes,
+    Grouped, GroupedMatrix, InPlaceFormat, IndexMap, IntegerCode, K_TILE, KTile, Layout,
+    MatrixPart, N_TILE, PowersOfTwo, Quantizer, Scales, Storage, StoredMatrix, Transposed, View,
+    WHOLE_BLOCK, Zeros, bare_nibbles, nibbles, signed_bytes,
 };
 pub use crate::matmul::{
     GroupedTables, Kernel, KernelChoice, KernelTable, MatrixPlan, QuantizeInto, Selection, Source,

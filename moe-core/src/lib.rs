@@ -1,13 +1,14 @@
 //! The machinery that every backend of moe-kernels shares. Depend on a backend, such as `moe-bf16`,
 //! or on `moe-kernels` for whole layers; both re-export what is here.
 //!
-//! A layer is built in stages, and each gives the only value that the next can start from:
+//! A layer is built in steps, and each gives the only value that the next can start from:
 //!
 //! 1. [`Config::plan`] checks the shape and the options.
 //! 2. [`Plan::check`] has a [`Backend`] check the [`Weights`]. Sizes are then exact.
 //! 3. [`Checked::load`] packs them into [`Experts`].
 //!
-//! [`Plan::in_place`] stands in for the last two, and runs on the caller's own bytes. A dense [`Linear`] is built likewise, from a [`LinearConfig`].
+//! [`Plan::in_place`] stands in for the last two, and runs on the caller's own bytes. A dense [`Linear`] is built
+//! likewise, from a [`LinearConfig`].
 //!
 //! ```
 //! use moe_core::{Activation, Config, Isa, Options};

@@ -12,7 +12,7 @@ mod sync {
     pub use loom::sync::{Condvar, Mutex};
 
     /// Two workers then share a group on one node, and have one each on two.
-    pub const GROUP_SEATS: usize = 2;
+    pub const GROUP_SLOTS: usize = 2;
 
     pub fn poll(done: impl Fn() -> bool) -> bool {
         let is_done = done();

@@ -105,7 +105,7 @@ fn scales_and_block<'a>(view: &View<'_, 'a>) -> Result<(CodeView<'a>, [usize; 2]
 }
 
 static TABLES: LazyLock<GroupedTables> = LazyLock::new(|| GroupedTables {
-    whole_steps: KernelTable::of::<Grouped<E4m3>>("fp8").prescaled().build(),
+    whole_k_tiles: KernelTable::of::<Grouped<E4m3>>("fp8").prescaled().build(),
     by_16: KernelTable::of::<Grouped<E4m3, 16>>("fp8")
         .prescaled()
         .build(),
@@ -150,8 +150,8 @@ impl Code for E4m3 {
         let magnitude = s.and(at_top, s.splat_bits(0x7f00_0000));
         // The exponents of f32 have a bias that is 120 larger.
         let normal = s.add_i32(s.shr(magnitude, 4), s.splat_bits(120 << 23));
-        // That gave a code below 8 a leading 1 that it lacks, and half its step. Both are undone
-        // here. Any other code only grows by it, so the smaller is right.
+        // The quick decoder gave a code below 8 a leading 1 that it lacks, and half its step. Both are undone here. Any
+        // other code only grows by it, so the smaller is right.
         let tiny = s.mul_add(normal, s.splat(2.0), s.splat(-Self::DROPPED_BELOW));
         let size = s.min(normal, tiny);
         s.or(size, s.and(at_top, s.splat_bits(1 << 31)))

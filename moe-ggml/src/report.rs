@@ -65,7 +65,7 @@ pub fn tell_launcher() {
         socket.set_nonblocking(true)?;
         socket.send_to_addr(&[], &SocketAddr::from_abstract_name(name.as_bytes())?)
     };
-    // It stops listening once any process has told it.
+    // The launcher stops listening once any process has told it.
     let _ = send();
 }
 

@@ -4,8 +4,9 @@ use crate::tables;
 use moe_core::backend::{Role, Source, View};
 use moe_core::{Backend, Result};
 
-/// The backend for tensors of any [`GgmlType`](moe_core::GgmlType), from [`Tensor::from_ggml`](moe_core::Tensor::from_ggml) or a GGUF file.
-/// Each projection may have another type, and a [global scale](moe_core::Projection::global_scale).
+/// The backend for tensors of any [`GgmlType`](moe_core::GgmlType), from
+/// [`Tensor::from_ggml`](moe_core::Tensor::from_ggml) or a GGUF file. Each projection may have another type, and a
+/// [global scale](moe_core::Projection::global_scale).
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Gguf {
     widens_codebooks: bool,

@@ -15,7 +15,7 @@ pub enum Signs {
     /// One for each eight weights.
     PerEight,
     /// One for each 32.
-    PerStep,
+    PerKTile,
 }
 
 /// A codebook, with the way in which one type uses it.
@@ -62,7 +62,7 @@ pub fn spread_signs<T: HasBook, A: Words>(a: A, stored: A::W) -> A::W {
             let sums = a.mul(seven, a.constant(SIGN_BITS >> SIGN_BIT));
             a.or(seven, a.and(sums, a.constant(1 << 31)))
         }
-        Signs::PerEight | Signs::PerStep => a.mul(stored, sign_bits),
+        Signs::PerEight | Signs::PerKTile => a.mul(stored, sign_bits),
     }
 }
 
@@ -73,7 +73,7 @@ impl HasBook for stored::IQ1_S {
         // The sign is not the weight's. It moves -8, 0 and 8 up or down by one.
         levels: Levels([-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0]),
         unit: 1.0 / 8.0,
-        signs: Signs::PerStep,
+        signs: Signs::PerKTile,
         group: 32,
     };
 }
@@ -117,7 +117,7 @@ impl HasBook for stored::IQ3_XXS {
     const BOOK: Book = Book {
         grid: &grids::IQ3_XXS,
         width: 4,
-        // They are half of ggml's, with twice its unit. Sums of smaller bytes stay in 16 bits for longer.
+        // The levels are half of ggml's, with twice its unit. Sums of smaller bytes stay in 16 bits for longer.
         levels: Levels::with_signs([2, 6, 10, 14, 18, 22, 26, 31]),
         unit: 1.0 / 2.0,
         signs: Signs::SevenInEight,

@@ -6,13 +6,13 @@
 
 use moe_core::backend::{Simd, Transposed};
 
-/// Quads in a step. A *quad* is four weights in a row, a byte each.
+/// Quads in a K tile. A *quad* is four weights in a row, a byte each.
 pub const QUADS: usize = 8;
 /// A mask times this is in every byte of a quad.
 pub const EACH_BYTE: u32 = 0x0101_0101;
 /// The place of a codebook weight's sign in its nibble.
 pub const SIGN_BIT: u32 = 3;
-/// That bit of all eight nibbles of a word.
+/// The sign bit of all eight nibbles of a word.
 pub const SIGN_BITS: u32 = 0x1111_1111 << SIGN_BIT;
 /// A factor that makes four copies, seven places apart. Those have bit `j` at the start of byte `j`.
 pub const SEVEN_APART: u32 = 0x0020_4081;
@@ -24,13 +24,13 @@ pub fn first_bits(quad: u32) -> u32 {
     (quad & EACH_BYTE).wrapping_mul(SEVEN_APART << 3) >> 24
 }
 
-/// All that a block says of one step: 32 weights of a row. A type leaves at zero what it lacks.
+/// All that a block says of one K tile: 32 weights of a row. A type leaves at zero what it lacks.
 #[derive(Default)]
 pub struct Fields {
     /// The bits of the whole block's scale and minimum.
     pub scale: u32,
     pub minimum: u32,
-    /// What multiplies those in each group of the step.
+    /// What multiplies those in each group of the K tile.
     pub sub_scales: [u32; 2],
     pub sub_minimums: [u32; 2],
     /// The codes.
@@ -76,12 +76,12 @@ impl<S: Simd> Link<S::V> for PanelReader<'_, S> {
 }
 
 /// Copies from a block to the fields.
-pub struct Reader<'a>(pub &'a [u8]);
+pub struct FromBlock<'a>(pub &'a [u8]);
 
 /// Copies from the fields to a block.
-pub struct Writer<'a>(pub &'a mut [u8]);
+pub struct ToBlock<'a>(pub &'a mut [u8]);
 
-impl Link for Reader<'_> {
+impl Link for FromBlock<'_> {
     #[inline(always)]
     fn masked(&mut self, byte: usize, shift: u32, mask: u32, field: &mut u32, at: u32) {
         // A word that would pass the end of the block starts earlier.
@@ -98,7 +98,7 @@ impl Link for Reader<'_> {
     }
 }
 
-impl Link for Writer<'_> {
+impl Link for ToBlock<'_> {
     #[inline(always)]
     fn masked(&mut self, byte: usize, shift: u32, mask: u32, field: &mut u32, at: u32) {
         let start = byte.min(self.0.len() - 4);

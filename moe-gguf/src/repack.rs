@@ -1,11 +1,11 @@
 //! From a stored block to a packed one, or straight to what a kernel multiplies.
 
 use crate::books::{HasBook, spread_signs};
-use crate::fields::{EACH_BYTE, Fields, PanelReader, QUADS, Reader, Writer};
+use crate::fields::{EACH_BYTE, Fields, FromBlock, PanelReader, QUADS, ToBlock};
 use crate::packed::{Codes, CodesInPlace, Packed, Scales, ScalesInPlace, wide};
 use crate::stored::Stored;
 use crate::words::{OneRow, Panel, Words};
-use moe_core::backend::{BlockFormat, Group, InPlaceFormat, STEP, Simd, Transposed};
+use moe_core::backend::{BlockFormat, Group, InPlaceFormat, K_TILE, Simd, Transposed};
 use std::marker::PhantomData;
 
 /// A change of the fields that saves a decoder work. Every method must be `#[inline(always)]`.
@@ -51,16 +51,16 @@ impl<T: Stored, R: Recoding, C: Codes, Z: Scales> BlockFormat for Repack<T, R, C
     const VARIANT: u8 = R::VARIANT;
     const STORED_BYTES: usize = T::TYPE.block_bytes();
 
-    fn pack(stored: &[u8], lane: usize, header: &mut [u8], steps: &mut [u8]) {
+    fn pack(stored: &[u8], lane: usize, header: &mut [u8], k_tiles: &mut [u8]) {
         // With the lengths known, most bounds checks go.
-        let stored = &mut Reader(&stored[..Self::STORED_BYTES]);
-        let header = &mut Writer(&mut header[..Z::HEADER_BYTES]);
-        for step in 0..Z::COLUMNS / STEP {
-            let codes = &mut Writer(&mut steps[step * C::STEP_BYTES..][..C::STEP_BYTES]);
+        let stored = &mut FromBlock(&stored[..Self::STORED_BYTES]);
+        let header = &mut ToBlock(&mut header[..Z::HEADER_BYTES]);
+        for k_tile in 0..Z::COLUMNS / K_TILE {
+            let codes = &mut ToBlock(&mut k_tiles[k_tile * C::K_TILE_BYTES..][..C::K_TILE_BYTES]);
             let fields = &mut Fields::default();
-            T::link(stored, step, fields);
+            T::link(stored, k_tile, fields);
             R::apply(fields);
-            Z::link(header, lane, step, fields);
+            Z::link(header, lane, k_tile, fields);
             C::link(codes, lane, fields);
         }
     }

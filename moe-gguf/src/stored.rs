@@ -9,9 +9,9 @@ use moe_core::GgmlType;
 /// Each field is linked alone, so that a kernel can read it just when it is needed.
 pub trait Stored: 'static {
     const TYPE: GgmlType;
-    /// The sub-scales in a step.
+    /// The sub-scales in a K tile.
     const GROUPS: usize = 0;
-    /// The indices of a codebook in a step.
+    /// The indices of a codebook in a K tile.
     const LOOKUPS: usize = 0;
 
     /// The whole block's.
@@ -30,29 +30,29 @@ pub trait Stored: 'static {
     #[inline(always)]
     fn signs<W>(_: &mut impl Link<W>, _eight: usize, _signs: &mut W) {}
 
-    /// Links all fields of one row's `step`.
+    /// Links all fields of one row's `k_tile`.
     #[inline(always)]
-    fn link(link: &mut impl Link, step: usize, fields: &mut Fields) {
+    fn link(link: &mut impl Link, k_tile: usize, fields: &mut Fields) {
         Self::scales(link, &mut fields.scale, &mut fields.minimum);
         for group in 0..Self::GROUPS {
             let (scale, minimum) = (
                 &mut fields.sub_scales[group],
                 &mut fields.sub_minimums[group],
             );
-            Self::sub_scales(link, step * Self::GROUPS + group, scale, minimum);
+            Self::sub_scales(link, k_tile * Self::GROUPS + group, scale, minimum);
         }
         for quad in 0..QUADS {
-            Self::codes(link, step * QUADS + quad, &mut fields.quads[quad]);
+            Self::codes(link, k_tile * QUADS + quad, &mut fields.quads[quad]);
         }
         for lookup in 0..Self::LOOKUPS {
             Self::index(
                 link,
-                step * Self::LOOKUPS + lookup,
+                k_tile * Self::LOOKUPS + lookup,
                 &mut fields.indices[lookup],
             );
         }
         for eight in 0..QUADS / 2 {
-            Self::signs(link, step * QUADS / 2 + eight, &mut fields.signs[eight]);
+            Self::signs(link, k_tile * QUADS / 2 + eight, &mut fields.signs[eight]);
         }
     }
 }
@@ -169,7 +169,8 @@ stored! {
     }
     Q4_K, GROUPS = 1 {
         scales(link; scale, minimum) { Q4_1::scales(link, scale, minimum) }
-        // They have six bits. Those of the last four groups have their top bits beside those of the first four.
+        // The scales and minimums have six bits. Those of the last four groups have their top bits beside those of the
+        // first four.
         sub_scales(link, group; scale, minimum) {
             if group < 4 {
                 link.masked(4 + group, 0, 63, scale, 0);
@@ -207,7 +208,7 @@ stored! {
         }
         codes(link, quad; codes) { Plane::<8, 4, 16>::link(link, quad, codes, 0) }
     }
-    // Each step has a u16 with the top bits of its indices, its sub-scale and its sign.
+    // Each K tile has a u16 with the top bits of its indices, its sub-scale and its sign.
     IQ1_S, GROUPS = 1, LOOKUPS = 4 {
         scales(link; scale, _) { f16(link, 0, scale) }
         sub_scales(link, group; scale, _) { element(link, [34 + 2 * group, 4], 3, scale, 0) }
@@ -232,7 +233,7 @@ stored! {
         }
         signs(link, eight; sign) { link.bits(8 * 32 + 4 * eight + 3, 1, sign, 0) }
     }
-    // Each step has four indices, and then a word with their signs and its sub-scale.
+    // Each K tile has four indices, and then a word with their signs and its sub-scale.
     IQ2_XXS, GROUPS = 1, LOOKUPS = 4 {
         scales(link; scale, _) { f16(link, 0, scale) }
         sub_scales(link, group; scale, _) { element(link, [6 + 8 * group, 7], 4, scale, 0) }
@@ -254,7 +255,7 @@ stored! {
         }
         signs(link, eight; signs) { element(link, [34, eight], 8, signs, 0) }
     }
-    // Each step has a word of signs and a sub-scale, as in IQ2_XXS.
+    // Each K tile has a word of signs and a sub-scale, as in IQ2_XXS.
     IQ3_XXS, GROUPS = 1, LOOKUPS = 8 {
         scales(link; scale, _) { f16(link, 0, scale) }
         sub_scales(link, group; scale, _) { element(link, [66 + 4 * group, 7], 4, scale, 0) }

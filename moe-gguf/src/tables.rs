@@ -32,7 +32,7 @@ macro_rules! formats {
             }),
         };)*
 
-        /// Those of a type at its own width. Plain floats have none here.
+        /// The tables of a type at its own width. Plain floats have none here.
         pub fn tables(ggml_type: GgmlType) -> Option<&'static Tables> {
             match ggml_type {
                 $(GgmlType::$type => Some(&$type),)*

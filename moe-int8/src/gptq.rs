@@ -20,7 +20,7 @@ pub fn read<'a>(view: &View<'_, 'a>) -> Result<Source<'a>> {
 }
 
 pub static TABLES: LazyLock<GroupedTables> = LazyLock::new(|| GroupedTables {
-    whole_steps: KernelTable::of::<Grouped<Asymmetric>>("uint8").build(),
+    whole_k_tiles: KernelTable::of::<Grouped<Asymmetric>>("uint8").build(),
     by_16: KernelTable::of::<Grouped<Asymmetric, 16>>("uint8").build(),
     by_8: KernelTable::of::<Grouped<Asymmetric, 8>>("uint8").build(),
 });

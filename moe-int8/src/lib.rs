@@ -62,7 +62,7 @@ impl Backend for Int8 {
 /// What `--quantize int8` makes.
 pub fn quantize_into() -> QuantizeInto {
     QuantizeInto {
-        table: &TABLES.whole_steps,
+        table: &TABLES.whole_k_tiles,
         quantizer: Quantizer {
             bits: 8,
             group: 128,
@@ -72,7 +72,7 @@ pub fn quantize_into() -> QuantizeInto {
 }
 
 static TABLES: LazyLock<GroupedTables> = LazyLock::new(|| GroupedTables {
-    whole_steps: KernelTable::of::<Grouped<Signed>>("int8")
+    whole_k_tiles: KernelTable::of::<Grouped<Signed>>("int8")
         .prescaled()
         .bytes()
         .build(),

@@ -50,7 +50,7 @@ impl Backend for K2 {
 /// What `--quantize int4` makes.
 pub fn quantize_into() -> QuantizeInto {
     QuantizeInto {
-        table: &TABLES.whole_steps,
+        table: &TABLES.whole_k_tiles,
         quantizer: Quantizer {
             bits: 4,
             group: 32,
@@ -60,7 +60,7 @@ pub fn quantize_into() -> QuantizeInto {
 }
 
 static TABLES: LazyLock<GroupedTables> = LazyLock::new(|| GroupedTables {
-    whole_steps: KernelTable::of::<Grouped<Symmetric>>("k2").bytes().build(),
+    whole_k_tiles: KernelTable::of::<Grouped<Symmetric>>("k2").bytes().build(),
     by_16: KernelTable::of::<Grouped<Symmetric, 16>>("k2")
         .bytes()
         .build(),

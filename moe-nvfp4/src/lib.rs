@@ -26,7 +26,7 @@ pub mod samples;
 moe_core::export_api!();
 
 use moe_core::backend::{
-    CodeView, E2m1, Grouped, GroupedMatrix, KernelTable, Role, Scales, Simd, Source, Step, View,
+    CodeView, E2m1, Grouped, GroupedMatrix, KTile, KernelTable, Role, Scales, Simd, Source, View,
 };
 use std::sync::LazyLock;
 
@@ -95,7 +95,7 @@ static TABLE: LazyLock<KernelTable> = LazyLock::new(|| {
 struct E4m3;
 
 impl E4m3 {
-    /// They are read as this many times smaller, which the global factor makes up for.
+    /// The scales are read as this many times smaller, which the global factor makes up for.
     const SHRUNK_BY: f32 = 256.0;
 }
 
@@ -104,7 +104,7 @@ impl Scales for E4m3 {
     const SIGNIFICANT_BITS: u32 = 4;
 
     #[inline(always)]
-    fn read<S: Simd>(s: S, step: Step, offset: usize) -> S::V {
-        s.widen_e4m3(step.header_bytes(offset))
+    fn read<S: Simd>(s: S, k_tile: KTile, offset: usize) -> S::V {
+        s.widen_e4m3(k_tile.header_bytes(offset))
     }
 }

@@ -92,7 +92,7 @@ impl Experts {
         facts(&self.inner, self.inner.weight_bytes())
     }
 
-    /// It never changes, so a copy can be the same object.
+    /// The object never changes, so a copy can be the same object.
     fn __deepcopy__(this: Py<Self>, _memo: &Bound<PyAny>) -> Py<Self> {
         this
     }

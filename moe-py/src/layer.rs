@@ -25,7 +25,7 @@ impl Layer {
         facts(self.0.experts(), self.0.weight_bytes())
     }
 
-    /// It never changes, so a copy can be the same object.
+    /// The object never changes, so a copy can be the same object.
     fn __deepcopy__(this: Py<Self>, _memo: &Bound<PyAny>) -> Py<Self> {
         this
     }

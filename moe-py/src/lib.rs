@@ -47,7 +47,8 @@ mod _native {
         array::Array,
         experts::Experts,
         handoff::{
-            Carry, Mask, Registration, Stage, callbacks, drain, stop, submit_export, sync_exports,
+            Carry, CpuLayer, Mask, Registration, callbacks, drain, stop, submit_export,
+            sync_exports,
         },
         in_place::InPlace,
         layer::Layer,

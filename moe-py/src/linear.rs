@@ -16,7 +16,7 @@ use std::sync::Arc;
 #[pyclass(frozen)]
 pub struct Linear {
     layer: Arc<moe_kernels::Linear>,
-    /// Its place among the layers that it has been joined with.
+    /// The layer's place among those that it has been joined with.
     member: Option<Member>,
     _scratch: FreesScratch,
 }
@@ -73,7 +73,7 @@ impl Linear {
         read_alike.then(|| (0..all.len()).map(stand_in).collect())
     }
 
-    /// It never changes, so a copy can be the same object.
+    /// The object never changes, so a copy can be the same object.
     fn __deepcopy__(this: Py<Self>, _memo: &Bound<PyAny>) -> Py<Self> {
         this
     }
@@ -101,7 +101,7 @@ impl Linear {
         )
     }
 
-    /// Its scales, if its weights were quantized at load.
+    /// The layer's scales, if its weights were quantized at load.
     fn scales<'py>(&self, py: Python<'py>) -> Option<Scales<'py>> {
         self.layer
             .as_host()

@@ -3,7 +3,7 @@
 
 use crate::array::Array;
 use crate::errors::Raise;
-use crate::work::{Place, detached_on};
+use crate::work::{TensorAddress, detached_on};
 use moe_kernels::Dtype;
 use moe_kernels::host::{FloatSlice, FloatSliceMut};
 use moe_kernels::{Element, Error, Tensor};
@@ -101,7 +101,9 @@ impl<'a> Loan<'a> {
         let arrays = self.arrays.borrow();
         detached_on(
             py,
-            arrays.iter().filter_map(|(array, _)| Place::of(py, array)),
+            arrays
+                .iter()
+                .filter_map(|(array, _)| TensorAddress::of(py, array)),
             work,
         )
     }

@@ -62,7 +62,7 @@ impl Options {
         })
     }
 
-    /// The same options, with other weights to quantize into.
+    /// These options, with another format to quantize into.
     fn quantizing(&self, quantize: Option<&str>) -> PyResult<Self> {
         Ok(Self {
             backend: self.backend.quantize(parsed(quantize)?),
@@ -70,7 +70,7 @@ impl Options {
         })
     }
 
-    /// The same options, for a caller that shows its own progress.
+    /// These options, for a caller that shows its own progress.
     fn quiet(&self) -> Self {
         Self {
             shows_progress: false,
@@ -78,7 +78,7 @@ impl Options {
         }
     }
 
-    /// It never changes, so a copy can be the same object.
+    /// The object never changes, so a copy can be the same object.
     fn __deepcopy__(this: Py<Self>, _memo: &Bound<PyAny>) -> Py<Self> {
         this
     }

@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 thread_local! {
     /// The tensors that this thread's calls in progress have borrowed.
-    static BORROWED: RefCell<Vec<Place>> = const { RefCell::new(Vec::new()) };
+    static BORROWED: RefCell<Vec<TensorAddress>> = const { RefCell::new(Vec::new()) };
     /// What a signal handler, or a warning that is an error, has raised during this thread's work.
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
 }
@@ -37,13 +37,13 @@ pub fn detached<T: Send>(
 }
 
 /// Where the memory of one of PyTorch's tensors was as it was borrowed.
-pub struct Place {
+pub struct TensorAddress {
     tensor: Py<PyAny>,
     name: Arc<str>,
     address: usize,
 }
 
-impl Place {
+impl TensorAddress {
     /// `None` if nothing can take the memory away while the array lasts.
     pub fn of(py: Python, array: &Array) -> Option<Self> {
         let addresses = Some(array.addresses()).filter(|it| !it.is_empty())?;
@@ -69,7 +69,7 @@ impl Place {
 /// As [`detached`], for `work` that uses the memory at these `places`.
 pub fn detached_on<T: Send>(
     py: Python,
-    places: impl Iterator<Item = Place>,
+    places: impl Iterator<Item = TensorAddress>,
     work: impl FnOnce() -> Result<T, Error> + Send,
 ) -> PyResult<T> {
     struct Return(usize);
@@ -119,7 +119,7 @@ pub fn issue_warnings(py: Python) -> PyResult<()> {
 
 /// From now on, what the library logs is kept for [`issue_warnings`].
 pub fn collect_warnings() {
-    // It fails only if the module is loaded again, and then the logger is this one.
+    // This fails only if the module is loaded again, and then the logger is this one.
     let _ = log::set_logger(&Collector);
     log::set_max_level(LevelFilter::Warn);
 }

@@ -142,7 +142,7 @@ fn score<S: Simd>(s: S, rule: &Rule, values: &mut [[f32; LANES]], keys: &mut [[i
                 *vector = s.to_floats(math::sigmoid(s, s.load(vector)));
             }
         }
-        // Its scores depend on the choice, so the logits stay.
+        // This rule's scores depend on the choice, so the logits stay.
         Scoring::SparseMixer => {}
         Scoring::SqrtSoftplus => {
             for vector in &mut *values {

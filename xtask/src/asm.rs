@@ -23,28 +23,28 @@ const HOT: [(&[&str], &str, &str); 29] = [
     ),
     (&["enter_avx2:", "::F32Tile<"], "vfmadd", "ymm"),
     (&["enter_avx2:", "::I8Tile<"], "vpmaddubsw", "ymm"),
-    (&["enter_avx2:", "::i8_block::Tile<"], "vpmaddubsw", "ymm"),
+    (&["enter_avx2:", "::i8_slab::Tile<"], "vpmaddubsw", "ymm"),
     (&["enter_avx2:", "::I16Tile<"], "vpmaddwd", "ymm"),
     (&["enter_avx2:", "::DirectTile<"], "vpmaddwd", "ymm"),
     (&["enter_avx2:", "::Tokens<"], "vfmadd", "ymm"),
     (&["enter_avx2:", "::Activate>"], "vfmadd", "ymm"),
     (&["enter_avx_vnni:", "::I8Tile<"], "{vex} vpdpbusd", "ymm"),
     (
-        &["enter_avx_vnni:", "::i8_block::Tile<"],
+        &["enter_avx_vnni:", "::i8_slab::Tile<"],
         "{vex} vpdpbusd",
         "ymm",
     ),
     (&["enter_avx_vnni:", "::I16Tile<"], "{vex} vpdpwssd", "ymm"),
     (&["enter_avx512:", "::F32Tile<"], "vfmadd", "zmm"),
     (&["enter_avx512:", "::I8Tile<"], "vpmaddubsw", "zmm"),
-    (&["enter_avx512:", "::i8_block::Tile<"], "vpmaddubsw", "zmm"),
+    (&["enter_avx512:", "::i8_slab::Tile<"], "vpmaddubsw", "zmm"),
     (&["enter_avx512:", "::I16Tile<"], "vpmaddwd", "zmm"),
     (&["enter_avx512:", "::Tokens<"], "vfmadd", "zmm"),
     (&["enter_avx512:", "::Activate>"], "vfmadd", "zmm"),
     (&["enter_avx512:", "::Weigh>"], "vmulps", "zmm"),
     (&["enter_avx512_vnni:", "::I8Tile<"], "vpdpbusd", "zmm"),
     (
-        &["enter_avx512_vnni:", "::i8_block::Tile<"],
+        &["enter_avx512_vnni:", "::i8_slab::Tile<"],
         "vpdpbusd",
         "zmm",
     ),
@@ -55,7 +55,7 @@ const HOT: [(&[&str], &str, &str); 29] = [
     (&["enter_amx:", "amx::i8::"], "tdpbssd", "tmm"),
 ];
 
-/// In the name of each kernel. Its entry has the same name without this, and only passes control on.
+/// A part of each kernel's symbol. The kernel's entry has the same name without this, and only passes control on.
 const APART: &str = "::apart::";
 
 struct Function<'a> {
@@ -166,7 +166,7 @@ pub fn check(print_counts: bool) -> Result<()> {
                 "I16Tile<",
                 "DirectTile<",
                 "along_rows::Tiles<",
-                "i8_block::Tile<",
+                "i8_slab::Tile<",
             ]
             .iter()
             .any(|tile| function.name.contains(tile));

@@ -17,7 +17,7 @@ pub struct Hosts {
 
 impl Hosts {
     pub fn install() -> Result<Self> {
-        // It compiles as it installs. The tests' models are tiny, so most of it need not be optimised.
+        // The package compiles as it installs. The tests' models are tiny, so most of it need not be optimised.
         let libraries_only = root().join("xtask/libraries_only.cmake");
         let flags = format!(
             "-DLLAVA_BUILD=OFF;-DGGML_OPENMP=OFF;-DCMAKE_C_FLAGS_RELEASE=-O1;-DCMAKE_CXX_FLAGS_RELEASE=-O0;\

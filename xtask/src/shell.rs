@@ -110,7 +110,7 @@ pub fn python_environment(group: &str) -> Result<Environment> {
     python_environment_with(group, &[])
 }
 
-/// The same, with some variables for pip.
+/// The environment of a dependency group, with some variables for pip.
 pub fn python_environment_with(group: &str, variables: &[(&str, &str)]) -> Result<Environment> {
     let environment = Environment::at(target().join("python").join(group))?;
     run(&mut environment.command("pip install --quiet pip>=25.1"))?;

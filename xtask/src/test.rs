@@ -91,7 +91,7 @@ impl Test {
     /// Checks the kernels that users run, and makes a wide search for errors over budget.
     fn release_kernels(&self, suite: &Path) -> Result<()> {
         run(Command::new(suite).arg("every_cpu"))?;
-        // The estimate's constants were fitted on the fixed seeds, so only fresh ones can vouch for them.
+        // The estimate's constants were fitted on the fixed seeds, so only fresh ones can confirm them.
         let seed = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs();
         eprintln!("the wide search has MOE_CASES=300 MOE_SEED={seed}");
         run(Command::new(suite)

@@ -10,7 +10,7 @@ use std::path::Path;
 
 /// The newest that has such a build. From 0.36 on, vLLM also needs triton-cpu on x86.
 const VERSION: &str = "0.32.0";
-/// It asks for PyTorch's `+cpu` builds, which PyPI lacks too. A false marker drops a package.
+/// vLLM asks for PyTorch's `+cpu` builds, which PyPI lacks too. A false marker drops a package.
 const OVERRIDES: &str = "torch==2.13.0
 torchvision==0.28.0
 torchaudio; sys_platform == 'none'

@@ -32,11 +32,11 @@ pub enum Sparse {
     All,
     /// From `first_k_dense_replace`, whose default this is.
     After(usize),
-    /// Those whose number, counted from 1, is a multiple of this key.
+    /// The layers whose number, counted from 1, is a multiple of this key.
     Every(&'static str),
     /// As `Every`, from `moe_layer_start_index` to `moe_layer_end_index`.
     EveryBetween(&'static str),
-    /// Those whose index is `expert_layer_offset`, modulo `expert_layer_period`.
+    /// The layers whose index is `expert_layer_offset`, modulo `expert_layer_period`.
     Periodic,
     /// By the kind of each layer, of which experts are one.
     Pattern,
@@ -72,7 +72,7 @@ pub enum Fused {
 pub enum Function {
     /// The config names it under this key, or else it has this name.
     Named(&'static str, &'static str),
-    /// It has this name.
+    /// The family's activation always has this name.
     Always(&'static str),
     /// `clamped_swiglu` in the routed experts, and `hidden_act` in the shared one.
     ClampedIfRouted,

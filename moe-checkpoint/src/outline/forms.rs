@@ -200,7 +200,7 @@ fn integer_codes(scheme: QuantConfig, algorithm: &str) -> Result<Codes> {
     let is_awq = matches!(scheme.packing, Packing::AwqGemm | Packing::AwqGemv);
     let is_asymmetric = scheme.zero_point == Some(true);
     let (format, bits, has_zeros) = match scheme.bits {
-        // These have zero points even where they are symmetric.
+        // GPTQ and AWQ have zero points even where they are symmetric.
         Some(4) | None if is_gptq || is_awq => ("awq", 4, true),
         Some(4) if is_asymmetric => ("awq", 4, true),
         Some(4) => ("k2", 4, false),

@@ -26,13 +26,13 @@ pub fn quartiles(mut values: Vec<f64>) -> [f64; 3] {
 
 /// What a call must read and compute.
 #[derive(Clone, Copy)]
-pub struct Work {
+pub struct Cost {
     pub bytes: f64,
     pub flop: f64,
 }
 
-impl Work {
-    /// Of a call with so many `tokens`, whose experts have so many `bytes`.
+impl Cost {
+    /// The cost of a call with so many `tokens`, whose experts have so many `bytes`.
     pub fn of(shape: Shape, tokens: usize, bytes: usize) -> Self {
         Self {
             bytes: bytes as f64,
@@ -46,9 +46,9 @@ impl Work {
 pub struct Ceilings {
     pub read: f64,
     pub float: f64,
-    /// Of i16 and of bytes, on vectors that multiply those.
+    /// The peak rates of i16 and of bytes, on vectors that multiply those.
     pub integers: Option<[f64; 2]>,
-    /// Of BF16 tiles, on AMX.
+    /// The peak rate of BF16 tiles, on AMX.
     pub tiles: Option<f64>,
 }
 
@@ -136,7 +136,7 @@ impl Ceilings {
 
     /// The least seconds that `work` can take. Integer multiplies outrun f32 ones, hence the
     /// factors.
-    pub fn floor(self, work: Work, precision: Precision) -> f64 {
+    pub fn floor(self, work: Cost, precision: Precision) -> f64 {
         let peak = self.tiles.unwrap_or(
             self.float
                 * if precision == Precision::Fast {

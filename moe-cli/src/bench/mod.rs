@@ -20,7 +20,7 @@ use moe_kernels::selftest::sample::SampleExperts;
 use moe_kernels::{Activation, Options, progress};
 use rounds::Timing;
 use row::{Row, Setting};
-use stack::{ROTATION_BYTES, Routing, Stack};
+use stack::{ROTATION_BYTES, RoutingMode, Stack};
 use supply::{Generated, Released, Supply};
 
 /// A layer that would take more is timed with only some of its experts.
@@ -63,7 +63,7 @@ pub struct Bench {
     tokens: Vec<usize>,
     /// How tokens choose their experts
     #[arg(long, value_enum, default_value = "uniform")]
-    routing: Routing,
+    routing: RoutingMode,
     /// Make three channels of the input 300 times the rest
     #[arg(long)]
     outliers: bool,

@@ -46,7 +46,7 @@ fn benchmarked() -> Vec<Subject> {
 #[derive(Serialize)]
 pub struct Formats {
     formats: Vec<&'static str>,
-    /// Those that can run in place.
+    /// The formats that can run in place.
     in_place: Vec<&'static str>,
 }
 
@@ -84,7 +84,7 @@ pub fn shape(name: &str) -> Result<Shape> {
     })
 }
 
-/// Its first variant is the format of this name.
+/// The subject whose first variant is the format of this name.
 pub fn format(name: &str) -> Result<Subject> {
     let all = benchmarked();
     let mut formats = Vec::from_iter(all.iter().map(|subject| (subject.name, subject)));

@@ -1,7 +1,7 @@
 //! Times calls in short rounds, each between two readings of the ceilings. A shared machine changes
 //! speed within a second, so a time is compared only with the ceilings beside it.
 
-use super::measure::{Ceilings, Gauge, Work, median, quartiles};
+use super::measure::{Ceilings, Cost, Gauge, median, quartiles};
 use super::stack::{Stack, Tokens};
 use anyhow::Result;
 use moe_kernels::Precision;
@@ -14,7 +14,7 @@ const LEAST_ROUNDS: usize = 5;
 pub struct Timing {
     /// The median call.
     pub seconds: f64,
-    pub work: Work,
+    pub work: Cost,
     /// The median of each.
     pub ceilings: Ceilings,
     /// The quartiles, over the rounds, of the floor divided by the time.
@@ -32,7 +32,7 @@ impl Timing {
         seconds: f64,
         precision: Precision,
     ) -> Result<Self> {
-        let mut calls: Vec<(f64, Work)> = Vec::new();
+        let mut calls: Vec<(f64, Cost)> = Vec::new();
         let mut ceilings = Vec::new();
         let mut shares = Vec::new();
         stack.call(tokens)?;
@@ -49,14 +49,14 @@ impl Timing {
             spent += start.elapsed().as_secs_f64();
             let after = gauge.measure(&Vec::from_iter(&stack.layers))?;
             let beside = std::mem::replace(&mut before, after).best(after);
-            let share = |&(seconds, work): &(f64, Work)| beside.floor(work, precision) / seconds;
+            let share = |&(seconds, work): &(f64, Cost)| beside.floor(work, precision) / seconds;
             shares.push(median(round.iter().map(share).collect()));
             ceilings.push(beside);
             calls.extend(round);
         }
         Ok(Self {
             seconds: median(calls.iter().map(|&(seconds, _)| seconds).collect()),
-            work: Work {
+            work: Cost {
                 bytes: median(calls.iter().map(|(_, work)| work.bytes).collect()),
                 flop: calls[0].1.flop,
             },
@@ -77,7 +77,7 @@ pub fn median_seconds(stack: &mut Stack, tokens: &mut Tokens, seconds: f64) -> R
 }
 
 /// Calls for `seconds`, and at least once.
-fn repeat(stack: &mut Stack, tokens: &mut Tokens, seconds: f64) -> Result<Vec<(f64, Work)>> {
+fn repeat(stack: &mut Stack, tokens: &mut Tokens, seconds: f64) -> Result<Vec<(f64, Cost)>> {
     let (start, mut calls) = (Instant::now(), vec![stack.call(tokens)?]);
     while start.elapsed().as_secs_f64() < seconds {
         calls.push(stack.call(tokens)?);

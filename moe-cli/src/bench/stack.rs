@@ -1,6 +1,6 @@
 //! Layers that take turns, and checked calls on them.
 
-use super::measure::{Work, time};
+use super::measure::{Cost, time};
 use super::supply::Supply;
 use anyhow::{Error, Result};
 use moe_kernels::checkpoint::Shape;
@@ -20,7 +20,7 @@ const MOST_COPIES: usize = 128;
 const CHECKED: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum Routing {
+pub enum RoutingMode {
     /// Every expert is as likely as any other
     Uniform,
     /// A few experts, as many as a token uses, take half of the work
@@ -48,13 +48,13 @@ pub struct Tokens {
     pub count: usize,
     hidden: Vec<bf16>,
     output: Vec<f32>,
-    routing: Routing,
+    routing: RoutingMode,
     routed: (Vec<i32>, Vec<f32>),
 }
 
 impl<'a> Stack<'a> {
-    /// Its layers have as many of the experts as fit in `most_bytes`, but at least twice as many as a
-    /// token uses.
+    /// A stack whose layers have as many of the experts as fit in `most_bytes`, but at least twice as many as a token
+    /// uses.
     pub fn new(supply: &'a dyn Supply, most_bytes: usize) -> Result<Self> {
         let mut shape = supply.shape();
         let expert_bytes = supply.expert_bytes()?;
@@ -136,7 +136,7 @@ impl<'a> Stack<'a> {
         self.layers.len() * self.shape.experts * self.expert_bytes
     }
 
-    pub fn tokens(&mut self, count: usize, routing: Routing, outliers: bool) -> Tokens {
+    pub fn tokens(&mut self, count: usize, routing: RoutingMode, outliers: bool) -> Tokens {
         let width = self.shape.hidden;
         let gain = |at: usize| {
             if outliers && [7, width / 3, width - 20].contains(&(at % width)) {
@@ -158,17 +158,17 @@ impl<'a> Stack<'a> {
     }
 
     /// Routes afresh and times one call on the next layer.
-    pub fn call(&mut self, tokens: &mut Tokens) -> Result<(f64, Work)> {
+    pub fn call(&mut self, tokens: &mut Tokens) -> Result<(f64, Cost)> {
         let Shape { experts, top_k, .. } = self.shape;
         let count = tokens.count;
         let (mut ids, weights) = self.rng.routing(count, experts, top_k);
         let favoured = self.rng.routing(1, experts, top_k).0;
         for ids in ids
             .chunks_mut(top_k)
-            .filter(|_| tokens.routing != Routing::Uniform)
+            .filter(|_| tokens.routing != RoutingMode::Uniform)
         {
             for (slot, &expert) in favoured.iter().enumerate() {
-                if tokens.routing == Routing::Together
+                if tokens.routing == RoutingMode::Together
                     || (self.rng.below(2) == 0 && !ids.contains(&expert))
                 {
                     ids[slot] = expert;
@@ -183,7 +183,7 @@ impl<'a> Stack<'a> {
         })?;
         let bytes = ids.iter().collect::<BTreeSet<_>>().len() * self.expert_bytes;
         tokens.routed = (ids, weights);
-        Ok((seconds, Work::of(self.shape, count, bytes)))
+        Ok((seconds, Cost::of(self.shape, count, bytes)))
     }
 
     /// Compares some tokens of the last call, spread over the batch, with the reference.

@@ -22,7 +22,7 @@ pub trait Supply {
         bail!("only generated weights are timed in place")
     }
 
-    /// Those experts, in place on what [`Self::store`] gave.
+    /// The experts in place, on what [`Self::store`] gave.
     fn in_place<'a>(&'a self, _stored: &'a [u8], _: Options) -> Result<ExpertSet<'a>> {
         bail!("only generated weights are timed in place")
     }
@@ -55,7 +55,7 @@ impl Generated {
         Ok(config.activation(self.activation).options(options).plan()?)
     }
 
-    /// Of one expert's weights, without any scales that lie apart.
+    /// The size of one expert's weights, without any scales that lie apart.
     fn stored_bytes(&self) -> usize {
         let samples = self.samples.experts[0].iter();
         samples.map(|sample| sample.tensors[0].1.bytes.len()).sum()
@@ -153,8 +153,8 @@ impl Released {
     fn decode(&self, layer: &ExpertSet, id: usize) -> Result<[Dense; 3]> {
         let mut all = vec![0f32; self.shape.expert_weights()];
         layer.decode(id, 0..layer.projections(), FloatSliceMut::new(&mut all))?;
-        let (readers, down) = all.split_at(all.len() - self.shape.hidden * self.shape.width);
-        let [reader_biases, bias] = layer.biases(id)?;
+        let (gate_and_up, down) = all.split_at(all.len() - self.shape.hidden * self.shape.width);
+        let [gate_up_biases, bias] = layer.biases(id)?;
         let Shape {
             hidden,
             width,
@@ -162,8 +162,8 @@ impl Released {
             ..
         } = self.shape;
         let [gate, up] = [0, usize::from(is_gated)].map(|index| Dense {
-            weights: readers[index * width * hidden..][..width * hidden].to_vec(),
-            bias: reader_biases[index * width..][..width].to_vec(),
+            weights: gate_and_up[index * width * hidden..][..width * hidden].to_vec(),
+            bias: gate_up_biases[index * width..][..width].to_vec(),
         });
         Ok([
             gate,

@@ -2,7 +2,7 @@
 
 use super::Bench;
 use super::rounds::median_seconds;
-use super::stack::{Routing, Stack};
+use super::stack::{RoutingMode, Stack};
 use crate::output::Output;
 use anyhow::Result;
 use moe_kernels::progress;
@@ -52,7 +52,7 @@ impl Bench {
                 super::load(stack, &self.compute.options()?.force(method, target))?;
                 let mut ms = Vec::new();
                 for &count in progress::of_steps("timing", counts.len()).wrap_iter(counts.iter()) {
-                    let mut tokens = stack.tokens(count, Routing::Together, self.outliers);
+                    let mut tokens = stack.tokens(count, RoutingMode::Together, self.outliers);
                     ms.push(1e3 * median_seconds(stack, &mut tokens, self.seconds / 4.0)?);
                     stack.check(&tokens, self.compute.precision())?;
                 }

@@ -46,7 +46,8 @@ pub fn adopts_orphans() -> bool {
 /// Keeps a helper from holding the command's pipes and sockets open. It gets the three standard files only.
 pub fn withhold_other_files(helper: &mut Command) {
     let withhold = || {
-        // SAFETY: it only marks files to be closed by the exec. Before Linux 5.11 it fails, and they stay.
+        // SAFETY: the call only marks files to be closed by the exec. Before Linux 5.11 it fails, and the files stay
+        // open.
         unsafe {
             libc::syscall(
                 libc::SYS_close_range,

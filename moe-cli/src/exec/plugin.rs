@@ -9,7 +9,7 @@ use std::process::Command;
 const FILE: &str = "libmoe_ggml.so";
 const OVERRIDE: &str = "MOE_GGML_PLUGIN";
 
-/// Its absolute path.
+/// The plug-in's absolute path.
 pub fn find() -> Result<PathBuf> {
     if let Some(named) = variable(OVERRIDE) {
         let named = path::absolute(named)?;

@@ -69,7 +69,7 @@ fn dismiss(name: &OsStr) {
             &SocketAddr::from_abstract_name(name.as_encoded_bytes())?,
         )
     };
-    // It may have ended already.
+    // The watcher may have ended already.
     let _ = send();
 }
 

@@ -13,7 +13,7 @@ pub enum Failure {
     NoFile,
     #[error("the hub has no such branch, tag or commit")]
     NoRevision,
-    /// It may pass, after the pause that the server has asked for.
+    /// The failure may pass, after the pause that the server has asked for.
     #[error("{0}")]
     Passing(String, Option<Duration>),
     #[error("{0}")]

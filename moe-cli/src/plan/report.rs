@@ -46,7 +46,7 @@ pub struct Report {
 /// One way to hold the routed experts.
 #[derive(Serialize)]
 pub struct Choice {
-    /// Those of `moe run` that ask for it.
+    /// The flags of `moe run` that ask for this choice.
     pub flags: Option<&'static str>,
     #[serde(skip)]
     pub holding: Holding,
@@ -68,7 +68,7 @@ pub struct WouldFit {
     pub bits_per_weight: f64,
     /// The widest within that.
     pub gguf_type: Option<String>,
-    /// So many like this one hold the model as it is stored.
+    /// So many machines like this one hold the model as it is stored.
     pub machines: Option<u64>,
 }
 

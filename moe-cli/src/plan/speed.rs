@@ -3,7 +3,7 @@
 use super::sizes::{Kind, Sizes};
 use super::twins;
 use crate::bench::rounds::median_seconds;
-use crate::bench::stack::{ROTATION_BYTES, Routing, Stack};
+use crate::bench::stack::{ROTATION_BYTES, RoutingMode, Stack};
 use crate::info::Memory;
 use anyhow::Result;
 use moe_kernels::host::Size;
@@ -87,7 +87,7 @@ impl Trial<'_> {
         let prompt_tokens = (self.prompt_tokens * twin.experts).div_ceil(real.experts);
         let mut per_token = [0.0; 2];
         for (result, count) in per_token.iter_mut().zip([1, prompt_tokens]) {
-            let mut tokens = stack.tokens(count, Routing::Uniform, false);
+            let mut tokens = stack.tokens(count, RoutingMode::Uniform, false);
             // The first call allocates.
             stack.call(&mut tokens)?;
             *result = median_seconds(&mut stack, &mut tokens, seconds / 2.0)? / count as f64;

@@ -3,7 +3,7 @@
 use super::sizes::{Kind, Packing};
 use crate::bench::supply::Generated;
 use anyhow::{Context, Result};
-use moe_kernels::backend::STRIP;
+use moe_kernels::backend::N_TILE;
 use moe_kernels::checkpoint::Shape;
 use moe_kernels::selftest::all_subjects;
 use moe_kernels::selftest::sample::{Draw, SampleExperts, Variant};
@@ -72,7 +72,7 @@ fn nearest(packing: Packing, inputs: usize) -> Result<&'static Variant> {
         .filter(|it| it.tables.iter().any(is_same))
     {
         for variant in subject.variants {
-            let distance = subject.inspect(variant, [STRIP, inputs], |plan| {
+            let distance = subject.inspect(variant, [N_TILE, inputs], |plan| {
                 let serves = is_same(&plan.table()) && !plan.is_reordered();
                 serves.then(|| (plan.bytes_per_weight() - packing.bytes_per_weight).abs())
             });

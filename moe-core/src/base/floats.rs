@@ -106,7 +106,7 @@ impl<'a> FloatSliceMut<'a> {
         (self.dtype, self.bytes)
     }
 
-    /// The same values, to read.
+    /// Borrows the values for reading.
     pub(crate) fn as_slice(&self) -> FloatSlice<'_> {
         FloatSlice {
             dtype: self.dtype,

@@ -90,7 +90,7 @@ impl GgmlType {
         ))
     }
 
-    /// Its number in ggml and in GGUF files.
+    /// The type's number in ggml and in GGUF files.
     pub const fn id(self) -> u32 {
         ROWS[self as usize].id
     }

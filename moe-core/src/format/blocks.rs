@@ -14,13 +14,13 @@ use std::ops::Range;
 pub trait BlockFormat: 'static {
     /// The format that they are packed into. It must have a [`Block::Fixed`].
     type Packed: Format;
-    /// What its decoder gets from [`Step::variant`](super::Step::variant).
+    /// What its decoder gets from [`KTile::variant`](super::KTile::variant).
     const VARIANT: u8 = 0;
     /// Bytes of one row's block in the checkpoint.
     const STORED_BYTES: usize;
 
     /// Puts a stored block into the places of `lane` in a packed block, which starts as zeros.
-    fn pack(stored: &[u8], lane: usize, header: &mut [u8], steps: &mut [u8]);
+    fn pack(stored: &[u8], lane: usize, header: &mut [u8], k_tiles: &mut [u8]);
 }
 
 impl<'a> View<'_, 'a> {
@@ -77,7 +77,7 @@ impl<F: BlockFormat> Storage for Blocks<F> {
             columns,
             Self::COLUMNS,
             Self::HEADER_BYTES,
-            F::Packed::STEP_BYTES,
+            F::Packed::K_TILE_BYTES,
         )
         .with_variant(F::VARIANT)
     }
@@ -103,12 +103,12 @@ impl<F: BlockFormat> Storage for Blocks<F> {
             let rows: [_; LANES] =
                 std::array::from_fn(|lane| window.row_of_bytes(index * LANES + lane));
             for block in 0..layout.blocks() {
-                let (header, steps) =
+                let (header, k_tiles) =
                     panel[layout.block_at(block)].split_at_mut(Self::HEADER_BYTES);
                 for (lane, row) in rows.iter().enumerate() {
                     let row = row.as_deref().unwrap_or(&zeros);
                     let stored = &row[block * F::STORED_BYTES..][..F::STORED_BYTES];
-                    F::pack(stored, lane, header, steps);
+                    F::pack(stored, lane, header, k_tiles);
                 }
             }
         }

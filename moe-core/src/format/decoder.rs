@@ -4,7 +4,7 @@
 //! must be `#[inline(always)]`. Kernels call it with `column % 8` constant, so tests on that cost
 //! nothing.
 
-use super::STEP;
+use super::K_TILE;
 use crate::simd::math::{ROUNDER, power_of_two};
 use crate::simd::{LINE, Simd};
 
@@ -14,7 +14,7 @@ pub const WHOLE_BLOCK: usize = usize::MAX;
 /// The shape of a format's blocks.
 #[derive(Clone, Copy, Debug)]
 pub enum Block {
-    /// The same in every matrix.
+    /// A block that has the same size in every matrix.
     Fixed {
         /// A multiple of 32, up to 256.
         columns: usize,
@@ -24,30 +24,30 @@ pub enum Block {
     /// Set by each matrix's [`Layout`](super::Layout), as where a checkpoint chooses its group
     /// size.
     PerMatrix {
-        /// About how many bytes of header go with a step. It only paces prefetching.
-        header_bytes_per_step: usize,
+        /// About how many bytes of header go with a K tile. It only paces prefetching.
+        header_bytes_per_k_tile: usize,
     },
 }
 
-/// One step of a panel: the codes of 32 columns of 16 rows, with the header of their block.
+/// One K tile of a panel: the codes of 32 columns of 16 rows, with the header of their block.
 #[derive(Clone, Copy)]
-pub struct Step<'a> {
-    /// The header of the block, and then its first step. The compiler knows the step's length, so
+pub struct KTile<'a> {
+    /// The header of the block, and then its first K tile. The compiler knows the K tile's length, so
     /// it drops the bounds checks of reads at the header's start. Their branches would reorder a
     /// kernel.
     pub(super) block: &'a [u8],
     /// Bytes in the header of the block.
     pub header_len: usize,
-    /// [`Format::STEP_BYTES`] of codes.
+    /// [`Format::K_TILE_BYTES`] of codes.
     pub codes: &'a [u8],
-    /// How many steps of the block come before this one.
+    /// How many K tiles of the block come before this one.
     pub index: usize,
     /// A number that the format's storage has chosen for the whole matrix, such as a type of
     /// scales.
     pub variant: u8,
 }
 
-impl Step<'_> {
+impl KTile<'_> {
     /// The 64 bytes of codes with this index.
     #[inline(always)]
     pub fn line<S: Simd>(&self, s: S, index: usize) -> S::V {
@@ -67,7 +67,7 @@ impl Step<'_> {
 /// What a group of columns shares, for each row. A weight is `value · scale + minimum`.
 #[derive(Clone, Copy)]
 pub struct Group<S: Simd> {
-    /// As f32.
+    /// The scale of each row, as f32.
     pub scale: S::V,
     /// As f32. Kernels read it only if [`Format::HAS_MINIMUM`].
     pub minimum: S::V,
@@ -108,11 +108,11 @@ impl<S: Simd> Group<S> {
 pub trait Format: 'static {
     /// The columns and the header of a block.
     const BLOCK: Block;
-    /// Bytes of codes in a step, for all 16 rows.
-    const STEP_BYTES: usize;
+    /// Bytes of codes in a K tile, for all 16 rows.
+    const K_TILE_BYTES: usize;
     /// Columns that share what [`Self::group`] gives: 8, 16, 32 or [`WHOLE_BLOCK`].
     const GROUP: usize = WHOLE_BLOCK;
-    /// Whether each eight columns have a quarter of a step's bytes, all arranged alike. A kernel
+    /// Whether each eight columns have a quarter of a K tile's bytes, all arranged alike. A kernel
     /// may then give [`Self::value`] just that quarter, with a column below 8, which makes its loop
     /// shorter.
     const HAS_EQUAL_QUARTERS: bool = false;
@@ -139,19 +139,19 @@ pub trait Format: 'static {
     /// Whether every weight is a bf16, so that BF16 tiles round none.
     const FITS_BF16: bool = Self::PLAIN_BF16;
 
-    /// The values in one of the step's 32 columns, as f32. Without [`Self::group`], they are the
+    /// The values in one of the K tile's 32 columns, as f32. Without [`Self::group`], they are the
     /// weights.
-    fn value<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V;
+    fn value<S: Simd>(s: S, k_tile: KTile, group: &Group<S>, column: usize) -> S::V;
 
-    /// The same values without any shift, and with none dropped.
+    /// Like [`Self::value`], but without any shift, and with no value dropped.
     #[inline(always)]
-    fn exact_value<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
-        kept_values::<S, Self>(s, step, group, column)
+    fn exact_value<S: Simd>(s: S, k_tile: KTile, group: &Group<S>, column: usize) -> S::V {
+        kept_values::<S, Self>(s, k_tile, group, column)
     }
 
-    /// The group that `column` of the step is in. Kernels then scale sums rather than weights.
+    /// The group that `column` of the K tile is in. Kernels then scale sums rather than weights.
     #[inline(always)]
-    fn group<S: Simd>(s: S, _step: Step, _column: usize) -> Group<S> {
+    fn group<S: Simd>(s: S, _k_tile: KTile, _column: usize) -> Group<S> {
         Group::scaled(s, s.splat(1.0))
     }
 
@@ -171,9 +171,9 @@ pub trait Format: 'static {
     /// An even `column` and the next as a pair of i16. `group` has the results of
     /// [`Self::i16_factor`] and [`Self::i16_minimum`].
     #[inline(always)]
-    fn i16_pair<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
-        let low = rounded::<S, Self>(s, Self::value(s, step, group, column), group);
-        let high = rounded::<S, Self>(s, Self::value(s, step, group, column + 1), group);
+    fn i16_pair<S: Simd>(s: S, k_tile: KTile, group: &Group<S>, column: usize) -> S::V {
+        let low = rounded::<S, Self>(s, Self::value(s, k_tile, group, column), group);
+        let high = rounded::<S, Self>(s, Self::value(s, k_tile, group, column + 1), group);
         s.merge_u16(low, s.shl(high, 16))
     }
 }
@@ -191,7 +191,7 @@ fn rounded<S: Simd, F: Format + ?Sized>(s: S, value: S::V, group: &Group<S>) -> 
 
 /// A format whose values are small multiples of one unit, so that they can be multiplied as bytes.
 ///
-/// A *quad* is four columns, which fill a lane. A step has eight.
+/// A *quad* is four columns, which fill a lane. A K tile has eight.
 pub trait ByteFormat: Format {
     /// [`Self::unsigned`] gives `value · UNSIGNED_SCALE + offset`.
     const UNSIGNED_SCALE: f32 = 1.0;
@@ -211,21 +211,21 @@ pub trait ByteFormat: Format {
     fn unsigned_offset<S: Simd>(s: S, group: &Group<S>) -> S::V;
 
     /// A quad as unsigned bytes.
-    fn unsigned<S: Simd>(s: S, step: Step, quad: usize) -> S::V;
+    fn unsigned<S: Simd>(s: S, k_tile: KTile, quad: usize) -> S::V;
 
     /// A quad as signed bytes.
-    fn signed<S: Simd>(s: S, step: Step, group: &Group<S>, quad: usize) -> S::V;
+    fn signed<S: Simd>(s: S, k_tile: KTile, group: &Group<S>, quad: usize) -> S::V;
 }
 
 /// What [`Format::value`] gives, without its shift.
 #[inline(always)]
 pub fn kept_values<S: Simd, F: Format + ?Sized>(
     s: S,
-    step: Step,
+    k_tile: KTile,
     group: &Group<S>,
     column: usize,
 ) -> S::V {
-    unshifted(s, F::value(s, step, group, column), F::VALUE_SHIFT)
+    unshifted(s, F::value(s, k_tile, group, column), F::VALUE_SHIFT)
 }
 
 /// `values / 2^shift`.
@@ -239,8 +239,8 @@ pub fn unshifted<S: Simd>(s: S, values: S::V, shift: i32) -> S::V {
 
 /// The exact weights of a column.
 #[inline(always)]
-pub fn weights<S: Simd, F: Format>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
-    group.weights::<F>(s, F::exact_value(s, step, group, column))
+pub fn weights<S: Simd, F: Format>(s: S, k_tile: KTile, group: &Group<S>, column: usize) -> S::V {
+    group.weights::<F>(s, F::exact_value(s, k_tile, group, column))
 }
 
 /// Whether a format has blocks of its own, in which each eight columns may be arranged differently.
@@ -248,14 +248,14 @@ pub const fn has_long_decoder<F: Format>() -> bool {
     matches!(F::BLOCK, Block::Fixed { .. }) && !F::HAS_EQUAL_QUARTERS
 }
 
-/// The columns of a step that share a group.
+/// The columns of a K tile that share a group.
 pub const fn group_columns<F: Format>() -> usize {
-    if F::GROUP < STEP { F::GROUP } else { STEP }
+    if F::GROUP < K_TILE { F::GROUP } else { K_TILE }
 }
 
-/// Whether a group starts at `column` of a step, given whether that step starts a block.
+/// Whether a group starts at `column` of a K tile, given whether that K tile starts a block.
 #[inline(always)]
 pub fn starts_group<F: Format>(starts_block: bool, column: usize) -> bool {
-    let step_may_start_one = starts_block || F::GROUP != WHOLE_BLOCK;
-    step_may_start_one && column.is_multiple_of(group_columns::<F>())
+    let k_tile_may_start_one = starts_block || F::GROUP != WHOLE_BLOCK;
+    k_tile_may_start_one && column.is_multiple_of(group_columns::<F>())
 }

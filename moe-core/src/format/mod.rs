@@ -20,18 +20,18 @@ mod view;
 
 pub use blocks::BlockFormat;
 pub(crate) use cursor::Cursor;
-pub(crate) use decoded::{Centred, DECODED_STEPS, Decoded, decoded_layout, scale_and_minimum};
+pub(crate) use decoded::{Centred, DECODED_K_TILES, Decoded, decoded_layout, scale_and_minimum};
 #[cfg(x86_kernels)]
 pub(crate) use decoder::kept_values;
-pub use decoder::{Block, ByteFormat, Format, Group, Step, WHOLE_BLOCK};
+pub use decoder::{Block, ByteFormat, Format, Group, KTile, WHOLE_BLOCK};
 pub(crate) use decoder::{group_columns, has_long_decoder, starts_group, unshifted, weights};
 pub use grouped::{
     AnyScales, Code, E2m1, FloatCode, Grouped, GroupedMatrix, IntegerCode, PowersOfTwo, Quantizer,
     Scales, Zeros, bare_nibbles, nibbles,
 };
 pub(crate) use grouped::{Grouping, Loss};
-pub(crate) use layout::GAINS_BYTES;
-pub use layout::{Layout, STEP, STRIP};
+pub(crate) use layout::ROW_SCALE_BYTES;
+pub use layout::{K_TILE, Layout, N_TILE};
 pub(crate) use lines::{Lines, Narrowed};
 pub use part::{ColumnOrder, IndexMap, MatrixPart};
 pub use storage::{Storage, StoredMatrix};

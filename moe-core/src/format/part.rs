@@ -47,14 +47,14 @@ impl ColumnOrder {
 }
 
 /// Maps packed rows or columns to stored ones: through `range`, then `order`, then
-/// `first + step · _`.
+/// `first + stride · _`.
 #[derive(Clone, Debug)]
 pub struct IndexMap {
     pub(crate) range: Range<usize>,
     pub(crate) order: Option<ColumnOrder>,
-    /// With `step`, picks gate or up out of a tensor that holds both.
+    /// With `stride`, picks gate or up out of a tensor that holds both.
     pub(crate) first: usize,
-    pub(crate) step: usize,
+    pub(crate) stride: usize,
 }
 
 impl IndexMap {
@@ -63,7 +63,7 @@ impl IndexMap {
             range,
             order,
             first: 0,
-            step: 1,
+            stride: 1,
         }
     }
 
@@ -81,7 +81,7 @@ impl IndexMap {
         if let Some(order) = &self.order {
             at = order.get(at)?;
         }
-        Some(self.first + self.step * at)
+        Some(self.first + self.stride * at)
     }
 
     /// [`Self::get`] of each of `indices`.
@@ -91,7 +91,7 @@ impl IndexMap {
 
     /// Adds numbers that differ between any two maps.
     pub(crate) fn describe(&self, numbers: &mut Vec<usize>) {
-        numbers.extend([self.range.start, self.range.end, self.first, self.step]);
+        numbers.extend([self.range.start, self.range.end, self.first, self.stride]);
         if let Some(ColumnOrder(order)) = &self.order {
             numbers.extend(order.iter().map(|&column| column as usize));
         }

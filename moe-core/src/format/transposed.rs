@@ -12,9 +12,9 @@ pub trait InPlaceFormat: BlockFormat<Packed: ByteFormat> {
     /// largest. In a format without minimums it is the code of zero.
     const MIDDLE_CODE: u8;
 
-    /// Its length is a power of two, unless there are no look-ups.
+    /// The codebook's entries. Their number is a power of two, unless there are no look-ups.
     const CODEBOOK: &[u32];
-    /// The entries of the codebook that a step has: 0, 4 or 8.
+    /// The entries of the codebook that a K tile has: 0, 4 or 8.
     const LOOKUPS: usize;
 
     /// The index of one of those entries.

@@ -3,13 +3,13 @@
 
 use super::encoding::{Encoding, Head};
 use super::in_place::StoredColumns;
-use super::kernels::along_columns::{ColumnKernel, GroupSums, Sweep};
+use super::kernels::along_columns::{ColumnCall, ColumnKernel, GroupSums};
 use super::kernels::direct::Direct;
 use super::kernels::prefetch::{Ahead, LaterRuns};
 use super::kernels::span::Stretch;
 use super::tile_order::TileOrder;
-use super::{Kernel, KernelTable, Pieces, odd_panels};
-use crate::format::{Layout, STEP, STRIP};
+use super::{KSplits, Kernel, KernelTable, odd_panels};
+use crate::format::{K_TILE, Layout, N_TILE};
 use crate::simd::{Add, Isa, LANES, Method, Routine, Simd, dispatch};
 use std::ops::Range;
 
@@ -21,64 +21,64 @@ pub const SCRATCH_BYTES: usize = 96 << 10;
 /// One call of a kernel. It is *checked* once [`CheckedTokens::multiply`] has passed it.
 pub(super) struct Call<'a> {
     pub layout: &'a Layout,
-    /// Whole strips.
+    /// Whole N tiles.
     pub weights: &'a [u8],
     /// Only a kernel that [streams](Method::streams) gets more than one.
-    pub pieces: Pieces,
+    pub k_splits: KSplits,
     /// The weights that this thread is likely to read next. They are only prefetched.
     pub next: *const u8,
     /// If the weights have just been staged, the bytes to prefetch in place of those and of `next`.
     pub ahead: Option<Ahead>,
-    /// One record for each token, in the kernel's encoding.
-    pub records: &'a [&'a [u8]],
-    /// The steps in a record, of which the weights may have only some.
-    pub record_steps: usize,
-    /// The step of the records that the weights start at.
-    pub first_step: usize,
-    /// Where in a record the values of that step start.
+    /// The tokens, in the kernel's encoding.
+    pub encoded_tokens: &'a [&'a [u8]],
+    /// The K tiles in an encoded token, of which the weights may have only some.
+    pub encoded_k_tiles: usize,
+    /// The K tile of the encoded tokens that the weights start at.
+    pub first_k_tile: usize,
+    /// Where in an encoded token the values of that K tile start.
     pub values_at: usize,
     /// For a kernel on tiles, the same tokens in [`TileOrder`]. Otherwise it is empty.
     #[cfg_attr(not(x86_kernels), allow(dead_code))]
     pub tiles: &'a [u8],
     /// `[token][row]`. The kernel overwrites all of it.
     pub out: &'a mut [f32],
-    /// As much again for each piece after the first.
-    pub later_pieces: &'a mut [f32],
+    /// As much again for each K split after the first.
+    pub later_k_splits: &'a mut [f32],
     pub scratch: &'a mut [u8],
 }
 
 #[cfg_attr(not(x86_kernels), allow(dead_code))]
 impl Call<'_> {
     #[inline(always)]
-    pub fn strips(&self) -> usize {
-        self.weights.len() / self.layout.strip_bytes()
+    pub fn n_tiles(&self) -> usize {
+        self.weights.len() / self.layout.n_tile_bytes()
     }
 
-    /// Those of all its pieces.
+    /// The K tiles of all of the call's K splits.
     #[inline(always)]
-    pub fn steps(&self) -> Range<usize> {
-        self.pieces.steps(self.layout.steps)
+    pub fn k_tiles(&self) -> Range<usize> {
+        self.k_splits.k_tiles(self.layout.k_tiles)
     }
 
-    /// The call for one `piece`, which has `index` before it.
+    /// The call for one `k_split`, which has `index` before it.
     #[inline]
-    fn piece(&mut self, index: usize, piece: Pieces) -> Call<'_> {
+    fn k_split(&mut self, index: usize, k_split: KSplits) -> Call<'_> {
         let values = self.out.len();
         let mut next = self.next;
-        if piece.taken.end != self.pieces.taken.end {
-            let end = piece.steps(self.layout.steps).end;
+        if k_split.taken.end != self.k_splits.taken.end {
+            let end = k_split.k_tiles(self.layout.k_tiles).end;
             next = self
                 .panel(0)
                 .wrapping_add(self.layout.bytes_of(&(end..end)).start);
         }
         Call {
             next,
-            pieces: piece,
+            k_splits: k_split,
             out: match index.checked_sub(1) {
                 None => self.out,
-                Some(later) => &mut self.later_pieces[later * values..][..values],
+                Some(later) => &mut self.later_k_splits[later * values..][..values],
             },
-            later_pieces: &mut [],
+            later_k_splits: &mut [],
             scratch: self.scratch,
             ..*self
         }
@@ -140,13 +140,13 @@ impl Runnable {
         self.kernel.direct.map_or(0, |direct| direct.most_tokens)
     }
 
-    /// Whether it multiplies so many tokens by rows in place without staging those.
+    /// Whether the kernel multiplies so many tokens by rows in place without staging the rows.
     #[inline]
     pub(super) fn goes_direct(&self, tokens: usize) -> bool {
         (self.kernel.direct).is_some_and(|it| it.takes_any_count || tokens <= it.most_tokens)
     }
 
-    /// Its form for floats in place that have their inputs first, if that suits so many tokens.
+    /// The kernel's form for floats in place that are stored as `[K, N]`, if that form suits so many tokens.
     #[inline]
     pub(super) fn along_columns(&self, tokens: usize) -> Option<ColumnKernel> {
         self.kernel
@@ -154,9 +154,16 @@ impl Runnable {
             .filter(|it| tokens <= it.most_tokens)
     }
 
-    /// How the kernel wants these tokens lined up, if it uses tiles.
-    pub(super) fn tile_order(&self, steps: usize, records: &[&[u8]]) -> Option<TileOrder> {
-        let order = || TileOrder::new(self.encoding(), steps, records, self.table.fits_bf16);
+    /// The order in which the kernel wants these tokens packed, if it uses AMX tiles.
+    pub(super) fn tile_order(&self, k_tiles: usize, encoded_tokens: &[&[u8]]) -> Option<TileOrder> {
+        let order = || {
+            TileOrder::new(
+                self.encoding(),
+                k_tiles,
+                encoded_tokens,
+                self.table.fits_bf16,
+            )
+        };
         self.kernel.method.uses_tiles().then(order)
     }
 
@@ -179,21 +186,27 @@ impl Runnable {
     /// Checks all that the calls with these tokens have in common.
     pub(super) fn check_tokens<'a>(
         &'a self,
-        records: &'a [&'a [u8]],
-        steps: usize,
+        encoded_tokens: &'a [&'a [u8]],
+        k_tiles: usize,
         tiles: &'a [u8],
     ) -> CheckedTokens<'a> {
-        let record_bytes = self.encoding().record_bytes(steps);
-        assert!((1..=MOST_TOKENS).contains(&records.len()));
-        assert!(records.iter().all(|record| record.len() >= record_bytes));
-        let order = self.tile_order(steps, records);
+        let encoded_bytes = self.encoding().encoded_bytes(k_tiles);
+        assert!((1..=MOST_TOKENS).contains(&encoded_tokens.len()));
+        assert!(
+            encoded_tokens
+                .iter()
+                .all(|encoded| encoded.len() >= encoded_bytes)
+        );
+        let order = self.tile_order(k_tiles, encoded_tokens);
         assert!(tiles.len() == order.map_or(0, |order| order.bytes()));
         CheckedTokens {
             runnable: self,
-            records,
-            steps,
+            encoded_tokens,
+            k_tiles,
             tiles,
-            has_outliers: records.iter().any(|record| Head::of(record).outliers > 0),
+            has_outliers: encoded_tokens
+                .iter()
+                .any(|encoded| Head::of(encoded).outliers > 0),
         }
     }
 }
@@ -202,20 +215,20 @@ impl Runnable {
 pub(super) struct Operands<'a> {
     pub layout: &'a Layout,
     pub weights: &'a [u8],
-    pub pieces: Pieces,
+    pub k_splits: KSplits,
     pub next: *const u8,
     pub ahead: Option<Ahead>,
-    pub first_step: usize,
+    pub first_k_tile: usize,
     pub out: &'a mut [f32],
-    pub later_pieces: &'a mut [f32],
+    pub later_k_splits: &'a mut [f32],
     pub scratch: &'a mut [u8],
 }
 
 /// A kernel, and tokens that it can read.
 pub(super) struct CheckedTokens<'a> {
     runnable: &'a Runnable,
-    records: &'a [&'a [u8]],
-    steps: usize,
+    encoded_tokens: &'a [&'a [u8]],
+    k_tiles: usize,
     tiles: &'a [u8],
     has_outliers: bool,
 }
@@ -223,7 +236,7 @@ pub(super) struct CheckedTokens<'a> {
 impl CheckedTokens<'_> {
     #[inline]
     pub fn count(&self) -> usize {
-        self.records.len()
+        self.encoded_tokens.len()
     }
 
     #[inline]
@@ -232,39 +245,42 @@ impl CheckedTokens<'_> {
         let call = Call {
             layout: operands.layout,
             weights: operands.weights,
-            pieces: operands.pieces,
+            k_splits: operands.k_splits,
             next: operands.next,
             ahead: operands.ahead,
-            records: self.records,
-            record_steps: self.steps,
-            first_step: operands.first_step,
-            values_at: encoding.values_at(operands.first_step),
+            encoded_tokens: self.encoded_tokens,
+            encoded_k_tiles: self.k_tiles,
+            first_k_tile: operands.first_k_tile,
+            values_at: encoding.values_at(operands.first_k_tile),
             tiles: self.tiles,
             out: operands.out,
-            later_pieces: operands.later_pieces,
+            later_k_splits: operands.later_k_splits,
             scratch: operands.scratch,
         };
         let layout = call.layout;
-        let strips = call.strips();
-        let Pieces { taken, count } = call.pieces.clone();
-        assert!((table.reads)(layout) && layout.steps > 0);
-        // Tiles of bytes take steps in pairs.
-        assert!(call.first_step.is_multiple_of(2) && call.first_step + layout.steps <= self.steps);
-        assert!(!taken.is_empty() && taken.end <= count && count <= (layout.steps / 2).max(1));
-        assert!(call.later_pieces.len() >= (taken.len() - 1) * call.out.len());
-        assert!(strips > 0 && call.weights.len() == strips * layout.strip_bytes());
-        assert!(call.out.len() == self.records.len() * strips * STRIP);
+        let n_tiles = call.n_tiles();
+        let KSplits { taken, count } = call.k_splits.clone();
+        assert!((table.reads)(layout) && layout.k_tiles > 0);
+        // Tiles of bytes take K tiles in pairs.
+        assert!(
+            call.first_k_tile.is_multiple_of(2)
+                && call.first_k_tile + layout.k_tiles <= self.k_tiles
+        );
+        assert!(!taken.is_empty() && taken.end <= count && count <= (layout.k_tiles / 2).max(1));
+        assert!(call.later_k_splits.len() >= (taken.len() - 1) * call.out.len());
+        assert!(n_tiles > 0 && call.weights.len() == n_tiles * layout.n_tile_bytes());
+        assert!(call.out.len() == self.encoded_tokens.len() * n_tiles * N_TILE);
         assert!(call.scratch.len() >= SCRATCH_BYTES);
         call
     }
 
-    /// Adds the products with a stretch of the table's stored rows, which starts at `first_step`, to `sums`.
+    /// Adds the products with a stretch of the table's stored rows, which starts at `first_k_tile`, to `sums`.
     /// They lack those of the outliers. See [`Direct`] for the rest.
     #[inline]
     pub fn multiply_directly(
         &self,
         rows: Stretch,
-        first_step: usize,
+        first_k_tile: usize,
         ahead: Ahead,
         sums: &mut [f32],
     ) {
@@ -273,11 +289,13 @@ impl CheckedTokens<'_> {
             unreachable!("only a kernel with a direct entry is chosen for this")
         };
         in_place.stager.check(&rows);
-        assert!(first_step + rows.steps <= self.steps && self.runnable.goes_direct(self.count()));
+        assert!(
+            first_k_tile + rows.k_tiles <= self.k_tiles && self.runnable.goes_direct(self.count())
+        );
         let mut call = Direct {
             rows,
-            records: self.records,
-            values_at: kernel.encoding.values_at(first_step),
+            encoded_tokens: self.encoded_tokens,
+            values_at: kernel.encoding.values_at(first_k_tile),
             ahead,
             sums,
         };
@@ -287,7 +305,7 @@ impl CheckedTokens<'_> {
     }
 
     /// Adds to `sums` the products with some `bytes` of each stored row of one or two matrices of the table's
-    /// type. `next` is the first weight that this thread is likely to read next. See [`Sweep`] for the rest.
+    /// type. `next` is the first weight that this thread is likely to read next. See [`ColumnCall`] for the rest.
     pub fn multiply_along_columns(
         &self,
         matrices: &[&StoredColumns],
@@ -301,15 +319,15 @@ impl CheckedTokens<'_> {
             .expect("only such a kernel is chosen for this")
             .entry;
         let StoredColumns { pitch, inputs, .. } = *matrices[0];
-        assert!(inputs <= self.steps * STEP);
+        assert!(inputs <= self.k_tiles * K_TILE);
         let runs = [matrices[0], matrices[matrices.len() - 1]].map(|it| &it.bytes[bytes.start..]);
         let starts = &runs.map(<[u8]>::as_ptr)[..matrices.len()];
-        let mut call = Sweep {
+        let mut call = ColumnCall {
             runs: &runs[..matrices.len()],
             run_bytes: bytes.len(),
             pitch,
             inputs,
-            records: self.records,
+            encoded_tokens: self.encoded_tokens,
             values_at: kernel.encoding.values_at(0),
             later: LaterRuns::new(starts, bytes.len(), pitch, inputs, next),
             sums,
@@ -321,19 +339,25 @@ impl CheckedTokens<'_> {
 
     /// What multiplies all values of each token.
     pub fn scales(&self) -> impl Iterator<Item = f32> {
-        self.records.iter().map(|record| Head::of(record).scale)
+        self.encoded_tokens
+            .iter()
+            .map(|encoded| Head::of(encoded).scale)
     }
 
-    /// The earliest step from `first` on in which any token has an outlier.
+    /// The earliest K tile from `first` on in which any token has an outlier.
     #[inline]
-    pub fn step_with_outlier(&self, first: usize) -> Option<usize> {
-        let records = if self.has_outliers { self.records } else { &[] };
+    pub fn k_tile_with_outlier(&self, first: usize) -> Option<usize> {
+        let encoded_tokens = if self.has_outliers {
+            self.encoded_tokens
+        } else {
+            &[]
+        };
         let encoding = self.runnable.encoding();
-        let outliers = records
+        let outliers = encoded_tokens
             .iter()
-            .flat_map(|it| encoding.outliers(it, self.steps));
-        let steps = outliers.map(|it| it.column as usize / STEP);
-        steps.filter(|&step| step >= first).min()
+            .flat_map(|it| encoding.outliers(it, self.k_tiles));
+        let k_tiles = outliers.map(|it| it.column as usize / K_TILE);
+        k_tiles.filter(|&k_tile| k_tile >= first).min()
     }
 
     /// Adds the products of the outliers alone to the output.
@@ -342,7 +366,7 @@ impl CheckedTokens<'_> {
         (table.add_outliers)(isa, kernel.encoding, &mut self.checked_call(operands));
     }
 
-    /// Leaves the sum of the pieces in the output, each times `factor`. `odd_panels` are counted from
+    /// Leaves the sum of the K splits in the output, each times `factor`. `odd_panels` are counted from
     /// the first of the call.
     #[inline]
     pub fn multiply(
@@ -354,17 +378,17 @@ impl CheckedTokens<'_> {
         let Runnable { kernel, table, isa } = *self.runnable;
         let encoding = kernel.encoding;
         let mut call = self.checked_call(operands);
-        let taken = call.pieces.taken.clone();
+        let taken = call.k_splits.taken.clone();
         let streams = kernel.method.streams();
         if streams {
             // SAFETY: `Runnable::all` has found that the CPU has the target. `check_tokens` and the lines
             // above check the call.
             unsafe { (kernel.entry)(&mut call) };
         }
-        for (index, piece) in call.pieces.each().enumerate() {
-            let mut call = call.piece(index, piece);
+        for (index, k_split) in call.k_splits.each().enumerate() {
+            let mut call = call.k_split(index, k_split);
             if !streams {
-                // SAFETY: as above, since a piece of a checked call is checked too.
+                // SAFETY: the CPU has the target, and a K split of a checked call is checked too.
                 unsafe { (kernel.entry)(&mut call) };
             }
             if kernel.method != Method::F32 {
@@ -375,22 +399,22 @@ impl CheckedTokens<'_> {
             if self.has_outliers {
                 (table.add_outliers)(isa, encoding, &mut call);
             }
-            // Applied to their sum, it would give other bits than pieces that run one by one.
+            // Applied to their sum, it would give other bits than K splits that run one by one.
             if factor != 1.0 {
-                dispatch(isa, Multiply(call.out, factor));
+                dispatch(isa, Scale(call.out, factor));
             }
         }
         for later in 0..taken.len() - 1 {
-            let values = &call.later_pieces[later * call.out.len()..][..call.out.len()];
+            let values = &call.later_k_splits[later * call.out.len()..][..call.out.len()];
             dispatch(isa, Add::new(values, call.out));
         }
     }
 }
 
 /// Multiplies whole vectors by a factor.
-struct Multiply<'a>(&'a mut [f32], f32);
+struct Scale<'a>(&'a mut [f32], f32);
 
-impl Routine for Multiply<'_> {
+impl Routine for Scale<'_> {
     type Output = ();
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use crate::sys::Threads;
 /// The weights of one panel at a time.
 pub(super) struct ExpandedPanel<'a> {
     form: &'a MatrixForm,
-    /// In their packed order, each with a lane for each row.
+    /// The columns in their packed order, each with a lane for each row.
     columns: Vec<[f32; LANES]>,
 }
 
@@ -36,11 +36,11 @@ impl<'a> ExpandedPanel<'a> {
 
 /// The scales that quantizing at load has chosen. Each weight is its scale times a whole number.
 pub struct QuantizedScales {
-    /// In such a number.
+    /// The bits of a quantized scale.
     pub bits: usize,
     /// Inputs that share a scale. The last group of a row may be short.
     pub group: usize,
-    /// For each output, those of its groups.
+    /// For each output, the scales of its groups.
     pub rows: Vec<Vec<f32>>,
 }
 

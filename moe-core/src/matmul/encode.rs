@@ -1,11 +1,11 @@
-//! Turns a token into a record.
+//! Turns a token into an encoded token.
 
 use super::encoding::{
     Encoding, GROUP_TAIL_BYTES, Head, I16_NORM, I16_PEAK, I16_RUN, Outlier, PRESCALE_EXPONENT,
     Residuals, UPPER_BYTE_PEAK, UPPER_BYTE_SHIFT,
 };
 use crate::base::FloatSlice;
-use crate::format::{ColumnOrder, STEP};
+use crate::format::{ColumnOrder, K_TILE};
 use crate::simd::math::power_of_two;
 use crate::simd::{Isa, LANES, LINE, Routine, Simd, Widen, dispatch};
 use bytemuck::Zeroable;
@@ -16,7 +16,7 @@ const LARGEST_F32: f32 = power_of_two(96);
 /// Keeps the scale of a run of zeros from being zero.
 const LEAST_SCALE: f32 = power_of_two(-60);
 
-/// So few tokens are encoded sooner by the caller alone than across a barrier.
+/// The caller encodes up to so many tokens alone, which is faster than a barrier.
 pub const TOKENS_PER_ENCODING_TASK: usize = 4;
 
 /// Room for one token as f32, before and after its columns are put in a matrix's order.
@@ -26,25 +26,25 @@ pub struct Staging<'a> {
 }
 
 impl<'a> Staging<'a> {
-    /// Bytes for tokens of up to `steps`.
-    pub fn bytes(steps: usize) -> usize {
-        2 * steps * STEP * size_of::<f32>()
+    /// Bytes for tokens of up to `k_tiles`.
+    pub fn bytes(k_tiles: usize) -> usize {
+        2 * k_tiles * K_TILE * size_of::<f32>()
     }
 
-    pub fn new(room: &'a mut [f32]) -> Self {
-        let (stored, packed) = room.split_at_mut(room.len() / 2);
+    pub fn new(buffer: &'a mut [f32]) -> Self {
+        let (stored, packed) = buffer.split_at_mut(buffer.len() / 2);
         Self { stored, packed }
     }
 
-    /// A copy of `token` as f32, in `order`, and padded with zeros to `steps`.
+    /// A copy of `token` as f32, in `order`, and padded with zeros to `k_tiles`.
     pub fn load(
         &mut self,
         isa: Isa,
         token: FloatSlice,
         order: Option<&ColumnOrder>,
-        steps: usize,
+        k_tiles: usize,
     ) -> &mut [f32] {
-        let packed = &mut self.packed[..steps * STEP];
+        let packed = &mut self.packed[..k_tiles * K_TILE];
         match order {
             None => dispatch(
                 isa,
@@ -63,13 +63,13 @@ impl<'a> Staging<'a> {
     }
 }
 
-/// Fills `record` from `values`, which is a whole number of steps and may be changed.
+/// Fills `encoded` from `values`, which is a whole number of K tiles and may be changed.
 pub struct Encode<'a> {
     pub encoding: Encoding,
     pub values: &'a mut [f32],
-    /// For [`Encoding::Bf16`].
+    /// What [`Encoding::Bf16`] does with its rounding errors.
     pub residuals: Residuals,
-    pub record: &'a mut [u8],
+    pub encoded: &'a mut [u8],
 }
 
 impl Routine for Encode<'_> {
@@ -81,12 +81,12 @@ impl Routine for Encode<'_> {
             encoding,
             values,
             residuals,
-            record,
+            encoded,
         } = self;
-        let (front, rest) = record.split_at_mut(LINE);
-        let steps = values.len() / STEP;
-        let (body, rest) = rest.split_at_mut(steps * encoding.step_bytes());
-        let (step_scales, list) = rest.split_at_mut(encoding.step_scale_bytes(steps));
+        let (front, rest) = encoded.split_at_mut(LINE);
+        let k_tiles = values.len() / K_TILE;
+        let (body, rest) = rest.split_at_mut(k_tiles * encoding.k_tile_bytes());
+        let (k_tile_scales, list) = rest.split_at_mut(encoding.k_tile_scale_bytes(k_tiles));
         let mut head = Head {
             scale: 1.0,
             peak: peak(s, values),
@@ -118,7 +118,7 @@ impl Routine for Encode<'_> {
             unit: power_of_two(-exponent),
             head: &mut head,
             body,
-            step_scales: bytemuck::cast_slice_mut(step_scales),
+            k_tile_scales: bytemuck::cast_slice_mut(k_tile_scales),
         };
         match encoding {
             Encoding::F32 => to.f32(s, 1.0),
@@ -165,7 +165,7 @@ fn take_outliers<S: Simd>(s: S, values: &mut [f32], peak: f32, list: &mut [Outli
         for vector in &*vectors {
             above += s.greater_i32(s.abs(s.load(vector)), level).count_ones() as usize;
         }
-        // The list has room for one channel in eight.
+        // The list has space for one channel in eight.
         if above > list.len() || above == 0 {
             break;
         }
@@ -192,12 +192,12 @@ fn take_outliers<S: Simd>(s: S, values: &mut [f32], peak: f32, list: &mut [Outli
 
 /// Sums of rounding errors. Those of small values weigh most, for their size, and are kept apart so
 /// that the others cannot hide them.
-struct Drift<S: Simd> {
+struct ErrorSums<S: Simd> {
     of_all: S::V,
     of_small: S::V,
 }
 
-impl<S: Simd> Drift<S> {
+impl<S: Simd> ErrorSums<S> {
     #[inline(always)]
     fn new(s: S) -> Self {
         Self {
@@ -222,13 +222,13 @@ impl<S: Simd> Drift<S> {
     }
 }
 
-/// Writes `values · unit` to the body of a record, and completes its head.
+/// Writes `values · unit` to the body of an encoded token, and completes its head.
 struct Writer<'a> {
     values: &'a Vectors,
     unit: f32,
     head: &'a mut Head,
     body: &'a mut [u8],
-    step_scales: &'a mut [f32],
+    k_tile_scales: &'a mut [f32],
 }
 
 impl Writer<'_> {
@@ -261,18 +261,18 @@ impl Writer<'_> {
         let by_norm = most_squares.sqrt() / I16_NORM;
         let by_peak = self.head.peak * self.unit / I16_PEAK;
         let scale = by_norm.max(by_peak).max(LEAST_SCALE);
-        let mut drift = Drift::new(s);
+        let mut error_sum = ErrorSums::new(s);
         for (vector, to) in self.values.iter().zip(self.body.as_chunks_mut().0) {
             let value = s.mul(s.mul(s.load(vector), unit), s.splat(1.0 / scale));
             let whole = s.i32_from_float(value);
             *to = s.narrow_u16(whole);
             let rounded = s.float_from_i32(whole);
-            drift.add(s, s.sub(value, rounded), rounded);
+            error_sum.add(s, s.sub(value, rounded), rounded);
         }
         self.head.i16_norm = self.head.scale * all_squares.sqrt();
         self.head.i16_sum = self.head.scale * s.total(sum).abs();
         self.head.scale *= scale;
-        self.head.drift = self.head.scale * drift.size(s);
+        self.head.error_sum = self.head.scale * error_sum.size(s);
     }
 
     /// `BYTES` bytes for each value, in groups of `VECTORS` vectors. See [`Encoding::I8InPairs`].
@@ -286,16 +286,16 @@ impl Writer<'_> {
             _ => (UPPER_BYTE_PEAK << UPPER_BYTE_SHIFT) as f32,
         };
         let columns = VECTORS * LANES;
-        // Tiles take the scale from the list of steps, and need no sum. Their last group may be short.
-        let is_for_tiles = columns > STEP;
+        // Tiles take the scale from the list of K tiles, and need no sum. Their last group may be short.
+        let is_for_tiles = columns > K_TILE;
         let tail_bytes = if is_for_tiles { 0 } else { GROUP_TAIL_BYTES };
         let groups = self.values.chunks(VECTORS);
         let places = self.body.chunks_mut(BYTES * columns + tail_bytes);
-        let mut drift = Drift::new(s);
+        let mut error_sum = ErrorSums::new(s);
         // The sum of the magnitudes, and what rounding has taken off them.
         let mut sizes = s.zero();
         let mut lost = s.zero();
-        self.step_scales.fill(0.0);
+        self.k_tile_scales.fill(0.0);
         for (group_index, (group, to)) in groups.zip(places).enumerate() {
             let is_past_end = |index: usize| is_for_tiles && index >= group.len();
             let mut scaled = [s.zero(); VECTORS];
@@ -327,7 +327,7 @@ impl Writer<'_> {
                 sum = s.add_i32(sum, whole);
                 let rounded = s.float_from_i32(whole);
                 let error = s.mul_add(rounded, s.splat(-scale), scaled[index]);
-                drift.add(s, error, rounded);
+                error_sum.add(s, error, rounded);
                 if BYTES == 1 {
                     let sign = s.and(scaled[index], s.splat(-0.0));
                     sizes = s.add(sizes, s.xor(scaled[index], sign));
@@ -342,23 +342,23 @@ impl Writer<'_> {
                 }
                 to[index * LANES..][..LANES].copy_from_slice(&s.narrow_u8(whole));
             }
-            let first_step = group_index * columns / STEP;
+            let first_k_tile = group_index * columns / K_TILE;
             if is_for_tiles {
-                self.step_scales[first_step..][..group.len() * LANES / STEP].fill(scale);
+                self.k_tile_scales[first_k_tile..][..group.len() * LANES / K_TILE].fill(scale);
                 continue;
             }
             let tail = [scale, scale * s.total(s.float_from_i32(sum))];
             to[BYTES * columns..].copy_from_slice(bytemuck::bytes_of(&tail));
-            let of_step = &mut self.step_scales[first_step];
-            *of_step = if columns == STEP {
+            let of_k_tile = &mut self.k_tile_scales[first_k_tile];
+            *of_k_tile = if columns == K_TILE {
                 scale
             } else {
-                scale.max(*of_step)
+                scale.max(*of_k_tile)
             };
         }
-        self.head.drift = self.head.scale * drift.size(s);
+        self.head.error_sum = self.head.scale * error_sum.size(s);
         if BYTES == 1 {
-            self.head.shrinkage = s.total(lost).abs() / s.total(sizes).max(LEAST_SCALE);
+            self.head.magnitude_error = s.total(lost).abs() / s.total(sizes).max(LEAST_SCALE);
         }
     }
 
@@ -366,7 +366,7 @@ impl Writer<'_> {
     fn bf16<S: Simd>(&mut self, s: S, use_of_residuals: Residuals) {
         let (nearest, residuals) = self.body.as_chunks_mut().0.split_at_mut(self.values.len());
         let mut any_residual = s.zero();
-        let mut drift = s.zero();
+        let mut error_sum = s.zero();
         for (index, vector) in self.values.iter().enumerate() {
             let value = s.load(vector);
             let rounded = s.shr(s.round_bf16(value), 16);
@@ -374,9 +374,9 @@ impl Writer<'_> {
             let residual = s.sub(value, s.shl(rounded, 16));
             residuals[index] = s.narrow_u16(s.shr(s.round_bf16(residual), 16));
             any_residual = s.or(any_residual, s.abs(residual));
-            drift = s.add(drift, residual);
+            error_sum = s.add(error_sum, residual);
         }
-        self.head.drift = s.total(drift).abs();
+        self.head.error_sum = s.total(error_sum).abs();
         let is_rounded = s.greater_i32(any_residual, s.zero()) != 0;
         self.head.is_rounded = is_rounded.into();
         self.head.residuals = u32::from(is_rounded) * use_of_residuals as u32;

@@ -1,13 +1,13 @@
-//! Activations in the forms that kernels read. A token is encoded once, into a record:
+//! Activations in the forms that kernels read. An *encoded token* is one token in such a form:
 //!
 //! ```text
-//! record = head (64 bytes), values, the scale of each step if in bytes, list of outliers
+//! encoded token = head (64 bytes), values, the scale of each K tile if in bytes, list of outliers
 //! ```
 //!
 //! Integers cannot carry a channel that is hundreds of times its neighbours. Such outliers are
 //! zeroed in the values and listed apart, to be multiplied in f32.
 
-use crate::format::STEP;
+use crate::format::K_TILE;
 use crate::simd::math::power_of_two;
 use crate::simd::{LANES, LINE};
 use bytemuck::{Pod, Zeroable};
@@ -31,7 +31,7 @@ pub(super) const PRESCALE_EXPONENT: i32 = 48;
 /// After a group's bytes come its scale and its scaled sum, as f32.
 pub(super) const GROUP_TAIL_BYTES: usize = 8;
 
-/// The form of a record's values.
+/// The form of an encoded token's values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Encoding {
     /// f32, as given unless it is huge.
@@ -42,7 +42,7 @@ pub enum Encoding {
     I16,
     /// For each 32 columns: a byte for each, then their scale and their scaled sum.
     I8,
-    /// The same with the upper bytes of all 32 and then the lower ones.
+    /// Like [`Self::I8`], but with two bytes for each column: the upper bytes of all 32, and then the lower ones.
     I8x2,
     /// [`Self::I8`] for each 16 columns.
     I8By16,
@@ -55,7 +55,7 @@ pub enum Encoding {
     I8x2InPairs,
     /// [`Self::I8By16`] with such a scale.
     I8By16InPairs,
-    /// A byte for each column, as rows of tiles. Each two steps share a scale.
+    /// A byte for each column, as rows of tiles. Each two K tiles share a scale.
     I8By64,
     /// bf16 for all columns, then the residuals of that rounding, also as bf16.
     Bf16,
@@ -66,12 +66,12 @@ pub enum Encoding {
 pub enum Residuals {
     #[default]
     Dropped,
-    /// Weights that fit a bf16 are exact, which leaves `fast` room to do without.
+    /// Weights that fit a bf16 are exact, so with those `fast` can afford to drop the residuals.
     RestoredIfWeightsAreRounded,
     Restored,
 }
 
-/// The start of a record.
+/// The start of an encoded token.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Head {
@@ -83,16 +83,16 @@ pub(super) struct Head {
     pub residuals: u32,
     /// Not zero if any value of [`Encoding::Bf16`] has a residual, used or not.
     pub is_rounded: u32,
-    /// The largest magnitude, outliers apart.
+    /// `P`: the largest magnitude, outliers apart.
     pub peak: f32,
     /// The L2 norm of the values of [`Encoding::I16`], and the size of their sum.
     pub i16_norm: f32,
     pub i16_sum: f32,
-    /// The size of the sum of the values' rounding errors. It is large if they lean one way.
-    pub drift: f32,
-    /// The share by which rounding to single bytes has changed the sum of the magnitudes. Unlike
+    /// `E`: the size of the sum of the values' rounding errors. It is large if most have one sign.
+    pub error_sum: f32,
+    /// `μ`: the share by which rounding to single bytes has changed the sum of the magnitudes. Unlike
     /// the rest of the error, it does not average out over weights of matching signs.
-    pub shrinkage: f32,
+    pub magnitude_error: f32,
 }
 
 impl Head {
@@ -103,8 +103,8 @@ impl Head {
     }
 
     #[inline(always)]
-    pub fn of(record: &[u8]) -> Self {
-        bytemuck::pod_read_unaligned(&record[..size_of::<Self>()])
+    pub fn of(encoded: &[u8]) -> Self {
+        bytemuck::pod_read_unaligned(&encoded[..size_of::<Self>()])
     }
 }
 
@@ -145,7 +145,7 @@ impl Encoding {
         }
     }
 
-    /// Whether its scales limit the sums of pairs too.
+    /// Whether the encoding's scales also limit the sums of pairs.
     #[cfg(any(test, feature = "selftest"))]
     pub(crate) const fn is_in_pairs(self) -> bool {
         matches!(
@@ -154,31 +154,31 @@ impl Encoding {
         )
     }
 
-    /// Its flag in a set of encodings.
+    /// The encoding's flag in a set of encodings.
     pub fn bit(self) -> u16 {
         1 << self as u16
     }
 
-    /// Bytes of values for each step.
-    pub(super) const fn step_bytes(self) -> usize {
+    /// Bytes of values for each K tile.
+    pub(super) const fn k_tile_bytes(self) -> usize {
         match self {
-            Self::F32 | Self::Prescaled | Self::Bf16 => 4 * STEP,
-            Self::I16 => 2 * STEP,
-            Self::I8By64 => STEP,
-            Self::I8 | Self::I8InPairs => STEP + GROUP_TAIL_BYTES,
-            Self::I8x2 | Self::I8x2InPairs => 2 * STEP + GROUP_TAIL_BYTES,
-            Self::I8By16 | Self::I8By16InPairs => STEP + 2 * GROUP_TAIL_BYTES,
-            Self::I8x2By16 => 2 * STEP + 2 * GROUP_TAIL_BYTES,
+            Self::F32 | Self::Prescaled | Self::Bf16 => 4 * K_TILE,
+            Self::I16 => 2 * K_TILE,
+            Self::I8By64 => K_TILE,
+            Self::I8 | Self::I8InPairs => K_TILE + GROUP_TAIL_BYTES,
+            Self::I8x2 | Self::I8x2InPairs => 2 * K_TILE + GROUP_TAIL_BYTES,
+            Self::I8By16 | Self::I8By16InPairs => K_TILE + 2 * GROUP_TAIL_BYTES,
+            Self::I8x2By16 => 2 * K_TILE + 2 * GROUP_TAIL_BYTES,
         }
     }
 
-    /// Where in a record the values of a step start.
+    /// Where in an encoded token the values of a K tile start.
     #[inline]
-    pub(super) fn values_at(self, step: usize) -> usize {
+    pub(super) fn values_at(self, k_tile: usize) -> usize {
         match self {
             // All residuals come after all values.
-            Self::Bf16 => LINE + step * 2 * STEP,
-            _ => LINE + step * self.step_bytes(),
+            Self::Bf16 => LINE + k_tile * 2 * K_TILE,
+            _ => LINE + k_tile * self.k_tile_bytes(),
         }
     }
 
@@ -186,69 +186,76 @@ impl Encoding {
         !matches!(self, Self::F32 | Self::Prescaled | Self::Bf16)
     }
 
-    /// Bytes of the list with each step's largest scale, which is padded to whole vectors.
+    /// Bytes of the list with each K tile's largest scale, which is padded to whole vectors.
     #[inline(always)]
-    pub(super) fn step_scale_bytes(self, steps: usize) -> usize {
+    pub(super) fn k_tile_scale_bytes(self, k_tiles: usize) -> usize {
         match self.lists_outliers() && self != Self::I16 {
-            true => steps.div_ceil(LANES) * LINE,
+            true => k_tiles.div_ceil(LANES) * LINE,
             false => 0,
         }
     }
 
-    /// Bytes of a record.
-    pub fn record_bytes(self, steps: usize) -> usize {
+    /// Bytes of an encoded token.
+    pub fn encoded_bytes(self, k_tiles: usize) -> usize {
         // At most one channel in eight is an outlier, which takes eight bytes.
         let list_bytes = if self.lists_outliers() {
-            steps * STEP
+            k_tiles * K_TILE
         } else {
             0
         };
-        let body_bytes = steps * self.step_bytes() + self.step_scale_bytes(steps);
+        let body_bytes = k_tiles * self.k_tile_bytes() + self.k_tile_scale_bytes(k_tiles);
         Self::pitch(LINE + body_bytes + list_bytes)
     }
 
-    /// Bytes that hold a record in any encoding.
-    pub fn most_record_bytes(steps: usize) -> usize {
-        let all = Self::ALL.map(|encoding| encoding.record_bytes(steps));
+    /// Bytes that hold an encoded token in any encoding.
+    pub fn most_encoded_bytes(k_tiles: usize) -> usize {
+        let all = Self::ALL.map(|encoding| encoding.encoded_bytes(k_tiles));
         all.into_iter().fold(0, usize::max)
     }
 
-    /// The distance between records of `bytes`. An odd count of lines spreads the tokens of a tile
+    /// The distance between encoded tokens of `bytes`. An odd count of lines spreads the tokens of a tile
     /// over the sets of the cache.
     pub fn pitch(bytes: usize) -> usize {
         (bytes.div_ceil(LINE) | 1) * LINE
     }
 
     #[inline(always)]
-    pub(super) fn step_scales(self, record: &[u8], steps: usize) -> &[[f32; LANES]] {
-        let start = LINE + steps * self.step_bytes();
-        bytemuck::cast_slice(&record[start..][..self.step_scale_bytes(steps)])
+    pub(super) fn k_tile_scales(self, encoded: &[u8], k_tiles: usize) -> &[[f32; LANES]] {
+        let start = LINE + k_tiles * self.k_tile_bytes();
+        bytemuck::cast_slice(&encoded[start..][..self.k_tile_scale_bytes(k_tiles)])
     }
 
     #[inline(always)]
-    pub(super) fn outliers(self, record: &[u8], steps: usize) -> &[Outlier] {
-        let list = &record[LINE + steps * self.step_bytes() + self.step_scale_bytes(steps)..];
-        let count = Head::of(record).outliers as usize;
+    pub(super) fn outliers(self, encoded: &[u8], k_tiles: usize) -> &[Outlier] {
+        let list =
+            &encoded[LINE + k_tiles * self.k_tile_bytes() + self.k_tile_scale_bytes(k_tiles)..];
+        let count = Head::of(encoded).outliers as usize;
         bytemuck::cast_slice(&list[..count * size_of::<Outlier>()])
     }
 
-    /// Writes what one `step` of a record of `steps` stands for, outliers apart.
+    /// Writes what one `k_tile` of an encoded token of `k_tiles` stands for, outliers apart.
     #[inline(always)]
-    pub(super) fn decode(self, record: &[u8], steps: usize, step: usize, to: &mut [f32; STEP]) {
-        let head = Head::of(record);
-        let body = &record[LINE..];
-        let bytes = &body[step * self.step_bytes()..][..self.step_bytes()];
+    pub(super) fn decode(
+        self,
+        encoded: &[u8],
+        k_tiles: usize,
+        k_tile: usize,
+        to: &mut [f32; K_TILE],
+    ) {
+        let head = Head::of(encoded);
+        let body = &encoded[LINE..];
+        let bytes = &body[k_tile * self.k_tile_bytes()..][..self.k_tile_bytes()];
         match self {
             Self::F32 => *to = bytemuck::pod_read_unaligned(bytes),
             Self::Prescaled => {
-                let values: [f32; STEP] = bytemuck::pod_read_unaligned(bytes);
-                for column in 0..STEP {
+                let values: [f32; K_TILE] = bytemuck::pod_read_unaligned(bytes);
+                for column in 0..K_TILE {
                     to[column] = values[column] * power_of_two(-PRESCALE_EXPONENT);
                 }
             }
             Self::I16 => {
-                let values: [i16; STEP] = bytemuck::pod_read_unaligned(bytes);
-                for column in 0..STEP {
+                let values: [i16; K_TILE] = bytemuck::pod_read_unaligned(bytes);
+                for column in 0..K_TILE {
                     to[column] = values[column].into();
                 }
             }
@@ -257,17 +264,17 @@ impl Encoding {
             Self::I8By16 | Self::I8By16InPairs => from_bytes::<1, 16>(bytes, to),
             Self::I8x2By16 => from_bytes::<2, 16>(bytes, to),
             Self::I8By64 => {
-                let scale = self.step_scales(record, steps).as_flattened()[step];
-                for column in 0..STEP {
+                let scale = self.k_tile_scales(encoded, k_tiles).as_flattened()[k_tile];
+                for column in 0..K_TILE {
                     to[column] = f32::from(bytes[column] as i8) * scale;
                 }
             }
             Self::Bf16 => {
                 to.fill(0.0);
                 for plane in 0..1 + usize::from(head.residuals != 0) {
-                    let line = &body[(plane * steps + step) * LINE..][..LINE];
-                    let values: [u16; STEP] = bytemuck::pod_read_unaligned(line);
-                    for column in 0..STEP {
+                    let line = &body[(plane * k_tiles + k_tile) * LINE..][..LINE];
+                    let values: [u16; K_TILE] = bytemuck::pod_read_unaligned(line);
+                    for column in 0..K_TILE {
                         to[column] += f32::from_bits(u32::from(values[column]) << 16);
                     }
                 }
@@ -279,10 +286,10 @@ impl Encoding {
     }
 }
 
-/// The values of a step with `BYTES` bytes for each, in groups of `COLUMNS`.
+/// The values of a K tile with `BYTES` bytes for each, in groups of `COLUMNS`.
 #[inline(always)]
-fn from_bytes<const BYTES: usize, const COLUMNS: usize>(step: &[u8], to: &mut [f32; STEP]) {
-    let groups = step.chunks_exact(BYTES * COLUMNS + GROUP_TAIL_BYTES);
+fn from_bytes<const BYTES: usize, const COLUMNS: usize>(k_tile: &[u8], to: &mut [f32; K_TILE]) {
+    let groups = k_tile.chunks_exact(BYTES * COLUMNS + GROUP_TAIL_BYTES);
     for (group, to) in groups.zip(to.as_chunks_mut::<COLUMNS>().0) {
         let scale: f32 = bytemuck::pod_read_unaligned(&group[BYTES * COLUMNS..][..4]);
         for column in 0..COLUMNS {

@@ -4,7 +4,7 @@
 use super::Matrix;
 use super::encoding::I16_RUN;
 use crate::base::Dtype;
-use crate::format::{Grouping, Lines, Narrowed, STEP};
+use crate::format::{Grouping, K_TILE, Lines, Narrowed};
 use crate::simd::{Aligned, Isa, LANES, LINE, Routine, Simd, dispatch, transpose, unroll_16};
 
 /// Lines of one row that are stored together. Rows often lie a power of two apart, where single
@@ -95,7 +95,7 @@ impl RowWriter {
         };
         for first in (0..form.layout.columns()).step_by(I16_RUN) {
             let run = &mut run[..I16_RUN.min(form.layout.columns() - first)];
-            panel.matrix.expand(panel.index, first / STEP, run);
+            panel.matrix.expand(panel.index, first / K_TILE, run);
             let run = &run[..run.len().min(form.columns.range.len() - first)];
             for (index, columns) in run.chunks(stretch).enumerate() {
                 let Some(stored) = form.columns.get(first + index * stretch) else {
@@ -123,7 +123,7 @@ impl RowWriter {
 
 impl Drop for RowWriter {
     fn drop(&mut self) {
-        // It takes too long to do for each panel.
+        // The fence takes too long to run after each panel.
         dispatch(self.isa, FinishStreaming)
     }
 }

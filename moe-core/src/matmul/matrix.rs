@@ -3,11 +3,12 @@
 use super::in_place::{StoredColumns, StoredRows};
 use super::kernels::exact::Peaks;
 use super::{
-    Multiplier, Position, Profile, Residuals, SecondPasses, Selection, Tier, row_gains, survey_all,
+    Multiplier, Position, Residuals, SecondPasses, Selection, Tier, WeightStats, measure_all,
+    row_scales,
 };
 use crate::base::Result;
 use crate::format::{
-    ColumnOrder, Grouping, IndexMap, Layout, MatrixPart, Quantizer, STEP, STRIP, Storage,
+    ColumnOrder, Grouping, IndexMap, K_TILE, Layout, MatrixPart, N_TILE, Quantizer, Storage,
 };
 use crate::simd::{Isa, LANES};
 use crate::sys::{Buffer, Threads};
@@ -26,14 +27,14 @@ pub struct MatrixForm {
     pub(crate) outputs: usize,
     /// Values in a token.
     pub(crate) inputs: usize,
-    /// Of its panels, as they are packed or staged.
+    /// The layout of the panels, as they are packed or staged.
     pub(crate) layout: Layout,
-    /// Bytes that a product reads for one strip.
-    pub(crate) strip_bytes: usize,
+    /// Bytes that a product reads for one N tile.
+    pub(crate) n_tile_bytes: usize,
     pub(crate) is_in_place: bool,
-    /// Whether it is in place, and stored as `[K, N]`.
+    /// Whether the matrix is in place, and stored as `[K, N]`.
     pub(crate) is_inputs_first: bool,
-    /// Whether it is an expert's down, rather than a reader of the hidden states.
+    /// Whether the matrix is an expert's down, whose input is activations rather than hidden states.
     pub(crate) reads_activations: bool,
     pub(crate) kernels: Arc<Selection>,
     /// The input that each column reads, unless that is the one in its own place.
@@ -42,17 +43,17 @@ pub struct MatrixForm {
     pub(crate) columns: IndexMap,
     /// What the packed weights are to be multiplied by.
     pub(crate) factor: f32,
-    /// Padded to whole strips.
+    /// Padded to whole N tiles.
     pub(crate) bias: Option<Arc<[f32]>>,
 }
 
 impl MatrixForm {
-    pub(crate) fn strips(&self) -> usize {
-        self.outputs.div_ceil(STRIP)
+    pub(crate) fn n_tiles(&self) -> usize {
+        self.outputs.div_ceil(N_TILE)
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.strips() * self.strip_bytes
+        self.n_tiles() * self.n_tile_bytes
     }
 
     pub(crate) fn isa(&self) -> Isa {
@@ -96,12 +97,12 @@ impl<'m> Memory<'m> {
     }
 }
 
-/// See [`row_gains`].
+/// The [row scales](row_scales) of a matrix, and the panels that they do not suit.
 #[derive(Clone)]
-pub(super) struct Gains {
-    /// For each panel. It is empty if the panels are packed, since those hold their own.
+pub(super) struct RowScales {
+    /// The row scales of each panel. The list is empty if the panels are packed, since those hold their own.
     pub of_panels: Vec<[f32; LANES]>,
-    /// In order.
+    /// The indices of the odd panels, in order.
     pub odd_panels: Vec<usize>,
 }
 
@@ -119,9 +120,9 @@ pub struct Matrix<'m> {
     pub(crate) form: MatrixForm,
     pub(crate) memory: Memory<'m>,
     /// Packing sets this. In place, the first product that needs it does.
-    pub(super) gains: OnceLock<Gains>,
+    pub(super) row_scales: OnceLock<RowScales>,
     /// Loading sets this. In place, the first product whose error is estimated does.
-    pub(crate) profile: OnceLock<Profile>,
+    pub(crate) stats: OnceLock<WeightStats>,
     /// Counted where the matrix is a dense layer.
     pub(crate) second_passes: Arc<SecondPasses>,
     /// `None` if the weights were quantized at load, or are in place.
@@ -132,18 +133,18 @@ pub struct Matrix<'m> {
 
 impl<'m> Matrix<'m> {
     pub(super) fn new(form: MatrixForm, origin: Option<Origin>, memory: Memory<'m>) -> Self {
-        let gains = OnceLock::new();
+        let row_scales = OnceLock::new();
         if !form.is_in_place {
             assert_eq!(memory.bytes().len(), form.bytes());
             let panels = memory.bytes().chunks_exact(form.layout.panel_bytes);
-            gains.get_or_init(|| Gains {
+            row_scales.get_or_init(|| RowScales {
                 of_panels: Vec::new(),
-                odd_panels: row_gains::odd_panels(panels.map(row_gains::of)),
+                odd_panels: row_scales::odd_panels(panels.map(row_scales::of)),
             });
         }
         Self {
-            gains,
-            profile: OnceLock::new(),
+            row_scales,
+            stats: OnceLock::new(),
             second_passes: Arc::default(),
             form,
             memory,
@@ -152,25 +153,25 @@ impl<'m> Matrix<'m> {
         }
     }
 
-    /// The matrix with the profile for products of its own.
-    pub(crate) fn surveyed(self, threads: &Threads) -> Result<Self> {
-        Self::survey_each(threads, &[&self])?;
+    /// The matrix with its [statistics](WeightStats) measured, for use as a dense layer.
+    pub(crate) fn measured(self, threads: &Threads) -> Result<Self> {
+        Self::measure_each(threads, &[&self])?;
         Ok(self)
     }
 
-    /// Gives each matrix the profile for products of its own.
-    pub(crate) fn survey_each(threads: &Threads, matrices: &[&Self]) -> Result<()> {
+    /// Measures the [statistics](WeightStats) of each matrix, for use as a dense layer.
+    pub(crate) fn measure_each(threads: &Threads, matrices: &[&Self]) -> Result<()> {
         let all = Vec::from_iter(matrices.iter().map(|&matrix| (matrix, Position::Last)));
-        for (matrix, profile) in matrices.iter().zip(survey_all(threads, &all)?) {
-            matrix.profile.get_or_init(|| profile);
+        for (matrix, stats) in matrices.iter().zip(measure_all(threads, &all)?) {
+            matrix.stats.get_or_init(|| stats);
         }
         Ok(())
     }
 
     #[inline]
-    pub(crate) fn profile(&self) -> &Profile {
-        let profile = self.profile.get();
-        profile.expect("a matrix is surveyed before an error is estimated")
+    pub(crate) fn stats(&self) -> &WeightStats {
+        let stats = self.stats.get();
+        stats.expect("a matrix is measured before an error is estimated")
     }
 
     /// Outputs and inputs.
@@ -217,48 +218,50 @@ impl<'m> Matrix<'m> {
         self.odd_panels().len() * MOST_ODD_SHARE > self.panels()
     }
 
-    /// None until the gains are known.
+    /// The panels that are multiplied in f32. None is listed until the row scales are known.
     #[inline]
     pub(super) fn odd_panels(&self) -> &[usize] {
-        self.gains.get().map_or(&[], |gains| &gains.odd_panels)
+        self.row_scales
+            .get()
+            .map_or(&[], |row_scales| &row_scales.odd_panels)
     }
 
-    /// The gains of a panel's rows.
+    /// The row scales of a panel's rows.
     #[inline]
-    pub(super) fn gains(&self, panel: usize) -> [f32; LANES] {
+    pub(super) fn row_scales(&self, panel: usize) -> [f32; LANES] {
         if !self.form.is_in_place {
-            return row_gains::of(self.panel(panel));
+            return row_scales::of(self.panel(panel));
         }
-        let gains = self.gains.get();
-        gains
+        let row_scales = self.row_scales.get();
+        row_scales
             .expect("they are found before they are used")
             .of_panels[panel]
     }
 
-    /// Writes a panel's weights from `first_step` on, one column to each element of `columns`.
-    /// `first_step` must be a multiple of 8.
+    /// Writes a panel's weights from `first_k_tile` on, one column to each element of `columns`.
+    /// `first_k_tile` must be a multiple of 8.
     pub(super) fn expand(
         &self,
         panel: usize,
-        first_step: usize,
+        first_k_tile: usize,
         columns: &mut [[f32; LANES]],
     ) -> Peaks {
         let (isa, layout) = (self.form.isa(), &self.form.layout);
         let expand = self.form.kernels.table().expand;
         let Memory::InPlace(rows) = &self.memory else {
-            return expand(isa, layout, self.panel(panel), first_step, columns);
+            return expand(isa, layout, self.panel(panel), first_k_tile, columns);
         };
         let mut peaks = Peaks::default();
-        let steps = first_step..first_step + columns.len() / STEP;
-        rows.each_staged(isa, layout, panel, steps, |step, layout, staged| {
-            let columns = &mut columns[(step - first_step) * STEP..][..layout.columns()];
+        let k_tiles = first_k_tile..first_k_tile + columns.len() / K_TILE;
+        rows.each_staged(isa, layout, panel, k_tiles, |k_tile, layout, staged| {
+            let columns = &mut columns[(k_tile - first_k_tile) * K_TILE..][..layout.columns()];
             peaks.merge(&expand(isa, layout, staged, 0, columns));
         });
         peaks
     }
 
     pub(super) fn panels(&self) -> usize {
-        2 * self.form.strips()
+        2 * self.form.n_tiles()
     }
 
     /// The bytes of a packed panel.
@@ -268,28 +271,28 @@ impl<'m> Matrix<'m> {
         &self.bytes()[index * bytes..][..bytes]
     }
 
-    /// The address at which a product with a strip starts to read.
+    /// The address at which a product with an N tile starts to read.
     #[inline]
-    pub(super) fn address_of(&self, strip: usize) -> *const u8 {
+    pub(super) fn address_of(&self, n_tile: usize) -> *const u8 {
         match &self.memory {
-            Memory::InPlace(rows) => rows.address_of(strip * STRIP),
-            Memory::InputsFirst(columns) => columns.address_of(0, strip),
-            packed => (packed.bytes().as_ptr()).wrapping_add(strip * self.form.strip_bytes),
+            Memory::InPlace(rows) => rows.address_of(n_tile * N_TILE),
+            Memory::InputsFirst(columns) => columns.address_of(0, n_tile),
+            packed => (packed.bytes().as_ptr()).wrapping_add(n_tile * self.form.n_tile_bytes),
         }
     }
 
-    /// The bytes of some packed strips.
+    /// The bytes of some packed N tiles.
     #[inline]
-    pub(super) fn strips(&self, strips: &Range<usize>) -> &[u8] {
-        let bytes = self.form.strip_bytes;
-        &self.bytes()[strips.start * bytes..strips.end * bytes]
+    pub(super) fn n_tiles(&self, n_tiles: &Range<usize>) -> &[u8] {
+        let bytes = self.form.n_tile_bytes;
+        &self.bytes()[n_tiles.start * bytes..n_tiles.end * bytes]
     }
 
-    /// The bias of some strips.
+    /// The bias of some N tiles.
     #[inline]
-    pub(crate) fn bias(&self, strips: &Range<usize>) -> Option<&[f32]> {
+    pub(crate) fn bias(&self, n_tiles: &Range<usize>) -> Option<&[f32]> {
         let bias = self.form.bias.as_ref()?;
-        Some(&bias[strips.start * STRIP..strips.end * STRIP])
+        Some(&bias[n_tiles.start * N_TILE..n_tiles.end * N_TILE])
     }
 }
 
@@ -321,12 +324,12 @@ impl AsRef<MatrixForm> for Matrix<'_> {
 }
 
 /// A buffer in which matrices lie one after another.
-pub(crate) struct Room {
+pub(crate) struct Arena {
     buffer: Arc<Buffer>,
     taken: usize,
 }
 
-impl Room {
+impl Arena {
     pub fn new(buffer: Arc<Buffer>) -> Self {
         Self { buffer, taken: 0 }
     }

@@ -3,9 +3,9 @@
 use super::budget::{MeasureNoise, Noise};
 use super::call::{Operands, Runnable};
 use super::in_place::ColumnProduct;
-use super::{Encode, Encoding, Guarantee, Matrix, Memory, Pieces, Staging, TileRoom};
+use super::{Encode, Encoding, Guarantee, KSplits, Matrix, Memory, Staging, TileBuffer};
 use crate::base::FloatSlice;
-use crate::format::STRIP;
+use crate::format::N_TILE;
 use crate::simd::{Method, Simd, dispatch};
 use std::ops::Range;
 
@@ -21,13 +21,13 @@ pub(crate) struct Multiplier<'a> {
     pub(super) goes_direct: bool,
 }
 
-/// Some tokens times some strips.
-pub(crate) struct StripProduct<'a> {
-    pub strips: Range<usize>,
-    /// A matrix in place takes only [`Pieces::WHOLE`].
-    pub pieces: Pieces,
-    /// In the kernel's encoding.
-    pub records: &'a [&'a [u8]],
+/// Some tokens times some N tiles.
+pub(crate) struct NTileProduct<'a> {
+    pub n_tiles: Range<usize>,
+    /// A matrix in place takes only [`KSplits::WHOLE`].
+    pub k_splits: KSplits,
+    /// The tokens, in the kernel's encoding.
+    pub encoded_tokens: &'a [&'a [u8]],
     /// Calls in a row with the same key have the same tokens.
     pub tokens_key: Option<usize>,
     /// The weights that this thread is likely to read next.
@@ -36,20 +36,21 @@ pub(crate) struct StripProduct<'a> {
     pub out: &'a mut [f32],
     /// Up and its own `out`, if the multiplier is gate's and [takes that along](Multiplier::takes_along).
     pub up: Option<(&'a Matrix<'a>, &'a mut [f32])>,
-    /// Scratch, as large as `out` for each piece after the first.
-    pub later_pieces: &'a mut [f32],
+    /// Scratch, as large as `out` for each K split after the first.
+    pub later_k_splits: &'a mut [f32],
     pub scratch: &'a mut [u8],
 }
 
 impl Multiplier<'_> {
-    /// What the kernel reads.
+    /// The encoding that the kernel reads.
     pub fn encoding(self) -> Encoding {
         self.kernel.encoding()
     }
 
-    /// Bytes of a record.
-    pub fn record_bytes(self) -> usize {
-        self.encoding().record_bytes(self.matrix.form.layout.steps)
+    /// Bytes of an encoded token.
+    pub fn encoded_bytes(self) -> usize {
+        self.encoding()
+            .encoded_bytes(self.matrix.form.layout.k_tiles)
     }
 
     #[inline]
@@ -69,13 +70,13 @@ impl Multiplier<'_> {
         self.is_estimated() || self.method() == Method::I16
     }
 
-    /// Whether [`find_gains`](super::find_gains) has yet to run for this product.
+    /// Whether [`find_row_scales`](super::find_row_scales) has yet to run for this product.
     #[inline]
-    pub fn lacks_gains(self) -> bool {
-        self.heeds_odd_panels() && self.matrix.gains.get().is_none()
+    pub fn lacks_row_scales(self) -> bool {
+        self.heeds_odd_panels() && self.matrix.row_scales.get().is_none()
     }
 
-    /// Those of some panels that are to be multiplied in f32, counted from the first of them.
+    /// The odd panels among `panels`, counted from the start of that range.
     #[inline]
     pub(super) fn odd_panels_in(self, panels: Range<usize>) -> impl Iterator<Item = usize> + Clone {
         let all = match self.heeds_odd_panels() {
@@ -101,55 +102,57 @@ impl Multiplier<'_> {
         self.kernel.hold_tiles(&self.matrix.form.layout, tokens)
     }
 
-    /// Where a product with these strips and pieces starts to read.
-    pub fn first_read(self, strips: &Range<usize>, pieces: &Pieces) -> *const u8 {
+    /// Where a product with these N tiles and K splits starts to read.
+    pub fn first_read(self, n_tiles: &Range<usize>, k_splits: &KSplits) -> *const u8 {
         let layout = &self.matrix.form.layout;
-        let offset = layout.bytes_of(&pieces.steps(layout.steps)).start;
-        self.matrix.address_of(strips.start).wrapping_add(offset)
+        let offset = layout.bytes_of(&k_splits.k_tiles(layout.k_tiles)).start;
+        self.matrix.address_of(n_tiles.start).wrapping_add(offset)
     }
 
     /// Encodes a token, with its inputs in the matrix's order.
-    pub fn encode(self, token: FloatSlice, staging: &mut Staging, record: &mut [u8]) {
+    pub fn encode(self, token: FloatSlice, staging: &mut Staging, encoded: &mut [u8]) {
         let form = &self.matrix.form;
-        let values = staging.load(form.isa(), token, form.order.as_ref(), form.layout.steps);
+        let values = staging.load(form.isa(), token, form.order.as_ref(), form.layout.k_tiles);
         let encode = Encode {
             encoding: self.encoding(),
             values,
             residuals: form.residuals(),
-            record,
+            encoded,
         };
         dispatch(form.isa(), encode);
     }
 
-    /// A kernel on tiles needs `room` for at least one band, and is fastest if all tokens fit.
-    pub fn multiply_strips(self, product: StripProduct, room: &mut TileRoom) {
+    /// A kernel on tiles needs `buffer` for at least one M tile, and is fastest if all tokens fit.
+    pub fn multiply_n_tiles(self, product: NTileProduct, buffer: &mut TileBuffer) {
         let form = &self.matrix.form;
-        let steps = form.layout.steps;
-        let order = self.kernel.tile_order(steps, product.records);
-        let at_once = order.map_or(product.records.len(), |order| room.most_tokens(order));
+        let k_tiles = form.layout.k_tiles;
+        let order = self.kernel.tile_order(k_tiles, product.encoded_tokens);
+        let at_once = order.map_or(product.encoded_tokens.len(), |order| {
+            buffer.most_tokens(order)
+        });
         let key = product
             .tokens_key
-            .filter(|_| product.records.len() <= at_once);
-        let values_at_once = at_once * product.strips.len() * STRIP;
+            .filter(|_| product.encoded_tokens.len() <= at_once);
+        let values_at_once = at_once * product.n_tiles.len() * N_TILE;
         let outs = product.out.chunks_mut(values_at_once);
         let mut up = (product.up).map(|(up, out)| (up, out.chunks_mut(values_at_once)));
-        for (records, out) in product.records.chunks(at_once).zip(outs) {
-            let order = self.kernel.tile_order(steps, records);
+        for (encoded_tokens, out) in product.encoded_tokens.chunks(at_once).zip(outs) {
+            let order = self.kernel.tile_order(k_tiles, encoded_tokens);
             let tiles = order.map_or(&[][..], |order| {
-                room.line_up(form.isa(), order, records, key)
+                buffer.pack(form.isa(), order, encoded_tokens, key)
             });
-            let tokens = &self.kernel.check_tokens(records, steps, tiles);
-            let strips = product.strips.clone();
+            let tokens = &self.kernel.check_tokens(encoded_tokens, k_tiles, tiles);
+            let n_tiles = product.n_tiles.clone();
             if let Memory::InPlace(rows) = &self.matrix.memory {
-                assert_eq!(product.pieces.count, 1);
-                self.multiply_in_place(rows, tokens, strips, product.next, out, product.scratch);
+                assert_eq!(product.k_splits.count, 1);
+                self.multiply_in_place(rows, tokens, n_tiles, product.next, out, product.scratch);
                 continue;
             }
             if let Memory::InputsFirst(columns) = &self.matrix.memory {
-                assert_eq!(product.pieces.count, 1);
+                assert_eq!(product.k_splits.count, 1);
                 let columns = ColumnProduct {
                     columns,
-                    strips,
+                    n_tiles,
                     next: product.next,
                     out,
                     up: up
@@ -161,49 +164,49 @@ impl Multiplier<'_> {
             }
             let operands = Operands {
                 layout: &form.layout,
-                weights: self.matrix.strips(&strips),
-                pieces: product.pieces.clone(),
+                weights: self.matrix.n_tiles(&n_tiles),
+                k_splits: product.k_splits.clone(),
                 next: product.next,
                 ahead: None,
-                first_step: 0,
+                first_k_tile: 0,
                 out,
-                later_pieces: product.later_pieces,
+                later_k_splits: product.later_k_splits,
                 scratch: product.scratch,
             };
-            let odd_panels = self.odd_panels_in(2 * strips.start..2 * strips.end);
+            let odd_panels = self.odd_panels_in(2 * n_tiles.start..2 * n_tiles.end);
             tokens.multiply(operands, form.factor, odd_panels);
         }
     }
 
-    /// What the kernel's rounding does to the products of a record.
-    pub fn noise(self, record: &[u8]) -> Noise {
+    /// What the kernel's rounding does to the products of an encoded token.
+    pub fn noise(self, encoded: &[u8]) -> Noise {
         let mut noise = [Noise::default()];
-        self.noise_of_each(&[record], &mut noise);
+        self.noise_of_each(&[encoded], &mut noise);
         noise[0]
     }
 
-    /// [`Self::noise`] of each record.
-    pub fn noise_of_each(self, records: &[&[u8]], out: &mut [Noise]) {
+    /// [`Self::noise`] of each encoded token.
+    pub fn noise_of_each(self, encoded_tokens: &[&[u8]], out: &mut [Noise]) {
         if !self.is_estimated() {
-            return out[..records.len()].fill(Noise::default());
+            return out[..encoded_tokens.len()].fill(Noise::default());
         }
         let form = &self.matrix.form;
         let measure = MeasureNoise {
             method: self.method(),
             encoding: self.encoding(),
             table: form.kernels.table(),
-            steps: form.layout.steps,
-            profile: self.matrix.profile(),
-            records,
+            k_tiles: form.layout.k_tiles,
+            stats: self.matrix.stats(),
+            encoded_tokens,
             out,
         };
         dispatch(form.isa(), measure)
     }
 
-    /// Asks for what an estimate will read of some strips of an expert's width. It would otherwise
+    /// Asks for what an estimate will read of some N tiles of an expert's width. It would otherwise
     /// come from memory line by line.
     #[inline(always)]
-    pub fn prefetch_profile<S: Simd>(self, s: S, strips: &Range<usize>) {
-        self.matrix.profile().prefetch(s, self.method(), strips);
+    pub fn prefetch_stats<S: Simd>(self, s: S, n_tiles: &Range<usize>) {
+        self.matrix.stats().prefetch(s, self.method(), n_tiles);
     }
 }

@@ -1,10 +1,10 @@
 //! Panels with a row that is too uneven or too extreme for the rounding kernels. Their products are
-//! made again in plain f32, from the same records.
+//! made again in plain f32, from the same encoded tokens.
 
 use super::KernelTable;
 use super::call::{Call, SCRATCH_BYTES};
 use super::encoding::Encoding;
-use crate::format::{STEP, STRIP};
+use crate::format::{K_TILE, N_TILE};
 use crate::simd::{Isa, LANES, LINE, Routine, Simd, dispatch};
 
 /// Columns that are expanded at a time.
@@ -20,15 +20,19 @@ pub(super) fn multiply(
     panel: usize,
 ) {
     let layout = call.layout;
-    let pitch = call.strips() * STRIP;
+    let pitch = call.n_tiles() * N_TILE;
     let bytes = &call.weights[panel * layout.panel_bytes..][..layout.panel_bytes];
-    let steps = call.steps();
-    let columns = steps.start * STEP..steps.end * STEP;
-    let (_, room, _) = bytemuck::pod_align_to_mut(call.scratch);
+    let k_tiles = call.k_tiles();
+    let columns = k_tiles.start * K_TILE..k_tiles.end * K_TILE;
+    let (_, buffer, _) = bytemuck::pod_align_to_mut(call.scratch);
     for first in columns.clone().step_by(RUN) {
-        let weights = &mut room[..RUN.min(columns.end - first)];
-        (table.expand)(isa, layout, bytes, first / STEP, weights);
-        for (record, out) in call.records.iter().zip(call.out.chunks_exact_mut(pitch)) {
+        let weights = &mut buffer[..RUN.min(columns.end - first)];
+        (table.expand)(isa, layout, bytes, first / K_TILE, weights);
+        for (encoded, out) in call
+            .encoded_tokens
+            .iter()
+            .zip(call.out.chunks_exact_mut(pitch))
+        {
             let out = &mut out.as_chunks_mut().0[panel];
             if first == columns.start {
                 *out = [0.0; LANES];
@@ -36,9 +40,9 @@ pub(super) fn multiply(
             let add_products = AddProducts {
                 weights,
                 encoding,
-                record,
-                first_step: call.first_step + first / STEP,
-                steps: call.record_steps,
+                encoded,
+                first_k_tile: call.first_k_tile + first / K_TILE,
+                k_tiles: call.encoded_k_tiles,
                 out,
             };
             dispatch(isa, add_products);
@@ -50,10 +54,10 @@ pub(super) fn multiply(
 struct AddProducts<'a> {
     weights: &'a [[f32; LANES]],
     encoding: Encoding,
-    record: &'a [u8],
-    first_step: usize,
-    /// Of the whole record.
-    steps: usize,
+    encoded: &'a [u8],
+    first_k_tile: usize,
+    /// The K tiles of the whole encoded token.
+    k_tiles: usize,
     out: &'a mut [f32; LANES],
 }
 
@@ -62,10 +66,10 @@ impl Routine for AddProducts<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let mut values = [[0.0; STEP]; RUN / STEP];
-        for (index, to) in values[..self.weights.len() / STEP].iter_mut().enumerate() {
-            let step = self.first_step + index;
-            self.encoding.decode(self.record, self.steps, step, to);
+        let mut values = [[0.0; K_TILE]; RUN / K_TILE];
+        for (index, to) in values[..self.weights.len() / K_TILE].iter_mut().enumerate() {
+            let k_tile = self.first_k_tile + index;
+            self.encoding.decode(self.encoded, self.k_tiles, k_tile, to);
         }
         // Four sums do not wait on each other.
         let mut sums = [s.load(self.out), s.zero(), s.zero(), s.zero()];

@@ -4,10 +4,10 @@ use super::decode::ExpandedPanel;
 use super::encoding::I16_RUN;
 use super::kernels::exact::Peaks;
 use super::{Backend, KernelChoice};
-use super::{CheckedSource, KernelTable, MatrixPlan, row_gains};
+use super::{CheckedSource, KernelTable, MatrixPlan, row_scales};
 use crate::base::Precision;
 use crate::base::{Error, Result};
-use crate::format::{Layout, Loss, STEP, STRIP};
+use crate::format::{K_TILE, Layout, Loss, N_TILE};
 use crate::simd::Isa;
 use crate::simd::{Aligned, LANES};
 use crate::sys::{Threads, with_default_float_mode};
@@ -15,8 +15,7 @@ use crate::tensor::Projection;
 
 /// Bytes of stored weights in a task, which each thread holds beside the packed ones.
 const TASK_BYTES: usize = 1 << 20;
-/// The same where a task reads a stretch of each column, which would otherwise be too short for a
-/// read.
+/// The size of a task that reads a stretch of each column. With less, each stretch would be too short for a read.
 const COLUMN_MAJOR_TASK_BYTES: usize = 8 << 20;
 
 /// Runs the cheap checks of each source, so that a bad scale need not wait for the weights before
@@ -28,7 +27,7 @@ pub fn check_sources(threads: &Threads, sources: &[&CheckedSource]) -> Result<()
     Ok(())
 }
 
-/// Some strips of one matrix.
+/// Some N tiles of one matrix.
 struct Task<'p, 'a, 'm> {
     plan: &'p MatrixPlan<'a>,
     first_row: usize,
@@ -46,15 +45,15 @@ pub fn pack_all(
 ) -> Result<Loss> {
     let mut tasks = Vec::new();
     for &plan in plans {
-        let strips = plan.strips_per_packing_task();
+        let n_tiles = plan.n_tiles_per_packing_task();
         let matrix = memory
             .split_off_mut(..plan.bytes())
             .expect("sized by the plans");
-        let pieces = matrix.chunks_mut(strips * plan.form.layout.strip_bytes());
+        let pieces = matrix.chunks_mut(n_tiles * plan.form.layout.n_tile_bytes());
         for (index, panels) in pieces.enumerate() {
             tasks.push(Task {
                 plan,
-                first_row: index * strips * STRIP,
+                first_row: index * n_tiles * N_TILE,
                 panels,
                 loss: Loss::default(),
             });
@@ -83,14 +82,14 @@ impl MatrixPlan<'_> {
         self.source.stored.storage.layout(&self.part)
     }
 
-    fn strips_per_packing_task(&self) -> usize {
+    fn n_tiles_per_packing_task(&self) -> usize {
         let is_column_major = self.source.stored.views[0].is_column_major();
         let bytes = if is_column_major {
             COLUMN_MAJOR_TASK_BYTES
         } else {
             TASK_BYTES
         };
-        bytes.div_ceil(self.source_layout().strip_bytes())
+        bytes.div_ceil(self.source_layout().n_tile_bytes())
     }
 
     /// Fills whole panels, from `first_row` on.
@@ -110,7 +109,7 @@ impl MatrixPlan<'_> {
         let blocks_end = layout.block_at(layout.blocks() - 1).end;
         for (index, panel) in panels.chunks_exact_mut(layout.panel_bytes).enumerate() {
             panel[blocks_end..].fill(0);
-            let peaks = row_gains::write(isa, self.table(), layout, panel, run);
+            let peaks = row_scales::write(isa, self.table(), layout, panel, run);
             self.require_finite(self.table(), &peaks, first_row + index * LANES)?;
         }
         Ok(loss)
@@ -139,11 +138,11 @@ impl MatrixPlan<'_> {
             .zip(panels.chunks_exact_mut(layout.panel_bytes))
             .enumerate()
         {
-            for step in (0..layout.steps).step_by(I16_RUN / STEP) {
-                let run = &mut run[..I16_RUN.min(layout.columns() - step * STEP)];
-                let peaks = (table.expand)(isa, &staged_layout, from, step, run);
+            for k_tile in (0..layout.k_tiles).step_by(I16_RUN / K_TILE) {
+                let run = &mut run[..I16_RUN.min(layout.columns() - k_tile * K_TILE)];
+                let peaks = (table.expand)(isa, &staged_layout, from, k_tile, run);
                 self.require_finite(table, &peaks, first_row + index * LANES)?;
-                loss += quantizer.write(isa, run, layout, step, to);
+                loss += quantizer.write(isa, run, layout, k_tile, to);
             }
         }
         Ok(loss)
@@ -195,7 +194,7 @@ impl MatrixPlan<'_> {
     fn expand_rows(&self, out: &mut [f32]) -> Result<()> {
         let layout = &self.form.layout;
         let inputs = self.form.inputs;
-        let rows_at_once = self.strips_per_packing_task() * STRIP;
+        let rows_at_once = self.n_tiles_per_packing_task() * N_TILE;
         let mut expanded = ExpandedPanel::new(&self.form);
         for (index, out) in out.chunks_mut(rows_at_once * inputs).enumerate() {
             let mut panels = vec![0; (out.len() / inputs).div_ceil(LANES) * layout.panel_bytes];

@@ -2,12 +2,12 @@
 
 use super::in_place::{StoredColumns, StoredRows};
 use super::matrix::Origin;
-use super::row_gains;
+use super::row_scales;
 use super::{
     Backend, CheckedSource, KernelChoice, KernelTable, Matrix, MatrixForm, Memory, QuantizeInto,
 };
 use crate::base::{Error, Result, limits, within};
-use crate::format::{IndexMap, MatrixPart, STEP, STRIP};
+use crate::format::{IndexMap, K_TILE, MatrixPart, N_TILE};
 use crate::tensor::Projection;
 use std::sync::Arc;
 
@@ -55,14 +55,14 @@ impl<'a> MatrixPlan<'a> {
         };
         let outputs = part.rows.range.len();
         let padded_bias = |bias: &Vec<f32>| {
-            let rows = part.rows.map(0..outputs.next_multiple_of(STRIP));
+            let rows = part.rows.map(0..outputs.next_multiple_of(N_TILE));
             rows.map(|row| row.map_or(0.0, |row| bias[row])).collect()
         };
         let form = MatrixForm {
             outputs,
             inputs: source.shape[1],
             layout,
-            strip_bytes: layout.strip_bytes(),
+            n_tile_bytes: layout.n_tile_bytes(),
             is_in_place: false,
             is_inputs_first: false,
             reads_activations: false,
@@ -152,11 +152,11 @@ impl<'a> MatrixPlan<'a> {
                 (Memory::InPlace(rows), rows.row_bytes)
             }
         };
-        let steps = self.source.shape[1].div_ceil(STEP);
-        let layout = in_place.step.with_steps(steps, steps);
+        let k_tiles = self.source.shape[1].div_ceil(K_TILE);
+        let layout = in_place.k_tile.with_k_tiles(k_tiles, k_tiles);
         let form = MatrixForm {
             layout,
-            strip_bytes: STRIP * row_bytes,
+            n_tile_bytes: N_TILE * row_bytes,
             is_in_place: true,
             is_inputs_first: columns.is_some(),
             kernels: kernels.select(table, &layout)?,
@@ -165,7 +165,7 @@ impl<'a> MatrixPlan<'a> {
         Ok(Matrix::new(form, None, memory))
     }
 
-    /// The matrix in memory that this plan has been packed into. It is yet to be surveyed.
+    /// The matrix in memory that this plan has been packed into. It is yet to be measured.
     pub(crate) fn attach<'m>(&self, memory: Memory<'m>) -> Matrix<'m> {
         let origin = Origin {
             storage: self.source.stored.storage.clone(),
@@ -188,8 +188,8 @@ impl<'a> MatrixPlan<'a> {
         let mut names = format!("{} {}", self.source.table.name(), self.table().name());
         let mut numbers = vec![
             layout.variant.into(),
-            layout.steps,
-            layout.block_steps,
+            layout.k_tiles,
+            layout.block_k_tiles,
             layout.panel_bytes,
         ];
         numbers.extend(stored.storage.settings());
@@ -204,7 +204,7 @@ impl<'a> MatrixPlan<'a> {
 
     /// The constants and revisions of this library that the packed bytes depend on, in words.
     pub(crate) fn recipes(&self) -> Vec<String> {
-        let mut recipes = vec![row_gains::recipe(self.table())];
+        let mut recipes = vec![row_scales::recipe(self.table())];
         recipes.extend(self.quantize.map(|into| into.quantizer.recipe()));
         recipes.extend(self.source.stored.storage.revision(&self.part));
         recipes

@@ -1,10 +1,10 @@
-//! Which kernel runs for which token count, by the switch points in the targets' tuning records.
+//! Which kernel runs for which token count, by the switch points in the targets' tuning encoded tokens.
 
 use super::KernelTable;
 use super::call::{MOST_TOKENS, Runnable};
 use super::encoding::{Encoding, Residuals};
 use crate::base::{Dtype, Error, Precision, Result};
-use crate::format::{Layout, STEP};
+use crate::format::{K_TILE, Layout};
 use crate::simd::{Isa, Matrices, Method, Target};
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use std::sync::Arc;
 /// One kernel that is to be the usual one at every token count.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Forced {
-    /// Its arithmetic.
+    /// The arithmetic to use.
     pub method: Method,
     /// `None` is the best that the instruction set has.
     pub target: Option<Target>,
@@ -24,8 +24,8 @@ pub struct Forced {
 pub enum Tier {
     /// The fastest that the precision allows, for hidden states that come as bf16.
     Usual,
-    /// The same for those in f32 or f16. In `accurate`, no kernel rounds those to bf16: where rows are alike,
-    /// that error is a single term, for which the budget has no room.
+    /// The fastest kernels for hidden states in f32 or f16. In `accurate`, none of them rounds to bf16: where rows are
+    /// correlated, that error is a single term, and the budget does not cover its margin.
     UsualOfF32,
     /// The [wide](Method::is_wide) one that is fastest for one token. It takes any number, so that
     /// a token's bits do not depend on how many others came this far.
@@ -47,7 +47,7 @@ impl Tier {
         }
     }
 
-    /// Whether it is that of a token's first pass.
+    /// Whether a token's first pass runs on this tier.
     #[inline]
     pub fn is_first(self) -> bool {
         matches!(self, Self::Usual | Self::UsualOfF32)
@@ -74,7 +74,7 @@ pub struct Selection {
     precision: Precision,
     guarantee: Guarantee,
     has_long_groups: bool,
-    /// For each of the two first tiers, from one token on.
+    /// For each of the two first tiers, the kernel for each count of tokens, from one on.
     usual: [Vec<Runnable>; 2],
     wide: Runnable,
     exact: Runnable,
@@ -109,8 +109,8 @@ impl Selection {
         let holds_for = |matrices| match matrices {
             Matrices::All => true,
             Matrices::WithLongGroups => has_long_groups,
-            Matrices::WithShortGroups => table.group < STEP,
-            Matrices::WithoutShortGroups => table.group >= STEP,
+            Matrices::WithShortGroups => table.group < K_TILE,
+            Matrices::WithoutShortGroups => table.group >= K_TILE,
             Matrices::SlowToDecode => table.is_slow_to_decode,
             Matrices::WithShortI16Decoder => table.has_short_i16_decoder,
             Matrices::InPlace => table.in_place.is_some(),
@@ -124,8 +124,8 @@ impl Selection {
                     switch_to(&mut by_tokens, best, holds_for);
                 }
             }
-            // In place, a few tokens gain more from not being staged than from a better method or target, unless
-            // that one needs no staging either.
+            // In place, a few tokens gain more from not being staged than from a better method or target, unless that
+            // one needs no staging either.
             let mut of_one_token = Runnable::all(table, by_tokens[0].kernel().method, isa);
             if let Some(direct) = of_one_token.find(|it| it.direct_tokens() > 0) {
                 for (tokens, slot) in (1..=direct.direct_tokens()).zip(&mut by_tokens) {
@@ -267,12 +267,12 @@ impl Selection {
     }
 }
 
-/// Gives `runnable` the token counts that its target's record claims for it.
+/// Gives `runnable` the token counts that its target's tuning assigns to it.
 fn switch_to(by_tokens: &mut [Runnable], runnable: Runnable, holds_for: impl Fn(Matrices) -> bool) {
     let kernel = runnable.kernel();
-    let record = kernel.target.tuning().kernel(kernel.method);
-    let record = record.expect("a kernel is built only if it has a record");
-    for switch in record.switches {
+    let encoded = kernel.target.tuning().kernel(kernel.method);
+    let encoded = encoded.expect("a kernel is built only if it has a record");
+    for switch in encoded.switches {
         if !holds_for(switch.matrices) {
             continue;
         }

@@ -1,6 +1,6 @@
 //! The hook of a backend, which pairs a projection's storage with the kernels for its format.
 
-use super::{KernelTable, agreement};
+use super::{KernelTable, consistency};
 use crate::base::{Error, Result};
 use crate::format::{ColumnOrder, GroupedMatrix, IndexMap, Quantizer, StoredMatrix, View};
 use crate::tensor::{Projection, Role, Tensor};
@@ -22,7 +22,7 @@ pub trait Backend: Sync {
 pub struct QuantizeInto {
     /// The kernels of a grouped format without zero points.
     pub table: &'static KernelTable,
-    /// Its codes.
+    /// The quantizer that makes the codes.
     pub quantizer: Quantizer,
 }
 
@@ -54,10 +54,10 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// Multiplies all weights by a finite factor, which comes from the tensor with this `role`. With
-    /// [`View::halves`] there may be two: gate's and up's.
+    /// Multiplies all weights by a finite factor, which comes from the tensor with this `role`. With [`View::halves`]
+    /// there may be two: gate's and up's.
     ///
-    /// A factor goes into the products, so it rounds no weight and takes no room in a block.
+    /// A factor goes into the products, so it rounds no weight and takes no space in a block.
     pub fn times(self, role: Role, factors: Vec<f32>) -> Self {
         Self {
             factors: Some((role, factors)),
@@ -73,11 +73,11 @@ impl<'a> Source<'a> {
 
 /// The tables of one kind of code, for each size of group.
 pub struct GroupedTables {
-    /// For groups of 32 columns or more.
-    pub whole_steps: KernelTable,
-    /// For groups of 16.
+    /// The kernels for groups of 32 columns or more.
+    pub whole_k_tiles: KernelTable,
+    /// The kernels for groups of 16 columns.
     pub by_16: KernelTable,
-    /// For groups of 8.
+    /// The kernels for groups of 8 columns.
     pub by_8: KernelTable,
 }
 
@@ -87,14 +87,14 @@ impl GroupedTables {
         let table = match matrix.group() {
             8 => &self.by_8,
             16 => &self.by_16,
-            _ => &self.whole_steps,
+            _ => &self.whole_k_tiles,
         };
         Source::new(table, matrix)
     }
 
     /// All three, the usual one first.
     pub fn all(&self) -> Vec<&KernelTable> {
-        vec![&self.whole_steps, &self.by_16, &self.by_8]
+        vec![&self.whole_k_tiles, &self.by_16, &self.by_8]
     }
 }
 
@@ -187,7 +187,8 @@ fn read<'a>(
         };
         let checked = |source: Source<'a>| {
             let has_factors_from = source.factors.as_ref().map(|(role, _)| *role);
-            agreement::check(&view, source.table, &source.stored, has_factors_from).map(|()| source)
+            consistency::check(&view, source.table, &source.stored, has_factors_from)
+                .map(|()| source)
         };
         match backend.read(&view).and_then(checked) {
             Ok(source) => return Ok(source),

@@ -1,5 +1,5 @@
 //! A format's kernel table. A backend builds one for each of its formats, which compiles the
-//! kernels in its own crate, for every target whose tuning record lists their method.
+//! kernels in its own crate, for every target whose tuning encoded token lists their method.
 #![allow(unsafe_code)]
 
 use super::call::Call;
@@ -15,9 +15,9 @@ use super::kernels::exact::{self, Peaks};
 use super::kernels::f32_stream::F32Tile;
 use super::kernels::i8_stream::I8Tile;
 use super::kernels::stage::Stager;
-use super::kernels::{along_columns, along_rows, direct, i8_block, i16_block, stream};
+use super::kernels::{along_columns, along_rows, direct, i8_slab, i16_slab, stream};
 use crate::format::{
-    Block, ByteFormat, Centred, FloatCode, Format, Grouped, InPlaceFormat, Layout, STEP,
+    Block, ByteFormat, Centred, FloatCode, Format, Grouped, InPlaceFormat, K_TILE, Layout,
     WHOLE_BLOCK, decoded_layout,
 };
 use crate::simd::{Isa, LANES, LINE, Method, Simd, Target, TargetVisitor, visit_targets};
@@ -31,14 +31,14 @@ pub struct Kernel {
     pub(super) encoding: Encoding,
     /// The CPU must have `target`, and the call must be checked for the table and `encoding`.
     pub(super) entry: unsafe fn(&mut Call),
-    /// The same arithmetic for a few tokens, on rows in place that are not staged.
+    /// The kernel's form for a few tokens, on rows in place that are not staged.
     pub(super) direct: Option<DirectKernel>,
-    /// The same on floats in place that have their inputs first.
+    /// The kernel's form for floats in place that are stored as `[K, N]`.
     pub(super) along_columns: Option<ColumnKernel>,
 }
 
 impl Kernel {
-    /// Its arithmetic.
+    /// The kernel's arithmetic.
     pub fn method(&self) -> Method {
         self.method
     }
@@ -81,8 +81,8 @@ pub struct KernelTable {
 #[derive(Clone, Copy)]
 pub(super) struct InPlace {
     pub stager: Stager,
-    /// Of a panel with one step.
-    pub step: Layout,
+    /// The layout of a staged panel with one K tile.
+    pub k_tile: Layout,
 }
 
 impl KernelTable {
@@ -92,9 +92,9 @@ impl KernelTable {
     pub fn of<F: Format>(name: &'static str) -> TableBuilder<F> {
         const {
             assert!(matches!(F::GROUP, 8 | 16 | 32 | WHOLE_BLOCK));
-            assert!(!F::PLAIN_BF16 || F::STEP_BYTES == STEP / 2 * LINE);
+            assert!(!F::PLAIN_BF16 || F::K_TILE_BYTES == K_TILE / 2 * LINE);
             if let Block::Fixed { columns, .. } = F::BLOCK {
-                assert!(columns.is_multiple_of(STEP) && STEP <= columns && columns <= 256);
+                assert!(columns.is_multiple_of(K_TILE) && K_TILE <= columns && columns <= 256);
             }
         };
         let table = Self {
@@ -108,7 +108,7 @@ impl KernelTable {
             is_slow_to_decode: F::IS_SLOW_TO_DECODE,
             is_float: F::IS_FLOAT,
             fits_bf16: F::FITS_BF16,
-            has_short_i16_decoder: i16_block::has_short_decoder::<F>(),
+            has_short_i16_decoder: i16_slab::has_short_decoder::<F>(),
             reads: |layout| layout.known_to::<F>() == *layout,
             add_outliers: exact::add_outliers::<F>,
             expand: exact::expand::<F>,
@@ -131,7 +131,7 @@ impl KernelTable {
 
     /// The kernels for the stored blocks of `F`, where they lie. All formats share their products.
     pub fn in_place<F: InPlaceFormat>(name: &'static str) -> Self {
-        const { assert!(F::Packed::GROUP == 16 || F::Packed::GROUP == STEP) };
+        const { assert!(F::Packed::GROUP == 16 || F::Packed::GROUP == K_TILE) };
         const { assert!(matches!(F::MIDDLE_CODE, 2..=128)) };
         const { assert!(F::Packed::LARGEST_UNSIGNED <= 2 * F::MIDDLE_CODE as usize) };
         // `Centred` moves such a middle code up to exactly 128.
@@ -139,13 +139,13 @@ impl KernelTable {
         let mut table = match (F::Packed::GROUP, F::Packed::HAS_MINIMUM) {
             (16, false) => Self::of::<Centred<16, false>>(name).table,
             (16, true) => Self::of::<Centred<16, true>>(name).table,
-            (_, false) => Self::of::<Centred<STEP, false>>(name).table,
-            (_, true) => Self::of::<Centred<STEP, true>>(name).table,
+            (_, false) => Self::of::<Centred<K_TILE, false>>(name).table,
+            (_, true) => Self::of::<Centred<K_TILE, true>>(name).table,
         };
         table.i16_bias = F::Packed::I16_BIAS;
         table.in_place = Some(InPlace {
             stager: Stager::of_blocks::<F>(),
-            step: decoded_layout(F::Packed::GROUP, STEP).with_variant(F::MIDDLE_CODE),
+            k_tile: decoded_layout(F::Packed::GROUP, K_TILE).with_variant(F::MIDDLE_CODE),
         });
         let mut builder = TableBuilder::<F::Packed> {
             table,
@@ -160,7 +160,7 @@ impl KernelTable {
         let mut builder = Self::of::<Grouped<C>>(name);
         builder.table.in_place = Some(InPlace {
             stager: Stager::of_words::<Grouped<C>>(),
-            step: Layout::new(STEP, STEP, 0, Grouped::<C>::STEP_BYTES),
+            k_tile: Layout::new(K_TILE, K_TILE, 0, Grouped::<C>::K_TILE_BYTES),
         });
         visit_targets(&mut DirectFloats(&mut builder));
         builder.table
@@ -171,9 +171,9 @@ impl KernelTable {
         has_long_groups(self.group, layout)
     }
 
-    /// The weights that share a scale, if those are fewer than a step.
+    /// The weights that share a scale, if those are fewer than a K tile.
     pub fn short_group(&self) -> Option<usize> {
-        (self.group < STEP).then_some(self.group)
+        (self.group < K_TILE).then_some(self.group)
     }
 
     /// The name of the format.
@@ -187,10 +187,12 @@ impl KernelTable {
     }
 }
 
-/// Whether a matrix's steps come in pairs that share their scales, given its [`Format::GROUP`].
+/// Whether a matrix's K tiles come in pairs that share their scales, given its [`Format::GROUP`].
 #[inline(always)]
 pub(super) fn has_long_groups(group: usize, layout: &Layout) -> bool {
-    group == WHOLE_BLOCK && layout.steps.is_multiple_of(2) && layout.block_steps.is_multiple_of(2)
+    group == WHOLE_BLOCK
+        && layout.k_tiles.is_multiple_of(2)
+        && layout.block_k_tiles.is_multiple_of(2)
 }
 
 impl fmt::Display for KernelTable {
@@ -259,7 +261,7 @@ impl<F: ByteFormat> TableBuilder<F> {
         const { assert!(F::GROUP >= 16, "smaller groups are faster in f32") };
         visit_targets(&mut Bytes(&mut self));
         #[cfg(x86_kernels)]
-        if const { F::GROUP >= STEP && !F::HAS_MINIMUM } {
+        if const { F::GROUP >= K_TILE && !F::HAS_MINIMUM } {
             self.add(
                 Method::AmxI8,
                 Target::Amx,
@@ -293,7 +295,7 @@ impl<F: Format> TargetVisitor for Required<'_, F> {
             self.0.add(Method::F32, S::TARGET, Encoding::F32, entry);
         }
         if const { runs::<S>(Method::I16) } {
-            let entry = i16_block::run::<S, F>;
+            let entry = i16_slab::run::<S, F>;
             self.0.add(Method::I16, S::TARGET, Encoding::I16, entry);
         }
         if const { runs::<S>(Method::Bf16) && F::PLAIN_BF16 } {
@@ -319,11 +321,11 @@ struct ByteSlabs<'a, F>(&'a mut TableBuilder<F>);
 
 impl<F: ByteFormat> TargetVisitor for ByteSlabs<'_, F> {
     fn visit<S: Simd>(&mut self) {
-        const { assert!(F::GROUP >= STEP || F::GROUP == 16 && !I8Tile::<F, 1>::needs_pairs::<S>()) };
+        const { assert!(F::GROUP >= K_TILE || F::GROUP == 16 && !I8Tile::<F, 1>::needs_pairs::<S>()) };
         if const { runs::<S>(Method::I8Slab) } {
             let encoding = I8Tile::<F, 1>::encoding::<S>();
             self.0
-                .add(Method::I8Slab, S::TARGET, encoding, i8_block::run::<S, F>);
+                .add(Method::I8Slab, S::TARGET, encoding, i8_slab::run::<S, F>);
         }
     }
 }
@@ -350,7 +352,7 @@ impl<F: InPlaceFormat> BytesInPlace<'_, F> {
             method,
             S::TARGET,
             encoding,
-            i8_block::run_staged::<S, F::Packed, BYTES>,
+            i8_slab::run_staged::<S, F::Packed, BYTES>,
         );
         // Each copy takes long to compile. AVX-VNNI uses that of AVX2, and few CPUs have AVX-512 without VNNI.
         if const { matches!(S::TARGET, Target::Avx2 | Target::Avx512Vnni) } {
@@ -370,7 +372,7 @@ impl<F: InPlaceFormat> TargetVisitor for BytesInPlace<'_, F> {
                 Method::I8Slab,
                 S::TARGET,
                 encoding,
-                i8_block::run_staged::<S, F::Packed, 1>,
+                i8_slab::run_staged::<S, F::Packed, 1>,
             );
         }
     }
@@ -390,7 +392,7 @@ impl<F: ByteFormat> Bytes<'_, F> {
     fn add<S: Simd, const BYTES: usize>(&mut self) {
         const {
             assert!(
-                F::GROUP >= STEP || F::AVOIDS_PAIRS || !I8Tile::<F, BYTES>::needs_pairs::<S>(),
+                F::GROUP >= K_TILE || F::AVOIDS_PAIRS || !I8Tile::<F, BYTES>::needs_pairs::<S>(),
                 "groups of 16 with codes above 129 must set AVOIDS_PAIRS"
             )
         };

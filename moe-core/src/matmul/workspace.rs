@@ -1,7 +1,7 @@
-//! The memory that a caller lends to its calls.
+//! The scratch memory that a caller keeps between its calls.
 
 use crate::base::Result;
-use crate::sys::{Buffer, Crew, CrewMemory, Threads};
+use crate::sys::{Buffer, Team, TeamMemory, Threads};
 use std::ops::Range;
 use std::sync::OnceLock;
 
@@ -39,7 +39,7 @@ impl ScratchSize {
 #[derive(Default)]
 pub struct Workspace {
     scratch: Buffer,
-    crew: CrewMemory,
+    team: TeamMemory,
     routing: Buffer,
 }
 
@@ -51,18 +51,18 @@ impl Workspace {
 
     /// Bytes held.
     pub fn bytes(&self) -> usize {
-        self.scratch.len() + self.crew.bytes() + self.routing.len()
+        self.scratch.len() + self.team.bytes() + self.routing.len()
     }
 
-    /// The shared scratch, and the workers with theirs. All of it holds anything.
-    pub(crate) fn lend<'a>(
+    /// The shared scratch, and the workers with theirs. Its contents are arbitrary.
+    pub(crate) fn split<'a>(
         &'a mut self,
         threads: &'a Threads,
         size: ScratchSize,
-    ) -> Result<(&'a mut [u8], Crew<'a>)> {
+    ) -> Result<(&'a mut [u8], Team<'a>)> {
         self.scratch.grow(size.shared)?;
-        let crew = self.crew.crew(threads, size.workers, size.per_worker)?;
-        Ok((&mut self.scratch[..size.shared], crew))
+        let team = self.team.team(threads, size.workers, size.per_worker)?;
+        Ok((&mut self.scratch[..size.shared], team))
     }
 
     /// Shares `items` out among `threads`, in runs of about `least` or more. Each of `columns` has as
@@ -75,8 +75,8 @@ impl Workspace {
         columns: [&mut [T]; N],
         work: impl Fn(Range<usize>, [&mut [T]; N]) + Sync,
     ) -> Result<()> {
-        let mut crew = self.crew.crew(threads, threads.count(), 0)?;
-        crew.each_run(items, least.max(1), columns, work)
+        let mut team = self.team.team(threads, threads.count(), 0)?;
+        team.each_run(items, least.max(1), columns, work)
     }
 
     /// As [`Self::each_run`], for work that can fail. It gives one of the errors.
@@ -114,7 +114,7 @@ impl Workspace {
     #[cfg(any(test, feature = "selftest"))]
     pub fn fill(&mut self, byte: u8) {
         self.scratch.fill(byte);
-        self.crew.fill(byte);
+        self.team.fill(byte);
         self.routing.fill(byte);
     }
 }

@@ -2,7 +2,7 @@
 
 use super::Activation;
 use super::vector::Products;
-use crate::matmul::{Noise, Rows, StripErrors, add_square};
+use crate::matmul::{NTileErrors, Noise, RowStats, add_square};
 use crate::simd::math::{normal_cdf, sigmoid, tanh};
 use crate::simd::{LANES, Routine, Simd};
 
@@ -14,7 +14,7 @@ pub(super) struct Activate<'a> {
     pub factor: f32,
     /// See `Config::clamp`.
     pub limit: f32,
-    /// Whole strips.
+    /// Whole N tiles.
     pub out: &'a mut [f32],
     /// Where the next token's go. It is only prefetched.
     pub next_out: *const f32,
@@ -22,16 +22,16 @@ pub(super) struct Activate<'a> {
     pub propagate: Option<Propagate<'a>>,
 }
 
-/// What it takes to carry the errors of gate and up through the activation, and on through down.
+/// The inputs for carrying the errors of gate and up through the activation, and on through down.
 pub(super) struct Propagate<'a> {
     pub gate_noise: Noise,
-    pub gate_rows: Rows<'a>,
+    pub gate_rows: RowStats<'a>,
     pub up_noise: Noise,
-    pub up_rows: Rows<'a>,
+    pub up_rows: RowStats<'a>,
     /// Times `down_norm`, the norms of the columns of down that these activations meet.
     pub down_inputs: &'a [[f32; LANES]],
     pub down_norm: f32,
-    pub out: &'a mut [StripErrors],
+    pub out: &'a mut [NTileErrors],
 }
 
 impl Routine for Activate<'_> {
@@ -57,11 +57,11 @@ impl Activate<'_> {
             self.gate.bias = None;
             self.up.bias = None;
         }
-        let strips = self.out.as_chunks_mut::<LANES>().0.as_chunks_mut::<2>().0;
-        for (strip, out) in strips.iter_mut().enumerate() {
+        let n_tiles = self.out.as_chunks_mut::<LANES>().0.as_chunks_mut::<2>().0;
+        for (n_tile, out) in n_tiles.iter_mut().enumerate() {
             let mut squares = s.zero();
             for panel in 0..2 {
-                let index = 2 * strip + panel;
+                let index = 2 * n_tile + panel;
                 s.prefetch(self.next_out.wrapping_add(index * LANES).cast());
                 let mut a = self.gate.at(s, index, self.factor);
                 let mut u = self.up.at(s, index, self.factor);
@@ -76,7 +76,7 @@ impl Activate<'_> {
                 }
             }
             if let Some(errors) = &mut self.propagate {
-                errors.out[strip] = StripErrors::new(s, squares);
+                errors.out[n_tile] = NTileErrors::new(s, squares);
             }
         }
     }

@@ -17,19 +17,19 @@ pub enum Activation {
     Silu,
     /// [`Self::Silu`] of `min(a, limit)` and `clamp(u, ±limit)`.
     ClampedSwiglu {
-        /// 10 when parsed.
+        /// The bound of the clamps. A name without a number gives 10.
         limit: f32,
     },
-    /// The same clamps, then `a·σ(alpha·a)·(u + 1)`.
+    /// The clamps of the variant above, then `a·σ(alpha·a)·(u + 1)`.
     SwigluOai {
-        /// 1.702 when parsed.
+        /// The slope of the sigmoid. A name without numbers gives 1.702.
         alpha: f32,
-        /// 7 when parsed.
+        /// The bound of the clamps. A name without numbers gives 7.
         limit: f32,
     },
     /// `min(a·σ(a), limit)·clamp(u, ±limit)`.
     SwigluStep {
-        /// 7 when parsed.
+        /// The bound of the clamps. A name without a number gives 7.
         limit: f32,
     },
     /// `GELU(a)·u`, with the error function.

@@ -1,4 +1,4 @@
-//! The second stage of building a layer: the backend checks every projection, and each expert is
+//! The second step of building a layer: the backend checks every projection, and each expert is
 //! cut into parts. That fixes the place of every packed byte.
 
 use super::expert::{Expert, Slice};
@@ -49,10 +49,10 @@ struct Checker<'p, 'a> {
 }
 
 /// Gate or up, as rows of a projection that may hold both.
-struct Rows<'a> {
+struct GateOrUp<'a> {
     source: Arc<CheckedSource<'a>>,
     first: usize,
-    step: usize,
+    stride: usize,
 }
 
 impl<'a> Checker<'_, 'a> {
@@ -71,14 +71,14 @@ impl<'a> Checker<'_, 'a> {
         &mut self,
         first: &First<'a>,
         width: usize,
-    ) -> Result<(Option<Rows<'a>>, Rows<'a>)> {
+    ) -> Result<(Option<GateOrUp<'a>>, GateOrUp<'a>)> {
         let hidden = self.plan.config.hidden;
-        let mut alone = |projection: &Projection<'a>| -> Result<Rows<'a>> {
+        let mut alone = |projection: &Projection<'a>| -> Result<GateOrUp<'a>> {
             let source = self.read(projection, [width, hidden], false)?;
-            Ok(Rows {
+            Ok(GateOrUp {
                 source,
                 first: 0,
-                step: 1,
+                stride: 1,
             })
         };
         match first {
@@ -86,18 +86,18 @@ impl<'a> Checker<'_, 'a> {
             First::Ungated(up) => Ok((None, alone(up)?)),
             First::Fused { both, interleaved } => {
                 let source = self.read(both, [2 * width, hidden], !interleaved)?;
-                let (first_of_up, step) = if *interleaved { (1, 2) } else { (width, 1) };
-                let gate = Rows {
+                let (first_of_up, stride) = if *interleaved { (1, 2) } else { (width, 1) };
+                let gate = GateOrUp {
                     source: source.clone(),
                     first: 0,
-                    step,
+                    stride,
                 };
                 Ok((
                     Some(gate),
-                    Rows {
+                    GateOrUp {
                         source,
                         first: first_of_up,
-                        step,
+                        stride,
                     },
                 ))
             }
@@ -126,19 +126,19 @@ impl<'a> Checker<'_, 'a> {
                 range,
                 ..all_columns.clone()
             };
-            let mut plan_reader = |rows: &Rows<'a>| {
+            let mut plan_gate_or_up = |rows: &GateOrUp<'a>| {
                 let part = MatrixPart {
                     rows: IndexMap {
                         first: rows.first,
-                        step: rows.step,
+                        stride: rows.stride,
                         ..inner.clone()
                     },
                     columns: rows.source.columns(),
                 };
                 MatrixPlan::of_part(rows.source.clone(), part, quantize, &self.kernels)
             };
-            let gate = gate.as_ref().map(&mut plan_reader).transpose()?;
-            let up = plan_reader(&up)?;
+            let gate = gate.as_ref().map(&mut plan_gate_or_up).transpose()?;
+            let up = plan_gate_or_up(&up)?;
             let part = MatrixPart {
                 rows: IndexMap::new(0..hidden, None),
                 columns: inner,

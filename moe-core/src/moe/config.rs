@@ -1,4 +1,4 @@
-//! The first stage of building a layer: its shape and options, checked without looking at any
+//! The first step of building a layer: its shape and options, checked without looking at any
 //! weight.
 
 use super::options::Resolved;

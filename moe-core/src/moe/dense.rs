@@ -125,7 +125,7 @@ impl MatrixForm {
         let form = |it: &Self| {
             (
                 it.inputs,
-                it.layout.steps,
+                it.layout.k_tiles,
                 it.isa(),
                 it.residuals(),
                 it.kernels.precision(),

@@ -14,7 +14,7 @@
 use super::scratch::Scratch;
 use crate::base::{Precision, Result, even_runs};
 use crate::matmul::{SecondPasses, Tier, Workspace};
-use crate::sys::{Crew, Threads, take};
+use crate::sys::{Team, Threads, take};
 use std::fmt::Display;
 use std::ops::Range;
 
@@ -27,7 +27,7 @@ pub(super) struct Pass<'a, 'c> {
     pub pending: &'a mut [u8],
     /// The rest of the scratch that all workers reach.
     pub memory: &'a mut [u8],
-    pub crew: &'a mut Crew<'c>,
+    pub team: &'a mut Team<'c>,
 }
 
 /// What the driver needs to know of a layer.
@@ -52,19 +52,19 @@ impl Driver<'_> {
         mut run_pass: impl FnMut(Pass) -> Result<bool>,
     ) -> Result<()> {
         let scratch = self.scratch;
-        let (mut memory, mut crew) = workspace.lend(self.threads, scratch.size())?;
+        let (mut memory, mut team) = workspace.split(self.threads, scratch.size())?;
         let pending = take::<u8>(&mut memory, scratch.pending);
         for chunk in even_runs(tokens, scratch.chunk.max(1)) {
             let pending = &mut pending[..chunk.len() * scratch.outputs_per_token];
             pending.fill(1);
             for (index, &tier) in self.tiers.iter().enumerate() {
-                let (chunk, crew) = (chunk.clone(), &mut crew);
+                let (chunk, team) = (chunk.clone(), &mut team);
                 let left = match run_pass(Pass {
                     chunk,
                     tier,
                     pending,
                     memory,
-                    crew,
+                    team,
                 })? {
                     true => pending.iter().filter(|&&flag| flag != 0).count(),
                     false => 0,

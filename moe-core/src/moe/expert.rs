@@ -14,13 +14,13 @@ pub(super) type Expert<M> = Vec<Slice<M>>;
 
 impl<M> Slice<M> {
     /// The matrices that read the hidden states.
-    pub fn readers(&self) -> impl Iterator<Item = &M> {
+    pub fn gate_and_up(&self) -> impl Iterator<Item = &M> {
         self.gate.iter().chain([&self.up])
     }
 
-    /// In the order of their packed bytes.
+    /// Gate, up and down, in the order of their packed bytes.
     pub fn matrices(&self) -> impl Iterator<Item = &M> {
-        self.readers().chain([&self.down])
+        self.gate_and_up().chain([&self.down])
     }
 
     /// Converts each matrix, in the order of [`Self::matrices`].
@@ -34,12 +34,12 @@ impl<M> Slice<M> {
 }
 
 impl<M: AsRef<MatrixForm>> Slice<M> {
-    /// The most steps that a token takes on its way from up into down.
-    pub fn inner_steps(&self) -> usize {
-        // A strip of up's outputs is as long as a step of down's inputs.
+    /// The most K tiles that a token takes on its way from up into down.
+    pub fn inner_k_tiles(&self) -> usize {
+        // An N tile of up's outputs is as long as a K tile of down's inputs.
         self.up
             .as_ref()
-            .strips()
-            .max(self.down.as_ref().layout.steps)
+            .n_tiles()
+            .max(self.down.as_ref().layout.k_tiles)
     }
 }

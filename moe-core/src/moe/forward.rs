@@ -9,11 +9,11 @@ use super::scratch::Scratch;
 use super::{Batch, Plan, Rotation, require_count, require_ids, tokens_in};
 use crate::base::{Error, FloatSlice, FloatSliceMut, Result, limits, within};
 use crate::matmul::{
-    Estimate, Matrix, Position, Review, ScratchSize, SecondPasses, Tier, Workspace, find_gains,
-    report_odd_panels, survey_all,
+    Estimate, Matrix, Position, Review, ScratchSize, SecondPasses, Tier, Workspace,
+    find_row_scales, measure_all, report_odd_panels,
 };
 use crate::simd::{Isa, Method, Target};
-use crate::sys::{Crew, Threads, take};
+use crate::sys::{Team, Threads, take};
 use std::sync::Arc;
 
 /// The experts of one layer, packed or in place, as a host sees them. [`Experts::as_host`](super::Experts::as_host)
@@ -27,14 +27,14 @@ pub struct ExpertSet<'m> {
 }
 
 impl<'m> ExpertSet<'m> {
-    /// Packed experts are surveyed at once. Those in place are left unread until their first use.
+    /// Packed experts are measured at once. Those in place are left unread until their first use.
     pub(super) fn new(
         plan: Plan,
         layout: LayerLayout,
         experts: Vec<Expert<Matrix<'m>>>,
     ) -> Result<Self> {
         if !layout.is_in_place {
-            survey(&plan.options.threads, experts.iter().flatten(), None)?;
+            measure(&plan.options.threads, experts.iter().flatten(), None)?;
             let matrices = experts.iter().flatten().flat_map(Slice::matrices);
             report_odd_panels(format_args!("layer {}", plan.config.layer), matrices);
         }
@@ -54,7 +54,7 @@ impl<'m> ExpertSet<'m> {
             .experts
             .iter()
             .flatten()
-            .any(|it| it.down.profile.get().is_some());
+            .any(|it| it.down.stats.get().is_some());
         if !self.layout.is_in_place || self.layout.has_shared || has_run {
             return Err(Error::unsupported(
                 "only new routed experts in place can be rotated",
@@ -73,7 +73,7 @@ impl<'m> ExpertSet<'m> {
         Ok(Self { rotation, ..self })
     }
 
-    /// The same experts, for calls with another number of ids for each token.
+    /// These experts again, for calls with another number of ids for each token.
     pub fn with_top_k(&self, top_k: usize) -> Result<Self> {
         within("experts per token", top_k, limits::TOP_K)?;
         let (mut plan, mut layout) = (self.plan.clone(), self.layout.clone());
@@ -113,31 +113,32 @@ impl<'m> ExpertSet<'m> {
         self.layout.slots.get(id).is_some_and(Option::is_some)
     }
 
-    /// Reads the experts in place that a pass is the first to need the gains or the profiles of.
+    /// Measures the row scales and the statistics of any experts in place for which this pass is the first to need
+    /// them.
     fn prepare(&self, jobs: &[Job], tier: Tier) -> Result<()> {
         let threads = &self.plan.options.threads;
-        let mut unsurveyed = Vec::new();
-        let mut without_gains = Vec::new();
+        let mut unmeasured = Vec::new();
+        let mut without_row_scales = Vec::new();
         for of_expert in jobs.chunk_by(|a, b| a.expert == b.expert) {
             let job = &of_expert[0];
             for slice in &self.experts[job.expert] {
                 let kernels = slice.map(|matrix| matrix.multiplier(tier, job.expert_tokens));
-                // Down's profile is the last to be set.
-                if slice.down.profile.get().is_none()
+                // Down's statistics are the last to be set.
+                if slice.down.stats.get().is_none()
                     && kernels.matrices().any(|it| it.is_estimated())
                 {
-                    unsurveyed.push(slice);
+                    unmeasured.push(slice);
                 } else {
-                    let lacking = kernels.matrices().filter(|it| it.lacks_gains());
-                    without_gains.extend(lacking.map(|it| it.matrix));
+                    let lacking = kernels.matrices().filter(|it| it.lacks_row_scales());
+                    without_row_scales.extend(lacking.map(|it| it.matrix));
                 }
             }
         }
-        if unsurveyed.is_empty() && without_gains.is_empty() {
+        if unmeasured.is_empty() && without_row_scales.is_empty() {
             return Ok(());
         }
-        survey(threads, unsurveyed.into_iter(), self.rotation.as_ref())?;
-        find_gains(threads, &without_gains)
+        measure(threads, unmeasured.into_iter(), self.rotation.as_ref())?;
+        find_row_scales(threads, &without_row_scales)
     }
 
     /// The instruction set that runs.
@@ -215,7 +216,7 @@ impl<'m> ExpertSet<'m> {
             tier,
             pending,
             mut memory,
-            crew,
+            team,
         } = pass;
         let layout = &self.layout;
         let hidden = batch
@@ -243,9 +244,9 @@ impl<'m> ExpertSet<'m> {
         };
         let phases = Phases::new(self, schedule, buffers, scratch, memory);
         let is_estimated = phases.is_estimated();
-        phases.run(crew, &mut tables)?;
+        phases.run(team, &mut tables)?;
         if is_estimated {
-            self.review(crew, hidden, output.as_slice(), estimates, pending)?;
+            self.review(team, hidden, output.as_slice(), estimates, pending)?;
         }
         Ok(is_estimated)
     }
@@ -253,7 +254,7 @@ impl<'m> ExpertSet<'m> {
     /// Leaves `pending` only the tokens whose `estimates`, summed, may exceed the budget.
     fn review(
         &self,
-        crew: &mut Crew,
+        team: &mut Team,
         input: FloatSlice,
         output: FloatSlice,
         estimates: &[Estimate],
@@ -269,7 +270,7 @@ impl<'m> ExpertSet<'m> {
         let values = |token: usize| {
             [input, output].map(|all| all.slice(token * hidden..(token + 1) * hidden))
         };
-        review.run(crew, pending, values, |token, _| {
+        review.run(team, pending, values, |token, _| {
             let own = &estimates[token * per_token..][..per_token];
             Some(own.iter().fold(Estimate::default(), Estimate::plus))
         })
@@ -295,8 +296,8 @@ impl<'m> ExpertSet<'m> {
     }
 }
 
-/// Gives each matrix of some slices the profile for its place in its expert.
-fn survey<'a>(
+/// Measures the statistics of each matrix of some slices.
+fn measure<'a>(
     threads: &Threads,
     slices: impl Iterator<Item = &'a Slice<Matrix<'a>>> + Clone,
     rotation: Option<&Rotation>,
@@ -304,19 +305,19 @@ fn survey<'a>(
     let mut matrices = Vec::new();
     for slice in slices.clone() {
         matrices.push((&slice.down, Position::Last));
-        matrices.extend(slice.readers().map(|reader| (reader, Position::Inner)));
+        matrices.extend(slice.gate_and_up().map(|matrix| (matrix, Position::Inner)));
     }
-    let mut profiles = survey_all(threads, &matrices)?.into_iter();
+    let mut all_stats = measure_all(threads, &matrices)?.into_iter();
     for slice in slices {
-        let mut of_down = profiles.next().expect("each matrix has one");
+        let mut of_down = all_stats.next().expect("each matrix has one");
         if let Some(rotation) = rotation {
             of_down.mix_inputs(rotation.size);
         }
-        for (reader, mut profile) in slice.readers().zip(&mut profiles) {
-            profile.precede(&of_down);
-            reader.profile.get_or_init(|| profile);
+        for (matrix, mut stats) in slice.gate_and_up().zip(&mut all_stats) {
+            stats.precede(&of_down);
+            matrix.stats.get_or_init(|| stats);
         }
-        slice.down.profile.get_or_init(|| of_down);
+        slice.down.stats.get_or_init(|| of_down);
     }
     Ok(())
 }

@@ -2,31 +2,31 @@
 
 use super::Plan;
 use super::expert::{Expert, Slice};
-use crate::format::STRIP;
-use crate::matmul::{Encoding, MatrixForm, Residuals, StripErrors, Tier};
+use crate::format::N_TILE;
+use crate::matmul::{Encoding, MatrixForm, NTileErrors, Residuals, Tier};
 
 /// The sizes of gate and up together, or of down.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct WeightSize {
     /// 2 for gate and up, and otherwise 1.
     pub matrices: usize,
-    /// Of one strip of each.
-    pub strip_bytes: usize,
-    /// The least of any.
-    pub steps: usize,
+    /// The size of one N tile of each matrix, added up.
+    pub n_tile_bytes: usize,
+    /// The fewest K tiles of any of the matrices.
+    pub k_tiles: usize,
 }
 
 impl WeightSize {
     pub fn of<'a, M: AsRef<MatrixForm> + 'a>(matrices: impl Iterator<Item = &'a M>) -> Self {
         let mut size = Self {
             matrices: 0,
-            strip_bytes: 0,
-            steps: usize::MAX,
+            n_tile_bytes: 0,
+            k_tiles: usize::MAX,
         };
         for form in matrices.map(M::as_ref) {
             size.matrices += 1;
-            size.strip_bytes += form.strip_bytes;
-            size.steps = size.steps.min(form.layout.steps);
+            size.n_tile_bytes += form.n_tile_bytes;
+            size.k_tiles = size.k_tiles.min(form.layout.k_tiles);
         }
         size
     }
@@ -35,30 +35,30 @@ impl WeightSize {
 /// The sizes of one part's share of an expert.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct SliceSize {
-    /// Strips of gate and of up.
-    pub strips: usize,
-    /// Bytes for a token's activations. They come as f32, followed by the errors of each strip, and
+    /// N tiles of gate and of up.
+    pub n_tiles: usize,
+    /// Bytes for a token's activations. They come as f32, followed by the errors of each N tile, and
     /// are then encoded in their place.
-    pub record_bytes: usize,
+    pub encoded_bytes: usize,
     pub up: WeightSize,
     pub down: WeightSize,
 }
 
 impl SliceSize {
-    pub fn new(strips: usize, up: WeightSize, down: WeightSize) -> Self {
-        let unencoded = strips * (STRIP * size_of::<f32>() + size_of::<StripErrors>());
-        let encoded = Encoding::most_record_bytes(strips.max(down.steps));
+    pub fn new(n_tiles: usize, up: WeightSize, down: WeightSize) -> Self {
+        let unencoded = n_tiles * (N_TILE * size_of::<f32>() + size_of::<NTileErrors>());
+        let encoded = Encoding::most_encoded_bytes(n_tiles.max(down.k_tiles));
         Self {
-            strips,
-            record_bytes: Encoding::pitch(unencoded).max(encoded),
+            n_tiles,
+            encoded_bytes: Encoding::pitch(unencoded).max(encoded),
             up,
             down,
         }
     }
 
-    /// Where the errors of the strips start.
+    /// Where the errors of the N tiles start.
     pub fn errors_at(self) -> usize {
-        self.strips * STRIP * size_of::<f32>()
+        self.n_tiles * N_TILE * size_of::<f32>()
     }
 }
 
@@ -76,14 +76,15 @@ pub(super) struct LayerLayout {
     pub activation_bytes: usize,
     /// For each tier, the set of encodings in which the hidden states may be wanted.
     pub encodings: [u16; Tier::ALL.len()],
-    /// Of the hidden states. It follows from the options, so all matrices agree.
+    /// What bf16 does with the rounding errors of the hidden states. That follows from the options, so all matrices
+    /// agree.
     pub residuals: Residuals,
     /// Whether any matrix has a usual kernel that is not wide.
     pub has_narrow_kernels: bool,
-    /// The most steps of any token that a worker holds.
-    pub most_steps: usize,
-    /// The most steps of any matrix that reads the hidden states.
-    pub reader_steps: usize,
+    /// The most K tiles of any token that a worker holds.
+    pub most_k_tiles: usize,
+    /// The most K tiles of any matrix that reads the hidden states.
+    pub input_k_tiles: usize,
     /// Whether any such matrix has an order of its own.
     pub is_reordered: bool,
     /// Whether any matrix has a kernel on tiles.
@@ -103,9 +104,9 @@ impl LayerLayout {
         has_shared: bool,
     ) -> Self {
         let size = |slice: &Slice<M>| {
-            let up = WeightSize::of(slice.readers());
+            let up = WeightSize::of(slice.gate_and_up());
             let down = WeightSize::of([&slice.down].into_iter());
-            SliceSize::new(slice.up.as_ref().strips(), up, down)
+            SliceSize::new(slice.up.as_ref().n_tiles(), up, down)
         };
         let mut layout = Self {
             hidden: plan.config.hidden,
@@ -122,7 +123,7 @@ impl LayerLayout {
         };
         layout.activation_bytes = layout.most_activation_bytes();
         for slice in experts.iter().flatten() {
-            layout.most_steps = layout.most_steps.max(slice.inner_steps());
+            layout.most_k_tiles = layout.most_k_tiles.max(slice.inner_k_tiles());
             layout.is_in_place |= slice.up.as_ref().is_in_place;
             layout.is_inputs_first |= slice.matrices().any(|it| it.as_ref().is_inputs_first);
             for kernels in slice.matrices().map(|matrix| &matrix.as_ref().kernels) {
@@ -130,23 +131,23 @@ impl LayerLayout {
                 layout.has_tiles |= kernels.uses_tiles();
             }
             slice
-                .readers()
-                .for_each(|reader| layout.add_reader(reader.as_ref()));
+                .gate_and_up()
+                .for_each(|matrix| layout.add_gate_or_up(matrix.as_ref()));
         }
         layout
     }
 
-    /// Makes room for what a matrix that reads the hidden states needs.
-    fn add_reader(&mut self, reader: &MatrixForm) {
-        let steps = reader.layout.steps;
-        self.most_steps = self.most_steps.max(steps);
-        self.reader_steps = self.reader_steps.max(steps);
-        self.residuals = reader.residuals();
-        match reader.order {
+    /// Grows the sizes to cover a gate or an up.
+    fn add_gate_or_up(&mut self, matrix: &MatrixForm) {
+        let k_tiles = matrix.layout.k_tiles;
+        self.most_k_tiles = self.most_k_tiles.max(k_tiles);
+        self.input_k_tiles = self.input_k_tiles.max(k_tiles);
+        self.residuals = matrix.residuals();
+        match matrix.order {
             Some(_) => self.is_reordered = true,
             None => {
                 for tier in Tier::ALL {
-                    self.encodings[tier as usize] |= reader.kernels.encodings(tier);
+                    self.encodings[tier as usize] |= matrix.kernels.encodings(tier);
                 }
             }
         }
@@ -173,11 +174,11 @@ impl LayerLayout {
     /// Bytes of a token's activations in an expert's parts before `part`.
     pub fn bytes_before(&self, expert: usize, part: usize) -> usize {
         let slices = self.experts[expert].iter().take(part);
-        slices.map(|slice| slice.record_bytes).sum()
+        slices.map(|slice| slice.encoded_bytes).sum()
     }
 
-    /// Strips of down's outputs, and also steps of the hidden states.
-    pub fn hidden_strips(&self) -> usize {
-        self.hidden.div_ceil(STRIP)
+    /// N tiles of down's outputs, and also K tiles of the hidden states.
+    pub fn hidden_n_tiles(&self) -> usize {
+        self.hidden.div_ceil(N_TILE)
     }
 }

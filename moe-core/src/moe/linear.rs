@@ -93,7 +93,7 @@ impl CheckedLinear<'_> {
             None => pack(&mut buffer)?,
         };
         let matrix = plan.attach(Memory::Packed(Arc::new(buffer), 0..plan.bytes()));
-        let matrix = matrix.surveyed(threads)?;
+        let matrix = matrix.measured(threads)?;
         let [outputs, inputs] = matrix.shape();
         let layer = format_args!("dense layer of {outputs} by {inputs}");
         report_odd_panels(layer, [&matrix].into_iter());

@@ -1,4 +1,4 @@
-//! The last stage of building a layer: allocating its weights, and packing them or reading the
+//! The last step of building a layer: allocating its weights, and packing them or reading the
 //! cache.
 
 use super::cache::{Cache, Report};
@@ -9,7 +9,7 @@ use super::{ExpertSet, Experts, Plan};
 use crate::base::Result;
 use crate::format::Loss;
 use crate::matmul::{
-    CheckedSource, Matrix, MatrixPlan, Room, ScratchSize, check_sources, pack_all,
+    Arena, CheckedSource, Matrix, MatrixPlan, ScratchSize, check_sources, pack_all,
 };
 use crate::sys::{Buffer, catch_panic};
 use std::sync::Arc;
@@ -19,7 +19,7 @@ pub struct Checked<'a> {
     pub(super) plan: Plan,
     pub(super) layout: LayerLayout,
     pub(super) experts: Vec<Expert<MatrixPlan<'a>>>,
-    /// Each projection once.
+    /// The projections, each listed once.
     pub(super) sources: Vec<Arc<CheckedSource<'a>>>,
 }
 
@@ -143,9 +143,9 @@ impl Checked<'_> {
 
 /// The matrices that `plans` have been packed into, given the buffer of each part.
 fn attach(plans: &[Expert<MatrixPlan>], buffers: &[Arc<Buffer>]) -> Vec<Expert<Matrix<'static>>> {
-    let mut rooms = Vec::from_iter(buffers.iter().cloned().map(Room::new));
+    let mut arenas = Vec::from_iter(buffers.iter().cloned().map(Arena::new));
     let mut attach_slice = |(part, slice): (usize, &Slice<MatrixPlan>)| {
-        slice.map(|plan| plan.attach(rooms[part].take(plan.bytes())))
+        slice.map(|plan| plan.attach(arenas[part].take(plan.bytes())))
     };
     plans
         .iter()

@@ -1,6 +1,6 @@
-//! Layers: their config, the stages of loading, the cache, and the schedule of a call.
+//! Layers: their config, the steps of loading, the cache, and the schedule of a call.
 //!
-//! `config`, `check` and `load` are the three stages, and `in_place` stands in for the last.
+//! `config`, `check` and `load` are the three steps, and `in_place` stands in for the last.
 //! `forward` checks a call on experts, and `dense` one on dense layers. Both hand it to `driver`. `schedule`
 //! cuts it into tasks, `scratch` sizes their memory, and `phases` has what they do.
 

@@ -152,7 +152,7 @@ impl Resolved {
             .guarantee(self.guarantee))
     }
 
-    /// The same options, held to the kernels that round no operand to under 14 bits.
+    /// These options, held to the kernels that round no operand to under 14 bits.
     pub fn wide(&self) -> Options {
         Options {
             isa: self.isa,
@@ -167,8 +167,7 @@ impl Resolved {
         }
     }
 
-    /// The same instruction set and threads, for a small matrix whose products are not to be
-    /// rounded.
+    /// Options with this instruction set and these threads, for a small matrix whose products are not to be rounded.
     pub fn in_f32(&self) -> Options {
         let options = Options::new()
             .isa(self.isa)

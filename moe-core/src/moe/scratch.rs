@@ -3,33 +3,33 @@
 
 use super::dense::DenseOptions;
 use super::layout::LayerLayout;
-use super::schedule::{MOST_PIECES, TableLengths};
+use super::schedule::{MOST_K_SPLITS, TableLengths};
 use crate::base::Dtype;
-use crate::format::STRIP;
+use crate::format::N_TILE;
 use crate::matmul::{
-    CallRoom, Encoding, Estimate, MOST_TOKENS, MatrixForm, Noise, ScratchSize, Staging, Tier,
-    TileRoom, kernel_scratch_bytes,
+    CallLimits, Encoding, Estimate, MOST_TOKENS, MatrixForm, Noise, ScratchSize, Staging, Tier,
+    TileBuffer, kernel_scratch_bytes,
 };
 use crate::simd::LINE;
 use crate::sys::take;
 
 /// Longer chunks would give no expert of any model more tokens than a job takes.
 const MOST_CHUNK_TOKENS: usize = 16 << 10;
-/// In a dense call, a chunk's records take at most this many bytes, unless one token needs more.
+/// In a dense call, a chunk's encoded tokens take at most this many bytes, unless one token needs more.
 const DENSE_CHUNK_BYTES: usize = 32 << 20;
 /// Longer dense chunks would save no barrier that matters. Tokens with ids are not held to this, since each
 /// matrix gets only a few of them.
 const DENSE_CHUNK_TOKENS: usize = 1536;
-/// A band has at least so many strips, unless the hidden states have fewer.
-const LEAST_BAND_STRIPS: usize = 16;
-/// A phase that needs more for its shared strips has enough whole ones.
-const MOST_SHARED_STRIP_BYTES: usize = 16 << 20;
-/// Tokens that are encoded at a time for a matrix that cannot use the shared records: one that
+/// An output chunk has at least so many N tiles, unless the hidden states have fewer.
+const LEAST_OUTPUT_CHUNK_N_TILES: usize = 16;
+/// A phase that needs more for its shared N tiles has enough whole ones.
+const MOST_SHARED_N_TILE_BYTES: usize = 16 << 20;
+/// Tokens that are encoded at a time for a matrix that cannot use the shared encoded tokens: one that
 /// reorders its inputs, and one that has fallen back to f32.
 const REORDERED_TOKENS: usize = 32;
 const FALLEN_BACK_TOKENS: usize = 8;
-/// Bytes of one token's products with one strip.
-pub(super) const STRIP_BYTES: usize = STRIP * size_of::<f32>();
+/// Bytes of one token's products with one N tile.
+pub(super) const N_TILE_BYTES: usize = N_TILE * size_of::<f32>();
 
 /// Bytes of each region. Each is a multiple of a cache line.
 pub(super) struct Scratch {
@@ -45,9 +45,9 @@ pub(super) struct Scratch {
     /// For each token, the set of encodings that it is wanted in.
     pub wanted: usize,
     pub activations: usize,
-    /// The products of strips that several tasks share.
-    pub shared_strips: usize,
-    /// The encoded hidden states until up has ended, and then a band of the experts' outputs.
+    /// The products of N tiles that several tasks share.
+    pub shared_n_tiles: usize,
+    /// The encoded hidden states until up has ended, and then an output chunk of the experts' outputs.
     pub inputs_or_outputs: usize,
     pub worker: WorkerSizes,
     pub workers: usize,
@@ -56,18 +56,18 @@ pub(super) struct Scratch {
 impl Scratch {
     pub fn of_experts(layout: &LayerLayout, tokens: usize, workers: usize) -> Self {
         let tables = |tokens: usize| TableLengths::new(tokens * layout.choices(), layout.parts);
-        let hidden_strips = layout.hidden_strips();
-        let in_tier = |tier| record_bytes(layout, tier).iter().sum::<usize>();
+        let hidden_n_tiles = layout.hidden_n_tiles();
+        let in_tier = |tier| encoded_bytes(layout, tier).iter().sum::<usize>();
         let input_bytes = Tier::ALL.map(in_tier).into_iter().fold(0, usize::max);
-        let output_strip_bytes = layout.choices() * layout.parts * STRIP_BYTES;
-        let in_band = |strips: usize| input_bytes.max(strips * output_strip_bytes);
-        let least_band = in_band(hidden_strips.min(LEAST_BAND_STRIPS));
+        let output_n_tile_bytes = layout.choices() * layout.parts * N_TILE_BYTES;
+        let in_output_chunk = |n_tiles: usize| input_bytes.max(n_tiles * output_n_tile_bytes);
+        let least_output_chunk = in_output_chunk(hidden_n_tiles.min(LEAST_OUTPUT_CHUNK_N_TILES));
         let estimate_bytes = layout.choices() * layout.parts * size_of::<Estimate>();
         let token_bytes = estimate_bytes
             // With as many tokens as a line has bytes, no table is padded.
             + tables(LINE).bytes() / LINE
             + layout.activation_bytes
-            + least_band;
+            + least_output_chunk;
         let chunk = tokens.min((layout.scratch_budget / token_bytes).clamp(1, MOST_CHUNK_TOKENS));
 
         let mut scratch = Self {
@@ -78,25 +78,25 @@ impl Scratch {
             tables: tables(chunk),
             wanted: (chunk * size_of::<u16>()).next_multiple_of(LINE),
             activations: chunk * layout.activation_bytes,
-            shared_strips: 0,
-            inputs_or_outputs: chunk * least_band,
+            shared_n_tiles: 0,
+            inputs_or_outputs: chunk * least_output_chunk,
             worker: WorkerSizes::of_experts(layout, chunk, workers),
             workers,
         };
 
-        // What is left of the budget widens the band, and then holds shared strips. It counts the
+        // What is left of the budget widens the output chunk, and then holds shared N tiles. It counts the
         // padding too, or a shorter batch could need more than a longer one.
         let spare = layout.scratch_budget.saturating_sub(scratch.size().shared) / LINE * LINE;
-        let widening = spare.min(chunk * (in_band(hidden_strips) - least_band));
-        let all_products = (2 * layout.activation_bytes).max(hidden_strips * output_strip_bytes);
-        let shared_strips = (chunk * all_products * MOST_PIECES).min(MOST_SHARED_STRIP_BYTES);
+        let widening = spare.min(chunk * (in_output_chunk(hidden_n_tiles) - least_output_chunk));
+        let all_products = (2 * layout.activation_bytes).max(hidden_n_tiles * output_n_tile_bytes);
+        let shared_n_tiles = (chunk * all_products * MOST_K_SPLITS).min(MOST_SHARED_N_TILE_BYTES);
         scratch.inputs_or_outputs += widening;
-        scratch.shared_strips = shared_strips.min(spare - widening);
+        scratch.shared_n_tiles = shared_n_tiles.min(spare - widening);
         scratch
     }
 
     /// For a dense call in which each token goes through `per_token` of the matrices: those that its ids name if
-    /// it `has_ids`, and otherwise all. The `forms` must have the same steps.
+    /// it `has_ids`, and otherwise all. The `forms` must have the same K tiles.
     pub fn of_dense<'a>(
         forms: impl ExactSizeIterator<Item = &'a MatrixForm>,
         (per_token, has_ids): (usize, bool),
@@ -104,9 +104,9 @@ impl Scratch {
         tokens: usize,
     ) -> Self {
         let (matrices, workers) = (forms.len(), options.threads.count());
-        let (mut steps, mut encodings, mut has_tiles, mut is_in_place) = (0, 0u16, false, false);
+        let (mut k_tiles, mut encodings, mut has_tiles, mut is_in_place) = (0, 0u16, false, false);
         for form in forms {
-            steps = form.layout.steps;
+            k_tiles = form.layout.k_tiles;
             encodings =
                 (Tier::ALL.iter()).fold(encodings, |all, &it| all | form.kernels.encodings(it));
             has_tiles |= form.kernels.uses_tiles();
@@ -114,13 +114,13 @@ impl Scratch {
         }
         // In one pass, each matrix reads one encoding.
         let token_bytes =
-            matrices.min(encodings.count_ones() as usize) * Encoding::most_record_bytes(steps);
+            matrices.min(encodings.count_ones() as usize) * Encoding::most_encoded_bytes(k_tiles);
         let most_tokens = (DENSE_CHUNK_BYTES.min(options.scratch_budget) / token_bytes).max(1);
         let chunk = match has_ids {
             true => tokens.min(most_tokens),
             false => tokens.min(most_tokens).min(DENSE_CHUNK_TOKENS),
         };
-        let room = CallRoom::new(options.scratch_budget, workers);
+        let limits = CallLimits::new(options.scratch_budget, workers);
         Self {
             chunk,
             outputs_per_token: per_token,
@@ -129,11 +129,11 @@ impl Scratch {
             tables: TableLengths::new(chunk * per_token, options.parts),
             wanted: (chunk * size_of::<u16>()).next_multiple_of(LINE),
             activations: 0,
-            shared_strips: 0,
+            shared_n_tiles: 0,
             inputs_or_outputs: chunk * token_bytes,
             worker: WorkerSizes::new(
-                room,
-                steps,
+                limits,
+                k_tiles,
                 has_tiles.then_some(chunk * per_token),
                 is_in_place,
             ),
@@ -147,19 +147,19 @@ impl Scratch {
         }
         let lists = self.pending + self.estimates + self.tables.bytes() + self.wanted;
         ScratchSize {
-            shared: lists + self.activations + self.shared_strips + self.inputs_or_outputs,
+            shared: lists + self.activations + self.shared_n_tiles + self.inputs_or_outputs,
             per_worker: self.worker.bytes(),
             workers: self.workers,
         }
     }
 }
 
-/// The bytes of a token's record in each encoding, or 0 for those that no reader of a tier shares.
-pub(super) fn record_bytes(layout: &LayerLayout, tier: Tier) -> [usize; Encoding::ALL.len()] {
+/// The size of a token in each encoding, or 0 for those that no gate or up of a tier shares.
+pub(super) fn encoded_bytes(layout: &LayerLayout, tier: Tier) -> [usize; Encoding::ALL.len()] {
     Encoding::ALL.map(
         |encoding| match layout.encodings[tier as usize] & encoding.bit() {
             0 => 0,
-            _ => encoding.record_bytes(layout.hidden_strips()),
+            _ => encoding.encoded_bytes(layout.hidden_n_tiles()),
         },
     )
 }
@@ -167,43 +167,49 @@ pub(super) fn record_bytes(layout: &LayerLayout, tier: Tier) -> [usize; Encoding
 /// The sizes of one worker's own scratch.
 #[derive(Clone, Copy)]
 pub(super) struct WorkerSizes {
-    pub room: CallRoom,
+    pub limits: CallLimits,
     /// The matrices whose products it holds at once.
     matrices: usize,
-    /// The most steps of any token that it holds.
-    steps: usize,
+    /// The most K tiles of any token that it holds.
+    k_tiles: usize,
     tiles: usize,
-    own_records: usize,
+    own_encoded: usize,
     kernel: usize,
 }
 
 impl WorkerSizes {
     const NOISE_BYTES: usize = MOST_TOKENS * size_of::<Noise>();
 
-    /// For one matrix at a time. `tile_tokens` is the most tokens that a kernel on AMX may get, if there is one.
-    fn new(room: CallRoom, steps: usize, tile_tokens: Option<usize>, is_in_place: bool) -> Self {
+    /// The sizes for one matrix at a time. `tile_tokens` is the most tokens that a kernel on AMX may get, if there is
+    /// one.
+    fn new(
+        limits: CallLimits,
+        k_tiles: usize,
+        tile_tokens: Option<usize>,
+        is_in_place: bool,
+    ) -> Self {
         Self {
-            room,
+            limits,
             matrices: 1,
-            steps,
-            tiles: tile_tokens.map_or(0, |tokens| room.tile_bytes(steps, tokens)),
-            own_records: 0,
+            k_tiles,
+            tiles: tile_tokens.map_or(0, |tokens| limits.tile_bytes(k_tiles, tokens)),
+            own_encoded: 0,
             kernel: kernel_scratch_bytes(is_in_place),
         }
     }
 
     fn of_experts(layout: &LayerLayout, chunk: usize, workers: usize) -> Self {
-        let room = CallRoom::new(layout.scratch_budget, workers);
+        let limits = CallLimits::new(layout.scratch_budget, workers);
         let own_tokens = match layout.is_reordered {
             true => REORDERED_TOKENS,
             false => FALLEN_BACK_TOKENS,
         };
         Self {
             matrices: 2,
-            own_records: own_tokens.min(chunk) * Encoding::most_record_bytes(layout.reader_steps),
+            own_encoded: own_tokens.min(chunk) * Encoding::most_encoded_bytes(layout.input_k_tiles),
             ..Self::new(
-                room,
-                layout.most_steps,
+                limits,
+                layout.most_k_tiles,
                 layout.has_tiles.then_some(chunk),
                 layout.is_in_place,
             )
@@ -211,26 +217,26 @@ impl WorkerSizes {
     }
 
     fn bytes(self) -> usize {
-        self.matrices * (self.room.bytes() + Self::NOISE_BYTES)
-            + Staging::bytes(self.steps)
-            + self.own_records
+        self.matrices * (self.limits.bytes() + Self::NOISE_BYTES)
+            + Staging::bytes(self.k_tiles)
+            + self.own_encoded
             + self.tiles
             + self.kernel
     }
 
     /// The most tokens in a job that a worker can hold, in a pass of a tier on inputs of a type.
     pub fn most_job_tokens(self, tier: Tier, input: Dtype) -> usize {
-        // A job's tokens would be lined up for every call of a kernel if they did not all fit.
-        let band_bytes = TileRoom::band_bytes(self.steps, input == Dtype::BF16);
+        // A job's tokens would be packed anew for every call of a kernel if they did not all fit.
+        let m_tile_bytes = TileBuffer::m_tile_bytes(self.k_tiles, input == Dtype::BF16);
         let uses_tiles = self.tiles > 0 && tier.is_first();
-        self.room
-            .most_tokens(uses_tiles.then(|| self.tiles / band_bytes))
+        self.limits
+            .most_tokens(uses_tiles.then(|| self.tiles / m_tile_bytes))
     }
 
     pub fn of_worker(self, mut bytes: &mut [u8]) -> WorkerScratch<'_> {
         let results = |matrix: usize| match matrix < self.matrices {
             true => Results {
-                products: take(&mut bytes, self.room.bytes()),
+                products: take(&mut bytes, self.limits.bytes()),
                 noise: take(&mut bytes, Self::NOISE_BYTES),
             },
             false => Results::default(),
@@ -238,9 +244,9 @@ impl WorkerSizes {
         WorkerScratch {
             results: std::array::from_fn(results),
             noise_of: None,
-            staging: Staging::new(take(&mut bytes, Staging::bytes(self.steps))),
-            own_records: take(&mut bytes, self.own_records),
-            tiles: TileRoom::new(take(&mut bytes, self.tiles)),
+            staging: Staging::new(take(&mut bytes, Staging::bytes(self.k_tiles))),
+            own_encoded: take(&mut bytes, self.own_encoded),
+            tiles: TileBuffer::new(take(&mut bytes, self.tiles)),
             kernel: bytes,
         }
     }
@@ -248,22 +254,22 @@ impl WorkerSizes {
 
 /// One worker's own scratch.
 pub(super) struct WorkerScratch<'a> {
-    /// For each matrix of a phase.
+    /// The results of each matrix of a phase.
     pub results: [Results<'a>; 2],
     /// The segment whose noise is in `results`, from an earlier task of the phase.
     pub noise_of: Option<usize>,
     pub staging: Staging<'a>,
-    /// For a matrix that cannot use the shared records.
-    pub own_records: &'a mut [u8],
-    pub tiles: TileRoom<'a>,
+    /// The encoded tokens of a matrix that cannot use the shared ones.
+    pub own_encoded: &'a mut [u8],
+    pub tiles: TileBuffer<'a>,
     pub kernel: &'a mut [u8],
 }
 
-/// What a job's tokens give with some strips of one matrix.
+/// What a job's tokens give with some N tiles of one matrix.
 #[derive(Default)]
 pub(super) struct Results<'a> {
     /// `[token][row]`.
     pub products: &'a mut [f32],
-    /// For each token.
+    /// The noise of each token.
     pub noise: &'a mut [Noise],
 }

@@ -6,10 +6,10 @@ use super::reference::Errors;
 use super::sample::{Draw, Sample, SampleExperts, Subject, Variant};
 use super::tolerance::{Expected, OUTLIER, Rounding};
 use crate::base::{FloatSlice, FloatSliceMut, Precision};
-use crate::format::STRIP;
+use crate::format::N_TILE;
 use crate::matmul::{
-    Forced, KernelChoice, KernelTable, Matrix, MatrixPlan, Memory, Pieces, Staging, StripProduct,
-    Tier, TileRoom, Workspace, find_gains, kernel_scratch_bytes,
+    Forced, KSplits, KernelChoice, KernelTable, Matrix, MatrixPlan, Memory, NTileProduct, Staging,
+    Tier, TileBuffer, Workspace, find_row_scales, kernel_scratch_bytes,
 };
 use crate::moe::{Activation, Batch, Config, Options};
 use crate::simd::{Isa, Method, Target};
@@ -23,8 +23,8 @@ use std::sync::Arc;
 const DEEP: [usize; 2] = [40, 552];
 /// Deeper than the slabs of tiles, in whole groups. With a second token block it takes two.
 const DEEPER: [usize; 2] = [40, 1152];
-/// Many strips in a call.
-const WIDE: [usize; 2] = [24 * STRIP, 40];
+/// Many N tiles in a call.
+const WIDE: [usize; 2] = [24 * N_TILE, 40];
 /// More columns than any block has.
 const READ_BACK: [usize; 2] = [16, 288];
 /// Every shape of tile, the most tokens that need no staging, and both sides of AMX's edges.
@@ -32,7 +32,7 @@ const TOKEN_COUNTS: [usize; 17] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 16, 17
 /// Tokens in a call that reads codes back.
 const READ_BACK_TOKENS: usize = 96;
 
-/// With a whole long block, more than one tile of each kernel, and both sides of a band of AMX.
+/// With a whole long block, more than one tile of each kernel, and both sides of an M tile of AMX.
 const BRIEF: [usize; 2] = [20, 288];
 const BRIEF_TOKEN_COUNTS: [usize; 7] = [1, 2, 3, 4, 5, 6, 18];
 
@@ -194,7 +194,7 @@ impl<'a> Cases<'a> {
                 false => (case.plan(self.subject, &kernels)?)
                     .attach(Memory::Packed(bytes.clone(), 0..bytes.len())),
             };
-            find_gains(&threads, &[&matrix])?;
+            find_row_scales(&threads, &[&matrix])?;
             let outcome = case.check(&matrix, rounding, &mut scratch);
             outcome.map_err(|why| format!("{} {:?}, {why}", case.name, case.shape))?;
         }
@@ -361,27 +361,27 @@ impl MatrixCase {
         let [rows, columns] = self.shape;
         let tokens_of =
             |call: &Range<usize>| &self.tokens[call.start * columns..call.end * columns];
-        let steps = matrix.form.layout.steps;
+        let k_tiles = matrix.form.layout.k_tiles;
         let whole =
-            |tokens: &[f32], scratch: &mut [u8]| product(matrix, tokens, Pieces::WHOLE, scratch);
+            |tokens: &[f32], scratch: &mut [u8]| product(matrix, tokens, KSplits::WHOLE, scratch);
         for call in &self.calls {
             let found = whole(tokens_of(call), scratch)?;
             let outcome = self.expected.check(rounding, call.start, &found);
             outcome.map_err(|why| format!("{} tokens: {why}", call.len()))?;
         }
-        // Three pieces end within most blocks. They give the same bits together as one by one.
-        if steps >= 6 && !matrix.form.is_in_place {
+        // Three K splits end within most blocks. They give the same bits together as one by one.
+        if k_tiles >= 6 && !matrix.form.is_in_place {
             let tokens = tokens_of(&(0..3));
-            let pieces = Pieces {
+            let k_splits = KSplits {
                 taken: 0..3,
                 count: 3,
             };
-            let together = product(matrix, tokens, pieces.clone(), scratch)?;
+            let together = product(matrix, tokens, k_splits.clone(), scratch)?;
             let outcome = self.expected.check(rounding, 0, &together);
             outcome.map_err(|why| format!("in pieces: {why}"))?;
             let mut sums = vec![0.0; together.len()];
-            for piece in pieces.each() {
-                let products = product(matrix, tokens, piece, scratch)?;
+            for k_split in k_splits.each() {
+                let products = product(matrix, tokens, k_split, scratch)?;
                 sums.iter_mut()
                     .zip(products)
                     .for_each(|(sum, more)| *sum += more);
@@ -458,42 +458,45 @@ fn poisoned(bytes: usize) -> Verdict<Buffer> {
     Ok(buffer)
 }
 
-/// One call of the matrix's kernel, on all of its strips, with every buffer [`poisoned`].
+/// One call of the matrix's kernel, on all of its N tiles, with every buffer [`poisoned`].
 fn product(
     matrix: &Matrix,
     tokens: &[f32],
-    pieces: Pieces,
+    k_splits: KSplits,
     scratch: &mut [u8],
 ) -> Verdict<Vec<f32>> {
     let [rows, columns] = matrix.shape();
     let count = tokens.len() / columns;
-    let steps = matrix.form.layout.steps;
-    let pitch = matrix.form.strips() * STRIP;
+    let k_tiles = matrix.form.layout.k_tiles;
+    let pitch = matrix.form.n_tiles() * N_TILE;
     let multiplier = matrix.multiplier(Tier::Usual, count);
-    let record_bytes = multiplier.record_bytes();
-    let mut records = poisoned(count * record_bytes)?;
-    let mut staging = poisoned(Staging::bytes(steps))?;
+    let encoded_bytes = multiplier.encoded_bytes();
+    let mut encoded_tokens = poisoned(count * encoded_bytes)?;
+    let mut staging = poisoned(Staging::bytes(k_tiles))?;
     let mut staging = Staging::new(bytemuck::cast_slice_mut(&mut staging));
-    for (token, record) in tokens.chunks(columns).zip(records.chunks_mut(record_bytes)) {
-        multiplier.encode(FloatSlice::new(token), &mut staging, record);
+    for (token, encoded) in tokens
+        .chunks(columns)
+        .zip(encoded_tokens.chunks_mut(encoded_bytes))
+    {
+        multiplier.encode(FloatSlice::new(token), &mut staging, encoded);
     }
     let mut out = poisoned(count * pitch * size_of::<f32>())?;
     let out: &mut [f32] = bytemuck::cast_slice_mut(&mut out);
     scratch.fill(0xff);
-    let mut later_pieces = poisoned((pieces.taken.len() - 1) * size_of_val(out))?;
-    let mut tiles = poisoned(count.div_ceil(16) * TileRoom::band_bytes(steps, false))?;
-    let product = StripProduct {
-        strips: 0..matrix.form.strips(),
-        pieces,
-        records: &Vec::from_iter(records.chunks(record_bytes)),
+    let mut later_k_splits = poisoned((k_splits.taken.len() - 1) * size_of_val(out))?;
+    let mut tiles = poisoned(count.div_ceil(16) * TileBuffer::m_tile_bytes(k_tiles, false))?;
+    let product = NTileProduct {
+        n_tiles: 0..matrix.form.n_tiles(),
+        k_splits,
+        encoded_tokens: &Vec::from_iter(encoded_tokens.chunks(encoded_bytes)),
         tokens_key: None,
         next: std::ptr::null(),
         out,
         up: None,
-        later_pieces: bytemuck::cast_slice_mut(&mut later_pieces),
+        later_k_splits: bytemuck::cast_slice_mut(&mut later_k_splits),
         scratch,
     };
-    multiplier.multiply_strips(product, &mut TileRoom::new(&mut tiles));
+    multiplier.multiply_n_tiles(product, &mut TileBuffer::new(&mut tiles));
     Ok(out
         .chunks(pitch)
         .flat_map(|token| &token[..rows])

@@ -75,7 +75,7 @@ impl Output {
     fn value_by(&self, method: Method) -> f64 {
         match method {
             Method::F32 => self.value,
-            // These take no outliers apart.
+            // These methods take no outliers apart.
             Method::F32Prescaled | Method::Bf16 | Method::AmxBf16 => {
                 self.value - self.dropped - self.dropped_by_outliers
             }
@@ -94,7 +94,7 @@ pub struct Expected {
 }
 
 impl Expected {
-    /// For `dropped`, see [`Sample`](super::sample::Sample).
+    /// Multiplies in f64. For `dropped`, see [`Sample`](super::sample::Sample).
     pub fn new(matrix: &Dense, dropped: &[usize], columns: usize, tokens: &[f32]) -> Self {
         let mut outputs = Vec::new();
         for token in tokens.chunks(columns) {

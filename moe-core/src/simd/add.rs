@@ -11,7 +11,7 @@ pub struct Add<'a> {
 }
 
 impl<'a> Add<'a> {
-    /// For values that are in cache.
+    /// The sum of values that are in cache.
     pub fn new(values: &'a [f32], sum: &'a mut [f32]) -> Self {
         Self {
             values,

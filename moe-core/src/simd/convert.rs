@@ -44,7 +44,7 @@ impl Routine for Widen<'_> {
     }
 }
 
-/// Converts whole vectors of f32 to `dtype`, as far as `to` has room.
+/// Converts whole vectors of f32 to `dtype`, as far as `to` has space.
 pub fn narrow(isa: Isa, from: &[f32], dtype: Dtype, to: &mut [u8]) {
     let count = to.len() / dtype.size();
     match dtype {

@@ -8,7 +8,7 @@ use std::fmt;
 pub enum Method {
     /// f32 products. Weights are decoded in registers.
     F32,
-    /// The same, on activations that are scaled so that weights can keep their decoder's shift.
+    /// Sums in f32, of activations that are scaled so that weights can keep their decoder's shift.
     F32Prescaled,
     /// Byte products, with each activation as two bytes.
     I8x2,
@@ -18,7 +18,7 @@ pub enum Method {
     Bf16,
     /// Byte products, with each activation as one byte.
     I8,
-    /// The same, with a block of weights decoded once for all tokens.
+    /// The arithmetic of [`Self::I8`], with a slab of weights decoded once for all tokens.
     I8Slab,
     /// AMX tiles of BF16.
     AmxBf16,
@@ -40,7 +40,7 @@ impl Method {
         ("amx-i8", Self::AmxI8),
     ];
 
-    /// Whether it rounds no operand to under 14 bits.
+    /// Whether the method rounds no operand to under 14 bits.
     pub(crate) fn is_wide(self) -> bool {
         matches!(
             self,
@@ -48,12 +48,12 @@ impl Method {
         )
     }
 
-    /// Whether it decodes in registers, and so reads each panel from end to end.
+    /// Whether the method decodes in registers, and so reads each panel from end to end.
     pub(crate) fn streams(self) -> bool {
         !matches!(self, Self::I16 | Self::I8Slab) && !self.uses_tiles()
     }
 
-    /// Whether it runs on AMX tiles.
+    /// Whether the method runs on AMX tiles.
     pub(crate) fn uses_tiles(self) -> bool {
         matches!(self, Self::AmxBf16 | Self::AmxI8)
     }

@@ -69,10 +69,11 @@ mod arch {
 
 /// Work that is written once for every vector width.
 pub trait Routine {
-    /// What it gives.
+    /// The routine's result.
     type Output;
 
-    /// Does the work. It must be `#[inline(always)]`.
+    /// Runs the routine with the primitives of `S`. It must be `#[inline(always)]`, so that it is compiled with their
+    /// features.
     fn run<S: Simd>(self, s: S) -> Self::Output;
 }
 

@@ -76,10 +76,10 @@ impl Simd for Portable {
         for word in 0..words {
             let of_rows = from_fn(|row| {
                 let address = first.wrapping_add(row * pitch + 4 * word);
-                // SAFETY: the caller vouches for eight words of each row, at any alignment.
+                // SAFETY: each row has eight words, and the read needs no alignment.
                 unsafe { address.cast::<u32>().read_unaligned() }
             });
-            // SAFETY: the caller vouches for this line.
+            // SAFETY: `to` has space for a line of each word.
             unsafe { self.write(to.add(word * LINE), of_rows) };
         }
     }

@@ -99,7 +99,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn shr_i16(self, v: Self::V, bits: u32) -> Self::V;
     fn add_i32(self, a: Self::V, b: Self::V) -> Self::V;
     fn sub_i32(self, a: Self::V, b: Self::V) -> Self::V;
-    /// Wraps.
+    /// Multiplies i32 lanes, wrapping on overflow.
     fn mul_i32(self, a: Self::V, b: Self::V) -> Self::V;
     fn max_i32(self, a: Self::V, b: Self::V) -> Self::V;
     fn min_i32(self, a: Self::V, b: Self::V) -> Self::V;
@@ -175,7 +175,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// `address` must be the start of a writable line, and the above must be kept to.
     #[inline(always)]
     unsafe fn write_streaming(self, address: *mut u8, v: Self::V) {
-        // SAFETY: the caller vouches for the line.
+        // SAFETY: a line can be written at `address`.
         unsafe { self.write(address, v) }
     }
 
@@ -309,15 +309,15 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// 64 bytes at `address` must be readable.
     #[inline(always)]
     unsafe fn read(self, address: *const u8) -> Self::V {
-        // SAFETY: the caller vouches for 64 bytes, and byte arrays need no alignment.
+        // SAFETY: 64 bytes can be read at `address`, and byte arrays need no alignment.
         self.load_bytes(unsafe { &*address.cast() })
     }
 
     /// Transposes some `words` of 16 rows that lie `pitch` bytes apart: line `i` of `to` gets word `i` of each.
     ///
     /// # Safety
-    /// 32 bytes must be readable at `first`, and at the same place in each of the other rows. There are at
-    /// most eight `words`, and `to` must have room for a line of each.
+    /// 32 bytes must be readable at `first`, and at the same place in each of the other rows. There are at most eight
+    /// `words`, and `to` must have space for a line of each.
     unsafe fn transpose(self, first: *const u8, pitch: usize, words: usize, to: *mut u8);
 
     /// [`Self::dot_i16`] of `b` and the vector `OFFSET` bytes from `address`, which takes no register
@@ -332,7 +332,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
         address: *const u8,
         b: Self::V,
     ) -> Self::V {
-        // SAFETY: the caller vouches for the bytes.
+        // SAFETY: 64 bytes can be read at `address + OFFSET`.
         self.dot_i16(sum, unsafe { self.read(address.add(OFFSET)) }, b)
     }
 
@@ -342,7 +342,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// 4 bytes at `address` must be readable.
     #[inline(always)]
     unsafe fn read_splat(self, address: *const u8) -> Self::V {
-        // SAFETY: the caller vouches for 4 bytes, and the read needs no alignment.
+        // SAFETY: 4 bytes can be read at `address`, and the read needs no alignment.
         self.splat_bits(unsafe { address.cast::<u32>().read_unaligned() })
     }
 
@@ -352,8 +352,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// 64 bytes at `address` must be writable.
     #[inline(always)]
     unsafe fn write(self, address: *mut u8, v: Self::V) {
-        // SAFETY: the caller vouches for 64 bytes, which is the size of every target's vector, and
-        // the write needs no alignment.
+        // SAFETY: 64 bytes, the size of every target's vector, can be written at `address`, and the write needs no
+        // alignment.
         unsafe { address.cast::<Self::V>().write_unaligned(v) }
     }
 }

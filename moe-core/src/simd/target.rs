@@ -39,7 +39,7 @@ impl Target {
         }
     }
 
-    /// Its tile shapes and switch points.
+    /// The target's tile shapes and switch points.
     pub const fn tuning(self) -> &'static Tuning {
         match self {
             Self::Portable => &tuning::PORTABLE,

@@ -1,4 +1,4 @@
-//! One record for each target: the methods that it runs, their tile shapes, and their switch
+//! One `Tuning` for each target: the methods that it runs, their tile shapes, and their switch
 //! points.
 //!
 //! A *tile* is the tokens by panels whose sums a kernel keeps in registers. Its shape follows from
@@ -18,7 +18,7 @@ pub struct Tuning {
     /// Tokens in a tile of [`Method::F32`] where that only backs up a format's faster kernels.
     pub(crate) fallback_tokens: usize,
     /// The streams in which rows in place are prefetched. Zen 5 is fastest with one that never jumps, and
-    /// Zen 3 with two, one for each panel of a strip.
+    /// Zen 3 with two, one for each panel of an N tile.
     pub(crate) block_streams: usize,
     /// Independent vectors of sums that keep the multipliers busy, for measuring their peak.
     #[cfg_attr(not(feature = "selftest"), allow(dead_code))]
@@ -34,7 +34,7 @@ pub struct Tuning {
 #[derive(Debug)]
 pub(crate) struct KernelTuning {
     pub method: Method,
-    /// The most tokens in a tile. Longer calls take several passes.
+    /// The most tokens in a tile. Longer calls take several sweeps.
     pub tile_tokens: usize,
     pub switches: &'static [Switch],
 }
@@ -55,9 +55,9 @@ pub(crate) enum Matrices {
     All,
     /// Each scale covers whole tiles of 64 columns.
     WithLongGroups,
-    /// Each step has several scales.
+    /// Each K tile has several scales.
     WithShortGroups,
-    /// Each scale covers whole steps.
+    /// Each scale covers whole K tiles.
     WithoutShortGroups,
     /// Codes are looked up in a codebook.
     SlowToDecode,
@@ -68,7 +68,7 @@ pub(crate) enum Matrices {
 }
 
 impl Tuning {
-    /// The record of `method`, if this target runs it.
+    /// The entry of `method`, if this target runs it.
     pub(crate) const fn kernel(&self, method: Method) -> Option<&'static KernelTuning> {
         // Iterators and `==` are not available in constants.
         let mut index = 0;
@@ -114,7 +114,7 @@ const fn beats_bytes_in_short_groups(from_tokens: usize) -> Switch {
     }
 }
 
-/// A kernel that decodes in registers does so in every pass, and the others only once.
+/// A kernel that decodes in registers does so in every sweep, and the others only once.
 const fn if_slow_to_decode(switch: Switch) -> Switch {
     Switch {
         matrices: Matrices::SlowToDecode,
@@ -142,9 +142,9 @@ pub(super) const PORTABLE: Tuning = Tuning {
 
 /// A vector is two of 16 registers.
 pub(super) const AVX2: Tuning = Tuning {
-    // Two panels would leave room for only three tokens.
+    // Two panels would leave registers for only three tokens.
     panels: 1,
-    // That takes 29 instructions for 12 products, where six tokens by one panel take 32.
+    // Three tokens by two panels take 29 instructions for 12 products, where six tokens by one panel take 32.
     i16_panels: 2,
     // Every further shape is compiled for every format, and seldom runs.
     fallback_tokens: 4,
@@ -163,7 +163,7 @@ pub(super) const AVX2: Tuning = Tuning {
             method: Method::F32Prescaled,
             // One token fewer than for plain floats, since the decoder needs registers too.
             tile_tokens: 5,
-            // It saves a multiplication on every weight.
+            // Prescaling saves a multiplication on every weight.
             switches: ALWAYS,
         },
         YMM_I8X2,
@@ -199,14 +199,14 @@ const YMM_I16: KernelTuning = KernelTuning {
     method: Method::I16,
     // 12 registers of sums, and the other 4 for operands and the product.
     tile_tokens: 6,
-    // Decoding to memory is repaid once the other method needs a second pass, or a third for bytes.
+    // Decoding to memory is repaid once the other method needs a second sweep, or a third for bytes.
     switches: &[
         beats(Method::F32, 7),
         beats(Method::F32Prescaled, 6),
         beats(Method::I8x2, 5),
         beats_bytes_in_short_groups(3),
         if_slow_to_decode(beats(Method::I8x2, 3)),
-        // These decode in registers, with half the instructions that f32 needs for that.
+        // These formats decode in registers, with half the instructions that f32 needs for that.
         Switch {
             matrices: Matrices::WithShortI16Decoder,
             ..beats(Method::F32Prescaled, 2)
@@ -218,15 +218,15 @@ const YMM_I8: KernelTuning = KernelTuning {
     method: Method::I8,
     // 8 registers of sums, beside the totals and the decoder's.
     tile_tokens: 4,
-    // It does half the multiplications of i16 at any count.
+    // The byte kernel does half the multiplications of i16 at any count.
     switches: ALWAYS,
 };
 
 const YMM_I8_SLAB: KernelTuning = KernelTuning {
     method: Method::I8Slab,
-    // As for the bytes that are decoded in registers, whose loop it shares.
+    // The tile of `i8`, whose loop this kernel shares.
     tile_tokens: 4,
-    // Decoding to memory is repaid by a third pass, or by a second if codes are looked up.
+    // Decoding to memory is repaid by a third sweep, or by a second if codes are looked up.
     switches: &[from(9), if_slow_to_decode(from(5))],
 };
 
@@ -259,7 +259,7 @@ pub(super) const AVX512: Tuning = Tuning {
             method: Method::F32Prescaled,
             // 16 registers of sums, which leaves the decoder as many.
             tile_tokens: 8,
-            // It saves a multiplication on every weight.
+            // Prescaling saves a multiplication on every weight.
             switches: ALWAYS,
         },
         ZMM_I8X2,
@@ -281,7 +281,7 @@ const ZMM_I16: KernelTuning = KernelTuning {
     method: Method::I16,
     // 20 registers of sums. Each token also takes one of 15 general registers, for its address.
     tile_tokens: 10,
-    // Plain floats hold out for one pass and bytes for two. Prescaled f32 loses within its first,
+    // Plain floats hold out for one sweep and bytes for two. Prescaled f32 loses within its first,
     // since it does twice the multiplications and saves no decoding.
     switches: &[
         beats(Method::F32, 9),
@@ -296,19 +296,19 @@ const ZMM_I8: KernelTuning = KernelTuning {
     method: Method::I8,
     // 12 registers of sums and 12 of totals.
     tile_tokens: 6,
-    // It does half the multiplications of i16 at any count.
+    // The byte kernel does half the multiplications of i16 at any count.
     switches: ALWAYS,
 };
 
 const ZMM_I8_SLAB: KernelTuning = KernelTuning {
     method: Method::I8Slab,
     tile_tokens: 6,
-    // Two panels in registers leave so little decoding to save that on Zen 5 no type gains before a ninth
-    // pass. Looking codes up is still repaid by a second.
+    // Two panels in registers leave so little decoding to save that on Zen 5 no type is faster before a ninth
+    // sweep. Looking codes up is still repaid by a second.
     switches: &[
         from(49),
         if_slow_to_decode(from(7)),
-        // A staged panel is a slab already. This method's longer windows gain from a third pass on.
+        // A staged panel is a slab already. This method's longer windows pay from a third sweep on.
         Switch {
             matrices: Matrices::InPlace,
             ..from(13)
@@ -332,7 +332,7 @@ pub(super) const AVX512_VBMI: Tuning = Tuning {
 pub(super) const AVX512_BF16: Tuning = Tuning {
     kernels: &[KernelTuning {
         method: Method::Bf16,
-        // As for i16, whose loop has the same form.
+        // The tile of `i16`, whose loop has the same form.
         tile_tokens: 10,
         // Up to two tokens, memory is the limit, and f32 rounds nothing.
         switches: &[from(3)],
@@ -347,7 +347,7 @@ pub(super) const AMX: Tuning = Tuning {
             // Four tiles of sums: two of 16 tokens, by two panels.
             tile_tokens: 32,
             // Stored BF16 needs no decoding, so tiles win once vectors no longer keep up with
-            // memory. Other formats must first repay about 200 cycles a step, by the model in
+            // memory. Other formats must first repay about 200 cycles a K tile, by the model in
             // `docs/amx.md`.
             switches: &[
                 beats(Method::Bf16, 4),

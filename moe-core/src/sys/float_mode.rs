@@ -58,8 +58,7 @@ mod x86 {
     /// `mode` must be a valid MXCSR that the code which follows can run with.
     #[inline]
     unsafe fn set(mode: u32) {
-        // SAFETY: the instruction reads the four bytes of `mode`, whose value the caller vouches
-        // for.
+        // SAFETY: the instruction reads the four bytes of `mode`, which has no reserved bit set.
         unsafe { asm!("ldmxcsr [{}]", in(reg) &raw const mode, options(nostack)) };
     }
 }

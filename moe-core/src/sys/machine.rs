@@ -11,7 +11,7 @@ use std::sync::{Arc, LazyLock};
 pub struct Node {
     /// The system's number for it.
     pub id: usize,
-    /// Never empty.
+    /// The node's CPUs. There is at least one.
     pub cpus: Vec<usize>,
 }
 
@@ -69,7 +69,7 @@ impl Machine {
         }
     }
 
-    /// The same machine for a process that is granted `cpus` CPUs' worth of time.
+    /// This machine as seen by a process that is granted `cpus` CPUs' worth of time.
     pub fn with_cpu_quota(self, cpus: usize) -> Self {
         Self {
             cpu_quota: cpus,
@@ -77,7 +77,7 @@ impl Machine {
         }
     }
 
-    /// The same machine with only these nodes, in this order.
+    /// This machine with only these nodes, in this order.
     pub fn with_nodes(&self, ids: &[usize]) -> Result<Self> {
         let known: Vec<_> = self.nodes.iter().map(|node| node.id).collect();
         let find = |id: &usize| {
@@ -195,7 +195,7 @@ pub(super) fn text(path: &Path) -> String {
     std::fs::read_to_string(path).unwrap_or_default()
 }
 
-/// Those of `cpus` that are in a list such as `0-3,8`.
+/// The members of `cpus` that are in a list such as `0-3,8`.
 fn listed(list: &str, cpus: &[usize]) -> Vec<usize> {
     let range = |item: &str| {
         let (first, last) = item.split_once('-').unwrap_or((item, item));

@@ -20,8 +20,7 @@ fn out_of_memory(bytes: usize, cause: impl Display) -> Error {
     )
 }
 
-/// Makes room for `count` more values, with an error where `Vec` would abort or the system would
-/// kill the process.
+/// Reserves space for `count` more values, with an error where `Vec` would abort or the system would kill the process.
 ///
 /// The error names `subject`, the file or tensor that the values are for.
 pub fn reserve<T>(values: &mut Vec<T>, count: usize, subject: impl Display) -> Result<()> {

@@ -1,7 +1,6 @@
 //! What the system offers: its topology and quotas, memory, files and threads.
 
 mod affinity;
-mod crew;
 mod disjoint;
 mod files;
 mod float_mode;
@@ -19,9 +18,9 @@ mod queue;
 mod quotas;
 mod sync;
 mod tasks;
+mod team;
 mod threads;
 
-pub(crate) use crew::{Crew, CrewMemory};
 pub(crate) use disjoint::{DisjointBytes, atomics};
 pub use files::open_file;
 pub(crate) use files::read_at;
@@ -36,4 +35,5 @@ pub use openmp::leave_openmp_binding;
 pub(crate) use panics::catch_panic;
 pub(crate) use queue::Claim;
 pub(crate) use tasks::{Segment, Task, TaskPlan};
+pub(crate) use team::{Team, TeamMemory};
 pub use threads::{Executor, Threads, Work};

@@ -12,7 +12,7 @@ pub(super) struct Pool {
     count: usize,
     machine: Arc<Machine>,
     is_pinned: bool,
-    /// That of the process that has the threads.
+    /// The fork generation of the process that started the threads. A child has another, and none of the threads.
     generation: u32,
     protocol: Arc<Protocol>,
     /// A forked child has none of the threads, and may find the locks held, so it starts its own.

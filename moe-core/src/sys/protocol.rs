@@ -9,20 +9,20 @@
 //! in order.
 #![allow(unsafe_code)]
 
-use super::sync::{AtomicPtr, AtomicU64, Condvar, GROUP_SEATS, Idle, Mutex, poll};
+use super::sync::{AtomicPtr, AtomicU64, Condvar, GROUP_SLOTS, Idle, Mutex, poll};
 use std::sync::PoisonError;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-// The state word has a bit for each seat in each of three fields, which start at these bits.
+// The state word has a bit for each slot in each of three fields, which start at these bits.
 const INVITED: usize = 0;
-/// It has taken up its invitation, and not yet left.
-const JOINED: usize = GROUP_SEATS;
-/// It sleeps, or is about to. Whoever clears the bit must wake it.
-const ASLEEP: usize = 2 * GROUP_SEATS;
+/// The first of the bits that say that a worker has taken up its invitation, and not yet left.
+const JOINED: usize = GROUP_SLOTS;
+/// The first of the bits that say that a worker sleeps, or is about to. Whoever clears one must wake that worker.
+const ASLEEP: usize = 2 * GROUP_SLOTS;
 /// The pool is gone, and its workers end.
-const STOPPED: u64 = 1 << (3 * GROUP_SEATS);
-const ALL_SEATS: u64 = (1 << GROUP_SEATS) - 1;
+const STOPPED: u64 = 1 << (3 * GROUP_SLOTS);
+const ALL_SLOTS: u64 = (1 << GROUP_SLOTS) - 1;
 
 type Work<'a> = dyn Fn(usize) + Sync + 'a;
 
@@ -34,28 +34,28 @@ struct Apart<T>(T);
 #[derive(Default)]
 struct Group {
     state: Apart<AtomicU64>,
-    alarms: [(Mutex<()>, Condvar); GROUP_SEATS],
+    alarms: [(Mutex<()>, Condvar); GROUP_SLOTS],
 }
 
 impl Group {
-    /// Invites the first `count` seats. Waking takes microseconds, so this wakes one sleeper, which
+    /// Invites the first `count` slots. Waking takes microseconds, so this wakes one sleeper, which
     /// wakes the others.
     fn invite(&self, count: usize) {
-        let seats = (1 << count) - 1;
-        let before = self.state.0.fetch_or(seats << INVITED, AcqRel);
-        let sleepers = before >> ASLEEP & seats;
+        let slots = (1 << count) - 1;
+        let before = self.state.0.fetch_or(slots << INVITED, AcqRel);
+        let sleepers = before >> ASLEEP & slots;
         let lowest = sleepers & sleepers.wrapping_neg();
         self.wake(lowest);
     }
 
-    /// Wakes those of `seats` that sleep.
-    fn wake(&self, seats: u64) {
-        if seats == 0 {
+    /// Wakes those of `slots` that sleep.
+    fn wake(&self, slots: u64) {
+        if slots == 0 {
             return;
         }
-        let before = self.state.0.fetch_and(!(seats << ASLEEP), AcqRel);
-        for (seat, (lock, alarm)) in self.alarms.iter().enumerate() {
-            if before >> ASLEEP & seats & 1 << seat != 0 {
+        let before = self.state.0.fetch_and(!(slots << ASLEEP), AcqRel);
+        for (slot, (lock, alarm)) in self.alarms.iter().enumerate() {
+            if before >> ASLEEP & slots & 1 << slot != 0 {
                 // A sleeper holds the lock from its last look at the state until it waits.
                 drop(lock.lock());
                 alarm.notify_one();
@@ -63,33 +63,33 @@ impl Group {
         }
     }
 
-    /// Sleeps until woken, unless the seat is wanted already.
-    fn sleep(&self, seat: usize) {
+    /// Sleeps until woken, unless the slot is wanted already.
+    fn sleep(&self, slot: usize) {
         let state = &self.state.0;
-        let asleep = 1 << (ASLEEP + seat);
-        let lie_down = |state: u64| (!is_wanted(state, seat)).then_some(state | asleep);
+        let asleep = 1 << (ASLEEP + slot);
+        let lie_down = |state: u64| (!is_wanted(state, slot)).then_some(state | asleep);
         if state.fetch_update(AcqRel, Acquire, lie_down).is_err() {
             return;
         }
-        let (lock, alarm) = &self.alarms[seat];
+        let (lock, alarm) = &self.alarms[slot];
         let mut lock = lock.lock().unwrap_or_else(PoisonError::into_inner);
         while state.load(Acquire) & asleep != 0 {
             lock = alarm.wait(lock).unwrap_or_else(PoisonError::into_inner);
         }
         drop(lock);
         let now = state.load(Acquire);
-        self.wake(now >> INVITED & now >> ASLEEP & ALL_SEATS);
+        self.wake(now >> INVITED & now >> ASLEEP & ALL_SLOTS);
     }
 }
 
-fn is_wanted(state: u64, seat: usize) -> bool {
-    state & (1 << (INVITED + seat) | STOPPED) != 0
+fn is_wanted(state: u64, slot: usize) -> bool {
+    state & (1 << (INVITED + slot) | STOPPED) != 0
 }
 
 pub struct Protocol {
-    /// Worker `w` is on node `w % nodes`. Worker 0 is the caller, and has no seat.
+    /// Worker `w` is on node `w % nodes`. Worker 0 is the caller, and has no slot.
     nodes: usize,
-    /// They take turns by node too.
+    /// The groups of workers. Like the workers themselves, they are dealt to the NUMA nodes in turn.
     groups: Vec<Group>,
     /// Points to the caller's `&Work` during a broadcast, and is null between them.
     work: Apart<AtomicPtr<()>>,
@@ -109,29 +109,29 @@ impl Drop for OpenBroadcast<'_> {
     fn drop(&mut self) {
         let Self(protocol, workers) = *self;
         for (group, _) in protocol.groups_of(workers) {
-            group.state.0.fetch_and(!(ALL_SEATS << INVITED), AcqRel);
+            group.state.0.fetch_and(!(ALL_SLOTS << INVITED), AcqRel);
         }
         for (group, _) in protocol.groups_of(workers) {
-            while !poll(|| group.state.0.load(Acquire) >> JOINED & ALL_SEATS == 0) {}
+            while !poll(|| group.state.0.load(Acquire) >> JOINED & ALL_SLOTS == 0) {}
         }
         protocol.work.0.store(std::ptr::null_mut(), Relaxed);
     }
 }
 
-/// Takes a seat out of a broadcast, even if its share unwinds.
+/// Takes a slot out of a broadcast, even if its share unwinds.
 struct Joined<'a>(&'a Group, usize);
 
 impl Drop for Joined<'_> {
     fn drop(&mut self) {
-        let Self(group, seat) = *self;
-        group.state.0.fetch_and(!(1 << (JOINED + seat)), AcqRel);
+        let Self(group, slot) = *self;
+        group.state.0.fetch_and(!(1 << (JOINED + slot)), AcqRel);
     }
 }
 
 impl Protocol {
-    /// For `workers`, the caller included, that take turns at `nodes`.
+    /// The protocol for `workers`, the caller included, that are dealt to `nodes` in turn.
     pub fn new(workers: usize, nodes: usize) -> Self {
-        let groups = nodes * (workers - 1).div_ceil(nodes * GROUP_SEATS);
+        let groups = nodes * (workers - 1).div_ceil(nodes * GROUP_SLOTS);
         Self {
             nodes,
             groups: (0..groups).map(|_| Group::default()).collect(),
@@ -146,9 +146,9 @@ impl Protocol {
     fn groups_of(&self, workers: usize) -> impl Iterator<Item = (&Group, usize)> {
         let nodes = self.nodes;
         let with_count = move |(index, group)| {
-            let first_worker = 1 + index / nodes * nodes * GROUP_SEATS + index % nodes;
+            let first_worker = 1 + index / nodes * nodes * GROUP_SLOTS + index % nodes;
             let count = workers.saturating_sub(first_worker).div_ceil(nodes);
-            (group, count.min(GROUP_SEATS))
+            (group, count.min(GROUP_SLOTS))
         };
         let groups = self.groups.iter().enumerate().map(with_count);
         groups.take_while(|&(_, count)| count > 0)
@@ -185,26 +185,26 @@ impl Protocol {
     pub fn stop(&self) {
         for group in &self.groups {
             group.state.0.fetch_or(STOPPED, AcqRel);
-            group.wake(ALL_SEATS);
+            group.wake(ALL_SLOTS);
         }
     }
 
     /// The life of a worker.
     pub fn serve(&self, worker: usize) {
         let on_its_node = (worker - 1) / self.nodes;
-        let group = on_its_node / GROUP_SEATS * self.nodes + (worker - 1) % self.nodes;
+        let group = on_its_node / GROUP_SLOTS * self.nodes + (worker - 1) % self.nodes;
         let group = &self.groups[group];
-        let seat = on_its_node % GROUP_SEATS;
-        let invited = 1 << (INVITED + seat);
+        let slot = on_its_node % GROUP_SLOTS;
+        let invited = 1 << (INVITED + slot);
         let join = |state: u64| {
-            let joined = state & !invited | 1 << (JOINED + seat);
+            let joined = state & !invited | 1 << (JOINED + slot);
             (state & invited != 0).then_some(joined)
         };
         loop {
-            self.wait(group, seat);
+            self.wait(group, slot);
             match group.state.0.fetch_update(AcqRel, Acquire, join) {
                 Ok(_) => {
-                    let _joined = Joined(group, seat);
+                    let _joined = Joined(group, slot);
                     let work = self.work.0.load(Relaxed).cast::<&Work>();
                     // SAFETY: this worker is marked as joined, so the caller is still inside
                     // `broadcast`, whose frame holds both the reference and the closure.
@@ -216,13 +216,13 @@ impl Protocol {
         }
     }
 
-    /// Spins until the seat is wanted, or else sleeps until it is woken.
-    fn wait(&self, group: &Group, seat: usize) {
+    /// Spins until the slot is wanted, or else sleeps until it is woken.
+    fn wait(&self, group: &Group, slot: usize) {
         let idle = Idle::start();
-        while !poll(|| is_wanted(group.state.0.load(Acquire), seat)) {
+        while !poll(|| is_wanted(group.state.0.load(Acquire), slot)) {
             let others_work = !self.work.0.load(Relaxed).is_null();
             if self.is_resting.0.load(Relaxed) || idle.should_sleep(others_work) {
-                return group.sleep(seat);
+                return group.sleep(slot);
             }
         }
     }

@@ -5,7 +5,7 @@ pub use std::sync::{Condvar, Mutex};
 use std::time::{Duration, Instant};
 
 /// Workers that share one word of state. The caller of 128 writes 16 words, each read by 8.
-pub const GROUP_SEATS: usize = 8;
+pub const GROUP_SLOTS: usize = 8;
 /// How long a worker waits for the next broadcast before it sleeps: the gap between two layers.
 const PATIENCE: Duration = Duration::from_micros(300);
 

@@ -1,6 +1,6 @@
 //! The plan of a phase: how its work is dealt to workers, and cut into tasks.
 //!
-//! The work is a line of *units*, such as strips of weights. Units that are alike form a *segment*.
+//! The work is a line of *units*, such as N tiles of weights. Units that are alike form a *segment*.
 //! Each worker is dealt a run of equal cost. A *task* is some units of one segment, taken off either
 //! end of a run. Tasks shrink as their run does, so that all workers end together.
 
@@ -13,7 +13,7 @@ use std::ops::Range;
 pub struct Segment {
     /// The count of units up to and including its own.
     pub end: usize,
-    /// In any measure that all segments share.
+    /// The cost of a unit, in any measure that all segments share.
     pub unit_cost: usize,
     /// A task takes at least so many units where the run and the segment have them.
     pub least_units: usize,
@@ -59,7 +59,7 @@ impl<'a> TaskPlan<'a> {
         }
     }
 
-    /// The same plan for work that is not worth waking more than `workers` for.
+    /// Limits the plan to `workers`, for work that is not worth waking more.
     pub fn on_at_most(self, workers: usize) -> Self {
         Self {
             most_workers: self.most_workers.min(workers),

@@ -17,7 +17,7 @@ pub(super) enum Data<'a> {
 }
 
 impl<'a> Data<'a> {
-    /// The same data without its first `bytes`.
+    /// This data without its first `bytes`.
     pub fn skip(&self, bytes: usize) -> Self {
         match self {
             Self::Memory(all) => Self::Memory(&all[bytes..]),

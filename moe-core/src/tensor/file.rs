@@ -20,7 +20,7 @@ static KEPT_OPEN: AtomicUsize = AtomicUsize::new(0);
 struct Identity {
     /// As it was given, for errors.
     name: PathBuf,
-    /// It stays right if the working directory changes.
+    /// The absolute path, which stays right if the working directory changes.
     absolute: PathBuf,
     size: u64,
     modified: Option<SystemTime>,

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use crate::host::Node;
-use crate::matching::{Block, Product, Projection, Weight};
+use crate::matching::{FusedGraph, Product, Projection, Weight};
 use crate::plugin::{Plugin, Watch, lock};
 use moe_core::host::{AnyLinear, ExpertSet, Guarantee, Rotation};
 use moe_core::{
@@ -22,7 +22,7 @@ const BACKEND: Gguf = Gguf::new();
 struct Key {
     /// Each with the rows that it is used for.
     weights: Vec<(GgmlType, [usize; 4], Range<usize>)>,
-    /// Of the weights, scales, biases and signs, in a fixed order. Zero stands for none.
+    /// The addresses of the weights, scales, biases and signs, in a fixed order. Zero stands for none.
     addresses: Vec<usize>,
     /// With the size of any rotation.
     function: Option<(Activation, Option<usize>)>,
@@ -131,7 +131,7 @@ impl Layers {
         }
     }
 
-    pub fn experts(&self, block: &Block) -> Result<Arc<ExpertSet<'static>>> {
+    pub fn experts(&self, block: &FusedGraph) -> Result<Arc<ExpertSet<'static>>> {
         let projections = block.projections();
         let present = projections.iter().flatten();
         let is_accurate = present
@@ -191,7 +191,7 @@ fn stored_rows(weight: &Weight, expert: usize, rows: &Range<usize>) -> Result<Te
 
 /// The values of a table that `matching` has found to be constant.
 fn table(node: Node) -> &'static [f32] {
-    // SAFETY: it is contiguous F32 that can be read, which ggml aligns. It lasts as a weight does.
+    // SAFETY: the tensor is contiguous F32 that can be read, which ggml aligns. It lasts as long as a weight does.
     unsafe {
         std::slice::from_raw_parts(
             node.data().cast(),
@@ -214,7 +214,7 @@ fn of_expert(projection: &Projection, expert: usize) -> Result<moe_core::Project
     Ok(own)
 }
 
-fn experts_of(block: &Block, precision: Precision) -> Result<ExpertSet<'static>> {
+fn experts_of(block: &FusedGraph, precision: Precision) -> Result<ExpertSet<'static>> {
     let down = block.down.weight;
     // The number is for warnings, from a name such as `blk.7.ffn_down_exps.weight`.
     let layer = down

@@ -1,6 +1,6 @@
 //! Running a graph. Each run of nodes that we take is one *step*, and ggml computes all other nodes itself.
 
-mod block;
+mod fused;
 mod layers;
 mod operand;
 mod product;
@@ -90,7 +90,7 @@ impl Runner {
         self.graphs.clear();
     }
 
-    /// What it has run since this was last asked.
+    /// Counts what has run since the last call of this function.
     pub fn take_counts(&mut self) -> Counts {
         std::mem::take(&mut self.scratch.counts)
     }

@@ -74,7 +74,7 @@ impl<'g> Operand<'g> {
 
 /// A copy of all of a tensor's values, in order. It is to be taken before [`operands`] gives any output.
 pub fn copy_of<T: Pod>(node: Node) -> Result<Vec<T>> {
-    // SAFETY: it ends with this function, during which the step writes nothing.
+    // SAFETY: the operand ends with this function, during which the step writes nothing.
     let rows = unsafe { Operand::new(node) }?;
     let mut values = vec![T::zeroed(); rows.row_count() * rows.shape[0]];
     for (row, to) in values.chunks_exact_mut(rows.shape[0]).enumerate() {
@@ -96,7 +96,7 @@ fn misaligned(node: Node) -> Error {
 }
 
 /// The first `len` values of a buffer that only grows.
-pub fn room(buffer: &mut Vec<f32>, len: usize) -> Result<&mut [f32]> {
+pub fn resized(buffer: &mut Vec<f32>, len: usize) -> Result<&mut [f32]> {
     if buffer.len() < len {
         *buffer = Vec::new();
         reserve(buffer, len, "a copy of the tokens")?;
@@ -139,7 +139,7 @@ pub fn operands<'a>(
         Some(values) => values,
         None => {
             let width = input.shape()[0];
-            let copy = room(buffer, rows.row_count() * times * width)?;
+            let copy = resized(buffer, rows.row_count() * times * width)?;
             fill_rows(workspace, copy, width, |row, to| {
                 rows.copy_row(row / times, to)
             })?;

@@ -72,7 +72,7 @@ impl StandIns {
         })
     }
 
-    /// Whether they can serve the same graph again.
+    /// Whether these stand-ins can serve the same graph again.
     pub fn may_be_kept(&self) -> bool {
         self.may_be_kept
     }

@@ -3,7 +3,7 @@
 use super::operand::clear;
 use super::{Layers, Scratch};
 use crate::host::{CpuBackend, Graph, Node, Op};
-use crate::matching::{Block, Product, dense_products};
+use crate::matching::{FusedGraph, Product, dense_products};
 use moe_core::host::{AnyLinear, ExpertSet};
 use moe_core::{ErrorKind, Result};
 use std::ops::RangeInclusive;
@@ -13,8 +13,8 @@ use std::sync::Arc;
 pub type WithMatrices = (Product, Arc<[AnyLinear<'static>]>);
 
 enum Work {
-    Block(Box<Block>, Arc<ExpertSet<'static>>),
-    /// They have one input.
+    FusedGraph(Box<FusedGraph>, Arc<ExpertSet<'static>>),
+    /// Dense products that share one input.
     Dense(Vec<WithMatrices>),
     ByIds(WithMatrices),
 }
@@ -22,7 +22,7 @@ enum Work {
 pub struct Step {
     work: Work,
     pub places: RangeInclusive<usize>,
-    /// Those that the graph has there.
+    /// The graph's own nodes, which the step stands for.
     pub nodes: Vec<Node>,
 }
 
@@ -59,10 +59,10 @@ fn work_at(graph: &Graph, first: usize, layers: &Layers) -> Option<(Work, usize)
         let products = products.into_iter().map(with_matrices);
         return Some((Work::Dense(products.collect::<Option<_>>()?), last));
     }
-    if let Some(block) = Block::starting_at(graph, first) {
+    if let Some(block) = FusedGraph::starting_at(graph, first) {
         let last = block.last;
         match layers.experts(&block) {
-            Ok(experts) => return Some((Work::Block(Box::new(block), experts), last)),
+            Ok(experts) => return Some((Work::FusedGraph(Box::new(block), experts), last)),
             Err(why) => log::warn!(
                 "the block of {} is not fused: {why}",
                 product.weight.node.name()
@@ -77,7 +77,7 @@ impl Step {
     pub fn may_be_kept(&self) -> bool {
         let is_constant = |(product, _): &WithMatrices| product.weight.node.is_constant();
         match &self.work {
-            Work::Block(block, _) => {
+            Work::FusedGraph(block, _) => {
                 (block.projections().iter().flatten()).all(|it| it.weight.node.is_constant())
             }
             Work::Dense(products) => products.iter().all(is_constant),
@@ -106,7 +106,7 @@ impl Step {
     /// Leaves zeros in place of its results. ggml goes on with a graph that has failed, and may abort on a NaN.
     pub(super) fn clear_results(&self) {
         let nodes = match &self.work {
-            Work::Block(block, _) => vec![block.output],
+            Work::FusedGraph(block, _) => vec![block.output],
             Work::Dense(products) => products.iter().map(|(it, _)| it.node).collect(),
             Work::ByIds((product, _)) => vec![product.node],
         };
@@ -115,7 +115,7 @@ impl Step {
 
     fn run_on_our_kernels(&self, scratch: &mut Scratch) -> Result<()> {
         match &self.work {
-            Work::Block(block, experts) => {
+            Work::FusedGraph(block, experts) => {
                 scratch.run_block(block, experts)?;
                 scratch.counts.blocks += 1;
                 scratch.counts.sums += usize::from(block.sum.is_some());

@@ -1,4 +1,4 @@
-//! Lends the threads that ggml has sent into one of our steps to the kernels.
+//! Runs the kernels on the threads that ggml has sent into one of our steps.
 //!
 //! The first thread *leads*: it runs the step, as any caller of a layer would. The others *follow*: they wait
 //! for each phase that it starts, until it lets them go. So we start no thread, and need to know nothing of
@@ -28,7 +28,7 @@ thread_local! {
 #[repr(align(64))]
 struct OwnLine<T>(T);
 
-/// It serves one run of one step.
+/// The threads of one run of one step.
 #[derive(Default)]
 pub struct Team {
     phase: AtomicU64,

@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex};
 
 struct Attached {
     runner: Runner,
-    /// Whether it is to run as stock.
+    /// Whether the backend is to run as stock.
     is_reference: bool,
     // The functions that ours have replaced.
     compute: Compute,
@@ -38,7 +38,7 @@ fn attached(backend: *mut Backend) -> Arc<Mutex<Attached>> {
 /// # Safety
 /// It must be one of the CPU's backends that nothing else is using, and have its own functions still.
 pub unsafe fn attach(backend: *mut Backend) {
-    // SAFETY: the caller vouches for it, and the layouts have been checked.
+    // SAFETY: `backend` is a live backend that only this call reaches, and the layouts have been checked.
     let slots = unsafe { &mut *backend };
     let attached = Attached {
         runner: Runner::default(),

@@ -45,7 +45,7 @@ unsafe extern "C" fn free(buffer: *mut Buffer) {
         Ok(())
     });
     if let Some(stock) = stock.and_then(|it| it.free) {
-        // SAFETY: it is this buffer's own function, and ggml frees a buffer once.
+        // SAFETY: `stock` is this buffer's own function, and ggml frees a buffer once.
         unsafe { stock(buffer) }
     }
 }
@@ -58,7 +58,7 @@ unsafe extern "C" fn memset_tensor(
     size: usize,
 ) {
     if let Some(stock) = forget_layers(buffer).and_then(|it| it.memset_tensor) {
-        // SAFETY: it is this buffer's own function, with the arguments that ggml meant for it.
+        // SAFETY: `stock` is this buffer's own function, and gets the arguments that ggml meant for it.
         unsafe { stock(buffer, tensor, value, offset, size) }
     }
 }
@@ -71,14 +71,14 @@ unsafe extern "C" fn set_tensor(
     size: usize,
 ) {
     if let Some(stock) = forget_layers(buffer).and_then(|it| it.set_tensor) {
-        // SAFETY: it is this buffer's own function, with the arguments that ggml meant for it.
+        // SAFETY: `stock` is this buffer's own function, and gets the arguments that ggml meant for it.
         unsafe { stock(buffer, tensor, bytes, offset, size) }
     }
 }
 
 unsafe extern "C" fn clear(buffer: *mut Buffer, value: u8) {
     if let Some(stock) = forget_layers(buffer).and_then(|it| it.clear) {
-        // SAFETY: it is this buffer's own function, with the arguments that ggml meant for it.
+        // SAFETY: `stock` is this buffer's own function, and gets the arguments that ggml meant for it.
         unsafe { stock(buffer, value) }
     }
 }

@@ -25,7 +25,7 @@ fn stock() -> &'static Stock {
     STOCK.get().expect("it is set before any slot")
 }
 
-/// It must be called once, while the host is loading its backends.
+/// Attaches to the host's CPU device. Call it once, while the host is loading its backends.
 pub fn attach() {
     let host = Host::get();
     // SAFETY: the layouts have been checked, and ggml keeps these structs in writable memory for good. It uses
@@ -64,7 +64,7 @@ unsafe extern "C" fn init_backend(device: *mut Device, parameters: *const c_char
 /// # Safety
 /// The node must be ggml's, and last while the result is used.
 unsafe fn with_weight(node: *mut Tensor) -> Option<(Node, Node)> {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: `node` is null or a tensor that outlives this call.
     let node = unsafe { Node::new(node) }?;
     let is_product = matches!(node.op(), Op::MulMat | Op::MulMatId);
     Some((node, node.source(0).filter(|_| is_product)?))

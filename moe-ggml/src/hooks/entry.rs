@@ -74,7 +74,7 @@ extern "C" fn start_if_linked() {
 /// A host without one loads its backends, ours included, but only if it has none yet.
 fn has_linked_cpu_backend() -> bool {
     type ByType = unsafe extern "C" fn(c_int) -> *const c_void;
-    // SAFETY: it has had this type, and the CPU this number, for as long as ggml has had it.
+    // SAFETY: the function has had this type, and the CPU this number, in every version of ggml that exports it.
     unsafe {
         let by_type = Library::global().function::<ByType>("ggml_backend_dev_by_type");
         by_type.is_ok_and(|by_type| !by_type(abi::CPU).is_null())

@@ -37,7 +37,7 @@ pub struct Tensor {
     pub buffer: *mut Buffer,
     /// The innermost dimension comes first.
     pub shape: [usize; 4],
-    /// In bytes.
+    /// The stride of each dimension, in bytes.
     pub strides: [usize; 4],
     pub op: c_int,
     pub parameters: [u32; 16],
@@ -58,9 +58,9 @@ pub struct Graph {
 }
 
 pub type FreeBuffer = unsafe extern "C" fn(*mut Buffer);
-/// It gets the value of each byte, an offset and a size.
+/// Fills a tensor, given the value of each byte, an offset and a size.
 pub type FillTensor = unsafe extern "C" fn(*mut Buffer, *mut Tensor, u8, usize, usize);
-/// It gets the new bytes, an offset and a size.
+/// Writes to a tensor, given the new bytes, an offset and a size.
 pub type SetTensor = unsafe extern "C" fn(*mut Buffer, *mut Tensor, *const c_void, usize, usize);
 pub type ClearBuffer = unsafe extern "C" fn(*mut Buffer, u8);
 
@@ -132,5 +132,5 @@ pub struct ContextSettings {
     pub holds_no_data: bool,
 }
 
-/// It gets its node, the number of its thread, the count of those, and a pointer of the user's.
+/// A custom operator, which gets its node, the number of its thread, the count of those, and a pointer of the user's.
 pub type CustomOp = unsafe extern "C" fn(*mut Tensor, c_int, c_int, *mut c_void);

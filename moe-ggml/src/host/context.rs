@@ -34,7 +34,7 @@ impl Context {
         })
     }
 
-    /// It lasts as long as the context. ggml aborts if a second is asked for.
+    /// A graph that lasts as long as the context. ggml aborts if a second is asked for.
     pub fn new_graph(&self) -> *mut Graph {
         // SAFETY: the context is alive.
         unsafe { (self.functions.new_graph_custom)(self.raw, self.nodes, false) }
@@ -43,7 +43,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: it is ours, and nothing uses it again.
+        // SAFETY: this value owns the context, and nothing uses the context again.
         unsafe { (self.functions.free)(self.raw) }
     }
 }

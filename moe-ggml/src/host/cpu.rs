@@ -30,7 +30,7 @@ impl CpuBackend {
     /// # Safety
     /// The graph's tensors must be allocated in memory that the CPU can reach, and nothing else may use them.
     pub unsafe fn run(&self, graph: *mut Graph) -> Result<()> {
-        // SAFETY: the caller vouches for the graph.
+        // SAFETY: the graph is valid, and its tensors have their memory.
         match unsafe { (Host::get().functions.backend_graph_compute)(self.0, graph) } {
             abi::SUCCESS => Ok(()),
             _ => Err(failure("run a graph")),
@@ -59,7 +59,7 @@ fn failure(action: &str) -> Error {
 
 impl Drop for CpuBackend {
     fn drop(&mut self) {
-        // SAFETY: it is ours, and nothing uses it again.
+        // SAFETY: this value owns the backend, and nothing uses the backend again.
         unsafe { (Host::get().functions.backend_free)(self.0) }
     }
 }

@@ -70,7 +70,7 @@ impl Library {
         let address = CString::new(name).ok().and_then(|it| self.address(&it));
         let address =
             address.ok_or_else(|| Error::unsupported(format_args!("ggml lacks {name}")))?;
-        // SAFETY: the caller vouches for the type.
+        // SAFETY: `F` is the pointer type of the function that has this name.
         Ok(unsafe { std::mem::transmute_copy(&address) })
     }
 }

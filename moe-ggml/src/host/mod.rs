@@ -38,7 +38,7 @@ pub struct Host {
 
 // SAFETY: ggml keeps its devices for good, and lets any thread use them.
 unsafe impl Sync for Host {}
-// SAFETY: as above.
+// SAFETY: ggml lets any thread use its devices, which it never frees.
 unsafe impl Send for Host {}
 
 impl Host {
@@ -48,7 +48,7 @@ impl Host {
         check::version(&library)?;
         let functions = &*Box::leak(Box::new(Functions::find(&library).map_err(as_too_new)?));
         check::layouts(functions).map_err(as_too_new)?;
-        // SAFETY: it takes any number.
+        // SAFETY: the function takes any number as a device type.
         let cpu = unsafe { (functions.backend_dev_by_type)(abi::CPU) };
         if cpu.is_null() {
             return Err(Error::unsupported(

@@ -16,7 +16,7 @@ pub struct Node(NonNull<Tensor>);
 
 // SAFETY: a node only reads its tensor, which ggml does not change while any thread computes with it.
 unsafe impl Send for Node {}
-// SAFETY: as above.
+// SAFETY: several threads may read a tensor at once, and a node never writes to its tensor.
 unsafe impl Sync for Node {}
 
 impl Node {
@@ -32,7 +32,7 @@ impl Node {
     }
 
     fn tensor(&self) -> &Tensor {
-        // SAFETY: it lasts, as `new` requires.
+        // SAFETY: the tensor outlives the node, as `new` requires.
         unsafe { self.0.as_ref() }
     }
 
@@ -70,7 +70,7 @@ impl Node {
     }
 
     pub fn op(self) -> Op {
-        // SAFETY: it gives a static string for any tensor.
+        // SAFETY: `op_desc` gives a static string for any tensor.
         let name = unsafe { CStr::from_ptr((Host::get().functions.op_desc)(self.raw())) };
         Op::named(name.to_bytes())
     }
@@ -79,7 +79,7 @@ impl Node {
         self.tensor().op
     }
 
-    /// Whether it is `op`, with no flag or parameter beyond those that we know `op` to have. A later ggml may
+    /// Whether the node is `op`, with no flag or parameter beyond those that we know `op` to have. A later ggml may
     /// give any of them a meaning.
     pub fn is_plain(self, op: Op) -> bool {
         let Tensor {
@@ -115,13 +115,13 @@ impl Node {
         self.tensor().shape
     }
 
-    /// In bytes.
+    /// The stride of each dimension, in bytes.
     pub fn strides(self) -> [usize; 4] {
         self.tensor().strides
     }
 
     pub fn is_contiguous(self) -> bool {
-        // SAFETY: it only reads the tensor.
+        // SAFETY: the function only reads the tensor.
         unsafe { (Host::get().functions.is_contiguous)(self.raw()) }
     }
 
@@ -141,7 +141,7 @@ impl Node {
                 .is_none_or(|it| unsafe { is_host(it.as_ptr()) })
     }
 
-    /// Whether it lies in one of the CPU's own buffer types that rearrange their weights.
+    /// Whether the tensor lies in one of the CPU's own buffer types that rearrange their weights.
     pub fn is_repacked(self) -> bool {
         let host = Host::get();
         let functions = host.functions;
@@ -170,7 +170,7 @@ impl Node {
 
     /// From its first byte to its last, with any gaps.
     pub fn addresses(self) -> Range<usize> {
-        // SAFETY: it only reads the tensor.
+        // SAFETY: the function only reads the tensor.
         let bytes = unsafe { (Host::get().functions.nbytes)(self.raw()) };
         self.data().addr()..self.data().addr() + bytes
     }

@@ -31,7 +31,7 @@ macro_rules! ops {
 // A unary operation or a GLU has its variant first, which its name tells too.
 ops! {
     Leaf b"NONE" [];
-    // Its offset takes two.
+    // A view's offset takes two parameters.
     View b"VIEW" [0, 1];
     Reshape b"RESHAPE" [];
     Permute b"PERMUTE" [0, 1, 2, 3];

@@ -1,13 +1,13 @@
 //! Which nodes of a graph we take. Whatever is not exactly as we know it is left to the host.
 
 mod activation;
-mod block;
+mod fused;
 mod order;
 mod pattern;
 mod product;
 mod sum;
 
-pub use block::Block;
+pub use fused::FusedGraph;
 pub use order::gather_products;
 pub use pattern::Projection;
 pub use product::{Product, Weight};

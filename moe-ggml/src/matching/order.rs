@@ -22,7 +22,7 @@ pub fn gather_products(nodes: &mut [Node]) {
         for later in within_reach {
             let node = nodes[later];
             if node.owner() == input.owner() && !node.op().computes_nothing() {
-                // It changes the input in place, so the products after it read other values.
+                // This node changes the input in place, so the products after it read other values.
                 break;
             }
             let reads_input = node.source(1) == Some(input);

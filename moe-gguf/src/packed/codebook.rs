@@ -1,20 +1,20 @@
 //! The codebook types at their own width. Entries are looked up in every call.
 //!
 //! ```text
-//! header = scale (f16), lines of nibbles    a row's word in such a line has a nibble for each step
-//! step   = indices, a line of signs         IQ1 has its few signs in the header
+//! header = scale (f16), lines of nibbles    a row's word in such a line has a nibble for each K tile
+//! K tile   = indices, a line of signs         IQ1 has its few signs in the header
 //! ```
 //!
 //! The indices of one look-up are a string of bits for all 16 rows. In a row's word of signs, each
-//! nibble is in the place that its weight has in an entry, and has a bit for each eight of the step.
-//! Where the last sign of eight follows from the others, its nibble holds the step's first sub-scale.
+//! nibble is in the place that its weight has in an entry, and has a bit for each eight of the K tile.
+//! Where the last sign of eight follows from the others, its nibble holds the K tile's first sub-scale.
 
 use super::codes::look_up_bare;
 use super::scales::{F16_BYTES, LONG_BLOCK, f16s, index_of, link_f16};
 use super::{Codes, CodesInPlace, Scales, ScalesInPlace};
 use crate::books::{HasBook, Signs};
 use crate::fields::{EACH_BYTE, Fields, Link, SIGN_BIT, SIGN_BITS};
-use moe_core::backend::{Group, LANES, LINE, STEP, Simd, Step, nibbles};
+use moe_core::backend::{Group, K_TILE, KTile, LANES, LINE, Simd, nibbles};
 use std::marker::PhantomData;
 
 /// The first bit of a word's last nibble.
@@ -27,12 +27,12 @@ impl<T: HasBook> Codebook<T> {
     const LOOKUP_BYTES: usize = LANES * Self::INDEX_BITS / 8;
     const SIGNS_AT: usize = T::LOOKUPS * Self::LOOKUP_BYTES;
     const HAS_SIGN_LINE: bool = matches!(T::BOOK.signs, Signs::PerWeight | Signs::SevenInEight);
-    const GROUPS: usize = STEP / T::BOOK.group;
-    const SUB_SCALES_IN_STEP: usize = matches!(T::BOOK.signs, Signs::SevenInEight) as usize;
-    const SUB_SCALE_LINES: usize = Self::GROUPS - Self::SUB_SCALES_IN_STEP;
-    /// A step's only sign is the top bit of the sub-scale's nibble.
+    const GROUPS: usize = K_TILE / T::BOOK.group;
+    const SUB_SCALES_IN_K_TILE: usize = matches!(T::BOOK.signs, Signs::SevenInEight) as usize;
+    const SUB_SCALE_LINES: usize = Self::GROUPS - Self::SUB_SCALES_IN_K_TILE;
+    /// A K tile's only sign is the top bit of the sub-scale's nibble.
     const SUB_SCALE_MASK: u32 = match T::BOOK.signs {
-        Signs::PerStep => 7,
+        Signs::PerKTile => 7,
         _ => 15,
     };
 
@@ -62,33 +62,33 @@ impl<T: HasBook> Codebook<T> {
 
     /// Each row's entry of the codebook.
     #[inline(always)]
-    fn entries<S: Simd>(s: S, step: Step, lookup: usize) -> S::V {
+    fn entries<S: Simd>(s: S, k_tile: KTile, lookup: usize) -> S::V {
         s.load_bytes(&bytemuck::cast([
-            Self::four_entries::<0>(step.codes, lookup),
-            Self::four_entries::<4>(step.codes, lookup),
-            Self::four_entries::<8>(step.codes, lookup),
-            Self::four_entries::<12>(step.codes, lookup),
+            Self::four_entries::<0>(k_tile.codes, lookup),
+            Self::four_entries::<4>(k_tile.codes, lookup),
+            Self::four_entries::<8>(k_tile.codes, lookup),
+            Self::four_entries::<12>(k_tile.codes, lookup),
         ]))
     }
 
     #[inline(always)]
-    fn sign_line<S: Simd>(s: S, step: Step) -> S::V {
-        s.load_bytes(step.codes.last_chunk().expect("the step has such a line"))
+    fn sign_line<S: Simd>(s: S, k_tile: KTile) -> S::V {
+        s.load_bytes(k_tile.codes.last_chunk().expect("the step has such a line"))
     }
 
-    /// A line of the header, with the step's nibble at the low end of each word.
+    /// A line of the header, with the K tile's nibble at the low end of each word.
     #[inline(always)]
-    fn header_nibbles<S: Simd>(s: S, step: Step, line: usize) -> S::V {
-        let words = s.load_bytes(step.header_bytes(F16_BYTES + line * LINE));
-        s.shr(words, 4 * index_of(step) as u32)
+    fn header_nibbles<S: Simd>(s: S, k_tile: KTile, line: usize) -> S::V {
+        let words = s.load_bytes(k_tile.header_bytes(F16_BYTES + line * LINE));
+        s.shr(words, 4 * index_of(k_tile) as u32)
     }
 
     /// The signs of an `eight`, each as the top bit of its nibble. The other bits are arbitrary.
     #[inline(always)]
-    fn signs<S: Simd>(s: S, step: Step, eight: usize) -> S::V {
+    fn signs<S: Simd>(s: S, k_tile: KTile, eight: usize) -> S::V {
         if const { Self::HAS_SIGN_LINE } {
-            let mut signs = Self::sign_line(s, step);
-            if const { Self::SUB_SCALES_IN_STEP == 1 } {
+            let mut signs = Self::sign_line(s, k_tile);
+            if const { Self::SUB_SCALES_IN_K_TILE == 1 } {
                 // The last nibble becomes the parity of all eight. Against itself, that leaves the parity
                 // of the other seven.
                 let of_twos = s.xor(signs, s.shl(signs, 16));
@@ -99,11 +99,11 @@ impl<T: HasBook> Codebook<T> {
             return s.shl(signs, SIGN_BIT - eight as u32);
         }
         let (line, bit) = match const { T::BOOK.signs } {
-            Signs::PerStep => (0, SIGN_BIT),
+            Signs::PerKTile => (0, SIGN_BIT),
             _ => (Self::SUB_SCALE_LINES, eight as u32),
         };
         // From the top of a word, an arithmetic shift copies the bit into all others.
-        s.shr_i32(s.shl(Self::header_nibbles(s, step, line), 31 - bit), 31)
+        s.shr_i32(s.shl(Self::header_nibbles(s, k_tile, line), 31 - bit), 31)
     }
 
     /// The group with a block's `scale` and its own `sub_scales`.
@@ -117,13 +117,13 @@ impl<T: HasBook> Codebook<T> {
 
     /// A quad's weights, as `table` has their levels.
     #[inline(always)]
-    fn quad<S: Simd>(s: S, step: Step, quad: usize, table: [i8; 16]) -> S::V {
-        let signs = Self::signs(s, step, quad / 2);
-        let entries = Self::entries(s, step, 4 * quad / const { T::BOOK.width });
+    fn quad<S: Simd>(s: S, k_tile: KTile, quad: usize, table: [i8; 16]) -> S::V {
+        let signs = Self::signs(s, k_tile, quad / 2);
+        let entries = Self::entries(s, k_tile, 4 * quad / const { T::BOOK.width });
         Self::levels(s, entries, signs, quad, table)
     }
 
-    /// The same, from the `entries` and `signs` that include the quad's.
+    /// A quad's levels, from the `entries` and `signs` that include its own.
     #[inline(always)]
     fn levels<S: Simd>(s: S, entries: S::V, signs: S::V, quad: usize, table: [i8; 16]) -> S::V {
         if const { T::BOOK.width == 8 } {
@@ -139,27 +139,27 @@ impl<T: HasBook> Codebook<T> {
 }
 
 impl<T: HasBook> Codes for Codebook<T> {
-    const STEP_BYTES: usize = Self::SIGNS_AT + Self::HAS_SIGN_LINE as usize * LINE;
+    const K_TILE_BYTES: usize = Self::SIGNS_AT + Self::HAS_SIGN_LINE as usize * LINE;
     const OFFSET: usize = T::BOOK.levels.peak();
     const LARGEST_UNSIGNED: usize = 2 * Self::OFFSET;
     const SIGNED_SHIFT: i32 = T::BOOK.levels.shift_within(i8::MAX as usize);
     const IS_SLOW_TO_DECODE: bool = true;
 
     #[inline(always)]
-    fn unsigned<S: Simd>(s: S, step: Step, quad: usize) -> S::V {
+    fn unsigned<S: Simd>(s: S, k_tile: KTile, quad: usize) -> S::V {
         Self::quad(
             s,
-            step,
+            k_tile,
             quad,
             const { T::BOOK.levels.table(0, Self::OFFSET) },
         )
     }
 
     #[inline(always)]
-    fn signed<S: Simd>(s: S, step: Step, quad: usize) -> S::V {
+    fn signed<S: Simd>(s: S, k_tile: KTile, quad: usize) -> S::V {
         Self::quad(
             s,
-            step,
+            k_tile,
             quad,
             const { T::BOOK.levels.table(Self::SIGNED_SHIFT, 0) },
         )
@@ -175,11 +175,11 @@ impl<T: HasBook> Codes for Codebook<T> {
             return;
         }
         let word = Self::SIGNS_AT + 4 * lane;
-        let mask = SIGN_BITS >> SIGN_BIT >> (4 * Self::SUB_SCALES_IN_STEP);
+        let mask = SIGN_BITS >> SIGN_BIT >> (4 * Self::SUB_SCALES_IN_K_TILE);
         for (eight, signs) in (0..).zip(&mut fields.signs) {
             link.masked(word, eight, mask, signs, SIGN_BIT);
         }
-        if Self::SUB_SCALES_IN_STEP == 1 {
+        if Self::SUB_SCALES_IN_K_TILE == 1 {
             link.masked(word, LAST_NIBBLE, 15, &mut fields.sub_scales[0], 0);
         }
     }
@@ -194,29 +194,29 @@ impl<T: HasBook> Scales for Codebook<T> {
     const GROUP: usize = T::BOOK.group;
 
     #[inline(always)]
-    fn group<S: Simd>(s: S, step: Step, column: usize) -> Group<S> {
+    fn group<S: Simd>(s: S, k_tile: KTile, column: usize) -> Group<S> {
         let group = column / Self::GROUP % Self::GROUPS;
-        let sub_scales = match group.checked_sub(Self::SUB_SCALES_IN_STEP) {
-            None => s.shr(Self::sign_line(s, step), LAST_NIBBLE),
+        let sub_scales = match group.checked_sub(Self::SUB_SCALES_IN_K_TILE) {
+            None => s.shr(Self::sign_line(s, k_tile), LAST_NIBBLE),
             Some(line) => s.and(
-                Self::header_nibbles(s, step, line),
+                Self::header_nibbles(s, k_tile, line),
                 s.splat_bits(Self::SUB_SCALE_MASK),
             ),
         };
-        Self::scaled(s, f16s(s, step, 0), sub_scales)
+        Self::scaled(s, f16s(s, k_tile, 0), sub_scales)
     }
 
     #[inline(always)]
-    fn link(link: &mut impl Link, lane: usize, step: usize, fields: &mut Fields) {
+    fn link(link: &mut impl Link, lane: usize, k_tile: usize, fields: &mut Fields) {
         link_f16(link, lane, 0, &mut fields.scale);
         let word = |line: usize| F16_BYTES + line * LINE + 4 * lane;
-        let nibble = 4 * step as u32;
+        let nibble = 4 * k_tile as u32;
         for line in 0..Self::SUB_SCALE_LINES {
-            let sub_scale = &mut fields.sub_scales[Self::SUB_SCALES_IN_STEP + line];
+            let sub_scale = &mut fields.sub_scales[Self::SUB_SCALES_IN_K_TILE + line];
             link.masked(word(line), nibble, Self::SUB_SCALE_MASK, sub_scale, 0);
         }
         match T::BOOK.signs {
-            Signs::PerStep => link.masked(
+            Signs::PerKTile => link.masked(
                 word(0),
                 nibble + SIGN_BIT,
                 1,

@@ -1,4 +1,4 @@
-//! The packed formats. Each pairs a kind of codes, which fill the steps of a block, with a kind of
+//! The packed formats. Each pairs a kind of codes, which fill the K tiles of a block, with a kind of
 //! scales, which fill its header. Every method that decodes must be `#[inline(always)]`.
 
 pub mod codebook;
@@ -7,13 +7,13 @@ pub mod scales;
 pub mod wide;
 
 use crate::fields::{Fields, Link};
-use moe_core::backend::{Block, ByteFormat, Format, Group, Simd, Step, signed_bytes};
+use moe_core::backend::{Block, ByteFormat, Format, Group, KTile, Simd, signed_bytes};
 use std::marker::PhantomData;
 
 /// Codes that stand for small integers.
 pub trait Codes: 'static {
-    /// See [`Format::STEP_BYTES`].
-    const STEP_BYTES: usize;
+    /// See [`Format::K_TILE_BYTES`].
+    const K_TILE_BYTES: usize;
     /// [`Self::unsigned`] gives each integer plus this.
     const OFFSET: usize;
     /// See [`ByteFormat::LARGEST_UNSIGNED`].
@@ -27,17 +27,17 @@ pub trait Codes: 'static {
     /// See [`Format::IS_SLOW_TO_DECODE`].
     const IS_SLOW_TO_DECODE: bool = false;
 
-    fn unsigned<S: Simd>(s: S, step: Step, quad: usize) -> S::V;
+    fn unsigned<S: Simd>(s: S, k_tile: KTile, quad: usize) -> S::V;
 
-    fn signed<S: Simd>(s: S, step: Step, quad: usize) -> S::V;
+    fn signed<S: Simd>(s: S, k_tile: KTile, quad: usize) -> S::V;
 
-    /// Links the fields with the places of one row in a step.
+    /// Links the fields with the places of one row in a K tile.
     fn link(link: &mut impl Link, lane: usize, fields: &mut Fields);
 }
 
 /// What the groups of a block are multiplied by.
 pub trait Scales: 'static {
-    /// In a block.
+    /// The columns in a block.
     const COLUMNS: usize;
     const HEADER_BYTES: usize;
     /// See [`Format::GROUP`].
@@ -46,10 +46,10 @@ pub trait Scales: 'static {
     const HAS_MINIMUM: bool = false;
 
     /// See [`Format::group`].
-    fn group<S: Simd>(s: S, step: Step, column: usize) -> Group<S>;
+    fn group<S: Simd>(s: S, k_tile: KTile, column: usize) -> Group<S>;
 
-    /// Links the fields of a `step` with the places of one row in the header.
-    fn link(link: &mut impl Link, lane: usize, step: usize, fields: &mut Fields);
+    /// Links the fields of a `k_tile` with the places of one row in the header.
+    fn link(link: &mut impl Link, lane: usize, k_tile: usize, fields: &mut Fields);
 }
 
 /// Codes whose fields a kernel can take straight from a stored block.
@@ -62,7 +62,7 @@ pub trait CodesInPlace: Codes {
     fn unsigned_of<S: Simd>(s: S, codes: S::V, signs: S::V, quad: usize) -> S::V;
 }
 
-/// The same for scales.
+/// Scales that can also be read from stored rows in place.
 pub trait ScalesInPlace: Scales {
     /// A block's fields as floats.
     #[inline(always)]
@@ -87,7 +87,7 @@ impl<C: Codes, Z: Scales> Format for Packed<C, Z> {
         columns: Z::COLUMNS,
         header_bytes: Z::HEADER_BYTES,
     };
-    const STEP_BYTES: usize = C::STEP_BYTES;
+    const K_TILE_BYTES: usize = C::K_TILE_BYTES;
     const GROUP: usize = Z::GROUP;
     const HAS_MINIMUM: bool = Z::HAS_MINIMUM;
     const VALUE_SHIFT: i32 = match Z::HAS_MINIMUM {
@@ -95,23 +95,23 @@ impl<C: Codes, Z: Scales> Format for Packed<C, Z> {
         false => signed_bytes::VALUE_SHIFT + C::SIGNED_SHIFT,
     };
     const LARGEST_I16_FACTOR: f32 = signed_bytes::largest_i16_factor(C::SIGNED_SHIFT);
-    // Where blocks are alike, all equal codes and minimums round one way, by about half a step.
+    // Where blocks are alike, all equal codes and minimums round one way, by about half a K tile.
     const I16_BIAS: f32 = 0.5;
     const IS_FLOAT: bool = C::IS_FLOAT;
     const IS_SLOW_TO_DECODE: bool = C::IS_SLOW_TO_DECODE;
 
     #[inline(always)]
-    fn value<S: Simd>(s: S, step: Step, _: &Group<S>, column: usize) -> S::V {
+    fn value<S: Simd>(s: S, k_tile: KTile, _: &Group<S>, column: usize) -> S::V {
         let quad = match const { Z::HAS_MINIMUM } {
-            true => C::unsigned(s, step, column / 4),
-            false => C::signed(s, step, column / 4),
+            true => C::unsigned(s, k_tile, column / 4),
+            false => C::signed(s, k_tile, column / 4),
         };
         signed_bytes::value(s, quad, column)
     }
 
     #[inline(always)]
-    fn group<S: Simd>(s: S, step: Step, column: usize) -> Group<S> {
-        Z::group(s, step, column)
+    fn group<S: Simd>(s: S, k_tile: KTile, column: usize) -> Group<S> {
+        Z::group(s, k_tile, column)
     }
 
     #[inline(always)]
@@ -125,8 +125,8 @@ impl<C: Codes, Z: Scales> Format for Packed<C, Z> {
     }
 
     #[inline(always)]
-    fn i16_pair<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
-        let pair = signed_bytes::i16_pair(s, C::signed(s, step, column / 4), column, group.scale);
+    fn i16_pair<S: Simd>(s: S, k_tile: KTile, group: &Group<S>, column: usize) -> S::V {
+        let pair = signed_bytes::i16_pair(s, C::signed(s, k_tile, column / 4), column, group.scale);
         match Z::HAS_MINIMUM {
             // The minimum may have wrapped, but the sum is a weight, which fits.
             true => s.add_i16(pair, group.minimum),
@@ -149,12 +149,12 @@ impl<C: Codes, Z: Scales> ByteFormat for Packed<C, Z> {
     }
 
     #[inline(always)]
-    fn unsigned<S: Simd>(s: S, step: Step, quad: usize) -> S::V {
-        C::unsigned(s, step, quad)
+    fn unsigned<S: Simd>(s: S, k_tile: KTile, quad: usize) -> S::V {
+        C::unsigned(s, k_tile, quad)
     }
 
     #[inline(always)]
-    fn signed<S: Simd>(s: S, step: Step, _: &Group<S>, quad: usize) -> S::V {
-        C::signed(s, step, quad)
+    fn signed<S: Simd>(s: S, k_tile: KTile, _: &Group<S>, quad: usize) -> S::V {
+        C::signed(s, k_tile, quad)
     }
 }

@@ -8,7 +8,7 @@ use super::{Codes, Scales};
 use crate::books::{Book, HasBook};
 use crate::fields::{Fields, Link};
 use crate::stored::{IQ1_S, IQ2_XXS, IQ3_S, IQ3_XXS};
-use moe_core::backend::{Group, Simd, Step};
+use moe_core::backend::{Group, KTile, Simd};
 
 /// The largest level of any book. The others are doubled until they come near it.
 const PEAK: usize = IQ2_XXS::BOOK.levels.peak();
@@ -30,8 +30,8 @@ impl Variant {
     }
 
     #[inline(always)]
-    fn at(step: Step) -> &'static Self {
-        &VARIANTS[usize::from(step.variant) % VARIANTS.len()]
+    fn at(k_tile: KTile) -> &'static Self {
+        &VARIANTS[usize::from(k_tile.variant) % VARIANTS.len()]
     }
 }
 
@@ -56,19 +56,19 @@ pub const fn variant_of(book: &Book) -> u8 {
 pub struct WideNibbles;
 
 impl Codes for WideNibbles {
-    const STEP_BYTES: usize = Bits::<4>::STEP_BYTES;
+    const K_TILE_BYTES: usize = Bits::<4>::K_TILE_BYTES;
     const OFFSET: usize = PEAK;
     const LARGEST_UNSIGNED: usize = 2 * PEAK;
     const SIGNED_SHIFT: i32 = IQ2_XXS::BOOK.levels.shift_within(i8::MAX as usize);
 
     #[inline(always)]
-    fn unsigned<S: Simd>(s: S, step: Step, quad: usize) -> S::V {
-        look_up(s, step, quad, Variant::at(step).unsigned)
+    fn unsigned<S: Simd>(s: S, k_tile: KTile, quad: usize) -> S::V {
+        look_up(s, k_tile, quad, Variant::at(k_tile).unsigned)
     }
 
     #[inline(always)]
-    fn signed<S: Simd>(s: S, step: Step, quad: usize) -> S::V {
-        look_up(s, step, quad, Variant::at(step).signed)
+    fn signed<S: Simd>(s: S, k_tile: KTile, quad: usize) -> S::V {
+        look_up(s, k_tile, quad, Variant::at(k_tile).signed)
     }
 
     #[inline(always)]
@@ -86,13 +86,13 @@ impl<const GROUP: usize> Scales for WideScales<GROUP> {
     const GROUP: usize = GROUP;
 
     #[inline(always)]
-    fn group<S: Simd>(s: S, step: Step, column: usize) -> Group<S> {
-        let scale = SignedBytes::<GROUP>::group(s, step, column).scale;
-        Group::scaled(s, s.mul(scale, s.splat(Variant::at(step).unit)))
+    fn group<S: Simd>(s: S, k_tile: KTile, column: usize) -> Group<S> {
+        let scale = SignedBytes::<GROUP>::group(s, k_tile, column).scale;
+        Group::scaled(s, s.mul(scale, s.splat(Variant::at(k_tile).unit)))
     }
 
     #[inline(always)]
-    fn link(link: &mut impl Link, lane: usize, step: usize, fields: &mut Fields) {
-        SignedBytes::<GROUP>::link(link, lane, step, fields);
+    fn link(link: &mut impl Link, lane: usize, k_tile: usize, fields: &mut Fields) {
+        SignedBytes::<GROUP>::link(link, lane, k_tile, fields);
     }
 }

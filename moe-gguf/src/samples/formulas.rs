@@ -16,7 +16,7 @@ const IQ3_S: [f32; 8] = [1.0, 3.0, 5.0, 7.0, 9.0, 11.0, 13.0, 15.0];
 /// One weight of a block.
 pub struct Weight<'a> {
     pub block: &'a [u8],
-    /// Its place there.
+    /// The weight's place in its block.
     pub k: usize,
 }
 
@@ -39,7 +39,7 @@ impl Weight<'_> {
         f16::from_bits(self.field(byte, 0, 16) as u16).to_f32_const()
     }
 
-    /// Its code of `bits` bits, in runs of `run` bytes from `start` on.
+    /// The weight's code of `bits` bits, in runs of `run` bytes from `start` on.
     #[inline]
     fn code(&self, start: usize, bits: usize, run: usize) -> usize {
         let runs_before = self.k / run;
@@ -47,14 +47,14 @@ impl Weight<'_> {
         self.field(byte, runs_before * bits % 8, bits)
     }
 
-    /// Its level in an entry of a codebook of `width`.
+    /// The weight's level in an entry of a codebook of `width`.
     #[inline]
     fn level(&self, entry: u32, width: usize, levels: &[f32]) -> f32 {
         let place = self.k % width;
         levels[(entry >> (8 * (place % 4) + 4 * (place / 4)) & 15) as usize]
     }
 
-    /// Its sign, from the seven that its eight weights have.
+    /// The weight's sign, from the seven that are stored for its eight weights.
     #[inline]
     fn sign_among(&self, seven: usize) -> f32 {
         let eight = seven | (seven.count_ones() as usize % 2) << 7;
@@ -75,7 +75,7 @@ impl Weight<'_> {
 
     pub fn value(&self, ggml_type: GgmlType) -> f32 {
         let k = self.k;
-        // Its group of 32, of 16 and of 8, and the place of the last in the first.
+        // The weight's group of 32, of 16 and of 8, and the place of the last in the first.
         let [s, u, v, j] = [k / 32, k / 16, k / 8, k / 8 % 4];
         let less = |code: usize, offset: f32| code as f32 - offset;
         let odd = |nibble: usize| (2 * nibble + 1) as f32;

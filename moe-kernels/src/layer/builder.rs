@@ -1,4 +1,4 @@
-//! Loading one layer of a model, in the stages of `moe-core`.
+//! Loading one layer of a model, in the steps of `moe-core`.
 
 use super::{Layer, Model};
 use crate::backends::{AnyFormat, Quantize};
@@ -51,8 +51,8 @@ impl<'a> LayerBuilder<'a> {
         }
     }
 
-    /// See [`Config::expert_map`](moe_core::Config::expert_map). For a whole layer it must have an entry for each of the router's
-    /// experts.
+    /// See [`Config::expert_map`](moe_core::Config::expert_map). For a whole layer it must have an entry for each of
+    /// the router's experts.
     pub fn expert_map(self, map: &[Option<usize>]) -> Self {
         Self {
             map: Some(map.to_vec()),

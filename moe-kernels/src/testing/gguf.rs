@@ -26,7 +26,7 @@ impl Value {
         )
     }
 
-    /// Of the kind that the first element has.
+    /// An array of the kind that the first element has.
     pub fn array(elements: &[Self]) -> Self {
         let mut bytes = elements[0].0.to_le_bytes().to_vec();
         bytes.extend((elements.len() as u64).to_le_bytes());
@@ -62,7 +62,7 @@ impl Stored {
 #[derive(Clone)]
 pub struct GgufFile {
     pub version: u32,
-    /// It is not among the keys unless a test puts it there.
+    /// The alignment, which is not among the keys unless a test puts it there.
     pub alignment: usize,
     pub keys: BTreeMap<String, Value>,
     pub tensors: BTreeMap<String, Stored>,

@@ -1,6 +1,6 @@
 //! Routed experts in a latent width: `up(norm(experts(down(x)))) + shared(x)`.
 
-use super::rows::{Norm, Rows};
+use super::rows::{Norm, PerToken};
 use crate::backends::AnyFormat;
 use crate::routing::Choice;
 use moe_checkpoint::{MoeModule, Parameter};
@@ -131,7 +131,7 @@ impl Latent {
             .forward(workspace, hidden, FloatSliceMut::new(inputs))?;
         experts.forward(workspace, choice.batch(FloatSlice::new(inputs)), sums)?;
         if let Some(norm) = &self.norm {
-            Rows::beside(experts, latent).apply(workspace, norm, sums)?;
+            PerToken::beside(experts, latent).apply(workspace, norm, sums)?;
         }
         let Some(shared) = &self.shared else {
             return self
@@ -147,6 +147,6 @@ impl Latent {
         ids.fill(0);
         weights.fill(1.0);
         shared.forward(workspace, Batch::erased(hidden, ids, weights), of_shared)?;
-        Rows::beside(experts, width).sum_into(workspace, routed, of_shared, output)
+        PerToken::beside(experts, width).sum_into(workspace, routed, of_shared, output)
     }
 }

@@ -8,7 +8,7 @@ use latent::{CheckedLatent, Latent};
 use moe_checkpoint::{LayerSettings, MoeModule, Parameter};
 use moe_core::host::{FloatSlice, FloatSliceMut, ScratchSize};
 use moe_core::{Experts, Mlp, Options, Plan, Result, Workspace};
-use rows::{Norm, Rows};
+use rows::{Norm, PerToken};
 
 /// Tokens are routed in chunks whose results take at most about this many bytes.
 const ROUTING_BYTES: usize = 16 << 20;
@@ -156,7 +156,7 @@ impl Wrapper {
                 Ok(choice)
             }
             Self::Norms(norm) => {
-                let rows = Rows::beside(experts, experts.hidden_size());
+                let rows = PerToken::beside(experts, experts.hidden_size());
                 rows.widen_and_normalize(workspace, hidden, norm.epsilon, values)?;
                 let choice = routing.route(workspace, FloatSlice::new(values), request, results)?;
                 rows.multiply(workspace, values, &norm.weights)?;

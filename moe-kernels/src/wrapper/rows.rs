@@ -14,12 +14,12 @@ pub(crate) struct Norm {
 
 /// Works on tokens of one width.
 #[derive(Clone, Copy)]
-pub(super) struct Rows<'a> {
+pub(super) struct PerToken<'a> {
     threads: &'a Threads,
     width: usize,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> PerToken<'a> {
     pub fn beside(experts: &'a Experts, width: usize) -> Self {
         Self {
             threads: experts.threads(),

@@ -171,7 +171,7 @@ fn a_layer_at_tile_edges_has_the_same_bits_on_any_threads_and_keeps_nan_in_its_t
     }
 }
 
-/// On 16 threads the job is cut and strips are shared, and on one neither happens.
+/// On 16 threads the job is cut and N tiles are shared, and on one neither happens.
 #[test]
 fn long_jobs_and_deep_rows_have_the_same_bits_however_they_are_cut() {
     for (name, precision, tokens) in [

@@ -26,19 +26,22 @@ const STORED_BYTES: usize = HIGH_PLANE_AT + COLUMNS / 8;
 /// With `TUNED` it tells the kernels of its groups. Without, it has only the decoder that is
 /// required.
 ///
-/// A packed header is the stored one, lane by lane. A step has four lines of nibbles and one of
+/// A packed header is the stored one, lane by lane. A K tile has four lines of nibbles and one of
 /// bits.
 pub struct Planes<const TUNED: bool>;
 
 impl<const TUNED: bool> Planes<TUNED> {
     #[inline(always)]
-    fn scale_and_minimum<S: Simd>(s: S, step: Step, column: usize) -> Group<S> {
-        let group = (step.index * STEP + column) / GROUP;
-        let factor = s.widen_u8(step.header_bytes(LANES * (BYTES_AT + group)));
-        let offset = s.widen_u8(step.header_bytes(LANES * (BYTES_AT + GROUPS + group)));
-        let scale = s.mul(s.widen_f16(step.header_bytes(0)), s.float_from_i32(factor));
+    fn scale_and_minimum<S: Simd>(s: S, k_tile: KTile, column: usize) -> Group<S> {
+        let group = (k_tile.index * K_TILE + column) / GROUP;
+        let factor = s.widen_u8(k_tile.header_bytes(LANES * (BYTES_AT + group)));
+        let offset = s.widen_u8(k_tile.header_bytes(LANES * (BYTES_AT + GROUPS + group)));
+        let scale = s.mul(
+            s.widen_f16(k_tile.header_bytes(0)),
+            s.float_from_i32(factor),
+        );
         let minimum = s.mul(
-            s.widen_f16(step.header_bytes(2 * LANES)),
+            s.widen_f16(k_tile.header_bytes(2 * LANES)),
             s.float_from_i32(offset),
         );
         Group {
@@ -48,10 +51,10 @@ impl<const TUNED: bool> Planes<TUNED> {
     }
 
     #[inline(always)]
-    fn quad<S: Simd>(s: S, step: Step, quad: usize) -> S::V {
-        let low = bare_nibbles(s, step.line(s, quad / 2), quad % 2);
+    fn quad<S: Simd>(s: S, k_tile: KTile, quad: usize) -> S::V {
+        let low = bare_nibbles(s, k_tile.line(s, quad / 2), quad % 2);
         let high = s.and(
-            s.shr(step.line(s, 4), quad as u32),
+            s.shr(k_tile.line(s, 4), quad as u32),
             s.splat_bits(0x0101_0101),
         );
         s.or(low, s.shl(high, 4))
@@ -63,25 +66,25 @@ impl<const TUNED: bool> Format for Planes<TUNED> {
         columns: COLUMNS,
         header_bytes: LANES * LOW_PLANE_AT,
     };
-    const STEP_BYTES: usize = 5 * LINE;
+    const K_TILE_BYTES: usize = 5 * LINE;
     const GROUP: usize = if TUNED { GROUP } else { WHOLE_BLOCK };
     const HAS_MINIMUM: bool = TUNED;
 
     #[inline(always)]
-    fn value<S: Simd>(s: S, step: Step, _: &Group<S>, column: usize) -> S::V {
-        let shifted = s.shr(Self::quad(s, step, column / 4), 8 * (column % 4) as u32);
+    fn value<S: Simd>(s: S, k_tile: KTile, _: &Group<S>, column: usize) -> S::V {
+        let shifted = s.shr(Self::quad(s, k_tile, column / 4), 8 * (column % 4) as u32);
         let code = s.float_from_i32(s.and(shifted, s.splat_bits(31)));
         if TUNED {
             return code;
         }
-        let group = Self::scale_and_minimum(s, step, column);
+        let group = Self::scale_and_minimum(s, k_tile, column);
         s.add(s.mul(code, group.scale), group.minimum)
     }
 
     #[inline(always)]
-    fn group<S: Simd>(s: S, step: Step, column: usize) -> Group<S> {
+    fn group<S: Simd>(s: S, k_tile: KTile, column: usize) -> Group<S> {
         if TUNED {
-            Self::scale_and_minimum(s, step, column)
+            Self::scale_and_minimum(s, k_tile, column)
         } else {
             Group::scaled(s, s.splat(1.0))
         }
@@ -97,13 +100,13 @@ impl ByteFormat for Planes<true> {
     }
 
     #[inline(always)]
-    fn unsigned<S: Simd>(s: S, step: Step, quad: usize) -> S::V {
-        Self::quad(s, step, quad)
+    fn unsigned<S: Simd>(s: S, k_tile: KTile, quad: usize) -> S::V {
+        Self::quad(s, k_tile, quad)
     }
 
     #[inline(always)]
-    fn signed<S: Simd>(s: S, step: Step, _: &Group<S>, quad: usize) -> S::V {
-        Self::quad(s, step, quad)
+    fn signed<S: Simd>(s: S, k_tile: KTile, _: &Group<S>, quad: usize) -> S::V {
+        Self::quad(s, k_tile, quad)
     }
 }
 
@@ -117,10 +120,10 @@ fn header_place(lane: usize, byte: usize) -> usize {
 }
 
 /// For each plane of a column: its bits, their first in the stored block, and their first in the
-/// steps.
+/// K tiles.
 fn plane_places(lane: usize, column: usize) -> [[usize; 3]; 2] {
-    let quad = column % STEP / 4;
-    let byte = column / STEP * 5 * LINE + 4 * lane + column % 4;
+    let quad = column % K_TILE / 4;
+    let byte = column / K_TILE * 5 * LINE + 4 * lane + column % 4;
     [
         [
             4,
@@ -139,12 +142,12 @@ impl<const TUNED: bool> BlockFormat for Planes<TUNED> {
     type Packed = Self;
     const STORED_BYTES: usize = STORED_BYTES;
 
-    fn pack(stored: &[u8], lane: usize, header: &mut [u8], steps: &mut [u8]) {
+    fn pack(stored: &[u8], lane: usize, header: &mut [u8], k_tiles: &mut [u8]) {
         (0..LOW_PLANE_AT).for_each(|byte| header[header_place(lane, byte)] = stored[byte]);
-        for [bits, in_stored, in_steps] in
+        for [bits, in_stored, in_k_tiles] in
             (0..COLUMNS).flat_map(|column| plane_places(lane, column))
         {
-            copy_bits(bits, stored, in_stored, steps, in_steps);
+            copy_bits(bits, stored, in_stored, k_tiles, in_k_tiles);
         }
     }
 }

@@ -153,7 +153,7 @@ pub fn check(isa: Isa, [hidden, width]: [usize; 2], token_counts: &[usize], dtyp
 fn no_operand_is_rounded_at_any_size_and_the_bits_are_the_same_on_any_threads() {
     let dtypes = [Dtype::BF16, Dtype::F16, Dtype::F32];
     for isa in isas() {
-        // Sizes that end within a pair of inputs, a strip and a window, and some that take several tasks.
+        // Sizes that end within a pair of inputs, an N tile and a window, and some that take several tasks.
         for sizes in [[2, 2], [33, 7], [161, 96], [1120, 40], [64, 1100]] {
             check(isa, sizes, &[1, 5, 13, 40], &dtypes);
         }

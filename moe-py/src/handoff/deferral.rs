@@ -14,7 +14,7 @@ use std::thread::{self, ThreadId};
 /// since the stream may reuse its buffer.
 #[derive(Default)]
 pub struct Deferred {
-    /// Their places in the whole batch.
+    /// The places of the deferring tokens in the whole batch.
     pub tokens: Vec<usize>,
     pub hidden: Vec<f32>,
     pub ids: Vec<i32>,

@@ -1,7 +1,7 @@
 //! One layer as the poller sees it: its flag, its buffers, and how a request is run.
 
+use super::cpu_layer::{CpuLayer, Scratch, without_panic};
 use super::lock;
-use super::stage::{Scratch, Stage, without_panic};
 use moe_kernels::host::{FloatSlice, FloatSliceMut, within};
 use moe_kernels::{Dtype, Error, ErrorKind, Experts, Result};
 use std::collections::BTreeMap;
@@ -27,9 +27,9 @@ pub struct Buffer {
 
 pub struct Endpoint {
     pub flag: &'static AtomicU32,
-    /// It is locked while a request runs.
+    /// Whether requests are served. The lock is held while one runs.
     is_open: Mutex<bool>,
-    stage: Mutex<Arc<Stage>>,
+    cpu_layer: Mutex<Arc<CpuLayer>>,
     buffers: Mutex<BTreeMap<u8, Buffer>>,
     failure: Mutex<Option<Error>>,
 }
@@ -44,17 +44,17 @@ fn batch_bytes(experts: &Experts, tokens: usize, dtype: Dtype) -> [usize; 2] {
 }
 
 impl Endpoint {
-    pub fn new(flag: &'static AtomicU32, stage: Stage) -> Self {
+    pub fn new(flag: &'static AtomicU32, cpu_layer: CpuLayer) -> Self {
         Self {
             flag,
             is_open: Mutex::new(true),
-            stage: Mutex::new(stage.into()),
+            cpu_layer: Mutex::new(cpu_layer.into()),
             buffers: Mutex::default(),
             failure: Mutex::default(),
         }
     }
 
-    pub fn replace(&self, stage: Stage) -> Result<()> {
+    pub fn replace(&self, cpu_layer: CpuLayer) -> Result<()> {
         let shape = |experts: &Experts| {
             format!(
                 "{} ids, {} a token, and hidden size {}",
@@ -63,12 +63,13 @@ impl Endpoint {
                 experts.hidden_size()
             )
         };
-        let mut current = lock(&self.stage);
-        let [expected, found] = [&current.experts, &stage.experts].map(|experts| shape(experts));
+        let mut current = lock(&self.cpu_layer);
+        let [expected, found] =
+            [&current.experts, &cpu_layer.experts].map(|experts| shape(experts));
         if found != expected {
             return Err(Error::mismatch("new experts", expected, found));
         }
-        *current = stage.into();
+        *current = cpu_layer.into();
         Ok(())
     }
 
@@ -79,7 +80,11 @@ impl Endpoint {
     /// them until the flag is zero again.
     pub unsafe fn set_buffer(&self, number: u8, buffer: Buffer) -> Result<()> {
         within("tokens in a batch", buffer.capacity, 1 << (TOKEN_BITS - 1))?;
-        let expected = batch_bytes(&lock(&self.stage).experts, buffer.capacity, buffer.dtype);
+        let expected = batch_bytes(
+            &lock(&self.cpu_layer).experts,
+            buffer.capacity,
+            buffer.dtype,
+        );
         let found = [buffer.input.len(), buffer.output.len()];
         if found != expected {
             return Err(Error::mismatch(
@@ -115,25 +120,25 @@ impl Endpoint {
         if !*is_open {
             return false;
         }
-        let stage = lock(&self.stage).clone();
+        let cpu_layer = lock(&self.cpu_layer).clone();
         let mut has_answered = false;
         if !draining {
-            match self.serve(&stage, request, scratch) {
+            match self.serve(&cpu_layer, request, scratch) {
                 Ok(()) => has_answered = true,
                 Err(error) => _ = lock(&self.failure).get_or_insert(error),
             }
         }
         self.flag.store(0, Ordering::Release);
-        // These run beside the GPU's next work, and end before the next request is seen.
+        // The deferred experts run beside the GPU's next work, and end before the next request is seen.
         if has_answered {
-            stage.run_deferred(scratch);
+            cpu_layer.run_deferred(scratch);
         }
         true
     }
 
     /// On any failure of a known request, the output is NaN.
-    fn serve(&self, stage: &Stage, request: u32, scratch: &mut Scratch) -> Result<()> {
-        let experts = &stage.experts;
+    fn serve(&self, cpu_layer: &CpuLayer, request: u32, scratch: &mut Scratch) -> Result<()> {
+        let experts = &cpu_layer.experts;
         experts.threads().place_caller();
         let tokens = (request % (1 << TOKEN_BITS)) as usize;
         let buffer = lock(&self.buffers)
@@ -166,7 +171,7 @@ impl Endpoint {
                 ));
             };
             let ids = bytemuck::cast_slice(ids);
-            stage.answer(hidden, ids, bytemuck::cast_slice(weights), output, scratch)
+            cpu_layer.answer(hidden, ids, bytemuck::cast_slice(weights), output, scratch)
         };
         without_panic(run).inspect_err(|_| output.fill(0xff))
     }

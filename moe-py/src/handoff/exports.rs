@@ -1,7 +1,7 @@
 //! The queue of experts that are to be written into a host's own buffers.
 
 use super::buffers::{Destination, destinations};
-use super::stage::without_panic;
+use super::cpu_layer::without_panic;
 use super::{lock, poller};
 use crate::errors::Raise;
 use moe_kernels::host::{ExportForm, fork_generation};

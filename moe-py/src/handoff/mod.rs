@@ -6,16 +6,16 @@
 #![allow(unsafe_code)]
 
 mod buffers;
+mod cpu_layer;
 mod deferral;
 mod endpoint;
 mod exports;
 mod poller;
-mod stage;
 
+pub use cpu_layer::CpuLayer;
 pub use deferral::Carry;
 pub use exports::{submit_export, sync_exports};
 pub use poller::{callbacks, drain, stop};
-pub use stage::Stage;
 
 use crate::errors::Raise;
 use endpoint::{Buffer, Endpoint};
@@ -60,11 +60,11 @@ pub struct Registration {
 impl Registration {
     /// `flag` is the address of four aligned zero bytes that are never freed.
     #[new]
-    fn new(stage: &Stage, flag: usize) -> PyResult<Self> {
+    fn new(cpu_layer: &CpuLayer, flag: usize) -> PyResult<Self> {
         // SAFETY: the package passes such an address, and the stream writes the flag only as a
         // whole.
         let flag = unsafe { AtomicU32::from_ptr(std::ptr::with_exposed_provenance_mut(flag)) };
-        let endpoint = Arc::new(Endpoint::new(flag, stage.clone()));
+        let endpoint = Arc::new(Endpoint::new(flag, cpu_layer.clone()));
         Ok(Self {
             number: poller::register(endpoint.clone())?,
             endpoint,
@@ -72,8 +72,8 @@ impl Registration {
     }
 
     /// Swaps in experts of the same shape.
-    fn replace(&self, stage: &Stage) -> PyResult<()> {
-        self.endpoint.replace(stage.clone()).raise()
+    fn replace(&self, cpu_layer: &CpuLayer) -> PyResult<()> {
+        self.endpoint.replace(cpu_layer.clone()).raise()
     }
 
     /// Says which buffer requests mean by `number`. `input` and `output` are each an address and a

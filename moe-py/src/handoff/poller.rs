@@ -1,7 +1,7 @@
 //! The thread that polls every layer's flag, and the queue of exports.
 
+use super::cpu_layer::Scratch;
 use super::endpoint::Endpoint;
-use super::stage::Scratch;
 use super::{exports, lock};
 use pyo3::prelude::*;
 use std::collections::BTreeMap;

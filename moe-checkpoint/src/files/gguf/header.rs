@@ -36,7 +36,7 @@ pub struct Header {
     /// `length`.
     pub keys: Map<String, Value>,
     pub tensors: Vec<Listed>,
-    /// Its size, short of any padding.
+    /// The header's size, without any padding.
     pub bytes: u64,
 }
 

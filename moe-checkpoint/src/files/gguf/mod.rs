@@ -121,7 +121,7 @@ impl GgufFile {
         Ok(Self { name, keys, shard })
     }
 
-    /// Its index in its set, and the number of files there.
+    /// The file's index in its set, and the number of files there.
     fn place(&self) -> Result<(usize, usize)> {
         let settings = Settings::new(&self.keys, &self.name);
         let count = |key| settings.count(key, limits::SHARDS);

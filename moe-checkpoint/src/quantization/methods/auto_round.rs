@@ -28,7 +28,7 @@ pub fn read(config: Settings) -> Result<Schemes> {
 
     let mut rules = ModuleRules::new(config, "extra_config");
     for (key, rule) in config.members("extra_config") {
-        // These leave modules in floats, which their tensors show.
+        // Such rules leave modules in floats, which their tensors show.
         if rule.count("bits", 64)?.is_some_and(|bits| bits >= 16) {
             continue;
         }

@@ -33,7 +33,7 @@ pub fn read(config: Settings) -> Result<Schemes> {
 
     let mut rules = ModuleRules::new(config, "dynamic");
     for (pattern, rule) in config.members("dynamic") {
-        // These leave modules in floats, which their tensors show.
+        // Such patterns leave modules in floats, which their tensors show.
         if pattern.starts_with("-:") {
             continue;
         }

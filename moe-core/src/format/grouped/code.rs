@@ -33,7 +33,7 @@ pub trait Code: 'static {
     /// Code `k` of each word, as f32. `zero_point` is an i32 for each row.
     fn value<S: Simd>(s: S, words: S::V, zero_point: S::V, k: usize) -> S::V;
 
-    /// The same value without any shift, and never dropped.
+    /// Like [`Self::value`], but without any shift, and with no value dropped.
     #[inline(always)]
     fn exact_value<S: Simd>(s: S, words: S::V, zero_point: S::V, k: usize) -> S::V {
         unshifted(s, Self::value(s, words, zero_point, k), Self::VALUE_SHIFT)
@@ -95,7 +95,7 @@ pub trait IntegerCode: 'static {
     /// A quad of each word, as unsigned bytes.
     fn unsigned<S: Simd>(s: S, words: S::V, nibble: usize) -> S::V;
 
-    /// The same quad as signed bytes, with the zero point taken off.
+    /// The quad as signed bytes, with the zero point taken off.
     fn signed<S: Simd>(s: S, words: S::V, zero_point: S::V, nibble: usize) -> S::V;
 }
 

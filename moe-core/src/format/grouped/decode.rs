@@ -1,46 +1,45 @@
 //! The decoder of the grouped block, for any kind of code.
 
 use super::{AnyScales, Code, IntegerCode, Scales};
-use crate::format::{Block, ByteFormat, Format, Group, STEP, Step, WHOLE_BLOCK};
+use crate::format::{Block, ByteFormat, Format, Group, K_TILE, KTile, WHOLE_BLOCK};
 use crate::simd::{LANES, LINE, Simd};
 use std::marker::PhantomData;
 
-/// The format with codes of kind `C`: in groups of 8 or 16, or by default in groups of whole steps.
+/// The format with codes of kind `C`: in groups of 8 or 16, or by default in groups of whole K tiles.
 /// `Z` reads its scales.
 pub struct Grouped<C, const GROUP: usize = WHOLE_BLOCK, Z = AnyScales>(PhantomData<(C, Z)>);
 
 impl<C: Code, const GROUP: usize, Z: Scales> Grouped<C, GROUP, Z> {
     const CODES_PER_WORD: usize = 32 / C::BITS;
-    const GROUPS_PER_BLOCK: usize = STEP.div_ceil(GROUP);
+    const GROUPS_PER_BLOCK: usize = K_TILE.div_ceil(GROUP);
     const HAS_SCALES: bool = C::BITS <= 8;
 
-    /// Of a block whose scales have `scale_bytes` each.
+    /// The size of the header of a block whose scales have `scale_bytes` each.
     const fn header_bytes(scale_bytes: usize) -> usize {
         Self::GROUPS_PER_BLOCK * LANES * (scale_bytes + C::ZERO_POINTS as usize)
     }
 
     /// The words that hold `column`.
     #[inline(always)]
-    fn words<S: Simd>(s: S, step: Step, column: usize) -> S::V {
-        step.line(s, column / Self::CODES_PER_WORD)
+    fn words<S: Simd>(s: S, k_tile: KTile, column: usize) -> S::V {
+        k_tile.line(s, column / Self::CODES_PER_WORD)
     }
 }
 
 impl<C: Code, const GROUP: usize, Z: Scales> Format for Grouped<C, GROUP, Z> {
     const BLOCK: Block = match Z::BYTES {
-        Some(bytes) if GROUP <= STEP => Block::Fixed {
-            columns: STEP,
+        Some(bytes) if GROUP <= K_TILE => Block::Fixed {
+            columns: K_TILE,
             header_bytes: Self::header_bytes(bytes),
         },
         // Scales of 16 bits are the usual ones.
         _ => Block::PerMatrix {
-            header_bytes_per_step: Self::header_bytes(2 * Self::HAS_SCALES as usize),
+            header_bytes_per_k_tile: Self::header_bytes(2 * Self::HAS_SCALES as usize),
         },
     };
-    const STEP_BYTES: usize = C::BITS * LINE;
+    const K_TILE_BYTES: usize = C::BITS * LINE;
     const GROUP: usize = GROUP;
-    // It holds for plain floats too, but they have no header to fetch, and are faster by whole
-    // steps.
+    // The quarters of plain floats are equal too, but those have no header to fetch, and are faster by whole K tiles.
     const HAS_EQUAL_QUARTERS: bool = Self::HAS_SCALES;
     const VALUE_SHIFT: i32 = C::VALUE_SHIFT;
     const DROPPED_BELOW: f32 = C::DROPPED_BELOW;
@@ -53,27 +52,27 @@ impl<C: Code, const GROUP: usize, Z: Scales> Format for Grouped<C, GROUP, Z> {
     const FITS_BF16: bool = C::PLAIN_BF16 || C::SIGNIFICANT_BITS + Z::SIGNIFICANT_BITS <= 8;
 
     #[inline(always)]
-    fn value<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
-        let words = Self::words(s, step, column);
+    fn value<S: Simd>(s: S, k_tile: KTile, group: &Group<S>, column: usize) -> S::V {
+        let words = Self::words(s, k_tile, column);
         C::value(s, words, group.zero_point, column % Self::CODES_PER_WORD)
     }
 
     #[inline(always)]
-    fn exact_value<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
-        let words = Self::words(s, step, column);
+    fn exact_value<S: Simd>(s: S, k_tile: KTile, group: &Group<S>, column: usize) -> S::V {
+        let words = Self::words(s, k_tile, column);
         C::exact_value(s, words, group.zero_point, column % Self::CODES_PER_WORD)
     }
 
     #[inline(always)]
-    fn group<S: Simd>(s: S, step: Step, column: usize) -> Group<S> {
+    fn group<S: Simd>(s: S, k_tile: KTile, column: usize) -> Group<S> {
         if !Self::HAS_SCALES {
             return Group::scaled(s, s.splat(1.0));
         }
-        let group_bytes = step.header_len / Self::GROUPS_PER_BLOCK;
+        let group_bytes = k_tile.header_len / Self::GROUPS_PER_BLOCK;
         let start = column / GROUP * group_bytes;
-        let mut group = Group::scaled(s, Z::read(s, step, start));
+        let mut group = Group::scaled(s, Z::read(s, k_tile, start));
         if C::ZERO_POINTS {
-            group.zero_point = s.widen_u8(step.header_bytes(start + group_bytes - LANES));
+            group.zero_point = s.widen_u8(k_tile.header_bytes(start + group_bytes - LANES));
         }
         group
     }
@@ -84,10 +83,10 @@ impl<C: Code, const GROUP: usize, Z: Scales> Format for Grouped<C, GROUP, Z> {
     }
 
     #[inline(always)]
-    fn i16_pair<S: Simd>(s: S, step: Step, group: &Group<S>, column: usize) -> S::V {
+    fn i16_pair<S: Simd>(s: S, k_tile: KTile, group: &Group<S>, column: usize) -> S::V {
         let words = [
-            Self::words(s, step, column),
-            Self::words(s, step, column + 1),
+            Self::words(s, k_tile, column),
+            Self::words(s, k_tile, column + 1),
         ];
         let k = column % Self::CODES_PER_WORD;
         C::i16_pair(s, words, group.zero_point, k, group.scale)
@@ -111,14 +110,19 @@ impl<C: IntegerCode, const GROUP: usize, Z: Scales> ByteFormat for Grouped<C, GR
     }
 
     #[inline(always)]
-    fn unsigned<S: Simd>(s: S, step: Step, quad: usize) -> S::V {
+    fn unsigned<S: Simd>(s: S, k_tile: KTile, quad: usize) -> S::V {
         let nibble = quad % (8 / C::BITS);
-        C::unsigned(s, Self::words(s, step, 4 * quad), nibble)
+        C::unsigned(s, Self::words(s, k_tile, 4 * quad), nibble)
     }
 
     #[inline(always)]
-    fn signed<S: Simd>(s: S, step: Step, group: &Group<S>, quad: usize) -> S::V {
+    fn signed<S: Simd>(s: S, k_tile: KTile, group: &Group<S>, quad: usize) -> S::V {
         let nibble = quad % (8 / C::BITS);
-        C::signed(s, Self::words(s, step, 4 * quad), group.zero_point, nibble)
+        C::signed(
+            s,
+            Self::words(s, k_tile, 4 * quad),
+            group.zero_point,
+            nibble,
+        )
     }
 }

@@ -1,6 +1,6 @@
 //! Turns stored codes, in any layout, into words: 32 bits of consecutive columns of one row.
 
-use crate::format::STEP;
+use crate::format::K_TILE;
 use crate::simd::{Isa, LANES, LINE, Routine, Simd, dispatch};
 use crate::tensor::Window;
 use bytemuck::{cast, cast_ref};
@@ -14,9 +14,9 @@ pub(super) struct Words<'a> {
     window: &'a Window<'a>,
     /// The rows' offsets in bits.
     rows: &'a [Option<usize>],
-    /// The first steps, whose words the window holds as they are.
-    direct_steps: usize,
-    /// The words of the other steps, as `[line][row]`.
+    /// The first K tiles, whose words the window holds as they are.
+    direct_k_tiles: usize,
+    /// The words of the other K tiles, as `[line][row]`.
     gathered: Vec<u32>,
 }
 
@@ -25,9 +25,9 @@ impl<'a> Words<'a> {
         isa: Isa,
         window: &'a Window<'a>,
         rows: &'a [Option<usize>],
-        direct_steps: usize,
+        direct_k_tiles: usize,
     ) -> Self {
-        let gathered = match &window.columns[direct_steps * STEP..] {
+        let gathered = match &window.columns[direct_k_tiles * K_TILE..] {
             [] => Vec::new(),
             columns => dispatch(
                 isa,
@@ -42,23 +42,23 @@ impl<'a> Words<'a> {
         Self {
             window,
             rows,
-            direct_steps,
+            direct_k_tiles,
             gathered,
         }
     }
 
-    /// The lines of one step, for the 16 rows from `row` on. Padding is zero.
+    /// The lines of one K tile, for the 16 rows from `row` on. Padding is zero.
     #[inline(always)]
-    pub fn lines<const BITS: usize>(&self, row: usize, step: usize) -> [[u32; LANES]; BITS] {
+    pub fn lines<const BITS: usize>(&self, row: usize, k_tile: usize) -> [[u32; LANES]; BITS] {
         let mut lines = [[0; LANES]; BITS];
-        if let Some(step) = step.checked_sub(self.direct_steps) {
+        if let Some(k_tile) = k_tile.checked_sub(self.direct_k_tiles) {
             for (index, line) in lines.iter_mut().enumerate() {
-                let start = (step * BITS + index) * self.rows.len() + row;
+                let start = (k_tile * BITS + index) * self.rows.len() + row;
                 line.copy_from_slice(&self.gathered[start..][..LANES]);
             }
             return lines;
         }
-        let columns = &self.window.columns[step * STEP..][..STEP];
+        let columns = &self.window.columns[k_tile * K_TILE..][..K_TILE];
         let offset = |line: usize| columns[line * 32 / BITS].unwrap_or(0) / 8;
         let offsets: [usize; BITS] = std::array::from_fn(offset);
         let bytes = &*self.window.bytes;
@@ -81,7 +81,7 @@ impl<'a> Words<'a> {
 struct Gather<'a> {
     bytes: &'a [u8],
     bits: usize,
-    /// As offsets in bits.
+    /// Where each row starts, in bits.
     rows: &'a [Option<usize>],
     columns: &'a [Option<usize>],
 }

@@ -2,7 +2,7 @@
 
 use super::{AnyScales, ScaleKind, Scales};
 use crate::base::Dtype;
-use crate::format::{Layout, Lines, STEP, Step};
+use crate::format::{K_TILE, KTile, Layout, Lines};
 use crate::simd::{LINE, Simd};
 
 /// How far ahead of the codes the next are asked for.
@@ -11,7 +11,7 @@ const PREFETCH_BYTES: usize = 2048;
 /// How a matrix holds its weights, if they are just codes in order, and perhaps scales.
 #[derive(Clone, Copy, Debug)]
 pub struct Grouping {
-    /// In a code.
+    /// The bits in a code.
     pub(crate) bits: usize,
     /// The rows and columns that share a scale. Either may exceed the matrix's own.
     pub(crate) block: [usize; 2],
@@ -24,7 +24,7 @@ impl Grouping {
     /// The codes from `column` on, which must start a word. Integers have the offset that their
     /// kernels expect, whatever the checkpoint's was.
     pub(crate) fn codes<'a>(&self, layout: &Layout, panel: &'a [u8], column: usize) -> Codes<'a> {
-        let lines_per_block = layout.block_steps * self.bits;
+        let lines_per_block = layout.block_k_tiles * self.bits;
         let line = column * self.bits / 32;
         let in_block = line % lines_per_block;
         Codes {
@@ -46,7 +46,7 @@ impl Grouping {
         panel: &'a [u8],
         column: usize,
     ) -> GroupScales<'a> {
-        let per_block = STEP.div_ceil(self.block[1]);
+        let per_block = K_TILE.div_ceil(self.block[1]);
         let first_block = layout.block_at(0);
         GroupScales {
             blocks: &panel[first_block.start..],
@@ -107,7 +107,7 @@ impl Lines for GroupScales<'_> {
         let block = group >> self.per_block_log2;
         let in_block = group - (block << self.per_block_log2);
         let at = in_block * self.kind.bytes();
-        let step = Step {
+        let k_tile = KTile {
             block: &self.blocks[block * self.block_bytes..],
             header_len: self.block_bytes,
             codes: &[],
@@ -116,8 +116,8 @@ impl Lines for GroupScales<'_> {
         };
         match self.kind {
             // As NVFP4's decoder reads them, which the matrix's factor makes up for.
-            ScaleKind::E4m3 => s.widen_e4m3(step.header_bytes(at)),
-            _ => AnyScales::read(s, step, at),
+            ScaleKind::E4m3 => s.widen_e4m3(k_tile.header_bytes(at)),
+            _ => AnyScales::read(s, k_tile, at),
         }
     }
 }

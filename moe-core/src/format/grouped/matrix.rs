@@ -2,7 +2,7 @@
 
 use super::storage::{GroupedStorage, ZeroPoints};
 use crate::base::{Dtype, Error, Result};
-use crate::format::{ColumnOrder, STEP, StoredMatrix};
+use crate::format::{ColumnOrder, K_TILE, StoredMatrix};
 use crate::tensor::{CodeView, Role, Tensor};
 
 /// Where a format's zero points come from.
@@ -13,7 +13,7 @@ pub enum Zeros<'a> {
     /// Values along the rows, with 1 added to each in one sum over its whole element. So the largest
     /// becomes 0, and carries into the next row.
     Carrying(CodeView<'a>),
-    /// The same for all.
+    /// One zero point for all groups.
     Fixed(u8),
 }
 
@@ -38,7 +38,7 @@ impl<'a> GroupedMatrix<'a> {
             scale_dtype: None,
             rows_per_scale: 1,
             zero_points: ZeroPoints::None,
-            group: columns.next_multiple_of(STEP),
+            group: columns.next_multiple_of(K_TILE),
             order: None,
             revision: None,
         };
@@ -167,7 +167,7 @@ fn packed_group(columns: usize, groups: usize) -> usize {
         // A lone group is padded with its row anyway.
         ..=8 if groups > 1 => 8,
         ..=16 if groups > 1 => 16,
-        _ => columns.next_multiple_of(STEP),
+        _ => columns.next_multiple_of(K_TILE),
     }
 }
 

@@ -3,9 +3,9 @@
 //! They share one packed block, so a backend writes only what a code means: a [`Code`].
 //!
 //! ```text
-//! block  = header, step, step, ...    a group of 32 or more columns, or 32 columns in smaller groups
+//! block  = header, K tile, K tile, ...    a group of 32 or more columns, or 32 columns in smaller groups
 //! header = scales, zero points        for each group of the block; see `ScaleKind`
-//! step   = `bits` lines of 64 bytes
+//! K tile   = `bits` lines of 64 bytes
 //! line   = 16 words of 4 bytes        one word a row, holding its next 32 / `bits` codes
 //! ```
 //!

@@ -4,9 +4,9 @@
 
 use super::ScaleKind;
 use super::gather::Words;
-use super::storage::{GroupedStorage, ZeroPoints, steps_at};
+use super::storage::{GroupedStorage, ZeroPoints, k_tiles_at};
 use crate::base::{Dtype, Error, Result};
-use crate::format::{Layout, MatrixPart, STEP, Storage};
+use crate::format::{K_TILE, Layout, MatrixPart, Storage};
 use crate::simd::{Isa, LANES};
 use crate::tensor::CodeView;
 use std::ops::Range;
@@ -25,8 +25,8 @@ pub(super) fn codes(
     let layout = storage.layout(part);
     let window = view.window(part.rows.map(rows), part.columns.map(0..layout.columns()))?;
     let is_direct = window.has_words && part.columns.order.is_none();
-    let direct_steps = if is_direct {
-        part.columns.range.len() / STEP
+    let direct_k_tiles = if is_direct {
+        part.columns.range.len() / K_TILE
     } else {
         0
     };
@@ -35,7 +35,7 @@ pub(super) fn codes(
     for (batch, panels) in panels.chunks_mut(at_once * layout.panel_bytes).enumerate() {
         let count = panels.len() / layout.panel_bytes * LANES;
         let rows = &window.rows[batch * at_once * LANES..][..count];
-        let words = Words::new(isa, &window, rows, direct_steps);
+        let words = Words::new(isa, &window, rows, direct_k_tiles);
         for (index, panel) in panels.chunks_exact_mut(layout.panel_bytes).enumerate() {
             let row = index * LANES;
             let is_cleared = |lane: usize| clears_padding && rows[row + lane].is_none();
@@ -58,8 +58,8 @@ fn panel_codes<const BITS: usize>(
     flips: [u32; LANES],
     panel: &mut [u8],
 ) {
-    for (step, offset) in steps_at(layout).enumerate() {
-        let mut lines = words.lines::<BITS>(row, step);
+    for (k_tile, offset) in k_tiles_at(layout).enumerate() {
+        let mut lines = words.lines::<BITS>(row, k_tile);
         for line in &mut lines {
             for (word, flip) in line.iter_mut().zip(flips) {
                 *word ^= flip;

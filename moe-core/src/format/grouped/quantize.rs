@@ -5,7 +5,7 @@
 //! fused, so the result is the same on every instruction set.
 
 use super::{ScaleKind, bit_of};
-use crate::format::{Layout, STEP};
+use crate::format::{K_TILE, Layout};
 use crate::simd::math::{ROUNDER, power_of_two};
 use crate::simd::{Isa, LANES, LINE, Routine, Simd, dispatch};
 use std::ops::RangeInclusive;
@@ -18,7 +18,7 @@ const CANDIDATES: RangeInclusive<i32> = -9..=6;
 /// The integers that float weights can be turned into.
 #[derive(Clone, Copy, Debug)]
 pub struct Quantizer {
-    /// 4 or 8.
+    /// The bits in a code: 4 or 8.
     pub bits: usize,
     /// Columns that share a scale: 32, 64, 128 or 256.
     pub group: usize,
@@ -77,7 +77,7 @@ impl Quantizer {
         })
     }
 
-    /// In codes, from one candidate to the next.
+    /// The distance from one candidate to the next, in codes.
     fn spacing(self) -> f32 {
         if self.bits == 4 { 0.16 } else { 0.5 }
     }
@@ -95,17 +95,17 @@ impl Quantizer {
         )
     }
 
-    /// Quantizes whole groups of columns into `panel`, from `step` on.
+    /// Quantizes whole groups of columns into `panel`, from `k_tile` on.
     pub(crate) fn write(
         self,
         isa: Isa,
         columns: &[[f32; LANES]],
         layout: &Layout,
-        step: usize,
+        k_tile: usize,
         panel: &mut [u8],
     ) -> Loss {
-        assert!((step * STEP).is_multiple_of(self.group));
-        let first_block = step * STEP / self.group;
+        assert!((k_tile * K_TILE).is_multiple_of(self.group));
+        let first_block = k_tile * K_TILE / self.group;
         let mut loss = Loss::default();
         for (index, columns) in columns.chunks(self.group).enumerate() {
             let block = &mut panel[layout.block_at(first_block + index)];

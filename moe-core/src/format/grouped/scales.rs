@@ -1,13 +1,12 @@
 //! How a grouped format's decoder reads its scales.
 
 use super::ScaleKind;
-use crate::format::Step;
+use crate::format::KTile;
 use crate::simd::Simd;
 
-/// A reader of the 16 scales of a group, which are packed in the type that they are stored in.
+/// Loads the 16 scales of a group, which are packed in the type that they are stored in.
 ///
-/// A format that fixes that type has a reader of its own, and so a block whose size the compiler
-/// knows.
+/// A format that fixes that type implements this trait itself, and so has a block whose size the compiler knows.
 pub trait Scales: 'static {
     /// Bytes in a scale, if that is the same in every matrix.
     const BYTES: Option<usize>;
@@ -15,7 +14,7 @@ pub trait Scales: 'static {
     const SIGNIFICANT_BITS: u32;
 
     /// The scales at `offset` of the header, as f32. It must be `#[inline(always)]`.
-    fn read<S: Simd>(s: S, step: Step, offset: usize) -> S::V;
+    fn read<S: Simd>(s: S, k_tile: KTile, offset: usize) -> S::V;
 }
 
 /// Scales of the type that each matrix's layout records.
@@ -26,16 +25,16 @@ impl Scales for AnyScales {
     const SIGNIFICANT_BITS: u32 = f32::MANTISSA_DIGITS;
 
     #[inline(always)]
-    fn read<S: Simd>(s: S, step: Step, offset: usize) -> S::V {
+    fn read<S: Simd>(s: S, k_tile: KTile, offset: usize) -> S::V {
         // A match on an enum needs no check of its range, so its jump is worked out before a
         // kernel's loop.
-        match ScaleKind::BY_VARIANT[usize::from(step.variant % 8)] {
+        match ScaleKind::BY_VARIANT[usize::from(k_tile.variant % 8)] {
             ScaleKind::None | ScaleKind::E4m3 => s.splat(1.0),
-            ScaleKind::Bf16 => s.widen_bf16(step.header_bytes(offset)),
-            ScaleKind::F16 => s.widen_f16(step.header_bytes(offset)),
-            ScaleKind::F32 => s.load_bytes(step.header_bytes(offset)),
-            ScaleKind::E8m0 => PowersOfTwo::read(s, step, offset),
-            ScaleKind::PerPanel => s.splat_bits(u32::from_le_bytes(*step.header_bytes(offset))),
+            ScaleKind::Bf16 => s.widen_bf16(k_tile.header_bytes(offset)),
+            ScaleKind::F16 => s.widen_f16(k_tile.header_bytes(offset)),
+            ScaleKind::F32 => s.load_bytes(k_tile.header_bytes(offset)),
+            ScaleKind::E8m0 => PowersOfTwo::read(s, k_tile, offset),
+            ScaleKind::PerPanel => s.splat_bits(u32::from_le_bytes(*k_tile.header_bytes(offset))),
         }
     }
 }
@@ -48,8 +47,8 @@ impl Scales for PowersOfTwo {
     const SIGNIFICANT_BITS: u32 = 1;
 
     #[inline(always)]
-    fn read<S: Simd>(s: S, step: Step, offset: usize) -> S::V {
-        Self::of(s, s.widen_u8(step.header_bytes(offset)))
+    fn read<S: Simd>(s: S, k_tile: KTile, offset: usize) -> S::V {
+        Self::of(s, s.widen_u8(k_tile.header_bytes(offset)))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::{Grouping, ScaleKind, pack};
 use crate::base::{Dtype, Error, Result};
-use crate::format::{ColumnOrder, Layout, MatrixPart, STEP, Storage};
+use crate::format::{ColumnOrder, K_TILE, Layout, MatrixPart, Storage};
 use crate::simd::{Isa, LANES, LINE};
 use crate::tensor::CodeView;
 use half::{bf16, f16};
@@ -22,13 +22,13 @@ pub(super) enum ZeroPoints {
     Fixed(u8),
 }
 
-/// Its views are the codes, then any scales, then any zero points.
+/// The storage of a grouped matrix. Its views are the codes, then any scales, then any zero points.
 pub(super) struct GroupedStorage {
     pub bits: usize,
-    /// Of the whole matrix, as stored.
+    /// The rows of the whole matrix, as stored.
     pub rows: usize,
     pub columns: usize,
-    /// These bits of each word of codes are flipped.
+    /// The bits to flip in each word of codes.
     pub flip: u32,
     pub scale_dtype: Option<Dtype>,
     pub rows_per_scale: usize,
@@ -52,7 +52,7 @@ impl GroupedStorage {
     }
 
     fn groups_per_block(&self) -> usize {
-        STEP.div_ceil(self.group)
+        K_TILE.div_ceil(self.group)
     }
 
     /// Scales keep their type, unless all rows of each panel have the same.
@@ -61,7 +61,7 @@ impl GroupedStorage {
         let is_one_scale = self.rows_per_scale >= self.rows;
         let is_aligned =
             self.rows_per_scale.is_multiple_of(LANES) && rows.first.is_multiple_of(LANES);
-        let is_in_order = rows.step == 1 && rows.order.is_none();
+        let is_in_order = rows.stride == 1 && rows.order.is_none();
         let is_per_panel = is_one_scale || (is_aligned && is_in_order);
         match self.scale_dtype {
             None => ScaleKind::None,
@@ -133,9 +133,9 @@ impl Storage for GroupedStorage {
     fn column_unit(&self) -> usize {
         // A lone group can be cut anywhere, since each part repeats its scale.
         if self.group >= self.packed_columns() {
-            STEP
+            K_TILE
         } else {
-            self.group.max(STEP)
+            self.group.max(K_TILE)
         }
     }
 
@@ -151,7 +151,7 @@ impl Storage for GroupedStorage {
         // Without their sign, the bits of floats are in the order of their values, with NaN last.
         let (magnitude, largest) = match dtype {
             Dtype::F8E8M0 => (0xff, 0xfe),
-            // These may have no sign.
+            // FP8 scales may have no sign.
             Dtype::F8E4M3 => (0xff, 0x7e),
             Dtype::BF16 => (0x7fff, bf16::MAX.to_bits().into()),
             Dtype::F16 => (0x7fff, f16::MAX.to_bits().into()),
@@ -203,7 +203,7 @@ impl Storage for GroupedStorage {
         let rows = &part.rows;
         let has_own_blocks = self.rows_per_scale == 1
             || self.rows_per_scale >= self.rows
-            || (rows.step == 1 && rows.first.is_multiple_of(self.rows_per_scale));
+            || (rows.stride == 1 && rows.first.is_multiple_of(self.rows_per_scale));
         (is_plain && has_own_blocks).then_some(Grouping {
             bits: self.bits,
             block: [self.rows_per_scale, self.group],
@@ -232,7 +232,7 @@ impl Storage for GroupedStorage {
         let has_padding = || part.rows.map(0..padded_rows).any(|row| row.is_none());
         if let Some(rule) = self.revision {
             Some(rule.into())
-        } else if self.group < STEP {
+        } else if self.group < K_TILE {
             Some("small groups without padding".into())
         } else if self.clears_padding(part) && has_padding() {
             Some("rows of padding cleared".into())
@@ -242,10 +242,10 @@ impl Storage for GroupedStorage {
     }
 }
 
-/// The place in a panel of each step's codes, in order.
-pub(super) fn steps_at(layout: Layout) -> impl Iterator<Item = usize> {
+/// The place in a panel of each K tile's codes, in order.
+pub(super) fn k_tiles_at(layout: Layout) -> impl Iterator<Item = usize> {
     (0..layout.blocks()).flat_map(move |block| {
         let bytes = layout.block_at(block);
-        (bytes.start + layout.header_bytes..bytes.end).step_by(layout.step_bytes)
+        (bytes.start + layout.header_bytes..bytes.end).step_by(layout.k_tile_bytes)
     })
 }

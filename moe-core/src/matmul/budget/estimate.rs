@@ -1,7 +1,7 @@
 //! The error that is to be expected in one token's output, and whether that is within a budget.
 
 use super::noise::{LEAST_SQUARED, add_square};
-use super::{Noise, Profile};
+use super::{Noise, WeightStats};
 use crate::simd::{LANES, Simd};
 use bytemuck::{Pod, Zeroable};
 
@@ -12,14 +12,14 @@ const RARITY: f64 = 4.5;
 /// Their errors may then do so too, so it counts as at most this many times as large.
 const MOST_COHERENCE: f64 = 2.0;
 
-/// What the errors of one strip of activations add to the squared error of the output: a bf16 for
-/// each four. They are kept by strip, so that their sum is the same however tasks are cut.
+/// What the errors of one N tile of activations add to the squared error of the output: a bf16 for
+/// each four. They are kept by N tile, so that their sum is the same however tasks are cut.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct StripErrors([u8; LANES]);
+pub struct NTileErrors([u8; LANES]);
 
-impl StripErrors {
-    /// From the sums of the squared errors in each lane of the strip's two panels.
+impl NTileErrors {
+    /// From the sums of the squared errors in each lane of the N tile's two panels.
     #[inline(always)]
     pub fn new<S: Simd>(s: S, squares: S::V) -> Self {
         let by_fours = s.add(squares, s.swap(squares, LANES / 2));
@@ -37,12 +37,12 @@ impl StripErrors {
         sum
     }
 
-    /// The errors of two strips, from the one at `2 · pair` on. Past the last they are zero.
+    /// The errors of two N tiles, from the one at `2 · pair` on. Past the last they are zero.
     #[inline(always)]
-    fn load<S: Simd>(s: S, strips: &[Self], pair: usize) -> S::V {
-        let both = match strips[2 * pair..] {
+    fn load<S: Simd>(s: S, n_tiles: &[Self], pair: usize) -> S::V {
+        let both = match n_tiles[2 * pair..] {
             [first, second, ..] => [first, second],
-            _ => [strips[2 * pair], Self::zeroed()],
+            _ => [n_tiles[2 * pair], Self::zeroed()],
         };
         s.widen_bf16(&bytemuck::cast(both))
     }
@@ -52,11 +52,11 @@ impl StripErrors {
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Estimate {
-    /// The sum of the terms' variances.
+    /// `V`: the sum of the terms' variances.
     variance: f64,
-    /// The sum of the squares of those variances. It is large where a few terms decide the error.
-    lumpiness: f64,
-    /// That of the [profile](Profile::concentration), with what its likeness adds.
+    /// The sum of the squares of those variances. Over `V²` it is `1/n` for independent terms.
+    squared_variances: f64,
+    /// What [uneven rows](WeightStats::concentration) and correlated ones add to `1/n`.
     concentration: f64,
     /// The squared norm that the output would have if its own terms were independent.
     signal: f64,
@@ -66,49 +66,49 @@ pub struct Estimate {
 
 impl Estimate {
     /// The error of the product with a last matrix, where `signal` is as for [`Self::signal`].
-    pub fn of_product(profile: &Profile, noise: Noise, signal: f64) -> Self {
+    pub fn of_product(stats: &WeightStats, noise: Noise, signal: f64) -> Self {
         let term = |factor: f32, rows: &[f32]| {
             let row = rows.first().copied().unwrap_or(0.0);
             (f64::from(factor) * f64::from(row)).powi(2)
         };
-        // Shrinkage is the same in all terms, so it grows with them.
-        let shrinkage = MOST_COHERENCE * f64::from(noise.per_output);
+        // The error in magnitude, `μ`, is the same share of all terms, so it grows with them.
+        let magnitude_error = MOST_COHERENCE * f64::from(noise.per_output);
         Self {
-            variance: term(noise.per_row_norm, &profile.row_norms)
-                + term(noise.per_i16_error, &profile.row_i16_errors)
-                + term(noise.per_dropped, &profile.row_dropped)
-                + shrinkage.powi(2) * signal,
-            lumpiness: 0.0,
-            concentration: profile.concentration + f64::from(noise.concentration),
+            variance: term(noise.per_row_norm, &stats.row_norms)
+                + term(noise.per_i16_error, &stats.row_i16_errors)
+                + term(noise.per_dropped, &stats.row_dropped)
+                + magnitude_error.powi(2) * signal,
+            squared_variances: 0.0,
+            concentration: stats.concentration + f64::from(noise.concentration),
             signal,
-            of_bf16_inputs: term(noise.of_bf16_inputs, &profile.row_norms),
+            of_bf16_inputs: term(noise.of_bf16_inputs, &stats.row_norms),
         }
     }
 
     /// The error that a last matrix's inputs have come with.
     #[inline(always)]
-    pub fn of_strips<S: Simd>(s: S, profile: &Profile, strips: &[StripErrors]) -> Self {
-        let pairs = strips.len().div_ceil(2);
+    pub fn of_n_tiles<S: Simd>(s: S, stats: &WeightStats, n_tiles: &[NTileErrors]) -> Self {
+        let pairs = n_tiles.len().div_ceil(2);
         let mut sum = s.zero();
         for pair in 0..pairs {
-            sum = s.add(sum, StripErrors::load(s, strips, pair));
+            sum = s.add(sum, NTileErrors::load(s, n_tiles, pair));
         }
         let variance = s.total(sum);
         // As shares of their sum, the terms can be squared once more.
         let unit = s.splat(1.0 / variance);
         let mut shares = s.zero();
         for pair in 0..pairs {
-            shares = add_square(s, shares, StripErrors::load(s, strips, pair), unit);
+            shares = add_square(s, shares, NTileErrors::load(s, n_tiles, pair), unit);
         }
-        // A strip of the inputs is a step of the matrix.
-        let mut terms = profile.likeness.terms();
-        for (step, strip) in strips.iter().take(profile.likeness.steps()).enumerate() {
-            terms.add(step, strip.sum().into());
+        // An N tile of the inputs is a K tile of the matrix.
+        let mut terms = stats.correlation.terms();
+        for (k_tile, n_tile) in n_tiles.iter().take(stats.correlation.k_tiles()).enumerate() {
+            terms.add(k_tile, n_tile.sum().into());
         }
         Self {
             variance: variance.into(),
-            concentration: profile.concentration + f64::from(terms.concentration()),
-            lumpiness: f64::from(s.total(shares)) * f64::from(variance).powi(2),
+            concentration: stats.concentration + f64::from(terms.concentration()),
+            squared_variances: f64::from(s.total(shares)) * f64::from(variance).powi(2),
             ..Self::default()
         }
     }
@@ -118,7 +118,7 @@ impl Estimate {
         let square = f64::from(weight).powi(2);
         Self {
             variance: self.variance * square,
-            lumpiness: self.lumpiness * square * square,
+            squared_variances: self.squared_variances * square * square,
             concentration: self.concentration,
             signal: self.signal * square,
             of_bf16_inputs: self.of_bf16_inputs * square,
@@ -129,7 +129,7 @@ impl Estimate {
     pub fn plus(self, other: &Self) -> Self {
         Self {
             variance: self.variance + other.variance,
-            lumpiness: self.lumpiness + other.lumpiness,
+            squared_variances: self.squared_variances + other.squared_variances,
             concentration: self.concentration.max(other.concentration),
             signal: self.signal + other.signal,
             of_bf16_inputs: self.of_bf16_inputs + other.of_bf16_inputs,
@@ -143,22 +143,22 @@ impl Estimate {
 
     /// The factor by which the squared error may exceed its mean. It nears 1 as terms get many.
     fn margin(&self) -> f64 {
-        margin((self.lumpiness / self.variance.powi(2) + self.concentration).min(1.0))
+        margin((self.squared_variances / self.variance.powi(2) + self.concentration).min(1.0))
     }
 
     /// Whether an output with this sum of `squares` keeps a relative `budget`. NaN does not.
     pub(super) fn is_within(&self, budget: f64, squares: f64) -> bool {
         let size = squares.min(MOST_COHERENCE.powi(2) * self.signal);
-        // Many independent terms cannot fall short of their expected size. So whatever share of the output
-        // has cancelled lay in very few, whether or not the survey saw rows that are alike. Bf16 has too
-        // little in reserve to overlook that, and that share of its error counts as a single term.
+        // Many independent terms cannot fall short of their expected size. So whatever share of the output has
+        // cancelled lay in very few, whether or not loading saw correlated rows. Bf16 has too little in reserve to
+        // overlook that, and that share of its error counts as a single term.
         let cancelled = (1.0 - squares / self.signal).max(0.0);
         let unseen = self.of_bf16_inputs * cancelled * (margin(1.0) - 1.0);
         self.variance == 0.0 || self.variance * self.margin() + unseen <= budget.powi(2) * size
     }
 }
 
-/// The margin for one over a number of equal terms.
+/// `1 + 2·√(4.5/n) + 9/n`, where `per_term` is `1/n`.
 fn margin(per_term: f64) -> f64 {
     1.0 + 2.0 * (RARITY * per_term).sqrt() + 2.0 * RARITY * per_term
 }
@@ -172,11 +172,12 @@ mod tests {
     fn normal_errors_seldom_pass_the_margin_and_often_come_near_it() {
         let mut rng = Rng(1);
         for terms in [1, 3, 20, 300] {
-            let mut strips = vec![StripErrors::zeroed(); terms];
-            strips
+            let mut n_tiles = vec![NTileErrors::zeroed(); terms];
+            n_tiles
                 .iter_mut()
-                .for_each(|strip| strip.0[..2].copy_from_slice(&half::bf16::ONE.to_le_bytes()));
-            let estimate = Estimate::of_strips(crate::simd::Portable, &Profile::default(), &strips);
+                .for_each(|n_tile| n_tile.0[..2].copy_from_slice(&half::bf16::ONE.to_le_bytes()));
+            let estimate =
+                Estimate::of_n_tiles(crate::simd::Portable, &WeightStats::default(), &n_tiles);
             let limit = estimate.variance * estimate.margin();
             let draw = |_| (0..terms).map(|_| f64::from(rng.normal()).powi(2)).sum();
             let draws: Vec<f64> = (0..10_000).map(draw).collect();

@@ -3,7 +3,7 @@
 use super::{Estimate, FALLBACKS};
 use crate::base::{FloatSlice, Precision, Result};
 use crate::simd::{Aligned, Isa, LANES, Routine, Simd, dispatch, widen};
-use crate::sys::Crew;
+use crate::sys::Team;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
@@ -28,7 +28,7 @@ impl Review {
     /// its output. It gives `None` if nothing was rounded.
     pub fn run<'a>(
         &self,
-        crew: &mut Crew,
+        team: &mut Team,
         pending: &mut [u8],
         values: impl Fn(usize) -> [FloatSlice<'a>; 2] + Sync,
         estimate: impl Fn(usize, f64) -> Option<Estimate> + Sync,
@@ -49,7 +49,7 @@ impl Review {
             // No kernel can mend a token that came as NaN or infinity.
             is_within || !dispatch(self.isa, Measure(input)).peak.is_finite()
         };
-        crew.each_run(
+        team.each_run(
             pending.len(),
             TOKENS_PER_REVIEW,
             [pending],
@@ -75,14 +75,14 @@ impl Routine for Measure<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) -> Size {
-        const PIECE: usize = 16 * LANES;
+        const RUN: usize = 16 * LANES;
         let count = self.0.count();
-        let Aligned(wide) = &mut Aligned([0.0; PIECE]);
+        let Aligned(wide) = &mut Aligned([0.0; RUN]);
         let mut peak = s.zero();
         // Two sums do not wait on each other.
         let mut squares = [s.zero(); 2];
-        for first in (0..count).step_by(PIECE) {
-            widen(s, self.0.slice(first..count.min(first + PIECE)), wide);
+        for first in (0..count).step_by(RUN) {
+            widen(s, self.0.slice(first..count.min(first + RUN)), wide);
             for pair in wide.as_chunks::<LANES>().0.as_chunks::<2>().0 {
                 for half in 0..2 {
                     let size = s.abs(s.load(&pair[half]));

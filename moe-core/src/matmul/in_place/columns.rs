@@ -4,14 +4,14 @@
 //! that follow each other. So these weights need no transposition. A line is a copy from one stored row, or
 //! two rows zipped.
 
-use crate::format::{GAINS_BYTES, IndexMap, Layout, STEP, STRIP};
+use crate::format::{IndexMap, K_TILE, Layout, N_TILE, ROW_SCALE_BYTES};
 use crate::matmul::kernels::prefetch::LaterRuns;
 use crate::simd::{LINE, Routine, Simd};
 use crate::tensor::Tensor;
 use std::ops::Range;
 
-/// What a stored row has for two strips of f32.
-const MOST_STAGED_BYTES: usize = 2 * STRIP * size_of::<f32>();
+/// What a stored row has for two N tiles of f32.
+const MOST_STAGED_BYTES: usize = 2 * N_TILE * size_of::<f32>();
 
 #[derive(Clone, Copy)]
 pub struct StoredColumns<'m> {
@@ -19,7 +19,7 @@ pub struct StoredColumns<'m> {
     pub bytes: &'m [u8],
     /// From one input's weights to the next one's.
     pub pitch: usize,
-    /// Of one input's weights.
+    /// The size of one input's weights.
     pub row_bytes: usize,
     pub element_bytes: usize,
     pub inputs: usize,
@@ -34,11 +34,11 @@ impl<'m> StoredColumns<'m> {
         let (element_bytes, inputs) = (tensor.dtype().size(), tensor.shape()[1]);
         let has_rows = inputs == 1 || tensor.stride(1) == element_bytes;
         let has_columns = tensor.shape()[0] == 1 || tensor.stride(0) == element_bytes;
-        if has_rows || !has_columns || !tensor.dtype().is_float() || outputs.step > 2 {
+        if has_rows || !has_columns || !tensor.dtype().is_float() || outputs.stride > 2 {
             return None;
         }
-        let first = outputs.get(0)? / outputs.step * outputs.step * element_bytes;
-        let row_bytes = outputs.range().len() * outputs.step * element_bytes;
+        let first = outputs.get(0)? / outputs.stride * outputs.stride * element_bytes;
+        let row_bytes = outputs.range().len() * outputs.stride * element_bytes;
         let pitch = tensor.stride(1);
         Some(Self {
             bytes: &tensor.in_memory()?[first..][..(inputs - 1) * pitch + row_bytes],
@@ -46,7 +46,7 @@ impl<'m> StoredColumns<'m> {
             row_bytes,
             element_bytes,
             inputs,
-            is_interleaved: outputs.step == 2,
+            is_interleaved: outputs.stride == 2,
         })
     }
 
@@ -64,27 +64,27 @@ impl<'m> StoredColumns<'m> {
         outline(self) == outline(other)
     }
 
-    /// What a stored row has for each strip of the matrix.
+    /// What a stored row has for each N tile of the matrix.
     #[inline(always)]
-    pub fn strip_bytes(&self) -> usize {
-        (1 + usize::from(self.is_interleaved)) * STRIP * self.element_bytes
+    pub fn n_tile_bytes(&self) -> usize {
+        (1 + usize::from(self.is_interleaved)) * N_TILE * self.element_bytes
     }
 
-    /// Where a strip's weights for an input start, or would if there were so many.
+    /// Where an N tile's weights for an input start, or would if there were so many.
     #[inline(always)]
-    pub fn address_of(&self, input: usize, strip: usize) -> *const u8 {
-        let offset = input * self.pitch + strip * self.strip_bytes();
+    pub fn address_of(&self, input: usize, n_tile: usize) -> *const u8 {
+        let offset = input * self.pitch + n_tile * self.n_tile_bytes();
         self.bytes.as_ptr().wrapping_add(offset)
     }
 }
 
-/// Writes two strips of some steps as panels. They are `strip` and the next, or else gate's and up's of
+/// Writes two N tiles of some K tiles as panels. They are `n_tile` and the next, or else gate's and up's of
 /// that number. Weights that the matrix lacks are zero.
 pub(super) struct StageColumns<'a> {
     pub columns: &'a StoredColumns<'a>,
-    pub strip: usize,
-    pub steps: Range<usize>,
-    /// Of the staged strips.
+    pub n_tile: usize,
+    pub k_tiles: Range<usize>,
+    /// The layout of the staged N tiles.
     pub layout: &'a Layout,
     pub staged: &'a mut [u8],
     pub later: &'a mut LaterRuns,
@@ -115,14 +115,14 @@ impl StageColumns<'_> {
         line_of: impl Fn(S, [&[u8; BYTES]; INPUTS], usize) -> S::V,
     ) {
         let Self { columns, later, .. } = self;
-        let inputs = self.steps.start * STEP..self.steps.end * STEP;
+        let inputs = self.k_tiles.start * K_TILE..self.k_tiles.end * K_TILE;
         let lines = inputs.len() / INPUTS;
         let mut panels = self.staged.chunks_exact_mut(self.layout.panel_bytes);
         let panels: [&mut [[u8; LINE]]; 4] = std::array::from_fn(|_| {
             let panel = panels.next().expect("there is room for two strips");
-            &mut panel[GAINS_BYTES..].as_chunks_mut().0[..lines]
+            &mut panel[ROW_SCALE_BYTES..].as_chunks_mut().0[..lines]
         });
-        let first_byte = self.strip * columns.strip_bytes();
+        let first_byte = self.n_tile * columns.n_tile_bytes();
         let stored_bytes = BYTES.min(columns.row_bytes - first_byte);
         let is_whole = stored_bytes == BYTES && inputs.end <= columns.inputs;
         let mut padded = [[0; BYTES]; INPUTS];

@@ -1,6 +1,6 @@
 //! Weights that stay in their owner's memory, row by row.
 //!
-//! A product *stages* them: it transposes and decodes a few hundred columns of a strip into the first-level
+//! A product *stages* them: it transposes and decodes a few hundred columns of an N tile into the first-level
 //! cache, where they are panels like any others, and runs a kernel on those. Nothing is kept.
 
 mod columns;

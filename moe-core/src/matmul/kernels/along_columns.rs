@@ -15,26 +15,26 @@
 
 use super::along_rows::Products;
 use super::prefetch::LaterRuns;
-use crate::format::STRIP;
+use crate::format::N_TILE;
 use crate::simd::{LANES, LINE, Simd, unroll_8};
 use std::ptr::null;
 
 /// A group's sums for one token.
 pub type GroupSums = [[f32; LANES]; 2];
 
-/// A call is *checked* if the weights are of the kernel's type, and each record has the kernel's encoding and
+/// A call is *checked* if the weights are of the kernel's type, and each encoded token has the kernel's encoding and
 /// at least `inputs` values.
-pub struct Sweep<'a> {
+pub struct ColumnCall<'a> {
     /// Each starts with a run of the first stored row, and goes on to the end of that run in the last.
     pub runs: &'a [&'a [u8]],
     pub run_bytes: usize,
     /// From one stored row to the next.
     pub pitch: usize,
     pub inputs: usize,
-    pub records: &'a [&'a [u8]],
-    /// Where in a record its values start.
+    pub encoded_tokens: &'a [&'a [u8]],
+    /// Where in an encoded token its values start.
     pub values_at: usize,
-    /// The same runs, of which nothing has been prefetched yet.
+    /// The prefetcher of the same runs, which has not yet fetched anything.
     pub later: LaterRuns,
     /// `[run][group][token]`. The products are added to these.
     pub sums: &'a mut [GroupSums],
@@ -43,7 +43,7 @@ pub struct Sweep<'a> {
 #[derive(Clone, Copy)]
 pub struct ColumnKernel {
     /// The CPU must have its target, and the call must be checked.
-    pub entry: unsafe fn(&mut Sweep),
+    pub entry: unsafe fn(&mut ColumnCall),
     /// Beyond so many, staging is faster.
     pub most_tokens: usize,
     /// See [`Products::SPLITS_BY_PARITY`].
@@ -56,7 +56,7 @@ const LEAD_BYTES: usize = 4 << 10;
 const MOST_TOKENS_TO_TOUCH_PAGES: usize = 11;
 /// The most stored rows that are held, and the most bytes that a group has in one.
 const MOST_ROWS: usize = 16;
-const MOST_GROUP_BYTES: usize = STRIP * size_of::<f32>();
+const MOST_GROUP_BYTES: usize = N_TILE * size_of::<f32>();
 
 pub fn kernel<S: Simd, P: Products>() -> ColumnKernel {
     ColumnKernel {
@@ -68,13 +68,13 @@ pub fn kernel<S: Simd, P: Products>() -> ColumnKernel {
 }
 
 /// # Safety
-/// That of a [`ColumnKernel::entry`].
-unsafe fn run<S: Simd, P: Products>(call: &mut Sweep) {
-    // SAFETY: the caller vouches for the CPU.
+/// The CPU must have `S`, and the call must be checked for this kernel.
+unsafe fn run<S: Simd, P: Products>(call: &mut ColumnCall) {
+    // SAFETY: an entry runs only on a CPU that has `S`.
     let s = unsafe { S::assume() };
     // Memory is fastest with few rows at once, and the multipliers with many.
-    let tokens = call.records.len();
-    // SAFETY: the caller vouches that the call is checked.
+    let tokens = call.encoded_tokens.len();
+    // SAFETY: the call is checked.
     unsafe {
         if const { S::TUNING.panels == 1 } || tokens <= 2 {
             s.enter(
@@ -95,23 +95,24 @@ unsafe fn run<S: Simd, P: Products>(call: &mut Sweep) {
     }
 }
 
-/// It holds `HELD` pairs of vectors. Each pair has a group's weights for one word of a token's values.
+/// Sweeps the stored rows, holding `HELD` pairs of vectors. Each pair has a group's weights for one word of a token's
+/// values.
 ///
 /// # Safety
 /// The call must be checked.
 #[inline(always)]
-unsafe fn sweep<S: Simd, P: Products, const HELD: usize>(s: S, call: &mut Sweep) {
+unsafe fn sweep<S: Simd, P: Products, const HELD: usize>(s: S, call: &mut ColumnCall) {
     let inputs_per_word = const { P::COLUMNS / LANES };
-    let group_bytes = const { STRIP * P::STORED_BYTES / P::COLUMNS };
+    let group_bytes = const { N_TILE * P::STORED_BYTES / P::COLUMNS };
     let rows = HELD * inputs_per_word;
     let lines = rows * group_bytes / LINE;
-    let Sweep {
+    let ColumnCall {
         pitch,
         run_bytes,
-        records,
+        encoded_tokens,
         ..
     } = *call;
-    let (tokens, groups) = (records.len(), run_bytes.div_ceil(group_bytes));
+    let (tokens, groups) = (encoded_tokens.len(), run_bytes.div_ceil(group_bytes));
     assert!(call.sums.len() == call.runs.len() * groups * tokens);
     let last_end = (call.inputs - 1) * pitch + run_bytes;
     assert!(call.runs.iter().all(|run| run.len() >= last_end));
@@ -121,8 +122,8 @@ unsafe fn sweep<S: Simd, P: Products, const HELD: usize>(s: S, call: &mut Sweep)
     let fetching = if HELD == 8 { tokens.min(lines) } else { 0 };
     let mut values = [null(); crate::matmul::MOST_TOKENS];
     let values = &mut values[..tokens];
-    for (to, record) in values.iter_mut().zip(records) {
-        *to = record[call.values_at..].as_ptr();
+    for (to, encoded) in values.iter_mut().zip(encoded_tokens) {
+        *to = encoded[call.values_at..].as_ptr();
     }
     let mut padded = [0; MOST_ROWS * MOST_GROUP_BYTES];
     for first_input in (0..call.inputs).step_by(rows) {
@@ -151,8 +152,8 @@ unsafe fn sweep<S: Simd, P: Products, const HELD: usize>(s: S, call: &mut Sweep)
                 };
                 let mut weights = [[s.zero(); 2]; HELD];
                 for word in 0..HELD {
-                    // SAFETY: a whole group has these rows within its run, by the assertion above. Any other
-                    // has been copied to where there is room for all rows.
+                    // SAFETY: a whole group has these rows within its run, by the assertion above. Any other has been
+                    // copied to where there is space for all rows.
                     weights[word] = unsafe {
                         P::read_group(s, from.add(word * inputs_per_word * row_pitch), row_pitch)
                     };
@@ -175,7 +176,7 @@ unsafe fn sweep<S: Simd, P: Products, const HELD: usize>(s: S, call: &mut Sweep)
                 // A token has only two sums, each of which waits on itself. Several tokens at once keep the
                 // multipliers busy.
                 // SAFETY: by the assertion above, the sums have two vectors for each token of each group. A
-                // checked record is padded with zeros to whole steps, and `rows` divides a step.
+                // checked encoded token is padded with zeros to whole K tiles, and `rows` divides a K tile.
                 unsafe {
                     if const { HELD == 8 } {
                         passing.add_products::<S, P, HELD, 4>(s, &weights);
@@ -196,7 +197,7 @@ struct Passing<'a> {
     /// The start of each token's values, and where in those the words for these weights are.
     values: &'a [*const u8],
     word_at: usize,
-    /// The first token's.
+    /// The first token's sums.
     sums: *mut u8,
     /// So many `lines` from this one on are to be prefetched, one for each token.
     line: *const u8,
@@ -223,7 +224,7 @@ impl Passing<'_> {
             let place =
                 |token: usize, half: usize| self.sums.wrapping_add((2 * token + half) * LINE);
             let mut sums = [[s.zero(); 2]; TOKENS];
-            // SAFETY: the caller vouches for the words and the sums.
+            // SAFETY: each token has `HELD` words at `word_at`, and two vectors of sums.
             unsafe {
                 for token in 0..TOKENS {
                     sums[token] = [s.read(place(token, 0)), s.read(place(token, 1))];

@@ -13,10 +13,10 @@
 
 use super::direct::{Direct, DirectKernel};
 use super::prefetch::Prefetcher;
-use super::stream::PassState;
+use super::stream::SweepState;
 use super::{PerTokenCount, with_token_count};
 use crate::base::even_runs;
-use crate::format::{FloatCode, STEP};
+use crate::format::{FloatCode, K_TILE};
 use crate::simd::{LANES, LINE, Method, Simd, fold, unroll_8};
 use std::marker::PhantomData;
 
@@ -55,13 +55,13 @@ impl<C: FloatCode> Products for Widened<C> {
     #[inline(always)]
     unsafe fn read<S: Simd>(s: S, from: *const u8) -> S::V {
         const { assert!(8 * Self::STORED_BYTES == LANES * C::BITS && align_of::<C::Sixteen>() == 1) };
-        // SAFETY: the caller vouches for the bytes, and they need no alignment.
+        // SAFETY: `STORED_BYTES` can be read at `from`, and they need no alignment.
         C::widen(s, unsafe { &*from.cast() })
     }
 
     #[inline(always)]
     unsafe fn read_group<S: Simd>(s: S, from: *const u8, _pitch: usize) -> [S::V; 2] {
-        // SAFETY: the caller vouches for 32 weights, which in bf16 are a line.
+        // SAFETY: 32 weights can be read at `from`, which in bf16 are a line.
         unsafe {
             if C::PLAIN_BF16 {
                 let pairs = s.read(from);
@@ -92,13 +92,13 @@ impl Products for Bf16Pairs {
 
     #[inline(always)]
     unsafe fn read<S: Simd>(s: S, from: *const u8) -> S::V {
-        // SAFETY: the caller vouches for a line.
+        // SAFETY: a line can be read at `from`.
         unsafe { s.read(from) }
     }
 
     #[inline(always)]
     unsafe fn read_group<S: Simd>(s: S, from: *const u8, pitch: usize) -> [S::V; 2] {
-        // SAFETY: the caller vouches for a line in each of two rows.
+        // SAFETY: a line can be read in each of the two rows.
         let (first, second) = unsafe { (s.read(from), s.read(from.add(pitch))) };
         [
             s.merge_u16(first, s.shl(second, 16)),
@@ -135,21 +135,21 @@ const fn tile_rows<S: Simd>(tokens: usize) -> usize {
     if tokens > 4 { 2 * S::TUNING.panels } else { 2 }
 }
 
-/// In a step of a row.
+/// The cache lines in a K tile of one row.
 const fn lines<P: Products>() -> usize {
-    STEP / P::COLUMNS * P::STORED_BYTES / LINE
+    K_TILE / P::COLUMNS * P::STORED_BYTES / LINE
 }
 
 /// # Safety
-/// That of a [`DirectKernel::entry`].
+/// The CPU must have `S`, and the call must be checked for this kernel.
 unsafe fn run<S: Simd, P: Products>(call: &mut Direct) {
-    let token_runs = even_runs(call.records.len(), tile_tokens::<S>());
+    let token_runs = even_runs(call.encoded_tokens.len(), tile_tokens::<S>());
     // A fetch is for two lines.
-    let fetches = token_runs.len() * LANES / 2 * call.rows.steps * lines::<P>();
+    let fetches = token_runs.len() * LANES / 2 * call.rows.k_tiles * lines::<P>();
     let prefetcher = &mut call.ahead.prefetcher(fetches);
     for tokens in token_runs {
         let tiles = Tiles::<S, P> {
-            // SAFETY: the caller vouches for the CPU.
+            // SAFETY: an entry runs only on a CPU that has `S`.
             s: unsafe { S::assume() },
             call,
             first_token: tokens.start,
@@ -161,7 +161,7 @@ unsafe fn run<S: Simd, P: Products>(call: &mut Direct) {
     }
 }
 
-/// Some tokens by all rows of a panel. To run them, the call must be checked and have those tokens.
+/// Some tokens by all rows of a panel. The call must be checked and have those tokens.
 struct Tiles<'a, 'b, S, P> {
     s: S,
     call: &'a mut Direct<'b>,
@@ -177,7 +177,7 @@ impl<S: Simd, P: Products> PerTokenCount for Tiles<'_, '_, S, P> {
     unsafe fn run<const TOKENS: usize>(self) {
         self.s.enter(
             #[inline(always)]
-            // SAFETY: the caller vouches for the tiles.
+            // SAFETY: the call is checked, and has `TOKENS` tokens from `first_token` on.
             || unsafe {
                 if const { tile_rows::<S>(TOKENS) == 4 } {
                     self.multiply::<TOKENS, 4, 4>()
@@ -191,13 +191,16 @@ impl<S: Simd, P: Products> PerTokenCount for Tiles<'_, '_, S, P> {
 
 impl<S: Simd, P: Products> Tiles<'_, '_, S, P> {
     /// # Safety
-    /// That of the type.
+    /// The call must be checked, and have `TOKENS` tokens from `first_token` on.
     #[inline(always)]
     unsafe fn multiply<const TOKENS: usize, const ROWS: usize, const TILES: usize>(self) {
         const { assert!(ROWS * TILES == LANES) };
         let Self { s, call, .. } = self;
-        let (pitch, records) = (call.rows.pitch, &call.records[self.first_token..][..TOKENS]);
-        let values = PassState::<TOKENS>::values_of(records, call.values_at);
+        let (pitch, encoded_tokens) = (
+            call.rows.pitch,
+            &call.encoded_tokens[self.first_token..][..TOKENS],
+        );
+        let values = SweepState::<TOKENS>::values_of(encoded_tokens, call.values_at);
         let mut values = [values; ROWS];
         if S::TUNING.panels == 1 {
             // With few registers, the compiler must not know that both rows read the same values. It would
@@ -217,18 +220,18 @@ impl<S: Simd, P: Products> Tiles<'_, '_, S, P> {
         for tile in 0..TILES {
             let mut from = call.rows.bytes[tile * tile_pitch..].as_ptr();
             let mut sums = [[s.zero(); ROWS]; TOKENS];
-            for step in 0..call.rows.steps {
-                if has_one_stream && step.is_multiple_of(32 / (ROWS * lines::<P>())) {
+            for k_tile in 0..call.rows.k_tiles {
+                if has_one_stream && k_tile.is_multiple_of(32 / (ROWS * lines::<P>())) {
                     prefetcher.touch_page_ahead(s);
                 }
                 prefetcher.fetch_blocks(s, ROWS / 2 * lines::<P>());
-                for vector in 0..STEP / P::COLUMNS {
-                    let offset = (step * (STEP / P::COLUMNS) + vector) * LINE;
+                for vector in 0..K_TILE / P::COLUMNS {
+                    let offset = (k_tile * (K_TILE / P::COLUMNS) + vector) * LINE;
                     for row in 0..ROWS {
-                        // SAFETY: each row of a checked stretch has this step.
+                        // SAFETY: each row of a checked stretch has this K tile.
                         let weights = unsafe { P::read(s, from.add(row * gap)) };
                         for token in 0..TOKENS {
-                            // SAFETY: so has each token, with a line for each vector.
+                            // SAFETY: each checked token has this K tile, with a line for each vector.
                             let values = unsafe { s.read(values[row][token].add(offset)) };
                             sums[token][row] = P::add(s, sums[token][row], weights, values);
                         }

@@ -22,7 +22,7 @@ pub unsafe fn look_up<S: Simd, F: InPlaceFormat>(s: S, vectors: &mut [S::V]) {
             || Folded::<F>::permute(s, vectors),
         );
     }
-    // SAFETY: every target's vector is 16 words, and the caller vouches for them.
+    // SAFETY: every target's vector is 16 words, and each word is an index within the codebook.
     unsafe {
         let runs = std::slice::from_raw_parts_mut(vectors.as_mut_ptr().cast(), vectors.len());
         load_each(runs, F::CODEBOOK)
@@ -41,7 +41,8 @@ unsafe fn load_each(runs: &mut [[u32; LANES]], codebook: &[u32]) {
             // Loads are the limit, so one serves two indices.
             let both: u64 = bytemuck::cast(*pair);
             for (word, index) in pair.iter_mut().zip([both as u32, (both >> 32) as u32]) {
-                // SAFETY: the caller vouches for the index. Volatile stores stay single.
+                // SAFETY: the index lies within the codebook. The store is volatile so that the compiler does not
+                // vectorize it.
                 unsafe { std::ptr::write_volatile(word, *codebook.get_unchecked(index as usize)) };
             }
         });

@@ -4,10 +4,10 @@
 //! goes straight from its decoder to the micro-kernel. Floats have their own way, in `along_rows`.
 //!
 //! ```text
-//! for each step:
-//!     total[0] += decode(step) · token 0
-//!     for each later token:                 if the registers can hold the decoded step
-//!         total[token] += the decoded step · token
+//! for each K tile:
+//!     total[0] += decode(K tile) · token 0
+//!     for each later token:                 if the registers can hold the decoded K tile
+//!         total[token] += the decoded K tile · token
 //! ```
 //!
 //! The loop over tokens is not unrolled, so their totals are in memory. A kernel for each count would keep
@@ -16,23 +16,24 @@
 use super::i8_stream::I8Tile;
 use super::prefetch::Ahead;
 use super::span::{
-    QUAD_ORDER, Room, SPAN_STEPS, Span, SpanStep, Stretch, block_steps, fetches_of, span_bytes,
+    QUAD_ORDER, SPAN_K_TILES, Span, SpanBuffer, SpanKTile, Stretch, block_k_tiles, fetches_of,
+    span_bytes,
 };
-use crate::format::{BlockFormat, ByteFormat, Group, InPlaceFormat, STRIP};
+use crate::format::{BlockFormat, ByteFormat, Group, InPlaceFormat, N_TILE};
 use crate::matmul::encoding::Head;
 use crate::simd::{LANES, Simd, unroll_8};
 use std::mem::MaybeUninit;
 
-/// One call. It is *checked* if its stretch is, and each of its tokens has the same steps.
+/// One call. It is *checked* if its stretch is, and each of its tokens has the same K tiles.
 pub struct Direct<'a> {
     pub rows: Stretch<'a>,
     /// One for each token, in the kernel's encoding.
-    pub records: &'a [&'a [u8]],
-    /// Where in a record the values of the stretch's first step start.
+    pub encoded_tokens: &'a [&'a [u8]],
+    /// Where in an encoded token the values of the stretch's first K tile start.
     pub values_at: usize,
     /// Half as many bytes in each stream as the stretch has.
     pub ahead: Ahead,
-    /// The products are added to the first 16 of each token's sums, which are a strip apart.
+    /// The products are added to the first 16 of each token's sums, which are an N tile apart.
     pub sums: &'a mut [f32],
 }
 
@@ -40,8 +41,8 @@ impl Direct<'_> {
     /// Adds the `totals` of a token's values with weights that were `times` too large.
     #[inline(always)]
     pub(super) fn add<S: Simd>(&mut self, s: S, token: usize, totals: S::V, times: f32) {
-        let scale = s.splat(Head::of(self.records[token]).scale / times);
-        let sums = &mut self.sums[token * STRIP..].as_chunks_mut().0[0];
+        let scale = s.splat(Head::of(self.encoded_tokens[token]).scale / times);
+        let sums = &mut self.sums[token * N_TILE..].as_chunks_mut().0[0];
         *sums = s.to_floats(s.mul_add(totals, scale, s.load(sums)));
     }
 }
@@ -62,22 +63,22 @@ type Tile<F, const BYTES: usize> = I8Tile<<F as BlockFormat>::Packed, BYTES>;
 /// With more, the tiles of a staged panel are as fast.
 const MOST_TOKENS: usize = 12;
 
-/// Whether the registers can hold a decoded step, of up to 12 vectors. AVX2 has room for 8.
-const fn holds_a_step<S: Simd>() -> bool {
+/// Whether the registers can hold a decoded K tile, of up to 12 vectors. AVX2 can hold 8.
+const fn holds_a_k_tile<S: Simd>() -> bool {
     S::TUNING.panels == 2
 }
 
 /// A token after the first.
 struct Later<S: Simd> {
     total: S::V,
-    /// Where the values of the stretch's first step start.
+    /// Where the values of the stretch's first K tile start.
     values: *const u8,
 }
 
-/// For stored blocks, with `BYTES` bytes for each activation.
+/// The direct kernel for stored blocks, with `BYTES` bytes for each activation.
 pub fn of_blocks<S: Simd, F: InPlaceFormat, const BYTES: usize>() -> DirectKernel {
     DirectKernel {
-        // SAFETY: the caller of an entry vouches for the CPU and the call.
+        // SAFETY: an entry runs only on a CPU that has `S`, and on a checked call.
         entry: |call| unsafe {
             let s = S::assume();
             s.enter(
@@ -85,60 +86,67 @@ pub fn of_blocks<S: Simd, F: InPlaceFormat, const BYTES: usize>() -> DirectKerne
                 || blocks::<S, F, BYTES>(s, call),
             )
         },
-        most_tokens: if holds_a_step::<S>() { MOST_TOKENS } else { 1 },
+        most_tokens: if holds_a_k_tile::<S>() {
+            MOST_TOKENS
+        } else {
+            1
+        },
         takes_any_count: false,
     }
 }
 
 /// # Safety
-/// That of a [`DirectKernel::entry`].
+/// The CPU must have `S`, and the call must be checked for this kernel.
 #[inline(always)]
 unsafe fn blocks<S: Simd, F: InPlaceFormat, const BYTES: usize>(s: S, call: &mut Direct) {
     let Stretch {
         bytes,
         pitch,
-        steps,
+        k_tiles,
     } = call.rows;
     let mut prefetcher = call
         .ahead
         .in_strides(const { stride_of(span_bytes::<F>()) });
-    let (record, later_records) = call.records.split_first().expect("a call has a token");
+    let (encoded, later_tokens) = call
+        .encoded_tokens
+        .split_first()
+        .expect("a call has a token");
     let mut later = [const { MaybeUninit::uninit() }; MOST_TOKENS - 1];
-    let later = &mut later[..if holds_a_step::<S>() {
-        later_records.len()
+    let later = &mut later[..if holds_a_k_tile::<S>() {
+        later_tokens.len()
     } else {
         0
     }];
-    for (token, record) in later.iter_mut().zip(later_records) {
-        let (total, values) = (s.zero(), record[call.values_at..].as_ptr());
+    for (token, encoded) in later.iter_mut().zip(later_tokens) {
+        let (total, values) = (s.zero(), encoded[call.values_at..].as_ptr());
         token.write(Later::<S> { total, values });
     }
     // SAFETY: each has just been written.
     let later = unsafe { later.assume_init_mut() };
 
-    let (mut from, values) = (bytes.as_ptr(), record[call.values_at..].as_ptr());
-    let room = &mut Room::new();
+    let (mut from, values) = (bytes.as_ptr(), encoded[call.values_at..].as_ptr());
+    let buffer = &mut SpanBuffer::new();
     let mut total = s.zero();
-    'spans: for first_step in (0..steps).step_by(SPAN_STEPS) {
+    'spans: for first_k_tile in (0..k_tiles).step_by(SPAN_K_TILES) {
         // SAFETY: a checked stretch has whole reads of this span in each row.
-        let mut span = unsafe { Span::<S, F>::read(s, from, pitch, room, &mut prefetcher) };
+        let mut span = unsafe { Span::<S, F>::read(s, from, pitch, buffer, &mut prefetcher) };
         unroll_8!(INDEX => {
             // Only a row of short blocks can end within a span.
-            if const { block_steps::<F>() < SPAN_STEPS && INDEX != 0 } && first_step + INDEX == steps {
+            if const { block_k_tiles::<F>() < SPAN_K_TILES && INDEX != 0 } && first_k_tile + INDEX == k_tiles {
                 break 'spans;
             }
-            let offset = (first_step + INDEX) * Tile::<F, BYTES>::TOKEN_STEP_BYTES;
-            // SAFETY: the steps come in order, and each token has this one.
+            let offset = (first_k_tile + INDEX) * Tile::<F, BYTES>::TOKEN_K_TILE_BYTES;
+            // SAFETY: the K tiles come in order, and each token has this one.
             unsafe {
-                let step = &span.step(s, INDEX, &mut prefetcher);
-                if const { holds_a_step::<S>() } {
-                    let step = &HeldStep::of(s, step);
-                    add_step::<S, F, BYTES>(s, step, values.add(offset), &mut total);
+                let k_tile = &span.k_tile(s, INDEX, &mut prefetcher);
+                if const { holds_a_k_tile::<S>() } {
+                    let k_tile = &HeldKTile::of(s, k_tile);
+                    add_k_tile::<S, F, BYTES>(s, k_tile, values.add(offset), &mut total);
                     for token in &mut *later {
-                        add_step::<S, F, BYTES>(s, step, token.values.add(offset), &mut token.total);
+                        add_k_tile::<S, F, BYTES>(s, k_tile, token.values.add(offset), &mut token.total);
                     }
                 } else {
-                    add_step::<S, F, BYTES>(s, step, values.add(offset), &mut total);
+                    add_k_tile::<S, F, BYTES>(s, k_tile, values.add(offset), &mut total);
                 }
             }
         });
@@ -150,48 +158,48 @@ unsafe fn blocks<S: Simd, F: InPlaceFormat, const BYTES: usize>(s: S, call: &mut
     }
 }
 
-/// The codes and scales of a step. Every method must be `#[inline(always)]`.
+/// The codes and scales of a K tile. Every method must be `#[inline(always)]`.
 trait Quads<S: Simd> {
     fn unsigned(&self, s: S, quad: usize) -> S::V;
     fn group(&self, s: S, group: usize) -> Group<S>;
 }
 
-impl<S: Simd, F: InPlaceFormat> Quads<S> for SpanStep<'_, S, F> {
+impl<S: Simd, F: InPlaceFormat> Quads<S> for SpanKTile<'_, S, F> {
     #[inline(always)]
     fn unsigned(&self, s: S, quad: usize) -> S::V {
-        SpanStep::unsigned(self, s, quad)
+        SpanKTile::unsigned(self, s, quad)
     }
 
     #[inline(always)]
     fn group(&self, s: S, group: usize) -> Group<S> {
-        SpanStep::group(self, s, group)
+        SpanKTile::group(self, s, group)
     }
 }
 
-/// A step that has been decoded into registers.
-struct HeldStep<S: Simd> {
+/// A K tile that has been decoded into registers.
+struct HeldKTile<S: Simd> {
     quads: [S::V; 8],
     groups: [Group<S>; 2],
 }
 
-impl<S: Simd> HeldStep<S> {
+impl<S: Simd> HeldKTile<S> {
     #[inline(always)]
-    fn of<F: InPlaceFormat>(s: S, step: &SpanStep<S, F>) -> Self {
+    fn of<F: InPlaceFormat>(s: S, k_tile: &SpanKTile<S, F>) -> Self {
         let mut held = Self {
             quads: [s.zero(); 8],
-            groups: [step.group(s, 0); 2],
+            groups: [k_tile.group(s, 0); 2],
         };
-        if const { SpanStep::<S, F>::GROUPS == 2 } {
-            held.groups[1] = step.group(s, 1);
+        if const { SpanKTile::<S, F>::GROUPS == 2 } {
+            held.groups[1] = k_tile.group(s, 1);
         }
         unroll_8!(QUAD => {
-            held.quads[QUAD] = step.unsigned(s, QUAD);
+            held.quads[QUAD] = k_tile.unsigned(s, QUAD);
         });
         held
     }
 }
 
-impl<S: Simd> Quads<S> for HeldStep<S> {
+impl<S: Simd> Quads<S> for HeldKTile<S> {
     #[inline(always)]
     fn unsigned(&self, _: S, quad: usize) -> S::V {
         self.quads[quad]
@@ -204,11 +212,11 @@ impl<S: Simd> Quads<S> for HeldStep<S> {
 }
 
 /// # Safety
-/// A step of the token's record must start at `values`.
+/// A K tile of an encoded token must start at `values`.
 #[inline(always)]
-unsafe fn add_step<S: Simd, F: InPlaceFormat, const BYTES: usize>(
+unsafe fn add_k_tile<S: Simd, F: InPlaceFormat, const BYTES: usize>(
     s: S,
-    step: &impl Quads<S>,
+    k_tile: &impl Quads<S>,
     values: *const u8,
     total: &mut S::V,
 ) {
@@ -218,14 +226,14 @@ unsafe fn add_step<S: Simd, F: InPlaceFormat, const BYTES: usize>(
     unroll_8!(TURN => {
         let (group, quad) = (TURN / quads, if quads == 8 { QUAD_ORDER[TURN] } else { TURN });
         let values = values.wrapping_add(group * Tile::<F, BYTES>::GROUP_BYTES);
-        let codes = step.unsigned(s, quad);
-        // SAFETY: the caller vouches for the step, which has this group and quad.
+        let codes = k_tile.unsigned(s, quad);
+        // SAFETY: a whole K tile of the token starts at `values`, and it has this group and quad.
         unsafe {
             let of_quad = values.add(4 * (quad % quads));
             let (narrow, wide) = &mut sums[group];
             Tile::<F, BYTES>::add_quad::<S, 1>(s, TURN % quads, codes, of_quad, (narrow, wide));
             if const { (TURN + 1).is_multiple_of(Tile::<F, BYTES>::QUADS) } {
-                Tile::<F, BYTES>::add_scaled(s, &step.group(s, group), *wide, values, total);
+                Tile::<F, BYTES>::add_scaled(s, &k_tile.group(s, group), *wide, values, total);
                 // Otherwise the compiler decodes far ahead, and spills.
                 *total = s.anchor(*total);
             }

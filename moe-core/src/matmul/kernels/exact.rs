@@ -1,6 +1,9 @@
-//! Two uses of exact weights: the products with outliers, and expanding a panel at load.
+//! Two uses of weights that are decoded exactly to f32.
+//!
+//! [`add_outliers`] multiplies the few channels that an encoding has left out of its integers. [`expand`] writes a
+//! whole panel as floats, from which loading takes the row scales and the statistics of the error estimate.
 
-use crate::format::{Cursor, Format, Group, Layout, STEP, starts_group, weights};
+use crate::format::{Cursor, Format, Group, K_TILE, Layout, starts_group, weights};
 use crate::matmul::call::Call;
 use crate::matmul::encoding::Encoding;
 use crate::simd::{Isa, LANES, Routine, Simd, dispatch, unroll_8};
@@ -8,7 +11,9 @@ use std::marker::PhantomData;
 
 /// Adds the products of each token's outliers to the output of a call.
 pub(in crate::matmul) fn add_outliers<F: Format>(isa: Isa, encoding: Encoding, call: &mut Call) {
-    assert!(call.layout.known_to::<F>() == *call.layout && call.steps().end <= call.layout.steps);
+    assert!(
+        call.layout.known_to::<F>() == *call.layout && call.k_tiles().end <= call.layout.k_tiles
+    );
     dispatch(
         isa,
         AddOutliers::<F> {
@@ -32,25 +37,25 @@ impl<F: Format> Routine for AddOutliers<'_, '_, F> {
     fn run<S: Simd>(self, s: S) {
         let call = self.call;
         let layout = &call.layout.known_to::<F>();
-        let panels = 2 * call.strips();
-        let steps = call.steps();
-        for (record, out) in call
-            .records
+        let panels = 2 * call.n_tiles();
+        let k_tiles = call.k_tiles();
+        for (encoded, out) in call
+            .encoded_tokens
             .iter()
             .zip(call.out.chunks_exact_mut(panels * LANES))
         {
-            for outlier in self.encoding.outliers(record, call.record_steps) {
-                let step = (outlier.column as usize / STEP).wrapping_sub(call.first_step);
-                let column = outlier.column as usize % STEP;
-                if !steps.contains(&step) {
+            for outlier in self.encoding.outliers(encoded, call.encoded_k_tiles) {
+                let k_tile = (outlier.column as usize / K_TILE).wrapping_sub(call.first_k_tile);
+                let column = outlier.column as usize % K_TILE;
+                if !k_tiles.contains(&k_tile) {
                     continue;
                 }
-                let cursor = Cursor::new(layout, call.weights.as_ptr(), step);
+                let cursor = Cursor::new(layout, call.weights.as_ptr(), k_tile);
                 for (panel, out) in out.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
-                    // SAFETY: the step exists, and `out` has a vector for each panel of the
+                    // SAFETY: the K tile exists, and `out` has a vector for each panel of the
                     // weights.
-                    let step = unsafe { cursor.step(layout, panel * layout.panel_bytes) };
-                    let weights = weights::<S, F>(s, step, &F::group(s, step, column), column);
+                    let k_tile = unsafe { cursor.k_tile(layout, panel * layout.panel_bytes) };
+                    let weights = weights::<S, F>(s, k_tile, &F::group(s, k_tile, column), column);
                     *out = s.to_floats(s.mul_add(weights, s.splat(outlier.value), s.load(out)));
                 }
             }
@@ -78,17 +83,17 @@ impl Peaks {
     }
 }
 
-/// Writes the weights of `panel`, from `first_step` on, one column to each element of `columns`.
+/// Writes the weights of `panel`, from `first_k_tile` on, one column to each element of `columns`.
 pub(in crate::matmul) fn expand<F: Format>(
     isa: Isa,
     layout: &Layout,
     panel: &[u8],
-    first_step: usize,
+    first_k_tile: usize,
     columns: &mut [[f32; LANES]],
 ) -> Peaks {
     assert!(layout.known_to::<F>() == *layout && panel.len() == layout.panel_bytes);
-    assert!(first_step + columns.len() / STEP <= layout.steps);
-    let cursor = Cursor::new(layout, panel.as_ptr(), first_step);
+    assert!(first_k_tile + columns.len() / K_TILE <= layout.k_tiles);
+    let cursor = Cursor::new(layout, panel.as_ptr(), first_k_tile);
     dispatch(
         isa,
         Expand::<F> {
@@ -118,12 +123,12 @@ impl<F: Format> Routine for Expand<'_, F> {
         let mut dropped_squares = [s.zero(); 2];
         let mut group = Group::scaled(s, s.zero());
         let mut starts_block = true;
-        for columns in self.columns.as_chunks_mut::<STEP>().0 {
-            // SAFETY: `expand` has checked that the panel has this layout and these steps.
-            let step = unsafe { self.cursor.step(layout, 0) };
+        for columns in self.columns.as_chunks_mut::<K_TILE>().0 {
+            // SAFETY: `expand` has checked that the panel has this layout and these K tiles.
+            let k_tile = unsafe { self.cursor.k_tile(layout, 0) };
             for first in (0..4).map(|eight| 8 * eight) {
                 if starts_group::<F>(starts_block, first) {
-                    group = F::group(s, step, first);
+                    group = F::group(s, k_tile, first);
                     scale_peak = s.max_i32(scale_peak, s.abs(group.scale));
                     if F::HAS_MINIMUM {
                         // Times zero, a minimum counts only if it is not finite.
@@ -133,7 +138,7 @@ impl<F: Format> Routine for Expand<'_, F> {
                 // Columns share a decoder's loads only if no store comes between them.
                 let mut eight = [s.zero(); 8];
                 unroll_8!(K => {
-                    eight[K] = F::exact_value(s, step, &group, first + K);
+                    eight[K] = F::exact_value(s, k_tile, &group, first + K);
                 });
                 unroll_8!(K => {
                     let values = eight[K];

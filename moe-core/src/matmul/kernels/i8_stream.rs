@@ -1,8 +1,19 @@
-//! The micro-kernel that multiplies codes as bytes, and scales its sums after each group or step.
+//! The micro-kernel that multiplies codes as bytes.
+//!
+//! ```text
+//! for each group of 16 or 32 columns:
+//!     for each quad of the group:                   4 columns: one 32-bit lane for each of 16 rows
+//!         sums[token] += dot(decode(quad), broadcast(the token's 4 bytes))
+//!     totals[token] += (sums[token] · token's scale − offset · token's sum) · the group's scales
+//! ```
+//!
+//! x86 multiplies unsigned bytes by signed ones. So the codes are decoded with an offset, which is taken off once for
+//! each group. Without VNNI, `vpmaddubsw` adds two products into an i16, which can saturate. Sums then stay in 16 bits
+//! only for as many quads as the format's largest code allows, and are widened after those.
 
 use super::prefetch::{code_lines, header_lines};
-use super::stream::{MicroKernel, Pass, PassState};
-use crate::format::{Block, ByteFormat, Cursor, Group, STEP, group_columns, has_long_decoder};
+use super::stream::{MicroKernel, Sweep, SweepState};
+use crate::format::{Block, ByteFormat, Cursor, Group, K_TILE, group_columns, has_long_decoder};
 use crate::matmul::encoding::{
     Encoding, GROUP_TAIL_BYTES, LARGEST_PAIR, UPPER_BYTE_PEAK, UPPER_BYTE_SHIFT,
 };
@@ -17,11 +28,11 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
     /// Columns whose sums are scaled together. Groups of 8 have no encoding.
     const COLUMNS: usize = group_columns::<F>();
     pub const QUADS: usize = Self::COLUMNS / 4;
-    const GROUPS: usize = STEP / Self::COLUMNS;
-    /// Of a group in a token's record.
+    const GROUPS: usize = K_TILE / Self::COLUMNS;
+    /// The size of a group in an encoded token.
     pub const GROUP_BYTES: usize = BYTES * Self::COLUMNS + GROUP_TAIL_BYTES;
-    pub const TOKEN_STEP_BYTES: usize = Self::GROUPS * Self::GROUP_BYTES;
-    /// Lines of a panel that go with a step.
+    pub const TOKEN_K_TILE_BYTES: usize = Self::GROUPS * Self::GROUP_BYTES;
+    /// Lines of a panel that go with a K tile.
     const LINES: usize = header_lines::<F>() + code_lines::<F>();
 
     /// Whether even one quad could overflow on `S`, unless the activations are limited in pairs.
@@ -32,8 +43,9 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
     /// Two kinds of format take pairs wherever that saves widening: short groups, which round finely
     /// enough, and those with minimums, whose decoders leave no registers for wide sums.
     const fn is_in_pairs<S: Simd>() -> bool {
-        let gains = Self::quads_that_fit::<S>(true) > Self::quads_that_fit::<S>(false);
-        Self::needs_pairs::<S>() || (gains && BYTES == 1 && (Self::GROUPS == 2 || F::HAS_MINIMUM))
+        let saves_widening = Self::quads_that_fit::<S>(true) > Self::quads_that_fit::<S>(false);
+        Self::needs_pairs::<S>()
+            || (saves_widening && BYTES == 1 && (Self::GROUPS == 2 || F::HAS_MINIMUM))
     }
 
     pub(in crate::matmul) const fn encoding<S: Simd>() -> Encoding {
@@ -59,11 +71,11 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
         quads
     }
 
-    /// Adds the products of a quad of `codes` to one token's sums: the narrow ones of each byte, and now and
-    /// then those to the wide one. `turn` quads of the group have come before it.
+    /// Adds the products of a quad of `codes` to one token's sums: the narrow ones of each byte, and now and then those
+    /// to the wide one. `turn` quads of the group have come before it.
     ///
     /// # Safety
-    /// `values` must be the place of a quad in the token's record.
+    /// `values` must be the place of a quad in an encoded token.
     #[inline(always)]
     pub(super) unsafe fn add_quad<S: Simd, const TOKENS: usize>(
         s: S,
@@ -103,12 +115,12 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
     /// The integer sums of one group, whose activations start at `offset` of each token's `values`.
     ///
     /// # Safety
-    /// The cursor must be at a step of the pass's panels, and the records must have its group
+    /// The cursor must be at a K tile of the sweep's panels, and the encoded tokens must have its group
     /// there.
     #[inline(always)]
     unsafe fn group_sums<S: Simd, const TOKENS: usize, const PANELS: usize>(
         s: S,
-        pass: &PassState<TOKENS>,
+        sweep: &SweepState<TOKENS>,
         group: usize,
         offset: usize,
     ) -> [[S::V; PANELS]; TOKENS] {
@@ -119,13 +131,13 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
                 // With a long decoder in it, the compiler would not unroll a loop.
                 unroll_2!(PANEL => {
                     if const { PANEL < PANELS } {
-                        // SAFETY: the caller vouches for the step, in each panel.
-                        let step = unsafe { pass.cursor.step(&pass.layout, PANEL * pass.gap) };
-                        let codes = F::unsigned(s, step, group * Self::QUADS + QUAD);
+                        // SAFETY: the cursor is at a K tile, and the sweep covers this panel.
+                        let k_tile = unsafe { sweep.cursor.k_tile(&sweep.layout, PANEL * sweep.gap) };
+                        let codes = F::unsigned(s, k_tile, group * Self::QUADS + QUAD);
                         for token in 0..TOKENS {
-                            let values = pass.values[token].wrapping_add(offset + 4 * QUAD);
+                            let values = sweep.values[token].wrapping_add(offset + 4 * QUAD);
                             let sums = (&mut narrow[token][PANEL], &mut wide[token][PANEL]);
-                            // SAFETY: the caller vouches for the group.
+                            // SAFETY: each token has the group at `offset`, and this is one of its quads.
                             unsafe { Self::add_quad::<S, TOKENS>(s, QUAD, codes, values, sums) };
                         }
                     }
@@ -136,23 +148,23 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
     }
 
     /// # Safety
-    /// The cursor must be at a step of the pass's panels, of which `panel` must be one.
+    /// The cursor must be at a K tile of the sweep's panels, of which `panel` must be one.
     #[inline(always)]
     unsafe fn group<S: Simd, const TOKENS: usize>(
         s: S,
-        pass: &PassState<TOKENS>,
+        sweep: &SweepState<TOKENS>,
         panel: usize,
         index: usize,
     ) -> Group<S> {
-        // SAFETY: the caller vouches for the step.
-        let step = unsafe { pass.cursor.step(&pass.layout, panel * pass.gap) };
-        F::group(s, step, index * Self::COLUMNS)
+        // SAFETY: the cursor is at a K tile, and the sweep covers this panel.
+        let k_tile = unsafe { sweep.cursor.k_tile(&sweep.layout, panel * sweep.gap) };
+        F::group(s, k_tile, index * Self::COLUMNS)
     }
 
     /// Scales one token's integer `sum` for a group, and adds it to `total`.
     ///
     /// # Safety
-    /// That group of the token's record must start at `values`.
+    /// The token's values for that group must start at `values`.
     #[inline(always)]
     pub(super) unsafe fn add_scaled<S: Simd>(
         s: S,
@@ -181,40 +193,40 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
         }
     }
 
-    /// Adds the scaled sums of one of a step's groups to `totals`.
+    /// Adds the scaled sums of one of a K tile's groups to `totals`.
     ///
     /// # Safety
-    /// The cursor must be at `step_index` of the pass's panels, and the records must be checked.
+    /// The cursor must be at `k_tile_index` of the sweep's panels, and the encoded tokens must be checked.
     #[inline(always)]
     unsafe fn add_group<S: Simd, const TOKENS: usize, const PANELS: usize>(
         s: S,
-        pass: &PassState<TOKENS>,
-        step_index: usize,
+        sweep: &SweepState<TOKENS>,
+        k_tile_index: usize,
         group_index: usize,
         totals: &mut [[S::V; PANELS]; TOKENS],
     ) {
-        let offset = (step_index * Self::GROUPS + group_index) * Self::GROUP_BYTES;
+        let offset = (k_tile_index * Self::GROUPS + group_index) * Self::GROUP_BYTES;
         // Scales that are read late take no registers during the products. But a decoder may branch,
         // and after the products that would take the sums out of their registers.
         let is_read_early = const { !has_long_decoder::<F>() };
         let mut groups = [Group::scaled(s, s.zero()); PANELS];
         for panel in 0..PANELS {
             if is_read_early {
-                // SAFETY: the caller vouches for the step, in each panel.
-                groups[panel] = unsafe { Self::group(s, pass, panel, group_index) };
+                // SAFETY: the cursor is at a K tile, and the sweep covers this panel.
+                groups[panel] = unsafe { Self::group(s, sweep, panel, group_index) };
             }
         }
-        // SAFETY: the caller vouches for the step, and checked records have all groups of all steps.
-        let sums = unsafe { Self::group_sums::<S, TOKENS, PANELS>(s, pass, group_index, offset) };
+        // SAFETY: the cursor is at `k_tile_index`, and a checked token has all groups of all K tiles.
+        let sums = unsafe { Self::group_sums::<S, TOKENS, PANELS>(s, sweep, group_index, offset) };
         for panel in 0..PANELS {
             let group = match is_read_early {
                 true => groups[panel],
-                // SAFETY: as above.
-                false => unsafe { Self::group(s, pass, panel, group_index) },
+                // SAFETY: the cursor is at a K tile, and the sweep covers this panel.
+                false => unsafe { Self::group(s, sweep, panel, group_index) },
             };
             for token in 0..TOKENS {
-                let values = pass.values[token].wrapping_add(offset);
-                // SAFETY: checked records have all groups of all steps.
+                let values = sweep.values[token].wrapping_add(offset);
+                // SAFETY: checked encoded tokens have all groups of all K tiles.
                 unsafe {
                     Self::add_scaled(
                         s,
@@ -228,27 +240,27 @@ impl<F: ByteFormat, const BYTES: usize> I8Tile<F, BYTES> {
         }
     }
 
-    /// [`Self::add_group`] for each group of a step.
+    /// [`Self::add_group`] for each group of a K tile.
     ///
     /// # Safety
-    /// That of [`Self::add_group`].
+    /// The cursor must be at `k_tile_index` of the sweep's panels, and the tokens must be checked.
     #[inline(always)]
-    pub(super) unsafe fn add_step<S: Simd, const TOKENS: usize, const PANELS: usize>(
+    pub(super) unsafe fn add_k_tile<S: Simd, const TOKENS: usize, const PANELS: usize>(
         s: S,
-        pass: &PassState<TOKENS>,
-        step_index: usize,
+        sweep: &SweepState<TOKENS>,
+        k_tile_index: usize,
         totals: &mut [[S::V; PANELS]; TOKENS],
     ) {
         // A loop keeps the totals in memory, so two groups are written out. Where the decoder
         // branches on the layout, that would spill even more.
-        // SAFETY: the caller vouches for the step, and it has these groups.
+        // SAFETY: the cursor is at the K tile, which has these groups.
         unsafe {
             if const { Self::GROUPS == 2 && matches!(F::BLOCK, Block::Fixed { .. }) } {
-                Self::add_group(s, pass, step_index, 0, totals);
-                Self::add_group(s, pass, step_index, 1, totals);
+                Self::add_group(s, sweep, k_tile_index, 0, totals);
+                Self::add_group(s, sweep, k_tile_index, 1, totals);
             } else {
                 for group in 0..Self::GROUPS {
-                    Self::add_group(s, pass, step_index, group, totals);
+                    Self::add_group(s, sweep, k_tile_index, group, totals);
                 }
             }
         }
@@ -262,26 +274,26 @@ impl<S: Simd, F: ByteFormat, const BYTES: usize> MicroKernel<S> for I8Tile<F, BY
     // a second panel would spill.
     const PANELS_OF_ONE_TOKEN: usize = match (BYTES, Self::GROUPS) {
         (2, 2) => S::TUNING.panels,
-        // So would a decoder that looks codes up.
+        // A decoder that looks codes up would also make them spill.
         _ if F::IS_SLOW_TO_DECODE => S::TUNING.panels,
         _ => 2,
     };
 
     #[inline(always)]
-    unsafe fn multiply<const TOKENS: usize, const PANELS: usize>(s: S, pass: &Pass) {
-        let layout = pass.layout.known_to::<F>();
-        let cursor = Cursor::before(&layout, pass.panel, pass.steps.start);
-        let mut state = PassState::new(pass, layout, cursor);
+    unsafe fn multiply<const TOKENS: usize, const PANELS: usize>(s: S, sweep: &Sweep) {
+        let layout = sweep.layout.known_to::<F>();
+        let cursor = Cursor::before(&layout, sweep.panel, sweep.k_tiles.start);
+        let mut state = SweepState::new(sweep, layout, cursor);
         let mut totals = [[s.zero(); PANELS]; TOKENS];
-        for step_index in pass.steps.clone() {
+        for k_tile_index in sweep.k_tiles.clone() {
             // At the end of the loop, this would come between the products and their scaling.
             state.cursor.advance(&layout);
             state.prefetcher.jump_if_due();
             state.prefetcher.fetch::<S, PANELS>(s, Self::LINES);
-            // SAFETY: the cursor is at `step_index`, which the pass covers.
-            unsafe { Self::add_step(s, &state, step_index, &mut totals) };
+            // SAFETY: the cursor is at `k_tile_index`, which the sweep covers.
+            unsafe { Self::add_k_tile(s, &state, k_tile_index, &mut totals) };
         }
-        // SAFETY: the caller vouches that the pass covers these tokens and panels.
-        unsafe { pass.finish(s, &totals, 1.0 / F::UNSIGNED_SCALE) };
+        // SAFETY: the sweep covers `TOKENS` tokens and `PANELS` panels.
+        unsafe { sweep.finish(s, &totals, 1.0 / F::UNSIGNED_SCALE) };
     }
 }

@@ -1,24 +1,28 @@
-//! Asking for the weights that come next, a little at a time, so that memory never idles.
+//! Software prefetching of the weights that a kernel reads next.
+//!
+//! A core has only so many misses in flight, so a burst of prefetches stalls it, and a pause leaves memory idle. Each
+//! kernel therefore makes a fixed number of fetches for each K tile, with a stride that makes them cover the next
+//! weights just as the present ones end.
 
-use crate::format::{Block, Format, STEP};
+use crate::format::{Block, Format, K_TILE};
 use crate::simd::{LINE, Simd};
 use std::ptr::without_provenance;
 
-/// Lines of codes in a step.
+/// Lines of codes in a K tile.
 pub(super) const fn code_lines<F: Format>() -> usize {
-    F::STEP_BYTES.div_ceil(LINE)
+    F::K_TILE_BYTES.div_ceil(LINE)
 }
 
-/// Lines of header that go with a step, rounded up.
+/// Lines of header that go with a K tile, rounded up.
 pub(super) const fn header_lines<F: Format>() -> usize {
     let bytes = match F::BLOCK {
         Block::Fixed {
             columns,
             header_bytes,
-        } => header_bytes.div_ceil(columns / STEP),
+        } => header_bytes.div_ceil(columns / K_TILE),
         Block::PerMatrix {
-            header_bytes_per_step,
-        } => header_bytes_per_step,
+            header_bytes_per_k_tile,
+        } => header_bytes_per_k_tile,
     };
     bytes.div_ceil(LINE)
 }
@@ -35,7 +39,7 @@ pub struct Ahead {
     pub at: *const u8,
     /// From the first stream to the second.
     pub gap: usize,
-    /// In each stream.
+    /// The length of each stream.
     pub bytes: usize,
 }
 
@@ -65,8 +69,8 @@ impl Ahead {
     }
 }
 
-/// One prefetch this far beyond the others starts a page's translation early. Under a hypervisor that takes
-/// longer than the others' lead lasts, and on Zen 5 one stream gains a quarter from it.
+/// One prefetch this far beyond the others starts a page's translation early. Under a hypervisor that takes longer than
+/// the others' lead lasts, and on Zen 5 the early prefetch makes one stream a quarter faster.
 const PAGE_LEAD_BYTES: usize = 32 << 10;
 const PAGE_BYTES: usize = 4 << 10;
 
@@ -81,7 +85,7 @@ fn touch_page<S: Simd>(s: S, address: usize) {
 pub struct LaterRuns {
     run: *const u8,
     run_bytes: usize,
-    /// Of the present run.
+    /// The bytes that have been taken from the present run.
     taken: usize,
     /// From the present run to the next, and from that to the one after.
     gaps: [usize; 2],
@@ -156,7 +160,7 @@ impl LaterRuns {
         first
     }
 
-    /// See [`PAGE_LEAD_BYTES`]. It is called before each `take` of so many `lines`.
+    /// Starts the translation of a [later page](PAGE_LEAD_BYTES). Call it before each `take` of so many `lines`.
     #[inline(always)]
     pub fn touch_page_ahead<S: Simd>(&mut self, s: S, lines: usize) {
         self.untouched += lines;
@@ -202,11 +206,11 @@ impl Prefetcher {
         }
     }
 
-    /// Takes that jump if it is due. It is called at least once a step.
+    /// Takes that jump if it is due. It is called at least once a K tile.
     #[inline(always)]
     pub fn jump_if_due(&mut self) {
         if self.at >= self.end {
-            // Conditional moves would cost every step nine instructions.
+            // Conditional moves would cost every K tile nine instructions.
             std::hint::cold_path();
             self.at = self.then.wrapping_add(self.at - self.end);
             self.end = usize::MAX;
@@ -217,8 +221,7 @@ impl Prefetcher {
     /// streams, and are for bytes that are wanted much later.
     #[inline(always)]
     pub fn fetch<S: Simd, const PANELS: usize>(&mut self, s: S, count: usize) {
-        // They are whole lines apart, which needs no arithmetic. With a shorter stride, some are
-        // repeats.
+        // The fetches are whole lines apart, which needs no arithmetic. With a shorter stride, some are repeats.
         for line in 0..(count * PANELS).div_ceil(2) {
             for stream in 0..2 {
                 let address =
@@ -243,14 +246,15 @@ impl Prefetcher {
         self.at = self.at.wrapping_add(count * stride);
     }
 
-    /// So many fetches in both streams, into the first-level cache.
+    /// Makes `count` fetches in both streams, into the first-level cache.
     #[inline(always)]
     pub fn fetch_lines<S: Simd>(&mut self, s: S, count: usize) {
         self.fetch::<S, 2>(s, count);
     }
 
-    /// The same for rows in place. Where those have [one stream](crate::simd::Tuning::block_streams), it goes
-    /// through the bytes of both, so the second must start where the first ends.
+    /// Like [`Self::fetch_lines`], for rows in place. Where the target has [one
+    /// stream](crate::simd::Tuning::block_streams), that goes through the bytes of both, so the second must start where
+    /// the first ends.
     #[inline(always)]
     pub fn fetch_blocks<S: Simd>(&mut self, s: S, count: usize) {
         if S::TUNING.block_streams == 2 {
@@ -265,7 +269,8 @@ impl Prefetcher {
         self.at = s.anchor_address(self.at);
     }
 
-    /// See [`PAGE_LEAD_BYTES`]. It is for a single stream, and is to be called at least once for each page.
+    /// Starts the translation of a [later page](PAGE_LEAD_BYTES) of a single stream. Call it at least once for each
+    /// page.
     #[inline(always)]
     pub fn touch_page_ahead<S: Simd>(&self, s: S) {
         touch_page(s, self.at.wrapping_add(PAGE_LEAD_BYTES));

@@ -1,11 +1,21 @@
-//! The loop of the kernels that decode to memory: a slab of weights at a time, by all tokens.
+//! The outer loop of the kernels that decode weights to memory.
+//!
+//! ```text
+//! for each panel, or pair of panels:
+//!     for each slab of those:                       as many K tiles as fill half of the first-level cache
+//!         scratch = decode(slab)
+//!         for each register tile of tokens:
+//!             out += scratch · those tokens
+//! ```
+//!
+//! Many tokens are limited by arithmetic. Each weight is therefore decoded once, and the inner loop only multiplies.
 
 use super::prefetch::{Ahead, Prefetcher};
-use crate::format::{Cursor, Layout, STRIP};
+use crate::format::{Cursor, Layout, N_TILE};
 use crate::matmul::call::Call;
 use crate::simd::{LANES, Simd};
 
-/// Some steps of one or two panels. It is *valid* if those and `out` lie within a checked call,
+/// Some K tiles of one or two panels. It is *valid* if those and `out` lie within a checked call,
 /// whose scratch `decoded` is.
 pub(super) struct Slab<'a> {
     pub decoded: *mut u8,
@@ -14,8 +24,8 @@ pub(super) struct Slab<'a> {
     /// Bytes to the second, as in `stream`.
     pub gap: usize,
     pub layout: &'a Layout,
-    pub first_step: usize,
-    pub steps: usize,
+    pub first_k_tile: usize,
+    pub k_tiles: usize,
     /// See [`Call::values_at`].
     pub values_at: usize,
     /// Whether no slab has written to `out` yet.
@@ -54,12 +64,12 @@ impl Slab<'_> {
 /// The size of a kernel's slabs, and how it fetches the next one.
 #[derive(Clone, Copy)]
 pub(super) struct Slabs {
-    /// 1 or 2.
+    /// The panels in a slab: 1 or 2.
     pub panels: usize,
-    /// The most steps.
-    pub depth: usize,
-    /// Over decoding and all passes.
-    pub fetches_per_step: usize,
+    /// The most K tiles in a slab.
+    pub slab_k_tiles: usize,
+    /// Over decoding and all sweeps.
+    pub fetches_per_k_tile: usize,
 }
 
 impl Slabs {
@@ -67,36 +77,42 @@ impl Slabs {
     /// checked, the slabs are valid.
     #[inline(always)]
     pub fn each(self, call: &mut Call, mut multiply: impl FnMut(&Slab, Prefetcher)) {
-        let Self { panels, depth, .. } = self;
+        let Self {
+            panels,
+            slab_k_tiles,
+            ..
+        } = self;
         let layout = call.layout;
-        let first_panels = 2 * call.strips() / panels;
-        let gap = call.strips() * layout.panel_bytes;
-        let all_steps = call.steps();
+        let first_panels = 2 * call.n_tiles() / panels;
+        let gap = call.n_tiles() * layout.panel_bytes;
+        let all_k_tiles = call.k_tiles();
         let mut ahead = call.ahead;
         for first_panel in 0..first_panels {
-            for first_step in all_steps.clone().step_by(depth) {
-                let steps = depth.min(all_steps.end - first_step);
+            for first_k_tile in all_k_tiles.clone().step_by(slab_k_tiles) {
+                let k_tiles = slab_k_tiles.min(all_k_tiles.end - first_k_tile);
                 let slab = Slab {
                     decoded: call.scratch.as_mut_ptr(),
                     panel: call.panel(first_panel),
                     gap,
                     layout,
-                    first_step,
-                    steps,
+                    first_k_tile,
+                    k_tiles,
                     values_at: call.values_at,
-                    is_first: first_step == all_steps.start,
+                    is_first: first_k_tile == all_k_tiles.start,
                     out: call.out.as_mut_ptr().wrapping_add(first_panel * LANES),
-                    out_pitch: call.strips() * STRIP,
+                    out_pitch: call.n_tiles() * N_TILE,
                 };
                 let next = match &mut ahead {
                     Some(ahead) => {
-                        let steps_left = (first_panels - first_panel) * all_steps.len();
-                        ahead
-                            .take(ahead.bytes * steps / (steps_left + all_steps.start - first_step))
+                        let k_tiles_left = (first_panels - first_panel) * all_k_tiles.len();
+                        ahead.take(
+                            ahead.bytes * k_tiles
+                                / (k_tiles_left + all_k_tiles.start - first_k_tile),
+                        )
                     }
                     None => self.slab_after(call, &slab, first_panel, first_panels),
                 };
-                multiply(&slab, next.prefetcher(self.fetches_per_step * steps));
+                multiply(&slab, next.prefetcher(self.fetches_per_k_tile * k_tiles));
             }
         }
     }
@@ -111,17 +127,17 @@ impl Slabs {
         first_panels: usize,
     ) -> Ahead {
         let layout = call.layout;
-        let slab_bytes = self.depth * layout.panel_bytes / layout.steps;
-        let end = slab.first_step + slab.steps;
-        let (at, bytes) = match call.steps().end - end {
+        let slab_bytes = self.slab_k_tiles * layout.panel_bytes / layout.k_tiles;
+        let end = slab.first_k_tile + slab.k_tiles;
+        let (at, bytes) = match call.k_tiles().end - end {
             0 => {
-                let read = layout.bytes_of(&call.steps());
+                let read = layout.bytes_of(&call.k_tiles());
                 let at = call.read_after(first_panel, first_panels, read.start);
                 (at, slab_bytes.min(read.len()))
             }
             left => (
                 Cursor::new(layout, slab.panel, end).first_unread(layout),
-                slab_bytes * left.min(self.depth) / self.depth,
+                slab_bytes * left.min(self.slab_k_tiles) / self.slab_k_tiles,
             ),
         };
         let (gap, bytes) = match self.panels {

@@ -1,25 +1,35 @@
-//! The loop of the kernels that decode in registers: one or two panels and a few tokens a pass.
+//! The outer loop of the kernels that decode weights in registers.
+//!
+//! ```text
+//! for each panel, or pair of panels:
+//!     for each K split:
+//!         for each register tile of tokens:         a *sweep*
+//!             out = micro-kernel(the panels, those tokens)
+//! ```
+//!
+//! A few tokens are limited by memory, so nothing decoded is stored, and each sweep decodes the weights anew. The first
+//! sweep leaves the panels in cache for the others, and all of them share the prefetching of the next panels.
 
 use super::prefetch::Prefetcher;
 use super::{PerTokenCount, with_token_count};
 use crate::base::even_runs;
-use crate::format::{Cursor, Layout, STRIP};
+use crate::format::{Cursor, Layout, N_TILE};
 use crate::matmul::call::Call;
 use crate::matmul::encoding::Head;
 use crate::simd::{LANES, Simd, prefetch_bytes};
 use std::marker::PhantomData;
 use std::ops::Range;
 
-/// One pass over one or two panels.
-pub struct Pass<'a> {
+/// One sweep over one or two panels.
+pub struct Sweep<'a> {
     pub(super) layout: &'a Layout,
     pub(super) panel: *const u8,
-    pub(super) steps: Range<usize>,
+    pub(super) k_tiles: Range<usize>,
     /// Bytes from the first panel to the second, which is half of the call further on. Memory is
     /// faster in long streams that are far apart.
     pub(super) gap: usize,
     pub(super) prefetcher: Prefetcher,
-    pub(super) records: &'a [&'a [u8]],
+    pub(super) encoded_tokens: &'a [&'a [u8]],
     /// See [`Call::values_at`].
     pub(super) values_at: usize,
     /// The first token's sums for the first panel.
@@ -28,11 +38,11 @@ pub struct Pass<'a> {
     out_pitch: usize,
 }
 
-impl Pass<'_> {
+impl Sweep<'_> {
     /// Writes `totals · factor ·` each token's scale.
     ///
     /// # Safety
-    /// The pass must cover this many tokens and panels.
+    /// The sweep must cover this many tokens and panels.
     #[inline(always)]
     pub(super) unsafe fn finish<S: Simd, const TOKENS: usize, const PANELS: usize>(
         &self,
@@ -41,19 +51,19 @@ impl Pass<'_> {
         factor: f32,
     ) {
         for token in 0..TOKENS {
-            let scale = s.splat(Head::of(self.records[token]).scale);
+            let scale = s.splat(Head::of(self.encoded_tokens[token]).scale);
             for panel in 0..PANELS {
                 let value = s.mul(s.mul(totals[token][panel], s.splat(factor)), scale);
                 let offset = token * self.out_pitch + panel * self.out_pitch / 2;
-                // SAFETY: the output has 16 values for each token and panel that the pass covers.
+                // SAFETY: the output has 16 values for each token and panel that the sweep covers.
                 unsafe { s.write(self.out.add(offset).cast(), value) };
             }
         }
     }
 }
 
-/// What a pass keeps in registers.
-pub(super) struct PassState<const TOKENS: usize> {
+/// What a sweep keeps in registers.
+pub(super) struct SweepState<const TOKENS: usize> {
     pub layout: Layout,
     pub gap: usize,
     pub cursor: Cursor,
@@ -61,24 +71,24 @@ pub(super) struct PassState<const TOKENS: usize> {
     pub values: [*const u8; TOKENS],
 }
 
-impl<const TOKENS: usize> PassState<TOKENS> {
+impl<const TOKENS: usize> SweepState<TOKENS> {
     #[inline(always)]
-    pub fn new(pass: &Pass, layout: Layout, cursor: Cursor) -> Self {
+    pub fn new(sweep: &Sweep, layout: Layout, cursor: Cursor) -> Self {
         Self {
             layout,
-            gap: pass.gap,
+            gap: sweep.gap,
             cursor,
-            prefetcher: pass.prefetcher,
-            values: Self::values_of(pass.records, pass.values_at),
+            prefetcher: sweep.prefetcher,
+            values: Self::values_of(sweep.encoded_tokens, sweep.values_at),
         }
     }
 
-    /// The address of the byte `at` of each token's record.
+    /// The address of the byte `at` in each encoded token.
     #[inline(always)]
-    pub fn values_of(records: &[&[u8]], at: usize) -> [*const u8; TOKENS] {
+    pub fn values_of(encoded_tokens: &[&[u8]], at: usize) -> [*const u8; TOKENS] {
         let mut values = [std::ptr::null(); TOKENS];
         for token in 0..TOKENS {
-            values[token] = records[token][at..].as_ptr();
+            values[token] = encoded_tokens[token][at..].as_ptr();
         }
         values
     }
@@ -86,7 +96,7 @@ impl<const TOKENS: usize> PassState<TOKENS> {
 
 /// One kind of arithmetic on a tile of tokens and panels, on the target `S`.
 pub trait MicroKernel<S: Simd> {
-    /// Fetches in a step, for each panel.
+    /// Fetches in a K tile, for each panel.
     const FETCHES: usize;
     /// The most tokens in a tile.
     const TOKENS: usize;
@@ -94,36 +104,36 @@ pub trait MicroKernel<S: Simd> {
     const PANELS_OF_ONE_TOKEN: usize = 2;
 
     /// # Safety
-    /// `pass` must cover this many tokens and panels of a call that is checked for this kernel.
-    unsafe fn multiply<const TOKENS: usize, const PANELS: usize>(s: S, pass: &Pass);
+    /// `sweep` must cover this many tokens and panels of a call that is checked for this kernel.
+    unsafe fn multiply<const TOKENS: usize, const PANELS: usize>(s: S, sweep: &Sweep);
 }
 
 /// # Safety
 /// The CPU must have `S`, and the call must be checked for the format and encoding of `K`.
 pub(in crate::matmul) unsafe fn run<S: Simd, K: MicroKernel<S>>(call: &mut Call) {
-    // SAFETY: the caller vouches for the CPU.
+    // SAFETY: an entry runs only on a CPU that has `S`.
     let s = unsafe { S::assume() };
     const { assert!(S::TUNING.panels <= K::PANELS_OF_ONE_TOKEN && K::PANELS_OF_ONE_TOKEN <= 2) };
     let layout = call.layout;
     let panel_bytes = layout.panel_bytes;
-    let strips = call.strips();
-    let token_runs = even_runs(call.records.len(), K::TOKENS);
-    let panels = if call.records.len() == 1 {
+    let n_tiles = call.n_tiles();
+    let token_runs = even_runs(call.encoded_tokens.len(), K::TOKENS);
+    let panels = if call.encoded_tokens.len() == 1 {
         K::PANELS_OF_ONE_TOKEN
     } else {
         S::TUNING.panels
     };
-    let gap = strips * panel_bytes;
-    let out_pitch = strips * STRIP;
-    let first_panels = 2 * strips / panels;
-    let read = layout.bytes_of(&call.steps());
-    let fetches = token_runs.len() * (call.steps().len() * K::FETCHES).max(1);
+    let gap = n_tiles * panel_bytes;
+    let out_pitch = n_tiles * N_TILE;
+    let first_panels = 2 * n_tiles / panels;
+    let read = layout.bytes_of(&call.k_tiles());
+    let fetches = token_runs.len() * (call.k_tiles().len() * K::FETCHES).max(1);
     let ahead = prefetch_bytes().min(read.len());
     let values = call.out.len();
     for first_panel in 0..first_panels {
         let panel = call.panel(first_panel);
         let next = call.read_after(first_panel, first_panels, read.start);
-        // All passes over a panel share one prefetcher.
+        // All sweeps over a panel share one prefetcher.
         let mut prefetcher = if let Some(mut ahead) = call.ahead {
             let share = ahead.bytes / first_panels;
             ahead.take(first_panel * share);
@@ -133,50 +143,50 @@ pub(in crate::matmul) unsafe fn run<S: Simd, K: MicroKernel<S>>(call: &mut Call)
             // Memory is faster in two streams, so the next panel is fetched as two halves.
             Prefetcher::new(next, read.len() / 2, read.len(), fetches)
         } else if token_runs.len() == 1 {
-            // A single pass runs just behind its own prefetches.
+            // A single sweep runs just behind its own prefetches.
             let at = panel.wrapping_add(read.start + ahead);
             Prefetcher::new(at, gap, read.len(), fetches)
                 .jumping(panel.wrapping_add(read.end), next)
         } else {
             Prefetcher::new(next, gap, read.len(), fetches)
         };
-        for (index, piece) in call.pieces.each().enumerate() {
-            let steps = piece.steps(layout.steps);
+        for (index, k_split) in call.k_splits.each().enumerate() {
+            let k_tiles = k_split.k_tiles(layout.k_tiles);
             let out = match index.checked_sub(1) {
                 None => call.out.as_mut_ptr(),
-                Some(later) => call.later_pieces[later * values..].as_mut_ptr(),
+                Some(later) => call.later_k_splits[later * values..].as_mut_ptr(),
             };
             for tokens in token_runs.clone() {
-                let pass = &Pass {
+                let sweep = &Sweep {
                     layout,
                     panel,
-                    steps: steps.clone(),
+                    k_tiles: k_tiles.clone(),
                     gap,
                     prefetcher,
-                    records: &call.records[tokens.clone()],
+                    encoded_tokens: &call.encoded_tokens[tokens.clone()],
                     values_at: call.values_at,
                     out: out.wrapping_add(tokens.start * out_pitch + first_panel * LANES),
                     out_pitch,
                 };
                 let tile = Tile::<S, K> {
                     s,
-                    pass,
+                    sweep,
                     panels,
                     kernel: PhantomData,
                 };
-                // SAFETY: the pass has these tokens and steps of the checked call, and one of its
+                // SAFETY: the sweep has these tokens and K tiles of the checked call, and one of its
                 // first panels, so that a second lies `gap` further on.
                 unsafe { with_token_count(tokens.len(), tile) };
-                prefetcher.skip(steps.len() * K::FETCHES, panels);
+                prefetcher.skip(k_tiles.len() * K::FETCHES, panels);
             }
         }
     }
 }
 
-/// To run it, `pass` must cover its tokens and `panels` panels of a call that is checked for `K`.
+/// A register tile. `sweep` must cover its tokens and `panels` panels of a call that is checked for `K`.
 struct Tile<'a, S, K> {
     s: S,
-    pass: &'a Pass<'a>,
+    sweep: &'a Sweep<'a>,
     panels: usize,
     kernel: PhantomData<K>,
 }
@@ -187,19 +197,19 @@ impl<S: Simd, K: MicroKernel<S>> PerTokenCount for Tile<'_, S, K> {
     #[inline(always)]
     unsafe fn run<const TOKENS: usize>(self) {
         let Self {
-            s, pass, panels, ..
+            s, sweep, panels, ..
         } = self;
         s.enter(
             #[inline(always)]
-            // SAFETY: the caller vouches for the tokens, and each branch takes `panels` panels.
+            // SAFETY: the sweep covers `TOKENS` tokens, and each branch takes `panels` panels.
             || unsafe {
                 // The constants rule out the shapes that `run` never asks for.
                 if const { S::TUNING.panels == 2 }
                     || (const { TOKENS == 1 && K::PANELS_OF_ONE_TOKEN == 2 } && panels == 2)
                 {
-                    K::multiply::<TOKENS, 2>(s, pass)
+                    K::multiply::<TOKENS, 2>(s, sweep)
                 } else {
-                    K::multiply::<TOKENS, 1>(s, pass)
+                    K::multiply::<TOKENS, 1>(s, sweep)
                 }
             },
         )

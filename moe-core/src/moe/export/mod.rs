@@ -37,7 +37,7 @@ pub struct Export<'s> {
 
 /// Some of an expert's width in one projection, and the row-major tensors that are to hold it.
 pub struct Share<'a> {
-    /// It counts gate, up and down, or up and down.
+    /// The projection's index among gate, up and down, or up and down.
     pub projection: usize,
     /// Rows of gate or up, or columns of down.
     pub width: Range<usize>,
@@ -107,10 +107,13 @@ impl ExpertSet<'_> {
     pub fn biases(&self, id: usize) -> Result<[Vec<f32>; 2]> {
         let slices = self.slices_of(id)?;
         let config = &self.plan.config;
-        let mut of_readers = vec![0.0; slices[0].readers().count() * config.width];
+        let mut of_gate_and_up = vec![0.0; slices[0].gate_and_up().count() * config.width];
         for slice in slices {
-            for (reader, to) in slice.readers().zip(of_readers.chunks_mut(config.width)) {
-                let bias = reader.form.bias.as_deref().unwrap_or_default();
+            for (matrix, to) in slice
+                .gate_and_up()
+                .zip(of_gate_and_up.chunks_mut(config.width))
+            {
+                let bias = matrix.form.bias.as_deref().unwrap_or_default();
                 for (packed, &value) in bias.iter().enumerate() {
                     if let Some(row) = slice.down.form.columns.get(packed) {
                         to[row] = value;
@@ -126,7 +129,7 @@ impl ExpertSet<'_> {
             .unwrap_or_default()
             .to_vec();
         of_down.resize(config.hidden, 0.0);
-        Ok([of_readers, of_down])
+        Ok([of_gate_and_up, of_down])
     }
 
     /// The scales of an id's gate and then up, and of its down. See [`Matrix::quantized_scales`].
@@ -142,9 +145,9 @@ impl ExpertSet<'_> {
                 }
             }
             let mut rows = Vec::new();
-            for reader in 0..slices[0].readers().count() {
+            for index in 0..slices[0].gate_and_up().count() {
                 for slice in slices {
-                    rows.extend(slice.readers().nth(reader)?.quantized_scales()?.rows);
+                    rows.extend(slice.gate_and_up().nth(index)?.quantized_scales()?.rows);
                 }
             }
             Some([QuantizedScales { rows, ..of_down }, of_down])

@@ -6,7 +6,7 @@ use crate::base::{Dtype, Error, Result};
 use crate::format::{Grouping, IndexMap};
 use crate::matmul::{Matrix, Panel, PanelRows, RowWriter};
 use crate::simd::LANES;
-use crate::sys::{Claim, CrewMemory, DisjointBytes, Segment, TaskPlan};
+use crate::sys::{Claim, DisjointBytes, Segment, TaskPlan, TeamMemory};
 use std::ops::Range;
 
 /// Packed bytes in a task.
@@ -90,9 +90,9 @@ impl Export<'_> {
         }
         let threads = self.set.threads();
         let plan = TaskPlan::new(&segments, self.set.layout.parts);
-        let mut memory = CrewMemory::default();
-        let mut crew = memory.crew(threads, threads.count(), 0)?;
-        crew.run(
+        let mut memory = TeamMemory::default();
+        let mut team = memory.team(threads, threads.count(), 0)?;
+        team.run(
             plan.on_at_most(all_bytes / LEAST_WORKER_BYTES),
             |_, claims| {
                 // SAFETY: the tensors are this call's alone, and each of their bytes is written once.

@@ -6,14 +6,16 @@
 use super::gemm::Gemm;
 use super::inputs::{Inputs, TokenForm};
 use crate::base::{Dtype, FloatSlice, Result};
-use crate::format::STRIP;
-use crate::matmul::{Encoding, Estimate, Matrix, Multiplier, Review, Staging, Tier, find_gains};
+use crate::format::N_TILE;
+use crate::matmul::{
+    Encoding, Estimate, Matrix, Multiplier, Review, Staging, Tier, find_row_scales,
+};
 use crate::moe::driver::Pass;
 use crate::moe::layout::WeightSize;
 use crate::moe::schedule::{Assignment, GemmPlan, Job, JobPart, Jobs, Product};
 use crate::moe::scratch::{Scratch, WorkerScratch};
 use crate::simd::narrow;
-use crate::sys::{Crew, DisjointBytes, Threads, take};
+use crate::sys::{DisjointBytes, Team, Threads, take};
 use std::iter::once;
 use std::ops::Range;
 
@@ -100,7 +102,7 @@ impl<'a> DenseCall<'a> {
             tier,
             pending,
             mut memory,
-            crew,
+            team,
         } = pass;
         let (job_tables, mut plan_tables, _) = scratch.tables.take(&mut memory);
         let pairs = pending
@@ -115,16 +117,16 @@ impl<'a> DenseCall<'a> {
         let kernel_of = |job: &Job| self.matrices[job.expert].multiplier(tier, job.expert_tokens);
         prepare(threads, jobs.list().iter().map(kernel_of))?;
 
-        let mut record_bytes = [0; Encoding::ALL.len()];
+        let mut encoded_bytes = [0; Encoding::ALL.len()];
         let (mut is_estimated, mut is_cached) = (false, true);
         for kernel in jobs.list().iter().map(kernel_of) {
-            record_bytes[kernel.encoding() as usize] = kernel.record_bytes();
+            encoded_bytes[kernel.encoding() as usize] = kernel.encoded_bytes();
             is_estimated |= kernel.is_estimated();
             is_cached &= kernel.matrix.form.bytes() <= CACHED_BYTES;
         }
         let matrix = &|index: usize| {
             let matrix = self.matrices[index];
-            (matrix.form.strips(), WeightSize::of(once(matrix)))
+            (matrix.form.n_tiles(), WeightSize::of(once(matrix)))
         };
         let most_tokens = scratch.worker.most_job_tokens(tier, self.input.dtype);
         let lengths = [SHORT_JOBS[usize::from(!is_cached)], most_tokens];
@@ -145,10 +147,10 @@ impl<'a> DenseCall<'a> {
         let form = TokenForm {
             isa: first.isa(),
             width: first.inputs,
-            steps: first.layout.steps,
+            k_tiles: first.layout.k_tiles,
             residuals: first.residuals(),
             order: first.order.as_ref(),
-            record_bytes,
+            encoded_bytes,
         };
         let tokens = self
             .input
@@ -171,32 +173,32 @@ impl<'a> DenseCall<'a> {
         };
         // SAFETY: the call has its scratch and its outputs to itself, and each phase ends before the next starts.
         unsafe {
-            gemm.inputs.encode(crew, scratch.worker)?;
-            // Without scratch for shared strips, the plan shares none.
-            gemm.run(&plan, DisjointBytes::new(&mut []), scratch.worker, crew)?;
+            gemm.inputs.encode(team, scratch.worker)?;
+            // Without scratch for shared N tiles, the plan shares none.
+            gemm.run(&plan, DisjointBytes::new(&mut []), scratch.worker, team)?;
             if is_estimated {
-                gemm.review(crew, pending)?;
+                gemm.review(team, pending)?;
             }
         }
         Ok(is_estimated)
     }
 }
 
-/// Reads the matrices in place that a pass is the first to need the gains or the profiles of.
+/// Measures the row scales and the statistics of any matrices in place for which this pass is the first to need them.
 fn prepare<'a>(threads: &Threads, kernels: impl Iterator<Item = Multiplier<'a>>) -> Result<()> {
-    let (mut unsurveyed, mut without_gains) = (Vec::new(), Vec::new());
+    let (mut unmeasured, mut without_row_scales) = (Vec::new(), Vec::new());
     for kernel in kernels {
-        if kernel.is_estimated() && kernel.matrix.profile.get().is_none() {
-            unsurveyed.push(kernel.matrix);
-        } else if kernel.lacks_gains() {
-            without_gains.push(kernel.matrix);
+        if kernel.is_estimated() && kernel.matrix.stats.get().is_none() {
+            unmeasured.push(kernel.matrix);
+        } else if kernel.lacks_row_scales() {
+            without_row_scales.push(kernel.matrix);
         }
     }
-    if unsurveyed.is_empty() && without_gains.is_empty() {
+    if unmeasured.is_empty() && without_row_scales.is_empty() {
         return Ok(());
     }
-    Matrix::survey_each(threads, &unsurveyed)?;
-    find_gains(threads, &without_gains)
+    Matrix::measure_each(threads, &unmeasured)?;
+    find_row_scales(threads, &without_row_scales)
 }
 
 struct Dense<'a> {
@@ -212,8 +214,8 @@ impl Dense<'_> {
     /// Leaves `pending` only the pairs whose error may exceed the budget.
     ///
     /// # Safety
-    /// The GEMM must have ended, and nothing may write the records or the outputs meanwhile.
-    unsafe fn review(&self, crew: &mut Crew, pending: &mut [u8]) -> Result<()> {
+    /// The GEMM must have ended, and nothing may write the encoded tokens or the outputs meanwhile.
+    unsafe fn review(&self, team: &mut Team, pending: &mut [u8]) -> Result<()> {
         let (call, jobs) = (self.call, self.jobs.list());
         let review = Review {
             isa: self.inputs.form.isa,
@@ -227,15 +229,15 @@ impl Dense<'_> {
             let bytes = unsafe { bytes.read(row) };
             [self.inputs.token(token), FloatSlice { dtype, bytes }]
         };
-        review.run(crew, pending, values, |pair, squares| {
+        review.run(team, pending, values, |pair, squares| {
             let token = pair / call.per_token;
             let matrix = call.matrix_of(self.first_token + token, pair % call.per_token)?;
             let job = jobs.get(jobs.partition_point(|job| job.expert < matrix))?;
             let kernel = call.matrices[matrix].multiplier(self.tier, job.expert_tokens);
             kernel.is_estimated().then(|| {
-                // SAFETY: the caller rules out writers of the records.
-                let noise = kernel.noise(unsafe { self.inputs.record(kernel.encoding(), token) });
-                Estimate::of_product(kernel.matrix.profile(), noise, squares)
+                // SAFETY: the caller rules out writers of the encoded tokens.
+                let noise = kernel.noise(unsafe { self.inputs.encoded(kernel.encoding(), token) });
+                Estimate::of_product(kernel.matrix.stats(), noise, squares)
             })
         })
     }
@@ -246,35 +248,35 @@ impl Gemm for Dense<'_> {
         self.call.matrices[work.job.expert].multiplier(self.tier, work.job.expert_tokens)
     }
 
-    unsafe fn with_records(
+    unsafe fn with_encoded_tokens(
         &self,
         work: &JobPart,
         kernel: Multiplier,
-        (room, staging): (&mut [u8], &mut Staging),
+        (buffer, staging): (&mut [u8], &mut Staging),
         visit: impl FnMut(usize, &[&[u8]]),
     ) {
         let assignments = self.jobs.assignments_of(work.job);
-        // SAFETY: encoding has ended, and nothing else writes the records.
-        unsafe { (self.inputs).with_records(assignments, kernel, room, staging, visit) }
+        // SAFETY: encoding has ended, and nothing else writes the encoded tokens.
+        unsafe { (self.inputs).with_encoded_tokens(assignments, kernel, buffer, staging, visit) }
     }
 
-    unsafe fn epilogue(&self, work: &JobPart, strips: &Range<usize>, scratch: &mut WorkerScratch) {
+    unsafe fn epilogue(&self, work: &JobPart, n_tiles: &Range<usize>, scratch: &mut WorkerScratch) {
         let bias = self.call.matrices[work.job.expert]
-            .bias(strips)
+            .bias(n_tiles)
             .unwrap_or(&[]);
         let products = scratch.results[0]
             .products
-            .chunks_exact_mut(strips.len() * STRIP);
+            .chunks_exact_mut(n_tiles.len() * N_TILE);
         for (one, products) in self.jobs.assignments_of(work.job).iter().zip(products) {
             for (product, bias) in products.iter_mut().zip(bias) {
                 *product += bias;
             }
             let (token, rows) = (
                 self.first_token + one.token as usize,
-                strips.start * STRIP..strips.end * STRIP,
+                n_tiles.start * N_TILE..n_tiles.end * N_TILE,
             );
             let (output, bytes) = self.call.output_of(token, one.choice as usize, rows);
-            // SAFETY: a pair is in one job, and only this epilogue has these strips of that job.
+            // SAFETY: a pair is in one job, and only this epilogue has these N tiles of that job.
             let out = unsafe { output.bytes.write(bytes) };
             narrow(self.inputs.form.isa, products, output.dtype, out);
         }

@@ -3,7 +3,7 @@
 use super::Phases;
 use super::gemm::Gemm;
 use super::inputs::with_list;
-use crate::format::STRIP;
+use crate::format::N_TILE;
 use crate::matmul::{Multiplier, Staging};
 use crate::moe::schedule::JobPart;
 use crate::moe::scratch::WorkerScratch;
@@ -11,9 +11,9 @@ use crate::moe::vector::Products;
 use crate::simd::{LANES, LINE, Routine, Simd, dispatch};
 use std::ops::Range;
 
-/// A larger band leaves the caches before it is summed, so its lines are written without being
+/// A larger output chunk leaves the caches before it is summed, so its lines are written without being
 /// fetched first.
-const CACHED_BAND_BYTES: usize = 16 << 20;
+const CACHED_OUTPUT_CHUNK_BYTES: usize = 16 << 20;
 
 pub(super) struct Down<'a>(pub &'a Phases<'a>);
 
@@ -23,41 +23,42 @@ impl Gemm for Down<'_> {
         down.multiplier(self.0.tokens.tier, work.job.expert_tokens)
     }
 
-    unsafe fn with_records(
+    unsafe fn with_encoded_tokens(
         &self,
         work: &JobPart,
         _: Multiplier,
         _: (&mut [u8], &mut Staging),
         mut visit: impl FnMut(usize, &[&[u8]]),
     ) {
-        let bytes = self.0.schedule.records(work.job, work.part);
+        let bytes = self.0.schedule.encoded_tokens(work.job, work.part);
         // SAFETY: gate and up have ended, and nothing else writes the activations.
         let all: &[u8] = unsafe { self.0.activations.read(bytes) };
-        with_list(all.chunks_exact(all.len() / work.job.tokens), |records| {
-            visit(0, records)
-        });
+        with_list(
+            all.chunks_exact(all.len() / work.job.tokens),
+            |encoded_tokens| visit(0, encoded_tokens),
+        );
     }
 
-    unsafe fn epilogue(&self, work: &JobPart, strips: &Range<usize>, scratch: &mut WorkerScratch) {
+    unsafe fn epilogue(&self, work: &JobPart, n_tiles: &Range<usize>, scratch: &mut WorkerScratch) {
         let (phases, products) = (self.0, &*scratch.results[0].products);
         dispatch(
             phases.isa,
             Weigh {
                 phases,
                 work,
-                strips,
+                n_tiles,
                 products,
             },
         )
     }
 }
 
-/// Writes the weighted outputs of some strips, for each of a job's tokens. Only [`Down::epilogue`] makes one, so
+/// Writes the weighted outputs of some N tiles, for each of a job's tokens. Only [`Down::epilogue`] makes one, so
 /// nothing else reaches those outputs.
 struct Weigh<'a> {
     phases: &'a Phases<'a>,
     work: &'a JobPart<'a>,
-    strips: &'a Range<usize>,
+    n_tiles: &'a Range<usize>,
     products: &'a [f32],
 }
 
@@ -69,26 +70,26 @@ impl Routine for Weigh<'_> {
         let Self {
             phases,
             work,
-            strips,
+            n_tiles,
             ..
         } = self;
         let schedule = &phases.schedule;
-        let is_streamed = schedule.band_bytes(&work.strips) > CACHED_BAND_BYTES;
+        let is_streamed = schedule.output_chunk_bytes(&work.n_tiles) > CACHED_OUTPUT_CHUNK_BYTES;
         let bias = phases.set.experts[work.job.expert][work.part]
             .down
-            .bias(strips);
+            .bias(n_tiles);
         let weighs_input = phases.weighs_input(work.job);
         let tokens = schedule
             .jobs
             .assignments_of(work.job)
             .iter()
-            .zip(schedule.outputs_of_job(work, strips));
+            .zip(schedule.outputs_of_job(work, n_tiles));
         for ((assignment, bytes), values) in
-            tokens.zip(self.products.chunks_exact(strips.len() * STRIP))
+            tokens.zip(self.products.chunks_exact(n_tiles.len() * N_TILE))
         {
             let products = Products { values, bias };
             let weight = s.splat(if weighs_input { 1.0 } else { assignment.weight });
-            // SAFETY: only this epilogue has these strips of these assignments.
+            // SAFETY: only this epilogue has these N tiles of these assignments.
             let out: &mut [[f32; LANES]] = unsafe { phases.expert_outputs.write(bytes) };
             assert!(out.as_ptr().addr().is_multiple_of(LINE));
             for (index, out) in out.iter_mut().enumerate() {

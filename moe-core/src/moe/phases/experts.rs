@@ -9,9 +9,9 @@ use crate::matmul::{Estimate, Multiplier};
 use crate::moe::ExpertSet;
 use crate::moe::expert::Slice;
 use crate::moe::schedule::{Job, JobPart, PassTokens, PlanTables, Schedule};
-use crate::moe::scratch::{Scratch, record_bytes};
+use crate::moe::scratch::{Scratch, encoded_bytes};
 use crate::simd::Isa;
-use crate::sys::{Crew, DisjointBytes, take};
+use crate::sys::{DisjointBytes, Team, take};
 
 /// What a pass reads and writes for the tokens of its chunk.
 pub struct Buffers<'a> {
@@ -32,8 +32,8 @@ pub struct Phases<'a> {
     pub(super) inputs: Inputs<'a>,
     pub(super) activations: DisjointBytes<'a>,
     pub(super) estimates: DisjointBytes<'a>,
-    pub(super) shared_strips: DisjointBytes<'a>,
-    /// A band of each expert's weighted outputs. They take the place of the inputs.
+    pub(super) shared_n_tiles: DisjointBytes<'a>,
+    /// An output chunk of each expert's weighted outputs. They take the place of the inputs.
     pub(super) expert_outputs: DisjointBytes<'a>,
     pub(super) output: DisjointBytes<'a>,
     pub(super) output_dtype: Dtype,
@@ -52,20 +52,20 @@ impl<'a> Phases<'a> {
         let wanted = take(&mut memory, scratch.wanted);
         let mut region = |bytes| DisjointBytes::new(take(&mut memory, bytes));
         let activations = region(scratch.activations);
-        let shared_strips = region(scratch.shared_strips);
+        let shared_n_tiles = region(scratch.shared_n_tiles);
         let inputs_or_outputs = region(scratch.inputs_or_outputs);
         let (layout, tier) = (&set.layout, pass.tokens.tier);
         let form = TokenForm {
             isa: set.plan.isa(),
             width: layout.hidden,
-            steps: layout.hidden_strips(),
+            k_tiles: layout.hidden_n_tiles(),
             residuals: layout.residuals,
             order: None,
-            record_bytes: record_bytes(layout, tier),
+            encoded_bytes: encoded_bytes(layout, tier),
         };
-        let readers = |job: &Job| {
+        let gate_and_up = |job: &Job| {
             let (matrices, tokens) = (
-                set.experts[job.expert].iter().flat_map(Slice::readers),
+                set.experts[job.expert].iter().flat_map(Slice::gate_and_up),
                 job.expert_tokens,
             );
             matrices.map(move |matrix| matrix.multiplier(tier, tokens))
@@ -78,7 +78,7 @@ impl<'a> Phases<'a> {
                 form,
                 pass.hidden,
                 &schedule.jobs,
-                readers,
+                gate_and_up,
                 wanted,
                 inputs_or_outputs,
             ),
@@ -86,7 +86,7 @@ impl<'a> Phases<'a> {
             tokens: pass.tokens,
             activations,
             estimates: DisjointBytes::new(bytemuck::cast_slice_mut(pass.estimates)),
-            shared_strips,
+            shared_n_tiles,
             expert_outputs: inputs_or_outputs,
             output_dtype: pass.output.dtype,
             output: DisjointBytes::new(pass.output.bytes),
@@ -107,30 +107,30 @@ impl<'a> Phases<'a> {
         })
     }
 
-    pub fn run(self, crew: &mut Crew, tables: &mut PlanTables) -> Result<()> {
+    pub fn run(self, team: &mut Team, tables: &mut PlanTables) -> Result<()> {
         let (schedule, sizes) = (&self.schedule, self.scratch.worker);
         // SAFETY: `self` has the scratch and the output to itself. Each phase ends before the next starts,
         // and they come in the order that their own conditions name.
         unsafe {
             // Beside a GPU it is common for no expert to be left.
             if schedule.jobs.list().is_empty() {
-                return self.sum(crew, &(0..self.set.layout.hidden_strips()));
+                return self.sum(team, &(0..self.set.layout.hidden_n_tiles()));
             }
-            self.inputs.encode(crew, sizes)?;
+            self.inputs.encode(team, sizes)?;
             GateUp(&self).run(
                 &schedule.gate_and_up(tables),
-                self.shared_strips,
+                self.shared_n_tiles,
                 sizes,
-                crew,
+                team,
             )?;
-            for band in schedule.bands() {
+            for output_chunk in schedule.output_chunks() {
                 Down(&self).run(
-                    &schedule.down(&band, tables),
-                    self.shared_strips,
+                    &schedule.down(&output_chunk, tables),
+                    self.shared_n_tiles,
                     sizes,
-                    crew,
+                    team,
                 )?;
-                self.sum(crew, &band)?;
+                self.sum(team, &output_chunk)?;
             }
         }
         Ok(())

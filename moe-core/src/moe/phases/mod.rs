@@ -6,7 +6,7 @@
 //! |---|---|---|---|
 //! | [`dense`] | The matrices | Add the bias, and write the output | |
 //! | [`experts`] | Gate and [`up`] | Apply the activation, and encode the result | |
-//! | | [`down`], a band at a time | Multiply by the routing weight | [`sum`] each token's experts |
+//! | | [`down`], an output chunk at a time | Multiply by the routing weight | [`sum`] each token's experts |
 //!
 //! A barrier separates the phases. Within one, tasks write the disjoint bytes that the schedule
 //! gives them.

@@ -4,8 +4,10 @@
 use super::Phases;
 use super::gemm::Gemm;
 use crate::base::FloatSlice;
-use crate::format::STRIP;
-use crate::matmul::{Encode, Estimate, Multiplier, Profile, Staging, StripErrors, weighted_norm};
+use crate::format::N_TILE;
+use crate::matmul::{
+    Encode, Estimate, Multiplier, NTileErrors, Staging, WeightStats, weighted_norm,
+};
 use crate::moe::activate::{Activate, Propagate};
 use crate::moe::expert::Slice;
 use crate::moe::rotation::Rotate;
@@ -19,8 +21,8 @@ use std::ops::Range;
 type Kernels<'a> = Slice<Multiplier<'a>>;
 
 impl Kernels<'_> {
-    fn estimates_readers(&self) -> bool {
-        self.readers().any(|reader| reader.is_estimated())
+    fn estimates_gate_or_up(&self) -> bool {
+        self.gate_and_up().any(|matrix| matrix.is_estimated())
     }
 }
 
@@ -35,7 +37,7 @@ impl GateUp<'_> {
     /// Works out the noise of gate and up for each of a job's tokens, unless the worker has it already.
     ///
     /// # Safety
-    /// Encoding must have ended, and nothing may write the records meanwhile.
+    /// Encoding must have ended, and nothing may write the encoded tokens meanwhile.
     unsafe fn measure_noise(&self, work: &JobPart, scratch: &mut WorkerScratch) {
         if scratch.noise_of.replace(work.segment) == Some(work.segment) {
             return;
@@ -47,12 +49,12 @@ impl GateUp<'_> {
                 noise[..work.job.tokens].fill(Default::default());
                 continue;
             }
-            let measure = |first: usize, records: &[&[u8]]| {
-                kernel.noise_of_each(records, &mut noise[first..])
+            let measure = |first: usize, encoded_tokens: &[&[u8]]| {
+                kernel.noise_of_each(encoded_tokens, &mut noise[first..])
             };
-            let for_records = (&mut *scratch.own_records, &mut scratch.staging);
+            let buffers = (&mut *scratch.own_encoded, &mut scratch.staging);
             // SAFETY: encoding has ended, and the caller rules out writers.
-            unsafe { self.with_records(work, kernel, for_records, measure) };
+            unsafe { self.with_encoded_tokens(work, kernel, buffers, measure) };
         }
     }
 }
@@ -67,31 +69,31 @@ impl Gemm for GateUp<'_> {
             .multiplier(self.0.tokens.tier, work.job.expert_tokens)
     }
 
-    fn shares_records(&self, kernel: Multiplier) -> bool {
+    fn shares_encoding(&self, kernel: Multiplier) -> bool {
         self.0.inputs.form.is_read_by(kernel)
     }
 
-    unsafe fn with_records(
+    unsafe fn with_encoded_tokens(
         &self,
         work: &JobPart,
         kernel: Multiplier,
-        (room, staging): (&mut [u8], &mut Staging),
+        (buffer, staging): (&mut [u8], &mut Staging),
         visit: impl FnMut(usize, &[&[u8]]),
     ) {
         let assignments = self.0.schedule.jobs.assignments_of(work.job);
-        // SAFETY: encoding has ended, and down, which overwrites the records, has not begun.
-        unsafe { (self.0.inputs).with_records(assignments, kernel, room, staging, visit) }
+        // SAFETY: encoding has ended, and down, which overwrites the encoded tokens, has not begun.
+        unsafe { (self.0.inputs).with_encoded_tokens(assignments, kernel, buffer, staging, visit) }
     }
 
-    fn prefetch(&self, work: &JobPart, strips: &Range<usize>) {
+    fn prefetch(&self, work: &JobPart, n_tiles: &Range<usize>) {
         let kernels = self.0.kernels(work);
-        if kernels.estimates_readers() {
-            dispatch(self.0.isa, PrefetchProfiles(&kernels, strips));
+        if kernels.estimates_gate_or_up() {
+            dispatch(self.0.isa, PrefetchStats(&kernels, n_tiles));
         }
     }
 
     /// Writes the activations of the worker's products, and the errors that they have.
-    unsafe fn epilogue(&self, work: &JobPart, strips: &Range<usize>, scratch: &mut WorkerScratch) {
+    unsafe fn epilogue(&self, work: &JobPart, n_tiles: &Range<usize>, scratch: &mut WorkerScratch) {
         // SAFETY: encoding has ended, and down has not begun.
         unsafe { self.measure_noise(work, scratch) };
         let phases = self.0;
@@ -100,20 +102,20 @@ impl Gemm for GateUp<'_> {
         let up = kernels.up.matrix;
         let gate = kernels.gate.map_or(up, |gate| gate.matrix);
         let [gate_results, up_results] = gate_and_up(work, &scratch.results);
-        let profiles = kernels.estimates_readers().then(|| {
-            let down = kernels.down.matrix.profile();
-            let down_inputs = &down.inputs()[2 * strips.start..2 * strips.end];
+        let all_stats = kernels.estimates_gate_or_up().then(|| {
+            let down = kernels.down.matrix.stats();
+            let down_inputs = &down.inputs()[2 * n_tiles.start..2 * n_tiles.end];
             (
-                gate.profile().rows(strips),
-                up.profile().rows(strips),
+                gate.stats().rows(n_tiles),
+                up.stats().rows(n_tiles),
                 down_inputs,
                 down.norm(),
             )
         });
-        let pitch = strips.len() * STRIP;
+        let pitch = n_tiles.len() * N_TILE;
         let assignments = phases.schedule.jobs.assignments_of(work.job).iter();
-        let record_bytes = phases.schedule.slice(work.job, work.part).record_bytes;
-        let places = phases.schedule.activations(work, strips);
+        let encoded_bytes = phases.schedule.slice(work.job, work.part).encoded_bytes;
+        let places = phases.schedule.activations(work, n_tiles);
         for (index, (assignment, [values, errors])) in assignments.zip(places).enumerate() {
             let factor = if phases.weighs_input(work.job) {
                 assignment.weight
@@ -121,31 +123,31 @@ impl Gemm for GateUp<'_> {
                 1.0
             };
             let propagate =
-                profiles.map(|(gate_rows, up_rows, down_inputs, down_norm)| Propagate {
+                all_stats.map(|(gate_rows, up_rows, down_inputs, down_norm)| Propagate {
                     gate_noise: gate_results.noise[index].times(factor),
                     gate_rows,
                     up_noise: up_results.noise[index].times(factor),
                     up_rows,
                     down_inputs,
                     down_norm,
-                    // SAFETY: only this epilogue has the errors of these strips.
+                    // SAFETY: only this epilogue has the errors of these N tiles.
                     out: unsafe { phases.activations.write(errors) },
                 });
-            // SAFETY: only this epilogue has the values of these strips, which lie apart from their errors.
+            // SAFETY: only this epilogue has the values of these N tiles, which lie apart from their errors.
             let out: &mut [f32] = unsafe { phases.activations.write(values) };
             let activate = Activate {
                 activation: config.activation_of(phases.is_shared(work.job)),
                 gate: Products {
                     values: &gate_results.products[index * pitch..][..pitch],
-                    bias: gate.bias(strips),
+                    bias: gate.bias(n_tiles),
                 },
                 up: Products {
                     values: &up_results.products[index * pitch..][..pitch],
-                    bias: up.bias(strips),
+                    bias: up.bias(n_tiles),
                 },
                 factor,
                 limit: config.clamp,
-                next_out: out.as_ptr().wrapping_byte_add(record_bytes),
+                next_out: out.as_ptr().wrapping_byte_add(encoded_bytes),
                 out,
                 propagate,
             };
@@ -161,31 +163,31 @@ impl Gemm for GateUp<'_> {
         let size = phases.schedule.slice(work.job, work.part);
         let down = kernels.down;
         let form = &down.matrix.form;
-        let estimates_readers = kernels.estimates_readers();
+        let estimates_gate_or_up = kernels.estimates_gate_or_up();
         // SAFETY: the job's epilogues have ended, and no other job or part has these bytes.
-        let records: &mut [u8] = unsafe {
+        let encoded_tokens: &mut [u8] = unsafe {
             phases
                 .activations
-                .write(phases.schedule.records(work.job, work.part))
+                .write(phases.schedule.encoded_tokens(work.job, work.part))
         };
-        let records = records.chunks_exact_mut(size.record_bytes);
+        let encoded_tokens = encoded_tokens.chunks_exact_mut(size.encoded_bytes);
         let assignments = phases.schedule.jobs.assignments_of(work.job);
-        for (index, (record, assignment)) in records.zip(assignments).enumerate() {
+        for (index, (encoded, assignment)) in encoded_tokens.zip(assignments).enumerate() {
             if let Some(rotation) = &phases.set.rotation {
-                let values = bytemuck::cast_slice_mut(&mut record[..size.errors_at()]);
+                let values = bytemuck::cast_slice_mut(&mut encoded[..size.errors_at()]);
                 dispatch(phases.isa, Rotate(rotation, &mut values[..form.inputs]));
             }
-            let (values, errors) = record.split_at(size.errors_at());
+            let (values, errors) = encoded.split_at(size.errors_at());
             let values: &[f32] = bytemuck::cast_slice(values);
-            let summary = (estimates_readers || down.is_estimated()).then(|| {
+            let summary = (estimates_gate_or_up || down.is_estimated()).then(|| {
                 let errors =
-                    estimates_readers.then(|| &bytemuck::cast_slice(errors)[..size.strips]);
+                    estimates_gate_or_up.then(|| &bytemuck::cast_slice(errors)[..size.n_tiles]);
                 dispatch(
                     phases.isa,
                     Summarize {
                         values,
                         errors,
-                        profile: down.matrix.profile(),
+                        stats: down.matrix.stats(),
                     },
                 )
             });
@@ -194,20 +196,20 @@ impl Gemm for GateUp<'_> {
             let staging = &mut scratch.staging;
             let encode = Encode {
                 encoding: down.encoding(),
-                values: staging.load(phases.isa, token, form.order.as_ref(), form.layout.steps),
+                values: staging.load(phases.isa, token, form.order.as_ref(), form.layout.k_tiles),
                 residuals: form.residuals(),
-                record,
+                encoded,
             };
             dispatch(phases.isa, encode);
 
             let Some((of_activations, signal)) = summary else {
                 continue;
             };
-            // An activation is about the product of two outputs, so it shrinks with both.
+            // An activation is about the product of two outputs, so it inherits the errors in magnitude of both.
             let [of_gate, of_up] = gate_and_up(work, &scratch.results).map(|it| it.noise[index]);
-            let noise = down.noise(record).after(of_up).after(of_gate);
-            let profile = down.matrix.profile();
-            let mut estimate = Estimate::of_product(profile, noise, signal).plus(&of_activations);
+            let noise = down.noise(encoded).after(of_up).after(of_gate);
+            let stats = down.matrix.stats();
+            let mut estimate = Estimate::of_product(stats, noise, signal).plus(&of_activations);
             if !phases.weighs_input(work.job) {
                 estimate = estimate.times(assignment.weight);
             }
@@ -219,19 +221,19 @@ impl Gemm for GateUp<'_> {
     }
 }
 
-struct PrefetchProfiles<'a>(&'a Kernels<'a>, &'a Range<usize>);
+struct PrefetchStats<'a>(&'a Kernels<'a>, &'a Range<usize>);
 
-impl Routine for PrefetchProfiles<'_> {
+impl Routine for PrefetchStats<'_> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Self(kernels, strips) = self;
+        let Self(kernels, n_tiles) = self;
         if let Some(gate) = kernels.gate {
-            gate.prefetch_profile(s, strips);
+            gate.prefetch_stats(s, n_tiles);
         }
-        kernels.up.prefetch_profile(s, strips);
-        kernels.down.prefetch_profile(s, strips);
+        kernels.up.prefetch_stats(s, n_tiles);
+        kernels.down.prefetch_stats(s, n_tiles);
     }
 }
 
@@ -239,9 +241,9 @@ impl Routine for PrefetchProfiles<'_> {
 /// output would have if their terms were independent.
 struct Summarize<'a> {
     values: &'a [f32],
-    errors: Option<&'a [StripErrors]>,
-    /// Of down.
-    profile: &'a Profile,
+    errors: Option<&'a [NTileErrors]>,
+    /// The statistics of down.
+    stats: &'a WeightStats,
 }
 
 impl Routine for Summarize<'_> {
@@ -249,12 +251,10 @@ impl Routine for Summarize<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) -> Self::Output {
-        let Self {
-            values, profile, ..
-        } = self;
-        let norm = weighted_norm(s, values.as_chunks().0, profile.norm(), profile.inputs());
+        let Self { values, stats, .. } = self;
+        let norm = weighted_norm(s, values.as_chunks().0, stats.norm(), stats.inputs());
         let estimate = match self.errors {
-            Some(errors) => Estimate::of_strips(s, profile, errors),
+            Some(errors) => Estimate::of_n_tiles(s, stats, errors),
             None => Estimate::default(),
         };
         (estimate, f64::from(norm).powi(2))

@@ -4,8 +4,8 @@
 use super::tests::with_schedule;
 use super::*;
 use crate::base::even_runs;
-use crate::format::{Layout, STEP, STRIP};
-use crate::matmul::{DEFAULT_SCRATCH_BUDGET, Encoding, strip_cost};
+use crate::format::{K_TILE, Layout, N_TILE};
+use crate::matmul::{DEFAULT_SCRATCH_BUDGET, Encoding, n_tile_cost};
 use crate::moe::Batch;
 use crate::moe::layout::{LayerLayout, SliceSize, WeightSize};
 use crate::moe::scratch::Scratch;
@@ -30,11 +30,11 @@ fn layout(
     let [bits, block_columns, header_bytes] = format;
     let size = |matrices: usize, columns: usize| WeightSize {
         matrices,
-        strip_bytes: matrices
-            * Layout::new(columns, block_columns, header_bytes, 64 * bits).strip_bytes(),
-        steps: columns / STEP,
+        n_tile_bytes: matrices
+            * Layout::new(columns, block_columns, header_bytes, 64 * bits).n_tile_bytes(),
+        k_tiles: columns / K_TILE,
     };
-    let slice = SliceSize::new(width / STRIP, size(2, hidden), size(1, width));
+    let slice = SliceSize::new(width / N_TILE, size(2, hidden), size(1, width));
     let mut layout = LayerLayout {
         hidden,
         top_k,
@@ -42,8 +42,8 @@ fn layout(
         slots: (0..experts as u32).map(Some).collect(),
         experts: vec![vec![slice]; experts],
         encodings: [Encoding::Bf16.bit() | Encoding::I8x2.bit(); 4],
-        most_steps: hidden.max(width) / STEP,
-        reader_steps: hidden / STEP,
+        most_k_tiles: hidden.max(width) / K_TILE,
+        input_k_tiles: hidden / K_TILE,
         has_tiles,
         scratch_budget: DEFAULT_SCRATCH_BUDGET,
         ..Default::default()
@@ -55,13 +55,13 @@ fn layout(
 /// What the tasks of a phase add up to.
 #[derive(Default)]
 struct Totals {
-    /// Of the phase's matrices, each once.
+    /// The size of the phase's matrices, each counted once.
     weight_bytes: usize,
     weights_read: usize,
     activations_read: usize,
     /// The mean cost of a thread's tasks, over the greatest.
     balance: f64,
-    /// The same by [`measured_time`], which the scheduler does not know.
+    /// The balance by [`measured_time`], which the scheduler does not know.
     balance_in_time: f64,
 }
 
@@ -74,8 +74,8 @@ fn measured_time(bytes: usize, tokens: usize) -> usize {
 fn totals(schedule: &Schedule, plan: &GemmPlan, threads: usize) -> Totals {
     let mut totals = Totals::default();
     for same_expert in schedule.jobs.list().chunk_by(|a, b| a.expert == b.expert) {
-        let (strips, size) = plan.product.shape(same_expert[0].expert, 0).unwrap();
-        totals.weight_bytes += strips.len() * size.strip_bytes;
+        let (n_tiles, size) = plan.product.shape(same_expert[0].expert, 0).unwrap();
+        totals.weight_bytes += n_tiles.len() * size.n_tile_bytes;
     }
     let (mut loads, mut times) = (Vec::new(), Vec::new());
     for tasks in plan.tasks.undisturbed(threads, 1) {
@@ -83,18 +83,18 @@ fn totals(schedule: &Schedule, plan: &GemmPlan, threads: usize) -> Totals {
         for task in tasks {
             let work = plan.job_of(&task);
             let (_, size) = plan.product.shape(work.job.expert, 0).unwrap();
-            let mut pieces_read = [0; MOST_PIECES];
+            let mut k_splits_read = [0; MOST_K_SPLITS];
             for run in plan.runs(&work, &task) {
-                let steps = run.pieces.steps(size.steps).len();
+                let k_tiles = run.k_splits.k_tiles(size.k_tiles).len();
                 let bytes =
-                    run.strips.len() * size.strip_bytes / size.matrices * steps / size.steps;
-                load += strip_cost(bytes, work.job.tokens);
+                    run.n_tiles.len() * size.n_tile_bytes / size.matrices * k_tiles / size.k_tiles;
+                load += n_tile_cost(bytes, work.job.tokens);
                 time += measured_time(bytes, work.job.tokens);
                 totals.weights_read += bytes;
                 // Gate and up read the same activations, of 16 bits.
-                pieces_read[run.pieces.taken.start] = 2 * work.job.tokens * steps * STEP;
+                k_splits_read[run.k_splits.taken.start] = 2 * work.job.tokens * k_tiles * K_TILE;
             }
-            totals.activations_read += pieces_read.iter().sum::<usize>();
+            totals.activations_read += k_splits_read.iter().sum::<usize>();
         }
         loads.push(load);
         times.push(time);
@@ -122,10 +122,10 @@ fn phases(
             "gate and up",
             totals(schedule, &schedule.gate_and_up(tables), threads),
         ));
-        for band in schedule.bands() {
+        for output_chunk in schedule.output_chunks() {
             found.push((
                 "down",
-                totals(schedule, &schedule.down(&band, tables), threads),
+                totals(schedule, &schedule.down(&output_chunk, tables), threads),
             ));
         }
     });

@@ -3,10 +3,10 @@
 use super::costs::{Costs, SHORT_JOB};
 use super::{Assignment, GemmPlan, Job, JobPart, Jobs, PlanTables, Product};
 use crate::base::even_runs;
-use crate::matmul::{Estimate, StripErrors, Tier};
+use crate::matmul::{Estimate, NTileErrors, Tier};
 use crate::moe::Batch;
 use crate::moe::layout::{LayerLayout, SliceSize};
-use crate::moe::scratch::{STRIP_BYTES, Scratch};
+use crate::moe::scratch::{N_TILE_BYTES, Scratch};
 use std::ops::Range;
 
 /// In [`Schedule::places`], a choice that goes through no expert.
@@ -28,10 +28,10 @@ pub struct Schedule<'a> {
     pub jobs: Jobs<'a>,
     /// For each token and choice, the index of its assignment in [`Jobs::assignments`].
     places: &'a [u32],
-    /// Into how many pieces the depth is cut, for gate and up and then for down.
-    pieces: [usize; 2],
-    /// The most strips of down whose outputs are held at once.
-    band_strips: usize,
+    /// The number of K splits, for gate and up and then for down.
+    k_splits: [usize; 2],
+    /// The most N tiles of down whose outputs are held at once.
+    output_chunk_n_tiles: usize,
 }
 
 /// The experts that each pending token goes through, in order of token.
@@ -90,25 +90,26 @@ impl<'a> Schedule<'a> {
             places[one.token as usize * layout.choices() + one.choice as usize] = place;
         }
 
-        // 2. Cut down's outputs into as few equal bands as the scratch can hold.
-        let hidden_strips = layout.hidden_strips();
-        let output_strip_bytes = jobs.assignments.len().max(1) * layout.parts * STRIP_BYTES;
-        let bands = hidden_strips.div_ceil(scratch.inputs_or_outputs / output_strip_bytes);
+        // 2. Cut down's outputs into as few equal output chunks as the scratch can hold.
+        let hidden_n_tiles = layout.hidden_n_tiles();
+        let output_n_tile_bytes = jobs.assignments.len().max(1) * layout.parts * N_TILE_BYTES;
+        let output_chunks =
+            hidden_n_tiles.div_ceil(scratch.inputs_or_outputs / output_n_tile_bytes);
 
-        // 3. Cut the depth, if few tokens leave too few strips to share. This changes the order of sums, so it
-        // comes before any cut that follows the number of threads. Only a first pass has pieces, so that a
-        // token's bits do not depend on which others failed. A piece of a strip in place would be a short
-        // stretch of each row, which memory is slow to give.
-        let may_have_pieces =
+        // 3. Split K, if few tokens leave too few N tiles to share. This changes the order of sums, so it comes before
+        // any cut that follows the number of threads. Only a first pass has K splits, so that a token's bits do not
+        // depend on which others failed. A K split of an N tile in place would be a short stretch of each row, which
+        // memory is slow to give.
+        let may_have_k_splits =
             tokens.tier.is_first() && jobs.longest <= 2 * SHORT_JOB && !layout.is_in_place;
-        let products = |down_strips| {
+        let products = |down_n_tiles| {
             [
                 Product::GateUp(layout),
-                Product::Down(layout, 0..down_strips),
+                Product::Down(layout, 0..down_n_tiles),
             ]
         };
-        let pieces = products(hidden_strips).map(|product| match may_have_pieces {
-            true => Costs::of(jobs.list(), &product, SHORT_JOB).pieces(),
+        let k_splits = products(hidden_n_tiles).map(|product| match may_have_k_splits {
+            true => Costs::of(jobs.list(), &product, SHORT_JOB).k_splits(),
             false => 1,
         });
 
@@ -118,7 +119,7 @@ impl<'a> Schedule<'a> {
             .most_job_tokens(tokens.tier, batch.hidden.dtype);
         jobs.fit(
             [SHORT_JOB, most_tokens],
-            &products(hidden_strips / bands),
+            &products(hidden_n_tiles / output_chunks),
             scratch.workers,
         );
         let mut end = 0;
@@ -126,15 +127,15 @@ impl<'a> Schedule<'a> {
             job.activations = end;
             end += job.tokens * layout.bytes_before(job.expert, layout.parts);
         }
-        let band_strips = hidden_strips.div_ceil(bands);
+        let output_chunk_n_tiles = hidden_n_tiles.div_ceil(output_chunks);
         (
             Self {
                 layout,
                 scratch,
                 jobs,
                 places,
-                pieces,
-                band_strips,
+                k_splits,
+                output_chunk_n_tiles,
             },
             plan_tables,
         )
@@ -144,44 +145,50 @@ impl<'a> Schedule<'a> {
         GemmPlan::new(
             &self.jobs,
             Product::GateUp(self.layout),
-            self.pieces[0],
+            self.k_splits[0],
             self.scratch,
             tables,
         )
     }
 
-    pub fn down<'p>(&'p self, band: &Range<usize>, tables: &'p mut PlanTables) -> GemmPlan<'p> {
-        let product = Product::Down(self.layout, band.clone());
-        GemmPlan::new(&self.jobs, product, self.pieces[1], self.scratch, tables)
+    pub fn down<'p>(
+        &'p self,
+        output_chunk: &Range<usize>,
+        tables: &'p mut PlanTables,
+    ) -> GemmPlan<'p> {
+        let product = Product::Down(self.layout, output_chunk.clone());
+        GemmPlan::new(&self.jobs, product, self.k_splits[1], self.scratch, tables)
     }
 
     pub fn slice(&self, job: &Job, part: usize) -> SliceSize {
         self.layout.experts[job.expert][part]
     }
 
-    /// The bytes of activations that hold a record for each of a job's tokens, in one of its parts.
-    pub fn records(&self, job: &Job, part: usize) -> Range<usize> {
+    /// The bytes of activations that hold an encoded token for each of a job's tokens, in one of its parts.
+    pub fn encoded_tokens(&self, job: &Job, part: usize) -> Range<usize> {
         let start = job.activations + job.tokens * self.layout.bytes_before(job.expert, part);
-        start..start + job.tokens * self.slice(job, part).record_bytes
+        start..start + job.tokens * self.slice(job, part).encoded_bytes
     }
 
-    /// For each of a job's tokens, the bytes of activations that some strips of up fill, and those
+    /// For each of a job's tokens, the bytes of activations that some N tiles of up fill, and those
     /// for their errors.
     pub fn activations(
         &self,
         work: &JobPart,
-        strips: &Range<usize>,
+        n_tiles: &Range<usize>,
     ) -> impl Iterator<Item = [Range<usize>; 2]> + use<> {
         let size = self.slice(work.job, work.part);
-        let strips = strips.clone();
-        let records = self.records(work.job, work.part).step_by(size.record_bytes);
-        records.map(move |record| {
+        let n_tiles = n_tiles.clone();
+        let encoded_tokens = self
+            .encoded_tokens(work.job, work.part)
+            .step_by(size.encoded_bytes);
+        encoded_tokens.map(move |encoded| {
             let within = |start: usize, bytes: usize| {
-                start + strips.start * bytes..start + strips.end * bytes
+                start + n_tiles.start * bytes..start + n_tiles.end * bytes
             };
             [
-                within(record, STRIP_BYTES),
-                within(record + size.errors_at(), size_of::<StripErrors>()),
+                within(encoded, N_TILE_BYTES),
+                within(encoded + size.errors_at(), size_of::<NTileErrors>()),
             ]
         })
     }
@@ -193,45 +200,45 @@ impl<'a> Schedule<'a> {
         index * size_of::<Estimate>()..(index + 1) * size_of::<Estimate>()
     }
 
-    /// The runs of down's strips that are multiplied and then summed, one after the other.
-    pub fn bands(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        even_runs(self.layout.hidden_strips(), self.band_strips)
+    /// The runs of down's N tiles that are multiplied and then summed, one after the other.
+    pub fn output_chunks(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        even_runs(self.layout.hidden_n_tiles(), self.output_chunk_n_tiles)
     }
 
-    /// The bytes that all experts' outputs take in a band.
-    pub fn band_bytes(&self, band: &Range<usize>) -> usize {
-        self.layout.parts * self.jobs.assignments.len() * band.len() * STRIP_BYTES
+    /// The bytes that all experts' outputs take in an output chunk.
+    pub fn output_chunk_bytes(&self, output_chunk: &Range<usize>) -> usize {
+        self.layout.parts * self.jobs.assignments.len() * output_chunk.len() * N_TILE_BYTES
     }
 
-    /// Within a band's outputs, the bytes of some strips for the assignment at `place`, in one part.
+    /// Within an output chunk's outputs, the bytes of some N tiles for the assignment at `place`, in one part.
     fn output(
         &self,
         place: usize,
         part: usize,
-        band: &Range<usize>,
-        strips: &Range<usize>,
+        output_chunk: &Range<usize>,
+        n_tiles: &Range<usize>,
     ) -> Range<usize> {
-        let first_strip = (part * self.jobs.assignments.len() + place) * band.len();
-        let edge = |strip: usize| (first_strip + strip - band.start) * STRIP_BYTES;
-        edge(strips.start)..edge(strips.end)
+        let first_n_tile = (part * self.jobs.assignments.len() + place) * output_chunk.len();
+        let edge = |n_tile: usize| (first_n_tile + n_tile - output_chunk.start) * N_TILE_BYTES;
+        edge(n_tiles.start)..edge(n_tiles.end)
     }
 
     /// [`Self::output`] for each of a job's tokens.
     pub fn outputs_of_job(
         &self,
         work: &JobPart,
-        strips: &Range<usize>,
+        n_tiles: &Range<usize>,
     ) -> impl Iterator<Item = Range<usize>> {
         let places = work.job.first_assignment..work.job.first_assignment + work.job.tokens;
-        places.map(|place| self.output(place, work.part, &work.strips, strips))
+        places.map(|place| self.output(place, work.part, &work.n_tiles, n_tiles))
     }
 
     /// [`Self::output`] for each of a token's experts and parts, in the order of their sum.
     pub fn outputs_of_token(
         &self,
         token: usize,
-        band: &Range<usize>,
-        strips: &Range<usize>,
+        output_chunk: &Range<usize>,
+        n_tiles: &Range<usize>,
     ) -> impl Iterator<Item = Range<usize>> {
         let choices = self.layout.choices();
         let places = self.places[token * choices..][..choices].iter();
@@ -240,7 +247,7 @@ impl<'a> Schedule<'a> {
             .flat_map(move |&place| {
                 let expert = self.jobs.assignments[place as usize].expert as usize;
                 let parts = 0..self.layout.experts[expert].len();
-                parts.map(move |part| self.output(place as usize, part, band, strips))
+                parts.map(move |part| self.output(place as usize, part, output_chunk, n_tiles))
             })
     }
 }

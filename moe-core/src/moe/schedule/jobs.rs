@@ -32,13 +32,13 @@ pub struct Job {
     pub tokens: usize,
     /// The tokens in all jobs of the expert. This count chooses the kernels, so they do not depend on the cut.
     pub expert_tokens: usize,
-    /// The byte at which the job's activations start: for each part, a record for each token.
+    /// The byte at which the job's activations start: for each part, an encoded token for each token.
     pub(super) activations: usize,
 }
 
 /// The jobs of a pass, in order of expert.
 pub struct Jobs<'a> {
-    /// In order of expert, and then of token.
+    /// The assignments in order of expert, and then of token.
     pub assignments: &'a [Assignment],
     /// Only the first `count` are jobs.
     table: &'a mut [Job],
@@ -125,9 +125,9 @@ impl<'a> Jobs<'a> {
 pub(super) fn sort<'a>(
     experts: usize,
     mut from: &'a mut [Assignment],
-    room: &'a mut [Assignment],
+    buffer: &'a mut [Assignment],
 ) -> &'a [Assignment] {
-    let mut to = &mut room[..from.len()];
+    let mut to = &mut buffer[..from.len()];
     for shift in (0..=experts.max(1).ilog2() as usize).step_by(DIGIT_BITS) {
         let digit = |one: &Assignment| (one.expert as usize >> shift) % (1 << DIGIT_BITS);
         let mut places = [0u32; 1 << DIGIT_BITS];

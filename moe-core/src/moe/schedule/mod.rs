@@ -23,7 +23,7 @@ mod tables;
 #[cfg(test)]
 mod tests;
 
-pub(super) use costs::MOST_PIECES;
+pub(super) use costs::MOST_K_SPLITS;
 pub(super) use experts::{PassTokens, Schedule};
 pub(super) use jobs::{Assignment, Job, Jobs};
 pub(super) use plan::{GemmPlan, JobPart, KernelRun, Product};

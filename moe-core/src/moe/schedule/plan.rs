@@ -1,14 +1,14 @@
-//! The tasks of one grouped GEMM: gate and up, one band of down, or the matrices of a dense call.
+//! The tasks of one grouped GEMM: gate and up, one M tile of down, or the matrices of a dense call.
 //!
-//! A segment is one job in one part. Its units are strips or, where those are shared, each piece of
-//! each matrix of each strip.
+//! A segment is one job in one part. Its units are N tiles or, where those are shared, each K split of
+//! each matrix of each N tile.
 
 use super::costs::Costs;
 use super::tables::{Counter, PlanTables};
 use super::{Job, Jobs};
-use crate::matmul::{CallRoom, Pieces, strip_cost, worthwhile_strips};
+use crate::matmul::{CallLimits, KSplits, n_tile_cost, worthwhile_n_tiles};
 use crate::moe::layout::{LayerLayout, WeightSize};
-use crate::moe::scratch::{STRIP_BYTES, Scratch};
+use crate::moe::scratch::{N_TILE_BYTES, Scratch};
 use crate::sys::{Segment, Task, TaskPlan, atomics};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::AcqRel};
@@ -16,12 +16,12 @@ use std::sync::atomic::{AtomicU32, Ordering::AcqRel};
 /// The shapes of the matrices in a grouped GEMM.
 pub enum Product<'a> {
     GateUp(&'a LayerLayout),
-    /// With the strips of the output.
+    /// With the N tiles of the output.
     Down(&'a LayerLayout, Range<usize>),
     Dense {
-        /// Gives the number of strips of a matrix, and their size.
+        /// Gives the number of N tiles of a matrix, and their size.
         matrix: &'a (dyn Fn(usize) -> (usize, WeightSize) + Sync),
-        /// Each part has an equal share of the strips.
+        /// Each part has an equal share of the N tiles.
         parts: usize,
     },
 }
@@ -39,20 +39,20 @@ impl Product<'_> {
         matches!(self, Self::GateUp(layout) | Self::Down(layout, _) if layout.is_inputs_first)
     }
 
-    /// The strips that an expert has in one part, and their size. `None` if it has none there.
+    /// The N tiles that an expert has in one part, and their size. `None` if it has none there.
     #[inline]
     pub(super) fn shape(&self, expert: usize, part: usize) -> Option<(Range<usize>, WeightSize)> {
         match self {
             Self::GateUp(layout) => layout.experts[expert]
                 .get(part)
-                .map(|it| (0..it.strips, it.up)),
-            Self::Down(layout, band) => layout.experts[expert]
+                .map(|it| (0..it.n_tiles, it.up)),
+            Self::Down(layout, m_tile) => layout.experts[expert]
                 .get(part)
-                .map(|it| (band.clone(), it.down)),
+                .map(|it| (m_tile.clone(), it.down)),
             Self::Dense { matrix, parts } => {
                 let (all, size) = matrix(expert);
-                let strips = all * part / parts..all * (part + 1) / parts;
-                (!strips.is_empty()).then_some((strips, size))
+                let n_tiles = all * part / parts..all * (part + 1) / parts;
+                (!n_tiles.is_empty()).then_some((n_tiles, size))
             }
         }
     }
@@ -65,11 +65,11 @@ impl Product<'_> {
         (0..self.parts()).filter_map(move |part| self.shape(expert, part))
     }
 
-    /// The most strips whose products a worker can hold. It holds each piece apart until they are added.
-    fn most_strips(&self, room: CallRoom, job: &Job, pieces: usize) -> usize {
+    /// The most N tiles whose products a worker can hold. It holds each K split apart until they are added.
+    fn most_n_tiles(&self, limits: CallLimits, job: &Job, k_splits: usize) -> usize {
         match self.is_inputs_first() {
-            true => room.strips_that_fit(job.tokens),
-            false => room.most_strips(job.tokens * pieces),
+            true => limits.n_tiles_that_fit(job.tokens),
+            false => limits.most_n_tiles(job.tokens * k_splits),
         }
     }
 }
@@ -79,32 +79,32 @@ pub struct JobPart<'a> {
     pub segment: usize,
     pub job: &'a Job,
     pub part: usize,
-    /// All of its strips in this GEMM.
-    pub strips: Range<usize>,
+    /// All of its N tiles in this GEMM.
+    pub n_tiles: Range<usize>,
     /// 2 for gate and up, and otherwise 1.
     pub matrices: usize,
-    /// The most strips whose products a worker can hold.
-    pub most_strips: usize,
+    /// The most N tiles whose products a worker can hold.
+    pub most_n_tiles: usize,
 }
 
 /// One call of a kernel.
 #[derive(Clone)]
 pub struct KernelRun {
     pub matrix: usize,
-    pub pieces: Pieces,
-    pub strips: Range<usize>,
+    pub k_splits: KSplits,
+    pub n_tiles: Range<usize>,
 }
 
 pub struct GemmPlan<'a> {
     jobs: &'a [Job],
     longest_job: usize,
-    room: CallRoom,
+    limits: CallLimits,
     pub product: Product<'a>,
     pub tasks: TaskPlan<'a>,
     /// A product is the sum of this many, in their order, whoever makes them.
-    pub pieces: usize,
-    /// Whether several tasks multiply one strip, and leave their partial sums for the job's last task.
-    pub shares_strips: bool,
+    pub k_splits: usize,
+    /// Whether several tasks multiply one N tile, and leave their partial sums for the job's last task.
+    pub shares_n_tiles: bool,
     /// For each segment, a [`Counter`] of its units that have yet to finish.
     pending: &'a [AtomicU32],
 }
@@ -113,22 +113,22 @@ impl<'a> GemmPlan<'a> {
     pub fn new(
         jobs: &'a Jobs,
         product: Product<'a>,
-        pieces: usize,
+        k_splits: usize,
         scratch: &Scratch,
         tables: &'a mut PlanTables,
     ) -> Self {
-        let (longest_job, jobs, room) = (jobs.longest, jobs.list(), scratch.worker.room);
-        let (mut all_strips, mut fine_units) = (0, 0);
-        for (strips, size) in jobs.iter().flat_map(|job| product.shapes(job.expert)) {
-            all_strips += strips.len();
-            fine_units += strips.len() * size.matrices * pieces;
+        let (longest_job, jobs, limits) = (jobs.longest, jobs.list(), scratch.worker.limits);
+        let (mut all_n_tiles, mut fine_units) = (0, 0);
+        for (n_tiles, size) in jobs.iter().flat_map(|job| product.shapes(job.expert)) {
+            all_n_tiles += n_tiles.len();
+            fine_units += n_tiles.len() * size.matrices * k_splits;
         }
-        // In `[K, N]`, a strip is one line of each stored row. So tasks are as wide as the workers allow.
+        // In `[K, N]`, an N tile is one line of each stored row. So tasks are as wide as the workers allow.
         let least_units = match product.is_inputs_first() {
-            true => all_strips / (2 * scratch.workers),
+            true => all_n_tiles / (2 * scratch.workers),
             false => 0,
         };
-        let shares_strips = fine_units * longest_job * STRIP_BYTES <= scratch.shared_strips
+        let shares_n_tiles = fine_units * longest_job * N_TILE_BYTES <= scratch.shared_n_tiles
             && !product.is_inputs_first()
             && Costs::of(jobs, &product, usize::MAX).is_coarse(scratch.workers);
 
@@ -143,30 +143,30 @@ impl<'a> GemmPlan<'a> {
                 part,
                 ..Segment::of(end)
             };
-            let Some((strips, size)) = product.shape(job.expert, part) else {
+            let Some((n_tiles, size)) = product.shape(job.expert, part) else {
                 continue;
             };
-            let (per_strip, matrices_at_once) = match shares_strips {
-                true => (size.matrices * pieces, 1),
+            let (per_n_tile, matrices_at_once) = match shares_n_tiles {
+                true => (size.matrices * k_splits, 1),
                 false => (1, size.matrices),
             };
-            let read_together = size.strip_bytes / size.matrices * matrices_at_once;
-            counter[0] = (strips.len() * per_strip) as u32;
-            end += strips.len() * per_strip;
+            let read_together = size.n_tile_bytes / size.matrices * matrices_at_once;
+            counter[0] = (n_tiles.len() * per_n_tile) as u32;
+            end += n_tiles.len() * per_n_tile;
             segment.end = end;
-            segment.unit_cost = strip_cost(size.strip_bytes, job.tokens).div_ceil(per_strip);
+            segment.unit_cost = n_tile_cost(size.n_tile_bytes, job.tokens).div_ceil(per_n_tile);
             segment.least_units =
-                worthwhile_strips(read_together, size.steps, job.tokens).max(least_units);
-            segment.most_units = product.most_strips(room, job, pieces);
+                worthwhile_n_tiles(read_together, size.k_tiles, job.tokens).max(least_units);
+            segment.most_units = product.most_n_tiles(limits, job, k_splits);
         }
         Self {
             jobs,
             longest_job,
-            room,
+            limits,
             tasks: TaskPlan::new(segments, product.parts()),
             product,
-            pieces,
-            shares_strips,
+            k_splits,
+            shares_n_tiles,
             pending: atomics(counters.as_flattened_mut()),
         }
     }
@@ -175,7 +175,7 @@ impl<'a> GemmPlan<'a> {
         let jobs = self.jobs;
         let job = &jobs[task.segment % jobs.len()];
         let part = task.segment / jobs.len();
-        let (strips, size) = self
+        let (n_tiles, size) = self
             .product
             .shape(job.expert, part)
             .expect("a task has strips");
@@ -183,52 +183,54 @@ impl<'a> GemmPlan<'a> {
             segment: task.segment,
             job,
             part,
-            strips,
+            n_tiles,
             matrices: size.matrices,
-            most_strips: self.product.most_strips(self.room, job, self.pieces),
+            most_n_tiles: self.product.most_n_tiles(self.limits, job, self.k_splits),
         }
     }
 
-    /// A task's calls, in order of matrix and then of piece.
+    /// A task's calls, in order of matrix and then of K split.
     pub fn runs(&self, work: &JobPart, task: &Task) -> impl Iterator<Item = KernelRun> + use<> {
-        let first_strip = work.strips.start;
-        let strips = work.strips.len();
+        let first_n_tile = work.n_tiles.start;
+        let n_tiles = work.n_tiles.len();
         let units = task.units.clone();
         let Self {
-            pieces,
-            shares_strips,
+            k_splits,
+            shares_n_tiles,
             ..
         } = *self;
-        let at_once = if shares_strips { 1 } else { pieces };
-        (0..work.matrices * pieces)
+        let at_once = if shares_n_tiles { 1 } else { k_splits };
+        (0..work.matrices * k_splits)
             .step_by(at_once)
             .filter_map(move |index| {
-                let first_unit = if shares_strips { index * strips } else { 0 };
-                let strip = |unit: usize| first_strip + unit.saturating_sub(first_unit).min(strips);
+                let first_unit = if shares_n_tiles { index * n_tiles } else { 0 };
+                let n_tile =
+                    |unit: usize| first_n_tile + unit.saturating_sub(first_unit).min(n_tiles);
                 let run = KernelRun {
-                    matrix: index / pieces,
-                    pieces: Pieces {
-                        taken: index % pieces..index % pieces + at_once,
-                        count: pieces,
+                    matrix: index / k_splits,
+                    k_splits: KSplits {
+                        taken: index % k_splits..index % k_splits + at_once,
+                        count: k_splits,
                     },
-                    strips: strip(units.start)..strip(units.end),
+                    n_tiles: n_tile(units.start)..n_tile(units.end),
                 };
-                (!run.strips.is_empty()).then_some(run)
+                (!run.n_tiles.is_empty()).then_some(run)
             })
     }
 
-    /// The bytes of shared strips that hold the products of a run of one piece, as `[strip][token][row]`.
+    /// The bytes of shared N tiles that hold the products of a run of one K split, as `[n_tile][token][row]`.
     pub fn shared_bytes(&self, work: &JobPart, run: &KernelRun) -> Range<usize> {
-        let segment_start = self.tasks.start(work.segment) * self.longest_job * STRIP_BYTES;
-        let first_unit = (run.matrix * self.pieces + run.pieces.taken.start) * work.strips.len();
-        let edge = |strip: usize| {
-            let unit = first_unit + strip - work.strips.start;
-            segment_start + unit * work.job.tokens * STRIP_BYTES
+        let segment_start = self.tasks.start(work.segment) * self.longest_job * N_TILE_BYTES;
+        let first_unit =
+            (run.matrix * self.k_splits + run.k_splits.taken.start) * work.n_tiles.len();
+        let edge = |n_tile: usize| {
+            let unit = first_unit + n_tile - work.n_tiles.start;
+            segment_start + unit * work.job.tokens * N_TILE_BYTES
         };
-        edge(run.strips.start)..edge(run.strips.end)
+        edge(run.n_tiles.start)..edge(run.n_tiles.end)
     }
 
-    /// Records that a task is done, and says whether it was the last of its segment. If so, the
+    /// Encoded tokens that a task is done, and says whether it was the last of its segment. If so, the
     /// caller sees all that the others wrote.
     pub fn finish(&self, task: &Task) -> bool {
         let units = task.units.len() as u32;

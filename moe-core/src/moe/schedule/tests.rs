@@ -1,11 +1,11 @@
 //! A schedule's tasks are disjoint and complete, for any layer, routing and count of threads.
 
 use super::*;
-use crate::format::STRIP;
-use crate::matmul::{Estimate, MOST_TOKENS, StripErrors, Tier};
+use crate::format::N_TILE;
+use crate::matmul::{Estimate, MOST_TOKENS, NTileErrors, Tier};
 use crate::moe::Batch;
 use crate::moe::layout::{LayerLayout, SliceSize, WeightSize};
-use crate::moe::scratch::{STRIP_BYTES, Scratch};
+use crate::moe::scratch::{N_TILE_BYTES, Scratch};
 use crate::sys::Buffer;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -23,14 +23,14 @@ struct Case {
 fn cases() -> impl Strategy<Value = Case> {
     let tokens = prop_oneof![1..4usize, 4..130usize, 300..500usize];
     (1..5usize, 1..4usize, 1..7usize, tokens).prop_flat_map(|(parts, top_k, routed, tokens)| {
-        let size = |matrices: usize, steps: usize| WeightSize {
+        let size = |matrices: usize, k_tiles: usize| WeightSize {
             matrices,
-            strip_bytes: matrices * steps * 2048,
-            steps,
+            n_tile_bytes: matrices * k_tiles * 2048,
+            k_tiles,
         };
         let slice =
-            (1..30usize, 1..3usize, 1..70usize).prop_map(move |(strips, matrices, steps)| {
-                SliceSize::new(strips, size(matrices, steps), size(1, strips))
+            (1..30usize, 1..3usize, 1..70usize).prop_map(move |(n_tiles, matrices, k_tiles)| {
+                SliceSize::new(n_tiles, size(matrices, k_tiles), size(1, n_tiles))
             });
         let experts = vec(vec(slice, 1..=parts), routed..=routed + 1);
         let slots = vec(proptest::option::weighted(0.9, 0..routed as u32), 8);
@@ -63,8 +63,8 @@ fn cases() -> impl Strategy<Value = Case> {
                     experts,
                     has_shared,
                     has_tiles,
-                    most_steps: 70,
-                    reader_steps: hidden.div_ceil(STRIP),
+                    most_k_tiles: 70,
+                    input_k_tiles: hidden.div_ceil(N_TILE),
                     scratch_budget: 1 << budget_bits,
                     ..Default::default()
                 };
@@ -137,7 +137,7 @@ fn check_jobs(case: &Case, tokens: usize, schedule: &Schedule) {
     assert_eq!(found, expected);
 }
 
-/// Checks that a plan multiplies everything once, and returns the strips that its tasks hand on.
+/// Checks that a plan multiplies everything once, and returns the N tiles that its tasks hand on.
 fn check_plan<'a>(
     jobs: &Jobs,
     parts: usize,
@@ -152,23 +152,24 @@ fn check_plan<'a>(
         let work = plan.job_of(task);
         assert!((1..=MOST_TOKENS).contains(&work.job.tokens));
         for run in plan.runs(&work, task) {
-            let held = run.strips.len() * work.job.tokens * STRIP_BYTES * run.pieces.taken.len();
+            let held =
+                run.n_tiles.len() * work.job.tokens * N_TILE_BYTES * run.k_splits.taken.len();
             let (_, size) = plan.product.shape(work.job.expert, work.part).unwrap();
             assert!(
-                held <= scratch.worker.room.bytes()
+                held <= scratch.worker.limits.bytes()
                     && run
-                        .pieces
+                        .k_splits
                         .each()
-                        .all(|piece| !piece.steps(size.steps).is_empty())
+                        .all(|k_split| !k_split.k_tiles(size.k_tiles).is_empty())
             );
-            for piece in run.pieces.taken.clone() {
+            for k_split in run.k_splits.taken.clone() {
                 multiplied.extend(
-                    run.strips
+                    run.n_tiles
                         .clone()
-                        .map(|strip| (task.segment, run.matrix, piece, strip)),
+                        .map(|n_tile| (task.segment, run.matrix, k_split, n_tile)),
                 );
             }
-            if plan.shares_strips {
+            if plan.shares_n_tiles {
                 shared.push(plan.shared_bytes(&work, &run));
             }
         }
@@ -176,26 +177,26 @@ fn check_plan<'a>(
             .get(index + 1)
             .is_none_or(|next| next.segment != task.segment);
         assert_eq!(plan.finish(task), is_last);
-        let first = work.strips.start;
-        match plan.shares_strips {
+        let first = work.n_tiles.start;
+        match plan.shares_n_tiles {
             false => whole.push((work, first + task.units.start..first + task.units.end)),
-            true if is_last => whole.push((plan.job_of(task), work.strips)),
+            true if is_last => whole.push((plan.job_of(task), work.n_tiles)),
             true => {}
         }
     }
-    covered(shared, scratch.shared_strips);
+    covered(shared, scratch.shared_n_tiles);
     let mut expected = Vec::new();
     for part in 0..parts {
         for (index, job) in jobs.list().iter().enumerate() {
-            let Some((strips, size)) = plan.product.shape(job.expert, part) else {
+            let Some((n_tiles, size)) = plan.product.shape(job.expert, part) else {
                 continue;
             };
-            for at in 0..size.matrices * plan.pieces {
+            for at in 0..size.matrices * plan.k_splits {
                 let segment = part * jobs.list().len() + index;
                 expected.extend(
-                    strips
+                    n_tiles
                         .clone()
-                        .map(|strip| (segment, at / plan.pieces, at % plan.pieces, strip)),
+                        .map(|n_tile| (segment, at / plan.k_splits, at % plan.k_splits, n_tile)),
                 );
             }
         }
@@ -209,21 +210,21 @@ fn check_up(schedule: &Schedule, tables: &mut PlanTables, scratch: &Scratch) {
     let mut written = Vec::new();
     let mut encoded = Vec::new();
     let mut estimates = Vec::new();
-    for (work, strips) in check_plan(
+    for (work, n_tiles) in check_plan(
         &schedule.jobs,
         schedule.layout.parts,
         &schedule.gate_and_up(tables),
         scratch,
     ) {
-        let records = schedule.records(work.job, work.part);
-        for output in schedule.activations(&work, &strips).flatten() {
-            assert!(records.start <= output.start && output.end <= records.end);
+        let encoded_tokens = schedule.encoded_tokens(work.job, work.part);
+        for output in schedule.activations(&work, &n_tiles).flatten() {
+            assert!(encoded_tokens.start <= output.start && output.end <= encoded_tokens.end);
             written.push(output);
         }
-        if strips.end == work.strips.end {
+        if n_tiles.end == work.n_tiles.end {
             let assignments = schedule.jobs.assignments_of(work.job).iter();
             estimates.extend(assignments.map(|one| schedule.estimate(one, work.part)));
-            encoded.push(records);
+            encoded.push(encoded_tokens);
         }
     }
     let total = |per_token: fn(&SliceSize) -> usize| -> usize {
@@ -233,7 +234,7 @@ fn check_up(schedule: &Schedule, tables: &mut PlanTables, scratch: &Scratch) {
     };
     assert_eq!(
         covered(written, scratch.activations),
-        total(|slice| (4 * STRIP + size_of::<StripErrors>()) * slice.strips)
+        total(|slice| (4 * N_TILE + size_of::<NTileErrors>()) * slice.n_tiles)
     );
     assert_eq!(
         covered(estimates, scratch.estimates),
@@ -241,7 +242,7 @@ fn check_up(schedule: &Schedule, tables: &mut PlanTables, scratch: &Scratch) {
     );
     assert_eq!(
         covered(encoded, scratch.activations),
-        total(|slice| slice.record_bytes)
+        total(|slice| slice.encoded_bytes)
     );
 }
 
@@ -249,32 +250,34 @@ fn check_up(schedule: &Schedule, tables: &mut PlanTables, scratch: &Scratch) {
 fn check_down(schedule: &Schedule, tables: &mut PlanTables, tokens: usize, scratch: &Scratch) {
     assert!(
         schedule
-            .bands()
+            .output_chunks()
             .flatten()
-            .eq(0..schedule.layout.hidden_strips())
+            .eq(0..schedule.layout.hidden_n_tiles())
     );
-    for band in schedule.bands() {
-        let plan = schedule.down(&band, tables);
+    for output_chunk in schedule.output_chunks() {
+        let plan = schedule.down(&output_chunk, tables);
         let mut written = vec![Vec::new(); tokens];
-        for (work, strips) in check_plan(&schedule.jobs, schedule.layout.parts, &plan, scratch) {
-            let outputs = schedule.outputs_of_job(&work, &strips);
+        for (work, n_tiles) in check_plan(&schedule.jobs, schedule.layout.parts, &plan, scratch) {
+            let outputs = schedule.outputs_of_job(&work, &n_tiles);
             for (one, bytes) in schedule.jobs.assignments_of(work.job).iter().zip(outputs) {
                 written[one.token as usize].push(bytes);
             }
         }
         covered(written.concat(), scratch.inputs_or_outputs);
-        let strips_in = |ranges: Vec<Range<usize>>| {
+        let n_tiles_in = |ranges: Vec<Range<usize>>| {
             let mut starts = Vec::from_iter(
                 ranges
                     .into_iter()
-                    .flat_map(|bytes| bytes.step_by(STRIP_BYTES)),
+                    .flat_map(|bytes| bytes.step_by(N_TILE_BYTES)),
             );
             starts.sort();
             starts
         };
         for (token, written) in written.into_iter().enumerate() {
-            let read = schedule.outputs_of_token(token, &band, &band).collect();
-            assert_eq!(strips_in(read), strips_in(written));
+            let read = schedule
+                .outputs_of_token(token, &output_chunk, &output_chunk)
+                .collect();
+            assert_eq!(n_tiles_in(read), n_tiles_in(written));
         }
     }
 }
@@ -297,23 +300,23 @@ proptest! {
     }
 
     #[test]
-    fn dense_tasks_cover_each_pair_and_strip_once(case in cases(), strips in vec(1..80usize, 8), short in 8..65usize) {
+    fn dense_tasks_cover_each_pair_and_n_tile_once(case in cases(), n_tiles in vec(1..80usize, 8), short in 8..65usize) {
         let (parts, per_token) = (case.layout.parts, case.layout.top_k);
-        let scratch = Scratch { shared_strips: 0, ..Scratch::of_experts(&case.layout, case.pending.len(), case.workers) };
+        let scratch = Scratch { shared_n_tiles: 0, ..Scratch::of_experts(&case.layout, case.pending.len(), case.workers) };
         let mut memory = Buffer::new(scratch.tables.bytes()).unwrap();
         let (job_tables, mut plan_tables, _) = scratch.tables.take(&mut &mut memory[..]);
         let ids = &case.ids[..scratch.chunk * per_token];
         let pairs = (0..).zip(ids).filter(|(_, id)| **id >= 0);
         let per_token = per_token as u32;
         let assignments = pairs.map(|(pair, &id)| Assignment { token: pair / per_token, expert: id as u32, choice: pair % per_token, weight: 1.0 });
-        let mut jobs = Jobs::new(assignments, strips.len(), job_tables);
-        let matrix = &|index: usize| (strips[index], WeightSize { matrices: 1, strip_bytes: 100_000, steps: 64 });
+        let mut jobs = Jobs::new(assignments, n_tiles.len(), job_tables);
+        let matrix = &|index: usize| (n_tiles[index], WeightSize { matrices: 1, n_tile_bytes: 100_000, k_tiles: 64 });
         jobs.fit([short, 96], &[Product::Dense { matrix, parts }], case.workers);
         let plan = GemmPlan::new(&jobs, Product::Dense { matrix, parts }, 1, &scratch, &mut plan_tables);
-        let mut visits = Vec::from_iter(ids.iter().map(|&id| vec![0; usize::try_from(id).map_or(0, |id| strips[id])]));
-        for (work, strips) in check_plan(&jobs, parts, &plan, &scratch) {
+        let mut visits = Vec::from_iter(ids.iter().map(|&id| vec![0; usize::try_from(id).map_or(0, |id| n_tiles[id])]));
+        for (work, n_tiles) in check_plan(&jobs, parts, &plan, &scratch) {
             for one in jobs.assignments_of(work.job) {
-                strips.clone().for_each(|strip| visits[(one.token * per_token + one.choice) as usize][strip] += 1);
+                n_tiles.clone().for_each(|n_tile| visits[(one.token * per_token + one.choice) as usize][n_tile] += 1);
             }
         }
         prop_assert!(visits.iter().flatten().all(|&count| count == 1));
@@ -326,7 +329,7 @@ proptest! {
         let key = |one: &Assignment| (one.expert, one.token);
         let mut expected = Vec::from_iter(unsorted.iter().map(key));
         expected.sort();
-        let mut room = unsorted.clone();
-        prop_assert!(jobs::sort(experts as usize, &mut unsorted, &mut room).iter().map(key).eq(expected));
+        let mut buffer = unsorted.clone();
+        prop_assert!(jobs::sort(experts as usize, &mut unsorted, &mut buffer).iter().map(key).eq(expected));
     }
 }

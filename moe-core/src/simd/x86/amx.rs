@@ -123,10 +123,10 @@ impl AmxGuard {
     /// As [`Self::load`], for rows that are not to push others out of the first-level cache.
     ///
     /// # Safety
-    /// That of [`Self::load`].
+    /// Each row of the tile must be readable, `pitch` bytes after the last.
     #[inline(always)]
     pub unsafe fn stream<const T: u8>(&self, address: *const u8, pitch: usize) {
-        // SAFETY: the tiles are configured, and the caller vouches for every row of this one.
+        // SAFETY: the tiles are configured, and each row of this tile can be read, `pitch` bytes after the last.
         unsafe {
             asm!("tileloaddt1 tmm{}, [{} + {}]", const T, in(reg) address, in(reg) pitch,
                 options(readonly, nostack, preserves_flags));
@@ -137,7 +137,7 @@ impl AmxGuard {
     /// Every row of the tile, `pitch` bytes apart from `address`, must be readable.
     #[inline(always)]
     pub unsafe fn load<const T: u8>(&self, address: *const u8, pitch: usize) {
-        // SAFETY: the tiles are configured, and the caller vouches for every row of this one.
+        // SAFETY: the tiles are configured, and each row of this tile can be read, `pitch` bytes after the last.
         unsafe {
             asm!("tileloadd tmm{}, [{} + {}]", const T, in(reg) address, in(reg) pitch,
                 options(readonly, nostack, preserves_flags));
@@ -148,7 +148,7 @@ impl AmxGuard {
     /// Every row of the tile, `pitch` bytes apart from `address`, must be writable.
     #[inline(always)]
     pub unsafe fn store<const T: u8>(&self, address: *mut u8, pitch: usize) {
-        // SAFETY: the tiles are configured, and the caller vouches for every row of this one.
+        // SAFETY: the tiles are configured, and each row of this tile can be written, `pitch` bytes after the last.
         unsafe {
             asm!("tilestored [{} + {}], tmm{}", in(reg) address, in(reg) pitch, const T, options(nostack, preserves_flags));
         }

@@ -29,8 +29,8 @@ unsafe fn dot_i16_at<const OFFSET: usize, const HALF: usize>(
     b: __m256i,
 ) -> __m256i {
     let product: __m256i;
-    // SAFETY: the caller vouches for the one read. Left to itself, the compiler would share that
-    // read among tokens, and spill a sum to make room for it.
+    // SAFETY: 32 bytes can be read at the address. Left to itself, the compiler would share that read among tokens, and
+    // spill a sum to free a register for it.
     unsafe {
         std::arch::asm!(
             "vpmaddwd {product}, {b}, [{address} + {offset}]",
@@ -57,8 +57,8 @@ transpose_words!(__m256i, "avx2",
 #[target_feature(enable = "avx2")]
 unsafe fn read_rows(first: *const u8, pitch: usize) -> [__m256i; 8] {
     let mut rows = [_mm256_setzero_si256(); 8];
-    // SAFETY: the caller vouches for the reads. The compiler would keep an address for each row, and
-    // has too few registers for that.
+    // SAFETY: each row has the bytes that are read. The compiler would keep an address for each row, and has too few
+    // registers for that.
     unsafe {
         std::arch::asm!(
             "vmovdqu {0}, [{low}]",
@@ -117,7 +117,7 @@ fn join_u16(first: __m256i, second: __m256i) -> __m256i {
         0x0504_0706,
         0x0100_0302,
     ));
-    // SAFETY: it touches only the named registers. The compiler would make two shuffles of it.
+    // SAFETY: the instruction touches only the named registers. The compiler would make two shuffles of it.
     unsafe {
         std::arch::asm!(
             "vpshufb {0}, {0}, {1}",
@@ -160,7 +160,7 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
 
     #[inline(always)]
     unsafe fn write_streaming(self, address: *mut u8, v: V) {
-        // SAFETY: `self` proves the features, and the caller vouches for a whole, aligned line.
+        // SAFETY: `self` proves the features, and a whole, aligned line can be written at `address`.
         unsafe {
             _mm256_stream_si256(address.cast(), v[0]);
             _mm256_stream_si256(address.add(LINE / 2).cast(), v[1]);
@@ -169,7 +169,7 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
 
     #[inline(always)]
     unsafe fn dot_i16_at<const OFFSET: usize>(self, sum: V, address: *const u8, b: V) -> V {
-        // SAFETY: `self` proves the features, and the caller vouches for both halves of the line.
+        // SAFETY: `self` proves the features, and both halves of the line can be read.
         unsafe {
             [
                 dot_i16_at::<OFFSET, 0>(sum[0], address, b[0]),
@@ -193,7 +193,8 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
     unsafe fn transpose(self, first: *const u8, pitch: usize, words: usize, to: *mut u8) {
         // Eight rows at a time fit one set of the cache, where a pitch of 4 KiB puts them all.
         for half in 0..2 {
-            // SAFETY: `self` proves the features, and the caller vouches for all 16 rows and for the lines.
+            // SAFETY: `self` proves the features, each of the 16 rows has eight words, and `to` has space for a line of
+            // each word.
             unsafe {
                 let rows = read_rows(first.add(8 * half * pitch), pitch);
                 let both = [transpose_half::<0x20>(rows), transpose_half::<0x31>(rows)];

@@ -32,9 +32,8 @@ transpose_words!(V, "avx512f",
 #[target_feature(enable = "avx512f,avx512vl")]
 unsafe fn read_rows(first: *const u8, pitch: usize) -> [V; 4] {
     let (a, b, c, d);
-    // SAFETY: the caller vouches for the reads. The compiler would keep an address for each row, and
-    // has too few registers for that. The first loads broadcast because LLVM misnames the low half of a
-    // register above 15.
+    // SAFETY: each row has the bytes that are read. The compiler would keep an address for each row, and has too few
+    // registers for that. The first loads broadcast because LLVM misnames the low half of a register above 15.
     unsafe {
         std::arch::asm!(
             "vbroadcasti64x4 {a}, [{low}]",
@@ -63,8 +62,8 @@ unsafe fn read_rows(first: *const u8, pitch: usize) -> [V; 4] {
 #[inline]
 #[target_feature(enable = "avx512bw")]
 fn add_bytes_where(mut sum: V, mask: __mmask64, amounts: V) -> V {
-    // SAFETY: it touches only the named registers. Where the compiler sees that nothing carries, it makes an
-    // `or` of this, which cannot be masked by bytes.
+    // SAFETY: the instruction touches only the named registers. Where the compiler sees that nothing carries, it makes
+    // an `or` of this, which cannot be masked by bytes.
     unsafe {
         std::arch::asm!(
             "vpaddb {sum} {{{mask}}}, {sum}, {amounts}",
@@ -133,7 +132,7 @@ impl<const T: u8> Simd for Zmm<T> {
 
     #[inline(always)]
     unsafe fn write_streaming(self, address: *mut u8, v: V) {
-        // SAFETY: `self` proves the features, and the caller vouches for a whole, aligned line.
+        // SAFETY: `self` proves the features, and a whole, aligned line can be written at `address`.
         unsafe { _mm512_stream_si512(address.cast(), v) }
     }
 
@@ -150,7 +149,8 @@ impl<const T: u8> Simd for Zmm<T> {
 
     #[inline(always)]
     unsafe fn transpose(self, first: *const u8, pitch: usize, words: usize, to: *mut u8) {
-        // SAFETY: `self` proves the features, and the caller vouches for all 16 rows and for the lines.
+        // SAFETY: `self` proves the features, each of the 16 rows has eight words, and `to` has space for a line of
+        // each word.
         unsafe {
             // Each of these has, by 128 bits: word `i` of four rows, their word `i + 4`, and the same
             // for the next four rows.

@@ -93,7 +93,7 @@ pub fn prefetch_bytes() -> usize {
     static BYTES: LazyLock<usize> = LazyLock::new(|| {
         let vendor = __cpuid(0).ebx;
         let signature = __cpuid(1).eax;
-        // It is the sum of a base and an extension.
+        // The family is the sum of a base and an extension.
         let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
         match (vendor, family) {
             (INTEL, _) => 2048,
@@ -166,7 +166,7 @@ macro_rules! pinned {
 use pinned;
 
 /// Defines the three instructions of [`Simd::dot_bytes_widened`] as one `asm!`. Left to itself, the
-/// compiler would make all products of a step first, and spill them.
+/// compiler would make all products of a K tile first, and spill them.
 macro_rules! dot_bytes_widened {
     ($register:ident $type:ty, $features:literal) => {
         #[inline]

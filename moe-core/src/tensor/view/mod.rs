@@ -17,7 +17,7 @@ pub struct Tensor<'a> {
     /// The type of the blocks that each row's bytes are, if they are any.
     blocks: Option<GgmlType>,
     shape: Vec<usize>,
-    /// In bytes.
+    /// The stride of each dimension, in bytes.
     strides: Vec<usize>,
     /// From the first element on.
     data: Data<'a>,
@@ -203,7 +203,7 @@ impl<'a> Tensor<'a> {
         Ok(Self { dtype, ..self })
     }
 
-    /// Its shape, with any blocks counted by their weights.
+    /// The shape, with any blocks counted by their weights.
     pub fn shape_in_weights(&self) -> Vec<usize> {
         let mut shape = self.shape.clone();
         if let (Some(blocks), Some(row)) = (self.blocks, shape.last_mut()) {
@@ -212,7 +212,7 @@ impl<'a> Tensor<'a> {
         shape
     }
 
-    /// Its type and shape, for messages.
+    /// The type and the shape, for messages.
     fn description(&self) -> String {
         let kind = self
             .blocks
@@ -230,7 +230,7 @@ impl<'a> Tensor<'a> {
         self.shape.iter().product::<usize>() * self.dtype.size()
     }
 
-    /// The same elements in `shape`, which may differ only by dimensions of length one.
+    /// A view in `shape`, which may differ only by dimensions of length one.
     pub fn shaped(&self, shape: &[usize]) -> Option<Self> {
         // Each dimension that is longer than one takes the stride of the next such one here.
         let mut long = self
@@ -283,7 +283,7 @@ impl<'a> Tensor<'a> {
         (outer == 1 || outer_stride == inner * inner_stride).then_some(joined)
     }
 
-    /// The same elements with the dimensions reversed.
+    /// A view with the dimensions reversed.
     pub fn transposed(mut self) -> Self {
         self.shape.reverse();
         self.strides.reverse();
@@ -304,7 +304,7 @@ impl<'a> Tensor<'a> {
         })
     }
 
-    /// In bytes.
+    /// The stride of an axis, in bytes.
     pub(crate) fn stride(&self, axis: usize) -> usize {
         self.strides[axis]
     }

@@ -76,14 +76,14 @@ def view_of(mask: _native.Mask, ids: int) -> torch.Tensor:
 class Channel:
     """One layer's exchange with one device. It carries one batch at a time."""
 
-    def __init__(self, link: Link, stage: _native.Stage, layer: int, callbacks: bool) -> None:
+    def __init__(self, link: Link, cpu_layer: _native.CpuLayer, layer: int, callbacks: bool) -> None:
         global _PROCESS
         _PROCESS = os.getpid()
         if not _FLAGS[link]:
             page = link.allocate(4096).data_ptr()
             _FLAGS[link] += range(page, page + 4096, _FLAG_PITCH)
         self.link, self._flag, self._parity = link, _FLAGS[link].pop(), layer % 2
-        self.registration = _native.Registration(stage, self._flag)
+        self.registration = _native.Registration(cpu_layer, self._flag)
         self._callbacks = _native.callbacks() if callbacks or not link.has_memory_operations else None
         self._numbers: WeakKeyDictionary[_Buffer, int] = WeakKeyDictionary()
         self._pending: tuple[_Key, _Buffer, int, Any] | None = None

@@ -118,7 +118,7 @@ class KTMoEWrapper(Loaded):
         self._options = {it.quantize: chosen.quantizing(it.quantize) for it in METHODS.values()}
         self._load_masked, self._host_callbacks = load_masked_experts, host_callbacks
         self._experts: _native.Experts | None = None
-        self._stage: _native.Stage | None = None
+        self._cpu_layer: _native.CpuLayer | None = None
         self._channels: dict[_cuda.Link, Channel] = {}
         self._submitted: Channel | torch.Tensor | None = None
         self._is_built = True
@@ -139,7 +139,7 @@ class KTMoEWrapper(Loaded):
             if name == "method":
                 check_name(str(value))
             # The old weights must not answer for the new setting.
-            self._experts = self._stage = None
+            self._experts = self._cpu_layer = None
         super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "KTMoEWrapper":
@@ -151,7 +151,7 @@ class KTMoEWrapper(Loaded):
         other._mask = view_of(other._mask_bytes, self.num_experts)
         other.gpu_experts_mask = self._mask
         if self._experts is not None:
-            other._stage = other._stage_of(self._experts)
+            other._cpu_layer = other._cpu_layer_of(self._experts)
         return other
 
     @property
@@ -208,19 +208,19 @@ class KTMoEWrapper(Loaded):
 
     def _adopt(self, experts: _native.Experts, is_gguf: bool = False) -> None:
         check_fit(self.method, experts, is_gguf)
-        stage = self._stage_of(experts)
+        cpu_layer = self._cpu_layer_of(experts)
         for channel in self._channels.values():
-            channel.registration.replace(stage)
-        self._experts, self._stage = experts, stage
+            channel.registration.replace(cpu_layer)
+        self._experts, self._cpu_layer = experts, cpu_layer
         self._describe(experts)
         facts = self.layer_idx, " and ".join(experts.formats), self.nbytes / 2**20, self.isa, self._threads
         logging.getLogger("moe_cpu.kt").info("moe_cpu: layer %d: %s, %.0f MiB, %s on %d threads", *facts)
 
-    def _stage_of(self, experts: _native.Experts) -> _native.Stage:
+    def _cpu_layer_of(self, experts: _native.Experts) -> _native.CpuLayer:
         key = os.fspath(self.weight_path or ""), self._spec.hidden_size
         self._model = _carries.join(self, self.layer_idx, key, self._model)
         deferred = self.max_deferred_experts_per_token
-        return _native.Stage(experts, self._mask_bytes, self.layer_idx, deferred, self._model.carry)
+        return _native.CpuLayer(experts, self._mask_bytes, self.layer_idx, deferred, self._model.carry)
 
     def submit_forward(
         self, hidden_states: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor, cuda_stream: int | None
@@ -229,8 +229,8 @@ class KTMoEWrapper(Loaded):
 
         Ids that are negative, too large or masked add nothing. A failure in an earlier batch is raised here.
         """
-        if self._stage is None or self._submitted is not None:
-            raise RuntimeError(f"call {'load_weights' if self._stage is None else 'sync_forward'} first")
+        if self._cpu_layer is None or self._submitted is not None:
+            raise RuntimeError(f"call {'load_weights' if self._cpu_layer is None else 'sync_forward'} first")
         self._check()
         width, top_k = self._spec.hidden_size, self._spec.top_k
         if hidden_states.shape[-1:] != (width,):
@@ -250,25 +250,25 @@ class KTMoEWrapper(Loaded):
         if len(hidden) == 0:
             self._submitted = torch.empty_like(hidden)
         elif link is None:
-            self._submitted = self._run_here(self._stage, hidden, topk_ids, topk_weights.detach())
+            self._submitted = self._run_here(self._cpu_layer, hidden, topk_ids, topk_weights.detach())
         else:
             if self._mask.data_ptr() != self._mask_bytes.address:
                 raise RuntimeError("gpu_experts_mask: its memory was replaced, so changes to it would not be seen")
             with link.on(cuda_stream):
                 if link not in self._channels:
-                    self._channels[link] = Channel(link, self._stage, self.layer_idx, self._host_callbacks)
+                    self._channels[link] = Channel(link, self._cpu_layer, self.layer_idx, self._host_callbacks)
                     weakref.finalize(self, self._channels[link].close).atexit = False
                 self._channels[link].submit(hidden, topk_ids, topk_weights.detach())
             self._submitted = self._channels[link]
 
     def _run_here(
-        self, stage: _native.Stage, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+        self, cpu_layer: _native.CpuLayer, hidden: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
     ) -> torch.Tensor:
         if self._mask.data_ptr() != self._mask_bytes.address:
             view_of(self._mask_bytes, self.num_experts).copy_(self._mask)
         output = torch.empty(hidden.shape, dtype=hidden.dtype, device="cpu")
         routing = dense("topk_ids", ids), dense("topk_weights", weights)
-        stage.forward(dense("hidden_states", hidden), *routing, borrow("output", output))
+        cpu_layer.forward(dense("hidden_states", hidden), *routing, borrow("output", output))
         return output
 
     def sync_forward(self, hidden_states: torch.Tensor, cuda_stream: int | None) -> torch.Tensor:

@@ -44,9 +44,9 @@ class HybridCall:
         """Experts on the GPU."""
         self._mask = _native.Mask(self._ids)
         # Nothing is deferred and each result is copied, so all layers go as the first, and share its buffers.
-        stage = _native.Stage(native, self._mask, 0, 0, _native.Carry())
+        cpu_layer = _native.CpuLayer(native, self._mask, 0, 0, _native.Carry())
         with gpu.link.on(None):
-            self._channel = Channel(gpu.link, stage, 0, callbacks=False)
+            self._channel = Channel(gpu.link, cpu_layer, 0, callbacks=False)
         weakref.finalize(self, self._channel.close).atexit = False
 
     @property

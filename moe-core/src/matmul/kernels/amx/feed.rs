@@ -11,23 +11,23 @@ use crate::simd::x86::Amx;
 use crate::simd::{LINE, Simd};
 use std::marker::PhantomData;
 
-/// With one block of tokens, a step is decoded this long before its only use. That keeps the ring
+/// With one M pair, a K tile is decoded this long before its only use. That keeps the ring
 /// in the first-level cache, and lets the stores finish before a tile loads them.
 const SHORT_LEAD: usize = 4;
-/// Steps by which prefetching runs ahead of decoding.
+/// K tiles by which prefetching runs ahead of decoding.
 const FETCH_LEAD: usize = 16;
 
-/// Turns steps of a strip into tiles.
+/// Turns K tiles of an N tile into tiles.
 pub trait Decoder {
-    /// The portions in which it takes a step: 1 or 4.
+    /// The portions in which it takes a K tile: 1 or 4.
     const PORTIONS: usize;
-    /// Steps in a slab: a power of two. The ring has slots for two slabs.
-    const DEPTH: usize;
+    /// K tiles in a slab: a power of two. The ring has slots for two slabs.
+    const SLAB_K_TILES: usize;
 
-    /// Decodes a portion of both panels' step into a `slot` of the ring. Portions come in order.
+    /// Decodes a portion of both panels' K tile into a `slot` of the ring. Portions come in order.
     ///
     /// # Safety
-    /// The cursor must be at a step of a strip's first panel, and the slot in the ring.
+    /// The cursor must be at a K tile of an N tile's first panel, and the slot in the ring.
     unsafe fn decode(
         &mut self,
         s: Amx,
@@ -38,11 +38,11 @@ pub trait Decoder {
     );
 }
 
-/// A step in the order of a call's slabs. Past the last come the strips of the next call.
+/// A K tile in the order of a call's slabs. Past the last come the N tiles of the next call.
 struct Walker {
     cursor: Cursor,
-    /// In the slab, this one included.
-    steps_left: usize,
+    /// The K tiles that are left in the slab, this one included.
+    k_tiles_left: usize,
     slab: usize,
 }
 
@@ -50,19 +50,19 @@ impl Walker {
     #[inline(always)]
     fn new(call: &Call, layout: &Layout, order: &Order, index: usize) -> Self {
         let slab = order.slab(index);
-        let (cursor, steps_left) = if slab.steps.is_empty() {
-            let strip = call.next.wrapping_add(slab.strip * layout.strip_bytes());
-            (Cursor::start(layout, strip), order.depth)
+        let (cursor, k_tiles_left) = if slab.k_tiles.is_empty() {
+            let n_tile = call.next.wrapping_add(slab.n_tile * layout.n_tile_bytes());
+            (Cursor::start(layout, n_tile), order.slab_k_tiles)
         } else {
-            let strip = call.panel(2 * slab.strip);
+            let n_tile = call.panel(2 * slab.n_tile);
             (
-                Cursor::new(layout, strip, slab.steps.start),
-                slab.steps.len(),
+                Cursor::new(layout, n_tile, slab.k_tiles.start),
+                slab.k_tiles.len(),
             )
         };
         Self {
             cursor,
-            steps_left,
+            k_tiles_left,
             slab: index,
         }
     }
@@ -70,15 +70,15 @@ impl Walker {
     #[inline(always)]
     fn advance(&mut self, call: &Call, layout: &Layout, order: &Order) {
         self.cursor.advance(layout);
-        self.steps_left -= 1;
-        if self.steps_left == 0 {
+        self.k_tiles_left -= 1;
+        if self.k_tiles_left == 0 {
             std::hint::cold_path();
             *self = Self::new(call, layout, order, self.slab + 1);
         }
     }
 }
 
-/// Keeps the ring filled with the steps that the tiles take next.
+/// Keeps the ring filled with the K tiles that the tiles take next.
 pub struct WeightFeed<'a, F, D> {
     call: &'a Call<'a>,
     layout: Layout,
@@ -86,31 +86,31 @@ pub struct WeightFeed<'a, F, D> {
     decoder: D,
     decoding: Walker,
     fetching: Walker,
-    /// Steps in the call, and those decoded so far.
-    steps: usize,
+    /// K tiles in the call, and those decoded so far.
+    k_tiles: usize,
     decoded: usize,
     portion: usize,
-    /// The steps in the ring are a power of two, and this is one less.
+    /// The K tiles in the ring are a power of two, and this is one less.
     pub slot_mask: usize,
-    blocks: usize,
-    /// Portions that are due, times `blocks`.
+    m_pairs: usize,
+    /// Portions that are due, times `m_pairs`.
     owed: usize,
     format: PhantomData<F>,
 }
 
 impl<'a, F: Format, D: Decoder> WeightFeed<'a, F, D> {
-    /// Decodes the first steps. The call before has prefetched them.
+    /// Decodes the first K tiles. The call before has prefetched them.
     ///
     /// # Safety
-    /// The call must be checked for `F`, and have this order, at the decoder's depth. The decoder
-    /// must be for `F`.
+    /// The call must be checked for `F`, and have this order, with the decoder's slab size. The decoder must be for
+    /// `F`.
     #[inline(always)]
     pub unsafe fn start(s: Amx, call: &'a Call<'a>, order: &'a Order, decoder: D) -> Self {
         let layout = call.layout.known_to::<F>();
-        let blocks = order.blocks;
-        let (lead, ring_steps) = match blocks {
+        let m_pairs = order.m_pairs;
+        let (lead, ring_k_tiles) = match m_pairs {
             1 => (SHORT_LEAD, 2 * SHORT_LEAD),
-            _ => (D::DEPTH, 2 * D::DEPTH),
+            _ => (D::SLAB_K_TILES, 2 * D::SLAB_K_TILES),
         };
         let mut feed = Self {
             call,
@@ -119,11 +119,11 @@ impl<'a, F: Format, D: Decoder> WeightFeed<'a, F, D> {
             decoder,
             decoding: Walker::new(call, &layout, order, 0),
             fetching: Walker::new(call, &layout, order, 0),
-            steps: order.strips * order.steps.len(),
+            k_tiles: order.n_tiles * order.k_tiles.len(),
             decoded: 0,
             portion: 0,
-            slot_mask: ring_steps - 1,
-            blocks,
+            slot_mask: ring_k_tiles - 1,
+            m_pairs,
             owed: 0,
             format: PhantomData,
         };
@@ -136,18 +136,18 @@ impl<'a, F: Format, D: Decoder> WeightFeed<'a, F, D> {
         feed
     }
 
-    /// The place in the ring of the step that has `count` before it in the call's order.
+    /// The place in the ring of the K tile that has `count` before it in the call's order.
     #[inline(always)]
     pub fn slot(&self, count: usize) -> usize {
         count & self.slot_mask
     }
 
-    /// Does what falls due once a block of tokens has been multiplied by some more `steps`.
+    /// Does what falls due once an M pair has been multiplied by some more `k_tiles`.
     #[inline(always)]
-    pub fn keep_up(&mut self, s: Amx, steps: usize) {
-        self.owed += steps * D::PORTIONS;
-        while self.owed >= self.blocks {
-            self.owed -= self.blocks;
+    pub fn keep_up(&mut self, s: Amx, k_tiles: usize) {
+        self.owed += k_tiles * D::PORTIONS;
+        while self.owed >= self.m_pairs {
+            self.owed -= self.m_pairs;
             self.take_portion(s);
         }
     }
@@ -173,9 +173,9 @@ impl<'a, F: Format, D: Decoder> WeightFeed<'a, F, D> {
                 s.prefetch_far(codes.wrapping_add((portion * lines + line) * LINE));
             }
         }
-        if self.decoded < self.steps {
+        if self.decoded < self.k_tiles {
             let slot = self.slot(self.decoded);
-            // SAFETY: the walker has not yet left the call's own steps.
+            // SAFETY: the walker has not yet left the call's own K tiles.
             unsafe {
                 self.decoder
                     .decode(s, layout, self.decoding.cursor, portion, slot)
@@ -190,64 +190,65 @@ impl<'a, F: Format, D: Decoder> WeightFeed<'a, F, D> {
     }
 }
 
-/// Prefetches, during one slab, the tiles of some bands for a later one.
+/// Prefetches, during one slab, the tiles of some M tiles for a later one.
 pub struct TokenFeed {
-    /// The first tile to fetch in the band that is next.
+    /// The first tile to fetch in the M tile that is next.
     at: *const u8,
-    band_bytes: usize,
+    m_tile_bytes: usize,
     bytes: usize,
     offset: usize,
-    bands_left: usize,
-    lines_per_step: usize,
+    m_tiles_left: usize,
+    lines_per_k_tile: usize,
 }
 
 impl TokenFeed {
-    /// For the slab at `index`. A tile of tokens has `tile_steps`.
+    /// The feed during the slab at `index`. A tile of tokens has `tile_k_tiles`.
     ///
-    /// The first slab fetches its own later bands. The other strips share out the next depth.
+    /// The first slab fetches its own later M tiles. The other N tiles share out the tiles of the next K range.
     #[inline(always)]
-    pub fn new(order: &Order, index: usize, tile_steps: usize) -> Self {
+    pub fn new(order: &Order, index: usize, tile_k_tiles: usize) -> Self {
         let slab = order.slab(index);
-        let bands = order.tokens.bands;
-        let (steps, bands) = match slab.strip {
-            0 if index == 0 => (slab.steps.clone(), bands.min(2)..bands),
+        let m_tiles = order.tokens.m_tiles;
+        let (k_tiles, m_tiles) = match slab.n_tile {
+            0 if index == 0 => (slab.k_tiles.clone(), m_tiles.min(2)..m_tiles),
             0 => (0..0, 0..0),
-            strip => {
-                let edge = |strip: usize| bands * strip / (order.strips - 1);
+            n_tile => {
+                let edge = |n_tile: usize| m_tiles * n_tile / (order.n_tiles - 1);
                 (
-                    order.slab(index + order.strips).steps,
-                    edge(strip - 1)..edge(strip),
+                    order.slab(index + order.n_tiles).k_tiles,
+                    edge(n_tile - 1)..edge(n_tile),
                 )
             }
         };
         let tile_bytes = order.tokens.tile_bytes();
-        let bytes = steps.len().div_ceil(tile_steps) * tile_bytes;
-        let first_band = order.band(bands.start).tiles;
+        let bytes = k_tiles.len().div_ceil(tile_k_tiles) * tile_bytes;
+        let first_m_tile = order.m_tile(m_tiles.start).tiles;
         Self {
-            at: first_band.wrapping_add(steps.start / tile_steps * tile_bytes),
-            band_bytes: order.tokens.band_bytes(),
+            at: first_m_tile.wrapping_add(k_tiles.start / tile_k_tiles * tile_bytes),
+            m_tile_bytes: order.tokens.m_tile_bytes(),
             bytes,
             offset: 0,
-            bands_left: bands.len(),
-            lines_per_step: (bands.len() * bytes / LINE).div_ceil(order.blocks * slab.steps.len()),
+            m_tiles_left: m_tiles.len(),
+            lines_per_k_tile: (m_tiles.len() * bytes / LINE)
+                .div_ceil(order.m_pairs * slab.k_tiles.len()),
         }
     }
 
-    /// As [`WeightFeed::keep_up`].
+    /// Prefetches what falls due once an M pair has been multiplied by some more `k_tiles`.
     #[inline(always)]
-    pub fn keep_up(&mut self, s: Amx, steps: usize) {
-        if self.bands_left == 0 {
+    pub fn keep_up(&mut self, s: Amx, k_tiles: usize) {
+        if self.m_tiles_left == 0 {
             return;
         }
-        // It may run a little past a band's end, which is simpler than stopping there.
-        for _ in 0..steps * self.lines_per_step {
+        // The prefetches may run a little past an M tile's end, which is simpler than stopping there.
+        for _ in 0..k_tiles * self.lines_per_k_tile {
             s.prefetch_far(self.at.wrapping_add(self.offset));
             self.offset += LINE;
         }
         if self.offset >= self.bytes {
             self.offset = 0;
-            self.at = self.at.wrapping_add(self.band_bytes);
-            self.bands_left -= 1;
+            self.at = self.at.wrapping_add(self.m_tile_bytes);
+            self.m_tiles_left -= 1;
         }
     }
 }

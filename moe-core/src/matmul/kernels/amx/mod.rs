@@ -1,8 +1,15 @@
 //! The kernels on AMX tiles. `docs/amx.md` has their cycle model.
 //!
-//! Both multiply a *block* of two bands of tokens by the two panels of a strip. They work a *slab*
-//! at a time: some steps of one strip, by all blocks. Meanwhile vectors decode the steps that come
-//! next into a ring, and prefetch those beyond.
+//! Both use a 2 × 2 register tile: an *M pair*, which is two M tiles of up to 16 tokens, by the two panels of an N
+//! tile. Four AMX tiles hold its sums, two the tokens and two the weights, so that each load serves two products.
+//!
+//! ```text
+//! for each slab:                                    some K tiles of one N tile
+//!     for each M pair:
+//!         for each K tile of the slab:
+//!             sums += tokens · weights              on the tile unit
+//!             decode a part of the next slab        on the vector units meanwhile, into a ring
+//! ```
 
 pub(in crate::matmul) mod bf16;
 mod feed;
@@ -10,7 +17,7 @@ pub(in crate::matmul) mod i8;
 mod order;
 mod totals;
 
-use crate::format::STEP;
+use crate::format::K_TILE;
 use crate::matmul::encoding::Encoding;
 use crate::matmul::tile_order::TileOrder;
 use crate::simd::x86::{Amx, amx::AmxGuard};
@@ -20,8 +27,8 @@ use crate::simd::{LINE, Method, Simd};
 #[inline(always)]
 fn configure(s: Amx, method: Method, has_long_groups: bool, tokens: usize) -> AmxGuard {
     let is_half_depth = method == Method::AmxI8 && !has_long_groups;
-    let depth = if is_half_depth { STEP } else { LINE };
-    // Bands have as many tokens in every encoding and depth.
+    let depth = if is_half_depth { K_TILE } else { LINE };
+    // An M tile has the same number of tokens, whatever the encoding and K.
     let rows = TileOrder::of(Encoding::Bf16, 1, tokens, false).rows;
     AmxGuard::configure(s, rows, depth)
 }

@@ -4,101 +4,101 @@ use crate::matmul::call::Call;
 use crate::matmul::tile_order::TileOrder;
 use std::ops::Range;
 
-/// A slab's decoded weights, where there are several blocks of tokens. They stay in the first-level
+/// A slab's decoded weights, where there are several M pairs. They stay in the first-level
 /// cache while all tokens stream past.
 pub const SLAB_BYTES: usize = 32 << 10;
 
 /// Some tokens that share their tiles.
 #[derive(Clone, Copy)]
-pub struct Band {
+pub struct MTile {
     pub first_token: usize,
-    /// Its first tile.
+    /// The address of the M tile's first tile.
     pub tiles: *const u8,
 }
 
-/// One or two bands that are multiplied together.
+/// One or two M tiles that are multiplied together.
 #[derive(Clone, Copy)]
-pub struct Block {
-    pub first: Band,
-    pub second: Option<Band>,
+pub struct MPair {
+    pub first: MTile,
+    pub second: Option<MTile>,
 }
 
-/// Some steps of one strip.
+/// Some K tiles of one N tile.
 #[derive(Clone)]
 pub struct Slab {
-    pub strip: usize,
-    pub steps: Range<usize>,
+    pub n_tile: usize,
+    pub k_tiles: Range<usize>,
 }
 
-/// Slabs go through every strip before they go deeper. One block of tokens takes whole strips, and
+/// Slabs go through every N tile before they go deeper. One M pair takes whole N tiles, and
 /// keeps its sums in the tiles throughout.
 #[derive(Clone)]
 pub struct Order {
     pub tokens: TileOrder,
-    pub blocks: usize,
+    pub m_pairs: usize,
     tiles: *const u8,
-    pub strips: usize,
-    pub steps: Range<usize>,
-    /// Steps in every slab but the deepest.
-    pub depth: usize,
+    pub n_tiles: usize,
+    pub k_tiles: Range<usize>,
+    /// K tiles in every slab but the deepest.
+    pub slab_k_tiles: usize,
 }
 
 impl Order {
-    /// `depth` steps fill [`SLAB_BYTES`].
+    /// `slab_k_tiles` K tiles fill [`SLAB_BYTES`].
     #[inline(always)]
-    pub fn new(call: &Call, tokens: TileOrder, depth: usize) -> Self {
-        let blocks = tokens.bands.div_ceil(2);
+    pub fn new(call: &Call, tokens: TileOrder, slab_k_tiles: usize) -> Self {
+        let m_pairs = tokens.m_tiles.div_ceil(2);
         Self {
             tokens,
-            blocks,
-            // Only BF16 tiles, which have one step each, start after a record's first step.
-            tiles: call.tiles[call.first_step * tokens.tile_bytes()..].as_ptr(),
-            strips: call.strips(),
-            steps: call.steps(),
-            depth: if blocks == 1 {
-                call.steps().len()
+            m_pairs,
+            // Only BF16 tiles, which have one K tile each, start after an encoded token's first K tile.
+            tiles: call.tiles[call.first_k_tile * tokens.tile_bytes()..].as_ptr(),
+            n_tiles: call.n_tiles(),
+            k_tiles: call.k_tiles(),
+            slab_k_tiles: if m_pairs == 1 {
+                call.k_tiles().len()
             } else {
-                depth
+                slab_k_tiles
             },
         }
     }
 
     #[inline(always)]
-    pub fn band(&self, index: usize) -> Band {
-        Band {
+    pub fn m_tile(&self, index: usize) -> MTile {
+        MTile {
             first_token: self.tokens.first_token(index),
-            tiles: self.tiles.wrapping_add(index * self.tokens.band_bytes()),
+            tiles: self.tiles.wrapping_add(index * self.tokens.m_tile_bytes()),
         }
     }
 
-    /// A lone band comes first. The two that may overlap are then in one block, where both read
+    /// A lone M tile comes first. The two that may overlap are then in one M pair, where both read
     /// their sums before either writes them.
     #[inline(always)]
-    pub fn block(&self, index: usize) -> Block {
-        match (2 * index).checked_sub(self.tokens.bands % 2) {
-            None => Block {
-                first: self.band(0),
+    pub fn m_pair(&self, index: usize) -> MPair {
+        match (2 * index).checked_sub(self.tokens.m_tiles % 2) {
+            None => MPair {
+                first: self.m_tile(0),
                 second: None,
             },
-            Some(band) => Block {
-                first: self.band(band),
-                second: Some(self.band(band + 1)),
+            Some(m_tile) => MPair {
+                first: self.m_tile(m_tile),
+                second: Some(self.m_tile(m_tile + 1)),
             },
         }
     }
 
-    /// The slab at `index`. Past the last, it has no steps.
+    /// The slab at `index`. Past the last, it has no K tiles.
     #[inline(always)]
     pub fn slab(&self, index: usize) -> Slab {
-        let first = self.steps.start + index / self.strips * self.depth;
+        let first = self.k_tiles.start + index / self.n_tiles * self.slab_k_tiles;
         Slab {
-            strip: index % self.strips,
-            steps: first..self.steps.end.min(first + self.depth).max(first),
+            n_tile: index % self.n_tiles,
+            k_tiles: first..self.k_tiles.end.min(first + self.slab_k_tiles).max(first),
         }
     }
 
     #[inline(always)]
     pub fn slabs(&self) -> usize {
-        self.steps.len().div_ceil(self.depth) * self.strips
+        self.k_tiles.len().div_ceil(self.slab_k_tiles) * self.n_tiles
     }
 }

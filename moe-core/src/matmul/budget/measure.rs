@@ -1,16 +1,16 @@
-//! Reads matrices once, to make their profiles.
+//! Reads matrices once, to measure their [`WeightStats`]. The symbols are those of `docs/accuracy.md`.
 //!
-//! Profiles follow from the weights, so the cache need not hold them. Tasks follow from a
-//! matrix's shape and are summed in order, so a profile is the same on any number of threads.
+//! The statistics follow from the weights, so the cache need not hold them. Tasks follow from a matrix's shape and are
+//! summed in order, so the result is the same on any number of threads.
 
-use super::likeness::{Likeness, Overlap, PairSums, add_overlaps, cosines};
+use super::correlation::{Overlap, PairSums, RowCorrelation, add_overlaps, cosines};
 use super::noise::OF_I16_WEIGHTS;
-use super::{Position, Profile};
+use super::{Position, WeightStats};
 use crate::base::Result;
-use crate::format::{STEP, STRIP};
+use crate::format::{K_TILE, N_TILE};
 use crate::matmul::encoding::{Encoding, I16_PEAK};
 use crate::matmul::kernels::exact::Peaks;
-use crate::matmul::{Matrix, find_gains};
+use crate::matmul::{Matrix, find_row_scales};
 use crate::simd::math::power_of_two;
 use crate::simd::{Aligned, LANES, LINE, Routine, Simd, dispatch};
 use crate::sys::{Threads, with_default_float_mode};
@@ -24,10 +24,13 @@ const RUN: usize = 256;
 /// No column counts for less, so that one whose squares were too small for f32 still counts.
 const LEAST_COLUMN: f32 = power_of_two(-40);
 
-/// The profile of each matrix. Those in place get their gains too.
-pub fn survey_all(threads: &Threads, matrices: &[(&Matrix, Position)]) -> Result<Vec<Profile>> {
-    find_gains(threads, &Vec::from_iter(matrices.iter().map(|it| it.0)))?;
-    let mut profiles = Vec::with_capacity(matrices.len());
+/// The statistics of each matrix. Those in place get their row scales too.
+pub fn measure_all(
+    threads: &Threads,
+    matrices: &[(&Matrix, Position)],
+) -> Result<Vec<WeightStats>> {
+    find_row_scales(threads, &Vec::from_iter(matrices.iter().map(|it| it.0)))?;
+    let mut all_stats = Vec::with_capacity(matrices.len());
     let mut tasks = Vec::new();
     for (index, (matrix, _)) in matrices.iter().enumerate() {
         let count = matrix.panels();
@@ -46,15 +49,15 @@ pub fn survey_all(threads: &Threads, matrices: &[(&Matrix, Position)]) -> Result
                 let (matrix, position) = matrices[*index];
                 if panels.end == matrix.panels() {
                     let whole = std::mem::take(&mut so_far);
-                    profiles.push(whole.profile(matrix, position));
+                    all_stats.push(whole.stats(matrix, position));
                 }
             }
         });
     }
-    Ok(profiles)
+    Ok(all_stats)
 }
 
-/// The squares of what a [`Profile`] has for a row.
+/// The squares of what a [`WeightStats`] has for a row.
 #[derive(Clone, Copy, Default)]
 struct RowSquares {
     norm: f64,
@@ -66,16 +69,16 @@ struct RowSquares {
 #[derive(Default)]
 struct Sums {
     rows: Vec<RowSquares>,
-    /// In an inner matrix, of rows that were first brought to about one size.
+    /// The sum of the squares in each column. In an inner matrix, the rows are first brought to about one size.
     columns: Vec<f64>,
     /// The squares of the sums of the same rows.
     row_sums: f64,
-    /// Those sums themselves, with their signs.
+    /// `Σ s`: the rows' sums added up, with their signs.
     signed_sum: f64,
-    /// Of the same rows, for each step.
+    /// The overlaps of the same rows, for each K tile.
     overlaps: Vec<Overlap>,
-    /// The sum over rows of what [`Likeness::new`] takes the mean of.
-    across_steps: f64,
+    /// The sum over rows of what [`RowCorrelation::new`] takes the mean of.
+    across_k_tiles: f64,
 }
 
 impl Sums {
@@ -102,15 +105,15 @@ impl Sums {
         let mut row_sums = vec![[0.0; LANES]; panels.len()];
         let mut cosine_sums = vec![[[0.0; LANES]; 2]; panels.len()];
         let mut columns = Vec::with_capacity(layout.columns());
-        let mut overlaps = Vec::with_capacity(layout.steps);
+        let mut overlaps = Vec::with_capacity(layout.k_tiles);
         for first in (0..layout.columns()).step_by(RUN) {
             let run = &mut run[..RUN.min(layout.columns() - first)];
-            let pairs = &mut [PairSums::default(); RUN / STEP][..run.len() / STEP];
+            let pairs = &mut [PairSums::default(); RUN / K_TILE][..run.len() / K_TILE];
             let is_padding = |column: &usize| form.columns.get(first + column).is_none();
             let padding: Vec<usize> = (0..run.len()).filter(is_padding).collect();
             let Aligned(column_squares) = &mut Aligned([[0.0; LANES]; RUN]);
             for (index, panel) in panels.clone().enumerate() {
-                peaks[index].merge(&matrix.expand(panel, first / STEP, run));
+                peaks[index].merge(&matrix.expand(panel, first / K_TILE, run));
                 padding.iter().for_each(|&column| run[column].fill(0.0));
                 let next_panel =
                     (matrix.address_of(0)).wrapping_add((panel + 1) * layout.panel_bytes);
@@ -145,18 +148,18 @@ impl Sums {
         let row = |row: usize| {
             let (index, lane) = (row / LANES, row % LANES);
             let norm = f64::from(row_squares[index][lane]) / f64::from(factors[row]).powi(2);
-            let gains = matrix.gains(panels.start + index);
-            RowSquares::new(norm, &gains, &peaks[index], lane)
+            let row_scales = matrix.row_scales(panels.start + index);
+            RowSquares::new(norm, &row_scales, &peaks[index], lane)
         };
         let of_rows = (cosine_sums.iter()).flat_map(|[sums, squares]| sums.iter().zip(squares));
-        let across_steps = of_rows.map(|(sum, squares)| f64::from(sum * sum - squares));
+        let across_k_tiles = of_rows.map(|(sum, squares)| f64::from(sum * sum - squares));
         Self {
             rows: (0..factors.len()).map(row).collect(),
             columns,
             row_sums,
             signed_sum,
             overlaps,
-            across_steps: across_steps.sum(),
+            across_k_tiles: across_k_tiles.sum(),
         }
     }
 
@@ -169,7 +172,7 @@ impl Sums {
         for (sum, more) in self.columns.iter_mut().zip(next.columns) {
             *sum += more;
         }
-        self.across_steps += next.across_steps;
+        self.across_k_tiles += next.across_k_tiles;
         self.overlaps
             .resize(next.overlaps.len(), Overlap::default());
         for (sum, more) in self.overlaps.iter_mut().zip(next.overlaps) {
@@ -177,72 +180,78 @@ impl Sums {
         }
     }
 
-    /// The number of equal columns that would spread the weights as evenly, given their `total`.
-    fn columns_that_count(&self, total: f64) -> f64 {
+    /// `K' = 1 / Σ c⁴`: the number of equal columns that would spread the weights as evenly. `total` is `‖W‖²`.
+    fn effective_columns(&self, total: f64) -> f64 {
         let concentration: f64 = self.columns.iter().map(|it| (it / total).powi(2)).sum();
-        // With fewer, the drift of all the other columns would count for more than their noise.
+        // With fewer than `2·√K`, the summed errors of all the other columns would count for more than their noise.
         let least = 2.0 * (self.columns.len() as f64).sqrt();
         concentration.recip().max(least)
     }
 
-    fn profile(mut self, matrix: &Matrix, position: Position) -> Profile {
+    /// Turns the sums over all rows of `matrix` into its statistics.
+    fn stats(mut self, matrix: &Matrix, position: Position) -> WeightStats {
         let form = &matrix.form;
+        // `‖W‖²`, and from it `c` and `t`.
         let total = self.columns.iter().sum::<f64>().max(f64::MIN_POSITIVE);
         let share = |squares: &f64| ((squares / total) as f32).sqrt().max(LEAST_COLUMN);
         let columns = Vec::from_iter(self.columns.iter().map(share));
-        let of_steps = self.overlaps.iter().zip(self.columns.chunks(STEP));
-        let excesses = Vec::from_iter(of_steps.map(|(overlap, squares)| overlap.excess(squares)));
-        let mut steps: Vec<f32> = columns.chunks(STEP).map(size_of_step).collect();
-        steps.resize(steps.len().next_multiple_of(LANES), 0.0);
+        let mut k_tiles: Vec<f32> = columns.chunks(K_TILE).map(size_of_k_tile).collect();
+        k_tiles.resize(k_tiles.len().next_multiple_of(LANES), 0.0);
 
-        let pooling = (self.row_sums / total).sqrt();
+        // `L` for each K tile.
+        let of_k_tiles = self.overlaps.iter().zip(self.columns.chunks(K_TILE));
+        let excesses = Vec::from_iter(of_k_tiles.map(|(overlap, squares)| overlap.excess(squares)));
+
+        // With the row sums `s = W · 1` of `N` rows, `G = ‖s‖ / ‖W‖` and `a = |Σ s| / (√N · ‖s‖)`.
+        let common_mode_gain = (self.row_sums / total).sqrt();
         let most_signed_sum = (self.row_sums * form.outputs as f64).sqrt();
-        let mut profile = Profile {
+        let mut stats = WeightStats {
             position,
-            lean: (pooling / self.columns_that_count(total)) as f32,
-            pooling: pooling as f32,
-            agreement: (self.signed_sum.abs() / most_signed_sum.max(f64::MIN_POSITIVE)) as f32,
-            weight_of_shared_errors: 1.0,
-            weight_of_drift: 1.0,
-            all_steps: steps.iter().map(|step| step * step).sum::<f32>().sqrt(),
-            steps,
-            likeness: Likeness::new(&excesses, self.across_steps / form.outputs as f64),
-            ..Profile::default()
+            relative_mean: (common_mode_gain / self.effective_columns(total)) as f32,
+            common_mode_gain: common_mode_gain as f32,
+            sign_agreement: (self.signed_sum.abs() / most_signed_sum.max(f64::MIN_POSITIVE)) as f32,
+            shared_amplification: 1.0,
+            mean_amplification: 1.0,
+            all_k_tiles: k_tiles.iter().map(|t| t * t).sum::<f32>().sqrt(),
+            k_tiles,
+            correlation: RowCorrelation::new(&excesses, self.across_k_tiles / form.outputs as f64),
+            ..WeightStats::default()
         };
+        // Only the sum of a last matrix's squared errors matters, so one row can stand for all.
         if position == Position::Last {
             let shares = self.rows.iter().map(|row| (row.norm / total).powi(2));
-            profile.concentration = shares.sum();
+            stats.concentration = shares.sum();
             self.rows = vec![
                 self.rows
                     .iter()
                     .fold(RowSquares::default(), RowSquares::plus),
             ];
             if let Some(order) = &form.order {
-                profile.reordered_columns = vec![0.0; form.inputs.next_multiple_of(STRIP)];
-                order.scatter(&columns, &mut profile.reordered_columns);
+                stats.reordered_columns = vec![0.0; form.inputs.next_multiple_of(N_TILE)];
+                order.scatter(&columns, &mut stats.reordered_columns);
             }
         }
         if position == Position::Last || form.kernels.may_read(Encoding::Bf16) {
-            profile.columns = columns;
+            stats.columns = columns;
         }
         let roots = |of: fn(&RowSquares) -> f64| -> Vec<f32> {
             let root = |row| of(row).sqrt() as f32 * form.factor.abs();
             self.rows.iter().map(root).collect()
         };
-        profile.row_norms = roots(|row| row.norm);
-        profile.row_i16_errors = roots(|row| row.i16_error);
+        stats.row_norms = roots(|row| row.norm);
+        stats.row_i16_errors = roots(|row| row.i16_error);
         if self.rows.iter().any(|row| row.dropped > 0.0) {
-            profile.row_dropped = roots(|row| row.dropped);
+            stats.row_dropped = roots(|row| row.dropped);
         }
-        profile
+        stats
     }
 }
 
 impl RowSquares {
     /// The row in one lane of a panel, given its squared norm.
-    fn new(norm: f64, gains: &[f32; LANES], peaks: &Peaks, lane: usize) -> Self {
+    fn new(norm: f64, row_scales: &[f32; LANES], peaks: &Peaks, lane: usize) -> Self {
         // An odd panel is multiplied by its exact weights, and zeros round to themselves.
-        if gains.contains(&0.0) || norm == 0.0 {
+        if row_scales.contains(&0.0) || norm == 0.0 {
             return Self {
                 norm,
                 ..Self::default()
@@ -250,7 +259,7 @@ impl RowSquares {
         }
         Self {
             norm,
-            i16_error: (f64::from(OF_I16_WEIGHTS) / f64::from(gains[lane])).powi(2),
+            i16_error: (f64::from(OF_I16_WEIGHTS) / f64::from(row_scales[lane])).powi(2),
             dropped: f64::from(peaks.dropped_squares[lane]) * f64::from(peaks.scale[lane]).powi(2),
         }
     }
@@ -264,8 +273,8 @@ impl RowSquares {
     }
 }
 
-/// See [`Profile::steps`].
-fn size_of_step(columns: &[f32]) -> f32 {
+/// `t` for the K tile whose columns have these `c`.
+fn size_of_k_tile(columns: &[f32]) -> f32 {
     let squares = columns.iter().map(|column| column * column);
     (squares.clone().sum::<f32>() + 2.0 * squares.fold(0.0, f32::max)).sqrt()
 }
@@ -273,16 +282,16 @@ fn size_of_step(columns: &[f32]) -> f32 {
 /// For each row of a panel, a factor that brings its largest weights near the top of an i16, where
 /// their squares fit an f32.
 fn row_factors(matrix: &Matrix, panel: usize, run: &mut [[f32; LANES]]) -> [f32; LANES] {
-    let gains = matrix.gains(panel);
-    // That is what a gain is, unless its row is odd or all zeros.
-    if gains.iter().all(|&gain| gain > 1.0) {
-        return gains;
+    let row_scales = matrix.row_scales(panel);
+    // That is what a row scale is, unless its row is odd or all zeros.
+    if row_scales.iter().all(|&row_scale| row_scale > 1.0) {
+        return row_scales;
     }
     let form = &matrix.form;
     let mut peaks = [0f32; LANES];
     for first in (0..form.layout.columns()).step_by(RUN) {
         let run = &mut run[..RUN.min(form.layout.columns() - first)];
-        matrix.expand(panel, first / STEP, run);
+        matrix.expand(panel, first / K_TILE, run);
         for column in run {
             peaks = std::array::from_fn(|lane| peaks[lane].max(column[lane].abs()));
         }
@@ -295,13 +304,13 @@ struct AddSquares<'a> {
     run: &'a [[f32; LANES]],
     factors: &'a [f32; LANES],
     rows: &'a mut [f32; LANES],
-    /// Of the weights themselves.
+    /// The sums of the weights themselves, not of their squares.
     row_sums: &'a mut [f32; LANES],
     /// Lanes are summed once all panels are in.
     columns: &'a mut [[f32; LANES]],
-    /// For each step of the run.
+    /// For each K tile of the run.
     pairs: &'a mut [PairSums],
-    /// For each row, the sum of its [`cosines`] in all steps, and that of their squares.
+    /// For each row, the sum of its [`cosines`] in all K tiles, and that of their squares.
     cosine_sums: &'a mut [[f32; LANES]; 2],
     /// About where the same run of the next panel lies. It is only prefetched.
     next: *const u8,
@@ -318,9 +327,9 @@ impl Routine for AddSquares<'_> {
         // Two sums do not wait on each other.
         let mut sums = [s.load(self.row_sums), s.zero()];
         let mut to_fetch = (0..self.next_bytes).step_by(LINE);
-        let steps = self.run.as_chunks::<STEP>().0.iter();
-        let steps = steps.zip(self.columns.as_chunks_mut::<STEP>().0);
-        for ((weights, columns), pairs) in steps.zip(self.pairs) {
+        let k_tiles = self.run.as_chunks::<K_TILE>().0.iter();
+        let k_tiles = k_tiles.zip(self.columns.as_chunks_mut::<K_TILE>().0);
+        for ((weights, columns), pairs) in k_tiles.zip(self.pairs) {
             let (mut squares, mut overlaps) = (s.zero(), s.zero());
             let columns = columns.as_chunks_mut::<4>().0;
             for (weights, columns) in weights.as_chunks::<4>().0.iter().zip(columns) {

@@ -11,7 +11,7 @@ const MOST_NODES_AFTER_DOWN: usize = 5;
 const IS_HADAMARD: u32 = 1;
 
 /// Gate, up, the activation and down, and the weighted sum if that follows in a way that we know.
-pub struct Block {
+pub struct FusedGraph {
     pub gate: Option<Projection>,
     pub up: Projection,
     pub down: Projection,
@@ -33,7 +33,7 @@ pub struct Rotation {
     pub signs: Option<Node>,
 }
 
-impl Block {
+impl FusedGraph {
     /// The longest block that starts at the product at `first`.
     pub fn starting_at(graph: &Graph, first: usize) -> Option<Self> {
         let nodes = graph.nodes();
@@ -92,11 +92,11 @@ impl Block {
             Some(gate) => Some(pattern.projection(gate)?),
             None => None,
         };
-        let fits_down = |reader: &Projection| {
-            let [own, of_down] = [reader.weight, down.weight];
-            reader.input == up.input
-                && reader.ids == down.ids
-                && reader.rows.len() == of_down.inputs
+        let fits_down = |projection: &Projection| {
+            let [own, of_down] = [projection.weight, down.weight];
+            projection.input == up.input
+                && projection.ids == down.ids
+                && projection.rows.len() == of_down.inputs
                 && (own.inputs, own.matrices) == (of_down.outputs, of_down.matrices)
         };
         if !gate.iter().chain([&up]).all(fits_down) {
@@ -170,7 +170,7 @@ impl Pattern {
     }
 }
 
-/// Whether it is enough to write the node at `last`, in place of all from `first` on.
+/// Whether writing the node at `last` is enough, in place of all nodes from `first` on.
 fn can_fuse(graph: &Graph, first: usize, last: usize, pattern: &Pattern) -> bool {
     let nodes = graph.nodes();
     let is_member = |place: &usize| pattern.members.contains(&nodes[*place]);

@@ -8,36 +8,36 @@
 use super::i8_stream::I8Tile;
 use super::prefetch::Prefetcher;
 use super::slabs::{Slab, Slabs};
-use super::stream::PassState;
+use super::stream::SweepState;
 use super::{PerTokenCount, with_token_count};
 use crate::base::even_runs;
 use crate::format::{
-    ByteFormat, Cursor, DECODED_STEPS, Decoded, GAINS_BYTES, Layout, STEP, decoded_layout,
+    ByteFormat, Cursor, DECODED_K_TILES, Decoded, K_TILE, Layout, ROW_SCALE_BYTES, decoded_layout,
     group_columns, scale_and_minimum,
 };
 use crate::matmul::call::{Call, SCRATCH_BYTES};
 use crate::matmul::encoding::Head;
 use crate::simd::{LINE, Method, Simd, unroll_8};
 
-/// Fetches for each step, in decoding a panel and in each pass.
+/// Fetches for each K tile, in decoding a panel and in each sweep.
 pub(in crate::matmul) const FETCHES: usize = 2;
-const _: () = assert!(2 * (GAINS_BYTES + DECODED_STEPS * 12 * LINE) <= SCRATCH_BYTES);
+const _: () = assert!(2 * (ROW_SCALE_BYTES + DECODED_K_TILES * 12 * LINE) <= SCRATCH_BYTES);
 
-/// See [`multiply`].
+/// The type of [`multiply`].
 type Multiply<S> = unsafe fn(S, &Slab, &[&[u8]], Prefetcher);
 
 /// # Safety
 /// The CPU must have `S`, and the call must be checked for `F` and for the encoding of its [`I8Tile`].
 pub(in crate::matmul) unsafe fn run<S: Simd, F: ByteFormat>(call: &mut Call) {
-    // SAFETY: the caller vouches for the CPU.
+    // SAFETY: an entry runs only on a CPU that has `S`.
     let s = unsafe { S::assume() };
     let multiply = products_for::<S, F, 1>();
-    let records = call.records;
+    let encoded_tokens = call.encoded_tokens;
     let panels = S::TUNING.panels;
     let slabs = Slabs {
         panels,
-        depth: DECODED_STEPS / panels,
-        fetches_per_step: FETCHES * (panels + records.len().div_ceil(tile_tokens::<S>(1))),
+        slab_k_tiles: DECODED_K_TILES / panels,
+        fetches_per_k_tile: FETCHES * (panels + encoded_tokens.len().div_ceil(tile_tokens::<S>(1))),
     };
     slabs.each(call, |slab, prefetcher| {
         let prefetcher = s.enter(
@@ -46,11 +46,11 @@ pub(in crate::matmul) unsafe fn run<S: Simd, F: ByteFormat>(call: &mut Call) {
             || unsafe { decode::<S, F>(s, slab, prefetcher) },
         );
         // SAFETY: the valid slab has just been decoded, and these are its call's tokens.
-        unsafe { multiply(s, slab, records, prefetcher) };
+        unsafe { multiply(s, slab, encoded_tokens, prefetcher) };
     });
 }
 
-/// The kernel for a strip of `F` that has been staged, with `BYTES` bytes for each activation.
+/// The kernel for an N tile of `F` that has been staged, with `BYTES` bytes for each activation.
 ///
 /// # Safety
 /// The CPU must have `S`. The call must be checked for [`Decoded`] panels in the groups of `F`, and for the
@@ -59,38 +59,39 @@ pub(in crate::matmul) unsafe fn run_staged<S: Simd, F: ByteFormat, const BYTES: 
     call: &mut Call,
 ) {
     let panel_bytes = slab_layout::<F>().panel_bytes;
-    // SAFETY: the caller vouches for the CPU and the call, and these products are for `F`.
+    // SAFETY: the CPU has `S`, the call is checked for decoded panels, and these products are for `F`.
     unsafe { multiply_staged(call, panel_bytes, BYTES, products_for::<S, F, BYTES>()) }
 }
 
 /// # Safety
-/// That of [`run_staged`], with the products for its format and `bytes`.
+/// The CPU must have `S`, the call must be checked for [`Decoded`] panels, and `multiply` must be for their format and
+/// for `bytes`.
 unsafe fn multiply_staged<S: Simd>(
     call: &mut Call,
     panel_bytes: usize,
     bytes: usize,
     multiply: Multiply<S>,
 ) {
-    // The products know where the second panel lies, and start each at its first step.
+    // The products know where the second panel lies, and start each at its first K tile.
     assert!(call.layout.panel_bytes == panel_bytes && call.weights.len() == 2 * panel_bytes);
-    assert!(call.pieces.count == 1 && call.layout.steps <= DECODED_STEPS);
-    // SAFETY: the caller vouches for the CPU.
+    assert!(call.k_splits.count == 1 && call.layout.k_tiles <= DECODED_K_TILES);
+    // SAFETY: an entry runs only on a CPU that has `S`.
     let s = unsafe { S::assume() };
-    let records = call.records;
+    let encoded_tokens = call.encoded_tokens;
     let slabs = Slabs {
         panels: S::TUNING.panels,
-        depth: DECODED_STEPS,
-        fetches_per_step: FETCHES * records.len().div_ceil(tile_tokens::<S>(bytes)),
+        slab_k_tiles: DECODED_K_TILES,
+        fetches_per_k_tile: FETCHES * encoded_tokens.len().div_ceil(tile_tokens::<S>(bytes)),
     };
     slabs.each(call, |slab, prefetcher| {
         // SAFETY: the slab is of the checked call, whose own panels are decoded ones.
-        unsafe { multiply(s, &slab.decoded_already(), records, prefetcher) };
+        unsafe { multiply(s, &slab.decoded_already(), encoded_tokens, prefetcher) };
     });
 }
 
 #[inline(always)]
 fn slab_layout<F: ByteFormat>() -> Layout {
-    decoded_layout(group_columns::<F>(), DECODED_STEPS * STEP)
+    decoded_layout(group_columns::<F>(), DECODED_K_TILES * K_TILE)
 }
 
 /// The most tokens in a tile, with so many `bytes` for each activation.
@@ -104,8 +105,8 @@ const fn tile_tokens<S: Simd>(bytes: usize) -> usize {
 /// The products for a decoded slab of `F`.
 #[inline(always)]
 fn products_for<S: Simd, F: ByteFormat, const BYTES: usize>() -> Multiply<S> {
-    if const { group_columns::<F>() == STEP } {
-        products_in_groups::<S, F, STEP, BYTES>()
+    if const { group_columns::<F>() == K_TILE } {
+        products_in_groups::<S, F, K_TILE, BYTES>()
     } else {
         products_in_groups::<S, F, 16, BYTES>()
     }
@@ -142,7 +143,7 @@ const fn widens_in_time<
 }
 
 /// # Safety
-/// The slab must be valid for `F`, with the target's panels and at most [`DECODED_STEPS`].
+/// The slab must be valid for `F`, with the target's panels and at most [`DECODED_K_TILES`].
 #[inline(always)]
 unsafe fn decode<S: Simd, F: ByteFormat>(
     s: S,
@@ -156,26 +157,26 @@ unsafe fn decode<S: Simd, F: ByteFormat>(
         let mut cursor = Cursor::new(
             layout,
             slab.panel.wrapping_add(panel * slab.gap),
-            slab.first_step,
+            slab.first_k_tile,
         );
         let mut header = slab
             .decoded
-            .wrapping_add(panel * decoded.panel_bytes + GAINS_BYTES);
-        for _ in 0..slab.steps {
-            // SAFETY: the cursor stays within the slab's steps.
-            let step = unsafe { cursor.step(layout, 0) };
+            .wrapping_add(panel * decoded.panel_bytes + ROW_SCALE_BYTES);
+        for _ in 0..slab.k_tiles {
+            // SAFETY: the cursor stays within the slab's K tiles.
+            let k_tile = unsafe { cursor.k_tile(layout, 0) };
             // All loads come before the stores, which the compiler must assume to overlap them.
             let mut groups = [[s.zero(); 2]; 2];
-            for index in 0..STEP / group {
-                groups[index] = scale_and_minimum::<S, F>(s, &F::group(s, step, index * group));
+            for index in 0..K_TILE / group {
+                groups[index] = scale_and_minimum::<S, F>(s, &F::group(s, k_tile, index * group));
             }
             let mut quads = [s.zero(); 8];
             unroll_8!(QUAD => {
-                quads[QUAD] = F::unsigned(s, step, QUAD);
+                quads[QUAD] = F::unsigned(s, k_tile, QUAD);
             });
-            // SAFETY: the scratch has room for the header and codes of each step of each panel.
+            // SAFETY: the scratch has space for the header and codes of each K tile of each panel.
             unsafe {
-                for index in 0..2 * STEP / group {
+                for index in 0..2 * K_TILE / group {
                     s.write(header.add(index * LINE), groups[index / 2][index % 2]);
                 }
                 unroll_8!(QUAD => {
@@ -183,7 +184,7 @@ unsafe fn decode<S: Simd, F: ByteFormat>(
                 });
             }
             prefetcher.fetch_far_lines(s, FETCHES);
-            header = header.wrapping_add(decoded.header_bytes + decoded.step_bytes);
+            header = header.wrapping_add(decoded.header_bytes + decoded.k_tile_bytes);
             cursor.advance(layout);
         }
     }
@@ -191,33 +192,33 @@ unsafe fn decode<S: Simd, F: ByteFormat>(
 }
 
 /// # Safety
-/// The slab must be valid and decoded in groups of `GROUP`, and `records` those of its call.
+/// The slab must be valid and decoded in groups of `GROUP`, and `encoded_tokens` those of its call.
 unsafe fn multiply<S: Simd, const GROUP: usize, const LARGEST: usize, const BYTES: usize>(
     s: S,
     slab: &Slab,
-    records: &[&[u8]],
+    encoded_tokens: &[&[u8]],
     mut prefetcher: Prefetcher,
 ) {
-    for tokens in even_runs(records.len(), tile_tokens::<S>(BYTES)) {
+    for tokens in even_runs(encoded_tokens.len(), tile_tokens::<S>(BYTES)) {
         let tile = Tile::<S, GROUP, LARGEST, BYTES> {
             s,
             slab,
             first_token: tokens.start,
-            records: &records[tokens.clone()],
+            encoded_tokens: &encoded_tokens[tokens.clone()],
             prefetcher: &mut prefetcher,
         };
-        // SAFETY: the caller vouches for the slab, and these tokens are the call's.
+        // SAFETY: the slab is valid and decoded, and these tokens are the call's.
         unsafe { with_token_count(tokens.len(), tile) };
     }
 }
 
-/// To run it, the slab must be as for [`multiply`], and `records` those of its call from `first_token`
-/// on.
+/// A register tile on a decoded slab. The slab must be valid and in groups of `GROUP`, and `encoded_tokens` must be
+/// those of its call from `first_token` on.
 struct Tile<'a, S, const GROUP: usize, const LARGEST: usize, const BYTES: usize> {
     s: S,
     slab: &'a Slab<'a>,
     first_token: usize,
-    records: &'a [&'a [u8]],
+    encoded_tokens: &'a [&'a [u8]],
     prefetcher: &'a mut Prefetcher,
 }
 
@@ -230,7 +231,8 @@ impl<S: Simd, const GROUP: usize, const LARGEST: usize, const BYTES: usize> PerT
     unsafe fn run<const TOKENS: usize>(self) {
         self.s.enter(
             #[inline(always)]
-            // SAFETY: the caller vouches for the tile, whose slab has the target's panels.
+            // SAFETY: the slab is valid and decoded, with the target's panels, and its call has `TOKENS` tokens from
+            // `first_token` on.
             || unsafe {
                 if const { S::TUNING.panels == 2 } {
                     self.multiply::<TOKENS, 2>()
@@ -246,32 +248,32 @@ impl<S: Simd, const GROUP: usize, const LARGEST: usize, const BYTES: usize>
     Tile<'_, S, GROUP, LARGEST, BYTES>
 {
     /// # Safety
-    /// That of the type, with the slab's `PANELS`.
+    /// The slab must be valid with `PANELS` and decoded, and its call must have `TOKENS` tokens from `first_token` on.
     #[inline(always)]
     unsafe fn multiply<const TOKENS: usize, const PANELS: usize>(self) {
         let Self { s, slab, .. } = self;
-        let records = &self.records[..TOKENS];
+        let encoded_tokens = &self.encoded_tokens[..TOKENS];
         let layout = Decoded::<GROUP, LARGEST>::layout();
-        let mut state = PassState {
+        let mut state = SweepState {
             layout,
             gap: layout.panel_bytes,
             cursor: Cursor::before(&layout, slab.decoded, 0),
             prefetcher: *self.prefetcher,
-            values: PassState::values_of(records, slab.values_at),
+            values: SweepState::values_of(encoded_tokens, slab.values_at),
         };
         let mut totals = [[s.zero(); PANELS]; TOKENS];
-        for step in slab.first_step..slab.first_step + slab.steps {
+        for k_tile in slab.first_k_tile..slab.first_k_tile + slab.k_tiles {
             state.cursor.advance(&layout);
             state.prefetcher.fetch_far_lines(s, FETCHES);
-            // SAFETY: the cursor is where this step of the call has been decoded.
+            // SAFETY: the cursor is where this K tile of the call has been decoded.
             unsafe {
-                I8Tile::<Decoded<GROUP, LARGEST>, BYTES>::add_step(s, &state, step, &mut totals)
+                I8Tile::<Decoded<GROUP, LARGEST>, BYTES>::add_k_tile(s, &state, k_tile, &mut totals)
             };
         }
         *self.prefetcher = state.prefetcher;
         unroll_8!(TOKEN => {
             if const { TOKEN < TOKENS } {
-                let scale = s.splat(Head::of(records[TOKEN]).scale);
+                let scale = s.splat(Head::of(encoded_tokens[TOKEN]).scale);
                 for panel in 0..PANELS {
                     // SAFETY: the slab is valid, and the call has these tokens.
                     unsafe { slab.add(s, self.first_token + TOKEN, panel, totals[TOKEN][panel], scale) };

@@ -14,7 +14,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
-/// What lasts from [`Stage::answer`] to [`Stage::run_deferred`].
+/// What lasts from [`CpuLayer::answer`] to [`CpuLayer::run_deferred`].
 #[derive(Default)]
 pub struct Scratch {
     ids: Vec<i32>,
@@ -24,7 +24,7 @@ pub struct Scratch {
 
 #[pyclass(frozen)]
 #[derive(Clone)]
-pub struct Stage {
+pub struct CpuLayer {
     pub experts: Arc<Experts>,
     mask: Arc<[AtomicU8]>,
     layer: usize,
@@ -34,7 +34,7 @@ pub struct Stage {
 }
 
 #[pymethods]
-impl Stage {
+impl CpuLayer {
     #[new]
     fn new(
         experts: &experts::Experts,
@@ -49,7 +49,7 @@ impl Stage {
             let expected = format!("{} ids, as in gpu_experts_mask", mask.0.len());
             return Err(Error::mismatch("new experts", expected, found)).raise();
         }
-        // They would be from other weights.
+        // Any carried sums would be from other weights.
         carry.clear();
         Ok(Self {
             experts: experts.inner.clone(),
@@ -87,7 +87,7 @@ impl Stage {
     }
 }
 
-impl Stage {
+impl CpuLayer {
     /// Overwrites `output` with the sum of the experts that are neither masked nor deferred, and of
     /// those that the layer before deferred. An id that is out of range is skipped.
     pub fn answer(

@@ -1,17 +1,17 @@
-//! Chooses each row's *gain*: the factor that makes its weights the largest i16 whose sums cannot
+//! Chooses the *row scales* `g`: for each row, the factor that makes its weights the largest i16 whose sums cannot
 //! overflow.
 //!
-//! A gain of zero marks a row whose weights are so extreme or so uneven that i16 would lose them. Its
+//! A row scale of zero marks a row whose weights are so extreme or so uneven that i16 would lose them. Its
 //! panel is *odd*, and is always multiplied in f32.
 //!
 //! Nothing here is fused, so packed bytes are the same on every instruction set.
 
 use super::encoding::{I16_NORM, I16_PEAK, I16_RUN};
 use super::kernels::exact::Peaks;
-use super::matrix::Gains;
+use super::matrix::RowScales;
 use super::{KernelTable, Matrix};
 use crate::base::Result;
-use crate::format::{GAINS_BYTES, Layout, STEP};
+use crate::format::{K_TILE, Layout, ROW_SCALE_BYTES};
 use crate::simd::math::power_of_two;
 use crate::simd::{Aligned, Isa, LANES, Routine, Simd, dispatch};
 use crate::sys::Threads;
@@ -22,7 +22,7 @@ const LEAST_TYPICAL_I16: f32 = 64.0;
 /// A row's peak must lie between the inverse of this and this.
 const RANGE: f32 = power_of_two(40);
 
-/// The constants that decide a format's gains, for the cache's key.
+/// The constants that decide a format's row scales, for the cache's key.
 pub(super) fn recipe(table: &KernelTable) -> String {
     let name = table.name();
     let factor = table.largest_i16_factor;
@@ -31,7 +31,7 @@ pub(super) fn recipe(table: &KernelTable) -> String {
     )
 }
 
-/// Writes a packed panel's gains, and returns its peaks. `run` is scratch for [`I16_RUN`] columns.
+/// Writes a packed panel's row scales, and returns its peaks. `run` is scratch for [`I16_RUN`] columns.
 pub(super) fn write(
     isa: Isa,
     table: &KernelTable,
@@ -39,34 +39,34 @@ pub(super) fn write(
     panel: &mut [u8],
     run: &mut [[f32; LANES]],
 ) -> Peaks {
-    let expand = |step, run: &mut _| (table.expand)(isa, layout, panel, step, run);
-    let (gains, peaks) = choose(isa, table, layout, run, expand);
-    panel[..GAINS_BYTES].copy_from_slice(bytemuck::bytes_of(&gains));
+    let expand = |k_tile, run: &mut _| (table.expand)(isa, layout, panel, k_tile, run);
+    let (row_scales, peaks) = choose(isa, table, layout, run, expand);
+    panel[..ROW_SCALE_BYTES].copy_from_slice(bytemuck::bytes_of(&row_scales));
     peaks
 }
 
-/// Reads those of `matrices` that are in place and lack their gains, and gives them those.
-pub fn find_gains(threads: &Threads, matrices: &[&Matrix]) -> Result<()> {
-    let lacking = Vec::from_iter(matrices.iter().filter(|it| it.gains.get().is_none()));
-    let room = |matrix: &&&Matrix| vec![[0.0; LANES]; matrix.panels()];
-    let mut all_gains = Vec::from_iter(lacking.iter().map(room));
+/// Reads those of `matrices` that are in place and lack their row scales, and gives them those.
+pub fn find_row_scales(threads: &Threads, matrices: &[&Matrix]) -> Result<()> {
+    let lacking = Vec::from_iter(matrices.iter().filter(|it| it.row_scales.get().is_none()));
+    let buffer = |matrix: &&&Matrix| vec![[0.0; LANES]; matrix.panels()];
+    let mut all_row_scales = Vec::from_iter(lacking.iter().map(buffer));
     let mut tasks = Vec::new();
-    for (matrix, gains) in lacking.iter().zip(&mut all_gains) {
+    for (matrix, row_scales) in lacking.iter().zip(&mut all_row_scales) {
         let first_panels = (0..).step_by(PANELS_PER_TASK);
-        let runs = first_panels.zip(gains.chunks_mut(PANELS_PER_TASK));
-        tasks.extend(runs.map(|(first_panel, gains)| (matrix, first_panel, gains)));
+        let runs = first_panels.zip(row_scales.chunks_mut(PANELS_PER_TASK));
+        tasks.extend(runs.map(|(first_panel, row_scales)| (matrix, first_panel, row_scales)));
     }
-    threads.each(tasks.into_iter(), |(matrix, first_panel, gains)| {
+    threads.each(tasks.into_iter(), |(matrix, first_panel, row_scales)| {
         let form = &matrix.form;
         let Aligned(run) = &mut Aligned([[0.0; LANES]; I16_RUN]);
-        for (panel, gains) in (first_panel..).zip(gains) {
-            let expand = |step, run: &mut _| matrix.expand(panel, step, run);
-            (*gains, _) = choose(form.isa(), form.kernels.table(), &form.layout, run, expand);
+        for (panel, row_scales) in (first_panel..).zip(row_scales) {
+            let expand = |k_tile, run: &mut _| matrix.expand(panel, k_tile, run);
+            (*row_scales, _) = choose(form.isa(), form.kernels.table(), &form.layout, run, expand);
         }
         Ok(())
     })?;
-    for (matrix, of_panels) in lacking.iter().zip(all_gains) {
-        matrix.gains.get_or_init(|| Gains {
+    for (matrix, of_panels) in lacking.iter().zip(all_row_scales) {
+        matrix.row_scales.get_or_init(|| RowScales {
             odd_panels: odd_panels(of_panels.iter().copied()),
             of_panels,
         });
@@ -74,7 +74,7 @@ pub fn find_gains(threads: &Threads, matrices: &[&Matrix]) -> Result<()> {
     Ok(())
 }
 
-/// The gains and the peaks of a panel. `expand` writes its weights from a step on.
+/// The row scales and the peaks of a panel. `expand` writes its weights from a K tile on.
 fn choose(
     isa: Isa,
     table: &KernelTable,
@@ -84,25 +84,27 @@ fn choose(
 ) -> ([f32; LANES], Peaks) {
     let mut peaks = Peaks::default();
     let mut rows = [RowSummary::default(); LANES];
-    for step in (0..layout.steps).step_by(I16_RUN / STEP) {
-        let run = &mut run[..I16_RUN.min(layout.columns() - step * STEP)];
-        peaks.merge(&expand(step, run));
+    for k_tile in (0..layout.k_tiles).step_by(I16_RUN / K_TILE) {
+        let run = &mut run[..I16_RUN.min(layout.columns() - k_tile * K_TILE)];
+        peaks.merge(&expand(k_tile, run));
         for (row, of_run) in rows.iter_mut().zip(dispatch(isa, Summarize(run))) {
             row.merge(of_run);
         }
     }
-    let gain = |lane: usize| rows[lane].gain(peaks.scale[lane], table.largest_i16_factor);
-    (std::array::from_fn(gain), peaks)
+    let row_scale = |lane: usize| rows[lane].row_scale(peaks.scale[lane], table.largest_i16_factor);
+    (std::array::from_fn(row_scale), peaks)
 }
 
-/// The gains of a packed panel.
+/// The row scales of a packed panel.
 pub(super) fn of(panel: &[u8]) -> [f32; LANES] {
-    bytemuck::pod_read_unaligned(&panel[..GAINS_BYTES])
+    bytemuck::pod_read_unaligned(&panel[..ROW_SCALE_BYTES])
 }
 
-/// The panels that have a row with a gain of zero.
-pub(super) fn odd_panels(gains: impl Iterator<Item = [f32; LANES]>) -> Vec<usize> {
-    let odd = gains.enumerate().filter(|(_, gains)| gains.contains(&0.0));
+/// The panels that have a row with a row scale of zero.
+pub(super) fn odd_panels(row_scales: impl Iterator<Item = [f32; LANES]>) -> Vec<usize> {
+    let odd = row_scales
+        .enumerate()
+        .filter(|(_, row_scales)| row_scales.contains(&0.0));
     odd.map(|(index, _)| index).collect()
 }
 
@@ -126,17 +128,17 @@ impl RowSummary {
         self.nonzero += other.nonzero;
     }
 
-    fn gain(self, largest_scale: f32, largest_factor: f32) -> f32 {
+    fn row_scale(self, largest_scale: f32, largest_factor: f32) -> f32 {
         let by_decoder = largest_factor / largest_scale;
         if self.peak == 0.0 && largest_scale <= RANGE {
             return by_decoder.min(1.0);
         }
         let by_norm = I16_NORM / self.squares.sqrt();
-        let gain = by_norm.min(I16_PEAK / self.peak).min(by_decoder);
+        let row_scale = by_norm.min(I16_PEAK / self.peak).min(by_decoder);
         let geometric_mean = f32::from_bits((self.logarithms / self.nonzero) as u32);
         let is_in_range = (1.0 / RANGE..=RANGE).contains(&self.peak);
-        if is_in_range && geometric_mean * gain >= LEAST_TYPICAL_I16 {
-            gain
+        if is_in_range && geometric_mean * row_scale >= LEAST_TYPICAL_I16 {
+            row_scale
         } else {
             0.0
         }

@@ -7,10 +7,10 @@
 
 use super::prefetch::Prefetcher;
 use super::slabs::{Slab, Slabs};
-use super::stream::PassState;
+use super::stream::SweepState;
 use super::{PerTokenCount, with_token_count};
 use crate::base::even_runs;
-use crate::format::{Cursor, Format, Group, STEP, Step, WHOLE_BLOCK, starts_group};
+use crate::format::{Cursor, Format, Group, K_TILE, KTile, WHOLE_BLOCK, starts_group};
 use crate::matmul::call::{Call, SCRATCH_BYTES};
 use crate::matmul::encoding::{Head, I16_RUN};
 use crate::simd::{LINE, Method, Simd, Target, TargetVisitor, unroll_4, unroll_16, visit_targets};
@@ -23,16 +23,16 @@ use std::sync::LazyLock;
 const SLAB_BYTES: usize = I16_RUN / 2 * LINE;
 const _: () = assert!(SLAB_BYTES <= SCRATCH_BYTES);
 
-/// The token counts that may decode in registers. Their sums leave room for the decoder.
+/// The token counts that may decode in registers. Their sums leave enough registers for the decoder.
 const DIRECT_TOKENS: Range<usize> = 2..6;
 
 /// Whether a format's codes are integer bytes, which take just a shuffle and a multiplication for
 /// each pair.
 pub(in crate::matmul) const fn has_short_decoder<F: Format>() -> bool {
-    !F::IS_FLOAT && F::STEP_BYTES == 8 * LINE && F::HAS_EQUAL_QUARTERS && F::GROUP == WHOLE_BLOCK
+    !F::IS_FLOAT && F::K_TILE_BYTES == 8 * LINE && F::HAS_EQUAL_QUARTERS && F::GROUP == WHOLE_BLOCK
 }
 
-/// It gains only with narrow vectors, where f32 spends more on loading activations.
+/// Decoding in registers pays only with narrow vectors, where f32 spends more on loading activations.
 const fn decodes_in_registers<S: Simd, F: Format>() -> bool {
     S::TUNING.panels == 1 && has_short_decoder::<F>()
 }
@@ -55,37 +55,40 @@ const fn tile_tokens<S: Simd>(panels: usize) -> usize {
 impl Slab<'_> {
     /// Where the slab's values of each token start.
     #[inline(always)]
-    fn values<const TOKENS: usize>(&self, records: &[&[u8]]) -> [*const u8; TOKENS] {
-        PassState::values_of(records, self.values_at + 2 * STEP * self.first_step)
+    fn values<const TOKENS: usize>(&self, encoded_tokens: &[&[u8]]) -> [*const u8; TOKENS] {
+        SweepState::values_of(
+            encoded_tokens,
+            self.values_at + 2 * K_TILE * self.first_k_tile,
+        )
     }
 
     /// Scales the `sums` of some tokens, and adds them to what the slabs before have left.
     ///
     /// # Safety
-    /// The slab must be valid and have these panels. `records` must be those of its call, from
+    /// The slab must be valid and have these panels. `encoded_tokens` must be those of its call, from
     /// `first_token` on.
     #[inline(always)]
     unsafe fn add_sums<S: Simd, const TOKENS: usize, const PANELS: usize>(
         &self,
         s: S,
         sums: &[[S::V; PANELS]; TOKENS],
-        records: &[&[u8]],
+        encoded_tokens: &[&[u8]],
         first_token: usize,
     ) {
-        let mut inverse_gains = [s.zero(); PANELS];
+        let mut inverse_row_scales = [s.zero(); PANELS];
         for panel in 0..PANELS {
-            // SAFETY: each of the slab's panels starts with its gains.
-            let gains = unsafe { s.read(self.panel.add(panel * self.gap)) };
-            inverse_gains[panel] = s.div(s.splat(1.0), gains);
+            // SAFETY: each of the slab's panels starts with its row scales.
+            let row_scales = unsafe { s.read(self.panel.add(panel * self.gap)) };
+            inverse_row_scales[panel] = s.div(s.splat(1.0), row_scales);
         }
         // A loop that the compiler did not unroll would keep the sums in memory, in the caller's loop
         // too.
         unroll_16!(TOKEN => {
             if const { TOKEN < TOKENS } {
-                let scale = s.splat(Head::of(records[TOKEN]).scale);
+                let scale = s.splat(Head::of(encoded_tokens[TOKEN]).scale);
                 for panel in 0..PANELS {
-                    let sum = s.mul(s.float_from_i32(sums[TOKEN][panel]), inverse_gains[panel]);
-                    // SAFETY: the caller vouches for the slab, the token and the panel.
+                    let sum = s.mul(s.float_from_i32(sums[TOKEN][panel]), inverse_row_scales[panel]);
+                    // SAFETY: the slab is valid and has this panel, and its call has this token.
                     unsafe { self.add(s, first_token + TOKEN, panel, sum, scale) };
                 }
             }
@@ -93,57 +96,57 @@ impl Slab<'_> {
     }
 }
 
-/// The group at `column` of a step, as [`Format::i16_pair`] takes it.
+/// The group at `column` of a K tile, as [`Format::i16_pair`] takes it.
 #[inline(always)]
-fn i16_group<S: Simd, F: Format>(s: S, step: Step, column: usize, gains: S::V) -> Group<S> {
-    let mut group = F::group(s, step, column);
-    let factor = s.mul(group.scale, gains);
+fn i16_group<S: Simd, F: Format>(s: S, k_tile: KTile, column: usize, row_scales: S::V) -> Group<S> {
+    let mut group = F::group(s, k_tile, column);
+    let factor = s.mul(group.scale, row_scales);
     group.scale = F::i16_factor(s, factor);
-    group.minimum = F::i16_minimum(s, s.mul(group.minimum, gains), factor);
+    group.minimum = F::i16_minimum(s, s.mul(group.minimum, row_scales), factor);
     group
 }
 
 /// # Safety
 /// The CPU must have `S`, and the call must be checked for `F` and for i16.
 pub(in crate::matmul) unsafe fn run<S: Simd, F: Format>(call: &mut Call) {
-    // SAFETY: the caller vouches for the CPU.
+    // SAFETY: an entry runs only on a CPU that has `S`.
     let s = unsafe { S::assume() };
     let panels = slab_panels::<S, F>();
     let multiply = compiled_for(S::TARGET, panels);
-    let records = call.records;
-    let passes = records.len().div_ceil(tile_tokens::<S>(panels));
-    let is_direct = decodes_in_registers::<S, F>() && DIRECT_TOKENS.contains(&records.len());
-    // For each eight columns, decoding fetches once for each panel, and a pass once for each that it
+    let encoded_tokens = call.encoded_tokens;
+    let sweeps = encoded_tokens.len().div_ceil(tile_tokens::<S>(panels));
+    let is_direct = decodes_in_registers::<S, F>() && DIRECT_TOKENS.contains(&encoded_tokens.len());
+    // For each eight columns, decoding fetches once for each panel, and a sweep once for each that it
     // keeps in registers.
-    let fetches_of_passes = if is_direct {
+    let fetches_of_sweeps = if is_direct {
         0
     } else {
-        passes * S::TUNING.panels
+        sweeps * S::TUNING.panels
     };
     let slabs = Slabs {
         panels,
-        depth: I16_RUN / STEP / panels,
-        fetches_per_step: (panels + fetches_of_passes) * STEP / 8,
+        slab_k_tiles: I16_RUN / K_TILE / panels,
+        fetches_per_k_tile: (panels + fetches_of_sweeps) * K_TILE / 8,
     };
     slabs.each(call, |slab, prefetcher| {
         if const { decodes_in_registers::<S, F>() } && is_direct {
             let tile = DirectTile::<S, F> {
                 s,
                 slab,
-                records,
+                encoded_tokens,
                 prefetcher,
                 format: PhantomData,
             };
             // SAFETY: the slab is of the checked call, and these are its tokens.
-            return unsafe { with_token_count(records.len(), tile) };
+            return unsafe { with_token_count(encoded_tokens.len(), tile) };
         }
         let prefetcher = s.enter(
             #[inline(always)]
-            // SAFETY: the slab is of the checked call, and its depth keeps it within `SLAB_BYTES`.
+            // SAFETY: the slab is of the checked call, and has no more K tiles than fit in `SLAB_BYTES`.
             || unsafe { decode::<S, F>(s, slab, prefetcher) },
         );
         // SAFETY: the function is for `S`, and the valid slab has just been decoded.
-        unsafe { multiply(slab, records, prefetcher) };
+        unsafe { multiply(slab, encoded_tokens, prefetcher) };
     });
 }
 
@@ -155,28 +158,28 @@ unsafe fn decode<S: Simd, F: Format>(s: S, slab: &Slab, mut prefetcher: Prefetch
     let panels = slab_panels::<S, F>();
     for panel in 0..panels {
         let start = slab.panel.wrapping_add(panel * slab.gap);
-        // SAFETY: a panel starts with its gains.
-        let gains = unsafe { s.read(start) };
-        let mut cursor = Cursor::new(layout, start, slab.first_step);
+        // SAFETY: a panel starts with its row scales.
+        let row_scales = unsafe { s.read(start) };
+        let mut cursor = Cursor::new(layout, start, slab.first_k_tile);
         let mut to = slab.decoded.wrapping_add(panel * LINE);
         let mut group = Group::scaled(s, s.zero());
         let mut starts_block = true;
-        for _ in 0..slab.steps {
-            // SAFETY: the cursor stays within the slab's steps.
-            let step = unsafe { cursor.step(layout, 0) };
+        for _ in 0..slab.k_tiles {
+            // SAFETY: the cursor stays within the slab's K tiles.
+            let k_tile = unsafe { cursor.k_tile(layout, 0) };
             unroll_4!(EIGHT => {
                 let column = 8 * EIGHT;
                 if starts_group::<F>(starts_block, column) {
-                    group = i16_group::<S, F>(s, step, column, gains);
+                    group = i16_group::<S, F>(s, k_tile, column, row_scales);
                 }
                 // All loads come before the stores, which the compiler must assume to overlap them.
                 let mut pairs = [s.zero(); 4];
                 unroll_4!(PAIR => {
-                    pairs[PAIR] = F::i16_pair(s, step, &group, column + 2 * PAIR);
+                    pairs[PAIR] = F::i16_pair(s, k_tile, &group, column + 2 * PAIR);
                 });
                 // An iterator over the array would be compiled to a loop through memory.
                 for pair in 0..4 {
-                    // SAFETY: a valid slab has room for a line for each pair and panel.
+                    // SAFETY: a valid slab has space for a line for each pair and panel.
                     unsafe { s.write(to, pairs[pair]) };
                     to = to.wrapping_add(panels * LINE);
                 }
@@ -188,7 +191,7 @@ unsafe fn decode<S: Simd, F: Format>(s: S, slab: &Slab, mut prefetcher: Prefetch
     prefetcher
 }
 
-/// See [`multiply`].
+/// The type of [`multiply`].
 type Multiply = unsafe fn(&Slab, &[&[u8]], Prefetcher);
 
 /// [`multiply`] for a target and a slab's panels. Going through this table compiles it once, not
@@ -219,34 +222,34 @@ fn compiled_for(target: Target, panels: usize) -> Multiply {
 
 /// # Safety
 /// The CPU must have `S`. The slab must be valid with `PANELS`, decoded, and of the call that has
-/// `records`.
+/// `encoded_tokens`.
 unsafe fn multiply<S: Simd, const PANELS: usize>(
     slab: &Slab,
-    records: &[&[u8]],
+    encoded_tokens: &[&[u8]],
     mut prefetcher: Prefetcher,
 ) {
-    // SAFETY: the caller vouches for the CPU.
+    // SAFETY: an entry runs only on a CPU that has `S`.
     let s = unsafe { S::assume() };
-    for tokens in even_runs(records.len(), tile_tokens::<S>(PANELS)) {
+    for tokens in even_runs(encoded_tokens.len(), tile_tokens::<S>(PANELS)) {
         let tile = I16Tile::<S, PANELS> {
             s,
             slab,
             first_token: tokens.start,
-            records: &records[tokens.clone()],
+            encoded_tokens: &encoded_tokens[tokens.clone()],
             prefetcher: &mut prefetcher,
         };
-        // SAFETY: the caller vouches for the slab, and these tokens are the call's.
+        // SAFETY: the slab is valid and decoded, and these tokens are the call's.
         unsafe { with_token_count(tokens.len(), tile) };
     }
 }
 
-/// To run it, the slab must be valid with `PANELS` and decoded, and `records` those of its call from
-/// `first_token` on.
+/// A register tile on a decoded slab. The slab must be valid with `PANELS`, and `encoded_tokens` must be those of its
+/// call from `first_token` on.
 struct I16Tile<'a, S, const PANELS: usize> {
     s: S,
     slab: &'a Slab<'a>,
     first_token: usize,
-    records: &'a [&'a [u8]],
+    encoded_tokens: &'a [&'a [u8]],
     prefetcher: &'a mut Prefetcher,
 }
 
@@ -257,7 +260,7 @@ impl<S: Simd, const PANELS: usize> PerTokenCount for I16Tile<'_, S, PANELS> {
     unsafe fn run<const TOKENS: usize>(self) {
         self.s.enter(
             #[inline(always)]
-            // SAFETY: the caller vouches for the tile.
+            // SAFETY: the slab is valid and decoded, and its call has `TOKENS` tokens from `first_token` on.
             || unsafe { self.multiply::<TOKENS>() },
         )
     }
@@ -265,22 +268,22 @@ impl<S: Simd, const PANELS: usize> PerTokenCount for I16Tile<'_, S, PANELS> {
 
 impl<S: Simd, const PANELS: usize> I16Tile<'_, S, PANELS> {
     /// # Safety
-    /// That of the type.
+    /// The slab must be valid with `PANELS` and decoded, and its call must have `TOKENS` tokens from `first_token` on.
     #[inline(always)]
     unsafe fn multiply<const TOKENS: usize>(self) {
         let Self { s, slab, .. } = self;
-        let records = &self.records[..TOKENS];
-        let values = slab.values::<TOKENS>(records);
+        let encoded_tokens = &self.encoded_tokens[..TOKENS];
+        let values = slab.values::<TOKENS>(encoded_tokens);
         let mut sums = [[s.zero(); PANELS]; TOKENS];
         let mut prefetcher = *self.prefetcher;
-        for eight in 0..slab.steps * STEP / 8 {
+        for eight in 0..slab.k_tiles * K_TILE / 8 {
             let lines = slab.decoded.wrapping_add(4 * eight * PANELS * LINE);
             unroll_4!(PAIR => {
                 if PAIR.is_multiple_of(4 / S::TUNING.panels) {
                     prefetcher.fetch_far(s);
                 }
                 for token in 0..TOKENS {
-                    // SAFETY: a checked record has four bytes for each pair of columns.
+                    // SAFETY: a checked encoded token has four bytes for each pair of columns.
                     let value = unsafe { s.read_splat(values[token].add(4 * (4 * eight + PAIR))) };
                     for panel in 0..PANELS {
                         let sum = &mut sums[token][panel];
@@ -297,15 +300,16 @@ impl<S: Simd, const PANELS: usize> I16Tile<'_, S, PANELS> {
         }
         *self.prefetcher = prefetcher;
         // SAFETY: the slab is valid, and the call has these tokens.
-        unsafe { slab.add_sums(s, &sums, records, self.first_token) };
+        unsafe { slab.add_sums(s, &sums, encoded_tokens, self.first_token) };
     }
 }
 
-/// To run it, the slab must be valid for `F` and of one panel, and `records` all of its call's.
+/// A register tile that decodes in registers. The slab must be valid for `F` and of one panel, and `encoded_tokens`
+/// must be all of its call's.
 struct DirectTile<'a, S, F> {
     s: S,
     slab: &'a Slab<'a>,
-    records: &'a [&'a [u8]],
+    encoded_tokens: &'a [&'a [u8]],
     prefetcher: Prefetcher,
     format: PhantomData<F>,
 }
@@ -318,7 +322,7 @@ impl<S: Simd, F: Format> PerTokenCount for DirectTile<'_, S, F> {
     unsafe fn run<const TOKENS: usize>(self) {
         self.s.enter(
             #[inline(always)]
-            // SAFETY: the caller vouches for the tile.
+            // SAFETY: the slab is valid and of one panel, and its call has `TOKENS` tokens.
             || unsafe { self.multiply::<TOKENS>() },
         )
     }
@@ -326,40 +330,43 @@ impl<S: Simd, F: Format> PerTokenCount for DirectTile<'_, S, F> {
 
 impl<S: Simd, F: Format> DirectTile<'_, S, F> {
     /// # Safety
-    /// That of the type.
+    /// The slab must be valid for `F` and of one panel, and its call must have `TOKENS` tokens.
     #[inline(always)]
     unsafe fn multiply<const TOKENS: usize>(mut self) {
         let Self {
-            s, slab, records, ..
+            s,
+            slab,
+            encoded_tokens,
+            ..
         } = self;
         let layout = &slab.layout.known_to::<F>();
-        let values = slab.values::<TOKENS>(records);
-        let mut cursor = Cursor::new(layout, slab.panel, slab.first_step);
+        let values = slab.values::<TOKENS>(encoded_tokens);
+        let mut cursor = Cursor::new(layout, slab.panel, slab.first_k_tile);
         let mut sums = [[s.zero(); 1]; TOKENS];
         let mut done = 0;
-        while done < slab.steps {
-            let steps = cursor.steps_left.min(slab.steps - done);
-            // SAFETY: a panel starts with its gains, and the cursor is within the slab's steps.
+        while done < slab.k_tiles {
+            let k_tiles = cursor.k_tiles_left.min(slab.k_tiles - done);
+            // SAFETY: a panel starts with its row scales, and the cursor is within the slab's K tiles.
             let group =
-                unsafe { i16_group::<S, F>(s, cursor.step(layout, 0), 0, s.read(slab.panel)) };
-            for eight in 0..steps * STEP / 8 {
-                // SAFETY: these steps lie within the cursor's block.
-                let step = unsafe { cursor.piece(layout, 0, 4, eight) };
+                unsafe { i16_group::<S, F>(s, cursor.k_tile(layout, 0), 0, s.read(slab.panel)) };
+            for eight in 0..k_tiles * K_TILE / 8 {
+                // SAFETY: these K tiles lie within the cursor's block.
+                let k_tile = unsafe { cursor.slice(layout, 0, 4, eight) };
                 self.prefetcher.fetch_far(s);
                 unroll_4!(PAIR => {
-                    let weights = F::i16_pair(s, step, &group, 2 * PAIR);
-                    let offset = 2 * (done * STEP + 8 * eight + 2 * PAIR);
+                    let weights = F::i16_pair(s, k_tile, &group, 2 * PAIR);
+                    let offset = 2 * (done * K_TILE + 8 * eight + 2 * PAIR);
                     for token in 0..TOKENS {
-                        // SAFETY: a checked record has two bytes for each column.
+                        // SAFETY: a checked encoded token has two bytes for each column.
                         let value = unsafe { s.read_splat(values[token].add(offset)) };
                         sums[token][0] = s.anchor(s.dot_i16(sums[token][0], weights, value));
                     }
                 });
             }
-            cursor.skip(layout, steps);
-            done += steps;
+            cursor.skip(layout, k_tiles);
+            done += k_tiles;
         }
         // SAFETY: the slab is valid, and the call has these tokens.
-        unsafe { slab.add_sums(s, &sums, records, 0) };
+        unsafe { slab.add_sums(s, &sums, encoded_tokens, 0) };
     }
 }

@@ -1,13 +1,13 @@
 //! Running a block of experts as one call.
 
 use super::Scratch;
-use super::operand::{copy_of, fill_rows, operands, room};
-use crate::matching::Block;
+use super::operand::{copy_of, fill_rows, operands, resized};
+use crate::matching::FusedGraph;
 use moe_core::host::{ExpertSet, FloatSliceMut};
 use moe_core::{Batch, Result};
 
 impl Scratch {
-    pub(super) fn run_block(&mut self, block: &Block, experts: &ExpertSet) -> Result<()> {
+    pub(super) fn run_block(&mut self, block: &FusedGraph, experts: &ExpertSet) -> Result<()> {
         let workspace = &mut self.workspace;
         let input = block.up.input;
         let [hidden, rows_per_token, ..] = input.shape();
@@ -41,7 +41,7 @@ impl Scratch {
             return experts.forward(workspace, Batch::new(states, &ids, &weights), output);
         };
 
-        let rows = room(&mut self.outputs, ids.len() * hidden)?;
+        let rows = resized(&mut self.outputs, ids.len() * hidden)?;
         let ones = vec![1.0; ids.len()];
         experts.forward(
             workspace,

@@ -9,13 +9,13 @@ use std::ops::Range;
 
 /// What workers keep from one call to the next.
 #[derive(Default)]
-pub struct CrewMemory {
+pub struct TeamMemory {
     queues: Vec<Queue>,
     /// For each NUMA node, the scratch of its workers.
     buffers: Vec<Buffer>,
 }
 
-impl CrewMemory {
+impl TeamMemory {
     pub fn bytes(&self) -> usize {
         self.buffers.iter().map(|buffer| buffer.len()).sum()
     }
@@ -26,12 +26,12 @@ impl CrewMemory {
     }
 
     /// The first `workers` of `threads`, each with `worker_bytes` of scratch on its own node.
-    pub fn crew<'a>(
+    pub fn team<'a>(
         &'a mut self,
         threads: &'a Threads,
         workers: usize,
         worker_bytes: usize,
-    ) -> Result<Crew<'a>> {
+    ) -> Result<Team<'a>> {
         if self.queues.len() < workers {
             self.queues.resize_with(workers, Queue::default);
         }
@@ -49,7 +49,7 @@ impl CrewMemory {
                 }
             }
         }
-        Ok(Crew {
+        Ok(Team {
             threads,
             queues: &self.queues[..workers],
             buffers: &mut self.buffers[..node_count],
@@ -58,14 +58,14 @@ impl CrewMemory {
     }
 }
 
-pub struct Crew<'a> {
+pub struct Team<'a> {
     threads: &'a Threads,
     queues: &'a [Queue],
     buffers: &'a mut [Buffer],
     worker_bytes: usize,
 }
 
-impl Crew<'_> {
+impl Team<'_> {
     /// Calls `work` on some workers, with their own scratch and the tasks that they get. Each unit
     /// of the plan is in one task, and a worker may be called more than once. If it fails, tasks may have
     /// been left out.
@@ -81,7 +81,7 @@ impl Crew<'_> {
         plan.deal(queues.len(), nodes, |worker, run| queues[worker].fill(run));
         self.threads.broadcast(queues.len(), |worker, pause| {
             let start = worker / nodes * bytes;
-            // SAFETY: the crew has the buffers to itself, each worker has bytes of its own in them,
+            // SAFETY: the team has the buffers to itself, each worker has bytes of its own in them,
             // and no two threads are the same worker at once.
             let scratch = unsafe {
                 buffers[worker % nodes]

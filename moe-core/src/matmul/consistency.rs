@@ -15,7 +15,7 @@ pub(super) fn check(
 ) -> Result<()> {
     require_settings_to_fit(view, table, stored.views[0].bits())?;
     let is_used = |role: Role| match role {
-        // These can say no more than that there are none, or that the groups are in order.
+        // Zero points and group indices can say no more than that there are none, or that the groups are in order.
         Role::Zeros if view.stated.zero_point == Some(false) => true,
         // GPTQ's are always read. If they are all in the middle of their range, nothing is kept of them.
         Role::Zeros if matches!(view.stated.packing, Packing::GptqV1 | Packing::GptqV2) => true,
