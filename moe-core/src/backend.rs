@@ -82,6 +82,6 @@ pub use crate::matmul::{
     TableBuilder,
 };
 pub use crate::simd::{
-    LANES, LINE, Method, Routine, Simd, Target, ZERO_BYTE, dispatch, math, widen,
+    LANES, LINE, Method, Simd, Target, Vectors, ZERO_BYTE, dispatch, math, widen,
 };
 pub use crate::tensor::{Along, CodeView, QuantConfig, Role, Window};

@@ -5,7 +5,7 @@ use crate::select::{EXCLUDED, best_two, keys_of, largest, load, rank, ranks, val
 use crate::weights::weigh;
 use crate::{Rule, Scoring};
 use moe_core::backend::{LANES, Simd};
-use moe_core::backend::{Routine, dispatch, math, widen};
+use moe_core::backend::{dispatch, math, widen};
 use moe_core::host::FloatSlice;
 use std::cell::RefCell;
 
@@ -33,16 +33,7 @@ pub fn route(rule: &Rule, logits: FloatSlice, ids: Ids, weights: &mut [f32]) {
     // The usual counts are compiled in, and others run as 0.
     macro_rules! run {
         ($count:literal, $scratch:expr) => {
-            dispatch(
-                rule.isa,
-                Tokens::<$count> {
-                    rule,
-                    logits,
-                    ids,
-                    weights,
-                    scratch: $scratch,
-                },
-            )
+            route_tokens::<$count>(rule, logits, ids, weights, $scratch)
         };
     }
     match rule.experts {
@@ -63,38 +54,28 @@ pub fn route(rule: &Rule, logits: FloatSlice, ids: Ids, weights: &mut [f32]) {
 }
 
 /// `EXPERTS` is 0 where the count is known only at run time.
-struct Tokens<'a, 'b, const EXPERTS: usize> {
-    rule: &'a Rule,
-    logits: FloatSlice<'a>,
-    ids: Ids<'b>,
-    weights: &'a mut [f32],
-    scratch: &'a mut [i32],
-}
-
-impl<const EXPERTS: usize> Routine for Tokens<'_, '_, EXPERTS> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(mut self, s: S) {
-        let rule = self.rule;
-        let experts = if EXPERTS == 0 {
-            self.rule.experts
-        } else {
-            EXPERTS
-        };
+fn route_tokens<const EXPERTS: usize>(
+    rule: &Rule,
+    logits: FloatSlice,
+    mut ids: Ids,
+    weights: &mut [f32],
+    scratch: &mut [i32],
+) {
+    dispatch!(rule.isa, |s| {
+        let experts = if EXPERTS == 0 { rule.experts } else { EXPERTS };
         let padded = experts.next_multiple_of(LANES);
-        let (scores, rest) = self.scratch[..ROWS * padded].split_at_mut(padded);
+        let (scores, rest) = scratch[..ROWS * padded].split_at_mut(padded);
         let scores = bytemuck::cast_slice_mut::<_, f32>(scores);
         let (keys, shortlist) = rest.split_at_mut(padded);
-        for (token, weights) in self.weights.chunks_exact_mut(rule.top_k).enumerate() {
+        for (token, weights) in weights.chunks_exact_mut(rule.top_k).enumerate() {
             widen(
                 s,
-                self.logits.slice(token * experts..(token + 1) * experts),
+                logits.slice(token * experts..(token + 1) * experts),
                 scores,
             );
             scores[experts..].fill(f32::NEG_INFINITY);
             score(s, rule, scores.as_chunks_mut().0, keys.as_chunks_mut().0);
-            if let Ids::Chosen(ids) = &mut self.ids {
+            if let Ids::Chosen(ids) = &mut ids {
                 keys[experts..].fill(EXCLUDED);
                 if rule.kept < rule.groups {
                     drop_groups(s, rule, &mut keys[..experts], shortlist);
@@ -106,10 +87,10 @@ impl<const EXPERTS: usize> Routine for Tokens<'_, '_, EXPERTS> {
                     &mut ids[token * rule.top_k..][..rule.top_k],
                 );
             }
-            let ids = &self.ids.all()[token * rule.top_k..][..rule.top_k];
+            let ids = &ids.all()[token * rule.top_k..][..rule.top_k];
             weigh(rule, &scores[..experts], ids, weights);
         }
-    }
+    })
 }
 
 /// Turns logits into scores in place, and fills in the keys to choose by.

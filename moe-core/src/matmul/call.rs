@@ -10,7 +10,7 @@ use super::kernels::span::Stretch;
 use super::tile_order::TileOrder;
 use super::{KSplits, Kernel, KernelTable, odd_panels};
 use crate::format::{K_TILE, Layout, N_TILE};
-use crate::simd::{Add, Isa, LANES, Method, Routine, Simd, dispatch};
+use crate::simd::{Isa, LANES, Method, Simd, add, dispatch};
 use std::ops::Range;
 
 /// The most tokens in a call.
@@ -401,27 +401,22 @@ impl CheckedTokens<'_> {
             }
             // Applied to their sum, it would give other bits than K splits that run one by one.
             if factor != 1.0 {
-                dispatch(isa, Scale(call.out, factor));
+                scale(isa, call.out, factor);
             }
         }
         for later in 0..taken.len() - 1 {
             let values = &call.later_k_splits[later * call.out.len()..][..call.out.len()];
-            dispatch(isa, Add::new(values, call.out));
+            add(isa, values, values.as_ptr(), call.out);
         }
     }
 }
 
 /// Multiplies whole vectors by a factor.
-struct Scale<'a>(&'a mut [f32], f32);
-
-impl Routine for Scale<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let factor = s.splat(self.1);
-        for vector in self.0.as_chunks_mut::<LANES>().0 {
+fn scale(isa: Isa, values: &mut [f32], factor: f32) {
+    dispatch!(isa, |s| {
+        let factor = s.splat(factor);
+        for vector in values.as_chunks_mut::<LANES>().0 {
             *vector = s.to_floats(s.mul(s.load(vector), factor));
         }
-    }
+    })
 }

@@ -7,7 +7,7 @@ use super::encoding::{
 use crate::base::FloatSlice;
 use crate::format::{ColumnOrder, K_TILE};
 use crate::simd::math::power_of_two;
-use crate::simd::{Isa, LANES, LINE, Routine, Simd, Widen, dispatch};
+use crate::simd::{Isa, LANES, LINE, Simd, dispatch, to_f32};
 use bytemuck::Zeroable;
 
 /// [`Encoding::F32`] scales a token down if its peak is above this, since kernels sum its products
@@ -46,16 +46,10 @@ impl<'a> Staging<'a> {
     ) -> &mut [f32] {
         let packed = &mut self.packed[..k_tiles * K_TILE];
         match order {
-            None => dispatch(
-                isa,
-                Widen {
-                    from: token,
-                    to: packed,
-                },
-            ),
+            None => to_f32(isa, token, packed),
             Some(order) => {
                 let to = &mut self.stored[..token.count().next_multiple_of(LANES)];
-                dispatch(isa, Widen { from: token, to });
+                to_f32(isa, token, to);
                 order.gather(to, packed);
             }
         }
@@ -64,25 +58,14 @@ impl<'a> Staging<'a> {
 }
 
 /// Fills `encoded` from `values`, which is a whole number of K tiles and may be changed.
-pub struct Encode<'a> {
-    pub encoding: Encoding,
-    pub values: &'a mut [f32],
-    /// What [`Encoding::Bf16`] does with its rounding errors.
-    pub residuals: Residuals,
-    pub encoded: &'a mut [u8],
-}
-
-impl Routine for Encode<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let Self {
-            encoding,
-            values,
-            residuals,
-            encoded,
-        } = self;
+pub fn encode(
+    isa: Isa,
+    encoding: Encoding,
+    residuals: Residuals,
+    values: &mut [f32],
+    encoded: &mut [u8],
+) {
+    dispatch!(isa, |s| {
         let (front, rest) = encoded.split_at_mut(LINE);
         let k_tiles = values.len() / K_TILE;
         let (body, rest) = rest.split_at_mut(k_tiles * encoding.k_tile_bytes());
@@ -125,17 +108,17 @@ impl Routine for Encode<'_> {
             Encoding::Prescaled => to.f32(s, power_of_two(PRESCALE_EXPONENT)),
             Encoding::Bf16 => to.bf16(s, residuals),
             Encoding::I16 => to.i16(s),
-            Encoding::I8 => to.bytes::<S, 1, 2, false>(s),
-            Encoding::I8x2 => to.bytes::<S, 2, 2, false>(s),
-            Encoding::I8By16 => to.bytes::<S, 1, 1, false>(s),
-            Encoding::I8x2By16 => to.bytes::<S, 2, 1, false>(s),
-            Encoding::I8InPairs => to.bytes::<S, 1, 2, true>(s),
-            Encoding::I8x2InPairs => to.bytes::<S, 2, 2, true>(s),
-            Encoding::I8By16InPairs => to.bytes::<S, 1, 1, true>(s),
-            Encoding::I8By64 => to.bytes::<S, 1, 4, false>(s),
+            Encoding::I8 => to.bytes::<_, 1, 2, false>(s),
+            Encoding::I8x2 => to.bytes::<_, 2, 2, false>(s),
+            Encoding::I8By16 => to.bytes::<_, 1, 1, false>(s),
+            Encoding::I8x2By16 => to.bytes::<_, 2, 1, false>(s),
+            Encoding::I8InPairs => to.bytes::<_, 1, 2, true>(s),
+            Encoding::I8x2InPairs => to.bytes::<_, 2, 2, true>(s),
+            Encoding::I8By16InPairs => to.bytes::<_, 1, 1, true>(s),
+            Encoding::I8By64 => to.bytes::<_, 1, 4, false>(s),
         }
         front[..size_of::<Head>()].copy_from_slice(bytemuck::bytes_of(&head));
-    }
+    })
 }
 
 type Vectors = [[f32; LANES]];

@@ -5,7 +5,7 @@ use super::Matrix;
 use super::encoding::I16_RUN;
 use crate::base::Dtype;
 use crate::format::{Grouping, K_TILE, Lines, Narrowed};
-use crate::simd::{Aligned, Isa, LANES, LINE, Routine, Simd, dispatch, transpose, unroll_16};
+use crate::simd::{Aligned, Isa, LANES, LINE, Simd, dispatch, transpose, unroll_16};
 
 /// Lines of one row that are stored together. Rows often lie a power of two apart, where single
 /// lines of 16 of them halve the speed. Longer runs overlap reading and writing less.
@@ -112,49 +112,19 @@ impl RowWriter {
     }
 
     fn write(&mut self, lines: impl Lines, rows: &mut PanelRows) {
-        let routine = WriteRows {
-            lines,
-            rows,
-            staging: &mut self.staging.0,
-        };
-        dispatch(self.isa, routine);
+        write_rows(self.isa, lines, rows, &mut self.staging.0);
     }
 }
 
 impl Drop for RowWriter {
     fn drop(&mut self) {
         // The fence takes too long to run after each panel.
-        dispatch(self.isa, FinishStreaming)
+        dispatch!(self.isa, |s| s.finish_streaming())
     }
 }
 
-struct FinishStreaming;
-
-impl Routine for FinishStreaming {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        s.finish_streaming()
-    }
-}
-
-struct WriteRows<'a, 'r, L> {
-    lines: L,
-    rows: &'a mut PanelRows<'r>,
-    staging: &'a mut Staging,
-}
-
-impl<L: Lines> Routine for WriteRows<'_, '_, L> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let Self {
-            mut lines,
-            rows,
-            staging,
-        } = self;
+fn write_rows(isa: Isa, mut lines: impl Lines, rows: &mut PanelRows, staging: &mut Staging) {
+    dispatch!(isa, |s| {
         let mut bytes = 0;
         for row in rows.iter() {
             bytes = bytes.max(row.len());
@@ -178,7 +148,7 @@ impl<L: Lines> Routine for WriteRows<'_, '_, L> {
                 }
             }
         }
-    }
+    })
 }
 
 /// Fills `run` from one row of the transposed tiles.

@@ -33,7 +33,7 @@ pub(crate) use budget::{
 };
 pub(crate) use call::MOST_TOKENS;
 pub use decode::QuantizedScales;
-pub(crate) use encode::{Encode, Staging, TOKENS_PER_ENCODING_TASK};
+pub(crate) use encode::{Staging, TOKENS_PER_ENCODING_TASK, encode};
 pub(crate) use encoding::{Encoding, Residuals};
 pub(crate) use export::{Panel, PanelRows, RowWriter};
 pub(crate) use k_splits::KSplits;

@@ -3,10 +3,10 @@
 use super::budget::{MeasureNoise, Noise};
 use super::call::{Operands, Runnable};
 use super::in_place::ColumnProduct;
-use super::{Encode, Encoding, Guarantee, KSplits, Matrix, Memory, Staging, TileBuffer};
+use super::{Encoding, Guarantee, KSplits, Matrix, Memory, Staging, TileBuffer, encode};
 use crate::base::FloatSlice;
 use crate::format::N_TILE;
-use crate::simd::{Method, Simd, dispatch};
+use crate::simd::{Method, Simd};
 use std::ops::Range;
 
 /// [`Matrix::multiplier`] makes one.
@@ -113,13 +113,13 @@ impl Multiplier<'_> {
     pub fn encode(self, token: FloatSlice, staging: &mut Staging, encoded: &mut [u8]) {
         let form = &self.matrix.form;
         let values = staging.load(form.isa(), token, form.order.as_ref(), form.layout.k_tiles);
-        let encode = Encode {
-            encoding: self.encoding(),
+        encode(
+            form.isa(),
+            self.encoding(),
+            form.residuals(),
             values,
-            residuals: form.residuals(),
             encoded,
-        };
-        dispatch(form.isa(), encode);
+        );
     }
 
     /// A kernel on tiles needs `buffer` for at least one M tile, and is fastest if all tokens fit.
@@ -200,7 +200,7 @@ impl Multiplier<'_> {
             encoded_tokens,
             out,
         };
-        dispatch(form.isa(), measure)
+        measure.run(form.isa())
     }
 
     /// Asks for what an estimate will read of some N tiles of an expert's width. It would otherwise

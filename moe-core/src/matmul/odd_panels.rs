@@ -5,7 +5,7 @@ use super::KernelTable;
 use super::call::{Call, SCRATCH_BYTES};
 use super::encoding::Encoding;
 use crate::format::{K_TILE, N_TILE};
-use crate::simd::{Isa, LANES, LINE, Routine, Simd, dispatch};
+use crate::simd::{Isa, LANES, LINE, Simd, dispatch};
 
 /// Columns that are expanded at a time.
 const RUN: usize = 256;
@@ -45,7 +45,7 @@ pub(super) fn multiply(
                 k_tiles: call.encoded_k_tiles,
                 out,
             };
-            dispatch(isa, add_products);
+            add_products.run(isa);
         }
     }
 }
@@ -61,25 +61,24 @@ struct AddProducts<'a> {
     out: &'a mut [f32; LANES],
 }
 
-impl Routine for AddProducts<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let mut values = [[0.0; K_TILE]; RUN / K_TILE];
-        for (index, to) in values[..self.weights.len() / K_TILE].iter_mut().enumerate() {
-            let k_tile = self.first_k_tile + index;
-            self.encoding.decode(self.encoded, self.k_tiles, k_tile, to);
-        }
-        // Four sums do not wait on each other.
-        let mut sums = [s.load(self.out), s.zero(), s.zero(), s.zero()];
-        let values = values.as_flattened().as_chunks::<4>().0;
-        for (weights, values) in self.weights.as_chunks::<4>().0.iter().zip(values) {
-            for index in 0..4 {
-                let value = s.splat(values[index]);
-                sums[index] = s.mul_add(s.load(&weights[index]), value, sums[index]);
+impl AddProducts<'_> {
+    fn run(self, isa: Isa) {
+        dispatch!(isa, |s| {
+            let mut values = [[0.0; K_TILE]; RUN / K_TILE];
+            for (index, to) in values[..self.weights.len() / K_TILE].iter_mut().enumerate() {
+                let k_tile = self.first_k_tile + index;
+                self.encoding.decode(self.encoded, self.k_tiles, k_tile, to);
             }
-        }
-        *self.out = s.to_floats(s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3])));
+            // Four sums do not wait on each other.
+            let mut sums = [s.load(self.out), s.zero(), s.zero(), s.zero()];
+            let values = values.as_flattened().as_chunks::<4>().0;
+            for (weights, values) in self.weights.as_chunks::<4>().0.iter().zip(values) {
+                for index in 0..4 {
+                    let value = s.splat(values[index]);
+                    sums[index] = s.mul_add(s.load(&weights[index]), value, sums[index]);
+                }
+            }
+            *self.out = s.to_floats(s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3])));
+        })
     }
 }

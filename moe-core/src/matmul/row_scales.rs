@@ -13,7 +13,7 @@ use super::{KernelTable, Matrix};
 use crate::base::Result;
 use crate::format::{K_TILE, Layout, ROW_SCALE_BYTES};
 use crate::simd::math::power_of_two;
-use crate::simd::{Aligned, Isa, LANES, Routine, Simd, dispatch};
+use crate::simd::{Aligned, Isa, LANES, Simd, dispatch};
 use crate::sys::Threads;
 
 const PANELS_PER_TASK: usize = 16;
@@ -87,7 +87,7 @@ fn choose(
     for k_tile in (0..layout.k_tiles).step_by(I16_RUN / K_TILE) {
         let run = &mut run[..I16_RUN.min(layout.columns() - k_tile * K_TILE)];
         peaks.merge(&expand(k_tile, run));
-        for (row, of_run) in rows.iter_mut().zip(dispatch(isa, Summarize(run))) {
+        for (row, of_run) in rows.iter_mut().zip(summarize(isa, run)) {
             row.merge(of_run);
         }
     }
@@ -145,17 +145,12 @@ impl RowSummary {
     }
 }
 
-struct Summarize<'a>(&'a [[f32; LANES]]);
-
-impl Routine for Summarize<'_> {
-    type Output = [RowSummary; LANES];
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) -> Self::Output {
+fn summarize(isa: Isa, columns: &[[f32; LANES]]) -> [RowSummary; LANES] {
+    dispatch!(isa, |s| {
         // Without their low bits, the bits of a run's weights add up within an i32.
         const DROPPED_BITS: u32 = 10;
         let [mut peak, mut squares, mut logarithms, mut nonzero] = [s.zero(); 4];
-        for column in self.0 {
+        for column in columns {
             let size = s.abs(s.load(column));
             peak = s.max_i32(peak, size);
             squares = s.add(squares, s.mul(size, size));
@@ -172,5 +167,5 @@ impl Routine for Summarize<'_> {
             logarithms: logarithms[lane] as f32 * (1 << DROPPED_BITS) as f32,
             nonzero: nonzero[lane] as f32,
         })
-    }
+    })
 }

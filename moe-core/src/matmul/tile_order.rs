@@ -11,7 +11,7 @@
 
 use super::encoding::{Encoding, Head};
 use crate::format::K_TILE;
-use crate::simd::{Isa, LANES, LINE, Routine, Simd, dispatch};
+use crate::simd::{Isa, LANES, LINE, Simd, dispatch};
 
 /// A worker's buffer for tokens in tile order.
 pub struct TileBuffer<'a> {
@@ -49,14 +49,7 @@ impl<'a> TileBuffer<'a> {
         let to = &mut self.bytes[..order.bytes()];
         let wanted = key.map(|key| (key, order));
         if wanted.is_none() || self.held != wanted {
-            dispatch(
-                isa,
-                PackTokens {
-                    order,
-                    encoded_tokens,
-                    to,
-                },
-            );
+            pack_tokens(isa, order, encoded_tokens, to);
         }
         self.held = wanted;
         to
@@ -135,22 +128,8 @@ impl TileOrder {
     }
 }
 
-struct PackTokens<'a> {
-    order: TileOrder,
-    encoded_tokens: &'a [&'a [u8]],
-    to: &'a mut [u8],
-}
-
-impl Routine for PackTokens<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let Self {
-            order,
-            encoded_tokens,
-            to,
-        } = self;
+fn pack_tokens(isa: Isa, order: TileOrder, encoded_tokens: &[&[u8]], to: &mut [u8]) {
+    dispatch!(isa, |s| {
         for (m_tile, to) in to.chunks_exact_mut(order.m_tile_bytes()).enumerate() {
             let own = &encoded_tokens[order.first_token(m_tile)..][..order.rows];
             let next = &encoded_tokens[order.first_token(m_tile + 1)..][..order.rows];
@@ -177,7 +156,7 @@ impl Routine for PackTokens<'_> {
                 }
             }
         }
-    }
+    })
 }
 
 #[cfg(test)]

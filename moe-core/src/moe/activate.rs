@@ -4,7 +4,7 @@ use super::Activation;
 use super::vector::Products;
 use crate::matmul::{NTileErrors, Noise, RowStats, add_square};
 use crate::simd::math::{normal_cdf, sigmoid, tanh};
-use crate::simd::{LANES, Routine, Simd};
+use crate::simd::{Isa, LANES, Simd, dispatch};
 
 /// Applies the activation to products that are first multiplied by `factor`.
 pub(super) struct Activate<'a> {
@@ -34,22 +34,19 @@ pub(super) struct Propagate<'a> {
     pub out: &'a mut [NTileErrors],
 }
 
-impl Routine for Activate<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        // The usual case gets a loop of its own, without the branches.
-        let is_plain = self.gate.bias.is_none() && self.up.bias.is_none();
-        if is_plain && self.activation == Activation::Silu && self.limit == f32::INFINITY {
-            self.apply::<S, true>(s)
-        } else {
-            self.apply::<S, false>(s)
-        }
-    }
-}
-
 impl Activate<'_> {
+    pub fn run(self, isa: Isa) {
+        dispatch!(isa, |s| {
+            // The usual case gets a loop of its own, without the branches.
+            let is_plain = self.gate.bias.is_none() && self.up.bias.is_none();
+            if is_plain && self.activation == Activation::Silu && self.limit == f32::INFINITY {
+                self.apply::<_, true>(s)
+            } else {
+                self.apply::<_, false>(s)
+            }
+        })
+    }
+
     #[inline(always)]
     fn apply<S: Simd, const IS_USUAL: bool>(mut self, s: S) {
         if IS_USUAL {
@@ -210,7 +207,7 @@ fn activate<S: Simd>(s: S, activation: Activation, a: S::V, u: S::V) -> Activate
 mod tests {
     use super::*;
     use crate::selftest::reference;
-    use crate::simd::{Isa, Portable, dispatch};
+    use crate::simd::Portable;
 
     #[test]
     fn slopes_are_those_of_the_f64_functions_and_no_less_under_a_clamp() {
@@ -269,19 +266,17 @@ mod tests {
                         values: &up,
                         bias: None,
                     };
-                    dispatch(
-                        isa,
-                        Activate {
-                            activation,
-                            gate: gate_products,
-                            up: up_products,
-                            factor: 1.0,
-                            limit: f32::INFINITY,
-                            out: &mut out,
-                            next_out: std::ptr::null(),
-                            propagate: None,
-                        },
-                    );
+                    let activate = Activate {
+                        activation,
+                        gate: gate_products,
+                        up: up_products,
+                        factor: 1.0,
+                        limit: f32::INFINITY,
+                        out: &mut out,
+                        next_out: std::ptr::null(),
+                        propagate: None,
+                    };
+                    activate.run(isa);
                     for ((&a, &u), &found) in gate
                         .iter()
                         .zip(&up)

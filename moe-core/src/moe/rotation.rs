@@ -1,6 +1,6 @@
 //! A Hadamard transform between the activation and down, for models whose down has the inverse folded in.
 
-use crate::simd::{LANES, Routine, Simd};
+use crate::simd::{Isa, LANES, Simd, dispatch};
 
 /// What is done to each token's activations.
 #[derive(Clone, Debug)]
@@ -12,14 +12,8 @@ pub struct Rotation {
 }
 
 /// Applies a rotation to whole runs of values.
-pub(super) struct Rotate<'a>(pub &'a Rotation, pub &'a mut [f32]);
-
-impl Routine for Rotate<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let Self(Rotation { size, signs }, values) = self;
+pub(super) fn rotate(isa: Isa, Rotation { size, signs }: &Rotation, values: &mut [f32]) {
+    dispatch!(isa, |s| {
         // This keeps the norm.
         let scale = 1.0 / (*size as f32).sqrt();
         match signs {
@@ -46,7 +40,7 @@ impl Routine for Rotate<'_> {
             }
             butterflies(rest, distance);
         }
-    }
+    })
 }
 
 /// Replaces each pair of values that are `distance` apart with their sum and their difference.
@@ -63,7 +57,6 @@ fn butterflies(values: &mut [f32], distance: usize) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::simd::{Isa, dispatch};
 
     #[test]
     fn a_rotation_is_the_product_with_sylvesters_matrix() {
@@ -76,7 +69,7 @@ mod tests {
                     size,
                     signs: Some(signs.clone()),
                 };
-                dispatch(isa, Rotate(&rotation, &mut found));
+                rotate(isa, &rotation, &mut found);
                 for (at, found) in found.into_iter().enumerate() {
                     let (first, row) = (at / size * size, at % size);
                     let entry = |column: usize| (-1.0_f32).powi((row & column).count_ones() as i32);

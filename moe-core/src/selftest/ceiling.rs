@@ -3,8 +3,7 @@
 use crate::base::Result;
 use crate::moe::ExpertSet;
 use crate::simd::{
-    Isa, LINE, Method, Routine, Simd, Target, TargetVisitor, dispatch, prefetch_bytes,
-    visit_targets,
+    Isa, LINE, Method, Simd, Target, TargetVisitor, dispatch, prefetch_bytes, visit_targets,
 };
 use crate::sys::Threads;
 use std::hint::black_box;
@@ -26,9 +25,9 @@ pub fn bandwidth(
     let start = Instant::now();
     threads.each(pieces.iter(), |bytes| {
         match streams {
-            1 => dispatch(isa, Read::<1>(bytes)),
-            2 => dispatch(isa, Read::<2>(bytes)),
-            _ => dispatch(isa, Read::<4>(bytes)),
+            1 => read::<1>(isa, bytes),
+            2 => read::<2>(isa, bytes),
+            _ => read::<4>(isa, bytes),
         }
         Ok(())
     })?;
@@ -38,14 +37,9 @@ pub fn bandwidth(
     )
 }
 
-struct Read<'a, const STREAMS: usize>(&'a [u8]);
-
-impl<const STREAMS: usize> Routine for Read<'_, STREAMS> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let (lines, mut sum) = (self.0.as_chunks::<LINE>().0, s.zero());
+fn read<const STREAMS: usize>(isa: Isa, bytes: &[u8]) {
+    dispatch!(isa, |s| {
+        let (lines, mut sum) = (bytes.as_chunks::<LINE>().0, s.zero());
         // No kernel may outrun the ceiling by prefetching further.
         let ahead = prefetch_bytes().max(1024);
         // An odd length keeps the streams in different cache sets.
@@ -58,7 +52,7 @@ impl<const STREAMS: usize> Routine for Read<'_, STREAMS> {
             }
         }
         black_box(s.to_bytes(sum));
-    }
+    })
 }
 
 /// Operations a second from tasks that each return how many they did.
@@ -73,34 +67,28 @@ fn rate(threads: &Threads, task: impl Fn() -> usize + Sync) -> Result<f64> {
 
 /// FLOP a second of f32 multiply-adds, on the vectors of a resolved `isa`.
 pub fn float_peak(isa: Isa, threads: &Threads) -> Result<f64> {
-    rate(threads, || dispatch(isa, Multiply))
+    rate(threads, || dispatch!(isa, |s| multiply(s)))
 }
 
-struct Multiply;
-
-impl Routine for Multiply {
-    type Output = usize;
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) -> usize {
-        const PASSES: usize = 100_000;
-        let chains = S::TUNING.busy_sums;
-        let factor = s.splat(black_box(0.5));
-        let mut sums = [s.zero(); 12];
-        for chain in 0..chains {
-            sums[chain] = s.splat(black_box(1.0));
-        }
-        for _ in 0..PASSES {
-            for chain in 0..chains {
-                sums[chain] = s.mul_add(sums[chain], factor, factor);
-            }
-        }
-        for chain in 1..chains {
-            sums[0] = s.add(sums[0], sums[chain]);
-        }
-        black_box(s.to_bytes(sums[0]));
-        PASSES * chains * 32
+#[inline(always)]
+fn multiply<S: Simd>(s: S) -> usize {
+    const PASSES: usize = 100_000;
+    let chains = S::TUNING.busy_sums;
+    let factor = s.splat(black_box(0.5));
+    let mut sums = [s.zero(); 12];
+    for chain in 0..chains {
+        sums[chain] = s.splat(black_box(1.0));
     }
+    for _ in 0..PASSES {
+        for chain in 0..chains {
+            sums[chain] = s.mul_add(sums[chain], factor, factor);
+        }
+    }
+    for chain in 1..chains {
+        sums[0] = s.add(sums[0], sums[chain]);
+    }
+    black_box(s.to_bytes(sums[0]));
+    PASSES * chains * 32
 }
 
 /// Operations a second of integer multiply-adds, on the best vectors of a resolved `isa`: for i16,

@@ -1,6 +1,6 @@
 //! Conversions between f32 and the other types of hidden states.
 
-use super::{Isa, LANES, Routine, Simd, dispatch};
+use super::{Isa, LANES, Simd, dispatch};
 use crate::base::{Dtype, FloatSlice};
 use half::slice::HalfFloatSliceExt;
 
@@ -29,26 +29,16 @@ pub fn widen<S: Simd>(s: S, from: FloatSlice, to: &mut [f32]) {
     }
 }
 
-/// [`widen`] as a routine.
-pub struct Widen<'a> {
-    pub from: FloatSlice<'a>,
-    pub to: &'a mut [f32],
-}
-
-impl Routine for Widen<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        widen(s, self.from, self.to)
-    }
+/// Runs [`widen`] on the vectors of `isa`.
+pub fn to_f32(isa: Isa, from: FloatSlice, to: &mut [f32]) {
+    dispatch!(isa, |s| { widen(s, from, to) })
 }
 
 /// Converts whole vectors of f32 to `dtype`, as far as `to` has space.
 pub fn narrow(isa: Isa, from: &[f32], dtype: Dtype, to: &mut [u8]) {
     let count = to.len() / dtype.size();
     match dtype {
-        Dtype::BF16 => dispatch(isa, ToBf16 { from, to }),
+        Dtype::BF16 => to_bf16(isa, from, to),
         Dtype::F16 => {
             let to: &mut [half::f16] = bytemuck::cast_slice_mut(to);
             to.convert_from_f32_slice(&from[..count]);
@@ -57,18 +47,10 @@ pub fn narrow(isa: Isa, from: &[f32], dtype: Dtype, to: &mut [u8]) {
     }
 }
 
-struct ToBf16<'a> {
-    from: &'a [f32],
-    to: &'a mut [u8],
-}
-
-impl Routine for ToBf16<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let vectors = self.from.as_chunks().0;
-        for (from, to) in vectors.iter().zip(self.to.chunks_mut(2 * LANES)) {
+fn to_bf16(isa: Isa, from: &[f32], to: &mut [u8]) {
+    dispatch!(isa, |s| {
+        let vectors = from.as_chunks().0;
+        for (from, to) in vectors.iter().zip(to.chunks_mut(2 * LANES)) {
             let value = s.load(from);
             // Rounding could carry a NaN's payload into its sign, so any NaN becomes the usual one.
             let infinity = s.splat(f32::INFINITY);
@@ -80,5 +62,5 @@ impl Routine for ToBf16<'_> {
                 None => to.copy_from_slice(&narrow[..to.len()]),
             }
         }
-    }
+    })
 }

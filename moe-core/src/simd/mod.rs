@@ -1,5 +1,4 @@
-//! Instruction sets, their primitives, and a record of tile shapes and switch points for each
-//! target.
+//! Instruction sets, their primitives, and the tile shapes and switch points of each target.
 //!
 //! A vector always has 16 lanes of 32 bits: one register on AVX-512, two on AVX2, an array
 //! elsewhere. So packed weights, decoders and kernels are the same on all of them, and only tile
@@ -25,9 +24,9 @@ mod tuning;
 #[cfg(x86_kernels)]
 pub(crate) mod x86;
 
-pub(crate) use add::Add;
+pub(crate) use add::add;
 pub use convert::widen;
-pub(crate) use convert::{Widen, narrow};
+pub(crate) use convert::{narrow, to_f32};
 pub use isa::Isa;
 pub use method::Method;
 pub use portable::Portable;
@@ -38,23 +37,31 @@ pub(crate) use transpose::{fold, transpose};
 pub(crate) use tuning::Matrices;
 pub use tuning::Tuning;
 
-// An architecture's module provides `check`, `dispatch`, `prefetch_bytes` and `visit_targets`.
-pub use arch::dispatch;
+// An architecture's module provides `Vectors`, `check`, `dispatch!`, `prefetch_bytes` and `visit_targets`.
+pub use crate::dispatch;
+pub use arch::Vectors;
 pub(crate) use arch::{prefetch_bytes, visit_targets};
 #[cfg(x86_kernels)]
 use x86 as arch;
 
 #[cfg(not(x86_kernels))]
 mod arch {
-    use crate::simd::{Isa, Portable, Routine, Target, TargetVisitor, run};
+    use crate::simd::{Portable, Target, TargetVisitor};
+
+    /// The only vectors of this build.
+    pub type Vectors = Portable;
 
     pub fn check(_: Target) -> Result<(), &'static str> {
         Err("this build has no x86 kernels")
     }
 
-    /// Runs `routine` on the portable vectors.
-    pub fn dispatch<R: Routine>(_: Isa, routine: R) -> R::Output {
-        run(Portable, routine)
+    /// Runs `body` with `s` as the portable vectors.
+    #[macro_export]
+    macro_rules! dispatch {
+        ($isa:expr, |$s:ident| $body:expr) => {{
+            let (_, $s) = ($isa, $crate::backend::Vectors {});
+            $s.enter(move || $body)
+        }};
     }
 
     /// The portable primitives do not prefetch.
@@ -67,27 +74,9 @@ mod arch {
     }
 }
 
-/// Work that is written once for every vector width.
-pub trait Routine {
-    /// The routine's result.
-    type Output;
-
-    /// Runs the routine with the primitives of `S`. It must be `#[inline(always)]`, so that it is compiled with their
-    /// features.
-    fn run<S: Simd>(self, s: S) -> Self::Output;
-}
-
 /// Something to do for the type of each target, whether or not this CPU has it.
 pub(crate) trait TargetVisitor {
     fn visit<S: Simd>(&mut self);
-}
-
-#[inline(always)]
-fn run<S: Simd, R: Routine>(s: S, routine: R) -> R::Output {
-    s.enter(
-        #[inline(always)]
-        || routine.run(s),
-    )
 }
 
 /// Repeats a block with the constant `$index` at each of 0 to 7. The compiler unrolls a loop only

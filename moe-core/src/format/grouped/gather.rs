@@ -1,7 +1,7 @@
 //! Turns stored codes, in any layout, into words: 32 bits of consecutive columns of one row.
 
 use crate::format::K_TILE;
-use crate::simd::{Isa, LANES, LINE, Routine, Simd, dispatch};
+use crate::simd::{Isa, LANES, LINE, Simd, dispatch};
 use crate::tensor::Window;
 use bytemuck::{cast, cast_ref};
 
@@ -29,15 +29,13 @@ impl<'a> Words<'a> {
     ) -> Self {
         let gathered = match &window.columns[direct_k_tiles * K_TILE..] {
             [] => Vec::new(),
-            columns => dispatch(
-                isa,
-                Gather {
-                    bytes: &window.bytes,
-                    bits: window.bits,
-                    rows,
-                    columns,
-                },
-            ),
+            columns => Gather {
+                bytes: &window.bytes,
+                bits: window.bits,
+                rows,
+                columns,
+            }
+            .run(isa),
         };
         Self {
             window,
@@ -97,71 +95,70 @@ fn slot_of(bit: usize) -> usize {
 }
 
 impl Gather<'_> {
+    fn run(self, isa: Isa) -> Vec<u32> {
+        dispatch!(isa, |s| {
+            let offsets = self.distinct(word_of);
+            let slots = self.distinct(slot_of);
+            let cache_lines = self.distinct(|bit| bit / 8 / LINE * LINE);
+
+            // The words in the making, as `[slot][offset]`. One more stays zero, for padding.
+            let pitch = offsets.len().next_multiple_of(LANES);
+            let mut words = vec![0u32; slots.len() * pitch + 1];
+            let place = |bit: usize| {
+                let slot = slots.partition_point(|&slot| slot < slot_of(bit));
+                let offset = offsets.partition_point(|&offset| offset < word_of(bit));
+                slot * pitch + offset
+            };
+            let padding = words.len() - 1;
+            let places: Vec<_> = self
+                .rows
+                .iter()
+                .map(|row| row.map_or(padding, place))
+                .collect();
+
+            let per_word = 32 / self.bits;
+            let mask = s.splat_bits(u32::MAX >> (32 - self.bits));
+            let mut stored = vec![[0u32; LANES]; pitch / LANES];
+            let mut gathered = Vec::with_capacity(self.columns.len() / per_word * self.rows.len());
+            for (index, column) in self.columns.iter().enumerate() {
+                if let Some(Some(later)) = self.columns.get(index + COLUMNS_AHEAD) {
+                    for line in &cache_lines {
+                        s.prefetch_far(self.bytes.as_ptr().wrapping_add(later / 8 + line));
+                    }
+                }
+                if let Some(column) = column {
+                    let bytes = &self.bytes[column / 8..];
+                    for (word, &offset) in stored.as_flattened_mut().iter_mut().zip(&offsets) {
+                        *word = word_at(bytes, offset);
+                    }
+                    let to_bit = (index % per_word * self.bits) as u32;
+                    for (slot, words) in slots.iter().zip(words.chunks_mut(pitch.max(1))) {
+                        let from_bit = (slot + column % 8) as u32;
+                        for (words, stored) in
+                            words.as_chunks_mut::<LANES>().0.iter_mut().zip(&stored)
+                        {
+                            let codes =
+                                s.and(s.shr(s.load_bytes(cast_ref(stored)), from_bit), mask);
+                            let so_far = s.load_bytes(cast_ref(words));
+                            *words = cast(s.to_bytes(s.or(so_far, s.shl(codes, to_bit))));
+                        }
+                    }
+                }
+                if index % per_word == per_word - 1 {
+                    gathered.extend(places.iter().map(|&place| words[place]));
+                    words.fill(0);
+                }
+            }
+            gathered
+        })
+    }
+
     /// The values that `of` gives for the rows' offsets, sorted.
     fn distinct(&self, of: fn(usize) -> usize) -> Vec<usize> {
         let mut all: Vec<_> = self.rows.iter().flatten().map(|&bit| of(bit)).collect();
         all.sort_unstable();
         all.dedup();
         all
-    }
-}
-
-impl Routine for Gather<'_> {
-    type Output = Vec<u32>;
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) -> Vec<u32> {
-        let offsets = self.distinct(word_of);
-        let slots = self.distinct(slot_of);
-        let cache_lines = self.distinct(|bit| bit / 8 / LINE * LINE);
-
-        // The words in the making, as `[slot][offset]`. One more stays zero, for padding.
-        let pitch = offsets.len().next_multiple_of(LANES);
-        let mut words = vec![0u32; slots.len() * pitch + 1];
-        let place = |bit: usize| {
-            let slot = slots.partition_point(|&slot| slot < slot_of(bit));
-            let offset = offsets.partition_point(|&offset| offset < word_of(bit));
-            slot * pitch + offset
-        };
-        let padding = words.len() - 1;
-        let places: Vec<_> = self
-            .rows
-            .iter()
-            .map(|row| row.map_or(padding, place))
-            .collect();
-
-        let per_word = 32 / self.bits;
-        let mask = s.splat_bits(u32::MAX >> (32 - self.bits));
-        let mut stored = vec![[0u32; LANES]; pitch / LANES];
-        let mut gathered = Vec::with_capacity(self.columns.len() / per_word * self.rows.len());
-        for (index, column) in self.columns.iter().enumerate() {
-            if let Some(Some(later)) = self.columns.get(index + COLUMNS_AHEAD) {
-                for line in &cache_lines {
-                    s.prefetch_far(self.bytes.as_ptr().wrapping_add(later / 8 + line));
-                }
-            }
-            if let Some(column) = column {
-                let bytes = &self.bytes[column / 8..];
-                for (word, &offset) in stored.as_flattened_mut().iter_mut().zip(&offsets) {
-                    *word = word_at(bytes, offset);
-                }
-                let to_bit = (index % per_word * self.bits) as u32;
-                for (slot, words) in slots.iter().zip(words.chunks_mut(pitch.max(1))) {
-                    let from_bit = (slot + column % 8) as u32;
-                    for (words, stored) in words.as_chunks_mut::<LANES>().0.iter_mut().zip(&stored)
-                    {
-                        let codes = s.and(s.shr(s.load_bytes(cast_ref(stored)), from_bit), mask);
-                        let so_far = s.load_bytes(cast_ref(words));
-                        *words = cast(s.to_bytes(s.or(so_far, s.shl(codes, to_bit))));
-                    }
-                }
-            }
-            if index % per_word == per_word - 1 {
-                gathered.extend(places.iter().map(|&place| words[place]));
-                words.fill(0);
-            }
-        }
-        gathered
     }
 }
 

@@ -7,7 +7,7 @@
 use super::{ScaleKind, bit_of};
 use crate::format::{K_TILE, Layout};
 use crate::simd::math::{ROUNDER, power_of_two};
-use crate::simd::{Isa, LANES, LINE, Routine, Simd, dispatch};
+use crate::simd::{Isa, LANES, LINE, Simd, dispatch};
 use std::ops::RangeInclusive;
 
 /// A group with no weight above this becomes zeros.
@@ -109,14 +109,12 @@ impl Quantizer {
         let mut loss = Loss::default();
         for (index, columns) in columns.chunks(self.group).enumerate() {
             let block = &mut panel[layout.block_at(first_block + index)];
-            loss += dispatch(
-                isa,
-                QuantizeGroup {
-                    quantizer: self,
-                    columns,
-                    block,
-                },
-            );
+            let group = QuantizeGroup {
+                quantizer: self,
+                columns,
+                block,
+            };
+            loss += group.run(isa);
         }
         loss
     }
@@ -129,6 +127,48 @@ struct QuantizeGroup<'a> {
 }
 
 impl QuantizeGroup<'_> {
+    fn run(self, isa: Isa) -> Loss {
+        dispatch!(isa, |s| {
+            let Quantizer { bits, offset, .. } = self.quantizer;
+            let largest = self.largest(s);
+            let (scale, error) = self.search(s, largest);
+            let header_bytes = ScaleKind::Bf16.bytes();
+            let stored = s.select_greater_i32(s.abs(largest), s.splat(NEGLIGIBLE), scale, s.zero());
+            self.block[..header_bytes].copy_from_slice(&s.narrow_u16(s.shr(stored, 16)));
+
+            let inverse = s.div(s.splat(1.0), scale);
+            let unit = s.div(s.splat(1.0), largest);
+            let mask = s.splat_bits((1 << bits) - 1);
+            let mut squares = s.zero();
+            for (line, columns) in self.columns.chunks(32 / bits).enumerate() {
+                let mut words = s.zero();
+                for (k, column) in columns.iter().enumerate() {
+                    let weight = s.load(column);
+                    let integer = self.nearest(s, s.mul(weight, inverse));
+                    let code = s.and(s.add_i32(integer, s.splat_bits(offset)), mask);
+                    words = s.or(words, s.shl(code, bit_of(bits, k)));
+                    let relative = s.mul(weight, unit);
+                    squares = s.add(squares, s.mul(relative, relative));
+                }
+                self.block[header_bytes + line * LINE..][..LINE]
+                    .copy_from_slice(&s.to_bytes(words));
+            }
+
+            let largest = s.to_floats(largest);
+            let error = s.to_floats(error);
+            let squares = s.to_floats(squares);
+            let mut loss = Loss::default();
+            for lane in 0..LANES {
+                let unit = f64::from(largest[lane]).powi(2);
+                loss += Loss {
+                    error: unit * f64::from(error[lane]),
+                    weights: unit * f64::from(squares[lane]),
+                };
+            }
+            loss
+        })
+    }
+
     /// The magnitude of the lowest integer.
     #[inline(always)]
     fn lowest(&self) -> f32 {
@@ -188,49 +228,5 @@ impl QuantizeGroup<'_> {
             least_error = s.min_i32(least_error, error);
         }
         (best, least_error)
-    }
-}
-
-impl Routine for QuantizeGroup<'_> {
-    type Output = Loss;
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) -> Loss {
-        let Quantizer { bits, offset, .. } = self.quantizer;
-        let largest = self.largest(s);
-        let (scale, error) = self.search(s, largest);
-        let header_bytes = ScaleKind::Bf16.bytes();
-        let stored = s.select_greater_i32(s.abs(largest), s.splat(NEGLIGIBLE), scale, s.zero());
-        self.block[..header_bytes].copy_from_slice(&s.narrow_u16(s.shr(stored, 16)));
-
-        let inverse = s.div(s.splat(1.0), scale);
-        let unit = s.div(s.splat(1.0), largest);
-        let mask = s.splat_bits((1 << bits) - 1);
-        let mut squares = s.zero();
-        for (line, columns) in self.columns.chunks(32 / bits).enumerate() {
-            let mut words = s.zero();
-            for (k, column) in columns.iter().enumerate() {
-                let weight = s.load(column);
-                let integer = self.nearest(s, s.mul(weight, inverse));
-                let code = s.and(s.add_i32(integer, s.splat_bits(offset)), mask);
-                words = s.or(words, s.shl(code, bit_of(bits, k)));
-                let relative = s.mul(weight, unit);
-                squares = s.add(squares, s.mul(relative, relative));
-            }
-            self.block[header_bytes + line * LINE..][..LINE].copy_from_slice(&s.to_bytes(words));
-        }
-
-        let largest = s.to_floats(largest);
-        let error = s.to_floats(error);
-        let squares = s.to_floats(squares);
-        let mut loss = Loss::default();
-        for lane in 0..LANES {
-            let unit = f64::from(largest[lane]).powi(2);
-            loss += Loss {
-                error: unit * f64::from(error[lane]),
-                weights: unit * f64::from(squares[lane]),
-            };
-        }
-        loss
     }
 }

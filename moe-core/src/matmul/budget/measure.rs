@@ -12,7 +12,7 @@ use crate::matmul::encoding::{Encoding, I16_PEAK};
 use crate::matmul::kernels::exact::Peaks;
 use crate::matmul::{Matrix, find_row_scales};
 use crate::simd::math::power_of_two;
-use crate::simd::{Aligned, LANES, LINE, Routine, Simd, dispatch};
+use crate::simd::{Aligned, Isa, LANES, LINE, Simd, dispatch};
 use crate::sys::{Threads, with_default_float_mode};
 use std::ops::Range;
 
@@ -128,7 +128,7 @@ impl Sums {
                     next: next_panel.wrapping_add(run_bytes * first / RUN),
                     next_bytes: run_bytes,
                 };
-                dispatch(form.isa(), add_squares);
+                add_squares.run(form.isa());
             }
             let of_run = column_squares[..run.len()].iter();
             columns.extend(of_run.map(|lanes| f64::from(lanes.iter().sum::<f32>())));
@@ -317,43 +317,42 @@ struct AddSquares<'a> {
     next_bytes: usize,
 }
 
-impl Routine for AddSquares<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let factors = s.load(self.factors);
-        let mut rows = s.load(self.rows);
-        // Two sums do not wait on each other.
-        let mut sums = [s.load(self.row_sums), s.zero()];
-        let mut to_fetch = (0..self.next_bytes).step_by(LINE);
-        let k_tiles = self.run.as_chunks::<K_TILE>().0.iter();
-        let k_tiles = k_tiles.zip(self.columns.as_chunks_mut::<K_TILE>().0);
-        for ((weights, columns), pairs) in k_tiles.zip(self.pairs) {
-            let (mut squares, mut overlaps) = (s.zero(), s.zero());
-            let columns = columns.as_chunks_mut::<4>().0;
-            for (weights, columns) in weights.as_chunks::<4>().0.iter().zip(columns) {
-                // Four columns of the widest codes are four lines.
-                for offset in to_fetch.by_ref().take(4) {
-                    s.prefetch_far(self.next.wrapping_add(offset));
+impl AddSquares<'_> {
+    fn run(self, isa: Isa) {
+        dispatch!(isa, |s| {
+            let factors = s.load(self.factors);
+            let mut rows = s.load(self.rows);
+            // Two sums do not wait on each other.
+            let mut sums = [s.load(self.row_sums), s.zero()];
+            let mut to_fetch = (0..self.next_bytes).step_by(LINE);
+            let k_tiles = self.run.as_chunks::<K_TILE>().0.iter();
+            let k_tiles = k_tiles.zip(self.columns.as_chunks_mut::<K_TILE>().0);
+            for ((weights, columns), pairs) in k_tiles.zip(self.pairs) {
+                let (mut squares, mut overlaps) = (s.zero(), s.zero());
+                let columns = columns.as_chunks_mut::<4>().0;
+                for (weights, columns) in weights.as_chunks::<4>().0.iter().zip(columns) {
+                    // Four columns of the widest codes are four lines.
+                    for offset in to_fetch.by_ref().take(4) {
+                        s.prefetch_far(self.next.wrapping_add(offset));
+                    }
+                    for index in 0..4 {
+                        let scaled = s.mul(s.load(&weights[index]), factors);
+                        sums[index % 2] = s.add(sums[index % 2], scaled);
+                        squares = s.mul_add(scaled, scaled, squares);
+                        overlaps = add_overlaps(s, overlaps, scaled);
+                        columns[index] =
+                            s.to_floats(s.mul_add(scaled, scaled, s.load(&columns[index])));
+                    }
                 }
-                for index in 0..4 {
-                    let scaled = s.mul(s.load(&weights[index]), factors);
-                    sums[index % 2] = s.add(sums[index % 2], scaled);
-                    squares = s.mul_add(scaled, scaled, squares);
-                    overlaps = add_overlaps(s, overlaps, scaled);
-                    columns[index] =
-                        s.to_floats(s.mul_add(scaled, scaled, s.load(&columns[index])));
-                }
+                pairs.add(s, overlaps, squares);
+                rows = s.add(rows, squares);
+                let cosines = cosines(s, overlaps, squares);
+                let [sums, of_squares] = &mut *self.cosine_sums;
+                *sums = s.to_floats(s.add(s.load(sums), cosines));
+                *of_squares = s.to_floats(s.mul_add(cosines, cosines, s.load(of_squares)));
             }
-            pairs.add(s, overlaps, squares);
-            rows = s.add(rows, squares);
-            let cosines = cosines(s, overlaps, squares);
-            let [sums, of_squares] = &mut *self.cosine_sums;
-            *sums = s.to_floats(s.add(s.load(sums), cosines));
-            *of_squares = s.to_floats(s.mul_add(cosines, cosines, s.load(of_squares)));
-        }
-        *self.row_sums = s.to_floats(s.add(sums[0], sums[1]));
-        *self.rows = s.to_floats(rows);
+            *self.row_sums = s.to_floats(s.add(sums[0], sums[1]));
+            *self.rows = s.to_floats(rows);
+        })
     }
 }

@@ -17,7 +17,7 @@ use super::WeightStats;
 use crate::matmul::KernelTable;
 use crate::matmul::encoding::{Encoding, Head};
 use crate::simd::math::power_of_two;
-use crate::simd::{LANES, LINE, Method, Routine, Simd};
+use crate::simd::{Isa, LANES, LINE, Method, Simd, dispatch};
 use bytemuck::{Pod, Zeroable};
 
 /// `1 / √12`: the deviation of the uniform error from rounding to whole numbers.
@@ -113,18 +113,15 @@ pub struct MeasureNoise<'a> {
     pub out: &'a mut [Noise],
 }
 
-impl Routine for MeasureNoise<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        for (index, encoded) in self.encoded_tokens.iter().enumerate() {
-            self.out[index] = self.of(s, encoded);
-        }
-    }
-}
-
 impl MeasureNoise<'_> {
+    pub fn run(self, isa: Isa) {
+        dispatch!(isa, |s| {
+            for (index, encoded) in self.encoded_tokens.iter().enumerate() {
+                self.out[index] = self.of(s, encoded);
+            }
+        })
+    }
+
     #[inline(always)]
     fn of<S: Simd>(&self, s: S, encoded: &[u8]) -> Noise {
         let head = Head::of(encoded);

@@ -2,7 +2,7 @@
 
 use super::{Estimate, FALLBACKS};
 use crate::base::{FloatSlice, Precision, Result};
-use crate::simd::{Aligned, Isa, LANES, Routine, Simd, dispatch, widen};
+use crate::simd::{Aligned, Isa, LANES, Simd, dispatch, widen};
 use crate::sys::Team;
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -37,7 +37,7 @@ impl Review {
         let (budget, _) = self.precision.budget();
         let is_done = |token: usize| {
             let [input, output] = values(token);
-            let output = dispatch(self.isa, Measure(output));
+            let output = measure(self.isa, output);
             let Some(estimate) = estimate(token, output.squares.into()) else {
                 return true;
             };
@@ -47,7 +47,7 @@ impl Review {
                 output.squares.is_finite() && estimate.is_within(budget, output.squares.into())
             };
             // No kernel can mend a token that came as NaN or infinity.
-            is_within || !dispatch(self.isa, Measure(input)).peak.is_finite()
+            is_within || !measure(self.isa, input).peak.is_finite()
         };
         team.each_run(
             pending.len(),
@@ -68,21 +68,16 @@ struct Size {
     squares: f32,
 }
 
-struct Measure<'a>(FloatSlice<'a>);
-
-impl Routine for Measure<'_> {
-    type Output = Size;
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) -> Size {
+fn measure(isa: Isa, values: FloatSlice) -> Size {
+    dispatch!(isa, |s| {
         const RUN: usize = 16 * LANES;
-        let count = self.0.count();
+        let count = values.count();
         let Aligned(wide) = &mut Aligned([0.0; RUN]);
         let mut peak = s.zero();
         // Two sums do not wait on each other.
         let mut squares = [s.zero(); 2];
         for first in (0..count).step_by(RUN) {
-            widen(s, self.0.slice(first..count.min(first + RUN)), wide);
+            widen(s, values.slice(first..count.min(first + RUN)), wide);
             for pair in wide.as_chunks::<LANES>().0.as_chunks::<2>().0 {
                 for half in 0..2 {
                     let size = s.abs(s.load(&pair[half]));
@@ -95,7 +90,7 @@ impl Routine for Measure<'_> {
             peak: s.to_floats(s.peak_i32(peak))[0],
             squares: s.total(s.add(squares[0], squares[1])),
         }
-    }
+    })
 }
 
 /// How many of a layer's tokens have needed more than one pass.

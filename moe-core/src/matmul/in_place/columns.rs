@@ -6,7 +6,7 @@
 
 use crate::format::{IndexMap, K_TILE, Layout, N_TILE, ROW_SCALE_BYTES};
 use crate::matmul::kernels::prefetch::LaterRuns;
-use crate::simd::{LINE, Routine, Simd};
+use crate::simd::{Isa, LINE, Simd, dispatch};
 use crate::tensor::Tensor;
 use std::ops::Range;
 
@@ -92,21 +92,18 @@ pub(super) struct StageColumns<'a> {
     pub prefetching_inputs: usize,
 }
 
-impl Routine for StageColumns<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        match (self.columns.element_bytes, self.columns.is_interleaved) {
-            (2, false) => self.each_line::<S, 2, { MOST_STAGED_BYTES / 2 }>(s, zip::<S>),
-            (2, true) => self.each_line::<S, 2, { MOST_STAGED_BYTES / 2 }>(s, zip_apart::<S>),
-            (_, false) => self.each_line::<S, 1, MOST_STAGED_BYTES>(s, copy::<S>),
-            (_, true) => self.each_line::<S, 1, MOST_STAGED_BYTES>(s, copy_apart::<S>),
-        }
-    }
-}
-
 impl StageColumns<'_> {
+    pub fn run(self, isa: Isa) {
+        dispatch!(isa, |s| {
+            match (self.columns.element_bytes, self.columns.is_interleaved) {
+                (2, false) => self.each_line::<_, 2, { MOST_STAGED_BYTES / 2 }>(s, zip),
+                (2, true) => self.each_line::<_, 2, { MOST_STAGED_BYTES / 2 }>(s, zip_apart),
+                (_, false) => self.each_line::<_, 1, MOST_STAGED_BYTES>(s, copy),
+                (_, true) => self.each_line::<_, 1, MOST_STAGED_BYTES>(s, copy_apart),
+            }
+        })
+    }
+
     /// `line_of` gives the line of one of the four panels, from the `BYTES` that each of `INPUTS` has.
     #[inline(always)]
     fn each_line<S: Simd, const INPUTS: usize, const BYTES: usize>(

@@ -22,7 +22,7 @@ use crate::matmul::call::{CheckedTokens, Operands, SCRATCH_BYTES};
 use crate::matmul::kernels::along_columns::{ColumnKernel, GroupSums};
 use crate::matmul::kernels::prefetch::{Ahead, LaterRuns};
 use crate::matmul::{KSplits, Multiplier};
-use crate::simd::{LANES, Routine, Simd, dispatch};
+use crate::simd::{Isa, LANES, Simd, dispatch};
 use std::iter::empty;
 use std::ops::Range;
 
@@ -132,7 +132,7 @@ impl Multiplier<'_> {
                 all_n_tiles: n_tiles.len(),
                 outs: &mut outs,
             };
-            dispatch(self.matrix.form.isa(), arrange);
+            arrange.run(self.matrix.form.isa());
         }
     }
 
@@ -184,7 +184,7 @@ impl Multiplier<'_> {
                     later,
                     prefetching_inputs: inputs - of_kernel,
                 };
-                dispatch(form.isa(), stage);
+                stage.run(form.isa());
                 let ahead = Ahead {
                     at: of_kernel_from,
                     gap: columns.pitch,
@@ -221,7 +221,7 @@ impl Multiplier<'_> {
                         factor: 1.0,
                         is_first: k_tiles.start == 0,
                     };
-                    dispatch(form.isa(), add);
+                    add.run(form.isa());
                 }
             }
         }
@@ -242,44 +242,43 @@ struct Arrange<'a, 'b> {
     outs: &'a mut [&'b mut [f32]; 2],
 }
 
-impl Routine for Arrange<'_, '_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, _: S) {
-        let (count, n_tiles) = (self.tokens.count(), self.n_tiles.len());
-        let outs = self.outs.iter_mut().filter(|out| !out.is_empty());
-        for (matrix, out) in outs.enumerate() {
-            let out = out.as_chunks_mut::<N_TILE>().0;
-            for (token, scale) in self.tokens.scales().enumerate() {
-                let factor = self.factor * scale;
-                let out = &mut out[token * self.all_n_tiles..][self.n_tiles.clone()];
-                for (n_tile, out) in out.iter_mut().enumerate() {
-                    let group = if self.is_interleaved {
-                        2 * n_tile
-                    } else {
-                        matrix * n_tiles + n_tile
-                    };
-                    let first = self.sums[group * count + token];
-                    let second =
-                        self.sums[(group + usize::from(self.is_interleaved)) * count + token];
-                    // Each of these loops becomes a few permutations. Gate has the even columns, and up the odd.
-                    match (self.is_interleaved, self.splits_by_parity) {
-                        (false, false) => {
-                            scaled(out, factor, |row| first[row / LANES][row % LANES])
+impl Arrange<'_, '_> {
+    fn run(self, isa: Isa) {
+        dispatch!(isa, |_s| {
+            let (count, n_tiles) = (self.tokens.count(), self.n_tiles.len());
+            let outs = self.outs.iter_mut().filter(|out| !out.is_empty());
+            for (matrix, out) in outs.enumerate() {
+                let out = out.as_chunks_mut::<N_TILE>().0;
+                for (token, scale) in self.tokens.scales().enumerate() {
+                    let factor = self.factor * scale;
+                    let out = &mut out[token * self.all_n_tiles..][self.n_tiles.clone()];
+                    for (n_tile, out) in out.iter_mut().enumerate() {
+                        let group = if self.is_interleaved {
+                            2 * n_tile
+                        } else {
+                            matrix * n_tiles + n_tile
+                        };
+                        let first = self.sums[group * count + token];
+                        let second =
+                            self.sums[(group + usize::from(self.is_interleaved)) * count + token];
+                        // Each of these loops becomes a few permutations. Gate has the even columns, and up the odd.
+                        match (self.is_interleaved, self.splits_by_parity) {
+                            (false, false) => {
+                                scaled(out, factor, |row| first[row / LANES][row % LANES])
+                            }
+                            (false, true) => scaled(out, factor, |row| first[row % 2][row / 2]),
+                            (true, true) => scaled(out, factor, |row| {
+                                [&first, &second][row / LANES][matrix][row % LANES]
+                            }),
+                            (true, false) => scaled(out, factor, |row| {
+                                [&first, &second][row / LANES].as_flattened()
+                                    [2 * (row % LANES) + matrix]
+                            }),
                         }
-                        (false, true) => scaled(out, factor, |row| first[row % 2][row / 2]),
-                        (true, true) => scaled(out, factor, |row| {
-                            [&first, &second][row / LANES][matrix][row % LANES]
-                        }),
-                        (true, false) => scaled(out, factor, |row| {
-                            [&first, &second][row / LANES].as_flattened()
-                                [2 * (row % LANES) + matrix]
-                        }),
                     }
                 }
             }
-        }
+        })
     }
 }
 

@@ -21,7 +21,7 @@ use crate::matmul::kernels::i8_slab;
 use crate::matmul::kernels::prefetch::{Ahead, Prefetcher};
 use crate::matmul::kernels::span::SPAN_K_TILES;
 use crate::matmul::{KSplits, Multiplier};
-use crate::simd::{LANES, LINE, Method, Routine, Simd, dispatch};
+use crate::simd::{Isa, LANES, LINE, Method, Simd, dispatch};
 use std::iter::successors;
 use std::ops::Range;
 
@@ -199,7 +199,7 @@ impl Product<'_> {
                 factor: 1.0,
                 is_first: k_tiles.start == 0,
             };
-            dispatch(form.isa(), add);
+            add.run(form.isa());
         }
     }
 
@@ -326,7 +326,7 @@ impl Product<'_> {
             factor: form.factor,
             is_first: true,
         };
-        dispatch(form.isa(), add);
+        add.run(form.isa());
     }
 }
 
@@ -349,17 +349,16 @@ pub(super) struct AddWindow<'a, 'b> {
     pub is_first: bool,
 }
 
-impl Routine for AddWindow<'_, '_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        for (token, sums) in self.sums.chunks(self.sums_pitch).enumerate() {
-            let out = self.out.of(token).as_chunks_mut().0;
-            for (sums, out) in sums.as_chunks::<LANES>().0.iter().zip(out) {
-                let before = if self.is_first { s.zero() } else { s.load(out) };
-                *out = s.to_floats(s.mul_add(s.load(sums), s.splat(self.factor), before));
+impl AddWindow<'_, '_> {
+    pub fn run(self, isa: Isa) {
+        dispatch!(isa, |s| {
+            for (token, sums) in self.sums.chunks(self.sums_pitch).enumerate() {
+                let out = self.out.of(token).as_chunks_mut().0;
+                for (sums, out) in sums.as_chunks::<LANES>().0.iter().zip(out) {
+                    let before = if self.is_first { s.zero() } else { s.load(out) };
+                    *out = s.to_floats(s.mul_add(s.load(sums), s.splat(self.factor), before));
+                }
             }
-        }
+        })
     }
 }

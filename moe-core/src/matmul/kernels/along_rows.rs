@@ -14,7 +14,7 @@
 use super::direct::{Direct, DirectKernel};
 use super::prefetch::Prefetcher;
 use super::stream::SweepState;
-use super::{PerTokenCount, with_token_count};
+use super::with_token_count;
 use crate::base::even_runs;
 use crate::format::{FloatCode, K_TILE};
 use crate::simd::{LANES, LINE, Method, Simd, fold, unroll_8};
@@ -143,120 +143,101 @@ const fn lines<P: Products>() -> usize {
 /// # Safety
 /// The CPU must have `S`, and the call must be checked for this kernel.
 unsafe fn run<S: Simd, P: Products>(call: &mut Direct) {
+    // SAFETY: an entry runs only on a CPU that has `S`.
+    let s = unsafe { S::assume() };
     let token_runs = even_runs(call.encoded_tokens.len(), tile_tokens::<S>());
     // A fetch is for two lines.
     let fetches = token_runs.len() * LANES / 2 * call.rows.k_tiles * lines::<P>();
-    let prefetcher = &mut call.ahead.prefetcher(fetches);
+    let mut prefetcher = call.ahead.prefetcher(fetches);
     for tokens in token_runs {
-        let tiles = Tiles::<S, P> {
-            // SAFETY: an entry runs only on a CPU that has `S`.
-            s: unsafe { S::assume() },
-            call,
-            first_token: tokens.start,
-            prefetcher,
-            products: PhantomData,
-        };
+        let (call, prefetcher) = (&mut *call, &mut prefetcher);
         // SAFETY: the call is checked, and has these tokens.
-        unsafe { with_token_count(tokens.len(), tiles) };
+        with_token_count!(s, TOKENS = tokens.len(), 1, tile_tokens::<S>() => unsafe {
+            if const { tile_rows::<S>(TOKENS) == 4 } {
+                multiply::<S, P, TOKENS, 4, 4>(s, call, tokens.start, prefetcher)
+            } else {
+                multiply::<S, P, TOKENS, 2, 8>(s, call, tokens.start, prefetcher)
+            }
+        });
     }
 }
 
-/// Some tokens by all rows of a panel. The call must be checked and have those tokens.
-struct Tiles<'a, 'b, S, P> {
+/// Multiplies all rows of a panel, as `TILES` register tiles of `ROWS`, by `TOKENS` tokens from `first_token` on.
+///
+/// # Safety
+/// The call must be checked, and have those tokens.
+#[inline(always)]
+unsafe fn multiply<
+    S: Simd,
+    P: Products,
+    const TOKENS: usize,
+    const ROWS: usize,
+    const TILES: usize,
+>(
     s: S,
-    call: &'a mut Direct<'b>,
+    call: &mut Direct,
     first_token: usize,
-    prefetcher: &'a mut Prefetcher,
-    products: PhantomData<P>,
-}
-
-impl<S: Simd, P: Products> PerTokenCount for Tiles<'_, '_, S, P> {
-    const MOST_TOKENS: usize = tile_tokens::<S>();
-
-    #[inline(always)]
-    unsafe fn run<const TOKENS: usize>(self) {
-        self.s.enter(
-            #[inline(always)]
-            // SAFETY: the call is checked, and has `TOKENS` tokens from `first_token` on.
-            || unsafe {
-                if const { tile_rows::<S>(TOKENS) == 4 } {
-                    self.multiply::<TOKENS, 4, 4>()
-                } else {
-                    self.multiply::<TOKENS, 2, 8>()
-                }
-            },
-        )
+    shared: &mut Prefetcher,
+) {
+    const { assert!(ROWS * TILES == LANES) };
+    let pitch = call.rows.pitch;
+    let encoded_tokens = &call.encoded_tokens[first_token..][..TOKENS];
+    let values = SweepState::<TOKENS>::values_of(encoded_tokens, call.values_at);
+    let mut values = [values; ROWS];
+    if S::TUNING.panels == 1 {
+        // With few registers, the compiler must not know that both rows read the same values. It would
+        // keep those for the second row, and spill the sums.
+        values[1] = std::hint::black_box(values[1]);
     }
-}
-
-impl<S: Simd, P: Products> Tiles<'_, '_, S, P> {
-    /// # Safety
-    /// The call must be checked, and have `TOKENS` tokens from `first_token` on.
-    #[inline(always)]
-    unsafe fn multiply<const TOKENS: usize, const ROWS: usize, const TILES: usize>(self) {
-        const { assert!(ROWS * TILES == LANES) };
-        let Self { s, call, .. } = self;
-        let (pitch, encoded_tokens) = (
-            call.rows.pitch,
-            &call.encoded_tokens[self.first_token..][..TOKENS],
-        );
-        let values = SweepState::<TOKENS>::values_of(encoded_tokens, call.values_at);
-        let mut values = [values; ROWS];
-        if S::TUNING.panels == 1 {
-            // With few registers, the compiler must not know that both rows read the same values. It would
-            // keep those for the second row, and spill the sums.
-            values[1] = std::hint::black_box(values[1]);
-        }
-        let mut prefetcher = *self.prefetcher;
-        let mut of_tiles = [[s.zero(); TILES]; TOKENS];
-        // Where memory is fastest in one stream, a tile has neighbouring rows. Otherwise they are far apart, so
-        // that each goes on in the next tile as a stream of its own.
-        let has_one_stream = const { S::TUNING.block_streams == 1 };
-        let (gap, tile_pitch) = if has_one_stream {
-            (pitch, ROWS * pitch)
-        } else {
-            (TILES * pitch, pitch)
-        };
-        for tile in 0..TILES {
-            let mut from = call.rows.bytes[tile * tile_pitch..].as_ptr();
-            let mut sums = [[s.zero(); ROWS]; TOKENS];
-            for k_tile in 0..call.rows.k_tiles {
-                if has_one_stream && k_tile.is_multiple_of(32 / (ROWS * lines::<P>())) {
-                    prefetcher.touch_page_ahead(s);
-                }
-                prefetcher.fetch_blocks(s, ROWS / 2 * lines::<P>());
-                for vector in 0..K_TILE / P::COLUMNS {
-                    let offset = (k_tile * (K_TILE / P::COLUMNS) + vector) * LINE;
-                    for row in 0..ROWS {
-                        // SAFETY: each row of a checked stretch has this K tile.
-                        let weights = unsafe { P::read(s, from.add(row * gap)) };
-                        for token in 0..TOKENS {
-                            // SAFETY: each checked token has this K tile, with a line for each vector.
-                            let values = unsafe { s.read(values[row][token].add(offset)) };
-                            sums[token][row] = P::add(s, sums[token][row], weights, values);
-                        }
+    let mut prefetcher = *shared;
+    let mut of_tiles = [[s.zero(); TILES]; TOKENS];
+    // Where memory is fastest in one stream, a tile has neighbouring rows. Otherwise they are far apart, so
+    // that each goes on in the next tile as a stream of its own.
+    let has_one_stream = const { S::TUNING.block_streams == 1 };
+    let (gap, tile_pitch) = if has_one_stream {
+        (pitch, ROWS * pitch)
+    } else {
+        (TILES * pitch, pitch)
+    };
+    for tile in 0..TILES {
+        let mut from = call.rows.bytes[tile * tile_pitch..].as_ptr();
+        let mut sums = [[s.zero(); ROWS]; TOKENS];
+        for k_tile in 0..call.rows.k_tiles {
+            if has_one_stream && k_tile.is_multiple_of(32 / (ROWS * lines::<P>())) {
+                prefetcher.touch_page_ahead(s);
+            }
+            prefetcher.fetch_blocks(s, ROWS / 2 * lines::<P>());
+            for vector in 0..K_TILE / P::COLUMNS {
+                let offset = (k_tile * (K_TILE / P::COLUMNS) + vector) * LINE;
+                for row in 0..ROWS {
+                    // SAFETY: each row of a checked stretch has this K tile.
+                    let weights = unsafe { P::read(s, from.add(row * gap)) };
+                    for token in 0..TOKENS {
+                        // SAFETY: each checked token has this K tile, with a line for each vector.
+                        let values = unsafe { s.read(values[row][token].add(offset)) };
+                        sums[token][row] = P::add(s, sums[token][row], weights, values);
                     }
-                    from = from.wrapping_add(P::STORED_BYTES);
                 }
+                from = from.wrapping_add(P::STORED_BYTES);
             }
-            // A loop that the compiler did not unroll would keep the sums in memory, in the loop above too.
-            unroll_8!(TOKEN => {
-                if const { TOKEN < TOKENS } {
-                    of_tiles[TOKEN][tile] = fold(s, sums[TOKEN], TILES);
-                }
-            });
         }
-        *self.prefetcher = prefetcher;
-        for token in 0..TOKENS {
-            let mut totals = fold(s, of_tiles[token], 1);
-            if has_one_stream {
-                // The folds have put the tiles' first rows first, then their second ones, and so on.
-                let lanes = s.to_floats(totals);
-                totals = s.load(&std::array::from_fn(|row| {
-                    lanes[row % ROWS * TILES + row / ROWS]
-                }));
+        // A loop that the compiler did not unroll would keep the sums in memory, in the loop above too.
+        unroll_8!(TOKEN => {
+            if const { TOKEN < TOKENS } {
+                of_tiles[TOKEN][tile] = fold(s, sums[TOKEN], TILES);
             }
-            call.add(s, self.first_token + token, totals, 1.0);
+        });
+    }
+    *shared = prefetcher;
+    for token in 0..TOKENS {
+        let mut totals = fold(s, of_tiles[token], 1);
+        if has_one_stream {
+            // The folds have put the tiles' first rows first, then their second ones, and so on.
+            let lanes = s.to_floats(totals);
+            totals = s.load(&std::array::from_fn(|row| {
+                lanes[row % ROWS * TILES + row / ROWS]
+            }));
         }
+        call.add(s, first_token + token, totals, 1.0);
     }
 }

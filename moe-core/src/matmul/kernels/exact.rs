@@ -6,36 +6,14 @@
 use crate::format::{Cursor, Format, Group, K_TILE, Layout, starts_group, weights};
 use crate::matmul::call::Call;
 use crate::matmul::encoding::Encoding;
-use crate::simd::{Isa, LANES, Routine, Simd, dispatch, unroll_8};
-use std::marker::PhantomData;
+use crate::simd::{Isa, LANES, Simd, dispatch, unroll_8};
 
 /// Adds the products of each token's outliers to the output of a call.
 pub(in crate::matmul) fn add_outliers<F: Format>(isa: Isa, encoding: Encoding, call: &mut Call) {
     assert!(
         call.layout.known_to::<F>() == *call.layout && call.k_tiles().end <= call.layout.k_tiles
     );
-    dispatch(
-        isa,
-        AddOutliers::<F> {
-            encoding,
-            call,
-            format: PhantomData,
-        },
-    )
-}
-
-struct AddOutliers<'a, 'b, F> {
-    encoding: Encoding,
-    call: &'a mut Call<'b>,
-    format: PhantomData<F>,
-}
-
-impl<F: Format> Routine for AddOutliers<'_, '_, F> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let call = self.call;
+    dispatch!(isa, |s| {
         let layout = &call.layout.known_to::<F>();
         let panels = 2 * call.n_tiles();
         let k_tiles = call.k_tiles();
@@ -44,7 +22,7 @@ impl<F: Format> Routine for AddOutliers<'_, '_, F> {
             .iter()
             .zip(call.out.chunks_exact_mut(panels * LANES))
         {
-            for outlier in self.encoding.outliers(encoded, call.encoded_k_tiles) {
+            for outlier in encoding.outliers(encoded, call.encoded_k_tiles) {
                 let k_tile = (outlier.column as usize / K_TILE).wrapping_sub(call.first_k_tile);
                 let column = outlier.column as usize % K_TILE;
                 if !k_tiles.contains(&k_tile) {
@@ -55,12 +33,12 @@ impl<F: Format> Routine for AddOutliers<'_, '_, F> {
                     // SAFETY: the K tile exists, and `out` has a vector for each panel of the
                     // weights.
                     let k_tile = unsafe { cursor.k_tile(layout, panel * layout.panel_bytes) };
-                    let weights = weights::<S, F>(s, k_tile, &F::group(s, k_tile, column), column);
+                    let weights = weights::<_, F>(s, k_tile, &F::group(s, k_tile, column), column);
                     *out = s.to_floats(s.mul_add(weights, s.splat(outlier.value), s.load(out)));
                 }
             }
         }
-    }
+    })
 }
 
 /// The largest magnitudes met in each row while expanding. NaN is the largest of all.
@@ -93,39 +71,17 @@ pub(in crate::matmul) fn expand<F: Format>(
 ) -> Peaks {
     assert!(layout.known_to::<F>() == *layout && panel.len() == layout.panel_bytes);
     assert!(first_k_tile + columns.len() / K_TILE <= layout.k_tiles);
-    let cursor = Cursor::new(layout, panel.as_ptr(), first_k_tile);
-    dispatch(
-        isa,
-        Expand::<F> {
-            layout,
-            cursor,
-            columns,
-            format: PhantomData,
-        },
-    )
-}
-
-struct Expand<'a, F> {
-    layout: &'a Layout,
-    cursor: Cursor,
-    columns: &'a mut [[f32; LANES]],
-    format: PhantomData<F>,
-}
-
-impl<F: Format> Routine for Expand<'_, F> {
-    type Output = Peaks;
-
-    #[inline(always)]
-    fn run<S: Simd>(mut self, s: S) -> Peaks {
-        let layout = &self.layout.known_to::<F>();
+    let mut cursor = Cursor::new(layout, panel.as_ptr(), first_k_tile);
+    dispatch!(isa, |s| {
+        let layout = &layout.known_to::<F>();
         let mut value_peak = s.zero();
         let mut scale_peak = s.zero();
         let mut dropped_squares = [s.zero(); 2];
         let mut group = Group::scaled(s, s.zero());
         let mut starts_block = true;
-        for columns in self.columns.as_chunks_mut::<K_TILE>().0 {
-            // SAFETY: `expand` has checked that the panel has this layout and these K tiles.
-            let k_tile = unsafe { self.cursor.k_tile(layout, 0) };
+        for columns in columns.as_chunks_mut::<K_TILE>().0 {
+            // SAFETY: the assertions above show that the panel has this layout and these K tiles.
+            let k_tile = unsafe { cursor.k_tile(layout, 0) };
             for first in (0..4).map(|eight| 8 * eight) {
                 if starts_group::<F>(starts_block, first) {
                     group = F::group(s, k_tile, first);
@@ -153,12 +109,12 @@ impl<F: Format> Routine for Expand<'_, F> {
                     columns[first + K] = s.to_floats(group.weights::<F>(s, values));
                 });
             }
-            starts_block = self.cursor.advance(layout);
+            starts_block = cursor.advance(layout);
         }
         Peaks {
             value: s.to_floats(value_peak),
             scale: s.to_floats(scale_peak),
             dropped_squares: s.to_floats(s.add(dropped_squares[0], dropped_squares[1])),
         }
-    }
+    })
 }

@@ -8,13 +8,12 @@
 use super::prefetch::Prefetcher;
 use super::slabs::{Slab, Slabs};
 use super::stream::SweepState;
-use super::{PerTokenCount, with_token_count};
+use super::with_token_count;
 use crate::base::even_runs;
 use crate::format::{Cursor, Format, Group, K_TILE, KTile, WHOLE_BLOCK, starts_group};
 use crate::matmul::call::{Call, SCRATCH_BYTES};
 use crate::matmul::encoding::{Head, I16_RUN};
 use crate::simd::{LINE, Method, Simd, Target, TargetVisitor, unroll_4, unroll_16, visit_targets};
-use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::LazyLock;
 
@@ -130,15 +129,8 @@ pub(in crate::matmul) unsafe fn run<S: Simd, F: Format>(call: &mut Call) {
     };
     slabs.each(call, |slab, prefetcher| {
         if const { decodes_in_registers::<S, F>() } && is_direct {
-            let tile = DirectTile::<S, F> {
-                s,
-                slab,
-                encoded_tokens,
-                prefetcher,
-                format: PhantomData,
-            };
-            // SAFETY: the slab is of the checked call, and these are its tokens.
-            return unsafe { with_token_count(encoded_tokens.len(), tile) };
+            // SAFETY: the slab is of the checked call and has one panel, and these are the call's tokens.
+            return unsafe { multiply_in_registers::<S, F>(s, slab, encoded_tokens, prefetcher) };
         }
         let prefetcher = s.enter(
             #[inline(always)]
@@ -231,142 +223,109 @@ unsafe fn multiply<S: Simd, const PANELS: usize>(
     // SAFETY: an entry runs only on a CPU that has `S`.
     let s = unsafe { S::assume() };
     for tokens in even_runs(encoded_tokens.len(), tile_tokens::<S>(PANELS)) {
-        let tile = I16Tile::<S, PANELS> {
-            s,
-            slab,
-            first_token: tokens.start,
-            encoded_tokens: &encoded_tokens[tokens.clone()],
-            prefetcher: &mut prefetcher,
-        };
+        let prefetcher = &mut prefetcher;
         // SAFETY: the slab is valid and decoded, and these tokens are the call's.
-        unsafe { with_token_count(tokens.len(), tile) };
+        with_token_count!(s, TOKENS = tokens.len(), 1, tile_tokens::<S>(PANELS) => unsafe {
+            register_tile::<S, PANELS, TOKENS>(s, slab, encoded_tokens, tokens.start, prefetcher)
+        });
     }
 }
 
-/// A register tile on a decoded slab. The slab must be valid with `PANELS`, and `encoded_tokens` must be those of its
-/// call from `first_token` on.
-struct I16Tile<'a, S, const PANELS: usize> {
+/// Multiplies a decoded slab by `TOKENS` of its call's tokens, from `first_token` on.
+///
+/// # Safety
+/// The slab must be valid with `PANELS` and decoded, and `encoded_tokens` must be its call's.
+#[inline(always)]
+unsafe fn register_tile<S: Simd, const PANELS: usize, const TOKENS: usize>(
     s: S,
-    slab: &'a Slab<'a>,
+    slab: &Slab,
+    encoded_tokens: &[&[u8]],
     first_token: usize,
-    encoded_tokens: &'a [&'a [u8]],
-    prefetcher: &'a mut Prefetcher,
-}
-
-impl<S: Simd, const PANELS: usize> PerTokenCount for I16Tile<'_, S, PANELS> {
-    const MOST_TOKENS: usize = tile_tokens::<S>(PANELS);
-
-    #[inline(always)]
-    unsafe fn run<const TOKENS: usize>(self) {
-        self.s.enter(
-            #[inline(always)]
-            // SAFETY: the slab is valid and decoded, and its call has `TOKENS` tokens from `first_token` on.
-            || unsafe { self.multiply::<TOKENS>() },
-        )
-    }
-}
-
-impl<S: Simd, const PANELS: usize> I16Tile<'_, S, PANELS> {
-    /// # Safety
-    /// The slab must be valid with `PANELS` and decoded, and its call must have `TOKENS` tokens from `first_token` on.
-    #[inline(always)]
-    unsafe fn multiply<const TOKENS: usize>(self) {
-        let Self { s, slab, .. } = self;
-        let encoded_tokens = &self.encoded_tokens[..TOKENS];
-        let values = slab.values::<TOKENS>(encoded_tokens);
-        let mut sums = [[s.zero(); PANELS]; TOKENS];
-        let mut prefetcher = *self.prefetcher;
-        for eight in 0..slab.k_tiles * K_TILE / 8 {
-            let lines = slab.decoded.wrapping_add(4 * eight * PANELS * LINE);
-            unroll_4!(PAIR => {
-                if PAIR.is_multiple_of(4 / S::TUNING.panels) {
-                    prefetcher.fetch_far(s);
+    shared: &mut Prefetcher,
+) {
+    let encoded_tokens = &encoded_tokens[first_token..][..TOKENS];
+    let values = slab.values::<TOKENS>(encoded_tokens);
+    let mut sums = [[s.zero(); PANELS]; TOKENS];
+    let mut prefetcher = *shared;
+    for eight in 0..slab.k_tiles * K_TILE / 8 {
+        let lines = slab.decoded.wrapping_add(4 * eight * PANELS * LINE);
+        unroll_4!(PAIR => {
+            if PAIR.is_multiple_of(4 / S::TUNING.panels) {
+                prefetcher.fetch_far(s);
+            }
+            for token in 0..TOKENS {
+                // SAFETY: a checked encoded token has four bytes for each pair of columns.
+                let value = unsafe { s.read_splat(values[token].add(4 * (4 * eight + PAIR))) };
+                for panel in 0..PANELS {
+                    let sum = &mut sums[token][panel];
+                    // SAFETY: the slab has a line for each pair and panel.
+                    *sum = unsafe {
+                        match panel < S::TUNING.panels {
+                            true => s.dot_i16(*sum, s.read(lines.add((PAIR * PANELS + panel) * LINE)), value),
+                            false => s.dot_i16_at::<{ (PAIR * 2 + 1) * LINE }>(*sum, lines, value),
+                        }
+                    };
                 }
+            }
+        });
+    }
+    *shared = prefetcher;
+    // SAFETY: the slab is valid, and the call has these tokens.
+    unsafe { slab.add_sums(s, &sums, encoded_tokens, first_token) };
+}
+
+/// # Safety
+/// The slab must be valid for `F` and of one panel, and `encoded_tokens` must be its call's.
+unsafe fn multiply_in_registers<S: Simd, F: Format>(
+    s: S,
+    slab: &Slab,
+    encoded_tokens: &[&[u8]],
+    prefetcher: Prefetcher,
+) {
+    // SAFETY: the slab is valid and of one panel, and its call has `TOKENS` tokens.
+    with_token_count!(s, TOKENS = encoded_tokens.len(), DIRECT_TOKENS.start, DIRECT_TOKENS.end - 1 => unsafe {
+        decoding_tile::<S, F, TOKENS>(s, slab, encoded_tokens, prefetcher)
+    })
+}
+
+/// Multiplies a slab by all tokens, and decodes each pair of columns just before its products.
+///
+/// # Safety
+/// The slab must be valid for `F` and of one panel, and its call must have these `TOKENS` tokens.
+#[inline(always)]
+unsafe fn decoding_tile<S: Simd, F: Format, const TOKENS: usize>(
+    s: S,
+    slab: &Slab,
+    encoded_tokens: &[&[u8]],
+    mut prefetcher: Prefetcher,
+) {
+    let layout = &slab.layout.known_to::<F>();
+    let values = slab.values::<TOKENS>(encoded_tokens);
+    let mut cursor = Cursor::new(layout, slab.panel, slab.first_k_tile);
+    let mut sums = [[s.zero(); 1]; TOKENS];
+    let mut done = 0;
+    while done < slab.k_tiles {
+        let k_tiles = cursor.k_tiles_left.min(slab.k_tiles - done);
+        // SAFETY: a panel starts with its row scales, and the cursor is within the slab's K tiles.
+        let group =
+            unsafe { i16_group::<S, F>(s, cursor.k_tile(layout, 0), 0, s.read(slab.panel)) };
+        for eight in 0..k_tiles * K_TILE / 8 {
+            // SAFETY: these K tiles lie within the cursor's block.
+            let k_tile = unsafe { cursor.slice(layout, 0, 4, eight) };
+            prefetcher.fetch_far(s);
+            unroll_4!(PAIR => {
+                let weights = F::i16_pair(s, k_tile, &group, 2 * PAIR);
+                let offset = 2 * (done * K_TILE + 8 * eight + 2 * PAIR);
                 for token in 0..TOKENS {
-                    // SAFETY: a checked encoded token has four bytes for each pair of columns.
-                    let value = unsafe { s.read_splat(values[token].add(4 * (4 * eight + PAIR))) };
-                    for panel in 0..PANELS {
-                        let sum = &mut sums[token][panel];
-                        // SAFETY: the slab has a line for each pair and panel.
-                        *sum = unsafe {
-                            match panel < S::TUNING.panels {
-                                true => s.dot_i16(*sum, s.read(lines.add((PAIR * PANELS + panel) * LINE)), value),
-                                false => s.dot_i16_at::<{ (PAIR * 2 + 1) * LINE }>(*sum, lines, value),
-                            }
-                        };
-                    }
+                    // SAFETY: a checked encoded token has two bytes for each column.
+                    let value = unsafe { s.read_splat(values[token].add(offset)) };
+                    sums[token][0] = s.anchor(s.dot_i16(sums[token][0], weights, value));
                 }
             });
         }
-        *self.prefetcher = prefetcher;
-        // SAFETY: the slab is valid, and the call has these tokens.
-        unsafe { slab.add_sums(s, &sums, encoded_tokens, self.first_token) };
+        cursor.skip(layout, k_tiles);
+        done += k_tiles;
     }
-}
-
-/// A register tile that decodes in registers. The slab must be valid for `F` and of one panel, and `encoded_tokens`
-/// must be all of its call's.
-struct DirectTile<'a, S, F> {
-    s: S,
-    slab: &'a Slab<'a>,
-    encoded_tokens: &'a [&'a [u8]],
-    prefetcher: Prefetcher,
-    format: PhantomData<F>,
-}
-
-impl<S: Simd, F: Format> PerTokenCount for DirectTile<'_, S, F> {
-    const LEAST_TOKENS: usize = DIRECT_TOKENS.start;
-    const MOST_TOKENS: usize = DIRECT_TOKENS.end - 1;
-
-    #[inline(always)]
-    unsafe fn run<const TOKENS: usize>(self) {
-        self.s.enter(
-            #[inline(always)]
-            // SAFETY: the slab is valid and of one panel, and its call has `TOKENS` tokens.
-            || unsafe { self.multiply::<TOKENS>() },
-        )
-    }
-}
-
-impl<S: Simd, F: Format> DirectTile<'_, S, F> {
-    /// # Safety
-    /// The slab must be valid for `F` and of one panel, and its call must have `TOKENS` tokens.
-    #[inline(always)]
-    unsafe fn multiply<const TOKENS: usize>(mut self) {
-        let Self {
-            s,
-            slab,
-            encoded_tokens,
-            ..
-        } = self;
-        let layout = &slab.layout.known_to::<F>();
-        let values = slab.values::<TOKENS>(encoded_tokens);
-        let mut cursor = Cursor::new(layout, slab.panel, slab.first_k_tile);
-        let mut sums = [[s.zero(); 1]; TOKENS];
-        let mut done = 0;
-        while done < slab.k_tiles {
-            let k_tiles = cursor.k_tiles_left.min(slab.k_tiles - done);
-            // SAFETY: a panel starts with its row scales, and the cursor is within the slab's K tiles.
-            let group =
-                unsafe { i16_group::<S, F>(s, cursor.k_tile(layout, 0), 0, s.read(slab.panel)) };
-            for eight in 0..k_tiles * K_TILE / 8 {
-                // SAFETY: these K tiles lie within the cursor's block.
-                let k_tile = unsafe { cursor.slice(layout, 0, 4, eight) };
-                self.prefetcher.fetch_far(s);
-                unroll_4!(PAIR => {
-                    let weights = F::i16_pair(s, k_tile, &group, 2 * PAIR);
-                    let offset = 2 * (done * K_TILE + 8 * eight + 2 * PAIR);
-                    for token in 0..TOKENS {
-                        // SAFETY: a checked encoded token has two bytes for each column.
-                        let value = unsafe { s.read_splat(values[token].add(offset)) };
-                        sums[token][0] = s.anchor(s.dot_i16(sums[token][0], weights, value));
-                    }
-                });
-            }
-            cursor.skip(layout, k_tiles);
-            done += k_tiles;
-        }
-        // SAFETY: the slab is valid, and the call has these tokens.
-        unsafe { slab.add_sums(s, &sums, encoded_tokens, 0) };
-    }
+    // SAFETY: the slab is valid, and the call has these tokens.
+    unsafe { slab.add_sums(s, &sums, encoded_tokens, 0) };
 }

@@ -9,7 +9,7 @@ use super::i8_stream::I8Tile;
 use super::prefetch::Prefetcher;
 use super::slabs::{Slab, Slabs};
 use super::stream::SweepState;
-use super::{PerTokenCount, with_token_count};
+use super::with_token_count;
 use crate::base::even_runs;
 use crate::format::{
     ByteFormat, Cursor, DECODED_K_TILES, Decoded, K_TILE, Layout, ROW_SCALE_BYTES, decoded_layout,
@@ -200,85 +200,63 @@ unsafe fn multiply<S: Simd, const GROUP: usize, const LARGEST: usize, const BYTE
     mut prefetcher: Prefetcher,
 ) {
     for tokens in even_runs(encoded_tokens.len(), tile_tokens::<S>(BYTES)) {
-        let tile = Tile::<S, GROUP, LARGEST, BYTES> {
-            s,
-            slab,
-            first_token: tokens.start,
-            encoded_tokens: &encoded_tokens[tokens.clone()],
-            prefetcher: &mut prefetcher,
-        };
-        // SAFETY: the slab is valid and decoded, and these tokens are the call's.
-        unsafe { with_token_count(tokens.len(), tile) };
-    }
-}
-
-/// A register tile on a decoded slab. The slab must be valid and in groups of `GROUP`, and `encoded_tokens` must be
-/// those of its call from `first_token` on.
-struct Tile<'a, S, const GROUP: usize, const LARGEST: usize, const BYTES: usize> {
-    s: S,
-    slab: &'a Slab<'a>,
-    first_token: usize,
-    encoded_tokens: &'a [&'a [u8]],
-    prefetcher: &'a mut Prefetcher,
-}
-
-impl<S: Simd, const GROUP: usize, const LARGEST: usize, const BYTES: usize> PerTokenCount
-    for Tile<'_, S, GROUP, LARGEST, BYTES>
-{
-    const MOST_TOKENS: usize = tile_tokens::<S>(BYTES);
-
-    #[inline(always)]
-    unsafe fn run<const TOKENS: usize>(self) {
-        self.s.enter(
-            #[inline(always)]
-            // SAFETY: the slab is valid and decoded, with the target's panels, and its call has `TOKENS` tokens from
-            // `first_token` on.
-            || unsafe {
-                if const { S::TUNING.panels == 2 } {
-                    self.multiply::<TOKENS, 2>()
-                } else {
-                    self.multiply::<TOKENS, 1>()
-                }
-            },
-        )
-    }
-}
-
-impl<S: Simd, const GROUP: usize, const LARGEST: usize, const BYTES: usize>
-    Tile<'_, S, GROUP, LARGEST, BYTES>
-{
-    /// # Safety
-    /// The slab must be valid with `PANELS` and decoded, and its call must have `TOKENS` tokens from `first_token` on.
-    #[inline(always)]
-    unsafe fn multiply<const TOKENS: usize, const PANELS: usize>(self) {
-        let Self { s, slab, .. } = self;
-        let encoded_tokens = &self.encoded_tokens[..TOKENS];
-        let layout = Decoded::<GROUP, LARGEST>::layout();
-        let mut state = SweepState {
-            layout,
-            gap: layout.panel_bytes,
-            cursor: Cursor::before(&layout, slab.decoded, 0),
-            prefetcher: *self.prefetcher,
-            values: SweepState::values_of(encoded_tokens, slab.values_at),
-        };
-        let mut totals = [[s.zero(); PANELS]; TOKENS];
-        for k_tile in slab.first_k_tile..slab.first_k_tile + slab.k_tiles {
-            state.cursor.advance(&layout);
-            state.prefetcher.fetch_far_lines(s, FETCHES);
-            // SAFETY: the cursor is where this K tile of the call has been decoded.
-            unsafe {
-                I8Tile::<Decoded<GROUP, LARGEST>, BYTES>::add_k_tile(s, &state, k_tile, &mut totals)
-            };
-        }
-        *self.prefetcher = state.prefetcher;
-        unroll_8!(TOKEN => {
-            if const { TOKEN < TOKENS } {
-                let scale = s.splat(Head::of(encoded_tokens[TOKEN]).scale);
-                for panel in 0..PANELS {
-                    // SAFETY: the slab is valid, and the call has these tokens.
-                    unsafe { slab.add(s, self.first_token + TOKEN, panel, totals[TOKEN][panel], scale) };
-                }
+        let (first, prefetcher) = (tokens.start, &mut prefetcher);
+        // SAFETY: the slab is valid and decoded, with the target's panels, and these tokens are the call's.
+        with_token_count!(s, TOKENS = tokens.len(), 1, tile_tokens::<S>(BYTES) => unsafe {
+            if const { S::TUNING.panels == 2 } {
+                register_tile::<S, GROUP, LARGEST, BYTES, TOKENS, 2>(s, slab, encoded_tokens, first, prefetcher)
+            } else {
+                register_tile::<S, GROUP, LARGEST, BYTES, TOKENS, 1>(s, slab, encoded_tokens, first, prefetcher)
             }
         });
     }
+}
+
+/// Multiplies a decoded slab by `TOKENS` of its call's tokens, from `first_token` on.
+///
+/// # Safety
+/// The slab must be valid with `PANELS` and decoded in groups of `GROUP`, and `encoded_tokens` must be its call's.
+#[inline(always)]
+unsafe fn register_tile<
+    S: Simd,
+    const GROUP: usize,
+    const LARGEST: usize,
+    const BYTES: usize,
+    const TOKENS: usize,
+    const PANELS: usize,
+>(
+    s: S,
+    slab: &Slab,
+    encoded_tokens: &[&[u8]],
+    first_token: usize,
+    prefetcher: &mut Prefetcher,
+) {
+    let encoded_tokens = &encoded_tokens[first_token..][..TOKENS];
+    let layout = Decoded::<GROUP, LARGEST>::layout();
+    let mut state = SweepState {
+        layout,
+        gap: layout.panel_bytes,
+        cursor: Cursor::before(&layout, slab.decoded, 0),
+        prefetcher: *prefetcher,
+        values: SweepState::values_of(encoded_tokens, slab.values_at),
+    };
+    let mut totals = [[s.zero(); PANELS]; TOKENS];
+    for k_tile in slab.first_k_tile..slab.first_k_tile + slab.k_tiles {
+        state.cursor.advance(&layout);
+        state.prefetcher.fetch_far_lines(s, FETCHES);
+        // SAFETY: the cursor is where this K tile of the call has been decoded.
+        unsafe {
+            I8Tile::<Decoded<GROUP, LARGEST>, BYTES>::add_k_tile(s, &state, k_tile, &mut totals)
+        };
+    }
+    *prefetcher = state.prefetcher;
+    unroll_8!(TOKEN => {
+        if const { TOKEN < TOKENS } {
+            let scale = s.splat(Head::of(encoded_tokens[TOKEN]).scale);
+            for panel in 0..PANELS {
+                // SAFETY: the slab is valid, and the call has these tokens.
+                unsafe { slab.add(s, first_token + TOKEN, panel, totals[TOKEN][panel], scale) };
+            }
+        }
+    });
 }

@@ -23,32 +23,19 @@ pub(super) mod span;
 pub(super) mod stage;
 pub(super) mod stream;
 
-use crate::simd::unroll_16;
-
-/// Code that is compiled once for each count of tokens in a tile, so that its sums stay in
-/// registers.
-trait PerTokenCount {
-    const LEAST_TOKENS: usize = 1;
-    /// The most tokens in a register tile, up to 16.
-    const MOST_TOKENS: usize;
-
-    /// # Safety
-    /// The value must meet the conditions in its type's comment, with `TOKENS` tokens.
-    unsafe fn run<const TOKENS: usize>(self);
+/// Runs `$body` with the features of `$s`, and with `$constant` equal to `$tokens`. That must lie from `$least` to `$most`,
+/// which is at most 16. A micro-kernel is so compiled once for each count of tokens, which keeps its sums in registers.
+macro_rules! with_token_count {
+    ($s:ident, $constant:ident = $tokens:expr, $least:expr, $most:expr => $body:expr) => {'done: {
+        let tokens: usize = $tokens;
+        $crate::simd::unroll_16!(INDEX => {
+            const $constant: usize = INDEX + 1;
+            // A constant condition keeps the counts outside the limits from being compiled at all.
+            if const { $least <= $constant && $constant <= $most } && tokens == $constant {
+                break 'done $s.enter(#[inline(always)] move || $body);
+            }
+        });
+        unreachable!("no register tile has {tokens} tokens")
+    }};
 }
-
-/// Calls `tile.run::<N>()` for the constant `N` that equals `tokens`.
-///
-/// # Safety
-/// `tile` must meet the conditions in its type's comment, with this many `tokens`.
-#[inline(always)]
-unsafe fn with_token_count<T: PerTokenCount>(tokens: usize, tile: T) {
-    // A constant condition keeps the counts outside the limits from being compiled at all.
-    unroll_16!(INDEX => {
-        if const { T::LEAST_TOKENS <= INDEX + 1 && INDEX < T::MOST_TOKENS } && tokens == INDEX + 1 {
-            // SAFETY: the constant equals `tokens`, the count that the tile was made for.
-            return unsafe { tile.run::<{ INDEX + 1 }>() };
-        }
-    });
-    unreachable!("no tile has {tokens} tokens")
-}
+use with_token_count;

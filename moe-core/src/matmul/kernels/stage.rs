@@ -15,10 +15,7 @@ use super::span::{
 use crate::format::{
     Format, InPlaceFormat, K_TILE, ROW_SCALE_BYTES, group_columns, scale_and_minimum,
 };
-use crate::simd::{
-    Isa, LANES, LINE, Routine, Simd, Target, Tuning, dispatch, unroll_2, unroll_4, unroll_8,
-};
-use std::marker::PhantomData;
+use crate::simd::{Isa, LANES, LINE, Simd, Target, Tuning, dispatch, unroll_2, unroll_4, unroll_8};
 
 /// The stager of one format.
 #[derive(Clone, Copy)]
@@ -46,7 +43,7 @@ impl Stager {
             span_k_tiles: SPAN_K_TILES,
             span_bytes: span_bytes::<F>(),
             staged_bytes: SPAN_K_TILES * k_tile_lines::<F>() * LINE,
-            run: |isa, stage| dispatch(isa, Blocks::<F>(stage, PhantomData)),
+            run: |isa, stage| dispatch!(isa, |s| stage_blocks::<_, F>(s, stage)),
         }
     }
 
@@ -58,7 +55,7 @@ impl Stager {
             staged_bytes: F::K_TILE_BYTES,
             run: |isa, stage| {
                 let reads = stage.rows.k_tiles * F::K_TILE_BYTES / LANES / READ_BYTES;
-                dispatch(isa, Words(stage, reads))
+                stage_words(isa, stage, reads)
             },
         }
     }
@@ -121,14 +118,8 @@ impl Stager {
 }
 
 /// Stages floats. Only [`Stager::run`] leads here, and has checked the arguments.
-struct Words<'a, 'b>(&'a mut Stage<'b>, usize);
-
-impl Routine for Words<'_, '_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let Self(stage, reads) = self;
+fn stage_words(isa: Isa, stage: &mut Stage, reads: usize) {
+    dispatch!(isa, |s| {
         let Stretch { bytes, pitch, .. } = stage.rows;
         let mut prefetcher = *stage.prefetcher;
         let mut to = stage.panel[ROW_SCALE_BYTES..].as_mut_ptr();
@@ -141,39 +132,32 @@ impl Routine for Words<'_, '_> {
             }
         }
         *stage.prefetcher = prefetcher;
-    }
+    })
 }
 
 /// Stages blocks. Only [`Stager::run`] leads here, and has checked the arguments.
-struct Blocks<'a, 'b, F>(&'a mut Stage<'b>, PhantomData<F>);
-
-impl<F: InPlaceFormat> Routine for Blocks<'_, '_, F> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let Self(stage, _) = self;
-        let Stretch {
-            bytes,
-            pitch,
-            k_tiles,
-        } = stage.rows;
-        let mut prefetcher = *stage.prefetcher;
-        let mut from = bytes.as_ptr();
-        let mut to = stage.panel[ROW_SCALE_BYTES..].as_mut_ptr();
-        let buffer = &mut SpanBuffer::new();
-        for _ in 0..k_tiles.div_ceil(SPAN_K_TILES) {
-            // SAFETY: a checked stretch has whole reads of this span in each row.
-            let mut span = unsafe { Span::<S, F>::read(s, from, pitch, buffer, &mut prefetcher) };
-            each_k_tile!(S, k_tile => {
-                // SAFETY: the K tiles come in order, and a checked stage has space for each.
-                unsafe { write_k_tile(s, &span.k_tile(s, k_tile, &mut prefetcher), to) };
-                to = to.wrapping_add(k_tile_lines::<F>() * LINE);
-            });
-            from = from.wrapping_add(span_bytes::<F>());
-        }
-        *stage.prefetcher = prefetcher;
+#[inline(always)]
+fn stage_blocks<S: Simd, F: InPlaceFormat>(s: S, stage: &mut Stage) {
+    let Stretch {
+        bytes,
+        pitch,
+        k_tiles,
+    } = stage.rows;
+    let mut prefetcher = *stage.prefetcher;
+    let mut from = bytes.as_ptr();
+    let mut to = stage.panel[ROW_SCALE_BYTES..].as_mut_ptr();
+    let buffer = &mut SpanBuffer::new();
+    for _ in 0..k_tiles.div_ceil(SPAN_K_TILES) {
+        // SAFETY: a checked stretch has whole reads of this span in each row.
+        let mut span = unsafe { Span::<S, F>::read(s, from, pitch, buffer, &mut prefetcher) };
+        each_k_tile!(S, k_tile => {
+            // SAFETY: the K tiles come in order, and a checked stage has space for each.
+            unsafe { write_k_tile(s, &span.k_tile(s, k_tile, &mut prefetcher), to) };
+            to = to.wrapping_add(k_tile_lines::<F>() * LINE);
+        });
+        from = from.wrapping_add(span_bytes::<F>());
     }
+    *stage.prefetcher = prefetcher;
 }
 
 /// The lines of a decoded K tile.

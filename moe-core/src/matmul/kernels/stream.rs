@@ -11,13 +11,12 @@
 //! sweep leaves the panels in cache for the others, and all of them share the prefetching of the next panels.
 
 use super::prefetch::Prefetcher;
-use super::{PerTokenCount, with_token_count};
+use super::with_token_count;
 use crate::base::even_runs;
 use crate::format::{Cursor, Layout, N_TILE};
 use crate::matmul::call::Call;
 use crate::matmul::encoding::Head;
 use crate::simd::{LANES, Simd, prefetch_bytes};
-use std::marker::PhantomData;
 use std::ops::Range;
 
 /// One sweep over one or two panels.
@@ -168,50 +167,19 @@ pub(in crate::matmul) unsafe fn run<S: Simd, K: MicroKernel<S>>(call: &mut Call)
                     out: out.wrapping_add(tokens.start * out_pitch + first_panel * LANES),
                     out_pitch,
                 };
-                let tile = Tile::<S, K> {
-                    s,
-                    sweep,
-                    panels,
-                    kernel: PhantomData,
-                };
-                // SAFETY: the sweep has these tokens and K tiles of the checked call, and one of its
-                // first panels, so that a second lies `gap` further on.
-                unsafe { with_token_count(tokens.len(), tile) };
+                // SAFETY: the sweep has these tokens and K tiles of the checked call, and one of its first panels, so
+                // that a second lies `gap` further on. Each branch takes `panels` panels.
+                with_token_count!(s, TOKENS = tokens.len(), 1, K::TOKENS => unsafe {
+                    // The constants rule out the shapes that are never asked for.
+                    if const { S::TUNING.panels == 2 }
+                        || (const { TOKENS == 1 && K::PANELS_OF_ONE_TOKEN == 2 } && panels == 2) {
+                        K::multiply::<TOKENS, 2>(s, sweep)
+                    } else {
+                        K::multiply::<TOKENS, 1>(s, sweep)
+                    }
+                });
                 prefetcher.skip(k_tiles.len() * K::FETCHES, panels);
             }
         }
-    }
-}
-
-/// A register tile. `sweep` must cover its tokens and `panels` panels of a call that is checked for `K`.
-struct Tile<'a, S, K> {
-    s: S,
-    sweep: &'a Sweep<'a>,
-    panels: usize,
-    kernel: PhantomData<K>,
-}
-
-impl<S: Simd, K: MicroKernel<S>> PerTokenCount for Tile<'_, S, K> {
-    const MOST_TOKENS: usize = K::TOKENS;
-
-    #[inline(always)]
-    unsafe fn run<const TOKENS: usize>(self) {
-        let Self {
-            s, sweep, panels, ..
-        } = self;
-        s.enter(
-            #[inline(always)]
-            // SAFETY: the sweep covers `TOKENS` tokens, and each branch takes `panels` panels.
-            || unsafe {
-                // The constants rule out the shapes that `run` never asks for.
-                if const { S::TUNING.panels == 2 }
-                    || (const { TOKENS == 1 && K::PANELS_OF_ONE_TOKEN == 2 } && panels == 2)
-                {
-                    K::multiply::<TOKENS, 2>(s, sweep)
-                } else {
-                    K::multiply::<TOKENS, 1>(s, sweep)
-                }
-            },
-        )
     }
 }

@@ -8,7 +8,7 @@ use crate::matmul::{Multiplier, Staging};
 use crate::moe::schedule::JobPart;
 use crate::moe::scratch::WorkerScratch;
 use crate::moe::vector::Products;
-use crate::simd::{LANES, LINE, Routine, Simd, dispatch};
+use crate::simd::{LANES, LINE, Simd, dispatch};
 use std::ops::Range;
 
 /// A larger output chunk leaves the caches before it is summed, so its lines are written without being
@@ -41,38 +41,17 @@ impl Gemm for Down<'_> {
 
     unsafe fn epilogue(&self, work: &JobPart, n_tiles: &Range<usize>, scratch: &mut WorkerScratch) {
         let (phases, products) = (self.0, &*scratch.results[0].products);
-        dispatch(
-            phases.isa,
-            Weigh {
-                phases,
-                work,
-                n_tiles,
-                products,
-            },
-        )
+        // SAFETY: only this epilogue has these N tiles of these assignments.
+        unsafe { weigh(phases, work, n_tiles, products) }
     }
 }
 
-/// Writes the weighted outputs of some N tiles, for each of a job's tokens. Only [`Down::epilogue`] makes one, so
-/// nothing else reaches those outputs.
-struct Weigh<'a> {
-    phases: &'a Phases<'a>,
-    work: &'a JobPart<'a>,
-    n_tiles: &'a Range<usize>,
-    products: &'a [f32],
-}
-
-impl Routine for Weigh<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let Self {
-            phases,
-            work,
-            n_tiles,
-            ..
-        } = self;
+/// Writes the weighted outputs of some N tiles, for each of a job's tokens.
+///
+/// # Safety
+/// Nothing else may reach those outputs meanwhile.
+unsafe fn weigh(phases: &Phases, work: &JobPart, n_tiles: &Range<usize>, products: &[f32]) {
+    dispatch!(phases.isa, |s| {
         let schedule = &phases.schedule;
         let is_streamed = schedule.output_chunk_bytes(&work.n_tiles) > CACHED_OUTPUT_CHUNK_BYTES;
         let bias = phases.set.experts[work.job.expert][work.part]
@@ -85,11 +64,11 @@ impl Routine for Weigh<'_> {
             .iter()
             .zip(schedule.outputs_of_job(work, n_tiles));
         for ((assignment, bytes), values) in
-            tokens.zip(self.products.chunks_exact(n_tiles.len() * N_TILE))
+            tokens.zip(products.chunks_exact(n_tiles.len() * N_TILE))
         {
             let products = Products { values, bias };
             let weight = s.splat(if weighs_input { 1.0 } else { assignment.weight });
-            // SAFETY: only this epilogue has these N tiles of these assignments.
+            // SAFETY: nothing else reaches these N tiles of these assignments.
             let out: &mut [[f32; LANES]] = unsafe { phases.expert_outputs.write(bytes) };
             assert!(out.as_ptr().addr().is_multiple_of(LINE));
             for (index, out) in out.iter_mut().enumerate() {
@@ -105,5 +84,5 @@ impl Routine for Weigh<'_> {
         if is_streamed {
             s.finish_streaming();
         }
-    }
+    })
 }

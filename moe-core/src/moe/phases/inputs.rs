@@ -6,11 +6,11 @@
 use crate::base::{FloatSlice, Result};
 use crate::format::ColumnOrder;
 use crate::matmul::{
-    Encode, Encoding, MOST_TOKENS, Multiplier, Residuals, Staging, TOKENS_PER_ENCODING_TASK,
+    Encoding, MOST_TOKENS, Multiplier, Residuals, Staging, TOKENS_PER_ENCODING_TASK, encode,
 };
 use crate::moe::schedule::{Assignment, Job, Jobs};
 use crate::moe::scratch::WorkerSizes;
-use crate::simd::{Isa, dispatch};
+use crate::simd::Isa;
 use crate::sys::{Claim, DisjointBytes, Segment, TaskPlan, Team};
 use std::ops::Range;
 
@@ -116,16 +116,12 @@ impl<'a> Inputs<'a> {
                     if self.wanted[token] & encoding.bit() == 0 {
                         continue;
                     }
-                    let encode = Encode {
-                        encoding,
-                        values: staging.load(form.isa, self.token(token), form.order, form.k_tiles),
-                        residuals: form.residuals,
-                        // SAFETY: this task alone has this token.
-                        encoded: unsafe {
-                            self.encoded_tokens.write(self.encoded_at(encoding, token))
-                        },
-                    };
-                    dispatch(form.isa, encode);
+                    let values =
+                        staging.load(form.isa, self.token(token), form.order, form.k_tiles);
+                    // SAFETY: this task alone has this token.
+                    let encoded =
+                        unsafe { self.encoded_tokens.write(self.encoded_at(encoding, token)) };
+                    encode(form.isa, encoding, form.residuals, values, encoded);
                 }
             }
         })

@@ -3,7 +3,7 @@
 use super::Phases;
 use crate::base::Result;
 use crate::format::N_TILE;
-use crate::simd::{Add, dispatch, narrow};
+use crate::simd::{add, narrow};
 use crate::sys::{Claim, Segment, TaskPlan, Team};
 use std::ops::Range;
 
@@ -55,7 +55,7 @@ impl Phases<'_> {
             .peekable();
         while let Some(values) = outputs.next() {
             let next = outputs.peek().unwrap_or(&values).as_ptr();
-            dispatch(self.isa, Add { values, next, sum });
+            add(self.isa, values, next, sum);
         }
         let hidden = self.set.layout.hidden;
         let edge = |n_tile: usize| {

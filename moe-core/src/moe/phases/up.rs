@@ -6,15 +6,15 @@ use super::gemm::Gemm;
 use crate::base::FloatSlice;
 use crate::format::N_TILE;
 use crate::matmul::{
-    Encode, Estimate, Multiplier, NTileErrors, Staging, WeightStats, weighted_norm,
+    Estimate, Multiplier, NTileErrors, Staging, WeightStats, encode, weighted_norm,
 };
 use crate::moe::activate::{Activate, Propagate};
 use crate::moe::expert::Slice;
-use crate::moe::rotation::Rotate;
+use crate::moe::rotation::rotate;
 use crate::moe::schedule::JobPart;
 use crate::moe::scratch::{Results, WorkerScratch};
 use crate::moe::vector::Products;
-use crate::simd::{Routine, Simd, dispatch};
+use crate::simd::{Isa, Simd, dispatch};
 use std::ops::Range;
 
 /// The kernels of a task's three matrices.
@@ -88,7 +88,11 @@ impl Gemm for GateUp<'_> {
     fn prefetch(&self, work: &JobPart, n_tiles: &Range<usize>) {
         let kernels = self.0.kernels(work);
         if kernels.estimates_gate_or_up() {
-            dispatch(self.0.isa, PrefetchStats(&kernels, n_tiles));
+            dispatch!(self.0.isa, |s| {
+                for kernel in kernels.matrices() {
+                    kernel.prefetch_stats(s, n_tiles);
+                }
+            });
         }
     }
 
@@ -151,7 +155,7 @@ impl Gemm for GateUp<'_> {
                 out,
                 propagate,
             };
-            dispatch(phases.isa, activate);
+            activate.run(phases.isa);
         }
     }
 
@@ -175,32 +179,26 @@ impl Gemm for GateUp<'_> {
         for (index, (encoded, assignment)) in encoded_tokens.zip(assignments).enumerate() {
             if let Some(rotation) = &phases.set.rotation {
                 let values = bytemuck::cast_slice_mut(&mut encoded[..size.errors_at()]);
-                dispatch(phases.isa, Rotate(rotation, &mut values[..form.inputs]));
+                rotate(phases.isa, rotation, &mut values[..form.inputs]);
             }
             let (values, errors) = encoded.split_at(size.errors_at());
             let values: &[f32] = bytemuck::cast_slice(values);
             let summary = (estimates_gate_or_up || down.is_estimated()).then(|| {
                 let errors =
                     estimates_gate_or_up.then(|| &bytemuck::cast_slice(errors)[..size.n_tiles]);
-                dispatch(
-                    phases.isa,
-                    Summarize {
-                        values,
-                        errors,
-                        stats: down.matrix.stats(),
-                    },
-                )
+                summarize(phases.isa, down.matrix.stats(), values, errors)
             });
 
             let token = FloatSlice::new(&values[..form.inputs]);
             let staging = &mut scratch.staging;
-            let encode = Encode {
-                encoding: down.encoding(),
-                values: staging.load(phases.isa, token, form.order.as_ref(), form.layout.k_tiles),
-                residuals: form.residuals(),
+            let values = staging.load(phases.isa, token, form.order.as_ref(), form.layout.k_tiles);
+            encode(
+                phases.isa,
+                down.encoding(),
+                form.residuals(),
+                values,
                 encoded,
-            };
-            dispatch(phases.isa, encode);
+            );
 
             let Some((of_activations, signal)) = summary else {
                 continue;
@@ -221,42 +219,20 @@ impl Gemm for GateUp<'_> {
     }
 }
 
-struct PrefetchStats<'a>(&'a Kernels<'a>, &'a Range<usize>);
-
-impl Routine for PrefetchStats<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let Self(kernels, n_tiles) = self;
-        if let Some(gate) = kernels.gate {
-            gate.prefetch_stats(s, n_tiles);
-        }
-        kernels.up.prefetch_stats(s, n_tiles);
-        kernels.down.prefetch_stats(s, n_tiles);
-    }
-}
-
 /// Gives the error that a token's activations bring to the output, and the squared norm that the
 /// output would have if their terms were independent.
-struct Summarize<'a> {
-    values: &'a [f32],
-    errors: Option<&'a [NTileErrors]>,
-    /// The statistics of down.
-    stats: &'a WeightStats,
-}
-
-impl Routine for Summarize<'_> {
-    type Output = (Estimate, f64);
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) -> Self::Output {
-        let Self { values, stats, .. } = self;
-        let norm = weighted_norm(s, values.as_chunks().0, stats.norm(), stats.inputs());
-        let estimate = match self.errors {
-            Some(errors) => Estimate::of_n_tiles(s, stats, errors),
+fn summarize(
+    isa: Isa,
+    down: &WeightStats,
+    values: &[f32],
+    errors: Option<&[NTileErrors]>,
+) -> (Estimate, f64) {
+    dispatch!(isa, |s| {
+        let norm = weighted_norm(s, values.as_chunks().0, down.norm(), down.inputs());
+        let estimate = match errors {
+            Some(errors) => Estimate::of_n_tiles(s, down, errors),
             None => Estimate::default(),
         };
         (estimate, f64::from(norm).powi(2))
-    }
+    })
 }

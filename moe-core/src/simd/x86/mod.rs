@@ -4,7 +4,7 @@ pub mod amx;
 mod avx2;
 mod avx512;
 
-use super::{Isa, Portable, Routine, Simd, Target, TargetVisitor, run};
+use super::{Isa, Portable, Simd, Target, TargetVisitor};
 use std::arch::x86_64::__cpuid;
 use std::sync::{LazyLock, OnceLock};
 
@@ -110,13 +110,49 @@ pub fn prefetch_bytes() -> usize {
 static PROOFS: LazyLock<(Option<Avx512>, Option<Avx2>)> =
     LazyLock::new(|| (Avx512::detect(), Avx2::detect()));
 
-/// Runs `routine` on the widest vectors of a resolved `isa`.
-pub fn dispatch<R: Routine>(isa: Isa, routine: R) -> R::Output {
-    match (isa, *PROOFS) {
-        (Isa::Avx512 | Isa::Amx, (Some(s), _)) => run(s, routine),
-        (Isa::Avx2 | Isa::AvxVnni, (_, Some(s))) => run(s, routine),
-        _ => run(Portable, routine),
+/// The widest vectors of an instruction set, for [`dispatch!`](crate::dispatch).
+pub enum Vectors {
+    /// AVX-512.
+    Zmm(Avx512),
+    /// AVX2.
+    Ymm(Avx2),
+    /// Plain Rust.
+    Portable(Portable),
+}
+
+impl Vectors {
+    /// The vectors of a resolved `isa`.
+    #[inline]
+    pub fn of(isa: Isa) -> Self {
+        match (isa, *PROOFS) {
+            (Isa::Avx512 | Isa::Amx, (Some(s), _)) => Self::Zmm(s),
+            (Isa::Avx2 | Isa::AvxVnni, (_, Some(s))) => Self::Ymm(s),
+            _ => Self::Portable(Portable),
+        }
     }
+}
+
+/// `dispatch!(isa, |s| body)` runs `body` with `s` as the widest [vectors](Simd) of a resolved `isa`.
+///
+/// The body is compiled once for each width, with its features turned on. It takes its variables by value.
+#[macro_export]
+macro_rules! dispatch {
+    ($isa:expr, |$s:ident| $body:expr) => {
+        match $crate::backend::Vectors::of($isa) {
+            $crate::backend::Vectors::Zmm($s) => $s.enter(
+                #[inline(always)]
+                move || $body,
+            ),
+            $crate::backend::Vectors::Ymm($s) => $s.enter(
+                #[inline(always)]
+                move || $body,
+            ),
+            $crate::backend::Vectors::Portable($s) => $s.enter(
+                #[inline(always)]
+                move || $body,
+            ),
+        }
+    };
 }
 
 /// See [`Simd::anchor_address`].
