@@ -7,10 +7,11 @@ import json
 import os
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
-from workload import EXPERTS, HIDDEN, TOP_K, WIDTH, Forward, Weights
+from workload import EXPERTS, HIDDEN, TOP_K, WIDTH, Forward, Weights, make
 
 
 def pytorch(weights: Weights) -> Forward:
@@ -107,7 +108,7 @@ def main(peer: str, kind: str, threads: int, seconds: float, counts: list[int]) 
     out = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # kt-kernel writes to stdout.
     torch.set_num_threads(threads if peer == "pytorch" else 1)
-    weights = Weights(kind)
+    weights = Weights(partial(make, kind))
     if peer.startswith("kt"):
         forward = kt(weights, kind, peer == "kt-native", threads, max(counts))
     else:

@@ -53,17 +53,16 @@ def projection(method: str, rows: int, columns: int) -> dict[str, torch.Tensor]:
     }[method]
 
 
-def save_layer(folder: Path, method: str, hidden: int, width: int, experts: int) -> None:
-    """Under the names that kt-kernel looks for. Three distinct experts take turns."""
+def save_layer(folder: Path, method: str, samples: list[list[dict[str, torch.Tensor]]], experts: int) -> None:
+    """Saves under the names that kt-kernel looks for. The few `samples` of gate, up and down take turns."""
     block, names = {
         "MXFP4": ("layers.0.ffn", ["w1", "w3", "w2"]),
         "MXFP8": ("model.layers.0.block_sparse_moe", ["w1", "w3", "w2"]),
     }.get(method, ("model.layers.0.mlp", ["gate_proj", "up_proj", "down_proj"]))
     tensors: dict[str, torch.Tensor] = {}
-    for name, shape in zip(names, [(width, hidden), (width, hidden), (hidden, width)], strict=True):
-        distinct = [projection(method, *shape) for _ in range(3)]
+    for name, few in zip(names, samples, strict=True):
         for expert in range(experts):
-            own = distinct[expert % 3].items()
+            own = few[expert % len(few)].items()
             tensors |= {f"{block}.experts.{expert}.{name}.{suffix}": it.clone() for suffix, it in own}
     save_file(tensors, folder / "model.safetensors")
     int4 = {"a": {"weights": {"num_bits": 4, "group_size": 32, "type": "int"}}}
@@ -148,7 +147,9 @@ def main() -> None:
             # kt-kernel has NVFP4 only among its operators for AVX2.
             os.environ["KT_MXFP4_BACKEND"] = "avx2" if method == "NVFP4" else ""
             with tempfile.TemporaryDirectory() as folder:
-                save_layer(Path(folder), method, hidden, width, experts)
+                shapes = [(width, hidden), (width, hidden), (hidden, width)]
+                samples = [[projection(method, *it) for _ in range(3)] for it in shapes]
+                save_layer(Path(folder), method, samples, experts)
                 settings = 0, experts, 8, hidden, width, None, arguments.threads, 1, folder, 16
                 layers = [it.KTMoEWrapper(*settings, method=method) for it in (moe_cpu.kt, kt_kernel)]
                 for layer in layers:

@@ -43,9 +43,10 @@ def make(kind: str, rows: int, columns: int) -> Matrix:
 class Weights:
     """Codes and scales of gate, up and down, [experts, ...]. Each expert is a copy of one of a few."""
 
-    def __init__(self, kind: str) -> None:
+    def __init__(self, make: Callable[[int, int], Matrix]) -> None:
+        """`make` gives a matrix of so many rows and columns."""
         shapes = [(WIDTH, HIDDEN), (WIDTH, HIDDEN), (HIDDEN, WIDTH)]
-        self.samples = [[make(kind, *shape) for _ in range(DISTINCT)] for shape in shapes]
+        self.samples = [[make(*shape) for _ in range(DISTINCT)] for shape in shapes]
         self.codes, self.scales = (
             [torch.stack([few[at % DISTINCT][field] for at in range(EXPERTS)]) for few in self.samples]
             for field in (0, 1)

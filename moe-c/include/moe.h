@@ -4,7 +4,7 @@
 //   makes an object writes it to its last argument, or NULL if it fails.
 // - A pointer may be NULL only where its comment says so; any other NULL is an error. An array must
 //   have the length that its comment gives, and may be NULL if that is 0. No output may overlap an input.
-// - Nothing keeps a pointer that it was given, except a callback and its user data.
+// - Nothing keeps a pointer that it was given, except a callback, its user data, and weights in place.
 // - Each object has a function that frees it, which takes NULL too. Objects may be freed in any order.
 // - Any number of threads may share an object through a const pointer.
 // - Zero a struct before you fill it in: zero is each field's default. Names may be in any letter case.
@@ -33,7 +33,7 @@ typedef enum MoeStatus {
 // The routed experts of one layer, packed or in place.
 typedef struct MoeExperts MoeExperts;
 
-// A model's whole MoE block: its router, its experts and any shared expert.
+// A model's whole MoE module: its router, its experts and any shared expert.
 typedef struct MoeLayer MoeLayer;
 
 // A checkpoint of a known family, before any weight is read.
@@ -41,6 +41,9 @@ typedef struct MoeModel MoeModel;
 
 // Turns each token's logits into its experts and their weights.
 typedef struct MoeRouter MoeRouter;
+
+// All options of a layer: those of `MoeOptions`, and those that are set by name.
+typedef struct MoeSettings MoeSettings;
 
 // A set of threads. Layers keep their own reference to it.
 typedef struct MoeThreads MoeThreads;
@@ -70,7 +73,7 @@ typedef struct MoeExpertsConfig {
 // A row-major tensor in the caller's memory, of any alignment. One that is all zeros is absent.
 typedef struct MoeTensor {
   const void *data;
-  // It is checked against the type and shape.
+  // The size of the data, which is checked against the type and shape.
   size_t bytes;
   // A type of safetensors, such as "BF16", "F8_E4M3" or "U8", or of ggml, such as "Q4_K".
   const char *dtype;
@@ -92,7 +95,7 @@ typedef struct MoeProjection {
   struct MoeTensor global_scale;
   // What they are divided by: compressed-tensors' weight_global_scale.
   struct MoeTensor global_divisor;
-  // Of integer codes: "plain", which is the default, "compressed-tensors", "awq-gemm", "awq-gemv",
+  // How integer codes are packed: "plain", which is the default, "compressed-tensors", "awq-gemm", "awq-gemv",
   // "gptq-v1", "gptq-v2" or "signed".
   const char *packing;
   // Inputs that share a scale. By default, the scales divide each row evenly.
@@ -115,11 +118,12 @@ typedef struct MoeExpertsWeights {
   bool interleaved;
 } MoeExpertsWeights;
 
-// How a layer is loaded and run. Each pointer may be NULL.
+// How a layer is loaded and run. Each pointer may be NULL. This struct never changes, so all further options
+// are set on a `MoeSettings`.
 typedef struct MoeOptions {
   // "accurate", which is the default, or "fast".
   const char *precision;
-  // "amx", "avx512", "avx2" or "portable". The default is the best that the CPU has.
+  // "amx", "avx512", "avx-vnni", "avx2" or "portable". The default is the best that the CPU has.
   const char *isa;
   // The default is one pool for the process, with a thread for each core.
   const struct MoeThreads *threads;
@@ -162,7 +166,7 @@ typedef struct MoeRule {
 // One worker's share of a phase.
 typedef void (*MoeWork)(void *phase, size_t worker);
 
-// Lends the host's threads for one phase.
+// Runs one phase on the host's threads.
 //
 // It calls `work(phase, worker)` for some or all numbers below `workers`, at least one, and never
 // for one number twice at once. It returns only when every call has. The workers take their tasks
@@ -184,6 +188,12 @@ enum MoeStatus moe_experts_load(const struct MoeExpertsConfig *config,
                                 const struct MoeOptions *options,
                                 struct MoeExperts **experts);
 
+// As `moe_experts_load`, with settings in place of options.
+enum MoeStatus moe_experts_load_with(const struct MoeExpertsConfig *config,
+                                     const struct MoeExpertsWeights *weights,
+                                     const struct MoeSettings *settings,
+                                     struct MoeExperts **experts);
+
 // As `moe_experts_load`, but the experts run on the weights' own bytes, with no copy. Those must stay as
 // they are until `moe_experts_free`; the structs that describe them need not. No weight is read before a
 // token needs it.
@@ -194,6 +204,12 @@ enum MoeStatus moe_experts_in_place(const struct MoeExpertsConfig *config,
                                     const struct MoeExpertsWeights *weights,
                                     const struct MoeOptions *options,
                                     struct MoeExperts **experts);
+
+// As `moe_experts_in_place`, with settings in place of options.
+enum MoeStatus moe_experts_in_place_with(const struct MoeExpertsConfig *config,
+                                         const struct MoeExpertsWeights *weights,
+                                         const struct MoeSettings *settings,
+                                         struct MoeExperts **experts);
 
 // Overwrites `output` with each token's weighted sum of its experts.
 //
@@ -226,7 +242,13 @@ enum MoeStatus moe_layer_load(const struct MoeModel *model,
                               const struct MoeOptions *options,
                               struct MoeLayer **layer);
 
-// Overwrites `output` with the block's result for `hidden`.
+// As `moe_layer_load`, with settings in place of options.
+enum MoeStatus moe_layer_load_with(const struct MoeModel *model,
+                                   size_t index,
+                                   const struct MoeSettings *settings,
+                                   struct MoeLayer **layer);
+
+// Overwrites `output` with the layer's result for `hidden`.
 //
 // Both are [tokens, hidden_size], and `dtype` is "F32", "BF16" or "F16". `input_ids` is [tokens]
 // with each token's id in the vocabulary. It may be NULL unless the layer routes by it.
@@ -239,6 +261,18 @@ enum MoeStatus moe_layer_forward(const struct MoeLayer *layer,
                                  void *output);
 
 void moe_layer_free(struct MoeLayer *layer);
+
+// Makes settings that start as `options`, which may be NULL.
+enum MoeStatus moe_settings_new(const struct MoeOptions *options, struct MoeSettings **settings);
+
+// Sets an option by name. Later releases may add names, and a name that this one lacks is an error.
+//
+// - "quantize": "int8" or "int4", to shrink float, FP8 or FP4 experts as they load; or "none".
+// - "widen_codebooks": "true" or "false". It holds GGUF's IQ1, IQ2 and IQ3 types in 4.3 or 4.6 bits, which is
+//   faster.
+enum MoeStatus moe_settings_set(struct MoeSettings *settings, const char *name, const char *value);
+
+void moe_settings_free(struct MoeSettings *settings);
 
 enum MoeStatus moe_router_new(const struct MoeRule *rule, struct MoeRouter **router);
 

@@ -75,8 +75,8 @@ pub unsafe extern "C" fn moe_layer_load(
     options: Option<&MoeOptions>,
     layer: Option<&mut MaybeUninit<*mut MoeLayer>>,
 ) -> MoeStatus {
-    // SAFETY: the pointers in `options` are as the header says.
     create(layer, || {
+        // SAFETY: the pointers in `options` are as the header says.
         load(model, index, &unsafe { MoeSettings::new(options) }?)
     })
 }

@@ -1,16 +1,15 @@
 """Builds and runs the C examples and `checks.c`, against the library beside `MOE_COMMAND`."""
 
-import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
 ROOT = Path(__file__).parents[2]
-SAMPLES = ROOT.parent / "shared/cases"
+sys.path.append(str(ROOT / "moe-ggml/tests"))
 LIBRARIES = Path(os.environ["MOE_COMMAND"]).parent
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror", f"-I{ROOT}/moe-c/include"]
 
@@ -36,13 +35,12 @@ def test_the_example_of_experts(tmp_path):
     assert float(output.split()[-1]) <= 5e-3
 
 
-@pytest.mark.skipif(not SAMPLES.exists(), reason=f"there are no samples in {SAMPLES}")
-@pytest.mark.parametrize("name", ["gguf-base-deepseek2", "gguf-base-gpt-oss"])
+@pytest.mark.parametrize("name", ["deepseek2", "gpt-oss"])
 def test_the_example_of_a_layer(tmp_path, name):
-    sample = SAMPLES / name
-    layer = json.loads((sample / "io/case.json").read_text())["layer"]
-    hidden = load_file(sample / "io/input.safetensors")["hidden_states"]
-    expected = load_file(sample / "io/expected.safetensors")["output"].ravel()
+    from samples import Model
+
+    model = Model(name)
+    sample, layer, hidden, expected = model.save(tmp_path), model.LAYER, model.hidden, model.expected.ravel()
     program = build("examples/c/layer.c", tmp_path)
     output = subprocess.check_output([program, sample, str(layer)], input=hidden.tobytes())
     assert np.linalg.norm(np.frombuffer(output, np.float32) - expected) <= 5e-3 * np.linalg.norm(expected)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pytest
 
 TESTS = Path(__file__).parent
 # It has the host's `lib` and `include`.
@@ -15,14 +14,10 @@ PREFIX = Path(os.environ["MOE_LLAMA_PREFIX"])
 MOE = os.environ["MOE_COMMAND"]
 EXEC = [MOE, "exec"]
 PLUGIN = subprocess.check_output([MOE, "exec", "--print-plugin"], text=True).removesuffix("\n")
-SAMPLES = TESTS.parents[2] / "shared/cases"
-NAMES = sorted(path.name for path in SAMPLES.glob("gguf-*"))
 
 # The tests that call ggml in this process run once in each precision, since the plug-in reads its own only once.
 PRECISION = os.environ.get("MOE_TEST_PRECISION", "accurate")
 BUDGET = {"accurate": 5e-3, "fast": 2.5e-2}[PRECISION]
-
-needs_samples = pytest.mark.skipif(not NAMES, reason=f"there are no samples in {SAMPLES}")
 
 
 def compile_c(source, output, *flags):

@@ -1,7 +1,5 @@
 """Weight export, against the checkpoint's own tensors."""
 
-import ctypes
-import mmap
 import os
 import signal
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 ROWS = Path(__file__).parents[2] / "moe-kernels/src/family/rows.rs"
 TYPES = [it for row in re.findall(r"types: &\[(.*?)\]", ROWS.read_text(), re.S) for it in re.findall(r'"(\w+)"', row)]

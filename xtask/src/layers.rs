@@ -86,6 +86,8 @@ fn faults_of(ranks: &Ranks, path: &Path, text: &str) -> Vec<String> {
     // This would reach the root's re-exports, or another module, without naming it.
     let escape = "super::".repeat(module.len());
     let is_out_of_order = |code: &str| {
+        // A macro's `$crate` paths are imports of whoever uses it.
+        let code = code.replace("$crate::", "");
         let mut paths = code.split("crate::").skip(1);
         let is_in_name = |c: char| c.is_alphanumeric() || c == '_';
         paths.any(|path| !is_allowed(path.split(|c| !is_in_name(c)).next().unwrap_or_default()))

@@ -67,9 +67,13 @@ impl<'a> Adapter<'a> {
             view(up, &[EXPERTS, WIDTH, HIDDEN])?,
             view(down, &[EXPERTS, HIDDEN, WIDTH])?,
         ));
-        let plan = Config::new(EXPERTS, TOP_K, HIDDEN, WIDTH).options(options).plan()?;
+        let plan = Config::new(EXPERTS, TOP_K, HIDDEN, WIDTH)
+            .options(options)
+            .plan()?;
         Ok(Self {
-            logits: logits.in_place(&Bf16, view(router, &[EXPERTS, HIDDEN])?)?.into_host(),
+            logits: logits
+                .in_place(&Bf16, view(router, &[EXPERTS, HIDDEN])?)?
+                .into_host(),
             router: Rule::new(EXPERTS, TOP_K).renormalize(true).build()?,
             experts: plan.in_place(&Bf16, &weights)?.into_host(),
             workspace: Workspace::new(),

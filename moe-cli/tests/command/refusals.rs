@@ -134,8 +134,8 @@ fn damaged_checkpoints() {
             "at most 524288 values",
         ),
         (
-            ("config.json", vec![0xff; 11 << 20]),
-            "config.json: expected at most 33554432 bytes, found 34603008",
+            ("config.json", vec![0xff; 64]),
+            "config.json: expected JSON in UTF-8",
         ),
         (
             (

@@ -38,8 +38,7 @@ pub(crate) use tuning::Matrices;
 pub use tuning::Tuning;
 
 // An architecture's module provides `Vectors`, `check`, `dispatch!`, `prefetch_bytes` and `visit_targets`.
-pub use crate::dispatch;
-pub use arch::Vectors;
+pub use arch::{Vectors, dispatch};
 pub(crate) use arch::{prefetch_bytes, visit_targets};
 #[cfg(x86_kernels)]
 use x86 as arch;
@@ -63,6 +62,7 @@ mod arch {
             $s.enter(move || $body)
         }};
     }
+    pub use dispatch;
 
     /// The portable primitives do not prefetch.
     pub fn prefetch_bytes() -> usize {

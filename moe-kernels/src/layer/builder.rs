@@ -138,7 +138,7 @@ pub struct CheckedLayer<'a> {
 
 impl<'a> CheckedLayer<'a> {
     /// The routed and shared experts, which know their sizes. With a
-    /// [latent size](Model::latent_size), just the routed ones.
+    /// [latent size](moe_checkpoint::Description::latent_size), just the routed ones.
     pub fn experts(&self) -> &Checked<'a> {
         &self.experts
     }

@@ -72,7 +72,7 @@ impl Layer {
         self.experts.weight_bytes() + self.wrapper.weight_bytes()
     }
 
-    /// The routed and shared experts. With a [latent size](crate::Model::latent_size), just the
+    /// The routed and shared experts. With a [latent size](moe_checkpoint::Description::latent_size), just the
     /// routed ones.
     pub fn experts(&self) -> &Experts {
         &self.experts

@@ -31,7 +31,7 @@ fn a_bad_file_is_repacked_with_the_reason() {
         (good[..good.len() - 1].to_vec(), "truncated"),
         (Vec::new(), "truncated"),
         (flipped(0), "not a file of packed weights"),
-        (flipped(8), "version 254"),
+        (flipped(8), "version 253"),
         (flipped(45), "checksum"),
         (flipped(good.len() / 2), "checksum"),
     ] {
@@ -203,6 +203,43 @@ fn a_version_1_file_is_still_a_hit() {
         notes.iter().all(|note| note.starts_with("cache hit")),
         "{notes:?}"
     );
+}
+
+/// A dense layer's folder is named after its key, which differs between the versions.
+#[test]
+fn a_version_1_file_of_a_dense_layer_is_still_a_hit() {
+    let file = "_linear_453c67f5b98954b5/weights.pack";
+    let (data, cache) = (
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data"),
+        tempfile::tempdir().unwrap(),
+    );
+    fs::create_dir_all(cache.path().join(file).parent().unwrap()).unwrap();
+    fs::copy(
+        data.join("cache-v1-dense").join(file),
+        cache.path().join(file),
+    )
+    .unwrap();
+    let weights = Vec::from_iter((0..32 * 32).map(|at| bf16::from_f32((at % 17 - 8) as f32 / 8.0)));
+    let config = LinearConfig::new(32, 32).options(one_part().cache(cache.path()));
+    let weight = Tensor::new(&weights, &[32, 32]).unwrap();
+    let linear = config
+        .check(&AnyFormat::new(), weight)
+        .unwrap()
+        .load()
+        .unwrap();
+    assert!(
+        linear.cache_notes()[0].starts_with("cache hit"),
+        "{:?}",
+        linear.cache_notes()
+    );
+
+    let mut output = [0f32; 32];
+    linear
+        .forward(&mut Workspace::new(), &[1f32; 32], &mut output)
+        .unwrap();
+    for (found, row) in output.iter().zip(weights.chunks(32)) {
+        assert!((found - row.iter().map(|it| it.to_f32()).sum::<f32>()).abs() < 1e-3);
+    }
 }
 
 #[test]

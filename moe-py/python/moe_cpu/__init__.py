@@ -10,8 +10,8 @@ from ._fused import fused_moe
 from ._layer import Layer
 from ._linear import Linear
 from ._native import VERSION as __version__
-from ._projection import Projection
 from ._options import Options
+from ._projection import Projection
 from ._topk import grouped_topk
 
 __all__ = ["Experts", "Layer", "Linear", "Options", "Projection", "__version__", "fused_moe", "grouped_topk"]

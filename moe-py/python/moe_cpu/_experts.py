@@ -8,7 +8,7 @@ from . import _native
 from ._arrays import Tensor
 from ._calls import ExpertsCall
 from ._loaded import Loaded
-from ._options import PathLike, Options
+from ._options import Options
 from ._projection import Projection, matrix
 from ._spec import Spec, activation_name, slots
 

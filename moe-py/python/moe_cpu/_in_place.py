@@ -15,7 +15,10 @@ class InPlaceCall:
 
     def __init__(self, order: str, inputs_first: bool, spec: Spec, names: Sequence[str], lenient: bool = False) -> None:
         """`names` are those of the four tensors, for errors. With `lenient`, an id that is out of range is skipped."""
-        self._native, self._names = _native.InPlace(order, inputs_first, spec, lenient, Options().resolve().quiet()), names
+        self._native, self._names = (
+            _native.InPlace(order, inputs_first, spec, lenient, Options().resolve().quiet()),
+            names,
+        )
 
     def __call__(
         self, tensors: Sequence[Tensor], states: Tensor, ids: Tensor, weights: Tensor, output: Tensor | None = None

@@ -7,7 +7,7 @@ from ._arrays import Tensor
 from ._calls import LayerCall
 from ._checkpoints import Source
 from ._loaded import Loaded
-from ._options import PathLike, Options
+from ._options import Options, PathLike
 from ._spec import count
 
 

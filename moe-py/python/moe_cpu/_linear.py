@@ -1,14 +1,13 @@
 """A dense layer, packed once from tensors."""
 
-from typing import Any
-
 import dataclasses
+from typing import Any
 
 from . import _native
 from ._arrays import Tensor
 from ._calls import LinearCall
 from ._loaded import Loaded
-from ._options import PathLike, Options
+from ._options import Options
 from ._projection import Projection, matrix
 from ._spec import count
 

@@ -10,7 +10,7 @@ from . import _native
 from ._checkpoints import Source
 from ._layer import Layer
 from ._loaded import Loaded
-from ._options import PathLike, Options
+from ._options import Options, PathLike
 from ._spec import count
 
 __all__ = ["DistributedLayer"]

@@ -14,7 +14,7 @@ use crate::format::{Cursor, Format, Group, K_TILE, KTile, WHOLE_BLOCK, starts_gr
 use crate::matmul::call::{Call, SCRATCH_BYTES};
 use crate::matmul::encoding::{Head, I16_RUN};
 use crate::simd::{LINE, Method, Simd, Target, TargetVisitor, unroll_4, unroll_16, visit_targets};
-use std::ops::Range;
+use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
 /// A slab has a line for each pair of its columns and each of its panels: half of the first-level
@@ -23,7 +23,7 @@ const SLAB_BYTES: usize = I16_RUN / 2 * LINE;
 const _: () = assert!(SLAB_BYTES <= SCRATCH_BYTES);
 
 /// The token counts that may decode in registers. Their sums leave enough registers for the decoder.
-const DIRECT_TOKENS: Range<usize> = 2..6;
+const DIRECT_TOKENS: RangeInclusive<usize> = 2..=5;
 
 /// Whether a format's codes are integer bytes, which take just a shuffle and a multiplication for
 /// each pair.
@@ -283,7 +283,7 @@ unsafe fn multiply_in_registers<S: Simd, F: Format>(
     prefetcher: Prefetcher,
 ) {
     // SAFETY: the slab is valid and of one panel, and its call has `TOKENS` tokens.
-    with_token_count!(s, TOKENS = encoded_tokens.len(), DIRECT_TOKENS.start, DIRECT_TOKENS.end - 1 => unsafe {
+    with_token_count!(s, TOKENS = encoded_tokens.len(), *DIRECT_TOKENS.start(), *DIRECT_TOKENS.end() => unsafe {
         decoding_tile::<S, F, TOKENS>(s, slab, encoded_tokens, prefetcher)
     })
 }

@@ -23,8 +23,9 @@ pub(super) mod span;
 pub(super) mod stage;
 pub(super) mod stream;
 
-/// Runs `$body` with the features of `$s`, and with `$constant` equal to `$tokens`. That must lie from `$least` to `$most`,
-/// which is at most 16. A micro-kernel is so compiled once for each count of tokens, which keeps its sums in registers.
+/// Runs `$body` with the features of `$s`, and with `$constant` equal to `$tokens`. That must lie from `$least` to
+/// `$most`, which is at most 16. A micro-kernel is so compiled once for each count of tokens, which keeps its sums in
+/// registers.
 macro_rules! with_token_count {
     ($s:ident, $constant:ident = $tokens:expr, $least:expr, $most:expr => $body:expr) => {'done: {
         let tokens: usize = $tokens;

@@ -11,6 +11,9 @@ use crate::matmul::{Matrix, QuantizedScales};
 use grid::Grid;
 use std::ops::Range;
 
+/// The grid of the weights, and that of any scales.
+type Grids = [Option<Grid>; 2];
+
 /// What the tensors hold.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ExportForm {
@@ -29,8 +32,8 @@ pub struct Export<'s> {
     set: &'s ExpertSet<'s>,
     slices: &'s [Slice<Matrix<'s>>],
     form: ExportForm,
-    /// For gate and up, and then for down: the grid of the weights, and that of any scales.
-    grids: [[Option<Grid>; 2]; 2],
+    /// The grids of gate and up, and then those of down.
+    grids: [Grids; 2],
     /// For the same two, the multiples of the width at which a share may start and end.
     units: [usize; 2],
 }
@@ -132,7 +135,7 @@ impl ExpertSet<'_> {
         Ok([of_gate_and_up, of_down])
     }
 
-    /// The scales of an id's gate and then up, and of its down. See [`Matrix::quantized_scales`].
+    /// The scales of an id's gate and then up, and of its down.
     pub fn quantized_scales(&self, id: usize) -> Result<Option<[QuantizedScales; 2]>> {
         let slices = self.slices_of(id)?;
         let of_all_parts = || {
@@ -173,7 +176,7 @@ impl ExpertSet<'_> {
         &self,
         slice: &Slice<Matrix>,
         scales: Option<Dtype>,
-    ) -> Result<([[Option<Grid>; 2]; 2], [usize; 2])> {
+    ) -> Result<([Grids; 2], [usize; 2])> {
         let up = stored_grouping(&slice.up, scales)?;
         let down = stored_grouping(&slice.down, scales)?;
         if let Some(gate) = &slice.gate {
@@ -274,11 +277,7 @@ impl Export<'_> {
     }
 
     /// The grids of a share's two tensors, and its rows and columns of weights.
-    fn grids_and_shape(
-        &self,
-        projection: usize,
-        width: &Range<usize>,
-    ) -> ([Option<Grid>; 2], [usize; 2]) {
+    fn grids_and_shape(&self, projection: usize, width: &Range<usize>) -> (Grids, [usize; 2]) {
         let hidden = self.set.plan.config.hidden;
         match self.is_down(projection) {
             false => (self.grids[0], [width.len(), hidden]),

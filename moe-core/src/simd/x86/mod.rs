@@ -154,6 +154,7 @@ macro_rules! dispatch {
         }
     };
 }
+pub use dispatch;
 
 /// See [`Simd::anchor_address`].
 #[inline(always)]

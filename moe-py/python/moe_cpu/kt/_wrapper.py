@@ -6,8 +6,8 @@ import logging
 import os
 import weakref
 from collections.abc import Sequence
-from typing import Any
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,7 +15,7 @@ from .. import _native
 from .._arrays import borrow, dense, integers
 from .._checkpoints import open_checkpoint
 from .._loaded import Loaded
-from .._options import PathLike, Options, threads_beside_gpu
+from .._options import Options, PathLike, threads_beside_gpu
 from .._spec import Matrix, Spec, count
 from . import _carries, _cuda
 from ._converted import Converted

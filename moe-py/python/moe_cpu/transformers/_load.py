@@ -1,7 +1,7 @@
 """Loads a model with its experts held once."""
 
-import dataclasses
 import copy
+import dataclasses
 from typing import Any, Literal
 
 import torch
@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 from transformers.utils.logging import tqdm
 
 from .._checkpoints import Source
-from .._options import PathLike, Options, threads_beside_gpu
+from .._options import Options, PathLike, threads_beside_gpu
 from ._adapter import Adapter
 from ._config import config_of, is_wrapped_kimi, outline_of
 from ._dense import DensePlan
