@@ -167,6 +167,28 @@ impl<const T: u8> Simd for Zmm<T> {
         }
     }
 
+    // As a leaf this is too long to be inlined, and its loops unroll only for a table of known length.
+    #[inline(always)]
+    fn lookup_u16(self, table: &[[u16; 64]], index: V) -> V {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            // A permutation reads six bits of each index. Each further bit then halves the candidates.
+            let mut found = [index; 16];
+            for (found, entries) in found.iter_mut().zip(table) {
+                let [low, high] = cast(*entries);
+                *found = _mm512_permutex2var_epi16(low, index, high);
+            }
+            for level in 0..table.len().ilog2() {
+                let is_second = _mm512_test_epi16_mask(index, _mm512_set1_epi16(64 << level));
+                for pair in 0..table.len() >> (level + 1) {
+                    found[pair] =
+                        _mm512_mask_blend_epi16(is_second, found[2 * pair], found[2 * pair + 1]);
+                }
+            }
+            found[0]
+        }
+    }
+
     primitives! {
         fn finish_streaming() -> () { _mm_sfence() }
         fn splat_bits(bits: u32) -> V { _mm512_set1_epi32(bits as i32) }
@@ -226,21 +248,6 @@ impl<const T: u8> Simd for Zmm<T> {
                 true => _mm512_permutexvar_epi8(index, table),
                 false => _mm512_shuffle_epi8(table, _mm512_and_si512(index, _mm512_set1_epi8(15))),
             }
-        }
-        fn lookup_u16(table: &[[u16; 64]], index: V) -> V {
-            // A permutation reads six bits of each index. Each further bit then halves the candidates.
-            let mut found = [index; 16];
-            for (found, entries) in found.iter_mut().zip(table) {
-                let [low, high] = cast(*entries);
-                *found = _mm512_permutex2var_epi16(low, index, high);
-            }
-            for level in 0..table.len().ilog2() {
-                let is_second = _mm512_test_epi16_mask(index, _mm512_set1_epi16(64 << level));
-                for pair in 0..table.len() >> (level + 1) {
-                    found[pair] = _mm512_mask_blend_epi16(is_second, found[2 * pair], found[2 * pair + 1]);
-                }
-            }
-            found[0]
         }
         fn greater_i32(a: V, b: V) -> u32 { _mm512_cmpgt_epi32_mask(a, b).into() }
         fn select_greater_i32(a: V, b: V, yes: V, no: V) -> V {
