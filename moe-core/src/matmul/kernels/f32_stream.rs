@@ -18,7 +18,7 @@ use crate::format::{
 };
 use crate::matmul::encoding::PRESCALE_EXPONENT;
 use crate::simd::math::power_of_two;
-use crate::simd::{Method, Simd, unroll_2, unroll_8};
+use crate::simd::{LINE, Method, Simd, Target, unroll_2, unroll_8};
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
@@ -28,12 +28,12 @@ pub struct F32Tile<F, const PRESCALED: bool>(PhantomData<F>);
 impl<F: Format, const PRESCALED: bool> F32Tile<F, PRESCALED> {
     /// Fetches of codes for each eight columns.
     const CODE_FETCHES: usize = code_lines::<F>().div_ceil(4);
-    /// The slices in which the decoder gets a K tile.
-    const SLICES: usize = if F::HAS_EQUAL_QUARTERS && F::GROUP >= K_TILE {
-        4
-    } else {
-        1
-    };
+
+    /// Whether the kernel for `S` [decodes apart](Self::decode_apart). In plain Rust, every decoder is long.
+    const fn decodes_apart<S: Simd>() -> bool {
+        has_long_decoder::<F>()
+            || matches!(S::TARGET, Target::Portable) && F::K_TILE_BYTES <= 8 * LINE
+    }
 
     /// The unscaled sums of the group that starts at `first_column` of a K tile, and covers `k_tiles`.
     ///
@@ -47,6 +47,15 @@ impl<F: Format, const PRESCALED: bool> F32Tile<F, PRESCALED> {
         k_tiles: usize,
         first_column: usize,
     ) -> [[S::V; PANELS]; TOKENS] {
+        // The slices in which the decoder gets a K tile.
+        let slices = const {
+            let has_quarters = F::HAS_EQUAL_QUARTERS && F::GROUP >= K_TILE;
+            if has_quarters && !Self::decodes_apart::<S>() {
+                4
+            } else {
+                1
+            }
+        };
         let mut groups = [Group::scaled(s, s.zero()); PANELS];
         for panel in 0..PANELS {
             // SAFETY: the cursor is at a K tile, and the sweep covers this panel.
@@ -54,12 +63,12 @@ impl<F: Format, const PRESCALED: bool> F32Tile<F, PRESCALED> {
             groups[panel] = F::group(s, k_tile, first_column);
         }
         let mut sums = [[s.zero(); PANELS]; TOKENS];
-        for slice in 0..k_tiles * Self::SLICES {
-            if first_column == 0 && slice % Self::SLICES == 0 {
+        for slice in 0..k_tiles * slices {
+            if first_column == 0 && slice % slices == 0 {
                 sweep.prefetcher.jump_if_due();
                 sweep.prefetcher.fetch::<S, PANELS>(s, header_lines::<F>());
             }
-            if const { has_long_decoder::<F>() } {
+            if const { Self::decodes_apart::<S>() } {
                 sweep
                     .prefetcher
                     .fetch::<S, PANELS>(s, group_columns::<F>() / 8 * Self::CODE_FETCHES);
@@ -84,16 +93,16 @@ impl<F: Format, const PRESCALED: bool> F32Tile<F, PRESCALED> {
                 }
                 continue;
             }
-            for eight in 0..group_columns::<F>() / 8 / Self::SLICES {
+            for eight in 0..group_columns::<F>() / 8 / slices {
                 unroll_8!(K => {
                     let column = first_column + 8 * eight + K;
-                    let offset = 4 * (first_k_tile * K_TILE + slice * (K_TILE / Self::SLICES) + column);
+                    let offset = 4 * (first_k_tile * K_TILE + slice * (K_TILE / slices) + column);
                     sweep.prefetcher.fetch::<S, PANELS>(s, const { fetches_at(K, 8, Self::CODE_FETCHES) });
                     // With a long decoder in it, the compiler would not unroll a loop.
                     unroll_2!(PANEL => {
                         if const { PANEL < PANELS } {
                             // SAFETY: the cursor's block has these K tiles, and the sweep covers this panel.
-                            let k_tile = unsafe { sweep.cursor.slice(&sweep.layout, PANEL * sweep.gap, Self::SLICES, slice) };
+                            let k_tile = unsafe { sweep.cursor.slice(&sweep.layout, PANEL * sweep.gap, slices, slice) };
                             let factors = Self::factors(s, k_tile, &groups[PANEL], column);
                             for token in 0..TOKENS {
                                 // SAFETY: a checked encoded token has an f32 for each column of each K tile.

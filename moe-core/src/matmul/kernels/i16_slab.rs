@@ -127,7 +127,7 @@ pub(in crate::matmul) unsafe fn run<S: Simd, F: Format>(call: &mut Call) {
         slab_k_tiles: I16_RUN / K_TILE / panels,
         fetches_per_k_tile: (panels + fetches_of_sweeps) * K_TILE / 8,
     };
-    slabs.each(call, |slab, prefetcher| {
+    slabs.each(call, &|slab, prefetcher| {
         if const { decodes_in_registers::<S, F>() } && is_direct {
             // SAFETY: the slab is of the checked call and has one panel, and these are the call's tokens.
             return unsafe { multiply_in_registers::<S, F>(s, slab, encoded_tokens, prefetcher) };

@@ -39,7 +39,7 @@ pub(in crate::matmul) unsafe fn run<S: Simd, F: ByteFormat>(call: &mut Call) {
         slab_k_tiles: DECODED_K_TILES / panels,
         fetches_per_k_tile: FETCHES * (panels + encoded_tokens.len().div_ceil(tile_tokens::<S>(1))),
     };
-    slabs.each(call, |slab, prefetcher| {
+    slabs.each(call, &|slab, prefetcher| {
         let prefetcher = s.enter(
             #[inline(always)]
             // SAFETY: the slab is of the checked call, and no deeper than the scratch allows.
@@ -83,7 +83,7 @@ unsafe fn multiply_staged<S: Simd>(
         slab_k_tiles: DECODED_K_TILES,
         fetches_per_k_tile: FETCHES * encoded_tokens.len().div_ceil(tile_tokens::<S>(bytes)),
     };
-    slabs.each(call, |slab, prefetcher| {
+    slabs.each(call, &|slab, prefetcher| {
         // SAFETY: the slab is of the checked call, whose own panels are decoded ones.
         unsafe { multiply(s, &slab.decoded_already(), encoded_tokens, prefetcher) };
     });

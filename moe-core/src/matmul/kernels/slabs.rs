@@ -74,9 +74,9 @@ pub(super) struct Slabs {
 
 impl Slabs {
     /// Calls `multiply` on each slab of a call, with a prefetcher for the one after it. If the call is
-    /// checked, the slabs are valid.
-    #[inline(always)]
-    pub fn each(self, call: &mut Call, mut multiply: impl FnMut(&Slab, Prefetcher)) {
+    /// checked, the slabs are valid. This loop is not generic, so that it is compiled once.
+    #[inline(never)]
+    pub fn each(self, call: &mut Call, multiply: &dyn Fn(&Slab, Prefetcher)) {
         let Self {
             panels,
             slab_k_tiles,

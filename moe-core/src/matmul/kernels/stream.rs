@@ -110,23 +110,46 @@ pub trait MicroKernel<S: Simd> {
 /// # Safety
 /// The CPU must have `S`, and the call must be checked for the format and encoding of `K`.
 pub(in crate::matmul) unsafe fn run<S: Simd, K: MicroKernel<S>>(call: &mut Call) {
-    // SAFETY: an entry runs only on a CPU that has `S`.
-    let s = unsafe { S::assume() };
     const { assert!(S::TUNING.panels <= K::PANELS_OF_ONE_TOKEN && K::PANELS_OF_ONE_TOKEN <= 2) };
+    let panels = match call.encoded_tokens.len() {
+        1 => K::PANELS_OF_ONE_TOKEN,
+        _ => S::TUNING.panels,
+    };
+    each_sweep(call, K::TOKENS, panels, K::FETCHES, &|sweep| {
+        // SAFETY: an entry runs only on a CPU that has `S`.
+        let s = unsafe { S::assume() };
+        // SAFETY: the sweep covers these tokens and `panels` panels of the checked call, and each branch takes so many.
+        with_token_count!(s, TOKENS = sweep.encoded_tokens.len(), 1, K::TOKENS => unsafe {
+            // The constants rule out the shapes that are never asked for.
+            if const { S::TUNING.panels == 2 }
+                || (const { TOKENS == 1 && K::PANELS_OF_ONE_TOKEN == 2 } && panels == 2) {
+                K::multiply::<TOKENS, 2>(s, sweep)
+            } else {
+                K::multiply::<TOKENS, 1>(s, sweep)
+            }
+        })
+    });
+}
+
+/// Calls `multiply` on each sweep of a call, for register tiles of `panels` by up to `tile_tokens`. This loop is not
+/// generic, so that it is compiled once, and not for each format and target.
+#[inline(never)]
+fn each_sweep(
+    call: &mut Call,
+    tile_tokens: usize,
+    panels: usize,
+    fetches_per_k_tile: usize,
+    multiply: &dyn Fn(&Sweep),
+) {
     let layout = call.layout;
     let panel_bytes = layout.panel_bytes;
     let n_tiles = call.n_tiles();
-    let token_runs = even_runs(call.encoded_tokens.len(), K::TOKENS);
-    let panels = if call.encoded_tokens.len() == 1 {
-        K::PANELS_OF_ONE_TOKEN
-    } else {
-        S::TUNING.panels
-    };
+    let token_runs = even_runs(call.encoded_tokens.len(), tile_tokens);
     let gap = n_tiles * panel_bytes;
     let out_pitch = n_tiles * N_TILE;
     let first_panels = 2 * n_tiles / panels;
     let read = layout.bytes_of(&call.k_tiles());
-    let fetches = token_runs.len() * (call.k_tiles().len() * K::FETCHES).max(1);
+    let fetches = token_runs.len() * (call.k_tiles().len() * fetches_per_k_tile).max(1);
     let ahead = prefetch_bytes().min(read.len());
     let values = call.out.len();
     for first_panel in 0..first_panels {
@@ -167,18 +190,8 @@ pub(in crate::matmul) unsafe fn run<S: Simd, K: MicroKernel<S>>(call: &mut Call)
                     out: out.wrapping_add(tokens.start * out_pitch + first_panel * LANES),
                     out_pitch,
                 };
-                // SAFETY: the sweep has these tokens and K tiles of the checked call, and one of its first panels, so
-                // that a second lies `gap` further on. Each branch takes `panels` panels.
-                with_token_count!(s, TOKENS = tokens.len(), 1, K::TOKENS => unsafe {
-                    // The constants rule out the shapes that are never asked for.
-                    if const { S::TUNING.panels == 2 }
-                        || (const { TOKENS == 1 && K::PANELS_OF_ONE_TOKEN == 2 } && panels == 2) {
-                        K::multiply::<TOKENS, 2>(s, sweep)
-                    } else {
-                        K::multiply::<TOKENS, 1>(s, sweep)
-                    }
-                });
-                prefetcher.skip(k_tiles.len() * K::FETCHES, panels);
+                multiply(sweep);
+                prefetcher.skip(k_tiles.len() * fetches_per_k_tile, panels);
             }
         }
     }
