@@ -21,7 +21,11 @@ const HOT: [(&[&str], &str, &str); 29] = [
         "vpdpbusd",
         "zmm",
     ),
-    (&["enter_avx2:", "::F32Tile<"], "vfmadd", "ymm"),
+    (
+        &["enter_avx2:", "::stream::run<", "::F32Tile<"],
+        "vfmadd",
+        "ymm",
+    ),
     (&["enter_avx2:", "::I8Tile<"], "vpmaddubsw", "ymm"),
     (
         &["enter_avx2:", "::i8_slab::multiply<"],
@@ -47,7 +51,11 @@ const HOT: [(&[&str], &str, &str); 29] = [
         "{vex} vpdpwssd",
         "ymm",
     ),
-    (&["enter_avx512:", "::F32Tile<"], "vfmadd", "zmm"),
+    (
+        &["enter_avx512:", "::stream::run<", "::F32Tile<"],
+        "vfmadd",
+        "zmm",
+    ),
     (&["enter_avx512:", "::I8Tile<"], "vpmaddubsw", "zmm"),
     (
         &["enter_avx512:", "::i8_slab::multiply<"],

@@ -83,7 +83,7 @@ pub(crate) trait TargetVisitor {
 /// when it cares to, and decoders are fast only on a column that it knows.
 macro_rules! unroll_8 {
     ($index:ident => $body:block) => {
-        unroll_8!($index, $body, 0 1 2 3 4 5 6 7)
+        $crate::simd::unroll_8!($index, $body, 0 1 2 3 4 5 6 7)
     };
     ($index:ident, $body:block, $($value:literal)*) => {$({
         const $index: usize = $value;
@@ -91,6 +91,24 @@ macro_rules! unroll_8 {
     })*};
 }
 pub(crate) use unroll_8;
+
+/// Runs a block with `$index` at each of 0 to 7. It is written out for real vectors, whose decoders are fast only on a
+/// constant column. For the portable ones that would gain little and take long to compile, so there it stays a loop.
+macro_rules! each_of_8 {
+    ($s:ident, $index:ident => $body:block) => {
+        if $crate::simd::is_portable($s) {
+            for $index in 0..std::hint::black_box(8usize).min(8) $body
+        } else {
+            $crate::simd::unroll_8!(EACH_OF_8 => { let $index = EACH_OF_8; $body });
+        }
+    };
+}
+pub(crate) use each_of_8;
+
+#[inline(always)]
+pub(crate) fn is_portable<S: Simd>(_: S) -> bool {
+    const { matches!(S::TARGET, Target::Portable) }
+}
 
 /// As [`unroll_8`], from 0 to 1.
 macro_rules! unroll_2 {

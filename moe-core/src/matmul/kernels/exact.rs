@@ -6,7 +6,7 @@
 use crate::format::{Cursor, Format, Group, K_TILE, Layout, starts_group, weights};
 use crate::matmul::call::Call;
 use crate::matmul::encoding::Encoding;
-use crate::simd::{Isa, LANES, Simd, dispatch, unroll_8};
+use crate::simd::{Isa, LANES, Simd, dispatch, each_of_8};
 
 /// Adds the products of each token's outliers to the output of a call.
 pub(in crate::matmul) fn add_outliers<F: Format>(isa: Isa, encoding: Encoding, call: &mut Call) {
@@ -93,20 +93,20 @@ pub(in crate::matmul) fn expand<F: Format>(
                 }
                 // Columns share a decoder's loads only if no store comes between them.
                 let mut eight = [s.zero(); 8];
-                unroll_8!(K => {
-                    eight[K] = F::exact_value(s, k_tile, &group, first + K);
+                each_of_8!(s, k => {
+                    eight[k] = F::exact_value(s, k_tile, &group, first + k);
                 });
-                unroll_8!(K => {
-                    let values = eight[K];
+                each_of_8!(s, k => {
+                    let values = eight[k];
                     if F::DROPPED_BELOW > 0.0 {
                         let limit = s.splat(F::DROPPED_BELOW);
                         let squares = s.mul(values, values);
                         let dropped = s.select_greater_i32(limit, s.abs(values), squares, s.zero());
                         // Two sums do not wait on each other.
-                        dropped_squares[K % 2] = s.add(dropped_squares[K % 2], dropped);
+                        dropped_squares[k % 2] = s.add(dropped_squares[k % 2], dropped);
                     }
                     value_peak = s.max_i32(value_peak, s.abs(values));
-                    columns[first + K] = s.to_floats(group.weights::<F>(s, values));
+                    columns[first + k] = s.to_floats(group.weights::<F>(s, values));
                 });
             }
             starts_block = cursor.advance(layout);

@@ -119,8 +119,8 @@ impl<F: Format, const PRESCALED: bool> F32Tile<F, PRESCALED> {
     }
 
     /// The [factors](Self::factors) of a group's columns in one K tile, from a function of its own. A long decoder
-    /// takes far longer to compile than the products do, so all counts of tokens share this one copy. The formats
-    /// that have one run on bytes wherever they can, and come here only as a fallback.
+    /// takes far longer to compile than the products do, so all counts of tokens share this one copy. On x86, the
+    /// formats that have one run on bytes wherever they can, and come here only as a fallback.
     #[inline(always)]
     fn decode_apart<'d, S: Simd>(
         s: S,

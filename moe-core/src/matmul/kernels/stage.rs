@@ -15,7 +15,10 @@ use super::span::{
 use crate::format::{
     Format, InPlaceFormat, K_TILE, ROW_SCALE_BYTES, group_columns, scale_and_minimum,
 };
-use crate::simd::{Isa, LANES, LINE, Simd, Target, Tuning, dispatch, unroll_2, unroll_4, unroll_8};
+use crate::simd::{
+    Isa, LANES, LINE, Simd, Target, Tuning, dispatch, each_of_8, is_portable, unroll_2, unroll_4,
+    unroll_8,
+};
 
 /// The stager of one format.
 #[derive(Clone, Copy)]
@@ -181,6 +184,9 @@ unsafe fn write_k_tile<S: Simd, F: InPlaceFormat>(s: S, k_tile: &SpanKTile<S, F>
             }
         });
         let codes = to.add((k_tile_lines::<F>() - 8) * LINE);
+        if is_portable(s) {
+            return each_of_8!(s, quad => { s.write(codes.add(quad * LINE), k_tile.unsigned(s, quad)) });
+        }
         // All loads come before the stores, which the compiler must assume to overlap them.
         unroll_2!(HALF => {
             let mut quads = [s.zero(); 4];
