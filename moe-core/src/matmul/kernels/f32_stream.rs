@@ -87,7 +87,8 @@ impl<F: Format, const PRESCALED: bool> F32Tile<F, PRESCALED> {
                         for token in 0..TOKENS {
                             // SAFETY: a checked encoded token has an f32 for each column of each K tile.
                             let value = unsafe { s.read_splat(sweep.values[token].add(offset)) };
-                            sums[token][panel] = s.mul_add(factors, value, sums[token][panel]);
+                            let sum = &mut sums[token][panel];
+                            *sum = s.anchor(s.mul_add(factors, value, *sum));
                         }
                     }
                 }
