@@ -92,8 +92,8 @@ macro_rules! unroll_8 {
 }
 pub(crate) use unroll_8;
 
-/// Runs a block with `$index` at each of 0 to 7. It is written out for real vectors, whose decoders are fast only on a
-/// constant column. For the portable ones that would gain little and take long to compile, so there it stays a loop.
+/// Runs a block with `$index` at each of 0 to 7. It is written out for real vectors, as by [`unroll_8`].
+/// For the portable ones that would gain little and take long to compile, so there it stays a loop.
 macro_rules! each_of_8 {
     ($s:ident, $index:ident => $body:block) => {
         if $crate::simd::is_portable($s) {

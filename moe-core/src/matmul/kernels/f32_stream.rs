@@ -18,7 +18,7 @@ use crate::format::{
 };
 use crate::matmul::encoding::PRESCALE_EXPONENT;
 use crate::simd::math::power_of_two;
-use crate::simd::{LINE, Method, Simd, Target, unroll_2, unroll_8};
+use crate::simd::{LINE, Method, Simd, Target, each_of_8, unroll_2, unroll_8};
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
@@ -82,14 +82,16 @@ impl<F: Format, const PRESCALED: bool> F32Tile<F, PRESCALED> {
                     let decoded = &mut [const { MaybeUninit::uninit() }; K_TILE];
                     let decoded =
                         Self::decode_apart(s, k_tile, &groups[panel], first_column, decoded);
-                    for (column, &factors) in (first_column..).zip(decoded) {
-                        let offset = 4 * ((first_k_tile + slice) * K_TILE + column);
-                        for token in 0..TOKENS {
-                            // SAFETY: a checked encoded token has an f32 for each column of each K tile.
-                            let value = unsafe { s.read_splat(sweep.values[token].add(offset)) };
-                            let sum = &mut sums[token][panel];
-                            *sum = s.anchor(s.mul_add(factors, value, *sum));
-                        }
+                    for (eight, factors) in decoded.as_chunks::<8>().0.iter().enumerate() {
+                        let first = (first_k_tile + slice) * K_TILE + first_column + 8 * eight;
+                        each_of_8!(s, k => {
+                            for token in 0..TOKENS {
+                                // SAFETY: a checked encoded token has an f32 for each column of each K tile.
+                                let value = unsafe { s.read_splat(sweep.values[token].add(4 * (first + k))) };
+                                let sum = &mut sums[token][panel];
+                                *sum = s.anchor(s.mul_add(factors[k], value, *sum));
+                            }
+                        });
                     }
                 }
                 continue;
