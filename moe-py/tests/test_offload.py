@@ -184,3 +184,10 @@ def test_a_dropped_model_waits_for_the_gpu_unless_a_graph_is_being_captured(tmp_
     del model
     gc.collect()
     assert (bool(waits), link.freed) == ((False, 0) if is_capturing else (True, 2))
+
+
+def test_dividing_the_experts_is_refused_on_an_older_transformers(tmp_path, monkeypatch):
+    tiny("qwen3_moe").save_pretrained(tmp_path)
+    monkeypatch.setattr("moe_cpu.transformers._load.transformers.__version__", "5.17.0")
+    with pytest.raises(RuntimeError, match=r"expected transformers 5\.27 or later, found 5\.17"):
+        offloaded(tmp_path, gpu_experts_gib=1)

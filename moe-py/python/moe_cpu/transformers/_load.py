@@ -5,6 +5,8 @@ import dataclasses
 from typing import Any, Literal
 
 import torch
+import transformers
+from packaging.version import Version
 from safetensors.torch import load_file
 from transformers import GenerationConfig
 from transformers.utils.logging import tqdm
@@ -62,6 +64,9 @@ def load(
     dtype = older_name if dtype is _UNSTATED or (dtype is None and older_name is not _UNSTATED) else dtype
     dtype = torch.bfloat16 if dtype is _UNSTATED else named_dtype(dtype)
     device = torch.device(device)
+    if gpu_experts_gib and Version(transformers.__version__).release < (5, 27):
+        # With 5.17, single tokens come out wrong once the experts are divided between the GPU and the CPU.
+        raise RuntimeError(f"gpu_experts_gib: expected transformers 5.27 or later, found {transformers.__version__}")
     if device.type == "cuda":
         if dense == "moe_cpu" or quantize_dense or "device_map" in keywords:
             raise ValueError(f'device: {device} takes the dense layers, so no device_map, quantize_dense or "moe_cpu"')
