@@ -158,6 +158,7 @@ impl std::str::FromStr for Quantize {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct AnyFormat {
     quantize: Option<Quantize>,
+    #[cfg_attr(not(feature = "gguf"), allow(dead_code))]
     widens_codebooks: bool,
 }
 

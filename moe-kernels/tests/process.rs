@@ -23,7 +23,7 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.fetch_add(1, Relaxed);
-        // SAFETY: the caller has vouched for the layout.
+        // SAFETY: the layout is valid, as `GlobalAlloc` requires.
         unsafe { System.alloc(layout) }
     }
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM
 
-ROWS = Path(__file__).parents[2] / "moe-kernels/src/family/rows.rs"
+ROWS = Path(__file__).parents[2] / "moe-checkpoint/src/family/rows.rs"
 TYPES = [it for row in re.findall(r"types: &\[(.*?)\]", ROWS.read_text(), re.S) for it in re.findall(r'"(\w+)"', row)]
 # Between them they have every kind of layer that the estimate knows. Most defaults are those of a released model.
 ESTIMATED = {

@@ -1,4 +1,4 @@
-//! Turns a token into an encoded token.
+//! Encodes a token in the form that a kernel reads.
 
 use super::encoding::{
     Encoding, GROUP_TAIL_BYTES, Head, I16_NORM, I16_PEAK, I16_RUN, Outlier, PRESCALE_EXPONENT,

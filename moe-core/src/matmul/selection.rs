@@ -1,4 +1,4 @@
-//! Which kernel runs for which token count, by the switch points in the targets' tuning encoded tokens.
+//! Which kernel runs for which token count, by the switch points in the targets' tunings.
 
 use super::KernelTable;
 use super::call::{MOST_TOKENS, Runnable};
@@ -270,9 +270,9 @@ impl Selection {
 /// Gives `runnable` the token counts that its target's tuning assigns to it.
 fn switch_to(by_tokens: &mut [Runnable], runnable: Runnable, holds_for: impl Fn(Matrices) -> bool) {
     let kernel = runnable.kernel();
-    let encoded = kernel.target.tuning().kernel(kernel.method);
-    let encoded = encoded.expect("a kernel is built only if it has a record");
-    for switch in encoded.switches {
+    let tuning = kernel.target.tuning().kernel(kernel.method);
+    let tuning = tuning.expect("a kernel is built only if its target lists it");
+    for switch in tuning.switches {
         if !holds_for(switch.matrices) {
             continue;
         }

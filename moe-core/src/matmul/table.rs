@@ -1,5 +1,5 @@
 //! A format's kernel table. A backend builds one for each of its formats, which compiles the
-//! kernels in its own crate, for every target whose tuning encoded token lists their method.
+//! kernels in its own crate, for every target whose tuning lists their method.
 #![allow(unsafe_code)]
 
 use super::call::Call;

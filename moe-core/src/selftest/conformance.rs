@@ -378,7 +378,7 @@ impl MatrixCase {
             };
             let together = product(matrix, tokens, k_splits.clone(), scratch)?;
             let outcome = self.expected.check(rounding, 0, &together);
-            outcome.map_err(|why| format!("in pieces: {why}"))?;
+            outcome.map_err(|why| format!("with K splits: {why}"))?;
             let mut sums = vec![0.0; together.len()];
             for k_split in k_splits.each() {
                 let products = product(matrix, tokens, k_split, scratch)?;
@@ -387,7 +387,7 @@ impl MatrixCase {
                     .for_each(|(sum, more)| *sum += more);
             }
             if sums != together {
-                return Err("its pieces give other bits one by one".into());
+                return Err("its K splits give other bits one by one".into());
             }
         }
         // A token that is not finite gives no finite output, and changes no other token's.

@@ -73,7 +73,12 @@ impl<T: HasBook> Codebook<T> {
 
     #[inline(always)]
     fn sign_line<S: Simd>(s: S, k_tile: KTile) -> S::V {
-        s.load_bytes(k_tile.codes.last_chunk().expect("the step has such a line"))
+        s.load_bytes(
+            k_tile
+                .codes
+                .last_chunk()
+                .expect("the K tile has such a line"),
+        )
     }
 
     /// A line of the header, with the K tile's nibble at the low end of each word.

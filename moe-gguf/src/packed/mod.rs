@@ -95,7 +95,7 @@ impl<C: Codes, Z: Scales> Format for Packed<C, Z> {
         false => signed_bytes::VALUE_SHIFT + C::SIGNED_SHIFT,
     };
     const LARGEST_I16_FACTOR: f32 = signed_bytes::largest_i16_factor(C::SIGNED_SHIFT);
-    // Where blocks are alike, all equal codes and minimums round one way, by about half a K tile.
+    // Where blocks are alike, all equal codes and minimums round one way, by about half a quantization step.
     const I16_BIAS: f32 = 0.5;
     const IS_FLOAT: bool = C::IS_FLOAT;
     const IS_SLOW_TO_DECODE: bool = C::IS_SLOW_TO_DECODE;

@@ -62,12 +62,17 @@ pub fn destinations(
     }
     let (share, down) = (whole / ranks, experts.projections() - 1);
     let cut = format!("{ranks} GPU ranks would each get {share} of the experts' width, {whole}");
-    let (mut all, mut named) = (Vec::new(), Vec::new());
+    // A cut that cannot be made is the likelier cause, so all are checked before any address is.
+    let mut shares = Vec::new();
     for (rank, projection) in (0..ranks).flat_map(|rank| (0..=down).map(move |it| (rank, it))) {
         let width = rank * share..(rank + 1) * share;
         let sizes = export
             .bytes(projection, &width)
             .map_err(|error| error.about(&cut))?;
+        shares.push((rank, projection, width, sizes));
+    }
+    let (mut all, mut named) = (Vec::new(), Vec::new());
+    for (rank, projection, width, sizes) in shares {
         // The first of the two tensors, and how many matrices come before this one in each.
         let (first, before) = if projection == down {
             (2, 0)

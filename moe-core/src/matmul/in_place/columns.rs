@@ -116,7 +116,7 @@ impl StageColumns<'_> {
         let lines = inputs.len() / INPUTS;
         let mut panels = self.staged.chunks_exact_mut(self.layout.panel_bytes);
         let panels: [&mut [[u8; LINE]]; 4] = std::array::from_fn(|_| {
-            let panel = panels.next().expect("there is room for two strips");
+            let panel = panels.next().expect("there is space for two N tiles");
             &mut panel[ROW_SCALE_BYTES..].as_chunks_mut().0[..lines]
         });
         let first_byte = self.n_tile * columns.n_tile_bytes();
@@ -138,7 +138,7 @@ impl StageColumns<'_> {
                 std::array::from_fn(|index| {
                     stored(index)
                         .first_chunk()
-                        .expect("the row has both strips")
+                        .expect("the row has both N tiles")
                 })
             } else {
                 for (index, to) in padded.iter_mut().enumerate() {

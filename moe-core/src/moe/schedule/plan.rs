@@ -1,4 +1,4 @@
-//! The tasks of one grouped GEMM: gate and up, one M tile of down, or the matrices of a dense call.
+//! The tasks of one grouped GEMM: gate and up, one output chunk of down, or the matrices of a dense call.
 //!
 //! A segment is one job in one part. Its units are N tiles or, where those are shared, each K split of
 //! each matrix of each N tile.
@@ -178,7 +178,7 @@ impl<'a> GemmPlan<'a> {
         let (n_tiles, size) = self
             .product
             .shape(job.expert, part)
-            .expect("a task has strips");
+            .expect("a task has N tiles");
         JobPart {
             segment: task.segment,
             job,

@@ -1,6 +1,7 @@
 """`KTMoEWrapper`: kt-kernel's arguments and calls, on our experts."""
 
 import copy
+import dataclasses
 import inspect
 import logging
 import os
@@ -338,4 +339,5 @@ class KTMoEWrapper(Loaded):
 
 
 # Every argument and every fact of the weights, whether or not it is kept as an attribute.
-_SETTINGS = {*inspect.signature(KTMoEWrapper).parameters, *Loaded.__annotations__} - set(_FREE)
+_ARGUMENTS = {*inspect.signature(KTMoEWrapper).parameters, *(it.name for it in dataclasses.fields(Options))}
+_SETTINGS = {*_ARGUMENTS, *Loaded.__annotations__} - set(_FREE)
