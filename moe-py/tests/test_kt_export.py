@@ -131,7 +131,7 @@ def test_a_forked_process_exports_without_its_parents_thread(tmp_path):
         ("NVFP4", 48, 2, "splits the blocks of 16"),
         ("BF16", 64, 3, "GPU ranks: expected a count that divides the experts' width, 64, found 3"),
         ("BF16", 64, 0, "GPU ranks"),
-        ("BF16", 66, 2, "rows of 128 and 33 codes are not whole words"),
+        ("BF16", 66, 2, "each get 33 .* rows of 33 codes are not whole words"),
     ],
 )
 def test_a_cut_that_cannot_be_made_is_refused(tmp_path, method, width, ranks, message):
