@@ -1,8 +1,8 @@
 """Writes a Qwen3-MoE model in GGUF with generated weights, for timing and testing llama.cpp.
 
-python benchmarks/make_model.py LLAMA_LIB/libggml-base.so OUT.gguf [--shape qwen3-30b] [--layers 12]
+python benchmarks/make_model.py LLAMA_LIB/libggml-base.so OUT.gguf [--shape qwen3-30b] [--layers 12] [--skew 1]
 
-Its routing is uniform, and its tokenizer has a token for each byte. What it writes means nothing.
+Its routing is uniform unless it is skewed, and its tokenizer has a token for each byte. What it writes means nothing.
 """
 
 import argparse
@@ -20,6 +20,8 @@ from numpy.typing import NDArray
 # Quantizing every weight would take minutes, so the blocks of a tensor are drawn from those of so many.
 POOL_WEIGHTS = 1 << 20
 HEAD_SIZE = 128
+# With a skew, the embeddings have this mean, as a share of their deviation. Routers prefer some experts by it.
+SHARED_MEAN = 0.3
 CHAT_TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 
 
@@ -50,6 +52,8 @@ class Model:
     has_tied_head: bool = False
     # Whether each expert's down has a scale of its own, as in Gemma 4.
     has_scales: bool = False
+    # The spread of the experts' popularity. At 1, a tenth of them get over a third of the tokens.
+    skew: float = 0
 
     def tensors(self) -> Iterator[tuple[str, Type, tuple[int, ...], float]]:
         """Each one's name, type and shape, and the deviation of its values. Zero makes them all 1."""
@@ -62,7 +66,9 @@ class Model:
         def norm(name: str, size: int) -> tuple[str, Type, tuple[int, ...], float]:
             return f"{name}_norm.weight", Type.F32, (size,), 0
 
-        yield matrix("token_embd", fine if self.has_tied_head else usual, shape.vocabulary, hidden, gain=8)
+        # The embeddings' mean must still stand out in the last layer.
+        gain = 2.5 * math.sqrt(hidden) if self.skew else 8
+        yield matrix("token_embd", fine if self.has_tied_head else usual, shape.vocabulary, hidden, gain=gain)
         yield norm("output", hidden)
         if not self.has_tied_head:
             yield matrix("output", fine, shape.vocabulary, hidden)
@@ -95,10 +101,20 @@ class Model:
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         blocks = Blocks(library)
-        for _, kind, sizes, deviation in self.tensors():
-            data = blocks.draw(kind, math.prod(sizes), deviation) if deviation else np.ones(sizes, np.float32)
+        for name, kind, sizes, deviation in self.tensors():
+            mean = SHARED_MEAN * deviation if self.skew and name.startswith("token_embd") else 0
+            data = blocks.draw(kind, math.prod(sizes), deviation, mean) if deviation else np.ones(sizes, np.float32)
+            if self.skew and "ffn_gate_inp" in name:
+                data = self.skewed(data.view(np.float32).reshape(sizes), blocks.random)
             writer.write_tensor_data(gguf.dequantize(data, kind) if as_f32 else data)
         writer.close()
+
+    def skewed(self, router: NDArray[np.float32], random: np.random.Generator) -> NDArray[np.float32]:
+        """Gives each expert's logit an offset, through the mean that all hidden states share."""
+        experts, hidden = router.shape
+        offsets = random.normal(0, 0.6 * self.skew, (experts, 1))
+        skewed = router - router.mean(1, keepdims=True) + offsets / (SHARED_MEAN * hidden)
+        return np.asarray(skewed, np.float32)
 
     def describe(self, writer: gguf.GGUFWriter) -> None:
         shape = self.shape
@@ -132,20 +148,21 @@ class Blocks:
     def __init__(self, library: Path) -> None:
         self.quantize = ctypes.CDLL(str(library)).ggml_quantize_chunk
         self.random = np.random.default_rng(1)
-        self.pools: dict[tuple[Type, float], NDArray[np.uint8]] = {}
+        self.pools: dict[tuple[Type, float, float], NDArray[np.uint8]] = {}
 
-    def draw(self, kind: Type, count: int, deviation: float) -> NDArray[np.uint8]:
+    def draw(self, kind: Type, count: int, deviation: float, mean: float) -> NDArray[np.uint8]:
         """The bytes of `count` weights."""
-        if (kind, deviation) not in self.pools:
-            self.pools[kind, deviation] = self.pool(kind, deviation)
-        pool = self.pools[kind, deviation]
+        key = kind, deviation, mean
+        if key not in self.pools:
+            self.pools[key] = self.pool(*key)
+        pool = self.pools[key]
         block_weights, _ = gguf.GGML_QUANT_SIZES[kind]
-        drawn: NDArray[np.uint8] = pool[self.random.integers(len(pool), size=count // block_weights)]
+        drawn: NDArray[np.uint8] = pool.take(self.random.integers(len(pool), size=count // block_weights), 0)
         return drawn.ravel()
 
-    def pool(self, kind: Type, deviation: float) -> NDArray[np.uint8]:
+    def pool(self, kind: Type, deviation: float, mean: float) -> NDArray[np.uint8]:
         block_weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-        values = self.random.normal(0, deviation, POOL_WEIGHTS).astype(np.float32)
+        values = self.random.normal(mean, deviation, POOL_WEIGHTS).astype(np.float32)
         pool = np.empty((POOL_WEIGHTS // block_weights, block_bytes), np.uint8)
         # The narrowest types ask how much each column matters.
         importance = np.ones(POOL_WEIGHTS, np.float32)
@@ -161,10 +178,11 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-30b")
     parser.add_argument("--layers", type=int, help="each of qwen3-30b takes 0.37 GB in Q4_K_M; the default is all")
     parser.add_argument("--weights", default="Q4_K_M", help="Q4_K_M, or a type of ggml such as Q8_0")
+    parser.add_argument("--skew", type=float, default=0, help="1 gives a tenth of the experts a third of the tokens")
     arguments = parser.parse_args()
     shape = SHAPES[arguments.shape]
     shape = replace(shape, layers=arguments.layers or shape.layers)
-    Model(shape, arguments.weights).write(arguments.out, arguments.library)
+    Model(shape, arguments.weights, skew=arguments.skew).write(arguments.out, arguments.library)
 
 
 if __name__ == "__main__":

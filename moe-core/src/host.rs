@@ -10,6 +10,7 @@
 //! | Put an adapter between the experts' projections | [`ExpertSet::project`] |
 //! | Change its weights between calls | [`Guarantee::Unrounded`] |
 //! | Read packed weights back, or send them to a GPU | [`ExpertSet::decode`], [`ExpertSet::export`], [`AnyLinear::decode_rows`] |
+//! | Divide a batch's experts between the CPU and a GPU | [`Divider`] |
 //! | Let a user interrupt long work | [`interruptible`] |
 //! | Read a container of its own | [`TensorFile`] |
 //!
@@ -40,6 +41,9 @@
 pub use crate::base::{FloatSlice, FloatSliceMut};
 pub use crate::matmul::{Guarantee, QuantizedScales, ScratchSize, dequantize};
 pub use crate::moe::{AnyLinear, ExpertSet, Export, ExportForm, Rotation, Routed, Share};
+
+// Dividing a batch with a GPU.
+pub use crate::moe::{Demand, Divider, Division, Times, Way};
 
 // Threads, and the process.
 pub use crate::sys::{

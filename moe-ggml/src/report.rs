@@ -1,13 +1,14 @@
 //! All that the plug-in says. It goes to stderr, since hosts silence ggml's own log.
 
 use log::{LevelFilter, Log, Metadata, Record};
-use moe_core::host::{Escaped, FALLBACKS};
+use moe_core::host::{Escaped, FALLBACKS, Times};
 use std::fmt::{self, Display};
 use std::io::Write;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 /// Every layer of a model may have the same warning to give.
 const MOST_WARNINGS: usize = 3;
@@ -94,6 +95,61 @@ impl Display for Counts {
             self.dense_products,
             self.dense_calls,
             self.matched_graphs
+        )
+    }
+}
+
+/// What a GPU's backend has done with the blocks whose experts llama.cpp would upload.
+#[derive(Default)]
+pub struct Divisions {
+    pub blocks: usize,
+    /// The blocks that ran as stock, since dividing them would not have gained.
+    pub undivided: usize,
+    // The experts of the divided blocks.
+    pub uploaded: usize,
+    pub cached: usize,
+    pub of_cpu: usize,
+    pub uploaded_bytes: usize,
+    pub cpu_pairs: usize,
+    pub cpu_operations: usize,
+    /// The sums over the divided blocks.
+    pub times: Times,
+}
+
+impl Divisions {
+    pub fn is_empty(&self) -> bool {
+        self.blocks + self.undivided == 0
+    }
+
+    pub fn add_times(&mut self, times: Times) {
+        self.times.cpu += times.cpu;
+        self.times.staging += times.staging;
+        self.times.uploads += times.uploads;
+        self.times.gpu += times.gpu;
+        self.times.total += times.total;
+    }
+}
+
+impl Display for Divisions {
+    fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
+        let Self { times, .. } = self;
+        let rate = |work: usize, time: Duration| work as f64 / time.as_secs_f64().max(1e-9);
+        let [total, uploads, gpu, cpu, staging] =
+            [times.total, times.uploads, times.gpu, times.cpu, times.staging]
+                .map(|time| time.as_secs_f64() * 1e3 / self.blocks.max(1) as f64);
+        write!(
+            to,
+            "divided {} blocks and left {} as stock; {} experts uploaded, {} from the cache and {} on the CPU; \
+             a block took {total:.2} ms: uploads {uploads:.2} at {:.1} GB/s, GPU {gpu:.2}, staging {staging:.2}, \
+             CPU {cpu:.2} at {:.2} TOP/s and {:.1} tokens an expert",
+            self.blocks,
+            self.undivided,
+            self.uploaded,
+            self.cached,
+            self.of_cpu,
+            rate(self.uploaded_bytes, times.uploads) / 1e9,
+            rate(self.cpu_operations, times.cpu) / 1e12,
+            self.cpu_pairs as f64 / self.of_cpu.max(1) as f64,
         )
     }
 }

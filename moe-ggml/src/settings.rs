@@ -1,7 +1,15 @@
 //! What users can set, all through the environment.
 
-use moe_core::host::choose;
+use moe_core::host::{Divider, choose};
 use moe_core::{Error, Isa, Precision, Result};
+
+/// Which experts of a long batch a GPU gets.
+#[derive(Clone, Copy)]
+enum GpuShare {
+    Measured,
+    Fixed(f64),
+    Stock,
+}
 
 pub struct Settings {
     pub precision: Precision,
@@ -9,6 +17,7 @@ pub struct Settings {
     /// Whether to take dense weights. `None` is wherever that is faster.
     pub takes_dense: Option<bool>,
     pub is_verbose: bool,
+    gpu_share: GpuShare,
 }
 
 impl Settings {
@@ -18,7 +27,25 @@ impl Settings {
             isa: choose_isa(variable("MOE_ISA", str::parse)?)?,
             takes_dense: switch("MOE_DENSE")?,
             is_verbose: switch("MOE_VERBOSE")?.unwrap_or(false),
+            gpu_share: variable("MOE_GPU_SHARE", gpu_share)?.unwrap_or(GpuShare::Measured),
         })
+    }
+
+    /// A new one, unless long batches are left to llama.cpp.
+    pub fn divider(&self) -> Option<Divider> {
+        match self.gpu_share {
+            GpuShare::Measured => Some(Divider::default()),
+            GpuShare::Fixed(share) => Divider::fixed(share).ok(),
+            GpuShare::Stock => None,
+        }
+    }
+}
+
+fn gpu_share(text: &str) -> Result<GpuShare> {
+    match text.parse() {
+        Ok(share) => Divider::fixed(share).map(|_| GpuShare::Fixed(share)),
+        Err(_) if text == "stock" => Ok(GpuShare::Stock),
+        Err(_) => Err(Error::mismatch("value", "0 to 1, or stock", text)),
     }
 }
 

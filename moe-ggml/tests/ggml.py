@@ -32,6 +32,8 @@ class Fields(ctypes.Structure):
         ("parameters", c_int32 * 16),
         ("flags", c_int32),
         ("sources", c_void_p * 10),
+        ("view", c_void_p * 2),
+        ("data", c_void_p),
     ]
 
 
@@ -150,16 +152,19 @@ class Graph:
         call("build_forward_expand", self.graph, node)
         return node
 
-    def try_run(self, *outputs, threads=2, change=None):
+    def try_run(self, *outputs, threads=2, change=None, gpu=None):
         """The outputs' values, or None if the graph fails. It is scheduled as llama.cpp would have it.
 
-        With `change`, the graph runs twice, and that function is called between the runs.
+        With `change`, the graph runs twice, and that function is called between the runs. `gpu` is a `gpus.Gpu`.
         """
         for output in outputs:
             call("set_output", self.expand(output))
         cpu = call("backend_init_by_type", 0, None)
         set_threads(cpu, threads)
-        scheduler = call("backend_sched_new", (Pointer * 1)(cpu), None, 1, GRAPH_NODES, 0, 0)
+        backends = [gpu.start(), cpu] if gpu else [cpu]
+        scheduler = call("backend_sched_new", (Pointer * 2)(*backends), None, len(backends), GRAPH_NODES, 0, 1)
+        if gpu:
+            gpu.upload_as_llama_cpp_does(scheduler)
         assert call("backend_sched_alloc_graph", scheduler, self.graph, returns=c_bool)
 
         def compute():
@@ -173,7 +178,8 @@ class Graph:
             has_failed |= compute()
         values = None if has_failed else [read(output) for output in outputs]
         call("backend_sched_free", scheduler)
-        call("backend_free", cpu)
+        for backend in backends:
+            call("backend_free", backend)
         return values
 
     def run(self, output, **options):

@@ -18,6 +18,13 @@ PLUGIN = subprocess.check_output([MOE, "exec", "--print-plugin"], text=True).rem
 # The tests that call ggml in this process run once in each precision, since the plug-in reads its own only once.
 PRECISION = os.environ.get("MOE_TEST_PRECISION", "accurate")
 BUDGET = {"accurate": 5e-3, "fast": 2.5e-2}[PRECISION]
+# It leaves Mesa's software driver as the only one. ggml takes a device of that kind only if it is named.
+LAVAPIPE = next(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*"), None)
+HAS_VULKAN = bool(LAVAPIPE) and (PREFIX / "lib/libggml-vulkan.so").exists()
+NO_VULKAN = {"GGML_DISABLE_VULKAN": "1"}
+SOFTWARE_VULKAN = {"VK_DRIVER_FILES": str(LAVAPIPE), "GGML_VK_VISIBLE_DEVICES": "0"} if HAS_VULKAN else NO_VULKAN
+
+IS_LLAMA_1 = "moe_cache_size" in (PREFIX / "include/llama.h").read_text()
 
 
 def compile_c(source, output, *flags):
@@ -30,10 +37,11 @@ def compile_c(source, output, *flags):
     return output
 
 
-def run(command, stdin=b"", **variables):
+def run(command, stdin=b"", has_vulkan=False, **variables):
     """Its stdout, and its stderr as text."""
     words = [str(word) for word in command]
-    done = subprocess.run(words, input=stdin, capture_output=True, env=os.environ | variables, timeout=300)
+    variables = os.environ | ({} if has_vulkan else NO_VULKAN) | variables
+    done = subprocess.run(words, input=stdin, capture_output=True, env=variables, timeout=300)
     said = done.stderr.decode(errors="replace")
     assert done.returncode == 0, said
     return done.stdout, said
@@ -52,6 +60,21 @@ def counts(said):
     """How the plug-in says that it ran its nodes, which no result shows."""
     lines = re.findall(r"moe-ggml: ran (.*);", said)
     return Counts(*map(int, re.findall(r"\d+", lines[-1]))) if lines else Counts()
+
+
+class Divisions(NamedTuple):
+    blocks: int = 0
+    undivided: int = 0
+    # The experts of the divided blocks.
+    uploaded: int = 0
+    cached: int = 0
+    of_cpu: int = 0
+
+
+def divisions(said):
+    """The sums over all GPUs."""
+    lines = [list(map(int, re.findall(r"\d+", it))) for it in re.findall(r"moe-ggml: divided (.*); a block", said)]
+    return Divisions(*map(sum, zip(*lines, strict=True)))
 
 
 def matched_graphs(said):

@@ -17,10 +17,10 @@ static void say_errors(enum ggml_log_level level, const char *text, void *user) 
     }
 }
 
-static struct llama_model *load(const char *path) {
+static struct llama_model *load(const char *path, struct llama_model_params loading) {
     llama_log_set(say_errors, NULL);
     llama_backend_init();
-    struct llama_model *model = llama_model_load_from_file(path, llama_model_default_params());
+    struct llama_model *model = llama_model_load_from_file(path, loading);
     require(model, "load the model");
     return model;
 }

@@ -38,7 +38,7 @@ int main(int count, char **arguments) {
     Watch watch = {arguments[2], arguments[3], count > 6};
     int tokens = atoi(arguments[4]);
 
-    struct llama_model *model = load(arguments[1]);
+    struct llama_model *model = load(arguments[1], llama_model_default_params());
     struct llama_context_params settings = settings_for(atoi(arguments[5]));
     settings.cb_eval = on_node;
     settings.cb_eval_user_data = &watch;

@@ -1,209 +1,14 @@
-"""The graphs of llama.cpp's `build_moe_ffn`, against NumPy in float64."""
+"""The graphs of llama.cpp's `build_moe_ffn` on the CPU, against NumPy in float64."""
 
-import math
 import re
 
 import ggml
 import numpy as np
 import pytest
-from ggml import Graph
-from gguf import GGMLQuantizationType as Type
-from host import BUDGET, Counts, counts, error
+from blocks import EXPERTS, GATED, HIDDEN, UNGATED, UNKNOWN, Block
+from host import BUDGET, IS_LLAMA_1, Counts, counts, error
 
-EXPERTS, HIDDEN, WIDTH = 6, 256, 96
-FLOAT = 4
 FUSED = Counts(blocks=1, sums=1)
-
-
-def sigmoid(x):
-    return 1 / (1 + np.exp(-x))
-
-
-def silu(x):
-    return x * sigmoid(x)
-
-
-def gelu(x):
-    return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-
-
-def soft_cap_node(graph, x, cap):
-    return graph.scale(graph.tanh(graph.scale(x, 1 / cap)), cap)
-
-
-def situ_gate_node(graph, gate):
-    return graph.mul(soft_cap_node(graph, gate, 0.5), graph.sigmoid(gate))
-
-
-def situ_gate(gate):
-    return 0.5 * np.tanh(gate / 0.5) * sigmoid(gate)
-
-
-# Each has its nodes, then its values. Limits are low, so that they bite.
-GATED = {
-    "swiglu": (lambda graph, gate, up: graph.swiglu_split(gate, up), lambda gate, up: silu(gate) * up),
-    "oai": (
-        lambda graph, gate, up: graph.swiglu_oai(gate, up, 1.5, 0.7),
-        lambda gate, up: np.minimum(gate, 0.7) * sigmoid(1.5 * np.minimum(gate, 0.7)) * (up.clip(-0.7, 0.7) + 1),
-    ),
-    "clamp": (
-        lambda graph, gate, up: graph.swiglu_clamp(gate, up, 0.7),
-        lambda gate, up: silu(np.minimum(gate, 0.7)) * up.clip(-0.7, 0.7),
-    ),
-    "geglu": (lambda graph, gate, up: graph.geglu_split(gate, up), lambda gate, up: gelu(gate) * up),
-    "reglu": (lambda graph, gate, up: graph.reglu_split(gate, up), lambda gate, up: np.maximum(gate, 0) * up),
-    "geglu_erf": (
-        lambda graph, gate, up: graph.geglu_erf_split(gate, up),
-        lambda gate, up: gate / 2 * (1 + np.vectorize(math.erf)(gate / math.sqrt(2))) * up,
-    ),
-    "step": (
-        lambda graph, gate, up: graph.mul(graph.clamp(graph.silu(gate), -math.inf, 0.7), graph.clamp(up, -0.7, 0.7)),
-        lambda gate, up: np.minimum(silu(gate), 0.7) * up.clip(-0.7, 0.7),
-    ),
-    "situ": (
-        lambda graph, gate, up: graph.mul(situ_gate_node(graph, gate), soft_cap_node(graph, up, 2.0)),
-        lambda gate, up: situ_gate(gate) * 2 * np.tanh(up / 2),
-    ),
-    "situ_uncapped": (
-        lambda graph, gate, up: graph.mul(situ_gate_node(graph, gate), up),
-        lambda gate, up: situ_gate(gate) * up,
-    ),
-}
-UNGATED = {
-    "silu": (lambda graph, _, up: graph.silu(up), lambda _, up: silu(up)),
-    "gelu": (lambda graph, _, up: graph.gelu(up), lambda _, up: gelu(up)),
-    "relu": (lambda graph, _, up: graph.relu(up), lambda _, up: np.maximum(up, 0)),
-    "relu2": (lambda graph, _, up: graph.sqr(graph.relu(up)), lambda _, up: np.maximum(up, 0) ** 2),
-}
-# These are close to a known one, and must not be taken for it.
-UNKNOWN = {
-    "geglu_quick": (
-        lambda graph, gate, up: graph.geglu_quick_split(gate, up),
-        lambda gate, up: gate * sigmoid(1.702 * gate) * up,
-    ),
-    "step_with_two_limits": (
-        lambda graph, gate, up: graph.mul(graph.clamp(graph.silu(gate), -math.inf, 0.3), graph.clamp(up, -0.7, 0.7)),
-        lambda gate, up: np.minimum(silu(gate), 0.3) * up.clip(-0.7, 0.7),
-    ),
-    "situ_with_sigmoid_of_up": (
-        lambda graph, gate, up: graph.mul(graph.mul(soft_cap_node(graph, gate, 0.5), graph.sigmoid(up)), up),
-        lambda gate, up: 0.5 * np.tanh(gate / 0.5) * sigmoid(up) * up,
-    ),
-}
-
-
-class Block:
-    """Each step gives a node and its float64 values. `has` names what differs from the plainest block."""
-
-    def __init__(self, activation="swiglu", has="", tokens=5, top_k=3):
-        self.graph = graph = Graph()
-        self.has, self.tokens, self.top_k = has.split(), tokens, top_k
-        ranks = graph.normals(tokens, EXPERTS).argsort().astype(np.int32)
-        if "absent_experts" in self.has:
-            ranks[1, 0] = ranks[3] = -1
-        # As in llama.cpp, the ids are the first columns of a wider tensor.
-        self.ids = graph.view_2d(graph.input(ranks), top_k, tokens, EXPERTS * FLOAT, 0), ranks[:, :top_k]
-        self.hidden = graph.normals(tokens, 1, HIDDEN)
-        self.weights = graph.normals(tokens, top_k, 1)
-        x, weights = self.computed(self.hidden), self.computed(self.weights)
-        if "weight_on_input" in self.has:
-            x = graph.mul(graph.repeat_4d(x[0], HIDDEN, top_k, tokens, 1), weights[0]), x[1] * weights[1]
-
-        gate, self.up = self.gate_and_up(x, is_gated=activation not in UNGATED)
-        nodes, values = (GATED | UNGATED | UNKNOWN)[activation]
-        self.activated = nodes(graph, gate[0], self.up[0]), values(gate[1], self.up[1])
-        self.down = down = self.project_down(self.activated)
-        if "norm" in self.has:
-            gains = graph.normals(HIDDEN)
-            scaled = down[1] * gains
-            root = np.sqrt((scaled**2).mean(axis=-1, keepdims=True) + 0.01)
-            down = graph.rms_norm(graph.mul(down[0], graph.table(gains)), 0.01), scaled / root
-        if "weight_on_input" not in self.has:
-            down = graph.mul(down[0], weights[0]), down[1] * weights[1]
-        self.output = self.add_choices(down)
-
-    def computed(self, array):
-        """A node of the host's, whose memory the block's output may take."""
-        return self.graph.expand(self.graph.scale(self.graph.input(array), 1.0)), array.astype(np.float64)
-
-    def gate_and_up(self, x, is_gated):
-        if "fused" not in self.has:
-            up = self.project("up", x, Type.Q4_K, WIDTH, HIDDEN)
-            return self.project("gate", x, Type.Q8_0, WIDTH, HIDDEN) if is_gated else (None, None), up
-        node, values = self.project("gate_up", x, Type.Q4_K, 2 * WIDTH, HIDDEN)
-        row = 2 * WIDTH * FLOAT
-        halves = [
-            (
-                self.graph.view_3d(node, WIDTH, self.top_k, self.tokens, row, row * self.top_k, first * FLOAT),
-                values[..., first : first + WIDTH],
-            )
-            for first in (0, WIDTH)
-        ]
-        return halves[::-1] if "up_first" in self.has else halves
-
-    def project_down(self, activated):
-        graph, (node, values) = self.graph, activated
-        if "rescaling" in self.has:
-            # The peak is over 2^-3, where llama.cpp has 2^10, so that the factors are not all 1.
-            peak = graph.pool_1d(graph.abs(node), 0, WIDTH, WIDTH, 0)
-            exponent = graph.ceil(graph.scale(graph.log(graph.scale(peak, 8.0)), 1 / math.log(2)))
-            factor = graph.exp(graph.scale(graph.clamp(exponent, 0.0, 127.0), math.log(2)))
-            node = graph.div(node, factor)
-        if "rotation" in self.has:
-            node, values = self.rotate(node, values)
-        node, values = self.project("down", (node, values), Type.Q5_0, HIDDEN, WIDTH)
-        return graph.mul(node, factor) if "rescaling" in self.has else node, values
-
-    def rotate(self, node, values):
-        graph, size = self.graph, 32
-        if "signs" in self.has:
-            signs = np.sign(graph.normals(WIDTH))
-            node, values = graph.mul(node, graph.table(signs)), values * signs
-        matrix = np.float32([[(-1) ** (i & j).bit_count() for i in range(size)] for j in range(size)]) / size**0.5
-        product = graph.mul_mat(graph.table(matrix), graph.reshape_2d(node, size, values.size // size))
-        ggml.call("mul_mat_set_hint", product, 1)
-        rotated = (values.reshape(-1, size) @ matrix).reshape(values.shape)
-        return graph.reshape_4d(product, WIDTH, self.top_k, self.tokens, 1), rotated
-
-    def project(self, name, x, kind, outputs, inputs):
-        graph, (id_node, ids) = self.graph, self.ids
-        tensor, matrices = graph.weight(Type.TQ2_0 if f"{name}_on_host" in self.has else kind, EXPERTS, outputs, inputs)
-        node = graph.mul_mat_id(tensor, x[0], id_node)
-        values = (matrices[ids] @ x[1][..., None])[..., 0] * (ids >= 0)[..., None]
-        if f"{name}_factors" in self.has:
-            factor_node, factors = self.computed(graph.normals(self.tokens, self.top_k, 1))
-            node, values = graph.mul(node, factor_node), values * factors
-        if "scales" in self.has:
-            scales = graph.normals(EXPERTS)
-            for_each_token = graph.repeat_4d(
-                graph.reshape_3d(graph.table(scales), 1, EXPERTS, 1), 1, EXPERTS, self.tokens, 1
-            )
-            node, values = graph.mul(node, graph.get_rows(for_each_token, id_node)), values * scales[ids, None]
-        if "biases" in self.has:
-            biases = graph.normals(EXPERTS, outputs)
-            self.last_biases = graph.table(biases), biases
-            node, values = graph.add_id(node, self.last_biases[0], id_node), values + biases[ids]
-        return node, values
-
-    def add_choices(self, weighted):
-        graph, (node, values) = self.graph, weighted
-        choices = list(range(self.top_k))
-        if "one_choice_twice" in self.has:
-            choices[-1] = 0
-        row = HIDDEN * FLOAT
-        graph.expand(node)
-        views = [graph.expand(graph.view_2d(node, HIDDEN, self.tokens, row * self.top_k, it * row)) for it in choices]
-        total = views[0]
-        for view in views[1:]:
-            total = graph.expand(graph.add(total, view))
-        return graph.cont(total) if self.top_k == 1 else total, values[:, choices].sum(axis=1)
-
-    def check(self, capfd, *also, budget=BUDGET, **options):
-        """Runs it, and says how."""
-        nodes, expected = zip(self.output, *also, strict=True)
-        for got, values in zip(self.graph.try_run(*nodes, **options), expected, strict=True):
-            assert error(got, values) <= budget
-        return counts(capfd.readouterr().err)
 
 
 @pytest.mark.parametrize("has", ["", "biases", "fused", "fused biases", "fused up_first biases"])
@@ -241,6 +46,23 @@ def test_scales_norms_and_rotations_are_part_of_the_call(capfd, has, tokens):
 @pytest.mark.parametrize(("activation", "expected"), [("swiglu", FUSED), ("situ_with_sigmoid_of_up", (0, 0, 3, 0, 0))])
 def test_an_id_of_minus_one_adds_nothing(capfd, activation, expected):
     assert Block(activation, "absent_experts").check(capfd) == expected
+
+
+@pytest.mark.parametrize("has", ["", "inner_biases", "scales", "fused scales inner_biases"])
+def test_the_cpus_share_of_a_caches_misses_is_one_call(capfd, has):
+    assert Block("oai", f"cache {has}").check(capfd) == FUSED
+
+
+def test_a_bias_after_a_skipped_down_is_left_to_the_host(capfd):
+    assert Block("oai", "cache biases").check(capfd) == Counts(blocks=1)
+
+
+def test_biases_of_other_experts_than_the_products_are_left_to_the_host(capfd):
+    block = Block("oai", "cache inner_biases other_experts", top_k=1)
+    if not IS_LLAMA_1:
+        pytest.skip("this host's own products take no id of -1")
+    # ggml rounds the tokens to 8 bits.
+    assert block.check(capfd, budget=2e-2) == Counts()
 
 
 @pytest.mark.parametrize(("tokens", "top_k", "threads"), [(1, 1, 1), (1, 6, 2), (4, 1, 2), (9, 2, 3), (150, 3, 2)])

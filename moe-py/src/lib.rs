@@ -17,6 +17,7 @@ mod openmp;
 mod scratch;
 
 mod array;
+mod divider;
 
 mod torch;
 mod work;
@@ -45,6 +46,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         array::Array,
+        divider::{Divider, Division},
         experts::Experts,
         handoff::{
             Carry, CpuLayer, Mask, Registration, callbacks, drain, stop, submit_export,

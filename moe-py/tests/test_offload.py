@@ -8,11 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from moe_cpu import _native
 from moe_cpu._arrays import borrow
 from moe_cpu._checkpoints import open_checkpoint
 from moe_cpu._options import Options
 from moe_cpu._spec import Spec
-from moe_cpu.transformers import _gpu_weights, _offload, _sides, load
+from moe_cpu.transformers import _gpu_weights, _offload, load
 from moe_cpu.transformers._modules import PackedModule
 from reference import checkpoint, error
 from safetensors.torch import load_file, save_file
@@ -135,22 +136,38 @@ def test_weights_of_any_format_are_sent_as_their_values(kind, tmp_path):
             assert error(found, expected.to(dtype).double()) < {"quantized": 1e-2, "nvfp4": 1e-4}.get(kind, 1e-7)
 
 
-@pytest.mark.parametrize("even", [300, 1500, 6000])
-def test_long_prompts_come_to_take_the_faster_side_even_after_a_slow_start(even, monkeypatch):
-    """The clock is made up: the CPU takes a second for each token, and sending takes `even` seconds."""
-    clock, taken = [0], []
-    monkeypatch.setattr(_sides.time, "perf_counter", lambda: clock[0])
-    sides = _sides.Sides(None, lambda: None)
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text", "longcat_flash"])
+@pytest.mark.parametrize("size", [0, 100_000 / GIB])
+def test_a_divided_prompt_gives_the_models_own_logits(family, size, tmp_path):
+    original = tiny(family)
+    original.save_pretrained(tmp_path)
+    model, divisions = offloaded(tmp_path, gpu_experts_gib=size), []
+    gpu, halves = calls(model)[0]._gpu, _native.Divider(0.5)
+    gpu.least_divided_tokens = 2
+    gpu.divider = SimpleNamespace(divide=halves.divide, learn=lambda division, *_: divisions.append(division))
+    assert usual_error(logits(model), logits(original)) < 1e-4
+    assert any(it.of_gpu and it.cpu_experts for it in divisions)
 
-    def side(name, seconds):
-        clock[0] += seconds + 100_000 * (taken.count(name) < (2 if name == "cpu" else 1))
-        taken.append(name)
 
-    for tokens in 1, 128, 512, 4096, 2048, 200, 8192, 1000:
-        taken.clear()
-        for _ in range(48):
-            sides.run(tokens, lambda tokens=tokens: side("cpu", tokens), lambda: side("gpu", even))
-        assert set(taken[0 if tokens <= 128 else 14 :]) == {"cpu" if tokens < even else "gpu"}
+def test_only_long_prompts_are_divided_by_default(tmp_path, link):
+    original = tiny("qwen3_moe")
+    original.save_pretrained(tmp_path)
+    model = offloaded(tmp_path)
+    for length, is_handed_off in (128, True), (129, False):
+        before, tokens = link.handed_off, torch.arange(length)[None] % 50
+        assert usual_error(logits(model, tokens), logits(original, tokens)) < 1e-4
+        assert (link.handed_off > before) == is_handed_off
+
+
+@pytest.mark.parametrize("even", [30, 300, 3000])
+def test_an_expert_comes_to_go_to_the_gpu_if_that_is_faster_even_after_a_slow_start(even):
+    """The times are made up: the CPU takes a microsecond for each token, and sending an expert takes `even`."""
+    divider, loads = _native.Divider(None), [round(1.1**it) for it in range(100)]
+    for call in range(40):
+        division = divider.divide(loads, 10 << 20, 1 << 10)
+        cpu = sum(8 + load for expert, load in enumerate(loads) if expert not in division.of_gpu)
+        divider.learn(division, len(division.of_gpu) * even * 1e-6 + (call < 2), cpu * 1e-6, 0)
+    assert abs(len(division.of_gpu) - sum(8 + load > even for load in loads)) <= 1
 
 
 def test_misuse(tmp_path):

@@ -9,9 +9,9 @@ const CONDA_PACKAGE: &str = "llama.cpp=9222=cpu*";
 
 /// One build of llama.cpp for each of the two ABIs.
 pub struct Hosts {
-    /// The prefix of conda-forge's, which has ggml 0.12, OpenMP and BLAS.
+    /// The prefix of conda-forge's, which has ggml 0.12, OpenMP, BLAS and Vulkan.
     older: Option<PathBuf>,
-    /// The environment of llama-cpp-python's, which has ggml 1.0 and no OpenMP.
+    /// The environment of llama-cpp-python's, which has ggml 1.0, RPC and no OpenMP.
     newer: Environment,
 }
 
@@ -20,7 +20,7 @@ impl Hosts {
         // The package compiles as it installs. The tests' models are tiny, so most of it need not be optimised.
         let libraries_only = root().join("xtask/libraries_only.cmake");
         let flags = format!(
-            "-DLLAVA_BUILD=OFF;-DGGML_OPENMP=OFF;-DCMAKE_C_FLAGS_RELEASE=-O1;-DCMAKE_CXX_FLAGS_RELEASE=-O0;\
+            "-DLLAVA_BUILD=OFF;-DGGML_OPENMP=OFF;-DGGML_RPC=ON;-DCMAKE_C_FLAGS_RELEASE=-O1;-DCMAKE_CXX_FLAGS_RELEASE=-O0;\
              -DCMAKE_PROJECT_llama.cpp_INCLUDE={}",
             libraries_only.display()
         );

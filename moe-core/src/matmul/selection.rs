@@ -136,7 +136,13 @@ impl Selection {
             }
             by_tokens
         };
+        let is_checked = guarantee != Guarantee::None;
+        if let Some(Forced { method, .. }) = forced.filter(|it| is_checked && !it.method.has_estimate()) {
+            return Err(Error::unsupported(format_args!("{method} keeps no error budget")));
+        }
         let is_allowed = |method: Method| match guarantee {
+            _ if is_checked && !method.has_estimate() => false,
+            _ if method == Method::AmxI8Rounded && std::env::var_os("X_NO_I8").is_some() => false, // TEMP
             // Tiles restore the residuals of their inputs, but round any weights that do not fit.
             Guarantee::Unrounded => {
                 method == Method::F32
@@ -206,6 +212,8 @@ impl Selection {
             // Activations are never exact in bf16, so residuals would double every product.
             _ if of_activations => Residuals::Dropped,
             (Guarantee::Estimated, Precision::Accurate) => Residuals::Restored,
+            // The other kernels there round tokens to 8 bits.
+            (Guarantee::None, Precision::Fast) => Residuals::Dropped,
             _ => Residuals::RestoredIfWeightsAreRounded,
         }
     }

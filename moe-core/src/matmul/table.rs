@@ -152,6 +152,8 @@ impl KernelTable {
             format: PhantomData,
         };
         visit_targets(&mut BytesInPlace::<F>(&mut builder));
+        #[cfg(x86_kernels)]
+        builder.add(Method::AmxI8Rounded, Target::Amx, Encoding::I8By64, amx::rounded::entry(F::Packed::GROUP));
         builder.table
     }
 

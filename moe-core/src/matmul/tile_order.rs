@@ -107,6 +107,15 @@ impl TileOrder {
         (self.rows + usize::from(self.encoding == Encoding::I8By64)) * LINE
     }
 
+    /// The index in an M tile of the tile that has a `k_tile`.
+    #[inline(always)]
+    pub fn tile_of(&self, k_tile: usize) -> usize {
+        match self.encoding {
+            Encoding::I8By64 => k_tile / (LINE / K_TILE),
+            _ => k_tile,
+        }
+    }
+
     #[inline(always)]
     fn tiles_per_m_tile(&self) -> usize {
         match self.encoding {

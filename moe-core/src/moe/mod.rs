@@ -2,7 +2,8 @@
 //!
 //! `config`, `check` and `load` are the three steps, and `in_place` stands in for the last.
 //! `forward` checks a call on experts, and `dense` one on dense layers. Both hand it to `driver`. `schedule`
-//! cuts it into tasks, `scratch` sizes their memory, and `phases` has what they do.
+//! cuts it into tasks, `scratch` sizes their memory, and `phases` has what they do. `division` shares a call
+//! with a GPU.
 
 mod activate;
 mod activation;
@@ -11,6 +12,7 @@ mod cache;
 mod check;
 mod config;
 mod dense;
+mod division;
 mod driver;
 mod expert;
 mod experts;
@@ -33,6 +35,7 @@ pub use activation::Activation;
 pub use arguments::{require_count, require_ids, tokens_in};
 pub use config::{Config, Plan};
 pub use dense::{AnyLinear, Routed};
+pub use division::{Demand, Divider, Division, Times, Way};
 pub use experts::{Batch, Experts};
 pub use export::{Export, ExportForm, Share};
 pub use forward::ExpertSet;

@@ -7,7 +7,7 @@ use super::sample::{Draw, Sample, SampleExperts, Subject, Variant};
 use super::tolerance::{Expected, OUTLIER, Rounding};
 use crate::base::{FloatSlice, FloatSliceMut, Precision};
 use crate::format::N_TILE;
-use crate::matmul::{
+use crate::matmul::{Guarantee, 
     Forced, KSplits, KernelChoice, KernelTable, Matrix, MatrixPlan, Memory, NTileProduct, Staging,
     Tier, TileBuffer, Workspace, find_row_scales, kernel_scratch_bytes,
 };
@@ -186,7 +186,12 @@ impl<'a> Cases<'a> {
             method,
             target: Some(target),
         };
-        let kernels = KernelChoice::new(isa, method.precision())?.force(Some(forced));
+        let guarantee = match method.has_estimate() {
+            true => Guarantee::Estimated,
+            false => Guarantee::None,
+        };
+        let kernels = KernelChoice::new(isa, method.precision())?;
+        let kernels = kernels.guarantee(guarantee).force(Some(forced));
         let mut scratch = Buffer::new(kernel_scratch_bytes(self.is_in_place))?;
         for (case, bytes) in &self.matrices {
             let matrix = match self.is_in_place {
@@ -206,6 +211,7 @@ impl<'a> Cases<'a> {
             .threads(threads)
             .parts(1)
             .precision(method.precision())
+            .guarantee(guarantee)
             .force(method, target);
         let errors = layer
             .errors(self.subject, self.is_in_place, options)?

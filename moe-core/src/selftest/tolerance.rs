@@ -143,6 +143,12 @@ impl Expected {
             Method::Bf16 => (0.0, spread * BF16_STEP),
             Method::AmxBf16 => (spread * BF16_STEP, spread * BF16_STEP),
             Method::I8 | Method::I8Slab | Method::AmxI8 => (0.0, row.norm * peak / 127.0),
+            Method::AmxI8Rounded => {
+                // The step follows from the largest weight that a row's scales allow, which it need not have. Equal
+                // codes round alike, so a group's errors add up where its values have one sign.
+                let step = 1.5 * row.peak / 127.0;
+                (step * token.norm.hypot(token.norm_of_groups), row.norm * peak / 127.0)
+            }
             Method::I8x2 => (0.0, row.norm * peak / (84.0 * 128.0)),
             Method::I16 => {
                 // A 4-bit code fills only half of an i16, and a row need not have the largest code.

@@ -24,11 +24,13 @@ pub enum Method {
     AmxBf16,
     /// AMX tiles of bytes.
     AmxI8,
+    /// The same for blocks in place, whose weights are rounded to bytes with one scale for 128 columns.
+    AmxI8Rounded,
 }
 
 impl Method {
     /// Every method, with its name. Where the switches of two claim a token count, the later runs.
-    pub const NAMED: [(&str, Self); 9] = [
+    pub const NAMED: [(&str, Self); 10] = [
         ("f32", Self::F32),
         ("f32-prescaled", Self::F32Prescaled),
         ("i8x2", Self::I8x2),
@@ -38,6 +40,7 @@ impl Method {
         ("i8-slab", Self::I8Slab),
         ("amx-bf16", Self::AmxBf16),
         ("amx-i8", Self::AmxI8),
+        ("amx-i8-rounded", Self::AmxI8Rounded),
     ];
 
     /// Whether the method rounds no operand to under 14 bits.
@@ -55,13 +58,18 @@ impl Method {
 
     /// Whether the method runs on AMX tiles.
     pub(crate) fn uses_tiles(self) -> bool {
-        matches!(self, Self::AmxBf16 | Self::AmxI8)
+        matches!(self, Self::AmxBf16 | Self::AmxI8 | Self::AmxI8Rounded)
+    }
+
+    /// Whether the error estimate covers the method. One that it does not runs only where no budget is kept.
+    pub fn has_estimate(self) -> bool {
+        self != Self::AmxI8Rounded
     }
 
     /// The tightest budget that this method keeps on ordinary inputs.
     pub fn precision(self) -> Precision {
         match self {
-            Self::I8 | Self::I8Slab | Self::AmxI8 => Precision::Fast,
+            Self::I8 | Self::I8Slab | Self::AmxI8 | Self::AmxI8Rounded => Precision::Fast,
             _ => Precision::Accurate,
         }
     }

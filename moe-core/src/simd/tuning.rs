@@ -373,6 +373,12 @@ pub(super) const AMX: Tuning = Tuning {
                 },
             ],
         },
+        KernelTuning {
+            method: Method::AmxI8Rounded,
+            tile_tokens: 32,
+            // Rounding the weights takes about as long as two sweeps of vectors do.
+            switches: &[from(10)],
+        },
     ],
     ..AVX512
 };

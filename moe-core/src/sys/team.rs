@@ -78,6 +78,7 @@ impl Team<'_> {
         let buffers = &*self.buffers;
         let nodes = buffers.len();
         let bytes = self.worker_bytes;
+        let executor = self.threads.executor();
         plan.deal(queues.len(), nodes, |worker, run| queues[worker].fill(run));
         self.threads.broadcast(queues.len(), |worker, pause| {
             let start = worker / nodes * bytes;
@@ -88,10 +89,8 @@ impl Team<'_> {
                     .disjoint()
                     .write(start..start + bytes)
             };
-            work(
-                scratch,
-                &mut queue::claims(queues, &plan, worker, nodes, pause),
-            )
+            let claims = queue::claims(queues, &plan, worker, nodes, pause);
+            work(scratch, &mut claims.inspect(|_| executor.between_tasks()))
         })
     }
 

@@ -27,6 +27,9 @@ pub unsafe trait Executor: Send + Sync {
 
     /// Says that other threads need the CPUs now, so that idle ones should not spin.
     fn rest(&self) {}
+
+    /// Each worker calls this before each of its tasks, so that the host can slip urgent work of its own in.
+    fn between_tasks(&self) {}
 }
 
 /// A handle to a set of threads. Clones share them, and the caller of a layer always works too.

@@ -1,5 +1,6 @@
 //! Running a graph. Each run of nodes that we take is one *step*, and ggml computes all other nodes itself.
 
+mod beside;
 mod fused;
 mod layers;
 mod operand;
@@ -8,14 +9,18 @@ mod stand_in;
 mod step;
 mod team;
 
+pub use beside::{RunBlock, Sides};
 pub use layers::Layers;
+pub use operand::copy_of;
+pub use team::wait_for;
 
 use crate::host::{Graph, abi};
 use crate::report::Counts;
-use moe_core::{Error, Result, Threads, Workspace};
+use moe_core::{Error, ErrorKind, Result, Threads, Workspace};
 use stand_in::StandIns;
 use std::collections::HashMap;
 use std::ffi::c_int;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
 
 /// Beside a GPU, a model's graph comes in a cut or two for each layer.
@@ -23,6 +28,12 @@ const MOST_KEPT_GRAPHS: usize = 4096;
 
 /// The threads of whichever graph is running, for the kernels.
 static THREADS: LazyLock<Threads> = LazyLock::new(|| Threads::external(team::HostThreads));
+
+/// Turns a panic, which Rust's own hook has printed, into an error. Other threads may be waiting for this one.
+fn without_unwinding(body: impl FnOnce() -> Result<()>) -> Result<()> {
+    let panicked = |_| Err(Error::new(ErrorKind::Internal, "a step panicked"));
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(panicked)
+}
 
 /// What the steps of one backend share.
 #[derive(Default)]

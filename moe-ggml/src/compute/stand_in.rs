@@ -4,14 +4,13 @@
 //! first node, and a node that does nothing in the place of the others. The host's tensors are never changed.
 #![allow(unsafe_code)]
 
-use super::Scratch;
 use super::step::Step;
 use super::team::Team;
-use crate::host::abi::{self, Tensor};
-use crate::host::{Context, Graph, Host, Node};
-use moe_core::{Error, ErrorKind, Result};
+use super::{Scratch, without_unwinding};
+use crate::host::abi::Tensor;
+use crate::host::{Graph, Node, custom_node, idle_node};
+use moe_core::Result;
 use std::ffi::{c_int, c_void};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
 
 /// ggml calls a custom operation with its node, from whose address the other fields follow.
@@ -36,29 +35,7 @@ unsafe impl Send for StandIns {}
 
 impl StandIns {
     pub fn new(steps: Vec<Step>) -> Result<Self> {
-        let functions = Host::get().functions;
-        let context = Context::new(functions, 2, 1)?;
-        // SAFETY: the context has room for both. They refer to nothing else, so copies of them outlive it.
-        let (mut custom, nothing) = unsafe {
-            let (context, all) = (context.raw, abi::ALL_THREADS);
-            (
-                *(functions.custom_4d)(
-                    context,
-                    abi::F32,
-                    1,
-                    1,
-                    1,
-                    1,
-                    null_mut(),
-                    0,
-                    run,
-                    all,
-                    null_mut(),
-                ),
-                *(functions.new_tensor_3d)(context, abi::F32, 1, 1, 1),
-            )
-        };
-        custom.flags |= abi::IS_TO_COMPUTE;
+        let [custom, nothing] = [custom_node(run)?, idle_node()?];
         let stand_in = |step| StandIn {
             custom,
             nothing,
@@ -127,10 +104,7 @@ unsafe extern "C" fn run(node: *mut Tensor, thread: c_int, threads: c_int, _: *m
     let scratch = unsafe { &mut **scratch };
     team.lead(threads as usize, || {
         if scratch.failure.is_none() {
-            // Rust's own hook has printed a panic.
-            let panicked = |_| Err(Error::new(ErrorKind::Internal, "a step panicked"));
-            let outcome = catch_unwind(AssertUnwindSafe(|| step.run(scratch)));
-            scratch.failure = outcome.unwrap_or_else(panicked).err();
+            scratch.failure = without_unwinding(|| step.run(scratch)).err();
         }
         if scratch.failure.is_some() {
             step.clear_results();

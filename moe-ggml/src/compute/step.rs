@@ -1,5 +1,6 @@
 //! The steps of a graph, each with the layer that runs it.
 
+use super::fused::tables_follow_ids;
 use super::operand::clear;
 use super::{Layers, Scratch};
 use crate::host::{CpuBackend, Graph, Node, Op};
@@ -86,7 +87,11 @@ impl Step {
     }
 
     pub(super) fn run(&self, scratch: &mut Scratch) -> Result<()> {
-        if !scratch.has_given_up {
+        let is_as_matched = match &self.work {
+            Work::FusedGraph(block, _) => tables_follow_ids(block)?,
+            _ => true,
+        };
+        if is_as_matched && !scratch.has_given_up {
             match self.run_on_our_kernels(scratch) {
                 // Memory is taken before any result is written, so the nodes can still run as stock.
                 Err(why) if why.kind() == ErrorKind::OutOfMemory => {

@@ -21,6 +21,24 @@ const SPINS: usize = 4096;
 thread_local! {
     /// The team that this thread leads, and its size.
     static LED: Cell<(*const Team, usize)> = const { Cell::new((null(), 1)) };
+    /// See [`with_chore`].
+    static CHORE: Cell<Option<*const dyn Fn()>> = const { Cell::new(None) };
+}
+
+/// Runs `body`, which must not unwind. Meanwhile this thread calls `chore` between its tasks, and whenever it waits.
+pub fn with_chore(chore: &dyn Fn(), body: impl FnOnce()) {
+    // SAFETY: only the lifetime changes, and the pointer is taken out again before that ends.
+    let chore = unsafe { std::mem::transmute::<&dyn Fn(), *const dyn Fn()>(chore) };
+    let outer = CHORE.replace(Some(chore));
+    body();
+    CHORE.set(outer);
+}
+
+fn do_chore() {
+    if let Some(chore) = CHORE.get() {
+        // SAFETY: `with_chore` borrows the chore for as long as it is in `CHORE`.
+        unsafe { (*chore)() }
+    }
 }
 
 /// Keeps what followers spin on apart from what they write.
@@ -78,12 +96,13 @@ impl Team {
     }
 }
 
-fn wait_for<T>(poll: impl Fn() -> Option<T>) -> T {
+pub fn wait_for<T>(poll: impl Fn() -> Option<T>) -> T {
     let mut turns = 0;
     loop {
         if let Some(value) = poll() {
             return value;
         }
+        do_chore();
         turns += 1;
         match turns < SPINS {
             true => std::hint::spin_loop(),
@@ -109,5 +128,9 @@ unsafe impl Executor for HostThreads {
             Some(team) => team.run_phase(workers.clamp(1, size), work),
             None => work(0),
         }
+    }
+
+    fn between_tasks(&self) {
+        do_chore();
     }
 }

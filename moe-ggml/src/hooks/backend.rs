@@ -2,13 +2,15 @@
 //! time.
 
 use super::guarded;
-use crate::compute::Runner;
+use crate::compute::{Runner, Sides};
+use crate::divide;
 use crate::host::Graph;
 use crate::host::abi::{self, Backend, Compute, FreeBackend, Optimize, Unused};
 use crate::matching::gather_products;
 use crate::plugin::{Plugin, lock};
 use crate::report::{self, Counts};
 use crate::settings::Settings;
+use moe_core::{Error, ErrorKind, Result};
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
@@ -61,6 +63,20 @@ pub fn take_counts(backend: *mut Backend) -> Counts {
     lock(&attached(backend)).runner.take_counts()
 }
 
+/// Runs both sides of a divided block on the threads of the backend at an `address`, which is between two graphs.
+pub fn run_sides(address: usize, sides: Sides) -> Result<()> {
+    let backend = std::ptr::with_exposed_provenance_mut(address);
+    let attached = attached(backend);
+    let attached = &mut *lock(&attached);
+    let stock = attached.compute;
+    // SAFETY: the backend is attached to, so it has not been freed. The graph is one custom node.
+    match attached.runner.run_beside(sides, |graph| unsafe { stock(backend, graph.raw()) })? {
+        // The node always runs to its end, and the backend's next graph tells the scheduler of the abort.
+        abi::SUCCESS | abi::ABORTED => Ok(()),
+        _ => Err(Error::new(ErrorKind::Internal, "ggml's CPU backend failed to run a graph")),
+    }
+}
+
 unsafe extern "C" fn graph_compute(backend: *mut Backend, graph: *mut abi::Graph) -> c_int {
     let run = || {
         let attached = attached(backend);
@@ -88,6 +104,7 @@ unsafe extern "C" fn graph_optimize(backend: *mut Backend, graph: *mut abi::Grap
         let attached = attached(backend);
         let attached = &mut *lock(&attached);
         attached.runner.forget_graphs();
+        divide::note_cpu_split(backend);
         // SAFETY: these are ggml's arguments, and it waits for us.
         unsafe {
             if let Some(stock) = attached.optimize {

@@ -1,6 +1,6 @@
 //! What we put in the CPU's device and registry, and in the device for BLAS.
 
-use super::{backend, guarded};
+use super::{backend, gpu, guarded};
 use crate::host::abi::{Backend, Device, GetProcAddress, Registry, SupportsOp, Tensor};
 use crate::host::{Host, Node, Op};
 use crate::matching::Product;
@@ -46,6 +46,7 @@ pub fn attach() {
             blas.supports_op = blas_supports_op;
         }
     }
+    gpu::attach_devices();
 }
 
 unsafe extern "C" fn init_backend(device: *mut Device, parameters: *const c_char) -> *mut Backend {
@@ -108,6 +109,8 @@ unsafe extern "C" fn get_proc_address(
     registry: *mut Registry,
     name: *const c_char,
 ) -> *const c_void {
+    // llama.cpp comes here as it loads a model, which is after it has added the devices of `--rpc`.
+    gpu::attach_devices();
     let stock = stock();
     // SAFETY: these are ggml's arguments, of which the name ends in a zero.
     unsafe {

@@ -1,6 +1,6 @@
 //! The functions that ggml calls. Each hands over to safe code, and none lets a panic out.
 //!
-//! ggml's devices, backends and buffers are structs of function pointers. We put ours in some of the CPU's
+//! ggml's devices, backends and buffers are structs of function pointers. We put ours in some of their
 //! slots, and each of ours goes on to the function that it replaced.
 #![allow(unsafe_code)]
 
@@ -8,6 +8,7 @@ mod backend;
 mod buffer;
 mod device;
 mod entry;
+mod gpu;
 mod trial;
 
 use crate::compute::Layers;

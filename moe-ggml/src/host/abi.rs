@@ -7,12 +7,15 @@ use std::ffi::{c_char, c_int, c_void};
 
 // Types of device.
 pub const CPU: c_int = 0;
+pub const GPU: c_int = 1;
+pub const INTEGRATED_GPU: c_int = 2;
 
 // Uses of a buffer.
 pub const WEIGHTS: c_int = 1;
 
 // Outcomes of a graph.
 pub const SUCCESS: c_int = 0;
+pub const ABORTED: c_int = 1;
 pub const FAILED: c_int = -1;
 
 // Flags of a tensor.
@@ -23,6 +26,7 @@ pub const IS_TO_COMPUTE: i32 = 16;
 // Types of tensor.
 pub const F32: u32 = 0;
 pub const Q8_0: u32 = 8;
+pub const I8: u32 = 24;
 pub const I32: u32 = 26;
 
 /// A custom operation with this many tasks runs on every thread.
@@ -50,9 +54,14 @@ pub struct Tensor {
     pub extra_and_padding: [Unused; 2],
 }
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Graph {
-    pub counts_tables_and_order: [Unused; 11],
+    pub capacity: c_int,
+    pub node_count: c_int,
+    pub leaf_count: c_int,
+    pub nodes: *mut *mut Tensor,
+    pub tables_and_order: [Unused; 8],
     /// The scheduler gives each graph that it makes a number of its own. Others have zero.
     pub uid: u64,
 }
@@ -78,14 +87,23 @@ pub struct Buffer {
 
 pub type FreeBackend = unsafe extern "C" fn(*mut Backend);
 pub type Compute = unsafe extern "C" fn(*mut Backend, *mut Graph) -> c_int;
+/// Starts a write to a tensor, given the new bytes, an offset and a size.
+pub type Upload = unsafe extern "C" fn(*mut Backend, *mut Tensor, *const c_void, usize, usize);
+/// Starts a copy, given the backends and then the tensors, each with the source first. It may decline.
+pub type CopyTensor =
+    unsafe extern "C" fn(*mut Backend, *mut Backend, *mut Tensor, *mut Tensor) -> bool;
 /// Older versions pass no third argument.
 pub type Optimize = unsafe extern "C" fn(*mut Backend, *mut Graph, Unused);
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Backend {
     pub guid_and_name: [Unused; 2],
     pub free: FreeBackend,
-    pub async_copies_and_plans: [Unused; 10],
+    pub set_tensor_async: Option<Upload>,
+    pub other_transfers: [Unused; 3],
+    pub cpy_tensor_async: Option<CopyTensor>,
+    pub synchronize_and_plans: [Unused; 5],
     pub graph_compute: Compute,
     pub events: [Unused; 2],
     pub graph_optimize: Option<Optimize>,

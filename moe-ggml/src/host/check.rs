@@ -85,7 +85,8 @@ pub fn layouts(functions: &Functions) -> Result<()> {
     }
     registry_slot(functions)?;
     buffer_slot(functions)?;
-    writing_slots(functions)
+    writing_slots(functions)?;
+    transfer_slots(functions)
 }
 
 fn moved(slot: &str) -> Error {
@@ -184,13 +185,49 @@ fn writing_slots(functions: &Functions) -> Result<()> {
         .ok_or_else(|| moved("a function that writes to a buffer"))
 }
 
-/// Whether graphs end with their `uid`. A new graph's list of nodes follows its struct.
+/// Uploads and copies through a backend whose other slots are empty. ggml then falls back on the tensors' buffer, if
+/// it looks for these functions anywhere else.
+fn transfer_slots(functions: &Functions) -> Result<()> {
+    static MARKS: AtomicU8 = AtomicU8::new(0);
+    extern "C" fn upload(_: *mut Backend, _: *mut Tensor, _: *const c_void, _: usize, _: usize) {
+        MARKS.fetch_or(1, Relaxed);
+    }
+    extern "C" fn copy(_: *mut Backend, _: *mut Backend, _: *mut Tensor, _: *mut Tensor) -> bool {
+        MARKS.fetch_or(2, Relaxed);
+        true
+    }
+    let mut words = [0usize; 64];
+    let backend: *mut Backend = words.as_mut_ptr().cast();
+    // SAFETY: the words have room for a backend, and these calls use only slots that may be empty. Each tensor is one
+    // F32 in the buffer, and its other fields may be zero.
+    unsafe {
+        (&raw mut (*backend).set_tensor_async).write(Some(upload));
+        (&raw mut (*backend).cpy_tensor_async).write(Some(copy));
+        let buffer = (functions.backend_buft_alloc_buffer)((functions.backend_cpu_buffer_type)(), 64);
+        let [mut from, mut to] = [0, 4].map(|offset| Tensor {
+            buffer,
+            shape: [1; 4],
+            strides: [size_of::<f32>(); 4],
+            data: (functions.backend_buffer_get_base)(buffer).add(offset),
+            ..std::mem::zeroed()
+        });
+        (functions.backend_tensor_set_async)(backend, &mut from, [0u8; 4].as_ptr().cast(), 0, 4);
+        (functions.backend_tensor_copy_async)(backend, backend, &mut from, &mut to);
+        (functions.backend_buffer_free)(buffer);
+    }
+    (MARKS.swap(0, Relaxed) == 3)
+        .then_some(())
+        .ok_or_else(|| moved("a function that uploads to a backend"))
+}
+
+/// Whether graphs are as [`Graph`] says, and so end with their `uid`. A new graph's list of nodes follows its struct.
 pub fn graphs_have_uids(functions: &'static Functions) -> Result<bool> {
     let context = Context::new(functions, 0, 1)?;
     let graph = context.new_graph();
     // SAFETY: the graph is new, and its `uid` is read only if the struct is as long as ours.
     unsafe {
-        let bytes = (functions.graph_nodes)(graph).addr() - graph.addr();
-        Ok(bytes == size_of::<Graph>() && (*graph).uid == 0)
+        let nodes = (functions.graph_nodes)(graph);
+        Ok(nodes.addr() - graph.addr() == size_of::<Graph>()
+            && ((*graph).capacity, (*graph).nodes, (*graph).uid) == (1, nodes, 0))
     }
 }

@@ -1,6 +1,7 @@
 //! A ggml context of our own, for a few tensors and a graph. It holds none of their data.
 
-use super::abi::{ContextSettings, Graph};
+use super::Host;
+use super::abi::{self, ContextSettings, CustomOp, Graph, Tensor};
 use super::functions::Functions;
 use moe_core::{Error, ErrorKind, Result};
 use std::ffi::c_void;
@@ -46,4 +47,26 @@ impl Drop for Context {
         // SAFETY: this value owns the context, and nothing uses the context again.
         unsafe { (self.functions.free)(self.raw) }
     }
+}
+
+/// A node for which every thread of a CPU backend calls `run`. It refers to nothing, so it needs no context.
+pub fn custom_node(run: CustomOp) -> Result<Tensor> {
+    let functions = Host::get().functions;
+    let context = Context::new(functions, 1, 1)?;
+    let (raw, all) = (context.raw, abi::ALL_THREADS);
+    // SAFETY: the context has room for the node.
+    let node =
+        unsafe { *(functions.custom_4d)(raw, abi::F32, 1, 1, 1, 1, null_mut(), 0, run, all, null_mut()) };
+    Ok(Tensor {
+        flags: node.flags | abi::IS_TO_COMPUTE,
+        ..node
+    })
+}
+
+/// A node that computes nothing, and likewise needs no context.
+pub fn idle_node() -> Result<Tensor> {
+    let functions = Host::get().functions;
+    let context = Context::new(functions, 1, 1)?;
+    // SAFETY: the context has room for the node.
+    Ok(unsafe { *(functions.new_tensor_3d)(context.raw, abi::F32, 1, 1, 1) })
 }

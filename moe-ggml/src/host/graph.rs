@@ -2,6 +2,7 @@
 
 use super::{Host, Node, abi};
 use std::ffi::c_int;
+use std::ops::Range;
 
 pub struct Graph {
     raw: *mut abi::Graph,
@@ -67,5 +68,50 @@ impl Graph {
         let can_fuse = Host::get().functions.can_fuse_subgraph_ext;
         // SAFETY: both lists have `count` entries, the places are the graph's, and there is one output.
         unsafe { can_fuse(self.raw, places.as_ptr(), count, ops.as_ptr(), last, 1) }
+    }
+}
+
+/// Some consecutive nodes of the graph that a scheduler has cut into splits. It shares that graph's tables, which a
+/// backend needs for fusing nodes.
+#[derive(Clone, Copy)]
+pub struct GraphView(abi::Graph);
+
+impl GraphView {
+    /// # Safety
+    /// The host's graphs must [have uids](Host::graphs_have_uids). The result may be used only while the scheduler keeps
+    /// the splits that `split` is one of, and on the thread that runs them.
+    pub unsafe fn of(split: &Graph) -> Self {
+        // SAFETY: the host's struct is ours. A backend must not take the view for the split itself.
+        Self(abi::Graph {
+            uid: 0,
+            ..unsafe { *split.raw }
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.node_count as usize
+    }
+
+    /// Whether `graph` has its nodes in these very places.
+    pub fn is(&self, graph: &Graph) -> bool {
+        std::ptr::eq(std::ptr::slice_from_raw_parts(self.0.nodes.cast(), self.len()), graph.list())
+    }
+
+    /// These nodes and those of `next`, if that follows at once.
+    pub fn joined(mut self, next: &Self) -> Option<Self> {
+        let follows = self.0.nodes.wrapping_add(self.len()) == next.0.nodes;
+        self.0.node_count += next.0.node_count;
+        follows.then_some(self)
+    }
+
+    pub fn part(mut self, places: Range<usize>) -> Self {
+        assert!(places.start <= places.end && places.end <= self.len());
+        self.0.nodes = self.0.nodes.wrapping_add(places.start);
+        self.0.node_count = places.len() as c_int;
+        self
+    }
+
+    pub fn with<T>(mut self, act: impl FnOnce(&Graph) -> T) -> T {
+        act(&Graph { raw: &mut self.0 })
     }
 }

@@ -2,22 +2,28 @@
 #![allow(unsafe_code)]
 
 pub mod abi;
+mod builder;
 mod check;
 mod context;
 mod cpu;
 mod functions;
+mod gpu;
 mod graph;
 mod library;
 mod node;
 mod op;
+mod region;
 
+pub use builder::Builder;
 pub use check::as_too_new;
-pub use context::Context;
+pub use context::{Context, custom_node, idle_node};
 pub use cpu::CpuBackend;
-pub use graph::Graph;
+pub use gpu::{Event, GpuBackend, Pinned, Stream};
+pub use graph::{Graph, GraphView};
 pub use library::Library;
 pub use node::Node;
 pub use op::Op;
+pub use region::Region;
 
 use abi::{Device, Feature, InitBackend, Registry};
 use functions::Functions;
@@ -33,7 +39,7 @@ pub struct Host {
     pub cpu: *mut Device,
     /// The function that the CPU's device came with.
     pub init_stock_backend: InitBackend,
-    graphs_have_uids: bool,
+    pub graphs_have_uids: bool,
 }
 
 // SAFETY: ggml keeps its devices for good, and lets any thread use them.

@@ -1,7 +1,7 @@
 //! A tensor of the host.
 
 use super::abi::{self, Buffer, Tensor};
-use super::{Host, Op};
+use super::{Host, Op, Region};
 use std::ffi::{CStr, c_int};
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 const KNOWN_FLAGS: i32 = abi::IS_INPUT | abi::IS_OUTPUT | abi::IS_TO_COMPUTE;
 
 /// Two are equal if they are the same tensor.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 #[repr(transparent)]
 pub struct Node(NonNull<Tensor>);
 
@@ -38,6 +38,19 @@ impl Node {
 
     pub fn source(self, index: usize) -> Option<Self> {
         NonNull::new(self.tensor().sources[index]).map(Self)
+    }
+
+    pub fn sources(self) -> impl Iterator<Item = Self> {
+        (0..self.tensor().sources.len()).filter_map(move |index| self.source(index))
+    }
+
+    /// Gives the source that was there.
+    ///
+    /// # Safety
+    /// No other thread may use the tensor, and it must get its own source back before ggml reads it.
+    pub unsafe fn replace_source(self, index: usize, source: Self) -> Option<Self> {
+        // SAFETY: nothing else reaches the tensor.
+        unsafe { Self::new(std::mem::replace(&mut (*self.raw()).sources[index], source.raw())) }
     }
 
     /// The sources, if there are just `N`. One more might change what the operation means.
@@ -69,10 +82,17 @@ impl Node {
         NonNull::new(self.owner().tensor().buffer)
     }
 
-    pub fn op(self) -> Op {
+    fn op_description(self) -> &'static CStr {
         // SAFETY: `op_desc` gives a static string for any tensor.
-        let name = unsafe { CStr::from_ptr((Host::get().functions.op_desc)(self.raw())) };
-        Op::named(name.to_bytes())
+        unsafe { CStr::from_ptr((Host::get().functions.op_desc)(self.raw())) }
+    }
+
+    pub fn op(self) -> Op {
+        Op::named(self.op_description().to_bytes())
+    }
+
+    pub fn op_name(self) -> String {
+        self.op_description().to_string_lossy().into_owned()
     }
 
     pub(super) fn op_number(self) -> c_int {
@@ -161,6 +181,13 @@ impl Node {
         let is_weights =
             |buffer: NonNull<Buffer>| unsafe { usage(buffer.as_ptr()) } == abi::WEIGHTS;
         self.buffer().is_some_and(is_weights) && self.owner().tensor().flags & !KNOWN_FLAGS == 0
+    }
+
+    /// Where its bytes lie, once it is allocated in a buffer.
+    pub fn region(self) -> Option<Region> {
+        let buffer = self.buffer().filter(|_| !self.data().is_null())?;
+        // SAFETY: these are the tensor's bytes in its own buffer, which outlasts the node.
+        Some(unsafe { Region::new(buffer, self.addresses()) })
     }
 
     /// Null until it is allocated.

@@ -11,6 +11,7 @@ const MOST_NODES_AFTER_DOWN: usize = 5;
 const IS_HADAMARD: u32 = 1;
 
 /// Gate, up, the activation and down, and the weighted sum if that follows in a way that we know.
+#[derive(Clone)]
 pub struct FusedGraph {
     pub gate: Option<Projection>,
     pub up: Projection,
@@ -22,6 +23,8 @@ pub struct FusedGraph {
     pub output: Node,
     /// The place of `output` in the graph.
     pub last: usize,
+    /// The place of the node with each expert's outputs, before any sum.
+    pub down_end: usize,
 }
 
 /// A Hadamard transform of the activations, in files whose down has the inverse folded into it.
@@ -79,6 +82,10 @@ impl FusedGraph {
             false => (output, None),
         };
         let down = pattern.whole_projection(down)?;
+        // A bias would reach the rows that down skips, which our layers leave at zero.
+        if down.bias.is_some() && !down.table_ids.is_empty() {
+            return None;
+        }
         let (mut activated, rotation) = pattern.rotation(down.input)?;
         if let Some(factor) = factor {
             // A bias would be multiplied by the factor, and not divided by it.
@@ -111,6 +118,7 @@ impl FusedGraph {
             sum: None,
             output,
             last,
+            down_end: last,
         };
         Some((block, pattern))
     }

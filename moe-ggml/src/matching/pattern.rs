@@ -12,6 +12,7 @@ pub struct Pattern {
 }
 
 /// Gate, up or down: some rows of a product with experts, with any scale and bias.
+#[derive(Clone)]
 pub struct Projection {
     pub weight: Weight,
     pub rows: Range<usize>,
@@ -21,7 +22,20 @@ pub struct Projection {
     pub bias: Option<Node>,
     pub input: Node,
     pub ids: Node,
+    /// The ids that the scale and the bias are looked up by, where those are another tensor. Beside llama.cpp's expert
+    /// cache they are the router's, while the product has -1 for the experts that the GPU runs.
+    pub table_ids: Vec<Node>,
     pub precision: Precision,
+}
+
+impl Projection {
+    /// Notes the ids of a table, and says whether they could be the product's.
+    fn looks_up_by(&mut self, ids: Node) -> bool {
+        if ids != self.ids {
+            self.table_ids.push(ids);
+        }
+        (ids.type_id(), ids.shape()) == (self.ids.type_id(), self.ids.shape())
+    }
 }
 
 /// Whether `node` is F32 of this shape, with values that we can read once and keep.
@@ -69,13 +83,13 @@ impl Pattern {
                 let Weight {
                     outputs, matrices, ..
                 } = projection.weight;
-                let is_usable = ids == projection.ids && is_table(bias, [outputs, matrices, 1, 1]);
+                let is_usable = projection.looks_up_by(ids) && is_table(bias, [outputs, matrices, 1, 1]);
                 (is_usable && projection.bias.replace(bias).is_none()).then_some(projection)
             }
             Op::Mul => {
                 let [product, factors] = self.take(node, Op::Mul)?;
                 let mut projection = self.whole_projection(product)?;
-                let scale = self.scale_of_experts(factors, &projection)?;
+                let scale = self.scale_of_experts(factors, &mut projection)?;
                 let is_first =
                     projection.bias.is_none() && projection.scale.replace(scale).is_none();
                 is_first.then_some(projection)
@@ -85,11 +99,11 @@ impl Pattern {
     }
 
     /// Gives the scales of `get_rows(repeat(reshape(scales)), ids)`, which is how llama.cpp looks them up.
-    fn scale_of_experts(&mut self, factors: Node, projection: &Projection) -> Option<Node> {
+    fn scale_of_experts(&mut self, factors: Node, projection: &mut Projection) -> Option<Node> {
         let [repeated, ids] = self.take(factors, Op::GetRows)?;
         let [reshaped] = self.take(repeated, Op::Repeat)?;
         let experts = projection.weight.matrices;
-        let is_usual = ids == projection.ids
+        let is_usual = projection.looks_up_by(ids)
             && repeated.shape() == [1, experts, ids.shape()[1], 1]
             && reshaped.op().computes_nothing()
             && is_table(reshaped, [1, experts, 1, 1]);
@@ -108,6 +122,7 @@ impl Pattern {
             bias: None,
             input,
             ids,
+            table_ids: Vec::new(),
             precision,
         })
     }

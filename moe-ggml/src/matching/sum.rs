@@ -4,6 +4,7 @@ use super::pattern::{Pattern, is_table};
 use super::work_after;
 use crate::host::{Node, Op};
 
+#[derive(Clone)]
 pub struct Sum {
     /// Each is `[T, k, 1]`. Their product is the routing weights.
     pub factors: Vec<Node>,

@@ -177,7 +177,7 @@ fn kernels_for(placement: Placement, form: Form) -> Vec<&'static Kernel> {
         Placement::InPlace => plan.table_in_place(),
     };
     let all = table.into_iter().flat_map(|table| table.kernels());
-    all.filter(|kernel| kernel.target().check().is_ok())
+    all.filter(|kernel| kernel.method().has_estimate() && kernel.target().check().is_ok())
         .collect()
 }
 

@@ -176,6 +176,7 @@ impl MeasureNoise<'_> {
                     0.0,
                 ]
             }
+            Method::AmxI8Rounded => unreachable!("it is never chosen where errors are estimated"),
             // `√(‖e · c‖² + (1.66e-3 · ‖x · c‖)²)`, with the token's actual errors `e`.
             Method::Bf16 | Method::AmxBf16 => {
                 let [of_inputs, of_weights] = self.of_bf16(s, head, encoded, is_restored);

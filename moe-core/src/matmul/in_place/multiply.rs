@@ -111,6 +111,9 @@ impl Multiplier<'_> {
     }
 }
 
+fn x_long() -> bool { static X: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| std::env::var_os("X_LONG").is_some()); *X } // TEMP
+fn x_share() -> usize { static X: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| std::env::var("X_SHARE").map_or(24, |it| it.parse().unwrap())); *X } // TEMP
+
 /// The two panels that are prefetched during an N tile.
 struct LaterRows {
     panels: [*const u8; 2],
@@ -259,14 +262,15 @@ impl Product<'_> {
         // Long windows have the least overhead. But the sweeps of bytes are so short that they would wait
         // for two panels that do not fit the first-level cache. The choice sets the order of the sums, so it
         // must not depend on the count of tokens itself.
-        let k_tiles = match matches!(kernel.method, Method::I8 | Method::I8x2) && tuning.panels == 2
-        {
-            true => SHORT_WINDOW_K_TILES,
-            false => self.rows.window_k_tiles(),
+        let k_tiles = match kernel.method {
+            Method::I8 | Method::I8x2 if tuning.panels == 2 => SHORT_WINDOW_K_TILES,
+            // The rounded bytes need room there too.
+            Method::AmxI8Rounded if !x_long() => SHORT_WINDOW_K_TILES,
+            _ => self.rows.window_k_tiles(),
         };
         let fetches_per_sweep = match kernel.method {
-            // The prefetching of this kernel follows packed N tiles.
-            Method::AmxBf16 => 0,
+            // Floats need no decoding, so their tiles leave no time for it.
+            Method::AmxBf16 if self.rows.stager.is_of_floats() => 0,
             Method::I8 | Method::I8Slab | Method::I8x2 => i8_slab::FETCHES,
             _ => 8,
         };
@@ -275,6 +279,8 @@ impl Product<'_> {
         // Staging takes about as long as the products of four tokens. But fetching holds its own loads up, so
         // beside many tokens it fetches only what the kernel cannot.
         let fair_share = match tokens {
+            // Tiles take the products of about 24 tokens in that time.
+            _ if kernel.method.uses_tiles() => bytes * tokens / (tokens + x_share()),
             ..=12 => bytes * tokens / (tokens + 4),
             _ => bytes,
         };

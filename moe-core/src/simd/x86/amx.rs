@@ -4,7 +4,8 @@
 //! The compiler never allocates tile registers, so their contents survive between these blocks.
 
 use super::Amx;
-use std::arch::{asm, x86_64::__cpuid_count, x86_64::_xgetbv};
+use std::arch::asm;
+use std::arch::x86_64::*;
 use std::marker::PhantomData;
 
 /// Checks the CPU and the kernel, and asks for this process's permission to use tiles.
@@ -51,6 +52,25 @@ fn permission() -> Result<(), &'static str> {
 #[cfg(not(target_os = "linux"))]
 fn permission() -> Result<(), &'static str> {
     Err("AMX tiles are used only on Linux")
+}
+
+impl Amx {
+    /// For each unsigned byte, the upper byte of `byte · factor + offset`, in wrapping 16-bit arithmetic. Each two bytes
+    /// have a factor and an offset of their own.
+    #[inline(always)]
+    pub fn scale_bytes(self, bytes: __m512i, factors: __m512i, offsets: __m512i) -> __m512i {
+        const EVEN_BYTES: __mmask64 = 0x5555_5555_5555_5555;
+        // SAFETY: a CPU with AMX has AVX-512 BW.
+        unsafe {
+            let even = _mm512_and_si512(bytes, _mm512_set1_epi16(0xff));
+            let odd = _mm512_srli_epi16::<8>(bytes);
+            let even = _mm512_add_epi16(_mm512_mullo_epi16(even, factors), offsets);
+            let odd = _mm512_add_epi16(_mm512_mullo_epi16(odd, factors), offsets);
+            // One masked shuffle moves the even results down, in beside the odd ones.
+            let upper_bytes = _mm512_set4_epi32(0x0f0f_0d0d, 0x0b0b_0909, 0x0707_0505, 0x0303_0101);
+            _mm512_mask_shuffle_epi8(odd, EVEN_BYTES, even, upper_bytes)
+        }
+    }
 }
 
 #[repr(C, align(64))]

@@ -48,8 +48,8 @@ def load(
         dtype: As in `from_pretrained`, but BF16 by default.
         device: With "cuda", all but the routed experts goes to that GPU, as `dtype`.
         gpu_experts_gib: Memory of that GPU for experts, which are held there as `dtype`, evenly over the layers.
-        gpu_prompt_tokens: The count of tokens from which the other experts' weights are sent to the GPU, rather than
-            run on the CPU. 0 is never. By default the first long prompts time both.
+        gpu_prompt_tokens: The count of tokens from which all other experts' weights are sent to the GPU. 0 is never.
+            By default each long prompt's experts are divided between the GPU and the CPU, by their measured speeds.
         dense: Who runs the dense layers. With "torch", quantized ones are expanded to `dtype`. With "auto" those are
             ours, and so are float ones where our kernels are known to be faster.
         quantize_dense: "int8" or "int4", to shrink float dense layers. Routers and embeddings stay floats.

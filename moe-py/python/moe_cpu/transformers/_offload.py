@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 import weakref
 from itertools import accumulate
 from typing import Any
@@ -9,13 +10,16 @@ from typing import Any
 import torch
 
 from .. import _native
+from .._arrays import borrow
 from .._spec import count
 from ..kt._cuda import link_to
 from ..kt._handoff import Channel, view_of
 from ._gpu_function import Function, function_of
 from ._gpu_weights import Conveyor, Kept
-from ._sides import Sides
 from ._stacks import PackedLayer, stack_of
+
+# A shorter batch is not divided. The CPU runs its experts as fast as it could decode them for the GPU.
+_LEAST_DIVIDED_TOKENS = 129
 
 
 class Gpu:
@@ -27,7 +31,8 @@ class Gpu:
         self.link, self.dtype = link_to(device), dtype
         self.conveyor = Conveyor(self.link, dtype)
         self.record = self.link.recorder()
-        self.sides = Sides(prompt_tokens, self.link.synchronize)
+        self.divider = _native.Divider(None if prompt_tokens is None else 1)
+        self.least_divided_tokens = _LEAST_DIVIDED_TOKENS if prompt_tokens is None else prompt_tokens or math.inf
         # Channels and slots carry one batch at a time.
         self.lock = threading.Lock()
         weakref.finalize(self, self.conveyor.close).atexit = False
@@ -44,9 +49,9 @@ class HybridCall:
         """Experts on the GPU."""
         self._mask = _native.Mask(self._ids)
         # Nothing is deferred and each result is copied, so all layers go as the first, and share its buffers.
-        cpu_layer = _native.CpuLayer(native, self._mask, 0, 0, _native.Carry())
+        self._cpu_layer = _native.CpuLayer(native, self._mask, 0, 0, _native.Carry())
         with gpu.link.on(None):
-            self._channel = Channel(gpu.link, cpu_layer, 0, callbacks=False)
+            self._channel = Channel(gpu.link, self._cpu_layer, 0, callbacks=False)
         weakref.finalize(self, self._channel.close).atexit = False
 
     @property
@@ -76,10 +81,9 @@ class HybridCall:
             if self._kept and self.kept == self._ids:
                 return self._kept.run(states, ids, weights).clone()
             # Sending weights takes Python, which a graph does not replay.
-            if self._function is None or gpu.link.is_capturing():
+            if self._function is None or gpu.link.is_capturing() or len(states) < gpu.least_divided_tokens:
                 return self._hand_off(states, ids, weights)
-            batch = states, ids, weights
-            return gpu.sides.run(len(states), lambda: self._hand_off(*batch), lambda: self._send_weights(*batch))
+            return self._divide(states, ids, weights)
 
     def _check(self, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> None:
         device = self._gpu.link.device
@@ -98,17 +102,49 @@ class HybridCall:
         # The channel reuses its tensor.
         return of_cpu.clone() if of_gpu is None else of_cpu + of_gpu
 
-    def _send_weights(self, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """Run the pairs of a token and an expert in the order of their experts, as the weights arrive."""
+    def _divide(self, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """Send the busiest experts to the GPU, and run the others while the last of those are on their way."""
         assert self._function
-        flat = ids.flatten()
-        pairs = ((flat >= self.kept) & (flat < self._ids)).nonzero()[:, 0]
-        pairs = pairs[flat[pairs].argsort(stable=True)]
-        used, places, counts = flat[pairs].unique_consecutive(return_inverse=True, return_counts=True)
-        edges = [0, *accumulate(counts.tolist())]
-        outputs = states.new_zeros(len(flat), self._hidden)
+        gpu = self._gpu
+        on_host = [it.detach().to("cpu", non_blocking=True) for it in (states, ids.long(), weights.float())]
+        gpu.link.mark().synchronize()
+        # Kept experts and ids that have none count as one more expert, which neither side gets.
+        free_ids = on_host[1].where((on_host[1] >= self.kept) & (on_host[1] < self._ids), self._ids)
+        loads = free_ids.flatten().bincount(minlength=self._ids + 1).tolist()[:-1]
+        division = gpu.divider.divide(loads, self._function.expert_bytes(self._hidden, gpu.dtype), states.nbytes)
+        is_sent = torch.zeros(self._ids + 1, dtype=torch.bool, device="cpu")
+        is_sent[division.of_gpu] = True
+
+        start = time.perf_counter()
+        parts = [self._kept.run(states, ids, weights)] if self._kept else []
+        if sent := division.of_gpu:
+            pairs = free_ids.where(is_sent[free_ids], self._ids).flatten().argsort(stable=True)
+            parts.append(self._send(states, weights, {it: loads[it] for it in sent}, pairs))
+        sent_at = time.perf_counter()
+        if division.cpu_experts or not parts:
+            output = torch.empty(states.shape, dtype=states.dtype, device="cpu", pin_memory=states.is_cuda)
+            batch = {"hidden_states": on_host[0], "topk_ids": free_ids.where(~is_sent[free_ids], -1)}
+            batch |= {"topk_weights": on_host[2], "output": output}
+            self._cpu_layer.forward(*(borrow(name, it.contiguous()) for name, it in batch.items()))
+            parts.append(output)
+        ran_at = time.perf_counter()
+        gpu.link.mark().synchronize()
+        gpu.divider.learn(division, sent_at - start, ran_at - sent_at, time.perf_counter() - ran_at)
+        first, *others = (it.to(states.device, non_blocking=True) for it in parts)
+        # The kept experts reuse their tensor.
+        return sum(others, first) if others else first.clone()
+
+    def _send(
+        self, states: torch.Tensor, weights: torch.Tensor, loads: dict[int, int], pairs: torch.Tensor
+    ) -> torch.Tensor:
+        """Run some experts as their weights arrive. `pairs` starts with theirs, in the order of `loads`."""
+        assert self._function
+        edges = [0, *accumulate(loads.values())]
+        places = torch.repeat_interleave(torch.tensor(list(loads.values()), device="cpu"))
+        pairs, places = pairs[: edges[-1]].to(states.device), places.to(states.device)
+        outputs = states.new_zeros(weights.numel(), self._hidden)
         first = 0
-        for tensors in self._gpu.conveyor.bring(self._native, self._function, used.tolist()):
+        for tensors in self._gpu.conveyor.bring(self._native, self._function, list(loads)):
             own = slice(edges[first], edges[first + len(tensors[0])])
             run = pairs[own]
             batch = (
@@ -118,8 +154,7 @@ class HybridCall:
             )
             outputs[run] = self._function.run(tensors, *batch).to(states.dtype)
             first += len(tensors[0])
-        output = outputs.view(len(states), self._top_k, -1).sum(1)
-        return output + self._kept.run(states, ids, weights) if self._kept else output
+        return outputs.view(len(states), self._top_k, -1).sum(1)
 
 
 class Offload:

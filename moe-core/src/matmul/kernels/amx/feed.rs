@@ -6,7 +6,7 @@
 use super::order::Order;
 use crate::format::{Cursor, Format, Layout};
 use crate::matmul::call::Call;
-use crate::matmul::kernels::prefetch::{code_lines, header_lines};
+use crate::matmul::kernels::prefetch::{Prefetcher, code_lines, header_lines};
 use crate::simd::x86::Amx;
 use crate::simd::{LINE, Simd};
 use std::marker::PhantomData;
@@ -86,6 +86,8 @@ pub struct WeightFeed<'a, F, D> {
     decoder: D,
     decoding: Walker,
     fetching: Walker,
+    /// For staged weights, what is prefetched in place of `fetching`, with its fetches for each K tile of each M pair.
+    later_rows: Option<(Prefetcher, usize)>,
     /// K tiles in the call, and those decoded so far.
     k_tiles: usize,
     decoded: usize,
@@ -112,6 +114,11 @@ impl<'a, F: Format, D: Decoder> WeightFeed<'a, F, D> {
             1 => (SHORT_LEAD, 2 * SHORT_LEAD),
             _ => (D::SLAB_K_TILES, 2 * D::SLAB_K_TILES),
         };
+        let k_tiles = order.n_tiles * order.k_tiles.len();
+        let later_rows = call.ahead.map(|ahead| {
+            let fetches = ahead.bytes.div_ceil(LINE * k_tiles * m_pairs);
+            (ahead.prefetcher((fetches * k_tiles * m_pairs).max(1)), fetches)
+        });
         let mut feed = Self {
             call,
             layout,
@@ -119,7 +126,8 @@ impl<'a, F: Format, D: Decoder> WeightFeed<'a, F, D> {
             decoder,
             decoding: Walker::new(call, &layout, order, 0),
             fetching: Walker::new(call, &layout, order, 0),
-            k_tiles: order.n_tiles * order.k_tiles.len(),
+            later_rows,
+            k_tiles,
             decoded: 0,
             portion: 0,
             slot_mask: ring_k_tiles - 1,
@@ -145,6 +153,9 @@ impl<'a, F: Format, D: Decoder> WeightFeed<'a, F, D> {
     /// Does what falls due once an M pair has been multiplied by some more `k_tiles`.
     #[inline(always)]
     pub fn keep_up(&mut self, s: Amx, k_tiles: usize) {
+        if let Some((prefetcher, fetches)) = &mut self.later_rows {
+            prefetcher.fetch_far_lines(s, k_tiles * *fetches);
+        }
         self.owed += k_tiles * D::PORTIONS;
         while self.owed >= self.m_pairs {
             self.owed -= self.m_pairs;
@@ -158,7 +169,7 @@ impl<'a, F: Format, D: Decoder> WeightFeed<'a, F, D> {
         // The remainder tells the compiler the range, which saves the decoder's bounds checks.
         let portion = self.portion % D::PORTIONS;
         let lines = code_lines::<F>().div_ceil(D::PORTIONS);
-        for panel in 0..2 {
+        for panel in (0..2).filter(|_| self.later_rows.is_none()) {
             let codes = self
                 .fetching
                 .cursor

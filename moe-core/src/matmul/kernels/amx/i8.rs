@@ -1,4 +1,5 @@
-//! The kernel on int8 tiles, for formats whose groups are whole K tiles and have no minimum.
+//! The kernel on int8 tiles, for formats whose groups are whole K tiles and have no minimum, and for any that
+//! have been [rounded](super::rounded) to such a form.
 //!
 //! A tile is two K tiles deep, or one where the weights have a scale for each K tile. Activations have a
 //! scale for each tile, so each is a product of its own. A *round* is two such products where they
@@ -9,7 +10,7 @@ use super::configure;
 use super::feed::{Decoder, TokenFeed, WeightFeed};
 use super::order::{MPair, Order, SLAB_BYTES};
 use super::totals::{M_TILE_BYTES, Round, SUM_PITCH, SUMS_BYTES, Totals};
-use crate::format::{ByteFormat, Cursor, K_TILE, Layout, N_TILE};
+use crate::format::{ByteFormat, Cursor, Format, K_TILE, Layout, N_TILE};
 use crate::matmul::call::{Call, SCRATCH_BYTES};
 use crate::matmul::encoding::{Encoding, Head};
 use crate::matmul::table::has_long_groups;
@@ -21,7 +22,7 @@ use std::marker::PhantomData;
 
 /// A decoded K tile of a panel has a line for each quad. Two in a row are a whole tile.
 const K_TILE_BYTES: usize = 8 * LINE;
-const SLAB_K_TILES: usize = SLAB_BYTES / (2 * K_TILE_BYTES);
+pub(super) const SLAB_K_TILES: usize = SLAB_BYTES / (2 * K_TILE_BYTES);
 
 // The scratch holds a ring for each panel, the scales of each slot, the integer sums of a round, and
 // the totals of an M pair. A second round's sums would push the first's out of the first-level cache.
@@ -31,8 +32,33 @@ const SUMS_AT: usize = SCALES_AT + 2 * SLAB_K_TILES * 2 * LINE;
 const TOTALS_AT: usize = SUMS_AT + 2 * SUMS_BYTES;
 const _: () = assert!(TOTALS_AT + SUMS_BYTES <= SCRATCH_BYTES);
 
+/// The ring in a call's scratch.
+#[derive(Clone, Copy)]
+pub(super) struct Ring(*mut u8);
+
+impl Ring {
+    /// The line of a `quad` in a panel's `slot`.
+    #[inline(always)]
+    pub fn quad(self, panel: usize, slot: usize, quad: usize) -> *mut u8 {
+        (self.0).wrapping_add(panel * RING_BYTES + slot * K_TILE_BYTES + quad * LINE)
+    }
+
+    /// The line with a panel's scales for the round that starts at `slot`.
+    #[inline(always)]
+    pub fn scales(self, panel: usize, slot: usize) -> *mut u8 {
+        self.0.wrapping_add(SCALES_AT + (2 * slot + panel) * LINE)
+    }
+}
+
+/// How many K tiles a product and a round have.
+#[derive(Clone, Copy)]
+pub(super) struct Depths {
+    pub product: usize,
+    pub round: usize,
+}
+
 struct ToBytes<F> {
-    scratch: *mut u8,
+    ring: Ring,
     format: PhantomData<F>,
 }
 
@@ -47,14 +73,13 @@ impl<F: ByteFormat> Decoder for ToBytes<F> {
             // slot.
             unsafe {
                 let k_tile = cursor.k_tile(layout, panel * layout.panel_bytes);
-                let to = self.scratch.add(panel * RING_BYTES + slot * K_TILE_BYTES);
                 let group = F::group(s, k_tile, 0);
                 unroll_8!(QUAD => {
-                    s.write(to.add(QUAD * LINE), F::signed(s, k_tile, &group, QUAD));
+                    s.write(self.ring.quad(panel, slot, QUAD), F::signed(s, k_tile, &group, QUAD));
                 });
                 let scales = s.mul(group.scale, s.splat(power_of_two(-F::SIGNED_SHIFT)));
                 s.write(
-                    self.scratch.add(SCALES_AT + (2 * slot + panel) * LINE),
+                    self.ring.scales(panel, slot),
                     scales,
                 );
             }
@@ -65,13 +90,33 @@ impl<F: ByteFormat> Decoder for ToBytes<F> {
 /// # Safety
 /// The CPU must have AMX, and the call must be checked for `F` and for bytes in groups of 64.
 pub(in crate::matmul) unsafe fn run<F: ByteFormat>(call: &mut Call) {
+    let depths = |call: &Call| match has_long_groups(F::GROUP, call.layout) {
+        true if shares_scales_in_pairs(call) => Depths { product: 2, round: 4 },
+        true => Depths { product: 2, round: 2 },
+        false => Depths { product: 1, round: 1 },
+    };
+    let format = PhantomData::<F>;
+    // SAFETY: the call is checked for `F`, and this decoder gives each round its scales.
+    unsafe { run_with::<F, _>(call, depths, |ring| ToBytes { ring, format }) }
+}
+
+/// # Safety
+/// The CPU must have AMX, and the call must be checked for `F` and for bytes in groups of 64. The decoder must be for
+/// `F`, and fill the ring for whole products of these `depths`.
+#[inline(always)]
+pub(super) unsafe fn run_with<F: Format, D: Decoder>(
+    call: &mut Call,
+    depths: impl FnOnce(&Call) -> Depths,
+    decoder: impl FnOnce(Ring) -> D,
+) {
     // SAFETY: an entry runs only on a CPU that has AMX.
     let s = unsafe { Amx::assume() };
     s.enter(
         #[inline(always)]
         || {
+            let depths = depths(call);
             // SAFETY: the call is checked for `F`.
-            unsafe { multiply::<F>(s, call) };
+            unsafe { multiply::<F, D>(s, call, depths, decoder) };
             let rows = call.n_tiles() * N_TILE;
             for (out, encoded) in call.out.chunks_exact_mut(rows).zip(call.encoded_tokens) {
                 let scale = s.splat(Head::of(encoded).scale);
@@ -86,15 +131,19 @@ pub(in crate::matmul) unsafe fn run<F: ByteFormat>(call: &mut Call) {
 /// Multiplies a call, but leaves out the scale of each whole token.
 ///
 /// # Safety
-/// The call must be checked for `F` and for bytes in groups of 64.
+/// The conditions of [`run_with`] must hold.
 #[inline(always)]
-unsafe fn multiply<F: ByteFormat>(s: Amx, call: &mut Call) {
-    assert!(call.first_k_tile == 0, "no staged format has this kernel");
+unsafe fn multiply<F: Format, D: Decoder>(
+    s: Amx,
+    call: &mut Call,
+    depths: Depths,
+    decoder: impl FnOnce(Ring) -> D,
+) {
     let out = call.out.as_mut_ptr().cast::<u8>();
     let scratch = call.scratch.as_mut_ptr();
     let call = &*call;
-    let has_long_groups = has_long_groups(F::GROUP, call.layout);
-    let product_k_tiles = if has_long_groups { 2 } else { 1 };
+    let ring = Ring(scratch);
+    let (product_k_tiles, round_k_tiles) = (depths.product, depths.round);
     let tokens = TileOrder::of(
         Encoding::I8By64,
         call.encoded_k_tiles,
@@ -102,22 +151,14 @@ unsafe fn multiply<F: ByteFormat>(s: Amx, call: &mut Call) {
         false,
     );
     let order = &Order::new(call, tokens, SLAB_K_TILES);
-    let tiles = &configure(s, Method::AmxI8, has_long_groups, call.encoded_tokens.len());
-    let decoder = ToBytes::<F> {
-        scratch,
-        format: PhantomData,
-    };
+    let tiles = &configure(s, Method::AmxI8, product_k_tiles == 2, call.encoded_tokens.len());
     // SAFETY: the call is checked for `F`.
-    let mut weight_feed = unsafe { WeightFeed::<F, _>::start(s, call, order, decoder) };
+    let mut weight_feed = unsafe { WeightFeed::<F, _>::start(s, call, order, decoder(ring)) };
     let totals = Totals {
         sums: scratch.wrapping_add(SUMS_AT),
         between: scratch.wrapping_add(TOTALS_AT),
         out_pitch: order.n_tiles * N_TILE * size_of::<f32>(),
         tokens,
-    };
-    let round_k_tiles = match has_long_groups && shares_scales_in_pairs(call) {
-        true => 2 * product_k_tiles,
-        false => product_k_tiles,
     };
     let mut unstored = None;
     let mut unscaled: Option<Round> = None;
@@ -130,13 +171,12 @@ unsafe fn multiply<F: ByteFormat>(s: Amx, call: &mut Call) {
             for first in slab.k_tiles.clone().step_by(round_k_tiles) {
                 let end = slab.k_tiles.end.min(first + round_k_tiles);
                 let first_slot = weight_feed.slot(k_tiles_before + first - slab.k_tiles.start);
-                let scales = scratch.wrapping_add(SCALES_AT + 2 * first_slot * LINE);
                 let round = Round {
                     m_pair,
                     tile: first / 2,
                     has_two_products: end - first > product_k_tiles,
                     // SAFETY: the feed has this K tile in the ring by now.
-                    weight_scales: unsafe { [s.read(scales), s.read(scales.add(LINE))] },
+                    weight_scales: unsafe { [s.read(ring.scales(0, first_slot)), s.read(ring.scales(1, first_slot))] },
                     out: out.wrapping_add(slab.n_tile * SUM_PITCH),
                     starts_n_tile: first == order.k_tiles.start,
                     starts_slab: first == slab.k_tiles.start,
@@ -147,10 +187,7 @@ unsafe fn multiply<F: ByteFormat>(s: Amx, call: &mut Call) {
                     let offset = k_tile / 2 * tokens.tile_bytes() + k_tile % 2 * K_TILE;
                     // SAFETY: a checked call's M tiles have these K tiles. The feed has them in the ring
                     // by now, and two K tiles start at an even slot.
-                    unsafe {
-                        let weights = scratch.add(slot * K_TILE_BYTES);
-                        multiply_pair(tiles, m_pair, offset, weights, unstored);
-                    }
+                    unsafe { multiply_pair(tiles, m_pair, offset, ring.quad(0, slot, 0), unstored) };
                     unstored = Some(Unstored {
                         sums: totals.sums.wrapping_add(product * SUMS_BYTES),
                         has_second_m_tile: m_pair.second.is_some(),

@@ -1,6 +1,6 @@
 //! The kernels on AMX tiles. `docs/amx.md` has their cycle model.
 //!
-//! Both use a 2 × 2 register tile: an *M pair*, which is two M tiles of up to 16 tokens, by the two panels of an N
+//! All use a 2 × 2 register tile: an *M pair*, which is two M tiles of up to 16 tokens, by the two panels of an N
 //! tile. Four AMX tiles hold its sums, two the tokens and two the weights, so that each load serves two products.
 //!
 //! ```text
@@ -15,6 +15,7 @@ pub(in crate::matmul) mod bf16;
 mod feed;
 pub(in crate::matmul) mod i8;
 mod order;
+pub(in crate::matmul) mod rounded;
 mod totals;
 
 use crate::format::K_TILE;

@@ -51,8 +51,7 @@ impl Order {
         Self {
             tokens,
             m_pairs,
-            // Only BF16 tiles, which have one K tile each, start after an encoded token's first K tile.
-            tiles: call.tiles[call.first_k_tile * tokens.tile_bytes()..].as_ptr(),
+            tiles: call.tiles[tokens.tile_of(call.first_k_tile) * tokens.tile_bytes()..].as_ptr(),
             n_tiles: call.n_tiles(),
             k_tiles: call.k_tiles(),
             slab_k_tiles: if m_pairs == 1 {

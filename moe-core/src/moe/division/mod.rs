@@ -1,0 +1,264 @@
+//! Divides a batch's experts between the CPU and a GPU that their weights must be uploaded to.
+//!
+//! An upload takes as long for an expert with one token as for one with a thousand, while the CPU's time grows with
+//! the tokens. So the busiest experts go to the GPU, as many as let both sides finish together:
+//!
+//! ```text
+//! GPU's side = max(uploads, products)                       they overlap
+//! CPU's side = fetching the tokens + products + staging     staging copies uploads to pinned memory
+//! the batch  = max(both sides) + sending the CPU's result
+//! ```
+//!
+//! Each term is some work times a [rate](rates) that the host measures. The formulas for the work need only be rough:
+//! a division is corrected until its measured times are the predicted ones, and both sides then finish together.
+
+mod rates;
+#[cfg(test)]
+mod tests;
+
+use crate::base::{Error, Result};
+use rates::{Band, Bands};
+use std::cmp::Reverse;
+use std::time::Duration;
+
+/// The tokens whose products take a CPU as long as reading their expert does. Machines range from 3 to 12.
+const CPU_TOKENS_PER_READ: f64 = 8.0;
+/// The same for a GPU, where the read includes starting its kernels.
+const GPU_TOKENS_PER_READ: f64 = 128.0;
+/// A division must promise at most this share of the time of the host's own way.
+const WORTHWHILE: f64 = 0.97;
+/// Each of the two ways is timed so often before they are compared.
+const FIRST_TRIALS: usize = 3;
+/// After that, both are timed again once in so many batches.
+const TRIAL_PERIOD: usize = 64;
+
+/// What one batch asks of one layer.
+#[derive(Clone, Copy, Debug)]
+pub struct Demand<'a> {
+    /// The tokens of each expert.
+    pub loads: &'a [usize],
+    /// Whether each expert is in the GPU's memory already. It may be empty, if none is.
+    pub is_cached: &'a [bool],
+    /// The bytes of one expert.
+    pub expert_bytes: usize,
+    /// The bytes of the tokens, which the CPU must fetch if it takes part.
+    pub input_bytes: usize,
+    /// The bytes of the CPU's result.
+    pub output_bytes: usize,
+}
+
+/// How long the parts of a divided batch took. Those of a side that had no work are not read.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Times {
+    /// The CPU's own experts.
+    pub cpu: Duration,
+    /// What the CPU's threads lost to preparing uploads.
+    pub staging: Duration,
+    /// From the start of the first upload to the end of the last.
+    pub uploads: Duration,
+    /// The GPU's products.
+    pub gpu: Duration,
+    /// The whole batch.
+    pub total: Duration,
+}
+
+/// The work of a division, in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+struct Work {
+    uploads: f64,
+    gpu: f64,
+    cpu: f64,
+}
+
+/// Which experts of a batch go to which side.
+#[derive(Clone, Debug)]
+pub struct Division {
+    of_gpu: Vec<usize>,
+    cpu_experts: usize,
+    band: usize,
+    work: Work,
+    /// The work with all experts on the GPU.
+    undivided: Work,
+    /// The predicted time.
+    seconds: f64,
+}
+
+impl Division {
+    /// The GPU's experts, in the order of their ids. All others that have tokens are the CPU's.
+    pub fn of_gpu(&self) -> &[usize] {
+        &self.of_gpu
+    }
+
+    /// How many experts the CPU runs.
+    pub fn cpu_experts(&self) -> usize {
+        self.cpu_experts
+    }
+}
+
+/// How to run a batch, for a host that has a way of its own: to upload all experts, and then to run them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    /// As the division says.
+    Divided,
+    /// The host's own way.
+    Undivided,
+    /// The host's own way, whose time [`Divider::learn_undivided`] is then to get.
+    TimedUndivided,
+}
+
+/// Divides the batches of one model on one pair of devices, and learns their rates as it goes.
+#[derive(Debug, Default)]
+pub struct Divider {
+    fixed_share: Option<f64>,
+    bands: Bands,
+}
+
+impl Divider {
+    /// Gives the GPU a fixed `share` of the experts that have tokens, from the busiest on. A division then follows
+    /// from its batch alone.
+    pub fn fixed(share: f64) -> Result<Self> {
+        if !(0.0..=1.0).contains(&share) {
+            return Err(Error::mismatch("the GPU's share", "0 to 1", share));
+        }
+        Ok(Self {
+            fixed_share: Some(share),
+            ..Self::default()
+        })
+    }
+
+    /// The division that is likely to end soonest.
+    pub fn divide(&mut self, demand: Demand) -> Division {
+        let Demand { loads, .. } = demand;
+        let is_cached = |expert: usize| {
+            self.fixed_share.is_none() && demand.is_cached.get(expert) == Some(&true)
+        };
+        let mut order = Vec::from_iter((0..loads.len()).filter(|&expert| loads[expert] > 0));
+        order.sort_by_key(|&expert| Reverse((is_cached(expert), loads[expert])));
+
+        // The work with none of `order` on the GPU, with the first, and so on up to all.
+        let bytes = demand.expert_bytes as f64;
+        let cost = |expert: usize, per_read: f64| bytes * (1.0 + loads[expert] as f64 / per_read);
+        let mut works = vec![Work::default(); order.len() + 1];
+        for (place, &expert) in order.iter().enumerate() {
+            works[place + 1].gpu = works[place].gpu + cost(expert, GPU_TOKENS_PER_READ);
+            works[place + 1].uploads =
+                works[place].uploads + if is_cached(expert) { 0.0 } else { bytes };
+        }
+        // However few its experts are, the CPU writes a whole result.
+        let mut cpu = demand.output_bytes as f64;
+        for (place, &expert) in order.iter().enumerate().rev() {
+            cpu += cost(expert, CPU_TOKENS_PER_READ);
+            works[place].cpu = cpu;
+        }
+
+        let index = Bands::index_of(loads.iter().sum());
+        let band = self.bands.get(index);
+        let seconds = band.predict(&works, demand);
+        let count = match self.fixed_share {
+            Some(share) => (share * order.len() as f64).round() as usize,
+            None => band.choose(&seconds),
+        };
+        let cpu_experts = order.len() - count;
+        order.truncate(count);
+        order.sort_unstable();
+        Division {
+            of_gpu: order,
+            cpu_experts,
+            band: index,
+            work: works[count],
+            undivided: works[count + cpu_experts],
+            seconds: seconds[count],
+        }
+    }
+
+    /// Takes note of how long a division took.
+    pub fn learn(&mut self, division: &Division, times: Times) {
+        let Work { uploads, gpu, cpu } = division.work;
+        let band = self.bands.get(division.band);
+        band.cpu.add(times.cpu, cpu);
+        band.gpu.add(times.gpu, gpu);
+        band.uploads.add(times.uploads, uploads);
+        band.staging.add(times.staging, uploads);
+        band.overrun.add(times.total, division.seconds);
+    }
+
+    /// Whether a division beats the host's own way. Where that is in doubt, each is timed now and then.
+    pub fn way(&mut self, division: &Division) -> Way {
+        if self.fixed_share.is_some() {
+            return Way::Divided;
+        } else if division.undivided.uploads == 0.0 {
+            return Way::Undivided;
+        }
+        let band = self.bands.get(division.band);
+        let [uploads, products] = band.of_gpu(division.undivided);
+        let divided = division.seconds * band.overrun.get();
+        // The host's way takes at least as long as its uploads. But where ours wait for the GPU's products, their
+        // measured rate says nothing of the link.
+        let is_sure = divided < 0.9 * uploads && products < 0.8 * uploads;
+        if is_sure || band.overrun.count() < FIRST_TRIALS {
+            return Way::Divided;
+        }
+        band.doubts += 1;
+        let gains = divided < WORTHWHILE * band.undivided.get() * (uploads + products);
+        match band.doubts % TRIAL_PERIOD {
+            _ if band.undivided.count() < FIRST_TRIALS => Way::TimedUndivided,
+            0 => Way::TimedUndivided,
+            1 => Way::Divided,
+            _ if gains => Way::Divided,
+            _ => Way::Undivided,
+        }
+    }
+
+    /// Takes note of how long the host's own way took for the batch of a division.
+    pub fn learn_undivided(&mut self, division: &Division, time: Duration) {
+        let band = self.bands.get(division.band);
+        let predicted = band.of_gpu(division.undivided).iter().sum();
+        band.undivided.add(time, predicted);
+    }
+}
+
+impl Band {
+    /// The seconds of the uploads, and of the GPU's products.
+    fn of_gpu(&self, work: Work) -> [f64; 2] {
+        [work.uploads * self.uploads.get(), work.gpu * self.gpu.get()]
+    }
+
+    /// The seconds that each of `works` would take.
+    fn predict(&self, works: &[Work], demand: Demand) -> Vec<f64> {
+        let [link, gpu, cpu, staging] =
+            [&self.uploads, &self.gpu, &self.cpu, &self.staging].map(|rate| rate.get());
+        let [fetch, send] = [demand.input_bytes, demand.output_bytes].map(|it| it as f64 * link);
+        let seconds = |work: &Work| {
+            let of_gpu = (work.uploads * link).max(work.gpu * gpu);
+            match work.cpu > 0.0 {
+                true => of_gpu.max(fetch + work.cpu * cpu + work.uploads * staging) + send,
+                false => of_gpu,
+            }
+        };
+        works.iter().map(seconds).collect()
+    }
+
+    /// How many experts the GPU gets, given the `seconds` of each count.
+    fn choose(&mut self, seconds: &[f64]) -> usize {
+        let all = seconds.len() - 1;
+        let least = |a: &usize, b: &usize| seconds[*a].total_cmp(&seconds[*b]);
+        let best = (0..=all).min_by(least).unwrap_or(0);
+        let Some(of_both) = (1..all).min_by(least).filter(|_| best == 0 || best == all) else {
+            self.one_sided = 0;
+            return best;
+        };
+        // An idle side is not measured, so a rate from a bad moment would stay for good. That side therefore gets the
+        // share that costs least, at growing intervals, and the new measurement replaces the stale ones.
+        self.one_sided += 1;
+        if !self.one_sided.is_power_of_two() && !self.one_sided.is_multiple_of(TRIAL_PERIOD) {
+            return best;
+        }
+        match best {
+            0 => [&mut self.uploads, &mut self.gpu, &mut self.staging]
+                .into_iter()
+                .for_each(|rate| rate.expire()),
+            _ => self.cpu.expire(),
+        }
+        of_both
+    }
+}

@@ -1,0 +1,94 @@
+//! Where the GPU's share of a block lies, within the memory that the block's own nodes would have used.
+
+use super::arena::Arena;
+use super::share_graph::{MOST_TENSORS, Operands, ShareGraph};
+use crate::host::{Builder, GpuBackend, Region, abi};
+use moe_core::{Error, Result};
+use std::iter::successors;
+
+/// The experts that are uploaded and run together have about so many bytes. Their upload must take longer than starting
+/// their kernels does, and the last ones' products overlap nothing.
+const BUNDLE_BYTES: usize = 24 << 20;
+/// The most pairs in one graph, and the fewest that are worth one where there are more.
+const MOST_PAIRS: usize = 4096;
+const LEAST_PAIRS: usize = 32;
+
+pub struct Layout {
+    /// The most experts in a bundle.
+    pub experts: usize,
+    /// The most pairs in a graph.
+    pub pairs: usize,
+    /// For a copy of the block's input, whose own memory the scheduler may reuse before the last split.
+    pub input: Region,
+    /// Two bundles' worth of each stack. One is uploaded while the other is multiplied.
+    pub slots: [Vec<Region>; 2],
+    /// For the tensors within a graph, in the order of their making.
+    pub results: Vec<Region>,
+    /// For a row of zeros, and then the indices of all graphs.
+    pub indices: Region,
+    /// For the CPU's result. It is used only once the GPU's is whole.
+    pub of_cpu: Region,
+}
+
+impl Layout {
+    /// The one with the largest bundles and graphs that `idle` has room for.
+    pub fn new(gpu: GpuBackend, share: ShareGraph, idle: &Arena) -> Result<Self> {
+        let expert_bytes: usize = share.stacks.iter().map(|it| it.expert_bytes).sum();
+        // Two bundles then take less than one device copy does.
+        let experts = (std::env::var("X_BUNDLE").map_or(BUNDLE_BYTES, |it| it.parse::<usize>().unwrap() << 20) / expert_bytes).min(share.stacks[0].experts / 8).max(1);
+        let pairs = share.outputs_form().1[1].min(MOST_PAIRS);
+        let halves = |most: usize, least| successors(Some(most), move |&it| (it > least).then_some(it / 2));
+        for experts in halves(experts, 1) {
+            for pairs in halves(pairs, LEAST_PAIRS * experts) {
+                let builder = &Builder::new(MOST_TENSORS)?;
+                let Some(layout) = Self::of_size(builder, share, idle, experts, pairs) else {
+                    continue;
+                };
+                let mut nodes = builder.unplaced().into_iter();
+                return match nodes.find(|&it| !it.op().computes_nothing() && !gpu.supports(it)) {
+                    Some(node) => Err(Error::unsupported(format_args!("{} lacks {}", gpu.name(), node.op_name()))),
+                    None => Ok(layout),
+                };
+            }
+        }
+        Err(Error::unsupported("its memory on the GPU has no room for two experts"))
+    }
+
+    /// It builds the largest graph, to ask the GPU for the size of each tensor.
+    fn of_size(builder: &Builder, share: ShareGraph, idle: &Arena, experts: usize, pairs: usize) -> Option<Self> {
+        let tensor = |(type_id, shape)| builder.tensor(type_id, shape);
+        let (_, [hidden, all_pairs, _]) = share.outputs_form();
+        // Each list of indices starts at an aligned address, and each bundle may end in a short graph.
+        let graphs = all_pairs / pairs + share.stacks[0].experts.div_ceil(experts);
+        let padding = share.outputs.region()?.alignment().div_ceil(size_of::<i32>());
+        let indices = tensor((abi::I32, [hidden + padding + 3 * (all_pairs + graphs * padding), 1, 1]));
+        let operands = Operands {
+            input: tensor(share.input_form()),
+            stacks: (share.stacks.iter().map(|it| tensor(ShareGraph::stack_form(it, experts)))).collect(),
+            indices: [(); 3].map(|()| tensor((abi::I32, [pairs, 1, 1]))),
+            outputs: tensor(share.outputs_form()),
+        };
+        let operand_count = builder.unplaced().len();
+        share.build(builder, &operands);
+        let results = builder.unplaced().split_off(operand_count);
+        let results = results.into_iter().filter(|it| it.viewed().is_none());
+        // The block needs these two operations as well.
+        builder.repeat(tensor((abi::F32, [hidden, 1, 1])), operands.outputs);
+        builder.add_inplace(operands.outputs, operands.outputs);
+
+        let (mut during, mut after) = (idle.clone(), idle.clone());
+        during.exclude(share.outputs);
+        after.exclude(share.graph.output);
+        let input = during.take(operands.input)?;
+        let mut slot = || operands.stacks.iter().map(|&it| during.take(it)).collect::<Option<_>>();
+        Some(Self {
+            experts,
+            pairs,
+            input,
+            slots: [slot()?, slot()?],
+            results: results.map(|it| during.take(it)).collect::<Option<_>>()?,
+            indices: during.take(indices)?,
+            of_cpu: after.take(share.graph.output)?,
+        })
+    }
+}
