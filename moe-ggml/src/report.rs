@@ -107,6 +107,8 @@ pub struct Divisions {
     pub undivided: usize,
     // The experts of the divided blocks.
     pub uploaded: usize,
+    /// Those among the uploaded ones that went before their block began.
+    pub ahead: usize,
     pub cached: usize,
     pub of_cpu: usize,
     pub uploaded_bytes: usize,
@@ -139,12 +141,13 @@ impl Display for Divisions {
                 .map(|time| time.as_secs_f64() * 1e3 / self.blocks.max(1) as f64);
         write!(
             to,
-            "divided {} blocks and left {} as stock; {} experts uploaded, {} from the cache and {} on the CPU; \
-             a block took {total:.2} ms: uploads {uploads:.2} at {:.1} GB/s, GPU {gpu:.2}, staging {staging:.2}, \
+            "divided {} blocks and left {} as stock; {} experts uploaded ({} ahead), {} from the cache and {} on \
+             the CPU; a block took {total:.2} ms: uploads {uploads:.2} at {:.1} GB/s, GPU {gpu:.2}, staging {staging:.2}, \
              CPU {cpu:.2} at {:.2} TOP/s and {:.1} tokens an expert",
             self.blocks,
             self.undivided,
             self.uploaded,
+            self.ahead,
             self.cached,
             self.of_cpu,
             rate(self.uploaded_bytes, times.uploads) / 1e9,

@@ -67,6 +67,7 @@ class Divisions(NamedTuple):
     undivided: int = 0
     # The experts of the divided blocks.
     uploaded: int = 0
+    ahead: int = 0
     cached: int = 0
     of_cpu: int = 0
 

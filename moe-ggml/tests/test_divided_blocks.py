@@ -40,10 +40,15 @@ def test_any_activation_is_divided(gpu, capfd, activation):
 
 
 @pytest.mark.parametrize(
-    "has", ["biases", "fused", "fused up_first biases", "scales", "scales biases", "down_factors", "weight_on_input"]
+    "has", ["biases", "fused", "fused up_first biases", "scales", "scales biases", "down_factors"]
 )
 def test_biases_scales_and_other_sums_are_divided(gpu, capfd, has):
     assert check(block_of("oai", has), gpu, capfd) == HALVED
+
+
+@pytest.mark.parametrize("has", ["weight_on_input", "one_choice_twice"])
+def test_a_block_is_divided_without_a_sum_that_we_do_not_know(gpu, capfd, has):
+    assert check(block_of(has=has, top_k=2, experts=48), gpu, capfd).blocks == 1
 
 
 @pytest.mark.parametrize("has", ["norm", "rescaling", "rotation signs", "up_factors"])
@@ -56,7 +61,7 @@ def test_other_blocks_are_right_whether_or_not_they_are_divided(gpu, capfd, has)
 )
 def test_any_number_of_tokens_experts_and_threads(gpu, capfd, tokens, top_k, experts, threads):
     block = block_of(tokens=tokens, top_k=top_k, experts=experts)
-    assert check(block, gpu, capfd, threads=threads) == Divisions(1, 0, experts // 2, 0, experts // 2)
+    assert check(block, gpu, capfd, threads=threads) == Divisions(1, uploaded=experts // 2, of_cpu=experts // 2)
 
 
 def test_what_is_read_after_the_block_is_kept(gpu, capfd):

@@ -52,7 +52,16 @@ def test_prompts_are_divided_and_decoding_is_ours(run, is_right, options, share,
     assert is_right(logits)
     divided = divisions(said)
     assert (divided.blocks, divided.uploaded > 0, divided.of_cpu > 0) == (blocks, share != "0", share != "1")
-    assert counts(said).blocks == LATER * blocks
+    assert counts(said).sums == LATER * blocks
+
+
+@pytest.mark.parametrize("options", [[], ["pinned"]], ids=["mapped", "pinned"])
+def test_experts_that_are_uploaded_ahead_change_no_bit(run, is_right, options):
+    # Of RPC's two devices, the first then has two layers in a row.
+    model = MODEL | {"shape": dataclasses.replace(SHAPE, layers=3)}
+    logits, said = run(ALL_EXPERTS, "prompts=2", *options, model=model)
+    assert divisions(said).ahead > 0
+    assert is_right(logits, model) and np.array_equal(logits[:PROMPT], logits[-PROMPT:])
 
 
 def test_scaled_experts_are_divided(run, is_right):

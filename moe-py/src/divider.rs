@@ -25,6 +25,7 @@ impl Divider {
         Division(self.0.divide(Demand {
             loads: &loads,
             is_cached: &[],
+            is_ahead: &[],
             expert_bytes,
             input_bytes: batch_bytes,
             output_bytes: batch_bytes,

@@ -154,7 +154,7 @@ def test_only_long_prompts_are_divided_by_default(tmp_path, link):
     original.save_pretrained(tmp_path)
     model = offloaded(tmp_path)
     for length, is_handed_off in (128, True), (129, False):
-        before, tokens = link.handed_off, torch.arange(length)[None] % 50
+        before, tokens = link.handed_off, 1 + torch.arange(length)[None] % 50
         assert usual_error(logits(model, tokens), logits(original, tokens)) < 1e-4
         assert (link.handed_off > before) == is_handed_off
 

@@ -14,6 +14,8 @@ use super::kernels::direct::DirectKernel;
 use super::kernels::exact::{self, Peaks};
 use super::kernels::f32_stream::F32Tile;
 use super::kernels::i8_stream::I8Tile;
+#[cfg(x86_kernels)]
+use super::kernels::span::block_k_tiles;
 use super::kernels::stage::Stager;
 use super::kernels::{along_columns, along_rows, direct, i8_slab, i16_slab, stream};
 use crate::format::{
@@ -153,7 +155,10 @@ impl KernelTable {
         };
         visit_targets(&mut BytesInPlace::<F>(&mut builder));
         #[cfg(x86_kernels)]
-        builder.add(Method::AmxI8Rounded, Target::Amx, Encoding::I8By64, amx::rounded::entry(F::Packed::GROUP));
+        // ggml itself rounds tokens finely for the other types, so there we would be the coarser.
+        if const { F::Packed::HAS_MINIMUM || block_k_tiles::<F>() > 1 } {
+            builder.add(Method::AmxI8Rounded, Target::Amx, Encoding::I8By64, amx::rounded::entry(F::Packed::GROUP));
+        }
         builder.table
     }
 

@@ -8,12 +8,12 @@
 #![allow(unsafe_code)]
 
 use super::Held;
-use super::block::Block;
-use super::bundles::{Bundle, bundles_of};
-use super::share_graph::{MOST_TENSORS, Operands, ShareGraph};
-use super::staging::{STAGED_BUNDLES, Staging};
+use super::block::{Block, Places};
+use super::bundles::graphs_of;
+use super::driver::Driver;
+use super::link::Link;
 use crate::compute::{RunBlock, Sides, copy_of, wait_for};
-use crate::host::{Builder, Event, GpuBackend, Graph, Node, Pinned, Region, Stream, abi};
+use crate::host::{Builder, GpuBackend, Graph, Node, Pinned, Region, abi};
 use crate::matching::FusedGraph;
 use crate::report::Divisions;
 use moe_core::host::{Division, ExpertSet, Times};
@@ -28,23 +28,17 @@ pub type RunSides = fn(usize, Sides) -> Result<()>;
 
 /// What the batches of one backend share.
 pub struct Resources {
-    /// Each marks the end of the uploads to one slot. They are freed before their stream.
-    uploaded: [Event; 2],
-    uploads: Stream,
+    pub link: Link,
     ids: Pinned,
     exchange: Pinned,
-    staging: Pinned,
 }
 
 impl Resources {
     pub fn new(gpu: GpuBackend) -> Result<Self> {
-        let uploads = Stream::beside(gpu)?;
         Ok(Self {
-            uploaded: [(); 2].map(|()| Event::new(uploads.backend())),
-            uploads,
+            link: Link::new(gpu)?,
             ids: Pinned::default(),
             exchange: Pinned::default(),
-            staging: Pinned::default(),
         })
     }
 
@@ -59,12 +53,18 @@ impl Resources {
     }
 }
 
-pub struct Batch {
+/// What is known of a batch once its division has been chosen.
+pub struct Choice {
     pub division: Division,
-    start: Instant,
-    ids: Vec<i32>,
-    /// For each stack, where llama.cpp's cache has each expert.
-    cached: Vec<Vec<Option<Region>>>,
+    pub start: Instant,
+    pub ids: Vec<i32>,
+    pub is_cached: Vec<bool>,
+    /// Of the experts that were uploaded ahead, and of those in llama.cpp's cache as their splits come.
+    pub places: Places,
+}
+
+pub struct Batch {
+    pub choice: Choice,
     experts: Arc<ExpertSet<'static>>,
     /// The block with tensors in pinned memory, and with -1 for the GPU's experts.
     of_cpu: FusedGraph,
@@ -84,14 +84,12 @@ impl Batch {
         block: &Block,
         resources: &mut Resources,
         experts: Arc<ExpertSet<'static>>,
-        ids: Vec<i32>,
-        division: Division,
-        start: Instant,
+        choice: Choice,
     ) -> Result<Self> {
         let (graph, layout) = (&block.graph, &block.layout);
-        let bundle_bytes = layout.experts * block.demand(&[], &[]).expert_bytes;
-        let is_staged = block.stacks.iter().any(|it| gpu.prefers_a_pinned_copy(it.original));
-        let staging = is_staged.then(|| resources.staging.take(gpu, STAGED_BUNDLES * bundle_bytes));
+        let Choice { division, ids, .. } = &choice;
+        let bundle_bytes = layout.experts * block.expert_bytes();
+        let staging = block.needs_staging(gpu).then(|| resources.link.staging_memory(bundle_bytes));
         let staging = staging.transpose()?;
 
         let factors = graph.sum.as_ref().map_or(&[][..], |sum| &sum.factors);
@@ -125,10 +123,7 @@ impl Batch {
         let saved = builder.like(graph.up.input, layout.input)?;
         let sources = [&[saved], factors].concat();
         Ok(Self {
-            division,
-            start,
-            ids,
-            cached: block.stacks.iter().map(|it| vec![None; it.experts]).collect(),
+            choice,
             experts,
             of_cpu,
             downloads: sources.iter().zip(&pinned[2..]).map(|(&from, &to)| [from, to]).collect(),
@@ -140,7 +135,7 @@ impl Batch {
 
     /// Takes note of one of the block's splits, and of the writes that llama.cpp asked for before it.
     pub fn note_split(&mut self, block: &Block, split: &Graph, held: &[Held]) -> Result<()> {
-        for (stack, cached) in block.stacks.iter().zip(&mut self.cached) {
+        for (stack, places) in block.stacks.iter().zip(&mut self.choice.places) {
             if !stack.has_matrices || split.nodes()[0].source(0) != Some(stack.copy) {
                 continue;
             } else if held.is_empty() {
@@ -148,38 +143,37 @@ impl Batch {
                 let message = format!("{} was uploaded in a way that we do not know", stack.original.name());
                 return Err(Error::new(ErrorKind::Internal, message));
             }
-            *cached = stack.cached(held);
+            for (place, in_cache) in places.iter_mut().zip(stack.cached(held)) {
+                *place = in_cache.or(*place);
+            }
         }
         Ok(())
     }
 
     /// Leaves the block's result in its place.
     pub fn run(&self, gpu: GpuBackend, block: &Block, resources: &Resources, sides: RunSides) -> Result<Times> {
-        let (mut bundles, indices) = bundles_of(block, self.division.of_gpu(), &self.ids, &self.cached);
-        write(self.indices, &indices);
-        // SAFETY: the weights last, and this batch alone has the pinned memory.
-        let staging = &self.staging.map_or_else(Staging::default, |it| unsafe { Staging::new(&mut bundles, it) });
-        let has_input = &AtomicBool::new(false);
-        let mut driver = Driver {
-            gpu,
-            block,
-            resources,
-            bundles: &bundles,
-            staging,
-            times: Times::default(),
-        };
-        let has_cpu_share = self.division.cpu_experts() > 0;
+        let Choice { division, ids, places, .. } = &self.choice;
+        let driver = Driver::new((gpu, &resources.link), block, division.of_gpu(), places, self.staging);
+        let (staging, has_input) = (&driver.uploads.staging, &AtomicBool::new(false));
+        let has_cpu_share = division.cpu_experts() > 0;
         let (of_cpu, experts) = (&self.of_cpu, &*self.experts);
-        let (mut cpu, mut helpers) = (Duration::ZERO, 1);
+        let (mut times, mut cpu, mut helpers) = (Times::default(), Duration::ZERO, 1);
         let outcome = sides(block.cpu, Sides {
             gpu: &mut || {
-                let lets_cpu_start = SetOnDrop(has_input);
-                // SAFETY: the pinned indices stay as they are until the wait below.
-                unsafe { gpu.upload(self.indices.address(), block.layout.indices.part(0, size_of_val(&*indices))) }?;
+                let (start, lets_cpu_start) = (Instant::now(), SetOnDrop(has_input));
                 for &[from, to] in self.downloads.iter().filter(|_| has_cpu_share) {
                     gpu.download(from, to);
                 }
-                driver.run(lets_cpu_start)
+                driver.uploads.start(0)?;
+                let (graphs, indices) = graphs_of(block, &driver.bundles, ids);
+                gpu.wait();
+                drop(lets_cpu_start);
+                write(self.indices, &indices);
+                // SAFETY: the pinned indices stay as they are until the wait below.
+                unsafe { gpu.upload(self.indices.address(), block.layout.indices.part(0, size_of_val(&*indices))) }?;
+                times.gpu = driver.run(&graphs)?;
+                times.uploads = start.elapsed();
+                Ok(())
             },
             cpu: &mut |run_block: RunBlock, threads| {
                 helpers = threads as u32;
@@ -192,7 +186,7 @@ impl Batch {
             chore: &|| staging.help(),
         });
         // After a failure, nothing may go on reading pinned memory or writing the block's.
-        resources.uploads.backend().wait();
+        resources.link.wait();
         gpu.wait();
         outcome.map_err(|error| error.about(block.outputs.name()))?;
         if has_cpu_share {
@@ -201,15 +195,15 @@ impl Batch {
         Ok(Times {
             cpu,
             staging: staging.time() / helpers,
-            total: self.start.elapsed(),
-            ..driver.times
+            total: self.choice.start.elapsed(),
+            ..times
         })
     }
 
     fn add_cpus_result(&self, gpu: GpuBackend, block: &Block) -> Result<()> {
         let (output, result) = (block.graph.output, self.of_cpu.output);
         let place = output.region().expect("the graph is allocated");
-        let is_whole = self.division.of_gpu().is_empty();
+        let is_whole = self.choice.division.of_gpu().is_empty();
         let to = if is_whole { place } else { block.layout.of_cpu.part(0, place.len()) };
         // SAFETY: the result has as many bytes as the output, and each way on waits for the GPU.
         unsafe { gpu.upload(result.data(), to) }?;
@@ -224,18 +218,21 @@ impl Batch {
 
     /// Adds the batch to what the verbose log says.
     pub fn count(&self, block: &Block, times: Times, divisions: &mut Divisions) {
-        let of_gpu = self.division.of_gpu();
-        let cached = of_gpu.iter().filter(|&&expert| self.cached[0][expert].is_some()).count();
+        let Choice { division, ids, is_cached, places, .. } = &self.choice;
+        let of_gpu = division.of_gpu();
+        let cached = of_gpu.iter().filter(|&&expert| is_cached[expert]).count();
+        let uploaded = of_gpu.iter().filter(|&&expert| places[0][expert].is_none()).count();
         let is_of_cpu = |id: &&i32| **id >= 0 && of_gpu.binary_search(&(**id as usize)).is_err();
-        let cpu_pairs = self.ids.iter().filter(is_of_cpu).count();
+        let cpu_pairs = ids.iter().filter(is_of_cpu).count();
         let matrices = block.graph.projections().into_iter().flatten();
         divisions.blocks += 1;
         divisions.uploaded += of_gpu.len() - cached;
+        divisions.ahead += of_gpu.len() - cached - uploaded;
         divisions.cached += cached;
-        divisions.of_cpu += self.division.cpu_experts();
+        divisions.of_cpu += division.cpu_experts();
         divisions.cpu_pairs += cpu_pairs;
         divisions.cpu_operations += matrices.map(|it| 2 * cpu_pairs * it.rows.len() * it.weight.inputs).sum::<usize>();
-        divisions.uploaded_bytes += (of_gpu.len() - cached) * block.demand(&[], &[]).expert_bytes;
+        divisions.uploaded_bytes += uploaded * block.expert_bytes();
         divisions.add_times(times);
     }
 }
@@ -256,95 +253,3 @@ impl Drop for SetOnDrop<'_> {
     }
 }
 
-/// The GPU's side of a batch.
-struct Driver<'a> {
-    gpu: GpuBackend,
-    block: &'a Block,
-    resources: &'a Resources,
-    bundles: &'a [Bundle],
-    staging: &'a Staging,
-    times: Times,
-}
-
-impl Driver<'_> {
-    /// `has_input` is dropped once the work that the GPU already has is done.
-    fn run(&mut self, has_input: SetOnDrop) -> Result<()> {
-        let start = Instant::now();
-        self.upload(0)?;
-        self.gpu.wait();
-        drop(has_input);
-        if self.bundles.is_empty() {
-            return Ok(());
-        }
-        for (index, bundle) in self.bundles.iter().enumerate() {
-            // The other slot is free, so the link has work while this bundle is waited for and multiplied.
-            self.upload(index + 1)?;
-            if index == 0 {
-                self.clear_outputs()?;
-            }
-            self.resources.uploaded[bundle.slot].wait();
-            self.staging.note_uploaded();
-            self.times.uploads = start.elapsed();
-            self.multiply(bundle)?;
-            self.times.gpu += start.elapsed() - self.times.uploads;
-        }
-        self.gpu.start_view(self.block.sum)
-    }
-
-    /// Starts the uploads of a bundle, if there is one at `index`.
-    fn upload(&self, index: usize) -> Result<()> {
-        let Some(bundle) = self.bundles.get(index) else {
-            return Ok(());
-        };
-        self.staging.finish(index);
-        for upload in &bundle.uploads {
-            // SAFETY: weights do not change, and nor does a staged bundle before its upload has been waited for.
-            unsafe { self.resources.uploads.backend().upload(upload.from, upload.to) }?;
-        }
-        self.resources.uploaded[bundle.slot].record();
-        Ok(())
-    }
-
-    fn share(&self) -> ShareGraph<'_> {
-        ShareGraph {
-            graph: &self.block.graph,
-            stacks: &self.block.stacks,
-            outputs: self.block.outputs,
-        }
-    }
-
-    fn outputs(&self) -> Region {
-        self.block.outputs.region().expect("the graph is allocated")
-    }
-
-    /// The CPU's pairs keep these zeros.
-    fn clear_outputs(&self) -> Result<()> {
-        let builder = Builder::new(3)?;
-        let (type_id, shape) = self.share().outputs_form();
-        let row = builder.tensor_in(self.block.layout.indices, type_id, [shape[0], 1, 1])?;
-        let zeros = builder.repeat(row, builder.tensor_in(self.outputs(), type_id, shape)?);
-        self.gpu.run(&builder, zeros, &[self.outputs()])
-    }
-
-    fn multiply(&self, bundle: &Bundle) -> Result<()> {
-        let (layout, share) = (&self.block.layout, self.share());
-        for &[from, to] in &bundle.copies {
-            self.gpu.copy(from, to)?;
-        }
-        for lists in &bundle.graphs {
-            let builder = &Builder::new(MOST_TENSORS)?;
-            let tensor = |region, (type_id, shape)| builder.tensor_in(region, type_id, shape);
-            let list = |list: Region| tensor(list, (abi::I32, [list.len() / size_of::<i32>(), 1, 1]));
-            let stack = |(stack, &slot)| tensor(slot, ShareGraph::stack_form(stack, bundle.experts));
-            let stacks = share.stacks.iter().zip(&layout.slots[bundle.slot]);
-            let operands = Operands {
-                input: tensor(layout.input, share.input_form())?,
-                stacks: stacks.map(stack).collect::<Result<_>>()?,
-                indices: [list(lists[0])?, list(lists[1])?, list(lists[2])?],
-                outputs: tensor(self.outputs(), share.outputs_form())?,
-            };
-            self.gpu.run(builder, share.build(builder, &operands), &layout.results)?;
-        }
-        Ok(())
-    }
-}

@@ -9,6 +9,9 @@ use crate::matching::FusedGraph;
 use moe_core::host::Demand;
 use moe_core::{Error, Result};
 
+/// For each stack, where each expert lies on the GPU already.
+pub type Places = Vec<Vec<Option<Region>>>;
+
 /// A tensor with some bytes for each expert: matrices, biases or scales.
 #[derive(Clone, Copy)]
 pub struct Stack {
@@ -132,11 +135,30 @@ impl Block {
         Ok(loads)
     }
 
-    pub fn demand<'a>(&self, loads: &'a [usize], is_cached: &'a [bool]) -> Demand<'a> {
+    pub fn expert_bytes(&self) -> usize {
+        self.stacks.iter().map(|it| it.expert_bytes).sum()
+    }
+
+    /// It tells the block's layer from any other, in any graph.
+    pub fn address(&self) -> usize {
+        self.stacks[0].original.data().addr()
+    }
+
+    pub fn no_places(&self) -> Places {
+        self.stacks.iter().map(|it| vec![None; it.experts]).collect()
+    }
+
+    /// Whether uploads are faster by way of pinned memory.
+    pub fn needs_staging(&self, gpu: GpuBackend) -> bool {
+        self.stacks.iter().any(|it| gpu.prefers_a_pinned_copy(it.original))
+    }
+
+    pub fn demand<'a>(&self, loads: &'a [usize], is_cached: &'a [bool], is_ahead: &'a [bool]) -> Demand<'a> {
         Demand {
             loads,
             is_cached,
-            expert_bytes: self.stacks.iter().map(|it| it.expert_bytes).sum(),
+            is_ahead,
+            expert_bytes: self.expert_bytes(),
             input_bytes: self.graph.up.input.addresses().len(),
             output_bytes: self.graph.output.addresses().len(),
         }

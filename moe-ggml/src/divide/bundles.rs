@@ -1,35 +1,86 @@
 //! The GPU's share of one batch, as *bundles* of experts that are uploaded and then run together.
 
-use super::block::Block;
+use super::block::{Block, Places, Stack};
+use super::link::Upload;
 use crate::host::Region;
 
-/// Some bytes of the host's, and their place on the GPU.
-#[derive(Clone, Copy)]
-pub struct Upload {
-    pub from: *const u8,
-    pub to: Region,
+/// A batch has about so many bundles. Each costs the GPU's driver as much as a few uploads do, but the last one's
+/// products overlap nothing.
+const BUNDLES: usize = 6;
+/// The uploads of a smaller bundle would end before its kernels have been started.
+const LEAST_BUNDLE_BYTES: usize = 16 << 20;
+
+/// The bundles of the GPU's `experts`. They follow from those alone, and so do the bits of the result.
+pub fn bundles_of<'a>(block: &Block, experts: &'a [usize]) -> Vec<&'a [usize]> {
+    let most = experts.len().div_ceil(BUNDLES).max(LEAST_BUNDLE_BYTES / block.expert_bytes());
+    let count = experts.len().div_ceil(most.clamp(1, block.layout.experts));
+    let edge = |index: usize| (experts.len() * index).div_ceil(count);
+    (0..count).map(|index| &experts[edge(index)..edge(index + 1)]).collect()
 }
 
-pub struct Bundle {
-    pub experts: usize,
-    /// Which of the layout's two slots it lies in.
-    pub slot: usize,
-    pub uploads: Vec<Upload>,
-    /// From llama.cpp's cache to the slot.
-    pub copies: Vec<[Region; 2]>,
-    /// The three lists of indices of each of its graphs.
-    pub graphs: Vec<[Region; 3]>,
-}
-
-/// Gives the bundles, and what their lists of indices must hold: the start of [`Layout::indices`](super::layout::Layout).
-///
-/// `cached` says for each stack where llama.cpp's cache has each expert.
-pub fn bundles_of(
-    block: &Block,
+/// What brings some `experts` to `regions`, which has a region for each stack: uploads, and copies of the experts that
+/// have `places` on the GPU.
+pub fn transfers_of(
+    stacks: &[Stack],
     experts: &[usize],
-    ids: &[i32],
-    cached: &[Vec<Option<Region>>],
-) -> (Vec<Bundle>, Vec<i32>) {
+    places: &Places,
+    regions: &[Region],
+) -> (Vec<Upload>, Vec<[Region; 2]>) {
+    let (mut uploads, mut copies) = (Vec::new(), Vec::new());
+    for ((stack, region), places) in stacks.iter().zip(regions).zip(places) {
+        let (bytes, mut done) = (stack.expert_bytes, 0);
+        // Neighbours go together.
+        let are_neighbours = |&a: &usize, &b: &usize| match (places[a], places[b]) {
+            (None, None) => a + 1 == b,
+            (Some(a), Some(b)) => a.followed_by(b).is_some(),
+            _ => false,
+        };
+        for run in experts.chunk_by(are_neighbours) {
+            let to = region.part(done * bytes, run.len() * bytes);
+            let from = stack.original.data().wrapping_add(run[0] * bytes);
+            match run.iter().filter_map(|&it| places[it]).reduce(|a, b| a.followed_by(b).unwrap_or(a)) {
+                Some(from) => copies.push([from, to]),
+                None => uploads.push(Upload { from, to }),
+            }
+            done += run.len();
+        }
+    }
+    (uploads, copies)
+}
+
+/// The indices of one graph. See [`Operands`](super::share_graph::Operands).
+pub struct Lists<T> {
+    pub rows: T,
+    pub experts: T,
+    pub places: Vec<T>,
+}
+
+/// A pair's expert within its bundle, and its number within the batch.
+type Pair = (i32, i32);
+
+/// The length of the first column for some pairs, in which those of an expert follow each other. No expert then comes
+/// twice in one token, which older versions of CUDA's product would get wrong.
+fn column_length(pairs: &[Pair]) -> usize {
+    let loads = pairs.chunk_by(|a, b| a.0 == b.0).map(<[Pair]>::len);
+    loads.fold(pairs.len().div_ceil(2), usize::max)
+}
+
+fn lists_of(pairs: &[Pair], pairs_per_row: i32) -> Lists<Vec<i32>> {
+    let length = column_length(pairs);
+    let columns = Vec::from_iter(pairs.chunks(length));
+    // A short column is filled up with pairs of another expert than the first column has there.
+    let filler = |token: usize| (i32::from(pairs[token].0 == 0), pairs[token].1);
+    let of_token = |token| (columns.iter()).map(move |it| it.get(token).copied().unwrap_or(filler(token)));
+    let all = (0..length).flat_map(of_token);
+    Lists {
+        rows: all.clone().map(|(_, pair)| pair / pairs_per_row).collect(),
+        experts: all.map(|(expert, _)| expert).collect(),
+        places: (columns.iter().map(|it| it.iter().map(|pair| pair.1).collect())).collect(),
+    }
+}
+
+/// Gives each bundle's graphs, and what their lists must hold: the start of the layout's `indices`.
+pub fn graphs_of(block: &Block, bundles: &[&[usize]], ids: &[i32]) -> (Vec<Vec<Lists<Region>>>, Vec<i32>) {
     let layout = &block.layout;
     let mut pairs_of = vec![Vec::new(); block.stacks[0].experts];
     for (pair, &id) in (0..).zip(ids).filter(|(_, id)| **id >= 0) {
@@ -39,47 +90,24 @@ pub fn bundles_of(
     let padding = layout.indices.alignment().div_ceil(size_of::<i32>());
     // They start with the row of zeros.
     let mut indices = vec![0; block.outputs.shape()[0]];
-    let mut add_list = |list: &mut dyn Iterator<Item = i32>| {
+    let mut add_list = |list: Vec<i32>| {
         let start = indices.len().next_multiple_of(padding);
         indices.resize(start, 0);
         indices.extend(list);
         (layout.indices).part(start * size_of::<i32>(), size_of_val(&indices[start..]))
     };
 
-    let mut bundles = Vec::new();
-    for (index, own) in experts.chunks(layout.experts).enumerate() {
-        let mut bundle = Bundle {
-            experts: own.len(),
-            slot: index % 2,
-            uploads: Vec::new(),
-            copies: Vec::new(),
-            graphs: Vec::new(),
-        };
-        for ((stack, slot), cached) in block.stacks.iter().zip(&layout.slots[bundle.slot]).zip(cached) {
-            let bytes = stack.expert_bytes;
-            let mut place = 0;
-            // Neighbours go in one upload.
-            let are_one_upload = |&a: &usize, &b: &usize| a + 1 == b && cached[a].or(cached[b]).is_none();
-            for run in own.chunk_by(are_one_upload) {
-                let to = slot.part(place * bytes, run.len() * bytes);
-                let from = stack.original.data().wrapping_add(run[0] * bytes);
-                match cached[run[0]] {
-                    Some(in_cache) => bundle.copies.push([in_cache, to]),
-                    None => bundle.uploads.push(Upload { from, to }),
-                }
-                place += run.len();
-            }
-        }
+    let of_bundle = |experts: &&[usize]| {
         let of_expert = |(place, &expert): (i32, &usize)| pairs_of[expert].iter().map(move |&it| (place, it));
-        let pairs = Vec::from_iter((0..).zip(own).flat_map(of_expert));
-        for pairs in pairs.chunks(layout.pairs) {
-            bundle.graphs.push([
-                add_list(&mut pairs.iter().map(|(_, pair)| pair / pairs_per_row)),
-                add_list(&mut pairs.iter().map(|&(place, _)| place)),
-                add_list(&mut pairs.iter().map(|&(_, pair)| pair)),
-            ]);
-        }
-        bundles.push(bundle);
-    }
-    (bundles, indices)
+        let pairs = Vec::from_iter((0..).zip(*experts).flat_map(of_expert));
+        let fits_one_graph = 2 * column_length(&pairs) <= layout.pairs;
+        let runs = pairs.chunks(if fits_one_graph { pairs.len() } else { layout.pairs / 2 });
+        let placed = |lists: Lists<Vec<i32>>| Lists {
+            rows: add_list(lists.rows),
+            experts: add_list(lists.experts),
+            places: lists.places.into_iter().map(&mut add_list).collect(),
+        };
+        runs.map(|pairs| lists_of(pairs, pairs_per_row)).map(placed).collect()
+    };
+    (bundles.iter().map(of_bundle).collect(), indices)
 }

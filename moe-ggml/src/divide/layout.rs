@@ -6,17 +6,16 @@ use crate::host::{Builder, GpuBackend, Region, abi};
 use moe_core::{Error, Result};
 use std::iter::successors;
 
-/// The experts that are uploaded and run together have about so many bytes. Their upload must take longer than starting
-/// their kernels does, and the last ones' products overlap nothing.
-const BUNDLE_BYTES: usize = 24 << 20;
+/// The most bytes of the experts that are uploaded and run together, unless one alone has more.
+const BUNDLE_BYTES: usize = 48 << 20;
 /// The most pairs in one graph, and the fewest that are worth one where there are more.
-const MOST_PAIRS: usize = 4096;
+const MOST_PAIRS: usize = 8192;
 const LEAST_PAIRS: usize = 32;
 
 pub struct Layout {
     /// The most experts in a bundle.
     pub experts: usize,
-    /// The most pairs in a graph.
+    /// The most pairs in a graph, which is a power of two.
     pub pairs: usize,
     /// For a copy of the block's input, whose own memory the scheduler may reuse before the last split.
     pub input: Region,
@@ -35,8 +34,8 @@ impl Layout {
     pub fn new(gpu: GpuBackend, share: ShareGraph, idle: &Arena) -> Result<Self> {
         let expert_bytes: usize = share.stacks.iter().map(|it| it.expert_bytes).sum();
         // Two bundles then take less than one device copy does.
-        let experts = (std::env::var("X_BUNDLE").map_or(BUNDLE_BYTES, |it| it.parse::<usize>().unwrap() << 20) / expert_bytes).min(share.stacks[0].experts / 8).max(1);
-        let pairs = share.outputs_form().1[1].min(MOST_PAIRS);
+        let experts = (BUNDLE_BYTES / expert_bytes).min(share.stacks[0].experts / 8).max(1);
+        let pairs = share.outputs_form().1[1].next_power_of_two().clamp(2, MOST_PAIRS);
         let halves = |most: usize, least| successors(Some(most), move |&it| (it > least).then_some(it / 2));
         for experts in halves(experts, 1) {
             for pairs in halves(pairs, LEAST_PAIRS * experts) {
@@ -58,14 +57,18 @@ impl Layout {
     fn of_size(builder: &Builder, share: ShareGraph, idle: &Arena, experts: usize, pairs: usize) -> Option<Self> {
         let tensor = |(type_id, shape)| builder.tensor(type_id, shape);
         let (_, [hidden, all_pairs, _]) = share.outputs_form();
-        // Each list of indices starts at an aligned address, and each bundle may end in a short graph.
-        let graphs = all_pairs / pairs + share.stacks[0].experts.div_ceil(experts);
+        let list = |count| tensor((abi::I32, [count, 1, 1]));
+        // Up to half of a graph's pairs only fill a column, and each bundle may end in a short graph. Each of a graph's
+        // four lists starts at an aligned address.
+        let graphs = all_pairs / (pairs / 2) + share.stacks[0].experts.div_ceil(experts);
         let padding = share.outputs.region()?.alignment().div_ceil(size_of::<i32>());
-        let indices = tensor((abi::I32, [hidden + padding + 3 * (all_pairs + graphs * padding), 1, 1]));
+        let indices = list(hidden + 5 * all_pairs + 4 * graphs * padding);
         let operands = Operands {
             input: tensor(share.input_form()),
             stacks: (share.stacks.iter().map(|it| tensor(ShareGraph::stack_form(it, experts)))).collect(),
-            indices: [(); 3].map(|()| tensor((abi::I32, [pairs, 1, 1]))),
+            rows: list(pairs),
+            experts: list(pairs),
+            places: vec![list(pairs / 2); 2],
             outputs: tensor(share.outputs_form()),
         };
         let operand_count = builder.unplaced().len();

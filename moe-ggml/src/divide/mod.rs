@@ -11,7 +11,7 @@
 //! at the last split:           run the whole block on both sides, and then the rest of that split
 //! ```
 //!
-//! The GPU's share runs in the memory that the scheduler has set aside for the block, so it takes none of its own.
+//! The GPU's share runs in the memory that the scheduler has set aside for the block.
 //!
 //! | File | Job |
 //! |---|---|
@@ -20,14 +20,18 @@
 //! | `layout`, `arena` | Where the GPU's share lies in the block's memory |
 //! | `share_graph` | The graph of the GPU's share |
 //! | `bundles` | The uploads and the indices of one batch |
-//! | `staging` | Copying uploads to pinned memory |
-//! | `batch` | Running both sides |
+//! | `link`, `staging` | Running uploads, by way of pinned memory if need be |
+//! | `driver`, `batch` | Running the GPU's side, and both sides |
+//! | `ahead` | Uploading for the next block |
 
+mod ahead;
 mod arena;
 mod batch;
 mod block;
 mod bundles;
+mod driver;
 mod layout;
+mod link;
 mod share_graph;
 mod splits;
 mod staging;
@@ -38,7 +42,8 @@ pub use splits::{note_cpu_split, note_question};
 use crate::compute::Layers;
 use crate::host::{GpuBackend, Graph, Node, Region};
 use crate::report::Divisions;
-use batch::{Batch, Resources};
+use ahead::Ahead;
+use batch::{Batch, Choice, Resources};
 use block::Block;
 use moe_core::Result;
 use moe_core::host::{Divider, Division, Way};
@@ -68,7 +73,9 @@ pub struct Gpu {
     /// The block that has begun, with the split that must come next.
     running: Option<(Rc<Block>, usize, Run)>,
     divider: Divider,
+    /// Their uploads end before the memory that `ahead` has is freed.
     resources: Option<Resources>,
+    ahead: Ahead,
     /// Set once a division has lacked something that it needs. Later blocks then run as stock.
     has_given_up: bool,
     pub divisions: Divisions,
@@ -83,6 +90,7 @@ impl Gpu {
             running: None,
             divider,
             resources: None,
+            ahead: Ahead::default(),
             has_given_up: false,
             divisions: Divisions::default(),
         }
@@ -133,19 +141,29 @@ impl Gpu {
             return Ok(is_divided);
         }
         match run {
-            Run::Divided(batch) => {
-                let resources = self.resources.as_ref().expect("the batch has come of them");
-                let times = batch.run(self.backend, &block, resources, sides)?;
-                self.divider.learn(&batch.division, times);
-                batch.count(&block, times, &mut self.divisions);
-            }
+            Run::Divided(batch) => self.finish(&block, &batch, layers, sides)?,
             Run::Timed(division, start) => {
                 self.backend.start_view(block.in_last_split)?;
                 self.backend.wait();
                 self.divider.learn_undivided(&division, start.elapsed());
+                self.backend.start_view(block.after)?;
             }
         }
-        self.backend.start_view(block.after).map(|()| true)
+        Ok(true)
+    }
+
+    /// Runs a divided block, and starts what follows it.
+    fn finish(&mut self, block: &Block, batch: &Batch, layers: &Layers, sides: RunSides) -> Result<()> {
+        let (gpu, division) = (self.backend, &batch.choice.division);
+        let resources = self.resources.as_mut().expect("the batch has come of them");
+        let times = batch.run(gpu, block, resources, sides)?;
+        gpu.start_view(block.after)?;
+        self.divider.learn(division, times);
+        batch.count(block, times, &mut self.divisions);
+        match self.splits.block_after(block.last_split, gpu).filter(|_| std::env::var_os("X_NO_AHEAD").is_none()) {
+            Some(next) => (self.ahead).start((gpu, &mut resources.link, sides), &next, layers.generation(), division),
+            None => Ok(()),
+        }
     }
 
     /// Chooses how to run the block that starts at a split, if one does. `None` is as stock.
@@ -174,14 +192,17 @@ impl Gpu {
         };
         let ids = resources.fetch_ids(gpu, block)?;
         let start = Instant::now();
-        let is_cached = Vec::from_iter(block.stacks[0].cached(held).iter().map(Option::is_some));
-        let division = self.divider.divide(block.demand(&block.loads(&ids)?, &is_cached));
+        let loads = block.loads(&ids)?;
+        let flags = |places: &[Option<Region>]| Vec::from_iter(places.iter().map(Option::is_some));
+        let is_cached = flags(&block.stacks[0].cached(held));
+        let places = self.ahead.arrive(block, layers.generation(), &loads, &is_cached);
+        let division = self.divider.divide(block.demand(&loads, &is_cached, &flags(&places[0])));
         Ok(match self.divider.way(&division) {
             Way::Undivided => None,
             Way::TimedUndivided => Some(Run::Timed(division, start)),
             Way::Divided => {
                 let experts = layers.experts(&block.graph)?;
-                let batch = Batch::begin(gpu, block, resources, experts, ids, division, start)?;
+                let batch = Batch::begin(gpu, block, resources, experts, Choice { division, start, ids, is_cached, places })?;
                 Some(Run::Divided(Box::new(batch)))
             }
         })

@@ -4,8 +4,11 @@
 //! gather each pair's token  →  the block's own operations, up to down  →  scatter to the block's own `outputs`
 //! ```
 //!
-//! ggml documents an id of -1 for a pair that is to be skipped, but CUDA faults on it. So each pair is a token of its
-//! own here, with one id. The operations are copied from the block's nodes, so any activation comes along.
+//! ggml documents an id of -1 for a pair that is to be skipped, but CUDA faults on it. So the graph has only the pairs
+//! that it is to run, each with a copy of its token. To ggml they are new tokens with two ids each, called *columns*
+//! here, since CUDA sorts tokens with one id by a loop that takes longer than their products.
+//!
+//! The operations are copied from the block's nodes, so any activation comes along.
 
 use super::block::Stack;
 use crate::host::{Builder, Node, Op, abi};
@@ -21,8 +24,11 @@ pub struct Operands {
     pub input: Node,
     /// For each stack, a tensor with some of its experts.
     pub stacks: Vec<Node>,
-    /// For each pair: its row of `input`, its expert in `stacks`, and its row of `outputs`.
-    pub indices: [Node; 3],
+    /// For each pair, its row of `input` and its expert in `stacks`. The columns take turns.
+    pub rows: Node,
+    pub experts: Node,
+    /// For each column, the row of `outputs` for each of its pairs. Any further pairs only fill the column up.
+    pub places: Vec<Node>,
     /// The block's outputs, as `[T · k, H]`.
     pub outputs: Node,
 }
@@ -58,19 +64,25 @@ impl ShareGraph<'_> {
 
     /// Gives the last node.
     pub fn build(&self, builder: &Builder, operands: &Operands) -> Node {
-        let [rows, experts, places] = operands.indices;
-        let ([hidden, ..], [pairs, ..]) = (operands.input.shape(), rows.shape());
-        let tokens = builder.reshape(builder.get_rows(operands.input, rows), [hidden, 1, pairs]);
-        let ids = builder.reshape(experts, [1, pairs, 1]);
+        let Operands { rows, experts, .. } = *operands;
+        let ([hidden, ..], columns) = (operands.input.shape(), operands.places.len());
+        let count = rows.shape()[0] / columns;
+        let tokens = builder.reshape(builder.get_rows(operands.input, rows), [hidden, columns, count]);
+        let ids = builder.reshape(experts, [columns, count, 1]);
         let mut twins = Twins {
             builder,
             experts,
+            ids,
             known: HashMap::from([(self.graph.up.input, tokens), (self.graph.up.ids, ids)]),
         };
         let copies = self.stacks.iter().map(|it| it.copy);
         twins.known.extend(copies.zip(operands.stacks.iter().copied()));
-        let outputs = builder.reshape(twins.of(self.outputs), [hidden, pairs, 1]);
-        builder.set_rows(operands.outputs, outputs, places)
+        let results = twins.of(self.outputs);
+        let mut outputs = operands.outputs;
+        for (column, &places) in operands.places.iter().enumerate() {
+            outputs = builder.set_rows(outputs, builder.column(results, column, places.shape()[0]), places);
+        }
+        outputs
     }
 }
 
@@ -79,10 +91,12 @@ fn as_rows(node: Node) -> Form {
     (abi::F32, [width, rest.iter().product(), 1])
 }
 
-/// For each of a block's nodes, `[T, k, n]`, the node that computes the same for some pairs, `[pairs, 1, n]`.
+/// For each of a block's nodes, `[T, k, n]`, the node that computes the same for some pairs, `[tokens, columns, n]`.
 struct Twins<'a> {
     builder: &'a Builder,
+    /// The same ids, in one row and in columns.
     experts: Node,
+    ids: Node,
     known: HashMap<Node, Node>,
 }
 
@@ -93,7 +107,8 @@ impl Twins<'_> {
         }
         let builder = self.builder;
         let sources = Vec::from_iter(node.sources());
-        let shape = [node.shape()[0], 1, self.experts.shape()[0]];
+        let [columns, tokens, ..] = self.ids.shape();
+        let shape = [node.shape()[0], columns, tokens];
         let twin = match (node.op(), node.viewed()) {
             // Gate's or up's half of a product for both.
             (Op::View, Some((whole, offset))) => builder.part_of_rows(self.of(whole), offset, shape[0]),

@@ -142,6 +142,12 @@ impl Splits {
         self.all[index].block.clone().flatten()
     }
 
+    /// The block that starts right after a split, with no other backend's split between.
+    pub fn block_after(&mut self, index: usize, gpu: GpuBackend) -> Option<Rc<Block>> {
+        self.all[index].view.joined(&self.all.get(index + 1)?.view)?;
+        self.block_at(index + 1, gpu)
+    }
+
     fn find_block(&self, index: usize, gpu: GpuBackend) -> Option<Block> {
         let mut whole = self.all[index].view;
         let mut starts = vec![0];

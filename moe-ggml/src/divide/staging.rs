@@ -4,7 +4,7 @@
 //! thread takes part between its own tasks, so the link gets just as many threads as it needs.
 #![allow(unsafe_code)]
 
-use super::bundles::{Bundle, Upload};
+use super::link::Upload;
 use crate::compute::wait_for;
 use crate::host::Region;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -43,14 +43,14 @@ impl Staging {
     ///
     /// # Safety
     /// The uploads' bytes and `pinned` must last as long as the result, and nothing else may use `pinned` meanwhile.
-    pub unsafe fn new(bundles: &mut [Bundle], pinned: Region) -> Self {
+    pub unsafe fn new(bundles: &mut [Vec<Upload>], pinned: Region) -> Self {
         let mut staging = Self::default();
         let room = pinned.len() / STAGED_BUNDLES;
         for (index, bundle) in bundles.iter_mut().enumerate() {
             let (own, first_piece) = (pinned.part(index % STAGED_BUNDLES * room, room), staging.pieces.len());
             let mut used = 0;
             let mut staged = Vec::<Upload>::new();
-            for &Upload { from, to } in &bundle.uploads {
+            for &Upload { from, to } in &*bundle {
                 let place = own.part(used, to.len()).address();
                 used += to.len();
                 staging.pieces.extend((0..to.len()).step_by(PIECE_BYTES).map(|offset| Piece {
@@ -65,7 +65,7 @@ impl Staging {
                     None => staged.push(Upload { from: place, to }),
                 }
             }
-            bundle.uploads = staged;
+            *bundle = staged;
             staging.missing.push(AtomicUsize::new(staging.pieces.len() - first_piece));
         }
         staging

@@ -4,10 +4,12 @@ use super::{backend, guarded};
 use crate::divide::{self, Gpu};
 use crate::host::abi::{self, Backend, Device, Tensor, Unused};
 use crate::host::{GpuBackend, Graph, Host, Node};
+use crate::matching::product_summed_by;
 use crate::plugin::{Plugin, lock};
 use crate::report;
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int, c_void};
+use std::ptr::with_exposed_provenance_mut;
 use std::sync::{Arc, Mutex};
 
 /// By the address of each GPU's device, the functions that ours have replaced.
@@ -51,19 +53,27 @@ pub fn attach_devices() {
         for device in (0..(functions.backend_dev_count)()).map(|index| (functions.backend_dev_get)(index)) {
             let is_gpu = [abi::GPU, abi::INTEGRATED_GPU].contains(&(functions.backend_dev_type)(device));
             if is_gpu && !known.contains_key(&device.addr()) {
-                known.insert(device.addr(), ((*device).init_backend, (*device).supports_op));
+                known.insert(device.expose_provenance(), ((*device).init_backend, (*device).supports_op));
                 ((*device).init_backend, (*device).supports_op) = (init_backend, supports_op);
             }
         }
     }
 }
 
+/// A GPU would take the sum of experts that run on the CPU. It is refused, so that the sum joins the CPU's one call, and
+/// a token's result crosses the link once and not once for each expert.
 unsafe extern "C" fn supports_op(device: *mut Device, node: *mut Tensor) -> bool {
     let (_, stock) = lock(&DEVICES)[&device.addr()];
     // SAFETY: these are ggml's arguments. A node that is noted is used only if it comes again in a split.
     unsafe {
-        guarded(|| Ok(Node::new(node).map(divide::note_question)));
-        stock(device, node)
+        let is_of_cpu = |node: Node| {
+            divide::note_question(node);
+            let offloads = |device: usize, product: Node| {
+                (Host::get().functions.backend_dev_offload_op)(with_exposed_provenance_mut(device), product.raw())
+            };
+            product_summed_by(node).is_some_and(|it| !lock(&DEVICES).keys().any(|&device| offloads(device, it)) && std::env::var_os("X_NO_SUM").is_none())
+        };
+        guarded(|| Ok(Node::new(node).is_some_and(is_of_cpu))) != Some(true) && stock(device, node)
     }
 }
 

@@ -91,6 +91,14 @@ impl Builder {
         self.made(unsafe { view(self.raw(), whole.raw(), values, rows, planes, row, plane, offset) })
     }
 
+    /// The same row of each of the first `planes` of `whole`.
+    pub fn column(&self, whole: Node, row: usize, planes: usize) -> Node {
+        let ([values, ..], [_, row_bytes, plane_bytes, _]) = (whole.shape(), whole.strides());
+        let view = Host::get().functions.view_2d;
+        // SAFETY: the context and the operand are alive.
+        self.made(unsafe { view(self.raw(), whole.raw(), values, planes, plane_bytes, row * row_bytes) })
+    }
+
     pub fn reshape(&self, node: Node, [a, b, c]: [usize; 3]) -> Node {
         // SAFETY: the context and the operand are alive.
         self.made(unsafe { (Host::get().functions.reshape_3d)(self.raw(), node.raw(), a, b, c) })

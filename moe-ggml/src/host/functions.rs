@@ -87,6 +87,9 @@ functions! {
     fn backend_dev_count() -> usize;
     fn backend_dev_get(usize) -> *mut Device;
     fn backend_dev_type(*mut Device) -> c_int;
+    fn backend_dev_memory(*mut Device, *mut usize, *mut usize);
+    fn backend_dev_offload_op(*mut Device, Node) -> bool;
+    fn backend_dev_buffer_type(*mut Device) -> BufferType;
     fn backend_dev_init(*mut Device, *const c_char) -> *mut Backend;
     fn backend_dev_host_buffer_type(*mut Device) -> BufferType;
     fn backend_dev_by_type(c_int) -> *mut Device;

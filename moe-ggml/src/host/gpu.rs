@@ -133,6 +133,7 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
+        self.0.wait();
         // SAFETY: this value owns the backend, and nothing uses the backend again.
         unsafe { (Host::get().functions.backend_free)(self.0.0) }
     }
@@ -175,40 +176,63 @@ impl Drop for Event {
     }
 }
 
-/// Memory of the host's that a device reaches at full speed. It only grows.
+/// A buffer of our own.
+pub struct Memory(Region);
+
+impl Memory {
+    /// In the host's memory, where the device reaches it at full speed.
+    pub fn pinned(gpu: GpuBackend, bytes: usize) -> Result<Self> {
+        // SAFETY: the function takes nothing.
+        let plain = unsafe { (Host::get().functions.backend_cpu_buffer_type)() };
+        let memory = Self::new(NonNull::new(gpu.pinned_type()).map_or(plain, NonNull::as_ptr), bytes);
+        memory.ok_or_else(|| Error::new(ErrorKind::OutOfMemory, format!("cannot pin {bytes} bytes")))
+    }
+
+    /// On the device, if that then has so many bytes `left`.
+    pub fn on(gpu: GpuBackend, bytes: usize, left: usize) -> Option<Self> {
+        let (functions, mut free, mut total) = (Host::get().functions, 0, 0);
+        // SAFETY: ggml never frees a device, and writes one number to each place.
+        let buffer_type = unsafe {
+            (functions.backend_dev_memory)(gpu.device(), &mut free, &mut total);
+            (functions.backend_dev_buffer_type)(gpu.device())
+        };
+        (free >= bytes + left).then(|| Self::new(buffer_type, bytes))?
+    }
+
+    fn new(buffer_type: *mut c_void, bytes: usize) -> Option<Self> {
+        let functions = Host::get().functions;
+        // SAFETY: the types of buffer last. The new buffer has these bytes, until this value frees it.
+        unsafe {
+            let buffer = NonNull::new((functions.backend_buft_alloc_buffer)(buffer_type, bytes))?;
+            let start = (functions.backend_buffer_get_base)(buffer.as_ptr()).expose_provenance();
+            Some(Self(Region::new(buffer, start..start + bytes)))
+        }
+    }
+
+    pub fn region(&self) -> Region {
+        self.0
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // SAFETY: this value owns the buffer, and nothing uses the buffer again.
+        unsafe { (Host::get().functions.backend_buffer_free)(self.0.buffer()) }
+    }
+}
+
+/// Pinned memory that only grows.
 #[derive(Default)]
-pub struct Pinned(Option<Region>);
+pub struct Pinned(Option<Memory>);
 
 impl Pinned {
     /// So many bytes, which replace those that it gave before.
     pub fn take(&mut self, gpu: GpuBackend, bytes: usize) -> Result<Region> {
-        if let Some(region) = self.0.filter(|it| it.len() >= bytes) {
-            return Ok(region.part(0, bytes));
-        }
-        *self = Self(None);
-        let functions = Host::get().functions;
-        // Pinning is slow, so the size goes up in steps.
-        let step = bytes.next_power_of_two().div_ceil(4);
-        let size = bytes.max(1).next_multiple_of(step);
-        // SAFETY: the types of buffer last. The new buffer has `size` bytes, until this value frees it.
-        unsafe {
-            let pinned = NonNull::new(gpu.pinned_type());
-            let buffer_type = pinned.map_or((functions.backend_cpu_buffer_type)(), NonNull::as_ptr);
-            let buffer = NonNull::new((functions.backend_buft_alloc_buffer)(buffer_type, size));
-            let failure = || format!("cannot pin {size} bytes");
-            let buffer = buffer.ok_or_else(|| Error::new(ErrorKind::OutOfMemory, failure()))?;
-            let start = (functions.backend_buffer_get_base)(buffer.as_ptr()).expose_provenance();
-            let region = self.0.insert(Region::new(buffer, start..start + size));
-            Ok(region.part(0, bytes))
-        }
-    }
-}
-
-impl Drop for Pinned {
-    fn drop(&mut self) {
-        if let Some(region) = self.0 {
-            // SAFETY: this value owns the buffer, and nothing uses the buffer again.
-            unsafe { (Host::get().functions.backend_buffer_free)(region.buffer()) }
-        }
+        let memory = match self.0.take().filter(|it| it.0.len() >= bytes) {
+            Some(memory) => memory,
+            // Pinning is slow, so the size goes up in steps.
+            None => Memory::pinned(gpu, bytes.max(1).next_multiple_of(bytes.next_power_of_two().div_ceil(4)))?,
+        };
+        Ok(self.0.insert(memory).0.part(0, bytes))
     }
 }

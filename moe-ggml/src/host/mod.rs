@@ -18,7 +18,7 @@ pub use builder::Builder;
 pub use check::as_too_new;
 pub use context::{Context, custom_node, idle_node};
 pub use cpu::CpuBackend;
-pub use gpu::{Event, GpuBackend, Pinned, Stream};
+pub use gpu::{Event, GpuBackend, Memory, Pinned, Stream};
 pub use graph::{Graph, GraphView};
 pub use library::Library;
 pub use node::Node;

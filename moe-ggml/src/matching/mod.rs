@@ -11,7 +11,7 @@ pub use fused::FusedGraph;
 pub use order::gather_products;
 pub use pattern::Projection;
 pub use product::{Product, Weight};
-pub use sum::Sum;
+pub use sum::{Sum, product_summed_by};
 
 use crate::host::{Graph, Node};
 

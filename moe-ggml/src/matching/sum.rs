@@ -1,7 +1,7 @@
 //! The nodes that weigh a token's experts and add them up.
 
 use super::pattern::{Pattern, is_table};
-use super::work_after;
+use super::{Product, work_after};
 use crate::host::{Node, Op};
 
 #[derive(Clone)]
@@ -10,6 +10,25 @@ pub struct Sum {
     pub factors: Vec<Node>,
     /// What each expert's output is first multiplied by, `[H]`, and the epsilon of the RMS norm after that.
     pub norm: Option<(Node, f32)>,
+}
+
+/// If `node` weighs or adds up the outputs of experts in the host's memory, gives down's product. The scheduler asks
+/// about such a node before it has placed any.
+pub fn product_summed_by(node: Node) -> Option<Node> {
+    let weighted = match node.op() {
+        Op::Add => node.source(1).filter(|it| it.op() == Op::View)?.owner(),
+        _ => node,
+    };
+    let [mut down, factors] = weighted.operands().filter(|_| weighted.op() == Op::Mul)?;
+    let is_of_host = |it: Node| it.is_constant() && it.is_readable();
+    if down.op() == Op::AddId {
+        [down, _, _] = down.operands().filter(|&[_, bias, _]| is_of_host(bias))?;
+    }
+    // A scale for each expert is looked up by nodes of the GPU's, which would cut the CPU's split in two.
+    let is_scale = factors.source(0).is_some_and(|it| it.op() == Op::Repeat);
+    let is_down = down.op() == Op::MulMatId && factors.shape()[0] == 1 && !is_scale;
+    let product = Product::of(Some(down).filter(|_| is_down)?).ok()?;
+    is_of_host(product.weight.node).then_some(down)
 }
 
 impl Pattern {

@@ -111,9 +111,6 @@ impl Multiplier<'_> {
     }
 }
 
-fn x_long() -> bool { static X: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| std::env::var_os("X_LONG").is_some()); *X } // TEMP
-fn x_share() -> usize { static X: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| std::env::var("X_SHARE").map_or(24, |it| it.parse().unwrap())); *X } // TEMP
-
 /// The two panels that are prefetched during an N tile.
 struct LaterRows {
     panels: [*const u8; 2],
@@ -264,8 +261,6 @@ impl Product<'_> {
         // must not depend on the count of tokens itself.
         let k_tiles = match kernel.method {
             Method::I8 | Method::I8x2 if tuning.panels == 2 => SHORT_WINDOW_K_TILES,
-            // The rounded bytes need room there too.
-            Method::AmxI8Rounded if !x_long() => SHORT_WINDOW_K_TILES,
             _ => self.rows.window_k_tiles(),
         };
         let fetches_per_sweep = match kernel.method {
@@ -280,7 +275,7 @@ impl Product<'_> {
         // beside many tokens it fetches only what the kernel cannot.
         let fair_share = match tokens {
             // Tiles take the products of about 24 tokens in that time.
-            _ if kernel.method.uses_tiles() => bytes * tokens / (tokens + x_share()),
+            _ if kernel.method.uses_tiles() => bytes * tokens / (tokens + 24),
             ..=12 => bytes * tokens / (tokens + 4),
             _ => bytes,
         };

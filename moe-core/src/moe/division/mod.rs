@@ -39,6 +39,9 @@ pub struct Demand<'a> {
     pub loads: &'a [usize],
     /// Whether each expert is in the GPU's memory already. It may be empty, if none is.
     pub is_cached: &'a [bool],
+    /// Whether each expert has been uploaded ahead of the batch, which the host's own way would gain nothing from. It
+    /// may be empty too.
+    pub is_ahead: &'a [bool],
     /// The bytes of one expert.
     pub expert_bytes: usize,
     /// The bytes of the tokens, which the CPU must fetch if it takes part.
@@ -54,7 +57,7 @@ pub struct Times {
     pub cpu: Duration,
     /// What the CPU's threads lost to preparing uploads.
     pub staging: Duration,
-    /// From the start of the first upload to the end of the last.
+    /// From the start of the first upload until the GPU has its whole result.
     pub uploads: Duration,
     /// The GPU's products.
     pub gpu: Duration,
@@ -81,6 +84,8 @@ pub struct Division {
     undivided: Work,
     /// The predicted time.
     seconds: f64,
+    /// That of one expert's upload.
+    upload_seconds: f64,
 }
 
 impl Division {
@@ -92,6 +97,11 @@ impl Division {
     /// How many experts the CPU runs.
     pub fn cpu_experts(&self) -> usize {
         self.cpu_experts
+    }
+
+    /// How many experts could be uploaded in some `time`.
+    pub fn uploads_in(&self, time: Duration) -> usize {
+        (time.as_secs_f64() / self.upload_seconds) as usize
     }
 }
 
@@ -129,11 +139,12 @@ impl Divider {
     /// The division that is likely to end soonest.
     pub fn divide(&mut self, demand: Demand) -> Division {
         let Demand { loads, .. } = demand;
-        let is_cached = |expert: usize| {
-            self.fixed_share.is_none() && demand.is_cached.get(expert) == Some(&true)
+        let has = |flags: &[bool], expert: usize| flags.get(expert) == Some(&true);
+        let is_there = |expert: usize| {
+            self.fixed_share.is_none() && (has(demand.is_cached, expert) || has(demand.is_ahead, expert))
         };
         let mut order = Vec::from_iter((0..loads.len()).filter(|&expert| loads[expert] > 0));
-        order.sort_by_key(|&expert| Reverse((is_cached(expert), loads[expert])));
+        order.sort_by_key(|&expert| Reverse((is_there(expert), loads[expert])));
 
         // The work with none of `order` on the GPU, with the first, and so on up to all.
         let bytes = demand.expert_bytes as f64;
@@ -142,7 +153,7 @@ impl Divider {
         for (place, &expert) in order.iter().enumerate() {
             works[place + 1].gpu = works[place].gpu + cost(expert, GPU_TOKENS_PER_READ);
             works[place + 1].uploads =
-                works[place].uploads + if is_cached(expert) { 0.0 } else { bytes };
+                works[place].uploads + if is_there(expert) { 0.0 } else { bytes };
         }
         // However few its experts are, the CPU writes a whole result.
         let mut cpu = demand.output_bytes as f64;
@@ -159,6 +170,11 @@ impl Divider {
             None => band.choose(&seconds),
         };
         let cpu_experts = order.len() - count;
+        let misses = order.iter().filter(|&&expert| !has(demand.is_cached, expert));
+        let undivided = Work {
+            uploads: misses.count() as f64 * bytes,
+            ..works[order.len()]
+        };
         order.truncate(count);
         order.sort_unstable();
         Division {
@@ -166,7 +182,8 @@ impl Divider {
             cpu_experts,
             band: index,
             work: works[count],
-            undivided: works[count + cpu_experts],
+            undivided,
+            upload_seconds: bytes * band.uploads.get(),
             seconds: seconds[count],
         }
     }
@@ -192,9 +209,9 @@ impl Divider {
         let band = self.bands.get(division.band);
         let [uploads, products] = band.of_gpu(division.undivided);
         let divided = division.seconds * band.overrun.get();
-        // The host's way takes at least as long as its uploads. But where ours wait for the GPU's products, their
-        // measured rate says nothing of the link.
-        let is_sure = divided < 0.9 * uploads && products < 0.8 * uploads;
+        // The host's way takes at least as long as its uploads. Our measured rate includes the last products, and where
+        // the uploads wait for the products throughout, it says nothing of the link.
+        let is_sure = divided < 0.8 * uploads && products < 0.8 * uploads;
         if is_sure || band.overrun.count() < FIRST_TRIALS {
             return Way::Divided;
         }

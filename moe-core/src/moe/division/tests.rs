@@ -101,6 +101,7 @@ fn demand(loads: &[usize]) -> Demand<'_> {
     Demand {
         loads,
         is_cached: &[],
+        is_ahead: &[],
         expert_bytes: EXPERT_BYTES,
         input_bytes: tokens_of(loads) * TOKEN_BYTES,
         output_bytes: tokens_of(loads) * TOKEN_BYTES,
@@ -213,6 +214,12 @@ fn a_batch_that_is_all_cached_is_left_to_the_host() {
         ..demand(loads)
     });
     assert_eq!(divider.way(&division), Way::Undivided);
+    // The host would upload these again.
+    let division = divider.divide(Demand {
+        is_ahead: &[true; EXPERTS],
+        ..demand(loads)
+    });
+    assert_eq!(divider.way(&division), Way::Divided);
 }
 
 #[test]

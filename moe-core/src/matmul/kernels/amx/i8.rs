@@ -162,6 +162,8 @@ unsafe fn multiply<F: Format, D: Decoder>(
     };
     let mut unstored = None;
     let mut unscaled: Option<Round> = None;
+    let mut stored: Option<Round> = None;
+    let x_early = crate::simd::x86::amx::x() & 1 != 0;
     let mut k_tiles_before = 0;
     for index in 0..order.slabs() {
         let slab = order.slab(index);
@@ -187,7 +189,14 @@ unsafe fn multiply<F: Format, D: Decoder>(
                     let offset = k_tile / 2 * tokens.tile_bytes() + k_tile % 2 * K_TILE;
                     // SAFETY: a checked call's M tiles have these K tiles. The feed has them in the ring
                     // by now, and two K tiles start at an even slot.
-                    unsafe { multiply_pair(tiles, m_pair, offset, ring.quad(0, slot, 0), unstored) };
+                    unsafe {
+                        load_pair(tiles, m_pair, offset, ring.quad(0, slot, 0));
+                        if let Some(round) = stored.take() {
+                            totals.add(s, &round);
+                        }
+                        multiply_pair(tiles, m_pair, unstored);
+                    }
+                    if x_early { stored = unscaled.take(); }
                     unstored = Some(Unstored {
                         sums: totals.sums.wrapping_add(product * SUMS_BYTES),
                         has_second_m_tile: m_pair.second.is_some(),
@@ -207,6 +216,9 @@ unsafe fn multiply<F: Format, D: Decoder>(
     if let (Some(product), Some(round)) = (unstored, unscaled) {
         // SAFETY: the sums lie in the scratch, and the round is one of this call.
         unsafe {
+            if let Some(round) = stored {
+                totals.add(s, &round);
+            }
             product.store(tiles);
             totals.add(s, &round);
         }
@@ -246,22 +258,14 @@ impl Unstored {
     }
 }
 
-/// Leaves one product of an M pair in the tiles. The product `before` is stored in between, so that
-/// no instruction waits for the one just before it.
+/// Loads the operands of an M pair's product.
 ///
 /// # Safety
 /// The M pair's M tiles must have a tile, or its second half, at `offset`. `weights` must lie in the
-/// first panel's ring, and `before` be writable.
+/// first panel's ring.
 #[inline(always)]
-unsafe fn multiply_pair(
-    tiles: &AmxGuard,
-    m_pair: MPair,
-    offset: usize,
-    weights: *const u8,
-    before: Option<Unstored>,
-) {
-    // SAFETY: the M tiles have a tile at `offset`, the ring has one for each panel at `weights`, and `before` is
-    // writable.
+unsafe fn load_pair(tiles: &AmxGuard, m_pair: MPair, offset: usize, weights: *const u8) {
+    // SAFETY: the M tiles have a tile at `offset`, and the ring has one for each panel at `weights`.
     unsafe {
         tiles.stream::<4>(m_pair.first.tiles.add(offset), LINE);
         if let Some(second) = m_pair.second {
@@ -269,9 +273,19 @@ unsafe fn multiply_pair(
         }
         tiles.load::<6>(weights, LINE);
         tiles.load::<7>(weights.add(RING_BYTES), LINE);
-        if let Some(before) = before {
-            before.store(tiles);
-        }
+    }
+}
+
+/// Leaves the product of the loaded operands in the tiles. The product `before` is stored only now, so that no
+/// instruction waits for the one just before it.
+///
+/// # Safety
+/// `before` must be writable.
+#[inline(always)]
+unsafe fn multiply_pair(tiles: &AmxGuard, m_pair: MPair, before: Option<Unstored>) {
+    if let Some(before) = before {
+        // SAFETY: `before` is writable.
+        unsafe { before.store(tiles) };
     }
     tiles.zero::<0>();
     tiles.zero::<1>();
