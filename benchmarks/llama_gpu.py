@@ -48,6 +48,7 @@ class Case:
 class Worker(subprocess.Popen[str]):
     def __init__(self, command: list[str]) -> None:
         super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.context: tuple[object, ...] = ()
 
     def ask(self, *words: object) -> float:
         assert self.stdin and self.stdout
@@ -57,10 +58,14 @@ class Worker(subprocess.Popen[str]):
         return float(seconds)
 
     def start(self, case: Case, length: int, uploads: bool = True) -> None:
-        self.ask("context", case.threads, max(length, LEAST_BATCH), case.cache, case.share, int(uploads))
+        context = case.threads, max(length, LEAST_BATCH), case.cache, case.share, int(uploads)
+        if context == self.context:
+            return
+        self.context = context
+        self.ask("context", *context)
         if case.cache:
             # Only short batches fill the cache.
-            self.ask("run", 256, 8, 0)
+            self.ask("run", 128, 8, 0)
 
     def speed(self, length: int, seed: int) -> float:
         tokens = DECODED_TOKENS if length == 1 else length
@@ -79,14 +84,18 @@ def compare_speeds(workers: dict[str, Worker], length: int, rounds: int) -> None
     for place, name in enumerate(workers):
         ratios = sorted(each[place] / each[0] for each in speeds)
         ratio = f", {statistics.median(ratios):.2f} times ({ratios[0]:.2f} to {ratios[-1]:.2f})" if place else ""
-        print(f"  {length}, {name}: {statistics.median(each[place] for each in speeds):.1f} tokens/s{ratio}", flush=True)
+        print(
+            f"  {length}, {name}: {statistics.median(each[place] for each in speeds):.1f} tokens/s{ratio}", flush=True
+        )
 
 
 def compare_logits(workers: dict[str, Worker], on_gpu: Worker, case: Case, length: int) -> None:
     on_gpu.start(Case(case.threads), length)
     workers["stock"].start(Case(case.threads), length, uploads=False)
     expected = on_gpu.logits(length)
-    errors = {name: np.linalg.norm(it.logits(length) - expected) / np.linalg.norm(expected) for name, it in workers.items()}
+    errors = {
+        name: np.linalg.norm(it.logits(length) - expected) / np.linalg.norm(expected) for name, it in workers.items()
+    }
     print(f"  {length}, error of the logits:", ", ".join(f"{name} {it:.4f}" for name, it in errors.items()), flush=True)
     if not all(it <= MOST_ERROR_RATIO * errors["stock"] for it in errors.values()):
         raise SystemExit(f"that is over {MOST_ERROR_RATIO} times the error of stock on the CPU")

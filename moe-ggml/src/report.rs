@@ -136,9 +136,14 @@ impl Display for Divisions {
     fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
         let Self { times, .. } = self;
         let rate = |work: usize, time: Duration| work as f64 / time.as_secs_f64().max(1e-9);
-        let [total, uploads, gpu, cpu, staging] =
-            [times.total, times.uploads, times.gpu, times.cpu, times.staging]
-                .map(|time| time.as_secs_f64() * 1e3 / self.blocks.max(1) as f64);
+        let [total, uploads, gpu, cpu, staging] = [
+            times.total,
+            times.uploads,
+            times.gpu,
+            times.cpu,
+            times.staging,
+        ]
+        .map(|time| time.as_secs_f64() * 1e3 / self.blocks.max(1) as f64);
         write!(
             to,
             "divided {} blocks and left {} as stock; {} experts uploaded ({} ahead), {} from the cache and {} on \

@@ -144,7 +144,16 @@ def test_a_later_version_with_the_same_layouts_runs(run, generated, tmp_path):
     assert counts(run(generated(), LD_PRELOAD=preloaded(tmp_path, version("2.7.0")))[1]).blocks > 0
 
 
-@pytest.mark.parametrize(("name", "value"), [("MOE_PRECISION", "exact"), ("MOE_DENSE", "yes"), ("MOE_ISA", "neon"), ("MOE_GPU_SHARE", "1.5"), ("MOE_GPU_SHARE", "half")])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("MOE_PRECISION", "exact"),
+        ("MOE_DENSE", "yes"),
+        ("MOE_ISA", "neon"),
+        ("MOE_GPU_SHARE", "1.5"),
+        ("MOE_GPU_SHARE", "half"),
+    ],
+)
 def test_a_wrong_setting_is_named_and_the_host_runs_as_stock(run, generated, name, value):
     logits, said = run(generated(), **{name: value})
     assert np.array_equal(logits, run(generated(), launcher=[])[0])
@@ -187,7 +196,10 @@ def test_a_server_answers_chats_together_as_it_does_alone(generated, tmp_path):
 
     log = tmp_path / "log"
     command = [*EXEC, PREFIX / "bin/llama-server", "-m", generated(), *f"--port {port} -np 3 -c 768 -t 2".split()]
-    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | host.NO_VULKAN) as server:
+    with (
+        log.open("w") as file,
+        subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | host.NO_VULKAN) as server,
+    ):
         try:
             while not is_ready():
                 assert server.poll() is None, log.read_text()

@@ -203,6 +203,17 @@ def test_load_on_each_side(tmp_path, family, dtype, budget):
             assert error(*map(torch.cat, zip(*alone, strict=True))) < budget, (size, from_tokens)
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize("size", [0, 100_000 / 2**30])
+def test_load_divides_long_prompts(tmp_path, family, size):
+    original, tokens = tiny(family), 1 + torch.arange(200)[None] % 50
+    original.save_pretrained(tmp_path)
+    model = load(tmp_path, device="cuda", dtype=torch.float32, gpu_experts_gib=size)
+    # The first divisions try both sides, and the later ones follow what those measured.
+    for _ in range(6):
+        assert usual_error(logits(model, tokens), logits(original, tokens)) < 5e-3
+
+
 def test_generate_with_a_static_cache(tmp_path):
     original = tiny("qwen3_moe")
     original.save_pretrained(tmp_path)

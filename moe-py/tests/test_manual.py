@@ -26,7 +26,7 @@ ELSEWHERE = {
     r"^cargo (xtask|build|bench)": "it builds or benchmarks the whole project",
     r"llama-server|llama_cpp": "it needs llama.cpp, and moe-ggml/tests has its like",
     r"vllm serve": "it needs vLLM, and `cargo xtask vllm` has its like",
-    r"sglang|cuda|benchmarks/(export|offload|kt_stack)|examples/hybrid": "it needs a GPU",
+    r"sglang|cuda|benchmarks/(export|offload|kt_stack|llama_gpu|make_model)|examples/hybrid": "it needs a GPU",
     r"benchmarks/(llama_bench|vllm_bench|quantize|plan)|examples/generate|OWNER/|deepseek-ai/": "it needs a download",
     r"benchmarks/summary": "it needs matplotlib, and rewrites the plot",
 }

@@ -137,12 +137,15 @@ impl Selection {
             by_tokens
         };
         let is_checked = guarantee != Guarantee::None;
-        if let Some(Forced { method, .. }) = forced.filter(|it| is_checked && !it.method.has_estimate()) {
-            return Err(Error::unsupported(format_args!("{method} keeps no error budget")));
+        if let Some(Forced { method, .. }) =
+            forced.filter(|it| is_checked && !it.method.has_estimate())
+        {
+            return Err(Error::unsupported(format_args!(
+                "{method} keeps no error budget"
+            )));
         }
         let is_allowed = |method: Method| match guarantee {
             _ if is_checked && !method.has_estimate() => false,
-            _ if method == Method::AmxI8Rounded && std::env::var_os("X_NO_I8").is_some() => false, // TEMP
             // Tiles restore the residuals of their inputs, but round any weights that do not fit.
             Guarantee::Unrounded => {
                 method == Method::F32

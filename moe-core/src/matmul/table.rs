@@ -157,7 +157,12 @@ impl KernelTable {
         #[cfg(x86_kernels)]
         // ggml itself rounds tokens finely for the other types, so there we would be the coarser.
         if const { F::Packed::HAS_MINIMUM || block_k_tiles::<F>() > 1 } {
-            builder.add(Method::AmxI8Rounded, Target::Amx, Encoding::I8By64, amx::rounded::entry(F::Packed::GROUP));
+            builder.add(
+                Method::AmxI8Rounded,
+                Target::Amx,
+                Encoding::I8By64,
+                amx::rounded::entry(F::Packed::GROUP),
+            );
         }
         builder.table
     }

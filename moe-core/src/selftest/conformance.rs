@@ -7,9 +7,9 @@ use super::sample::{Draw, Sample, SampleExperts, Subject, Variant};
 use super::tolerance::{Expected, OUTLIER, Rounding};
 use crate::base::{FloatSlice, FloatSliceMut, Precision};
 use crate::format::N_TILE;
-use crate::matmul::{Guarantee, 
-    Forced, KSplits, KernelChoice, KernelTable, Matrix, MatrixPlan, Memory, NTileProduct, Staging,
-    Tier, TileBuffer, Workspace, find_row_scales, kernel_scratch_bytes,
+use crate::matmul::{
+    Forced, Guarantee, KSplits, KernelChoice, KernelTable, Matrix, MatrixPlan, Memory,
+    NTileProduct, Staging, Tier, TileBuffer, Workspace, find_row_scales, kernel_scratch_bytes,
 };
 use crate::moe::{Activation, Batch, Config, Options};
 use crate::simd::{Isa, Method, Target};

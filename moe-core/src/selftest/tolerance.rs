@@ -147,7 +147,10 @@ impl Expected {
                 // The step follows from the largest weight that a row's scales allow, which it need not have. Equal
                 // codes round alike, so a group's errors add up where its values have one sign.
                 let step = 1.5 * row.peak / 127.0;
-                (step * token.norm.hypot(token.norm_of_groups), row.norm * peak / 127.0)
+                (
+                    step * token.norm.hypot(token.norm_of_groups),
+                    row.norm * peak / 127.0,
+                )
             }
             Method::I8x2 => (0.0, row.norm * peak / (84.0 * 128.0)),
             Method::I16 => {

@@ -376,8 +376,8 @@ pub(super) const AMX: Tuning = Tuning {
         KernelTuning {
             method: Method::AmxI8Rounded,
             tile_tokens: 32,
-            // Rounding the weights takes about as long as two sweeps of vectors do.
-            switches: &[from(10)],
+            // On a Xeon, rounding the weights is repaid once vectors would need a third sweep.
+            switches: &[from(13)],
         },
     ],
     ..AVX512

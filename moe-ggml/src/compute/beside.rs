@@ -8,8 +8,8 @@ use super::{Runner, without_unwinding};
 use crate::host::abi::Tensor;
 use crate::host::{Context, Graph, Host, custom_node};
 use crate::matching::FusedGraph;
-use moe_core::host::ExpertSet;
 use moe_core::Result;
+use moe_core::host::ExpertSet;
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -42,7 +42,11 @@ unsafe extern "C" fn call(node: *mut Tensor, thread: c_int, threads: c_int, _: *
 
 impl Runner {
     /// Has `compute`, which is the CPU backend's own function, run both sides. Gives its status.
-    pub fn run_beside(&mut self, sides: Sides, compute: impl FnOnce(&Graph) -> c_int) -> Result<c_int> {
+    pub fn run_beside(
+        &mut self,
+        sides: Sides,
+        compute: impl FnOnce(&Graph) -> c_int,
+    ) -> Result<c_int> {
         let (team, has_gpu_ended) = (Team::default(), AtomicBool::new(false));
         let (mut of_gpu, mut of_cpu) = (Ok(()), Ok(()));
         let Sides { gpu, cpu, chore } = sides;
@@ -57,7 +61,9 @@ impl Runner {
             if thread == 0 {
                 (*drive)();
                 has_gpu_ended.store(true, Release);
-                return if threads == 1 { (*lead)(1) };
+                return if threads == 1 {
+                    (*lead)(1)
+                };
             }
             with_chore(chore, || {
                 match thread {

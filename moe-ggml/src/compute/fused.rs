@@ -8,9 +8,18 @@ use moe_core::{Batch, Result};
 
 /// Whether a block's scales and biases are looked up for the same experts as its products, wherever those have one.
 pub(super) fn tables_follow_ids(block: &FusedGraph) -> Result<bool> {
-    for &others in block.projections().iter().flatten().flat_map(|it| &it.table_ids) {
+    for &others in block
+        .projections()
+        .iter()
+        .flatten()
+        .flat_map(|it| &it.table_ids)
+    {
         let (ids, others) = (copy_of::<i32>(block.up.ids)?, copy_of::<i32>(others)?);
-        if ids.iter().zip(others).any(|(&id, other)| id != -1 && id != other) {
+        if ids
+            .iter()
+            .zip(others)
+            .any(|(&id, other)| id != -1 && id != other)
+        {
             return Ok(false);
         }
     }

@@ -21,7 +21,6 @@ const SPINS: usize = 4096;
 thread_local! {
     /// The team that this thread leads, and its size.
     static LED: Cell<(*const Team, usize)> = const { Cell::new((null(), 1)) };
-    static X: std::cell::RefCell<(Vec<std::time::Instant>, std::collections::HashMap<usize, (usize, Vec<f64>)>)> = Default::default();
     /// See [`with_chore`].
     static CHORE: Cell<Option<*const dyn Fn()>> = const { Cell::new(None) };
 }
@@ -62,9 +61,7 @@ impl Team {
     /// threads must call [`Self::follow`] with a number of its own.
     pub fn lead(&self, size: usize, step: impl FnOnce()) {
         let outer = LED.replace((self, size));
-        X.with_borrow_mut(|x| x.0 = vec![std::time::Instant::now()]);
         step();
-        X.with_borrow_mut(|x| { x.0.push(std::time::Instant::now()); let e = x.1.entry(x.0.len()).or_insert((0, vec![0.0; x.0.len()])); e.0 += 1; for (s, w) in e.1.iter_mut().zip(x.0.windows(2)) { *s += (w[1] - w[0]).as_secs_f64() * 1e6; } if e.0 == 1500 { if std::env::var_os("X_T").is_some() { eprintln!("T {:.1?}", Vec::from_iter(e.1.iter().map(|it| it / 1500.0))); } *e = (0, vec![0.0; x.0.len()]); } });
         LED.set(outer);
         self.phase.store(DONE, Release);
     }
@@ -94,11 +91,8 @@ impl Team {
         let number = (self.phase.load(Relaxed) >> WORKER_BITS) + 1;
         self.phase
             .store(number << WORKER_BITS | workers as u64, Release);
-        X.with_borrow_mut(|x| x.0.push(std::time::Instant::now()));
         work(0);
-        X.with_borrow_mut(|x| x.0.push(std::time::Instant::now()));
         wait_for(|| (self.working.0.load(Acquire) == 0).then_some(()));
-        X.with_borrow_mut(|x| x.0.push(std::time::Instant::now()));
     }
 }
 

@@ -41,10 +41,23 @@ pub struct Ahead {
 
 impl Ahead {
     /// Gives what has been uploaded for a block that now begins, and takes note of its batch.
-    pub fn arrive(&mut self, block: &Block, generation: usize, loads: &[usize], is_cached: &[bool]) -> Places {
-        let of_misses = loads.iter().zip(is_cached).map(|(&load, &is_cached)| if is_cached { 0 } else { load });
+    pub fn arrive(
+        &mut self,
+        block: &Block,
+        generation: usize,
+        loads: &[usize],
+        is_cached: &[bool],
+    ) -> Places {
+        let of_misses = loads
+            .iter()
+            .zip(is_cached)
+            .map(|(&load, &is_cached)| if is_cached { 0 } else { load });
         self.loads.insert(block.address(), of_misses.collect());
-        let Some(started) = self.started.take().filter(|it| it.key == (block.address(), generation)) else {
+        let Some(started) = self
+            .started
+            .take()
+            .filter(|it| it.key == (block.address(), generation))
+        else {
             return block.no_places();
         };
         self.gap = started.at.elapsed();
@@ -61,23 +74,33 @@ impl Ahead {
     ) -> Result<()> {
         let at = Instant::now();
         let of_copy = block.stacks[0].original.addresses().len();
-        let memory = self.memory.get_or_init(|| Memory::on(gpu, of_copy.min(MOST_BYTES), LEFT_BYTES));
+        let memory = self
+            .memory
+            .get_or_init(|| Memory::on(gpu, of_copy.min(MOST_BYTES), LEFT_BYTES));
         let Some(memory) = memory.as_ref().map(Memory::region) else {
             return Ok(());
         };
-        // Staging keeps this thread, and so prolongs the gap. With a share under 1 it settles at the GPU's own time.
-        let count = division.uploads_in(self.gap.mul_f64(0.95)).min(division.of_gpu().len() * 2 / 3);
+        // The link also idles while the next block is divided. But staging keeps this thread, and so prolongs the gap
+        // itself: only a share under 1 lets that settle at the GPU's own time.
+        let needs_staging = block.needs_staging(gpu);
+        let time = self.gap.mul_f64(if needs_staging { 0.95 } else { 1.6 });
+        let count = division
+            .uploads_in(time)
+            .min(division.of_gpu().len() * 2 / 3);
         let mut experts = Vec::from_iter(0..block.stacks[0].experts);
-        if let Some(loads) = self.loads.get(&block.address()).filter(|it| it.len() == experts.len()) {
+        if let Some(loads) = self
+            .loads
+            .get(&block.address())
+            .filter(|it| it.len() == experts.len())
+        {
             experts.retain(|&expert| loads[expert] > 0);
             experts.sort_by_key(|&expert| Reverse(loads[expert]));
         }
         experts.truncate(count.min(memory.len() / block.expert_bytes()));
-        experts.sort_unstable();
 
         let (mut places, mut used) = (block.no_places(), 0);
         let mut bundles = Vec::new();
-        for own in bundles_of(block, &experts) {
+        for own in &bundles_of(block, &experts, |_| 0) {
             let mut regions = Vec::new();
             for stack in &block.stacks {
                 regions.push(memory.part(used, own.len() * stack.expert_bytes));
@@ -86,12 +109,13 @@ impl Ahead {
             bundles.push(transfers_of(&block.stacks, own, &places, &regions).0);
             for ((stack, region), places) in block.stacks.iter().zip(regions).zip(&mut places) {
                 for (index, &expert) in own.iter().enumerate() {
-                    places[expert] = Some(region.part(index * stack.expert_bytes, stack.expert_bytes));
+                    places[expert] =
+                        Some(region.part(index * stack.expert_bytes, stack.expert_bytes));
                 }
             }
         }
-        let (count, is_staged) = (bundles.len(), !bundles.is_empty() && block.needs_staging(gpu));
-        let staging = is_staged.then(|| link.staging_memory(block.layout.experts * block.expert_bytes()));
+        let (count, is_staged) = (bundles.len(), !bundles.is_empty() && needs_staging);
+        let staging = is_staged.then(|| link.staging_memory(block.layout.bundle_bytes));
         let Ok(staging) = staging.transpose() else {
             // The block itself will meet the same lack, and then run as stock.
             return Ok(());
@@ -108,11 +132,14 @@ impl Ahead {
         };
         let staging = &uploads.staging;
         match is_staged {
-            true => sides(block.cpu, Sides {
-                gpu: &mut start_all,
-                cpu: &mut |_, _| Ok(()),
-                chore: &|| staging.help(),
-            })?,
+            true => sides(
+                block.cpu,
+                Sides {
+                    gpu: &mut start_all,
+                    cpu: &mut |_, _| Ok(()),
+                    chore: &|| staging.help(),
+                },
+            )?,
             false => start_all()?,
         }
         let key = (block.address(), generation);

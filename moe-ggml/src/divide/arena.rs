@@ -27,7 +27,10 @@ impl Arena {
 
     /// Aligned memory for a tensor like `model`, from the smallest region that has enough.
     pub fn take(&mut self, model: Node) -> Option<Region> {
-        let fitting = self.free.iter_mut().filter(|it| it.aligned().len() >= it.bytes_for(model));
+        let fitting = self
+            .free
+            .iter_mut()
+            .filter(|it| it.aligned().len() >= it.bytes_for(model));
         let free = fitting.min_by_key(|it| it.len())?;
         let taken = free.aligned().part(0, free.bytes_for(model));
         *free = free.without(taken)[1];

@@ -9,7 +9,7 @@
 
 use super::Held;
 use super::block::{Block, Places};
-use super::bundles::graphs_of;
+use super::bundles::{bundles_of, graphs_of};
 use super::driver::Driver;
 use super::link::Link;
 use crate::compute::{RunBlock, Sides, copy_of, wait_for};
@@ -56,8 +56,8 @@ impl Resources {
 /// What is known of a batch once its division has been chosen.
 pub struct Choice {
     pub division: Division,
-    pub start: Instant,
     pub ids: Vec<i32>,
+    pub loads: Vec<usize>,
     pub is_cached: Vec<bool>,
     /// Of the experts that were uploaded ahead, and of those in llama.cpp's cache as their splits come.
     pub places: Places,
@@ -65,6 +65,8 @@ pub struct Choice {
 
 pub struct Batch {
     pub choice: Choice,
+    /// It leaves out the allocations, which only the first batches have.
+    start: Instant,
     experts: Arc<ExpertSet<'static>>,
     /// The block with tensors in pinned memory, and with -1 for the GPU's experts.
     of_cpu: FusedGraph,
@@ -88,8 +90,9 @@ impl Batch {
     ) -> Result<Self> {
         let (graph, layout) = (&block.graph, &block.layout);
         let Choice { division, ids, .. } = &choice;
-        let bundle_bytes = layout.experts * block.expert_bytes();
-        let staging = block.needs_staging(gpu).then(|| resources.link.staging_memory(bundle_bytes));
+        let staging = block
+            .needs_staging(gpu)
+            .then(|| resources.link.staging_memory(layout.bundle_bytes));
         let staging = staging.transpose()?;
 
         let factors = graph.sum.as_ref().map_or(&[][..], |sum| &sum.factors);
@@ -101,6 +104,7 @@ impl Batch {
         let room = |model: &Node| model.addresses().len().next_multiple_of(64);
         let bytes = models.iter().map(room).sum::<usize>();
         let exchange = resources.exchange.take(gpu, bytes + layout.indices.len())?;
+        let start = Instant::now();
         let mut pinned = Vec::new();
         let mut used = 0;
         for model in &models {
@@ -114,8 +118,17 @@ impl Batch {
             sum.factors = pinned[3..].to_vec();
         }
         let mut is_of_gpu = vec![false; block.stacks[0].experts];
-        division.of_gpu().iter().for_each(|&expert| is_of_gpu[expert] = true);
-        let own_ids = ids.iter().map(|&id| if id >= 0 && is_of_gpu[id as usize] { -1 } else { id });
+        division
+            .of_gpu()
+            .iter()
+            .for_each(|&expert| is_of_gpu[expert] = true);
+        let own_ids = ids.iter().map(|&id| {
+            if id >= 0 && is_of_gpu[id as usize] {
+                -1
+            } else {
+                id
+            }
+        });
         write(exchange, &Vec::from_iter(own_ids));
 
         let input = graph.up.input.region().expect("the graph is allocated");
@@ -124,9 +137,14 @@ impl Batch {
         let sources = [&[saved], factors].concat();
         Ok(Self {
             choice,
+            start,
             experts,
             of_cpu,
-            downloads: sources.iter().zip(&pinned[2..]).map(|(&from, &to)| [from, to]).collect(),
+            downloads: sources
+                .iter()
+                .zip(&pinned[2..])
+                .map(|(&from, &to)| [from, to])
+                .collect(),
             _builder: builder,
             indices: exchange.part(bytes, layout.indices.len()),
             staging,
@@ -140,7 +158,10 @@ impl Batch {
                 continue;
             } else if held.is_empty() {
                 // The device copy has been written after all, perhaps over the saved input.
-                let message = format!("{} was uploaded in a way that we do not know", stack.original.name());
+                let message = format!(
+                    "{} was uploaded in a way that we do not know",
+                    stack.original.name()
+                );
                 return Err(Error::new(ErrorKind::Internal, message));
             }
             for (place, in_cache) in places.iter_mut().zip(stack.cached(held)) {
@@ -151,40 +172,67 @@ impl Batch {
     }
 
     /// Leaves the block's result in its place.
-    pub fn run(&self, gpu: GpuBackend, block: &Block, resources: &Resources, sides: RunSides) -> Result<Times> {
-        let Choice { division, ids, places, .. } = &self.choice;
-        let driver = Driver::new((gpu, &resources.link), block, division.of_gpu(), places, self.staging);
+    pub fn run(
+        &self,
+        gpu: GpuBackend,
+        block: &Block,
+        resources: &Resources,
+        sides: RunSides,
+    ) -> Result<Times> {
+        let Choice {
+            division,
+            ids,
+            loads,
+            places,
+            ..
+        } = &self.choice;
+        let bundles = bundles_of(block, division.of_gpu(), |expert| loads[expert]);
+        let driver = Driver::new((gpu, &resources.link), block, bundles, places, self.staging);
         let (staging, has_input) = (&driver.uploads.staging, &AtomicBool::new(false));
         let has_cpu_share = division.cpu_experts() > 0;
         let (of_cpu, experts) = (&self.of_cpu, &*self.experts);
         let (mut times, mut cpu, mut helpers) = (Times::default(), Duration::ZERO, 1);
-        let outcome = sides(block.cpu, Sides {
-            gpu: &mut || {
-                let (start, lets_cpu_start) = (Instant::now(), SetOnDrop(has_input));
-                for &[from, to] in self.downloads.iter().filter(|_| has_cpu_share) {
-                    gpu.download(from, to);
-                }
-                driver.uploads.start(0)?;
-                let (graphs, indices) = graphs_of(block, &driver.bundles, ids);
-                gpu.wait();
-                drop(lets_cpu_start);
-                write(self.indices, &indices);
-                // SAFETY: the pinned indices stay as they are until the wait below.
-                unsafe { gpu.upload(self.indices.address(), block.layout.indices.part(0, size_of_val(&*indices))) }?;
-                times.gpu = driver.run(&graphs)?;
-                times.uploads = start.elapsed();
-                Ok(())
+        let outcome = sides(
+            block.cpu,
+            Sides {
+                gpu: &mut || {
+                    let (start, lets_cpu_start) = (Instant::now(), SetOnDrop(has_input));
+                    for &[from, to] in self.downloads.iter().filter(|_| has_cpu_share) {
+                        gpu.download(from, to);
+                    }
+                    driver.uploads.start(0)?;
+                    let (graphs, indices) = graphs_of(block, &driver.bundles, ids);
+                    gpu.wait();
+                    drop(lets_cpu_start);
+                    write(self.indices, &indices);
+                    // SAFETY: the pinned indices stay as they are until the wait below.
+                    unsafe {
+                        gpu.upload(
+                            self.indices.address(),
+                            block.layout.indices.part(0, size_of_val(&*indices)),
+                        )
+                    }?;
+                    times.gpu = driver.run(&graphs)?;
+                    times.uploads = start.elapsed();
+                    Ok(())
+                },
+                cpu: &mut |run_block: RunBlock, threads| {
+                    helpers = threads as u32;
+                    wait_for(|| has_input.load(Acquire).then_some(()));
+                    let (start, staged_before) = (Instant::now(), staging.time());
+                    let outcome = if has_cpu_share {
+                        run_block(of_cpu, experts)
+                    } else {
+                        Ok(())
+                    };
+                    cpu = start
+                        .elapsed()
+                        .saturating_sub((staging.time() - staged_before) / helpers);
+                    outcome
+                },
+                chore: &|| staging.help(),
             },
-            cpu: &mut |run_block: RunBlock, threads| {
-                helpers = threads as u32;
-                wait_for(|| has_input.load(Acquire).then_some(()));
-                let (start, staged_before) = (Instant::now(), staging.time());
-                let outcome = if has_cpu_share { run_block(of_cpu, experts) } else { Ok(()) };
-                cpu = start.elapsed().saturating_sub((staging.time() - staged_before) / helpers);
-                outcome
-            },
-            chore: &|| staging.help(),
-        });
+        );
         // After a failure, nothing may go on reading pinned memory or writing the block's.
         resources.link.wait();
         gpu.wait();
@@ -195,7 +243,7 @@ impl Batch {
         Ok(Times {
             cpu,
             staging: staging.time() / helpers,
-            total: self.choice.start.elapsed(),
+            total: self.start.elapsed(),
             ..times
         })
     }
@@ -204,7 +252,11 @@ impl Batch {
         let (output, result) = (block.graph.output, self.of_cpu.output);
         let place = output.region().expect("the graph is allocated");
         let is_whole = self.choice.division.of_gpu().is_empty();
-        let to = if is_whole { place } else { block.layout.of_cpu.part(0, place.len()) };
+        let to = if is_whole {
+            place
+        } else {
+            block.layout.of_cpu.part(0, place.len())
+        };
         // SAFETY: the result has as many bytes as the output, and each way on waits for the GPU.
         unsafe { gpu.upload(result.data(), to) }?;
         if is_whole {
@@ -218,12 +270,21 @@ impl Batch {
 
     /// Adds the batch to what the verbose log says.
     pub fn count(&self, block: &Block, times: Times, divisions: &mut Divisions) {
-        let Choice { division, ids, is_cached, places, .. } = &self.choice;
+        let Choice {
+            division,
+            loads,
+            is_cached,
+            places,
+            ..
+        } = &self.choice;
         let of_gpu = division.of_gpu();
         let cached = of_gpu.iter().filter(|&&expert| is_cached[expert]).count();
-        let uploaded = of_gpu.iter().filter(|&&expert| places[0][expert].is_none()).count();
-        let is_of_cpu = |id: &&i32| **id >= 0 && of_gpu.binary_search(&(**id as usize)).is_err();
-        let cpu_pairs = ids.iter().filter(is_of_cpu).count();
+        let uploaded = of_gpu
+            .iter()
+            .filter(|&&expert| places[0][expert].is_none())
+            .count();
+        let cpu_pairs =
+            loads.iter().sum::<usize>() - of_gpu.iter().map(|&it| loads[it]).sum::<usize>();
         let matrices = block.graph.projections().into_iter().flatten();
         divisions.blocks += 1;
         divisions.uploaded += of_gpu.len() - cached;
@@ -231,7 +292,9 @@ impl Batch {
         divisions.cached += cached;
         divisions.of_cpu += division.cpu_experts();
         divisions.cpu_pairs += cpu_pairs;
-        divisions.cpu_operations += matrices.map(|it| 2 * cpu_pairs * it.rows.len() * it.weight.inputs).sum::<usize>();
+        divisions.cpu_operations += matrices
+            .map(|it| 2 * cpu_pairs * it.rows.len() * it.weight.inputs)
+            .sum::<usize>();
         divisions.uploaded_bytes += uploaded * block.expert_bytes();
         divisions.add_times(times);
     }
@@ -241,7 +304,10 @@ impl Batch {
 fn write(pinned: Region, values: &[i32]) {
     let to = pinned.part(0, size_of_val(values));
     // SAFETY: the region is in the host's memory, and has as many bytes.
-    unsafe { to.address().copy_from_nonoverlapping(values.as_ptr().cast(), to.len()) }
+    unsafe {
+        to.address()
+            .copy_from_nonoverlapping(values.as_ptr().cast(), to.len())
+    }
 }
 
 /// Sets a flag even if its owner fails first, so that no thread waits for good.
@@ -252,4 +318,3 @@ impl Drop for SetOnDrop<'_> {
         self.0.store(true, Release);
     }
 }
-

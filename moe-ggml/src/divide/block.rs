@@ -32,7 +32,8 @@ impl Stack {
             {
                 let first = (to.address().addr() - copy.data().addr()) / self.expert_bytes;
                 for index in 0..from.len() / self.expert_bytes {
-                    places[first + index] = Some(from.part(index * self.expert_bytes, self.expert_bytes));
+                    places[first + index] =
+                        Some(from.part(index * self.expert_bytes, self.expert_bytes));
                 }
             }
         }
@@ -76,7 +77,10 @@ impl Block {
         let experts = graph.down.weight.matrices;
         for projection in graph.projections().into_iter().flatten() {
             let matrices = projection.weight.node;
-            for original in [Some(matrices), projection.scale, projection.bias].into_iter().flatten() {
+            for original in [Some(matrices), projection.scale, projection.bias]
+                .into_iter()
+                .flatten()
+            {
                 if stacks.iter().all(|it| it.original != original) {
                     stacks.push(Stack {
                         original,
@@ -95,8 +99,15 @@ impl Block {
             let mut firsts = starts[..=last_split].iter().map(|&start| nodes[start]);
             firsts.any(|first| first.source(0) == Some(stack.copy))
         };
-        let is_usual = stacks.iter().filter(|it| it.has_matrices).all(starts_a_split)
-            && graph.projections().iter().flatten().all(|it| it.table_ids.is_empty())
+        let is_usual = stacks
+            .iter()
+            .filter(|it| it.has_matrices)
+            .all(starts_a_split)
+            && graph
+                .projections()
+                .iter()
+                .flatten()
+                .all(|it| it.table_ids.is_empty())
             && graph.rotation.is_none()
             && graph.up.input.is_contiguous()
             && graph.down_end >= start;
@@ -111,7 +122,8 @@ impl Block {
             outputs,
         };
         let layout = Layout::new(gpu, share, &idle_memory(&nodes, graph.last, &stacks));
-        let warn = |why: &Error| log::warn!("the block of {} is not divided: {why}", outputs.name());
+        let warn =
+            |why: &Error| log::warn!("the block of {} is not divided: {why}", outputs.name());
         Some(Self {
             layout: layout.inspect_err(warn).ok()?,
             stacks,
@@ -136,7 +148,15 @@ impl Block {
     }
 
     pub fn expert_bytes(&self) -> usize {
-        self.stacks.iter().map(|it| it.expert_bytes).sum()
+        self.share().expert_bytes()
+    }
+
+    pub fn share(&self) -> ShareGraph<'_> {
+        ShareGraph {
+            graph: &self.graph,
+            stacks: &self.stacks,
+            outputs: self.outputs,
+        }
     }
 
     /// It tells the block's layer from any other, in any graph.
@@ -145,15 +165,25 @@ impl Block {
     }
 
     pub fn no_places(&self) -> Places {
-        self.stacks.iter().map(|it| vec![None; it.experts]).collect()
+        self.stacks
+            .iter()
+            .map(|it| vec![None; it.experts])
+            .collect()
     }
 
     /// Whether uploads are faster by way of pinned memory.
     pub fn needs_staging(&self, gpu: GpuBackend) -> bool {
-        self.stacks.iter().any(|it| gpu.prefers_a_pinned_copy(it.original))
+        self.stacks
+            .iter()
+            .any(|it| gpu.prefers_a_pinned_copy(it.original))
     }
 
-    pub fn demand<'a>(&self, loads: &'a [usize], is_cached: &'a [bool], is_ahead: &'a [bool]) -> Demand<'a> {
+    pub fn demand<'a>(
+        &self,
+        loads: &'a [usize],
+        is_cached: &'a [bool],
+        is_ahead: &'a [bool],
+    ) -> Demand<'a> {
         Demand {
             loads,
             is_cached,

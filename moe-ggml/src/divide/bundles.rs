@@ -3,6 +3,7 @@
 use super::block::{Block, Places, Stack};
 use super::link::Upload;
 use crate::host::Region;
+use std::cmp::Reverse;
 
 /// A batch has about so many bundles. Each costs the GPU's driver as much as a few uploads do, but the last one's
 /// products overlap nothing.
@@ -10,12 +11,35 @@ const BUNDLES: usize = 6;
 /// The uploads of a smaller bundle would end before its kernels have been started.
 const LEAST_BUNDLE_BYTES: usize = 16 << 20;
 
-/// The bundles of the GPU's `experts`. They follow from those alone, and so do the bits of the result.
-pub fn bundles_of<'a>(block: &Block, experts: &'a [usize]) -> Vec<&'a [usize]> {
-    let most = experts.len().div_ceil(BUNDLES).max(LEAST_BUNDLE_BYTES / block.expert_bytes());
+/// The bundles of the GPU's `experts`, each in the order of its ids. They follow from the batch alone, and so do the
+/// bits of the result.
+///
+/// The lightest experts come last, since their products overlap nothing. The others are dealt evenly, so that no
+/// bundle's products outlast the next one's uploads.
+pub fn bundles_of(
+    block: &Block,
+    experts: &[usize],
+    load_of: impl Fn(usize) -> usize,
+) -> Vec<Vec<usize>> {
+    let most = experts
+        .len()
+        .div_ceil(BUNDLES)
+        .max(LEAST_BUNDLE_BYTES / block.expert_bytes());
     let count = experts.len().div_ceil(most.clamp(1, block.layout.experts));
-    let edge = |index: usize| (experts.len() * index).div_ceil(count);
-    (0..count).map(|index| &experts[edge(index)..edge(index + 1)]).collect()
+    let mut order = experts.to_vec();
+    order.sort_by_key(|&expert| Reverse(load_of(expert)));
+    let dealt = experts.len() - experts.len().div_ceil(count.max(1));
+    let mut bundles = vec![Vec::new(); count];
+    for (rank, expert) in order.into_iter().enumerate() {
+        bundles[if rank < dealt {
+            rank % (count - 1)
+        } else {
+            count - 1
+        }]
+        .push(expert);
+    }
+    bundles.iter_mut().for_each(|it| it.sort_unstable());
+    bundles
 }
 
 /// What brings some `experts` to `regions`, which has a region for each stack: uploads, and copies of the experts that
@@ -38,7 +62,11 @@ pub fn transfers_of(
         for run in experts.chunk_by(are_neighbours) {
             let to = region.part(done * bytes, run.len() * bytes);
             let from = stack.original.data().wrapping_add(run[0] * bytes);
-            match run.iter().filter_map(|&it| places[it]).reduce(|a, b| a.followed_by(b).unwrap_or(a)) {
+            match run
+                .iter()
+                .filter_map(|&it| places[it])
+                .reduce(|a, b| a.followed_by(b).unwrap_or(a))
+            {
                 Some(from) => copies.push([from, to]),
                 None => uploads.push(Upload { from, to }),
             }
@@ -70,17 +98,25 @@ fn lists_of(pairs: &[Pair], pairs_per_row: i32) -> Lists<Vec<i32>> {
     let columns = Vec::from_iter(pairs.chunks(length));
     // A short column is filled up with pairs of another expert than the first column has there.
     let filler = |token: usize| (i32::from(pairs[token].0 == 0), pairs[token].1);
-    let of_token = |token| (columns.iter()).map(move |it| it.get(token).copied().unwrap_or(filler(token)));
+    let of_token =
+        |token| (columns.iter()).map(move |it| it.get(token).copied().unwrap_or(filler(token)));
     let all = (0..length).flat_map(of_token);
     Lists {
         rows: all.clone().map(|(_, pair)| pair / pairs_per_row).collect(),
         experts: all.map(|(expert, _)| expert).collect(),
-        places: (columns.iter().map(|it| it.iter().map(|pair| pair.1).collect())).collect(),
+        places: (columns
+            .iter()
+            .map(|it| it.iter().map(|pair| pair.1).collect()))
+        .collect(),
     }
 }
 
 /// Gives each bundle's graphs, and what their lists must hold: the start of the layout's `indices`.
-pub fn graphs_of(block: &Block, bundles: &[&[usize]], ids: &[i32]) -> (Vec<Vec<Lists<Region>>>, Vec<i32>) {
+pub fn graphs_of(
+    block: &Block,
+    bundles: &[Vec<usize>],
+    ids: &[i32],
+) -> (Vec<Vec<Lists<Region>>>, Vec<i32>) {
     let layout = &block.layout;
     let mut pairs_of = vec![Vec::new(); block.stacks[0].experts];
     for (pair, &id) in (0..).zip(ids).filter(|(_, id)| **id >= 0) {
@@ -97,17 +133,24 @@ pub fn graphs_of(block: &Block, bundles: &[&[usize]], ids: &[i32]) -> (Vec<Vec<L
         (layout.indices).part(start * size_of::<i32>(), size_of_val(&indices[start..]))
     };
 
-    let of_bundle = |experts: &&[usize]| {
-        let of_expert = |(place, &expert): (i32, &usize)| pairs_of[expert].iter().map(move |&it| (place, it));
-        let pairs = Vec::from_iter((0..).zip(*experts).flat_map(of_expert));
+    let of_bundle = |experts: &Vec<usize>| {
+        let of_expert =
+            |(place, &expert): (i32, &usize)| pairs_of[expert].iter().map(move |&it| (place, it));
+        let pairs = Vec::from_iter((0..).zip(experts).flat_map(of_expert));
         let fits_one_graph = 2 * column_length(&pairs) <= layout.pairs;
-        let runs = pairs.chunks(if fits_one_graph { pairs.len() } else { layout.pairs / 2 });
+        let runs = pairs.chunks(if fits_one_graph {
+            pairs.len()
+        } else {
+            layout.pairs / 2
+        });
         let placed = |lists: Lists<Vec<i32>>| Lists {
             rows: add_list(lists.rows),
             experts: add_list(lists.experts),
             places: lists.places.into_iter().map(&mut add_list).collect(),
         };
-        runs.map(|pairs| lists_of(pairs, pairs_per_row)).map(placed).collect()
+        runs.map(|pairs| lists_of(pairs, pairs_per_row))
+            .map(placed)
+            .collect()
     };
     (bundles.iter().map(of_bundle).collect(), indices)
 }

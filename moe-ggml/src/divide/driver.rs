@@ -1,7 +1,7 @@
 //! The GPU's side of a batch.
 
 use super::block::{Block, Places};
-use super::bundles::{Lists, bundles_of, transfers_of};
+use super::bundles::{Lists, transfers_of};
 use super::link::{Link, Uploads};
 use super::share_graph::{MOST_TENSORS, Operands, ShareGraph};
 use crate::host::{Builder, GpuBackend, Region, abi};
@@ -12,7 +12,7 @@ pub struct Driver<'a> {
     gpu: GpuBackend,
     block: &'a Block,
     /// They take turns at the layout's two slots.
-    pub bundles: Vec<&'a [usize]>,
+    pub bundles: Vec<Vec<usize>>,
     pub uploads: Uploads<'a>,
     /// For each bundle, what is copied within the GPU.
     copies: Vec<Vec<[Region; 2]>>,
@@ -22,13 +22,15 @@ impl<'a> Driver<'a> {
     pub fn new(
         (gpu, link): (GpuBackend, &'a Link),
         block: &'a Block,
-        experts: &'a [usize],
+        bundles: Vec<Vec<usize>>,
         places: &Places,
         staging: Option<Region>,
     ) -> Self {
-        let bundles = bundles_of(block, experts);
         let slots = block.layout.slots.iter().cycle();
-        let transfers = bundles.iter().zip(slots).map(|(own, slot)| transfers_of(&block.stacks, own, places, slot));
+        let transfers = bundles
+            .iter()
+            .zip(slots)
+            .map(|(own, slot)| transfers_of(&block.stacks, own, places, slot));
         let (uploads, copies) = transfers.unzip();
         Self {
             gpu,
@@ -54,7 +56,9 @@ impl<'a> Driver<'a> {
             for &[from, to] in &self.copies[index] {
                 self.gpu.copy(from, to)?;
             }
-            graphs.iter().try_for_each(|lists| self.multiply(index, lists))?;
+            graphs
+                .iter()
+                .try_for_each(|lists| self.multiply(index, lists))?;
             time += start.elapsed();
         }
         if !graphs.is_empty() {
@@ -64,14 +68,6 @@ impl<'a> Driver<'a> {
         Ok(time)
     }
 
-    fn share(&self) -> ShareGraph<'_> {
-        ShareGraph {
-            graph: &self.block.graph,
-            stacks: &self.block.stacks,
-            outputs: self.block.outputs,
-        }
-    }
-
     fn outputs(&self) -> Region {
         self.block.outputs.region().expect("the graph is allocated")
     }
@@ -79,7 +75,7 @@ impl<'a> Driver<'a> {
     /// The CPU's pairs keep these zeros.
     fn clear_outputs(&self) -> Result<()> {
         let builder = Builder::new(3)?;
-        let (type_id, shape) = self.share().outputs_form();
+        let (type_id, shape) = self.block.share().outputs_form();
         let row = builder.tensor_in(self.block.layout.indices, type_id, [shape[0], 1, 1])?;
         let zeros = builder.repeat(row, builder.tensor_in(self.outputs(), type_id, shape)?);
         self.gpu.run(&builder, zeros, &[self.outputs()])
@@ -87,20 +83,31 @@ impl<'a> Driver<'a> {
 
     /// Runs one graph of the bundle at `index`.
     fn multiply(&self, index: usize, lists: &Lists<Region>) -> Result<()> {
-        let (layout, share) = (&self.block.layout, self.share());
+        let (layout, share) = (&self.block.layout, self.block.share());
         let builder = &Builder::new(MOST_TENSORS)?;
         let tensor = |region, (type_id, shape)| builder.tensor_in(region, type_id, shape);
         let list = |list: Region| tensor(list, (abi::I32, [list.len() / size_of::<i32>(), 1, 1]));
-        let stack = |(stack, &slot)| tensor(slot, ShareGraph::stack_form(stack, self.bundles[index].len()));
+        let stack = |(stack, &slot)| {
+            tensor(
+                slot,
+                ShareGraph::stack_form(stack, self.bundles[index].len()),
+            )
+        };
         let stacks = share.stacks.iter().zip(&layout.slots[index % 2]);
         let operands = Operands {
             input: tensor(layout.input, share.input_form())?,
             stacks: stacks.map(stack).collect::<Result<_>>()?,
             rows: list(lists.rows)?,
             experts: list(lists.experts)?,
-            places: lists.places.iter().copied().map(list).collect::<Result<_>>()?,
+            places: lists
+                .places
+                .iter()
+                .copied()
+                .map(list)
+                .collect::<Result<_>>()?,
             outputs: tensor(self.outputs(), share.outputs_form())?,
         };
-        self.gpu.run(builder, share.build(builder, &operands), &layout.results)
+        self.gpu
+            .run(builder, share.build(builder, &operands), &layout.results)
     }
 }

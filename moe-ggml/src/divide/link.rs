@@ -33,7 +33,8 @@ impl Link {
     pub fn staging_memory(&mut self, bundle_bytes: usize) -> Result<Region> {
         // Earlier uploads may still be reading it.
         self.wait();
-        self.staging.take(self.stream.backend(), STAGED_BUNDLES * bundle_bytes)
+        self.staging
+            .take(self.stream.backend(), STAGED_BUNDLES * bundle_bytes)
     }
 
     /// Waits for all uploads so far.
@@ -53,8 +54,14 @@ impl<'a> Uploads<'a> {
     /// With the link's latest [`Link::staging_memory`], the bundles go through that.
     pub fn new(link: &'a Link, mut bundles: Vec<Vec<Upload>>, memory: Option<Region>) -> Self {
         // SAFETY: the weights last, and the link keeps its memory while it is borrowed.
-        let staging = memory.map_or_else(Staging::default, |it| unsafe { Staging::new(&mut bundles, it) });
-        Self { link, bundles, staging }
+        let staging = memory.map_or_else(Staging::default, |it| unsafe {
+            Staging::new(&mut bundles, it)
+        });
+        Self {
+            link,
+            bundles,
+            staging,
+        }
     }
 
     /// Starts the bundle at `index`, if there is one. The bundle before the last must have been waited for.

@@ -53,9 +53,16 @@ use std::time::Instant;
 
 /// A write to a device copy that llama.cpp has asked for.
 enum Held {
-    Upload { from: *const u8, to: Region },
+    Upload {
+        from: *const u8,
+        to: Region,
+    },
     /// It is from llama.cpp's expert cache.
-    Copy { from: Region, to: Region, copy: Node },
+    Copy {
+        from: Region,
+        to: Region,
+        copy: Node,
+    },
 }
 
 /// How a block is being run.
@@ -104,8 +111,12 @@ impl Gpu {
 
     /// Whether this upload is one of experts, which we now hold back.
     pub fn holds_upload(&mut self, from: *const u8, to: Node, offset: usize, bytes: usize) -> bool {
-        let is_of_experts = self.splits.address_of_original(to) == Some(from.addr().wrapping_sub(offset));
-        let to = to.region().filter(|_| is_of_experts).map(|it| it.part(offset, bytes));
+        let is_of_experts =
+            self.splits.address_of_original(to) == Some(from.addr().wrapping_sub(offset));
+        let to = to
+            .region()
+            .filter(|_| is_of_experts)
+            .map(|it| it.part(offset, bytes));
         self.held.extend(to.map(|to| Held::Upload { from, to }));
         to.is_some()
     }
@@ -115,7 +126,8 @@ impl Gpu {
         let copy = to.owner();
         let is_of_cache = self.splits.address_of_original(copy).is_some() && from.is_constant();
         let regions = from.region().zip(to.region()).filter(|_| is_of_cache);
-        self.held.extend(regions.map(|(from, to)| Held::Copy { from, to, copy }));
+        self.held
+            .extend(regions.map(|(from, to)| Held::Copy { from, to, copy }));
         regions.is_some()
     }
 
@@ -153,21 +165,37 @@ impl Gpu {
     }
 
     /// Runs a divided block, and starts what follows it.
-    fn finish(&mut self, block: &Block, batch: &Batch, layers: &Layers, sides: RunSides) -> Result<()> {
+    fn finish(
+        &mut self,
+        block: &Block,
+        batch: &Batch,
+        layers: &Layers,
+        sides: RunSides,
+    ) -> Result<()> {
         let (gpu, division) = (self.backend, &batch.choice.division);
         let resources = self.resources.as_mut().expect("the batch has come of them");
         let times = batch.run(gpu, block, resources, sides)?;
         gpu.start_view(block.after)?;
         self.divider.learn(division, times);
         batch.count(block, times, &mut self.divisions);
-        match self.splits.block_after(block.last_split, gpu).filter(|_| std::env::var_os("X_NO_AHEAD").is_none()) {
-            Some(next) => (self.ahead).start((gpu, &mut resources.link, sides), &next, layers.generation(), division),
+        match self.splits.block_after(block.last_split, gpu) {
+            Some(next) => (self.ahead).start(
+                (gpu, &mut resources.link, sides),
+                &next,
+                layers.generation(),
+                division,
+            ),
             None => Ok(()),
         }
     }
 
     /// Chooses how to run the block that starts at a split, if one does. `None` is as stock.
-    fn begin(&mut self, index: usize, held: &[Held], layers: &Layers) -> Result<Option<(Rc<Block>, usize, Run)>> {
+    fn begin(
+        &mut self,
+        index: usize,
+        held: &[Held],
+        layers: &Layers,
+    ) -> Result<Option<(Rc<Block>, usize, Run)>> {
         if self.has_given_up {
             return Ok(None);
         }
@@ -191,18 +219,33 @@ impl Gpu {
             none => none.insert(Resources::new(gpu)?),
         };
         let ids = resources.fetch_ids(gpu, block)?;
-        let start = Instant::now();
         let loads = block.loads(&ids)?;
         let flags = |places: &[Option<Region>]| Vec::from_iter(places.iter().map(Option::is_some));
         let is_cached = flags(&block.stacks[0].cached(held));
-        let places = self.ahead.arrive(block, layers.generation(), &loads, &is_cached);
-        let division = self.divider.divide(block.demand(&loads, &is_cached, &flags(&places[0])));
+        let places = self
+            .ahead
+            .arrive(block, layers.generation(), &loads, &is_cached);
+        let division = self
+            .divider
+            .divide(block.demand(&loads, &is_cached, &flags(&places[0])));
         Ok(match self.divider.way(&division) {
             Way::Undivided => None,
-            Way::TimedUndivided => Some(Run::Timed(division, start)),
+            Way::TimedUndivided => Some(Run::Timed(division, Instant::now())),
             Way::Divided => {
                 let experts = layers.experts(&block.graph)?;
-                let batch = Batch::begin(gpu, block, resources, experts, Choice { division, start, ids, is_cached, places })?;
+                let batch = Batch::begin(
+                    gpu,
+                    block,
+                    resources,
+                    experts,
+                    Choice {
+                        division,
+                        ids,
+                        loads,
+                        is_cached,
+                        places,
+                    },
+                )?;
                 Some(Run::Divided(Box::new(batch)))
             }
         })

@@ -44,6 +44,10 @@ pub struct ShareGraph<'a> {
 pub type Form = (u32, [usize; 3]);
 
 impl ShareGraph<'_> {
+    pub fn expert_bytes(&self) -> usize {
+        self.stacks.iter().map(|it| it.expert_bytes).sum()
+    }
+
     pub fn input_form(&self) -> Form {
         as_rows(self.graph.up.input)
     }
@@ -67,7 +71,10 @@ impl ShareGraph<'_> {
         let Operands { rows, experts, .. } = *operands;
         let ([hidden, ..], columns) = (operands.input.shape(), operands.places.len());
         let count = rows.shape()[0] / columns;
-        let tokens = builder.reshape(builder.get_rows(operands.input, rows), [hidden, columns, count]);
+        let tokens = builder.reshape(
+            builder.get_rows(operands.input, rows),
+            [hidden, columns, count],
+        );
         let ids = builder.reshape(experts, [columns, count, 1]);
         let mut twins = Twins {
             builder,
@@ -76,11 +83,17 @@ impl ShareGraph<'_> {
             known: HashMap::from([(self.graph.up.input, tokens), (self.graph.up.ids, ids)]),
         };
         let copies = self.stacks.iter().map(|it| it.copy);
-        twins.known.extend(copies.zip(operands.stacks.iter().copied()));
+        twins
+            .known
+            .extend(copies.zip(operands.stacks.iter().copied()));
         let results = twins.of(self.outputs);
         let mut outputs = operands.outputs;
         for (column, &places) in operands.places.iter().enumerate() {
-            outputs = builder.set_rows(outputs, builder.column(results, column, places.shape()[0]), places);
+            outputs = builder.set_rows(
+                outputs,
+                builder.column(results, column, places.shape()[0]),
+                places,
+            );
         }
         outputs
     }
@@ -111,7 +124,9 @@ impl Twins<'_> {
         let shape = [node.shape()[0], columns, tokens];
         let twin = match (node.op(), node.viewed()) {
             // Gate's or up's half of a product for both.
-            (Op::View, Some((whole, offset))) => builder.part_of_rows(self.of(whole), offset, shape[0]),
+            (Op::View, Some((whole, offset))) => {
+                builder.part_of_rows(self.of(whole), offset, shape[0])
+            }
             // llama.cpp repeats the scales for each token before it looks them up.
             (Op::GetRows, _) => {
                 let scales = self.of(sources[0].source(0).expect("it is a repetition"));

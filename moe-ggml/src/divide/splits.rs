@@ -60,7 +60,8 @@ pub fn note_question(node: Node) {
 
 /// Takes note of the CPU backend whose threads are free while this graph's splits run on a GPU.
 pub fn note_cpu_split(backend: *mut Backend) {
-    SCHEDULING.with_borrow_mut(|it| (it.cpu, it.has_splits) = (Some(backend.expose_provenance()), true));
+    SCHEDULING
+        .with_borrow_mut(|it| (it.cpu, it.has_splits) = (Some(backend.expose_provenance()), true));
 }
 
 struct Split {
@@ -97,18 +98,23 @@ impl Splits {
             self.cpu = scheduling.cpu;
             if !scheduling.originals.is_empty() {
                 let nodes = split.nodes().iter();
-                (self.originals).extend(nodes.filter_map(|it| scheduling.originals.remove_entry(it)));
+                (self.originals)
+                    .extend(nodes.filter_map(|it| scheduling.originals.remove_entry(it)));
             }
         });
         let first = split.nodes().first();
-        let Some((&first, &(_, original))) = first.and_then(|it| self.originals.get_key_value(it)) else {
+        let Some((&first, &(_, original))) = first.and_then(|it| self.originals.get_key_value(it))
+        else {
             return optimize();
         };
-        if let Some(copy) = first.source(0).filter(|&it| first.op() == Op::MulMatId && it != original) {
+        if let Some(copy) = first
+            .source(0)
+            .filter(|&it| first.op() == Op::MulMatId && it != original)
+        {
             self.uploaded.insert(copy, original.data().addr());
         }
-        // Vulkan would move a shared expert's products in among the block's nodes. Whatever comes before the first dense
-        // product needs nothing later, so it can go back to the front, in the backend's order.
+        // Vulkan would move a shared expert's products in among the block's nodes. Whatever comes before the first
+        // dense product needs nothing later, so it can go back to the front, in the backend's order.
         let is_early = |node: &Node| node.op() != Op::MulMat;
         let early = Vec::from_iter(split.nodes().iter().copied().take_while(is_early));
         optimize();
@@ -116,8 +122,8 @@ impl Splits {
 
         self.indices.insert(split.raw().addr(), self.all.len());
         self.all.push(Split {
-            // SAFETY: a GPU is attached to only where graphs have uids. The view is used only once the scheduler has asked
-            // for one of these splits, and is dropped as it makes new ones.
+            // SAFETY: a GPU is attached to only where graphs have uids. The view is used only once the scheduler has
+            // asked for one of these splits, and is dropped as it makes new ones.
             view: unsafe { GraphView::of(split) },
             block: None,
         });
@@ -144,14 +150,19 @@ impl Splits {
 
     /// The block that starts right after a split, with no other backend's split between.
     pub fn block_after(&mut self, index: usize, gpu: GpuBackend) -> Option<Rc<Block>> {
-        self.all[index].view.joined(&self.all.get(index + 1)?.view)?;
+        self.all[index]
+            .view
+            .joined(&self.all.get(index + 1)?.view)?;
         self.block_at(index + 1, gpu)
     }
 
     fn find_block(&self, index: usize, gpu: GpuBackend) -> Option<Block> {
         let mut whole = self.all[index].view;
         let mut starts = vec![0];
-        for next in self.all[index + 1..].iter().take(MOST_SPLITS_OF_A_BLOCK - 1) {
+        for next in self.all[index + 1..]
+            .iter()
+            .take(MOST_SPLITS_OF_A_BLOCK - 1)
+        {
             let Some(joined) = whole.joined(&next.view) else {
                 break;
             };
@@ -164,19 +175,27 @@ impl Splits {
         let (graph, copies) = whole.with(|whole| {
             let swap = |node: Node, (place, source): Original| {
                 // SAFETY: the scheduler waits for us, and each node gets its device copy back below.
-                (place, unsafe { node.replace_source(place, source) }.expect("it had a source"))
+                (
+                    place,
+                    unsafe { node.replace_source(place, source) }.expect("it had a source"),
+                )
             };
             let nodes = whole.nodes().iter();
             let copies = nodes.filter_map(|&it| Some((it, swap(it, *self.originals.get(&it)?))));
             let copies = Vec::from_iter(copies);
             let graph = FusedGraph::starting_at(whole, 0);
-            let pairs = copies.into_iter().map(|(node, copy)| (swap(node, copy).1, copy.1));
+            let pairs = copies
+                .into_iter()
+                .map(|(node, copy)| (swap(node, copy).1, copy.1));
             (graph, Vec::from_iter(pairs))
         });
         // A model that runs a layer twice uploads its experts once, for both passes.
         let is_used_once = |original: Node| {
             let users = self.originals.values();
-            users.filter(|(_, it)| it.owner() == original.owner()).count() == 1
+            users
+                .filter(|(_, it)| it.owner() == original.owner())
+                .count()
+                == 1
         };
         let copy_of = |original: Node| {
             let pair = copies.iter().find(|pair| pair.0 == original)?;

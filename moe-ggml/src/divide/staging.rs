@@ -47,26 +47,36 @@ impl Staging {
         let mut staging = Self::default();
         let room = pinned.len() / STAGED_BUNDLES;
         for (index, bundle) in bundles.iter_mut().enumerate() {
-            let (own, first_piece) = (pinned.part(index % STAGED_BUNDLES * room, room), staging.pieces.len());
+            let (own, first_piece) = (
+                pinned.part(index % STAGED_BUNDLES * room, room),
+                staging.pieces.len(),
+            );
             let mut used = 0;
             let mut staged = Vec::<Upload>::new();
             for &Upload { from, to } in &*bundle {
                 let place = own.part(used, to.len()).address();
                 used += to.len();
-                staging.pieces.extend((0..to.len()).step_by(PIECE_BYTES).map(|offset| Piece {
-                    from: from.wrapping_add(offset),
-                    to: place.wrapping_add(offset),
-                    bytes: PIECE_BYTES.min(to.len() - offset),
-                    bundle: index,
-                }));
+                staging
+                    .pieces
+                    .extend((0..to.len()).step_by(PIECE_BYTES).map(|offset| Piece {
+                        from: from.wrapping_add(offset),
+                        to: place.wrapping_add(offset),
+                        bytes: PIECE_BYTES.min(to.len() - offset),
+                        bundle: index,
+                    }));
                 // They now follow each other here, so those that do on the GPU are one upload.
-                match staged.last_mut().and_then(|last| Some((last.to.followed_by(to)?, last))) {
+                match staged
+                    .last_mut()
+                    .and_then(|last| Some((last.to.followed_by(to)?, last)))
+                {
                     Some((both, last)) => last.to = both,
                     None => staged.push(Upload { from: place, to }),
                 }
             }
             *bundle = staged;
-            staging.missing.push(AtomicUsize::new(staging.pieces.len() - first_piece));
+            staging
+                .missing
+                .push(AtomicUsize::new(staging.pieces.len() - first_piece));
         }
         staging
     }
@@ -74,7 +84,12 @@ impl Staging {
     /// Copies the next piece, if its memory is free and its bundle is before `end`.
     fn copy_one(&self, end: usize) -> bool {
         let end = end.min(self.uploaded.load(Acquire) + STAGED_BUNDLES);
-        let claim = |next: usize| self.pieces.get(next).filter(|it| it.bundle < end).map(|_| next + 1);
+        let claim = |next: usize| {
+            self.pieces
+                .get(next)
+                .filter(|it| it.bundle < end)
+                .map(|_| next + 1)
+        };
         let Ok(index) = self.next.fetch_update(Relaxed, Relaxed, claim) else {
             return false;
         };
@@ -92,7 +107,8 @@ impl Staging {
         }
         let start = Instant::now();
         if (0..).take_while(|_| self.copy_one(usize::MAX)).count() > 0 {
-            self.nanoseconds.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
+            self.nanoseconds
+                .fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
         }
     }
 

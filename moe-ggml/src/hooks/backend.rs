@@ -1,16 +1,17 @@
 //! What we put in each CPU backend. llama.cpp makes one for each context, and calls it from one thread at a
 //! time.
 
-use super::guarded;
+use super::{gpu, guarded};
 use crate::compute::{Runner, Sides};
 use crate::divide;
-use crate::host::Graph;
-use crate::host::abi::{self, Backend, Compute, FreeBackend, Optimize, Unused};
+use crate::host::abi::{self, Backend, Compute, FreeBackend, Optimize, Tensor, Unused};
+use crate::host::{GpuBackend, Graph, Node};
 use crate::matching::gather_products;
 use crate::plugin::{Plugin, lock};
 use crate::report::{self, Counts};
 use crate::settings::Settings;
 use moe_core::{Error, ErrorKind, Result};
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
@@ -27,6 +28,11 @@ struct Attached {
 
 /// By the address of their backend, whose own context belongs to ggml.
 static ATTACHED: Mutex<BTreeMap<usize, Arc<Mutex<Attached>>>> = Mutex::new(BTreeMap::new());
+
+thread_local! {
+    /// The GPUs that are downloading the inputs of the split that this thread is about to run.
+    static DOWNLOADING: RefCell<Vec<GpuBackend>> = RefCell::default();
+}
 
 fn find(backend: *mut Backend) -> Option<Arc<Mutex<Attached>>> {
     lock(&ATTACHED).get(&backend.addr()).cloned()
@@ -49,6 +55,7 @@ pub unsafe fn attach(backend: *mut Backend) {
         optimize: slots.graph_optimize.replace(graph_optimize),
         free: std::mem::replace(&mut slots.free, free),
     };
+    slots.cpy_tensor_async.get_or_insert(cpy_tensor_async);
     lock(&ATTACHED).insert(backend.addr(), Arc::new(Mutex::new(attached)));
 }
 
@@ -70,15 +77,52 @@ pub fn run_sides(address: usize, sides: Sides) -> Result<()> {
     let attached = &mut *lock(&attached);
     let stock = attached.compute;
     // SAFETY: the backend is attached to, so it has not been freed. The graph is one custom node.
-    match attached.runner.run_beside(sides, |graph| unsafe { stock(backend, graph.raw()) })? {
+    match attached
+        .runner
+        .run_beside(sides, |graph| unsafe { stock(backend, graph.raw()) })?
+    {
         // The node always runs to its end, and the backend's next graph tells the scheduler of the abort.
         abi::SUCCESS | abi::ABORTED => Ok(()),
-        _ => Err(Error::new(ErrorKind::Internal, "ggml's CPU backend failed to run a graph")),
+        _ => Err(Error::new(
+            ErrorKind::Internal,
+            "ggml's CPU backend failed to run a graph",
+        )),
     }
+}
+
+/// The scheduler would wait for the GPU twice for each input of a split. Instead the downloads queue up behind the
+/// GPU's work, and the split waits for all of them once. In decoding that saves a twentieth of a layer's time.
+unsafe extern "C" fn cpy_tensor_async(
+    source: *mut Backend,
+    _: *mut Backend,
+    from: *mut Tensor,
+    to: *mut Tensor,
+) -> bool {
+    // SAFETY: these are ggml's arguments. Only a scheduler copies between its own tensors, and it then runs the split
+    // on this thread, while both backends last.
+    let download = || unsafe {
+        let is_input = |&(from, to): &(Node, Node)| {
+            from.is_scheduled() && to.is_scheduled() && !from.is_readable() && to.is_readable()
+        };
+        let tensors = Node::new(from).zip(Node::new(to)).filter(is_input);
+        let Some((from, to)) = tensors.filter(|_| gpu::is_attached(source)) else {
+            return Ok(false);
+        };
+        let gpu = GpuBackend::new(source);
+        gpu.download(from, to);
+        DOWNLOADING.with_borrow_mut(|gpus| {
+            if !gpus.contains(&gpu) {
+                gpus.push(gpu);
+            }
+        });
+        Ok(true)
+    };
+    guarded(download) == Some(true)
 }
 
 unsafe extern "C" fn graph_compute(backend: *mut Backend, graph: *mut abi::Graph) -> c_int {
     let run = || {
+        DOWNLOADING.with_borrow_mut(|gpus| gpus.drain(..).for_each(GpuBackend::wait));
         let attached = attached(backend);
         let attached = &mut *lock(&attached);
         let stock = attached.compute;

@@ -13,7 +13,8 @@ use std::ptr::with_exposed_provenance_mut;
 use std::sync::{Arc, Mutex};
 
 /// By the address of each GPU's device, the functions that ours have replaced.
-static DEVICES: Mutex<BTreeMap<usize, (abi::InitBackend, abi::SupportsOp)>> = Mutex::new(BTreeMap::new());
+static DEVICES: Mutex<BTreeMap<usize, (abi::InitBackend, abi::SupportsOp)>> =
+    Mutex::new(BTreeMap::new());
 /// By the address of their backend.
 static ATTACHED: Mutex<BTreeMap<usize, Arc<Attached>>> = Mutex::new(BTreeMap::new());
 
@@ -39,6 +40,10 @@ impl Attached {
     }
 }
 
+pub fn is_attached(backend: *mut Backend) -> bool {
+    lock(&ATTACHED).contains_key(&backend.addr())
+}
+
 /// Attaches to the GPUs that are new. A host may add devices at any time before it loads a model.
 pub fn attach_devices() {
     let host = Host::get();
@@ -50,18 +55,24 @@ pub fn attach_devices() {
     // SAFETY: the layouts have been checked, and ggml keeps its devices in writable memory for good. A thread that is
     // using one finds either function in each slot, and both are valid.
     unsafe {
-        for device in (0..(functions.backend_dev_count)()).map(|index| (functions.backend_dev_get)(index)) {
-            let is_gpu = [abi::GPU, abi::INTEGRATED_GPU].contains(&(functions.backend_dev_type)(device));
+        for device in
+            (0..(functions.backend_dev_count)()).map(|index| (functions.backend_dev_get)(index))
+        {
+            let is_gpu =
+                [abi::GPU, abi::INTEGRATED_GPU].contains(&(functions.backend_dev_type)(device));
             if is_gpu && !known.contains_key(&device.addr()) {
-                known.insert(device.expose_provenance(), ((*device).init_backend, (*device).supports_op));
+                known.insert(
+                    device.expose_provenance(),
+                    ((*device).init_backend, (*device).supports_op),
+                );
                 ((*device).init_backend, (*device).supports_op) = (init_backend, supports_op);
             }
         }
     }
 }
 
-/// A GPU would take the sum of experts that run on the CPU. It is refused, so that the sum joins the CPU's one call, and
-/// a token's result crosses the link once and not once for each expert.
+/// A GPU would take the sum of experts that run on the CPU. It is refused, so that the sum joins the CPU's one call,
+/// and a token's result crosses the link once and not once for each expert.
 unsafe extern "C" fn supports_op(device: *mut Device, node: *mut Tensor) -> bool {
     let (_, stock) = lock(&DEVICES)[&device.addr()];
     // SAFETY: these are ggml's arguments. A node that is noted is used only if it comes again in a split.
@@ -69,9 +80,13 @@ unsafe extern "C" fn supports_op(device: *mut Device, node: *mut Tensor) -> bool
         let is_of_cpu = |node: Node| {
             divide::note_question(node);
             let offloads = |device: usize, product: Node| {
-                (Host::get().functions.backend_dev_offload_op)(with_exposed_provenance_mut(device), product.raw())
+                (Host::get().functions.backend_dev_offload_op)(
+                    with_exposed_provenance_mut(device),
+                    product.raw(),
+                )
             };
-            product_summed_by(node).is_some_and(|it| !lock(&DEVICES).keys().any(|&device| offloads(device, it)) && std::env::var_os("X_NO_SUM").is_none())
+            product_summed_by(node)
+                .is_some_and(|it| !lock(&DEVICES).keys().any(|&device| offloads(device, it)))
         };
         guarded(|| Ok(Node::new(node).is_some_and(is_of_cpu))) != Some(true) && stock(device, node)
     }
@@ -109,9 +124,13 @@ unsafe extern "C" fn set_tensor_async(
     let attached = Attached::of(backend);
     // SAFETY: these are ggml's arguments, and only a backend with this function is attached to.
     unsafe {
-        let hold = |gpu: &mut Gpu| Node::new(tensor).is_some_and(|it| gpu.holds_upload(bytes.cast(), it, offset, size));
+        let hold = |gpu: &mut Gpu| {
+            Node::new(tensor).is_some_and(|it| gpu.holds_upload(bytes.cast(), it, offset, size))
+        };
         if guarded(|| Ok(attached.with(hold))) != Some(Some(true)) {
-            attached.stock.set_tensor_async.expect("it is there")(backend, tensor, bytes, offset, size)
+            attached.stock.set_tensor_async.expect("it is there")(
+                backend, tensor, bytes, offset, size,
+            )
         }
     }
 }
@@ -125,10 +144,15 @@ unsafe extern "C" fn cpy_tensor_async(
     let attached = Attached::of(backend);
     // SAFETY: these are ggml's arguments. Only the memory that the tensors view is used after this call.
     unsafe {
-        let tensors = Node::new(from).zip(Node::new(to)).filter(|_| source == backend);
+        let tensors = Node::new(from)
+            .zip(Node::new(to))
+            .filter(|_| source == backend);
         let hold = |gpu: &mut Gpu| tensors.is_some_and(|(from, to)| gpu.holds_copy(from, to));
         guarded(|| Ok(attached.with(hold))) == Some(Some(true))
-            || attached.stock.cpy_tensor_async.is_some_and(|copy| copy(source, backend, from, to))
+            || attached
+                .stock
+                .cpy_tensor_async
+                .is_some_and(|copy| copy(source, backend, from, to))
     }
 }
 
@@ -137,7 +161,13 @@ unsafe extern "C" fn graph_optimize(backend: *mut Backend, graph: *mut abi::Grap
     let attached = Attached::of(backend);
     // SAFETY: these are ggml's arguments, and it waits for us.
     let note = || unsafe {
-        let optimize = || attached.stock.graph_optimize.into_iter().for_each(|it| it(backend, graph, more));
+        let optimize = || {
+            attached
+                .stock
+                .graph_optimize
+                .into_iter()
+                .for_each(|it| it(backend, graph, more))
+        };
         lock(&attached.gpu).note_split(&mut Graph::new(graph), optimize);
         Ok(())
     };
@@ -147,7 +177,13 @@ unsafe extern "C" fn graph_optimize(backend: *mut Backend, graph: *mut abi::Grap
 unsafe extern "C" fn graph_compute(backend: *mut Backend, graph: *mut abi::Graph) -> c_int {
     let attached = Attached::of(backend);
     // SAFETY: ggml passes a graph that is allocated, and waits for us.
-    let run = |gpu: &mut Gpu| gpu.run(&unsafe { Graph::new(graph) }, &super::LAYERS, backend::run_sides);
+    let run = |gpu: &mut Gpu| {
+        gpu.run(
+            &unsafe { Graph::new(graph) },
+            &super::LAYERS,
+            backend::run_sides,
+        )
+    };
     match guarded(|| attached.with(run).unwrap_or(Ok(false))) {
         Some(true) => abi::SUCCESS,
         // SAFETY: these are ggml's arguments.
@@ -162,7 +198,9 @@ unsafe extern "C" fn free(backend: *mut Backend) {
         let attached = lock(&ATTACHED).remove(&backend.addr());
         // Dropping it frees its second backend, which comes here too, so the map must not be locked then.
         let divisions = attached.map(|it| std::mem::take(&mut lock(&it.gpu).divisions));
-        if let Some(divisions) = divisions.filter(|it| Plugin::get().settings.is_verbose && !it.is_empty()) {
+        if let Some(divisions) =
+            divisions.filter(|it| Plugin::get().settings.is_verbose && !it.is_empty())
+        {
             report::say(divisions);
         }
         Ok(())

@@ -12,6 +12,7 @@ pub const INTEGRATED_GPU: c_int = 2;
 
 // Uses of a buffer.
 pub const WEIGHTS: c_int = 1;
+pub const COMPUTE: c_int = 2;
 
 // Outcomes of a graph.
 pub const SUCCESS: c_int = 0;

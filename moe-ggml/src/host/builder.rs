@@ -88,7 +88,18 @@ impl Builder {
         let ([_, rows, planes, _], [_, row, plane, _]) = (whole.shape(), whole.strides());
         let view = Host::get().functions.view_3d;
         // SAFETY: the context and the operand are alive.
-        self.made(unsafe { view(self.raw(), whole.raw(), values, rows, planes, row, plane, offset) })
+        self.made(unsafe {
+            view(
+                self.raw(),
+                whole.raw(),
+                values,
+                rows,
+                planes,
+                row,
+                plane,
+                offset,
+            )
+        })
     }
 
     /// The same row of each of the first `planes` of `whole`.
@@ -96,7 +107,16 @@ impl Builder {
         let ([values, ..], [_, row_bytes, plane_bytes, _]) = (whole.shape(), whole.strides());
         let view = Host::get().functions.view_2d;
         // SAFETY: the context and the operand are alive.
-        self.made(unsafe { view(self.raw(), whole.raw(), values, planes, plane_bytes, row * row_bytes) })
+        self.made(unsafe {
+            view(
+                self.raw(),
+                whole.raw(),
+                values,
+                planes,
+                plane_bytes,
+                row * row_bytes,
+            )
+        })
     }
 
     pub fn reshape(&self, node: Node, [a, b, c]: [usize; 3]) -> Node {
@@ -153,6 +173,9 @@ fn place(node: Node, region: Region) -> Result<()> {
 fn placed(status: c_int) -> Result<()> {
     match status {
         abi::SUCCESS => Ok(()),
-        _ => Err(Error::new(ErrorKind::Internal, "ggml could not place a tensor")),
+        _ => Err(Error::new(
+            ErrorKind::Internal,
+            "ggml could not place a tensor",
+        )),
     }
 }

@@ -203,7 +203,8 @@ fn transfer_slots(functions: &Functions) -> Result<()> {
     unsafe {
         (&raw mut (*backend).set_tensor_async).write(Some(upload));
         (&raw mut (*backend).cpy_tensor_async).write(Some(copy));
-        let buffer = (functions.backend_buft_alloc_buffer)((functions.backend_cpu_buffer_type)(), 64);
+        let buffer =
+            (functions.backend_buft_alloc_buffer)((functions.backend_cpu_buffer_type)(), 64);
         let [mut from, mut to] = [0, 4].map(|offset| Tensor {
             buffer,
             shape: [1; 4],

@@ -55,8 +55,21 @@ pub fn custom_node(run: CustomOp) -> Result<Tensor> {
     let context = Context::new(functions, 1, 1)?;
     let (raw, all) = (context.raw, abi::ALL_THREADS);
     // SAFETY: the context has room for the node.
-    let node =
-        unsafe { *(functions.custom_4d)(raw, abi::F32, 1, 1, 1, 1, null_mut(), 0, run, all, null_mut()) };
+    let node = unsafe {
+        *(functions.custom_4d)(
+            raw,
+            abi::F32,
+            1,
+            1,
+            1,
+            1,
+            null_mut(),
+            0,
+            run,
+            all,
+            null_mut(),
+        )
+    };
     Ok(Tensor {
         flags: node.flags | abi::IS_TO_COMPUTE,
         ..node

@@ -6,7 +6,7 @@ use moe_core::{Error, ErrorKind, Result};
 use std::ffi::{CStr, c_void};
 use std::ptr::{NonNull, null};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct GpuBackend(*mut Backend);
 
 impl GpuBackend {
@@ -54,7 +54,15 @@ impl GpuBackend {
         let builder = Builder::new(1)?;
         let upload = Host::get().functions.backend_tensor_set_async;
         // SAFETY: both sides have so many bytes. A backend needs the tensor only during this call.
-        unsafe { upload(self.0, builder.bytes_in(to)?.raw(), from.cast(), 0, to.len()) };
+        unsafe {
+            upload(
+                self.0,
+                builder.bytes_in(to)?.raw(),
+                from.cast(),
+                0,
+                to.len(),
+            )
+        };
         Ok(())
     }
 
@@ -84,7 +92,10 @@ impl GpuBackend {
             abi::SUCCESS => Ok(()),
             status => Err(Error::new(
                 ErrorKind::Internal,
-                format!("{} failed to run a graph, with status {status}", self.name()),
+                format!(
+                    "{} failed to run a graph, with status {status}",
+                    self.name()
+                ),
             )),
         }
     }
@@ -184,8 +195,12 @@ impl Memory {
     pub fn pinned(gpu: GpuBackend, bytes: usize) -> Result<Self> {
         // SAFETY: the function takes nothing.
         let plain = unsafe { (Host::get().functions.backend_cpu_buffer_type)() };
-        let memory = Self::new(NonNull::new(gpu.pinned_type()).map_or(plain, NonNull::as_ptr), bytes);
-        memory.ok_or_else(|| Error::new(ErrorKind::OutOfMemory, format!("cannot pin {bytes} bytes")))
+        let memory = Self::new(
+            NonNull::new(gpu.pinned_type()).map_or(plain, NonNull::as_ptr),
+            bytes,
+        );
+        memory
+            .ok_or_else(|| Error::new(ErrorKind::OutOfMemory, format!("cannot pin {bytes} bytes")))
     }
 
     /// On the device, if that then has so many bytes `left`.
@@ -231,7 +246,12 @@ impl Pinned {
         let memory = match self.0.take().filter(|it| it.0.len() >= bytes) {
             Some(memory) => memory,
             // Pinning is slow, so the size goes up in steps.
-            None => Memory::pinned(gpu, bytes.max(1).next_multiple_of(bytes.next_power_of_two().div_ceil(4)))?,
+            None => Memory::pinned(
+                gpu,
+                bytes
+                    .max(1)
+                    .next_multiple_of(bytes.next_power_of_two().div_ceil(4)),
+            )?,
         };
         Ok(self.0.insert(memory).0.part(0, bytes))
     }

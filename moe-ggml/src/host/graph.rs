@@ -78,8 +78,8 @@ pub struct GraphView(abi::Graph);
 
 impl GraphView {
     /// # Safety
-    /// The host's graphs must [have uids](Host::graphs_have_uids). The result may be used only while the scheduler keeps
-    /// the splits that `split` is one of, and on the thread that runs them.
+    /// The host's graphs must [have uids](Host::graphs_have_uids). The result may be used only while the scheduler
+    /// keeps the splits that `split` is one of, and on the thread that runs them.
     pub unsafe fn of(split: &Graph) -> Self {
         // SAFETY: the host's struct is ours. A backend must not take the view for the split itself.
         Self(abi::Graph {
@@ -94,7 +94,10 @@ impl GraphView {
 
     /// Whether `graph` has its nodes in these very places.
     pub fn is(&self, graph: &Graph) -> bool {
-        std::ptr::eq(std::ptr::slice_from_raw_parts(self.0.nodes.cast(), self.len()), graph.list())
+        std::ptr::eq(
+            std::ptr::slice_from_raw_parts(self.0.nodes.cast(), self.len()),
+            graph.list(),
+        )
     }
 
     /// These nodes and those of `next`, if that follows at once.

@@ -50,7 +50,12 @@ impl Node {
     /// No other thread may use the tensor, and it must get its own source back before ggml reads it.
     pub unsafe fn replace_source(self, index: usize, source: Self) -> Option<Self> {
         // SAFETY: nothing else reaches the tensor.
-        unsafe { Self::new(std::mem::replace(&mut (*self.raw()).sources[index], source.raw())) }
+        unsafe {
+            Self::new(std::mem::replace(
+                &mut (*self.raw()).sources[index],
+                source.raw(),
+            ))
+        }
     }
 
     /// The sources, if there are just `N`. One more might change what the operation means.
@@ -176,11 +181,18 @@ impl Node {
     /// Whether its values stay as they are until its buffer is freed. That is ggml's own rule for weights
     /// that are not being trained.
     pub fn is_constant(self) -> bool {
+        self.usage() == Some(abi::WEIGHTS) && self.owner().tensor().flags & !KNOWN_FLAGS == 0
+    }
+
+    /// Whether a scheduler has allocated it, for one graph.
+    pub fn is_scheduled(self) -> bool {
+        self.usage() == Some(abi::COMPUTE)
+    }
+
+    fn usage(self) -> Option<c_int> {
         let usage = Host::get().functions.backend_buffer_get_usage;
         // SAFETY: the buffer lasts.
-        let is_weights =
-            |buffer: NonNull<Buffer>| unsafe { usage(buffer.as_ptr()) } == abi::WEIGHTS;
-        self.buffer().is_some_and(is_weights) && self.owner().tensor().flags & !KNOWN_FLAGS == 0
+        self.buffer().map(|it| unsafe { usage(it.as_ptr()) })
     }
 
     /// Where its bytes lie, once it is allocated in a buffer.

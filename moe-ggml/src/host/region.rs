@@ -56,7 +56,8 @@ impl Region {
 
     /// One region for both, if they touch or overlap.
     pub fn union(self, other: Self) -> Option<Self> {
-        let meet = self.buffer == other.buffer && self.start <= other.end && other.start <= self.end;
+        let meet =
+            self.buffer == other.buffer && self.start <= other.end && other.start <= self.end;
         let (start, end) = (self.start.min(other.start), self.end.max(other.end));
         meet.then_some(Self { start, end, ..self })
     }

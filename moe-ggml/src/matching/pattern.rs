@@ -83,7 +83,8 @@ impl Pattern {
                 let Weight {
                     outputs, matrices, ..
                 } = projection.weight;
-                let is_usable = projection.looks_up_by(ids) && is_table(bias, [outputs, matrices, 1, 1]);
+                let is_usable =
+                    projection.looks_up_by(ids) && is_table(bias, [outputs, matrices, 1, 1]);
                 (is_usable && projection.bias.replace(bias).is_none()).then_some(projection)
             }
             Op::Mul => {

@@ -27,9 +27,11 @@ const CPU_TOKENS_PER_READ: f64 = 8.0;
 const GPU_TOKENS_PER_READ: f64 = 128.0;
 /// A division must promise at most this share of the time of the host's own way.
 const WORTHWHILE: f64 = 0.97;
-/// Each of the two ways is timed so often before they are compared.
-const FIRST_TRIALS: usize = 3;
-/// After that, both are timed again once in so many batches.
+/// The batches that are divided before the host's own way is considered. The first few allocate and load kernels.
+const FIRST_DIVISIONS: usize = 6;
+/// The host's own way is timed so often before the two are compared.
+const FIRST_TRIALS: usize = 2;
+/// Whatever has lost is tried again at doubling intervals, and then once in so many batches.
 const TRIAL_PERIOD: usize = 64;
 
 /// What one batch asks of one layer.
@@ -73,6 +75,13 @@ struct Work {
     cpu: f64,
 }
 
+impl Work {
+    /// The uploads and then the products. A GPU's memory is about ten times as fast as its link.
+    fn in_turn(self) -> f64 {
+        self.uploads + self.gpu / 10.0
+    }
+}
+
 /// Which experts of a batch go to which side.
 #[derive(Clone, Debug)]
 pub struct Division {
@@ -84,7 +93,8 @@ pub struct Division {
     undivided: Work,
     /// The predicted time.
     seconds: f64,
-    /// That of one expert's upload.
+    /// Those of sending the CPU's result, if there is one, and of one expert's upload.
+    send_seconds: f64,
     upload_seconds: f64,
 }
 
@@ -141,7 +151,8 @@ impl Divider {
         let Demand { loads, .. } = demand;
         let has = |flags: &[bool], expert: usize| flags.get(expert) == Some(&true);
         let is_there = |expert: usize| {
-            self.fixed_share.is_none() && (has(demand.is_cached, expert) || has(demand.is_ahead, expert))
+            self.fixed_share.is_none()
+                && (has(demand.is_cached, expert) || has(demand.is_ahead, expert))
         };
         let mut order = Vec::from_iter((0..loads.len()).filter(|&expert| loads[expert] > 0));
         order.sort_by_key(|&expert| Reverse((is_there(expert), loads[expert])));
@@ -170,7 +181,9 @@ impl Divider {
             None => band.choose(&seconds),
         };
         let cpu_experts = order.len() - count;
-        let misses = order.iter().filter(|&&expert| !has(demand.is_cached, expert));
+        let misses = order
+            .iter()
+            .filter(|&&expert| !has(demand.is_cached, expert));
         let undivided = Work {
             uploads: misses.count() as f64 * bytes,
             ..works[order.len()]
@@ -183,6 +196,7 @@ impl Divider {
             band: index,
             work: works[count],
             undivided,
+            send_seconds: (cpu_experts.min(1) * demand.output_bytes) as f64 * band.uploads.get(),
             upload_seconds: bytes * band.uploads.get(),
             seconds: seconds[count],
         }
@@ -196,7 +210,9 @@ impl Divider {
         band.gpu.add(times.gpu, gpu);
         band.uploads.add(times.uploads, uploads);
         band.staging.add(times.staging, uploads);
-        band.overrun.add(times.total, division.seconds);
+        let of_sides = times.uploads.max(times.cpu + times.staging).as_secs_f64();
+        band.overrun
+            .add(times.total, of_sides + division.send_seconds);
     }
 
     /// Whether a division beats the host's own way. Where that is in doubt, each is timed now and then.
@@ -207,39 +223,39 @@ impl Divider {
             return Way::Undivided;
         }
         let band = self.bands.get(division.band);
-        let [uploads, products] = band.of_gpu(division.undivided);
+        let uploads = division.undivided.uploads * band.uploads.get();
+        let products = division.undivided.gpu * band.gpu.get();
         let divided = division.seconds * band.overrun.get();
         // The host's way takes at least as long as its uploads. Our measured rate includes the last products, and where
         // the uploads wait for the products throughout, it says nothing of the link.
         let is_sure = divided < 0.8 * uploads && products < 0.8 * uploads;
-        if is_sure || band.overrun.count() < FIRST_TRIALS {
+        if is_sure || band.overrun.count() < FIRST_DIVISIONS {
             return Way::Divided;
         }
         band.doubts += 1;
-        let gains = divided < WORTHWHILE * band.undivided.get() * (uploads + products);
-        match band.doubts % TRIAL_PERIOD {
-            _ if band.undivided.count() < FIRST_TRIALS => Way::TimedUndivided,
-            0 => Way::TimedUndivided,
-            1 => Way::Divided,
-            _ if gains => Way::Divided,
-            _ => Way::Undivided,
+        let gains = divided < WORTHWHILE * band.undivided.get() * division.undivided.in_turn();
+        if band.undivided.count() < FIRST_TRIALS || band.doubts % TRIAL_PERIOD == TRIAL_PERIOD - 1 {
+            Way::TimedUndivided
+        } else if gains || is_trial(band.doubts) {
+            Way::Divided
+        } else {
+            Way::Undivided
         }
     }
 
     /// Takes note of how long the host's own way took for the batch of a division.
     pub fn learn_undivided(&mut self, division: &Division, time: Duration) {
         let band = self.bands.get(division.band);
-        let predicted = band.of_gpu(division.undivided).iter().sum();
-        band.undivided.add(time, predicted);
+        band.undivided.add(time, division.undivided.in_turn());
     }
 }
 
-impl Band {
-    /// The seconds of the uploads, and of the GPU's products.
-    fn of_gpu(&self, work: Work) -> [f64; 2] {
-        [work.uploads * self.uploads.get(), work.gpu * self.gpu.get()]
-    }
+/// Whether what has lost so many `times` is due to be tried again.
+fn is_trial(times: usize) -> bool {
+    times.is_power_of_two() || times.is_multiple_of(TRIAL_PERIOD)
+}
 
+impl Band {
     /// The seconds that each of `works` would take.
     fn predict(&self, works: &[Work], demand: Demand) -> Vec<f64> {
         let [link, gpu, cpu, staging] =
@@ -267,7 +283,7 @@ impl Band {
         // An idle side is not measured, so a rate from a bad moment would stay for good. That side therefore gets the
         // share that costs least, at growing intervals, and the new measurement replaces the stale ones.
         self.one_sided += 1;
-        if !self.one_sided.is_power_of_two() && !self.one_sided.is_multiple_of(TRIAL_PERIOD) {
+        if !is_trial(self.one_sided) {
             return best;
         }
         match best {

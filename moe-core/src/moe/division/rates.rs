@@ -63,9 +63,9 @@ pub struct Band {
     pub staging: Rate,
     pub uploads: Rate,
     pub gpu: Rate,
-    /// The time of a whole divided batch, over its prediction.
+    /// The time of a whole divided batch, over that of its measured parts.
     pub overrun: Rate,
-    /// The time of the host's own way, over that of our uploads and products for all experts.
+    /// That of the host's own way.
     pub undivided: Rate,
     /// The latest batches in a row that were best left to one side.
     pub one_sided: usize,
@@ -86,7 +86,11 @@ impl Band {
             uploads: Rate::guess(uploads),
             gpu: Rate::guess(gpu),
             overrun: Rate::guess(1.0),
-            undivided: Rate::guess(1.0),
+            // The first measurement replaces this.
+            undivided: Rate {
+                is_stale: true,
+                ..Rate::guess(0.0)
+            },
             one_sided: 0,
             doubts: 0,
         }

@@ -172,8 +172,9 @@ fn cached_experts_go_to_the_gpu_however_light_they_are() {
     assert!((0..EXPERTS).all(|it| !is_cached[it] || division.of_gpu().contains(&it)));
 }
 
-/// How many of 640 batches run the host's way, and their time over what that way alone would take.
-fn with_host(machine: Machine, loads: &[usize]) -> (usize, f64) {
+/// How many of 640 batches run the host's way, and their time over what that way alone would take. The first
+/// `cold_divisions` take a hundred times as long on the CPU and in their overhead.
+fn with_host(machine: Machine, loads: &[usize], mut cold_divisions: usize) -> (usize, f64) {
     let mut divider = Divider::default();
     let of_host = machine.undivided(loads);
     let (mut undivided, mut total) = (0, Duration::ZERO);
@@ -181,9 +182,13 @@ fn with_host(machine: Machine, loads: &[usize]) -> (usize, f64) {
         let division = divider.divide(demand(loads));
         let way = divider.way(&division);
         if way == Way::Divided {
-            let times = machine.run(loads, division.of_gpu());
-            divider.learn(&division, times);
+            let mut times = machine.run(loads, division.of_gpu());
             total += times.total;
+            if cold_divisions > 0 {
+                cold_divisions -= 1;
+                (times.cpu, times.total) = (100 * times.cpu, 200 * times.total);
+            }
+            divider.learn(&division, times);
             continue;
         } else if way == Way::TimedUndivided {
             divider.learn_undivided(&division, of_host);
@@ -196,14 +201,22 @@ fn with_host(machine: Machine, loads: &[usize]) -> (usize, f64) {
 
 #[test]
 fn the_hosts_own_way_runs_only_where_dividing_does_not_gain() {
-    let (undivided, time) = with_host(SERVER, &skewed(512));
+    let (undivided, time) = with_host(SERVER, &skewed(512), 0);
     assert!(undivided == 0 && time < 0.5, "{undivided} {time}");
     let costly = Machine {
         overhead: 4000.0,
         ..WEAK_CPU
     };
-    let (undivided, time) = with_host(costly, &[128; EXPERTS]);
+    let (undivided, time) = with_host(costly, &[128; EXPERTS], 0);
     assert!(undivided > 600 && time < 1.02, "{undivided} {time}");
+}
+
+#[test]
+fn slow_first_divisions_do_not_leave_the_batches_to_the_host() {
+    for cold_divisions in 1..=5 {
+        let (undivided, _) = with_host(SERVER, &skewed(2048), cold_divisions);
+        assert!(undivided < 16, "{undivided} after {cold_divisions}");
+    }
 }
 
 #[test]

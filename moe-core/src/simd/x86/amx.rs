@@ -54,11 +54,9 @@ fn permission() -> Result<(), &'static str> {
     Err("AMX tiles are used only on Linux")
 }
 
-pub fn x() -> u32 { static X: std::sync::LazyLock<u32> = std::sync::LazyLock::new(|| std::env::var("X_AMX").map_or(0, |it| it.parse().unwrap())); *X } // TEMP
-
 impl Amx {
-    /// For each unsigned byte, the upper byte of `byte · factor + offset`, in wrapping 16-bit arithmetic. Each two bytes
-    /// have a factor and an offset of their own.
+    /// For each unsigned byte, the upper byte of `byte · factor + offset`, in wrapping 16-bit arithmetic. Each two
+    /// bytes have a factor and an offset of their own.
     #[inline(always)]
     pub fn scale_bytes(self, bytes: __m512i, factors: __m512i, offsets: __m512i) -> __m512i {
         const EVEN_BYTES: __mmask64 = 0x5555_5555_5555_5555;
@@ -104,7 +102,6 @@ impl Configuration {
 pub struct AmxGuard {
     /// `None` if the tiles were already as wanted.
     found: Option<Configuration>,
-    x: bool, // TEMP
     one_thread: PhantomData<*const ()>,
 }
 
@@ -132,7 +129,6 @@ impl AmxGuard {
         }
         Self {
             found: is_changed.then_some(found),
-            x: x() & 2 != 0, // TEMP
             one_thread: PhantomData,
         }
     }
@@ -150,7 +146,6 @@ impl AmxGuard {
     /// Each row of the tile must be readable, `pitch` bytes after the last.
     #[inline(always)]
     pub unsafe fn stream<const T: u8>(&self, address: *const u8, pitch: usize) {
-        if self.x { return unsafe { self.load::<T>(address, pitch) }; } // TEMP
         // SAFETY: the tiles are configured, and each row of this tile can be read, `pitch` bytes after the last.
         unsafe {
             asm!("tileloaddt1 tmm{}, [{} + {}]", const T, in(reg) address, in(reg) pitch,

@@ -117,7 +117,10 @@ impl<'a, F: Format, D: Decoder> WeightFeed<'a, F, D> {
         let k_tiles = order.n_tiles * order.k_tiles.len();
         let later_rows = call.ahead.map(|ahead| {
             let fetches = ahead.bytes.div_ceil(LINE * k_tiles * m_pairs);
-            (ahead.prefetcher((fetches * k_tiles * m_pairs).max(1)), fetches)
+            (
+                ahead.prefetcher((fetches * k_tiles * m_pairs).max(1)),
+                fetches,
+            )
         });
         let mut feed = Self {
             call,

@@ -78,10 +78,7 @@ impl<F: ByteFormat> Decoder for ToBytes<F> {
                     s.write(self.ring.quad(panel, slot, QUAD), F::signed(s, k_tile, &group, QUAD));
                 });
                 let scales = s.mul(group.scale, s.splat(power_of_two(-F::SIGNED_SHIFT)));
-                s.write(
-                    self.ring.scales(panel, slot),
-                    scales,
-                );
+                s.write(self.ring.scales(panel, slot), scales);
             }
         }
     }
@@ -91,9 +88,18 @@ impl<F: ByteFormat> Decoder for ToBytes<F> {
 /// The CPU must have AMX, and the call must be checked for `F` and for bytes in groups of 64.
 pub(in crate::matmul) unsafe fn run<F: ByteFormat>(call: &mut Call) {
     let depths = |call: &Call| match has_long_groups(F::GROUP, call.layout) {
-        true if shares_scales_in_pairs(call) => Depths { product: 2, round: 4 },
-        true => Depths { product: 2, round: 2 },
-        false => Depths { product: 1, round: 1 },
+        true if shares_scales_in_pairs(call) => Depths {
+            product: 2,
+            round: 4,
+        },
+        true => Depths {
+            product: 2,
+            round: 2,
+        },
+        false => Depths {
+            product: 1,
+            round: 1,
+        },
     };
     let format = PhantomData::<F>;
     // SAFETY: the call is checked for `F`, and this decoder gives each round its scales.
@@ -151,7 +157,12 @@ unsafe fn multiply<F: Format, D: Decoder>(
         false,
     );
     let order = &Order::new(call, tokens, SLAB_K_TILES);
-    let tiles = &configure(s, Method::AmxI8, product_k_tiles == 2, call.encoded_tokens.len());
+    let tiles = &configure(
+        s,
+        Method::AmxI8,
+        product_k_tiles == 2,
+        call.encoded_tokens.len(),
+    );
     // SAFETY: the call is checked for `F`.
     let mut weight_feed = unsafe { WeightFeed::<F, _>::start(s, call, order, decoder(ring)) };
     let totals = Totals {
@@ -162,8 +173,6 @@ unsafe fn multiply<F: Format, D: Decoder>(
     };
     let mut unstored = None;
     let mut unscaled: Option<Round> = None;
-    let mut stored: Option<Round> = None;
-    let x_early = crate::simd::x86::amx::x() & 1 != 0;
     let mut k_tiles_before = 0;
     for index in 0..order.slabs() {
         let slab = order.slab(index);
@@ -178,7 +187,12 @@ unsafe fn multiply<F: Format, D: Decoder>(
                     tile: first / 2,
                     has_two_products: end - first > product_k_tiles,
                     // SAFETY: the feed has this K tile in the ring by now.
-                    weight_scales: unsafe { [s.read(ring.scales(0, first_slot)), s.read(ring.scales(1, first_slot))] },
+                    weight_scales: unsafe {
+                        [
+                            s.read(ring.scales(0, first_slot)),
+                            s.read(ring.scales(1, first_slot)),
+                        ]
+                    },
                     out: out.wrapping_add(slab.n_tile * SUM_PITCH),
                     starts_n_tile: first == order.k_tiles.start,
                     starts_slab: first == slab.k_tiles.start,
@@ -190,13 +204,8 @@ unsafe fn multiply<F: Format, D: Decoder>(
                     // SAFETY: a checked call's M tiles have these K tiles. The feed has them in the ring
                     // by now, and two K tiles start at an even slot.
                     unsafe {
-                        load_pair(tiles, m_pair, offset, ring.quad(0, slot, 0));
-                        if let Some(round) = stored.take() {
-                            totals.add(s, &round);
-                        }
-                        multiply_pair(tiles, m_pair, unstored);
-                    }
-                    if x_early { stored = unscaled.take(); }
+                        multiply_pair(tiles, m_pair, offset, ring.quad(0, slot, 0), unstored)
+                    };
                     unstored = Some(Unstored {
                         sums: totals.sums.wrapping_add(product * SUMS_BYTES),
                         has_second_m_tile: m_pair.second.is_some(),
@@ -216,9 +225,6 @@ unsafe fn multiply<F: Format, D: Decoder>(
     if let (Some(product), Some(round)) = (unstored, unscaled) {
         // SAFETY: the sums lie in the scratch, and the round is one of this call.
         unsafe {
-            if let Some(round) = stored {
-                totals.add(s, &round);
-            }
             product.store(tiles);
             totals.add(s, &round);
         }
@@ -258,14 +264,22 @@ impl Unstored {
     }
 }
 
-/// Loads the operands of an M pair's product.
+/// Leaves one product of an M pair in the tiles. The product `before` is stored in between, so that
+/// no instruction waits for the one just before it.
 ///
 /// # Safety
 /// The M pair's M tiles must have a tile, or its second half, at `offset`. `weights` must lie in the
-/// first panel's ring.
+/// first panel's ring, and `before` be writable.
 #[inline(always)]
-unsafe fn load_pair(tiles: &AmxGuard, m_pair: MPair, offset: usize, weights: *const u8) {
-    // SAFETY: the M tiles have a tile at `offset`, and the ring has one for each panel at `weights`.
+unsafe fn multiply_pair(
+    tiles: &AmxGuard,
+    m_pair: MPair,
+    offset: usize,
+    weights: *const u8,
+    before: Option<Unstored>,
+) {
+    // SAFETY: the M tiles have a tile at `offset`, the ring has one for each panel at `weights`, and `before` is
+    // writable.
     unsafe {
         tiles.stream::<4>(m_pair.first.tiles.add(offset), LINE);
         if let Some(second) = m_pair.second {
@@ -273,19 +287,9 @@ unsafe fn load_pair(tiles: &AmxGuard, m_pair: MPair, offset: usize, weights: *co
         }
         tiles.load::<6>(weights, LINE);
         tiles.load::<7>(weights.add(RING_BYTES), LINE);
-    }
-}
-
-/// Leaves the product of the loaded operands in the tiles. The product `before` is stored only now, so that no
-/// instruction waits for the one just before it.
-///
-/// # Safety
-/// `before` must be writable.
-#[inline(always)]
-unsafe fn multiply_pair(tiles: &AmxGuard, m_pair: MPair, before: Option<Unstored>) {
-    if let Some(before) = before {
-        // SAFETY: `before` is writable.
-        unsafe { before.store(tiles) };
+        if let Some(before) = before {
+            before.store(tiles);
+        }
     }
     tiles.zero::<0>();
     tiles.zero::<1>();

@@ -45,7 +45,9 @@ pub(in crate::matmul) fn entry(group: usize) -> unsafe fn(&mut Call) {
 unsafe fn run<const GROUP: usize>(call: &mut Call) {
     // The whole call is then one slab, whose rounds start at multiples of four in the ring.
     const { assert!(DECODED_K_TILES <= SLAB_K_TILES) };
-    assert!(call.n_tiles() == 1 && call.k_splits.count == 1 && call.layout.k_tiles <= DECODED_K_TILES);
+    assert!(
+        call.n_tiles() == 1 && call.k_splits.count == 1 && call.layout.k_tiles <= DECODED_K_TILES
+    );
     let k_tiles_left = call.layout.k_tiles;
     let decoder = |ring| ToRoundedBytes::<GROUP> {
         ring,
@@ -78,7 +80,14 @@ impl<const GROUP: usize> ToRoundedBytes<GROUP> {
     /// # Safety
     /// The cursor must be at the first of the K tiles that are left, and the ring must have `slot`.
     #[inline(always)]
-    unsafe fn start_round(&mut self, s: Amx, layout: &Layout, mut cursor: Cursor, panel: usize, slot: usize) {
+    unsafe fn start_round(
+        &mut self,
+        s: Amx,
+        layout: &Layout,
+        mut cursor: Cursor,
+        panel: usize,
+        slot: usize,
+    ) {
         let mut peak = s.splat(LEAST_PEAK);
         for _ in 0..DEPTHS.round.min(self.k_tiles_left) {
             // SAFETY: the call has this K tile in both panels.
@@ -86,14 +95,20 @@ impl<const GROUP: usize> ToRoundedBytes<GROUP> {
             for group in 0..K_TILE / GROUP {
                 // No code is further from the middle one than zero is. Comparing bits makes NaN the largest of all.
                 let [scale, middle] = scale_and_middle::<GROUP>(s, k_tile, group);
-                let largest = s.mul_add(s.abs(scale), s.splat(k_tile.variant.into()), s.abs(middle));
+                let largest =
+                    s.mul_add(s.abs(scale), s.splat(k_tile.variant.into()), s.abs(middle));
                 peak = s.max_i32(peak, s.abs(largest));
             }
             cursor.advance(layout);
         }
         self.per_weight[panel] = s.div(s.splat(PEAK), peak);
         // SAFETY: the ring has the slot.
-        unsafe { s.write(self.ring.scales(panel, slot), s.mul(peak, s.splat(256.0 / PEAK))) };
+        unsafe {
+            s.write(
+                self.ring.scales(panel, slot),
+                s.mul(peak, s.splat(256.0 / PEAK)),
+            )
+        };
     }
 
     /// Gives a group's factor and offset in fixed point, in both halves of each lane. They wrap, but any code's result
@@ -105,9 +120,16 @@ impl<const GROUP: usize> ToRoundedBytes<GROUP> {
         // The offset makes the middle code exact, so the factor's own rounding moves no weight by over a quarter step.
         // Half a step more makes dropping the fraction round to nearest.
         let of_middle = s.mul_add(middle, self.per_weight[panel], s.splat(128.0));
-        let offset = s.mul_add(s.float_from_i32(factor), s.splat(-f32::from(k_tile.variant)), of_middle);
+        let offset = s.mul_add(
+            s.float_from_i32(factor),
+            s.splat(-f32::from(k_tile.variant)),
+            of_middle,
+        );
         let offset = s.i32_from_float(offset);
-        [s.pick_bytes(factor, [0, 1, 0, 1]), s.pick_bytes(offset, [0, 1, 0, 1])]
+        [
+            s.pick_bytes(factor, [0, 1, 0, 1]),
+            s.pick_bytes(offset, [0, 1, 0, 1]),
+        ]
     }
 }
 
