@@ -112,7 +112,7 @@ class Block:
         self.hidden = graph.normals(tokens, 1, HIDDEN)
         self.weights = graph.normals(tokens, top_k, 1)
         x, weights = self.computed(self.hidden), self.computed(self.weights)
-        self.input, self.matrices = x, {}
+        self.input, self.stacks = x, {}
         if "weight_on_input" in self.has:
             x = graph.mul(graph.repeat_4d(x[0], HIDDEN, top_k, tokens, 1), weights[0]), x[1] * weights[1]
 
@@ -178,7 +178,7 @@ class Block:
         if "other_experts" in self.has:
             own_ids[0, 0] = (ids[0, 0] + 1) % experts
         tensor, matrices = graph.weight(Type.TQ2_0 if f"{name}_on_host" in self.has else kind, experts, outputs, inputs)
-        self.matrices[name] = tensor, matrices
+        self.stacks[name] = tensor
         node = graph.mul_mat_id(tensor, x[0], own_id_node)
         values = (matrices[own_ids] @ x[1][..., None])[..., 0] * (own_ids >= 0)[..., None]
         if f"{name}_factors" in self.has:

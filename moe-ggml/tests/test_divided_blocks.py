@@ -80,7 +80,7 @@ def test_an_inner_result_that_is_wanted_leaves_the_block_as_stock(gpu, capfd):
 
 def test_experts_that_are_read_again_are_left_as_stock(gpu, capfd):
     block = block_of()
-    graph, (tensor, matrices) = block.graph, block.matrices["up"]
+    graph, tensor = block.graph, block.stacks["up"]
     again = graph.mul_mat_id(tensor, graph.neg(block.input[0]), block.ids[0])
     assert check(block, gpu, capfd, (again, -block.up[1])) == Divisions()
 

@@ -56,6 +56,8 @@ impl Resources {
 /// What is known of a batch once its division has been chosen.
 pub struct Choice {
     pub division: Division,
+    /// How long it took to read the ids and choose, which stock has no need of.
+    pub time: Duration,
     pub ids: Vec<i32>,
     pub loads: Vec<usize>,
     pub is_cached: Vec<bool>,
@@ -243,7 +245,7 @@ impl Batch {
         Ok(Times {
             cpu,
             staging: staging.time() / helpers,
-            total: self.start.elapsed(),
+            total: self.choice.time + self.start.elapsed(),
             ..times
         })
     }

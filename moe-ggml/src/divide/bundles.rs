@@ -77,10 +77,11 @@ pub fn transfers_of(
 }
 
 /// The indices of one graph. See [`Operands`](super::share_graph::Operands).
-pub struct Lists<T> {
-    pub rows: T,
-    pub experts: T,
-    pub places: Vec<T>,
+pub struct Lists {
+    pub columns: usize,
+    pub rows: Region,
+    pub experts: Region,
+    pub places: Vec<Region>,
 }
 
 /// A pair's expert within its bundle, and its number within the batch.
@@ -93,22 +94,14 @@ fn column_length(pairs: &[Pair]) -> usize {
     loads.fold(pairs.len().div_ceil(2), usize::max)
 }
 
-fn lists_of(pairs: &[Pair], pairs_per_row: i32) -> Lists<Vec<i32>> {
-    let length = column_length(pairs);
-    let columns = Vec::from_iter(pairs.chunks(length));
-    // A short column is filled up with pairs of another expert than the first column has there.
-    let filler = |token: usize| (i32::from(pairs[token].0 == 0), pairs[token].1);
-    let of_token =
-        |token| (columns.iter()).map(move |it| it.get(token).copied().unwrap_or(filler(token)));
-    let all = (0..length).flat_map(of_token);
-    Lists {
-        rows: all.clone().map(|(_, pair)| pair / pairs_per_row).collect(),
-        experts: all.map(|(expert, _)| expert).collect(),
-        places: (columns
-            .iter()
-            .map(|it| it.iter().map(|pair| pair.1).collect()))
-        .collect(),
-    }
+/// The pairs of two columns in turn. A short second one is filled up with pairs of another expert than the first has
+/// there.
+fn in_turn(first: &[Pair], second: &[Pair]) -> Vec<Pair> {
+    let of_token = |(token, &(expert, pair)): (usize, &Pair)| {
+        let filler = (i32::from(expert == 0), pair);
+        [(expert, pair), second.get(token).copied().unwrap_or(filler)]
+    };
+    Vec::from_iter(first.iter().enumerate().map(of_token)).into_flattened()
 }
 
 /// Gives each bundle's graphs, and what their lists must hold: the start of the layout's `indices`.
@@ -116,7 +109,7 @@ pub fn graphs_of(
     block: &Block,
     bundles: &[Vec<usize>],
     ids: &[i32],
-) -> (Vec<Vec<Lists<Region>>>, Vec<i32>) {
+) -> (Vec<Vec<Lists>>, Vec<i32>) {
     let layout = &block.layout;
     let mut pairs_of = vec![Vec::new(); block.stacks[0].experts];
     for (pair, &id) in (0..).zip(ids).filter(|(_, id)| **id >= 0) {
@@ -126,30 +119,40 @@ pub fn graphs_of(
     let padding = layout.indices.alignment().div_ceil(size_of::<i32>());
     // They start with the row of zeros.
     let mut indices = vec![0; block.outputs.shape()[0]];
-    let mut add_list = |list: Vec<i32>| {
+    let mut add_list = |pairs: &[Pair], index_of: &dyn Fn(&Pair) -> i32| {
         let start = indices.len().next_multiple_of(padding);
         indices.resize(start, 0);
-        indices.extend(list);
+        indices.extend(pairs.iter().map(index_of));
         (layout.indices).part(start * size_of::<i32>(), size_of_val(&indices[start..]))
     };
 
     let of_bundle = |experts: &Vec<usize>| {
-        let of_expert =
-            |(place, &expert): (i32, &usize)| pairs_of[expert].iter().map(move |&it| (place, it));
-        let pairs = Vec::from_iter((0..).zip(experts).flat_map(of_expert));
-        let fits_one_graph = 2 * column_length(&pairs) <= layout.pairs;
-        let runs = pairs.chunks(if fits_one_graph {
-            pairs.len()
-        } else {
-            layout.pairs / 2
-        });
-        let placed = |lists: Lists<Vec<i32>>| Lists {
-            rows: add_list(lists.rows),
-            experts: add_list(lists.experts),
-            places: lists.places.into_iter().map(&mut add_list).collect(),
+        let mut pairs = Vec::new();
+        for (place, &expert) in (0..).zip(experts) {
+            pairs.extend(pairs_of[expert].iter().map(|&pair| (place, pair)));
+        }
+        let (first, second) = pairs.split_at(column_length(&pairs));
+        let seconds = second
+            .chunks(layout.pairs / 2)
+            .chain(std::iter::repeat(&[][..]));
+        let of_graph = |(first, second): (&[Pair], &[Pair])| {
+            let all = if experts.len() == 1 {
+                first.to_vec()
+            } else {
+                in_turn(first, second)
+            };
+            let columns = [first, second].into_iter().filter(|it| !it.is_empty());
+            Lists {
+                columns: all.len() / first.len(),
+                rows: add_list(&all, &|&(_, pair)| pair / pairs_per_row),
+                experts: add_list(&all, &|&(expert, _)| expert),
+                places: columns.map(|it| add_list(it, &|&(_, pair)| pair)).collect(),
+            }
         };
-        runs.map(|pairs| lists_of(pairs, pairs_per_row))
-            .map(placed)
+        first
+            .chunks(layout.pairs / 2)
+            .zip(seconds)
+            .map(of_graph)
             .collect()
     };
     (bundles.iter().map(of_bundle).collect(), indices)

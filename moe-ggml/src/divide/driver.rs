@@ -43,7 +43,7 @@ impl<'a> Driver<'a> {
 
     /// Runs each bundle's `graphs`, and the block's sum. The first bundle's uploads must have been started. Gives the
     /// time of the products.
-    pub fn run(&self, graphs: &[Vec<Lists<Region>>]) -> Result<Duration> {
+    pub fn run(&self, graphs: &[Vec<Lists>]) -> Result<Duration> {
         let mut time = Duration::ZERO;
         for (index, graphs) in graphs.iter().enumerate() {
             // The other slot is free, so the link has work while this bundle is waited for and multiplied.
@@ -82,7 +82,7 @@ impl<'a> Driver<'a> {
     }
 
     /// Runs one graph of the bundle at `index`.
-    fn multiply(&self, index: usize, lists: &Lists<Region>) -> Result<()> {
+    fn multiply(&self, index: usize, lists: &Lists) -> Result<()> {
         let (layout, share) = (&self.block.layout, self.block.share());
         let builder = &Builder::new(MOST_TENSORS)?;
         let tensor = |region, (type_id, shape)| builder.tensor_in(region, type_id, shape);
@@ -97,6 +97,7 @@ impl<'a> Driver<'a> {
         let operands = Operands {
             input: tensor(layout.input, share.input_form())?,
             stacks: stacks.map(stack).collect::<Result<_>>()?,
+            columns: lists.columns,
             rows: list(lists.rows)?,
             experts: list(lists.experts)?,
             places: lists

@@ -92,6 +92,7 @@ impl Layout {
                 .iter()
                 .map(|it| tensor(ShareGraph::stack_form(it, experts))))
             .collect(),
+            columns: 2,
             rows: list(pairs),
             experts: list(pairs),
             places: vec![list(pairs / 2); 2],

@@ -51,6 +51,9 @@ use splits::Splits;
 use std::rc::Rc;
 use std::time::Instant;
 
+/// Reading the ids takes a fiftieth of a long batch's time. So once a block is left as stock, so many more are too.
+const UNREAD_BLOCKS: usize = 7;
+
 /// A write to a device copy that llama.cpp has asked for.
 enum Held {
     Upload {
@@ -83,6 +86,8 @@ pub struct Gpu {
     /// Their uploads end before the memory that `ahead` has is freed.
     resources: Option<Resources>,
     ahead: Ahead,
+    /// So many more blocks of this shape run as stock, without a look at their ids.
+    unread: ([usize; 4], usize),
     /// Set once a division has lacked something that it needs. Later blocks then run as stock.
     has_given_up: bool,
     pub divisions: Divisions,
@@ -98,6 +103,7 @@ impl Gpu {
             divider,
             resources: None,
             ahead: Ahead::default(),
+            unread: Default::default(),
             has_given_up: false,
             divisions: Divisions::default(),
         }
@@ -213,11 +219,17 @@ impl Gpu {
 
     /// It changes nothing that the block's own nodes read, so they can still run if it fails.
     fn choose(&mut self, block: &Block, held: &[Held], layers: &Layers) -> Result<Option<Run>> {
+        let (shape, count) = &mut self.unread;
+        if *shape == block.outputs.shape() && *count > 0 {
+            *count -= 1;
+            return Ok(None);
+        }
         let gpu = self.backend;
         let resources = match &mut self.resources {
             Some(resources) => resources,
             none => none.insert(Resources::new(gpu)?),
         };
+        let start = Instant::now();
         let ids = resources.fetch_ids(gpu, block)?;
         let loads = block.loads(&ids)?;
         let flags = |places: &[Option<Region>]| Vec::from_iter(places.iter().map(Option::is_some));
@@ -229,23 +241,22 @@ impl Gpu {
             .divider
             .divide(block.demand(&loads, &is_cached, &flags(&places[0])));
         Ok(match self.divider.way(&division) {
-            Way::Undivided => None,
+            Way::Undivided => {
+                self.unread = (block.outputs.shape(), UNREAD_BLOCKS);
+                None
+            }
             Way::TimedUndivided => Some(Run::Timed(division, Instant::now())),
             Way::Divided => {
                 let experts = layers.experts(&block.graph)?;
-                let batch = Batch::begin(
-                    gpu,
-                    block,
-                    resources,
-                    experts,
-                    Choice {
-                        division,
-                        ids,
-                        loads,
-                        is_cached,
-                        places,
-                    },
-                )?;
+                let choice = Choice {
+                    division,
+                    time: start.elapsed(),
+                    ids,
+                    loads,
+                    is_cached,
+                    places,
+                };
+                let batch = Batch::begin(gpu, block, resources, experts, choice)?;
                 Some(Run::Divided(Box::new(batch)))
             }
         })

@@ -24,10 +24,12 @@ pub struct Operands {
     pub input: Node,
     /// For each stack, a tensor with some of its experts.
     pub stacks: Vec<Node>,
+    /// 2, unless `stacks` have only one expert.
+    pub columns: usize,
     /// For each pair, its row of `input` and its expert in `stacks`. The columns take turns.
     pub rows: Node,
     pub experts: Node,
-    /// For each column, the row of `outputs` for each of its pairs. Any further pairs only fill the column up.
+    /// For each column, the row of `outputs` for each of its pairs. Any further pairs only fill the columns up.
     pub places: Vec<Node>,
     /// The block's outputs, as `[T · k, H]`.
     pub outputs: Node,
@@ -69,7 +71,7 @@ impl ShareGraph<'_> {
     /// Gives the last node.
     pub fn build(&self, builder: &Builder, operands: &Operands) -> Node {
         let Operands { rows, experts, .. } = *operands;
-        let ([hidden, ..], columns) = (operands.input.shape(), operands.places.len());
+        let ([hidden, ..], columns) = (operands.input.shape(), operands.columns);
         let count = rows.shape()[0] / columns;
         let tokens = builder.reshape(
             builder.get_rows(operands.input, rows),

@@ -77,10 +77,8 @@ pub fn run_sides(address: usize, sides: Sides) -> Result<()> {
     let attached = &mut *lock(&attached);
     let stock = attached.compute;
     // SAFETY: the backend is attached to, so it has not been freed. The graph is one custom node.
-    match attached
-        .runner
-        .run_beside(sides, |graph| unsafe { stock(backend, graph.raw()) })?
-    {
+    let compute = |graph: &Graph| unsafe { stock(backend, graph.raw()) };
+    match attached.runner.run_beside(sides, compute)? {
         // The node always runs to its end, and the backend's next graph tells the scheduler of the abort.
         abi::SUCCESS | abi::ABORTED => Ok(()),
         _ => Err(Error::new(

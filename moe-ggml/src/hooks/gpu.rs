@@ -177,13 +177,8 @@ unsafe extern "C" fn graph_optimize(backend: *mut Backend, graph: *mut abi::Grap
 unsafe extern "C" fn graph_compute(backend: *mut Backend, graph: *mut abi::Graph) -> c_int {
     let attached = Attached::of(backend);
     // SAFETY: ggml passes a graph that is allocated, and waits for us.
-    let run = |gpu: &mut Gpu| {
-        gpu.run(
-            &unsafe { Graph::new(graph) },
-            &super::LAYERS,
-            backend::run_sides,
-        )
-    };
+    let split = unsafe { Graph::new(graph) };
+    let run = |gpu: &mut Gpu| gpu.run(&split, &super::LAYERS, backend::run_sides);
     match guarded(|| attached.with(run).unwrap_or(Ok(false))) {
         Some(true) => abi::SUCCESS,
         // SAFETY: these are ggml's arguments.
