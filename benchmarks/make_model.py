@@ -150,7 +150,7 @@ class Blocks:
         self.random = np.random.default_rng(1)
         self.pools: dict[tuple[Type, float, float], NDArray[np.uint8]] = {}
 
-    def draw(self, kind: Type, count: int, deviation: float, mean: float) -> NDArray[np.uint8]:
+    def draw(self, kind: Type, count: int, deviation: float, mean: float = 0) -> NDArray[np.uint8]:
         """The bytes of `count` weights."""
         key = kind, deviation, mean
         if key not in self.pools:

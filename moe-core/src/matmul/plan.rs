@@ -66,7 +66,7 @@ impl<'a> MatrixPlan<'a> {
             is_in_place: false,
             is_inputs_first: false,
             reads_activations: false,
-            kernels: kernels.select(table, &layout)?,
+            kernels: kernels.for_packed().select(table, &layout)?,
             order: part.columns.order.clone(),
             columns: part.columns.clone(),
             factor: source.factor_at(part.rows.first),

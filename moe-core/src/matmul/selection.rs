@@ -334,6 +334,12 @@ impl KernelChoice {
         Self { is_wide, ..self }
     }
 
+    /// A matrix in place comes of the plan for a packed one, whose table has no kernel without an estimate to force.
+    pub(super) fn for_packed(self) -> Self {
+        let is_checked = self.guarantee != Guarantee::None;
+        self.force((self.forced).filter(|it| is_checked || it.method.has_estimate()))
+    }
+
     pub(super) fn is_unrounded(&self) -> bool {
         self.guarantee == Guarantee::Unrounded
     }

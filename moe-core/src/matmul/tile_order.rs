@@ -109,6 +109,7 @@ impl TileOrder {
 
     /// The index in an M tile of the tile that has a `k_tile`.
     #[inline(always)]
+    #[cfg_attr(not(x86_kernels), allow(dead_code))]
     pub fn tile_of(&self, k_tile: usize) -> usize {
         match self.encoding {
             Encoding::I8By64 => k_tile / (LINE / K_TILE),

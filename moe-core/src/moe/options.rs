@@ -88,7 +88,8 @@ impl Options {
         }
     }
 
-    /// Runs one entry of the kernel table at every token count, for testing and timing it.
+    /// Runs one entry of the kernel table at every token count, for testing and timing it. `amx-i8-rounded` is forced
+    /// only on matrices that run in place.
     pub fn force(self, method: Method, target: Target) -> Self {
         Self {
             forced: Some(Forced {

@@ -33,6 +33,9 @@ const FIRST_DIVISIONS: usize = 6;
 const FIRST_TRIALS: usize = 2;
 /// Whatever has lost is tried again at doubling intervals, and then once in so many batches.
 const TRIAL_PERIOD: usize = 64;
+/// A trial of dividing takes so many batches in a row, which outvote the older measurements of each rate.
+/// A lone batch would also have nothing uploaded ahead.
+const TRIAL_DIVISIONS: usize = 3;
 
 /// What one batch asks of one layer.
 #[derive(Clone, Copy, Debug)]
@@ -232,11 +235,18 @@ impl Divider {
         if is_sure || band.overrun.count() < FIRST_DIVISIONS {
             return Way::Divided;
         }
+        if band.left_of_trial > 0 {
+            band.left_of_trial -= 1;
+            return Way::Divided;
+        }
         band.doubts += 1;
         let gains = divided < WORTHWHILE * band.undivided.get() * division.undivided.in_turn();
         if band.undivided.count() < FIRST_TRIALS || band.doubts % TRIAL_PERIOD == TRIAL_PERIOD - 1 {
             Way::TimedUndivided
-        } else if gains || is_trial(band.doubts) {
+        } else if gains {
+            Way::Divided
+        } else if is_long_trial(band.doubts) {
+            band.left_of_trial = TRIAL_DIVISIONS - 1;
             Way::Divided
         } else {
             Way::Undivided
@@ -253,6 +263,12 @@ impl Divider {
 /// Whether what has lost so many `times` is due to be tried again.
 fn is_trial(times: usize) -> bool {
     times.is_power_of_two() || times.is_multiple_of(TRIAL_PERIOD)
+}
+
+/// The same for a trial of several batches. It costs more, so its intervals grow fourfold, to four times the period.
+fn is_long_trial(times: usize) -> bool {
+    times.is_power_of_two() && times.ilog2().is_multiple_of(2)
+        || times.is_multiple_of(4 * TRIAL_PERIOD)
 }
 
 impl Band {

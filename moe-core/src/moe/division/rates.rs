@@ -71,6 +71,8 @@ pub struct Band {
     pub one_sided: usize,
     /// The batches for which the host's own way might have been better.
     pub doubts: usize,
+    /// The batches that are still to be divided, whether or not that seems to gain.
+    pub left_of_trial: usize,
 }
 
 impl Band {
@@ -93,6 +95,7 @@ impl Band {
             },
             one_sided: 0,
             doubts: 0,
+            left_of_trial: 0,
         }
     }
 }

@@ -213,7 +213,7 @@ fn the_hosts_own_way_runs_only_where_dividing_does_not_gain() {
 
 #[test]
 fn slow_first_divisions_do_not_leave_the_batches_to_the_host() {
-    for cold_divisions in 1..=5 {
+    for cold_divisions in 1..=FIRST_DIVISIONS {
         let (undivided, _) = with_host(SERVER, &skewed(2048), cold_divisions);
         assert!(undivided < 16, "{undivided} after {cold_divisions}");
     }
