@@ -32,17 +32,16 @@ impl Divider {
         }))
     }
 
-    /// Takes the seconds of three steps in a row: decoding the GPU's experts and sending them off, running the CPU's,
-    /// and waiting for the GPU.
-    fn learn(&mut self, division: &Division, sending: f64, cpu: f64, waiting: f64) {
+    /// Takes the seconds of two steps in a row: decoding, sending and running the GPU's experts, and running the CPU's.
+    fn learn(&mut self, division: &Division, sending: f64, cpu: f64) {
         let seconds = |count: f64| Duration::try_from_secs_f64(count).unwrap_or_default();
         let times = Times {
             cpu: seconds(cpu),
             staging: seconds(sending),
-            uploads: seconds(sending + waiting),
-            // The products are part of the wait.
+            uploads: seconds(sending),
+            // The products are part of the uploads.
             gpu: Duration::ZERO,
-            total: seconds(sending + cpu + waiting),
+            total: seconds(sending + cpu),
         };
         self.0.learn(&division.0, times)
     }

@@ -5,6 +5,7 @@ import gc
 import itertools
 import json
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -149,14 +150,16 @@ def test_a_divided_prompt_gives_the_models_own_logits(family, size, tmp_path):
     assert any(it.of_gpu and it.cpu_experts for it in divisions)
 
 
-def test_only_long_prompts_are_divided_by_default(tmp_path, link):
+def test_only_long_prompts_are_divided_by_default(tmp_path):
     original = tiny("qwen3_moe")
     original.save_pretrained(tmp_path)
     model = offloaded(tmp_path)
-    for length, is_handed_off in (128, True), (129, False):
-        before, tokens = link.handed_off, 1 + torch.arange(length)[None] % 50
+    gpu = calls(model)[0]._gpu
+    gpu.divider = Mock(wraps=gpu.divider)
+    for length, is_divided in (128, False), (129, True):
+        tokens = 1 + torch.arange(length)[None] % 50
         assert usual_error(logits(model, tokens), logits(original, tokens)) < 1e-4
-        assert (link.handed_off > before) == is_handed_off
+        assert gpu.divider.learn.called == is_divided
 
 
 @pytest.mark.parametrize("even", [30, 300, 3000])
@@ -166,7 +169,7 @@ def test_an_expert_comes_to_go_to_the_gpu_if_that_is_faster_even_after_a_slow_st
     for call in range(40):
         division = divider.divide(loads, 10 << 20, 1 << 10)
         cpu = sum(8 + load for expert, load in enumerate(loads) if expert not in division.of_gpu)
-        divider.learn(division, len(division.of_gpu) * even * 1e-6 + (call < 2), cpu * 1e-6, 0)
+        divider.learn(division, len(division.of_gpu) * even * 1e-6 + (call < 2), cpu * 1e-6)
     assert abs(len(division.of_gpu) - sum(8 + load > even for load in loads)) <= 1
 
 

@@ -229,6 +229,8 @@ impl Gpu {
             Some(resources) => resources,
             none => none.insert(Resources::new(gpu)?),
         };
+        // Stock waits for the GPU's earlier work too, so that time is no cost of dividing.
+        gpu.wait();
         let start = Instant::now();
         let ids = resources.fetch_ids(gpu, block)?;
         let loads = block.loads(&ids)?;

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from .. import _native
-from .._arrays import borrow
 from .._spec import count
 from ..kt._cuda import link_to
 from ..kt._handoff import Channel, view_of
@@ -49,9 +48,9 @@ class HybridCall:
         """Experts on the GPU."""
         self._mask = _native.Mask(self._ids)
         # Nothing is deferred and each result is copied, so all layers go as the first, and share its buffers.
-        self._cpu_layer = _native.CpuLayer(native, self._mask, 0, 0, _native.Carry())
+        cpu_layer = _native.CpuLayer(native, self._mask, 0, 0, _native.Carry())
         with gpu.link.on(None):
-            self._channel = Channel(gpu.link, self._cpu_layer, 0, callbacks=False)
+            self._channel = Channel(gpu.link, cpu_layer, 0, callbacks=False)
         weakref.finalize(self, self._channel.close).atexit = False
 
     @property
@@ -103,36 +102,32 @@ class HybridCall:
         return of_cpu.clone() if of_gpu is None else of_cpu + of_gpu
 
     def _divide(self, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """Send the busiest experts to the GPU, and run the others while the last of those are on their way."""
+        """Send the busiest experts to the GPU, and hand the others off.
+
+        All tensors stay on the GPU, so that PyTorch's CPU threads do not wake and spin beside ours.
+        """
         assert self._function
         gpu = self._gpu
-        on_host = [it.detach().to("cpu", non_blocking=True) for it in (states, ids.long(), weights.float())]
-        gpu.link.mark().synchronize()
-        # Kept experts and ids that have none count as one more expert, which neither side gets.
-        free_ids = on_host[1].where((on_host[1] >= self.kept) & (on_host[1] < self._ids), self._ids)
+        # Kept experts and ids that have none count as one more expert, which is never sent.
+        free_ids = ids.long().where((ids >= self.kept) & (ids < self._ids), self._ids)
         loads = free_ids.flatten().bincount(minlength=self._ids + 1).tolist()[:-1]
         division = gpu.divider.divide(loads, self._function.expert_bytes(self._hidden, gpu.dtype), states.nbytes)
-        is_sent = torch.zeros(self._ids + 1, dtype=torch.bool, device="cpu")
-        is_sent[division.of_gpu] = True
 
-        start = time.perf_counter()
-        parts = [self._kept.run(states, ids, weights)] if self._kept else []
+        start, parts = time.perf_counter(), []
         if sent := division.of_gpu:
-            pairs = free_ids.where(is_sent[free_ids], self._ids).flatten().argsort(stable=True)
+            is_sent = torch.isin(free_ids, free_ids.new_tensor(sent))
+            pairs = free_ids.where(is_sent, self._ids).flatten().argsort(stable=True)
             parts.append(self._send(states, weights, {it: loads[it] for it in sent}, pairs))
+            ids = ids.long().masked_fill(is_sent, -1)
+            gpu.link.mark().synchronize()
         sent_at = time.perf_counter()
-        if division.cpu_experts or not parts:
-            output = torch.empty(states.shape, dtype=states.dtype, device="cpu", pin_memory=states.is_cuda)
-            batch = {"hidden_states": on_host[0], "topk_ids": free_ids.where(~is_sent[free_ids], -1)}
-            batch |= {"topk_weights": on_host[2], "output": output}
-            self._cpu_layer.forward(*(borrow(name, it.contiguous()) for name, it in batch.items()))
-            parts.append(output)
-        ran_at = time.perf_counter()
-        gpu.link.mark().synchronize()
-        gpu.divider.learn(division, sent_at - start, ran_at - sent_at, time.perf_counter() - ran_at)
-        first, *others = (it.to(states.device, non_blocking=True) for it in parts)
-        # The kept experts reuse their tensor.
-        return sum(others, first) if others else first.clone()
+        if division.cpu_experts or not sent:
+            parts.append(self._hand_off(states, ids, weights))
+            gpu.link.mark().synchronize()
+        elif self._kept:
+            parts.append(self._kept.run(states, ids, weights))
+        gpu.divider.learn(division, sent_at - start, time.perf_counter() - sent_at)
+        return sum(parts[1:], parts[0])
 
     def _send(
         self, states: torch.Tensor, weights: torch.Tensor, loads: dict[int, int], pairs: torch.Tensor
@@ -140,8 +135,7 @@ class HybridCall:
         """Run some experts as their weights arrive. `pairs` starts with theirs, in the order of `loads`."""
         assert self._function
         edges = [0, *accumulate(loads.values())]
-        places = torch.repeat_interleave(torch.tensor(list(loads.values()), device="cpu"))
-        pairs, places = pairs[: edges[-1]].to(states.device), places.to(states.device)
+        places = torch.repeat_interleave(pairs.new_tensor(list(loads.values())), output_size=edges[-1])
         outputs = states.new_zeros(weights.numel(), self._hidden)
         first = 0
         for tensors in self._gpu.conveyor.bring(self._native, self._function, list(loads)):
