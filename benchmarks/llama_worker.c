@@ -7,26 +7,10 @@
 //   logits TOKENS STEP SEED FILE                         does the same, and saves the logits of the last tokens
 //
 // It answers each line with the seconds that it took.
-#include <llama.h>
-#include <stdio.h>
-#include <stdlib.h>
+#include "../moe-ggml/tests/programs.h"
 #include <time.h>
 
 enum { SAVED_TOKENS = 32 };
-
-static void require(bool holds, const char *what) {
-    if (!holds) {
-        fprintf(stderr, "cannot %s\n", what);
-        exit(1);
-    }
-}
-
-static void say_errors(enum ggml_log_level level, const char *text, void *user) {
-    (void)user;
-    if (level == GGML_LOG_LEVEL_ERROR) {
-        fputs(text, stderr);
-    }
-}
 
 static double now(void) {
     struct timespec time;
@@ -37,17 +21,14 @@ static double now(void) {
 // With a file, it writes the logits of the last SAVED_TOKENS there.
 static void feed(struct llama_context *context, int tokens, int step, int seed, FILE *file) {
     int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context)));
-    struct llama_batch batch = llama_batch_init(step, 0, 1);
+    struct llama_batch batch = batch_of(0, step);
     llama_memory_clear(llama_get_memory(context), false);
     srand48(seed);
     for (int first = 0; first < tokens; first += step) {
         int outputs = 0;
-        batch.n_tokens = step;
         for (int place = 0; place < step; place++) {
             batch.token[place] = lrand48() % vocabulary;
             batch.pos[place] = first + place;
-            batch.n_seq_id[place] = 1;
-            batch.seq_id[place][0] = 0;
             outputs += batch.logits[place] = file ? first + place >= tokens - SAVED_TOKENS : place == step - 1;
         }
         require(llama_decode(context, batch) == 0, "decode");
@@ -67,8 +48,7 @@ int main(int count, char **arguments) {
     struct llama_model_params loading = llama_model_default_params();
     loading.load_mode = llama_load_mode_from_str(arguments[2]);
     loading.tensor_buft_overrides = atoi(arguments[3]) ? on_cpu : NULL;
-    struct llama_model *model = llama_model_load_from_file(arguments[1], loading);
-    require(model, "load the model");
+    struct llama_model *model = load(arguments[1], loading);
 
     struct llama_context *context = NULL;
     for (char line[4096], path[4096]; fgets(line, sizeof line, stdin);) {
@@ -76,8 +56,7 @@ int main(int count, char **arguments) {
         int threads, batch, mebibytes, uploads, tokens, step, seed;
         float share;
         if (sscanf(line, "context %d %d %d %f %d", &threads, &batch, &mebibytes, &share, &uploads) == 5) {
-            struct llama_context_params settings = llama_context_default_params();
-            settings.n_threads = settings.n_threads_batch = threads;
+            struct llama_context_params settings = settings_for(threads);
             settings.n_ctx = settings.n_batch = settings.n_ubatch = batch;
             settings.moe_cache_size = (size_t)mebibytes << 20;
             settings.moe_cache_cpu_share = share;

@@ -1,4 +1,4 @@
-// What the tests' programs on libllama share.
+// What the programs on libllama share, in the tests and the benchmarks.
 #include <llama.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -67,6 +67,13 @@ pub enum Guarantee {
     None,
 }
 
+impl Guarantee {
+    /// A method that the estimate does not cover runs only where no budget is kept.
+    fn admits(self, method: Method) -> bool {
+        self == Self::None || method.has_estimate()
+    }
+}
+
 /// The kernel for each tier and token count of one format.
 pub struct Selection {
     table: &'static KernelTable,
@@ -136,16 +143,13 @@ impl Selection {
             }
             by_tokens
         };
-        let is_checked = guarantee != Guarantee::None;
-        if let Some(Forced { method, .. }) =
-            forced.filter(|it| is_checked && !it.method.has_estimate())
-        {
+        if let Some(Forced { method, .. }) = forced.filter(|it| !guarantee.admits(it.method)) {
             return Err(Error::unsupported(format_args!(
                 "{method} keeps no error budget"
             )));
         }
         let is_allowed = |method: Method| match guarantee {
-            _ if is_checked && !method.has_estimate() => false,
+            _ if !guarantee.admits(method) => false,
             // Tiles restore the residuals of their inputs, but round any weights that do not fit.
             Guarantee::Unrounded => {
                 method == Method::F32
