@@ -13,16 +13,24 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 PROMPT, NEW_TOKENS, CHECKED_TOKENS = 512, 8, 128
+# With a skew, the embeddings have this mean, as a share of their deviation. Routers prefer some experts by it.
+SHARED_MEAN = 0.3
 
 
-def save_model(folder: str, layers: int) -> None:
+def save_model(folder: str, layers: int, skew: float) -> None:
     sizes = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8}
     heads = {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
     config = Qwen3MoeConfig(num_hidden_layers=layers, norm_topk_prob=True, **sizes, **heads)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     # Tokens then differ enough to go to all experts, as in a trained model.
-    model.get_input_embeddings().weight.normal_(std=0.2)
+    deviation = 2 if skew else 0.2
+    model.get_input_embeddings().weight.normal_(mean=SHARED_MEAN * deviation * bool(skew), std=deviation)
+    for router in (layer.mlp.gate.weight for layer in model.model.layers if skew):
+        hidden = config.hidden_size
+        router.normal_(std=hidden**-0.5)
+        offsets = 0.6 * skew * torch.randn_like(router[:, :1])
+        router += offsets / (SHARED_MEAN * hidden) - router.mean(1, keepdim=True)
     model.save_pretrained(folder)
 
 
@@ -81,13 +89,14 @@ def check(models: dict[str, Any], tokens: torch.Tensor, expected: list[torch.Ten
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=6)
+    parser.add_argument("--skew", type=float, default=0, help="at 1, a tenth of the experts get a third of the tokens")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     torch.manual_seed(0)
     tokens = torch.randint(100_000, (1, 16 * PROMPT), device="cuda")
     with tempfile.TemporaryDirectory() as folder:
-        save_model(folder, arguments.layers)
+        save_model(folder, arguments.layers, arguments.skew)
         stock = partial(AutoModelForCausalLM.from_pretrained, folder, device_map="cuda", use_kernels=False)
         expected = logits(stock(dtype=torch.float32), tokens[:, :PROMPT], CHECKED_TOKENS)
         load = partial(moe_cpu.transformers.load, folder, device="cuda", threads=arguments.threads)

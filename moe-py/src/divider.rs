@@ -32,16 +32,17 @@ impl Divider {
         }))
     }
 
-    /// Takes the seconds of two steps in a row: decoding, sending and running the GPU's experts, and running the CPU's.
-    fn learn(&mut self, division: &Division, sending: f64, cpu: f64) {
+    /// Takes the seconds of `decoding` the GPU's experts, those until the `gpu` had their result, and those of the
+    /// `cpu`'s own experts, which followed the decoding.
+    fn learn(&mut self, division: &Division, decoding: f64, gpu: f64, cpu: f64) {
         let seconds = |count: f64| Duration::try_from_secs_f64(count).unwrap_or_default();
         let times = Times {
             cpu: seconds(cpu),
-            staging: seconds(sending),
-            uploads: seconds(sending),
-            // The products are part of the uploads.
+            staging: seconds(decoding),
+            uploads: seconds(gpu),
+            // The products follow each upload on one stream, and so count as part of it.
             gpu: Duration::ZERO,
-            total: seconds(sending + cpu),
+            total: seconds(gpu.max(decoding + cpu)),
         };
         self.0.learn(&division.0, times)
     }

@@ -95,7 +95,8 @@ class InStep(StandIn):
         return lambda work: work
 
     def mark(self):
-        return SimpleNamespace(synchronize=self.synchronize)
+        now = time.perf_counter()
+        return SimpleNamespace(synchronize=self.synchronize, at=now, elapsed_time=lambda end: 1e3 * (end.at - now))
 
     def synchronize(self):
         pass

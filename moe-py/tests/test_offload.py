@@ -145,7 +145,7 @@ def test_a_divided_prompt_gives_the_models_own_logits(family, size, tmp_path):
     model, divisions = offloaded(tmp_path, gpu_experts_gib=size), []
     gpu, halves = calls(model)[0]._gpu, _native.Divider(0.5)
     gpu.least_divided_tokens = 2
-    gpu.divider = SimpleNamespace(divide=halves.divide, learn=lambda division, *_: divisions.append(division))
+    gpu.planner.divider = SimpleNamespace(divide=halves.divide, learn=lambda division, *_: divisions.append(division))
     assert usual_error(logits(model), logits(original)) < 1e-4
     assert any(it.of_gpu and it.cpu_experts for it in divisions)
 
@@ -155,11 +155,17 @@ def test_only_long_prompts_are_divided_by_default(tmp_path):
     original.save_pretrained(tmp_path)
     model = offloaded(tmp_path)
     gpu = calls(model)[0]._gpu
-    gpu.divider = Mock(wraps=gpu.divider)
+    divider = gpu.planner.divider = Mock(wraps=gpu.planner.divider)
     for length, is_divided in (128, False), (129, True):
         tokens = 1 + torch.arange(length)[None] % 50
         assert usual_error(logits(model, tokens), logits(original, tokens)) < 1e-4
-        assert gpu.divider.learn.called == is_divided
+        assert divider.divide.called == is_divided
+    # The first layer's times were learned as the second began. A short batch then replaces the second layer's.
+    logits(model)
+    logits(model, tokens)
+    assert divider.divide.call_count == 4 and divider.learn.call_count == 2
+    for division, decoding, gpu_seconds, cpu in (it.args for it in divider.learn.call_args_list):
+        assert decoding > 0 and (cpu > 0 or not division.cpu_experts) and (gpu_seconds > 0 or not division.of_gpu)
 
 
 @pytest.mark.parametrize("even", [30, 300, 3000])
@@ -169,7 +175,8 @@ def test_an_expert_comes_to_go_to_the_gpu_if_that_is_faster_even_after_a_slow_st
     for call in range(40):
         division = divider.divide(loads, 10 << 20, 1 << 10)
         cpu = sum(8 + load for expert, load in enumerate(loads) if expert not in division.of_gpu)
-        divider.learn(division, len(division.of_gpu) * even * 1e-6 + (call < 2), cpu * 1e-6)
+        sending = len(division.of_gpu) * even * 1e-6 + (call < 2)
+        divider.learn(division, sending, sending, cpu * 1e-6)
     assert abs(len(division.of_gpu) - sum(8 + load > even for load in loads)) <= 1
 
 

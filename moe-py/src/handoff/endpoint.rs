@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 use std::{ptr, slice};
 
 /// A request has the count of tokens in its low bits, and the number of a buffer above them.
@@ -32,6 +33,8 @@ pub struct Endpoint {
     cpu_layer: Mutex<Arc<CpuLayer>>,
     buffers: Mutex<BTreeMap<u8, Buffer>>,
     failure: Mutex<Option<Error>>,
+    /// How long the latest request took.
+    pub time: Mutex<Duration>,
 }
 
 /// The bytes of input and of output for some tokens.
@@ -51,6 +54,7 @@ impl Endpoint {
             cpu_layer: Mutex::new(cpu_layer.into()),
             buffers: Mutex::default(),
             failure: Mutex::default(),
+            time: Mutex::default(),
         }
     }
 
@@ -123,10 +127,12 @@ impl Endpoint {
         let cpu_layer = lock(&self.cpu_layer).clone();
         let mut has_answered = false;
         if !draining {
+            let start = Instant::now();
             match self.serve(&cpu_layer, request, scratch) {
                 Ok(()) => has_answered = true,
                 Err(error) => _ = lock(&self.failure).get_or_insert(error),
             }
+            *lock(&self.time) = start.elapsed();
         }
         self.flag.store(0, Ordering::Release);
         // The deferred experts run beside the GPU's next work, and end before the next request is seen.

@@ -71,6 +71,12 @@ impl Registration {
         })
     }
 
+    /// How long the CPU took for the latest batch.
+    #[getter]
+    fn seconds(&self) -> f64 {
+        lock(&self.endpoint.time).as_secs_f64()
+    }
+
     /// Swaps in experts of the same shape.
     fn replace(&self, cpu_layer: &CpuLayer) -> PyResult<()> {
         self.endpoint.replace(cpu_layer.clone()).raise()

@@ -163,8 +163,8 @@ class Link:
         return record
 
     def mark(self) -> torch.cuda.Event:
-        """An event after all work so far."""
-        return self.stream().record_event()  # type: ignore[no-any-return]
+        """An event after all work so far, which keeps its time."""
+        return self.stream().record_event(torch.cuda.Event(enable_timing=True))  # type: ignore[no-any-return]
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)

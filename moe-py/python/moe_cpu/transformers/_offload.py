@@ -2,9 +2,8 @@
 
 import math
 import threading
-import time
 import weakref
-from itertools import accumulate
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +13,8 @@ from .._spec import count
 from ..kt._cuda import link_to
 from ..kt._handoff import Channel, view_of
 from ._gpu_function import Function, function_of
-from ._gpu_weights import Conveyor, Kept
+from ._gpu_weights import Conveyor, Kept, Sent
+from ._planner import Planner
 from ._stacks import PackedLayer, stack_of
 
 # A shorter batch is not divided. The CPU runs its experts as fast as it could decode them for the GPU.
@@ -30,7 +30,7 @@ class Gpu:
         self.link, self.dtype = link_to(device), dtype
         self.conveyor = Conveyor(self.link, dtype)
         self.record = self.link.recorder()
-        self.divider = _native.Divider(None if prompt_tokens is None else 1)
+        self.planner = Planner(self.link, None if prompt_tokens is None else 1)
         self.least_divided_tokens = _LEAST_DIVIDED_TOKENS if prompt_tokens is None else prompt_tokens or math.inf
         # Channels and slots carry one batch at a time.
         self.lock = threading.Lock()
@@ -81,7 +81,8 @@ class HybridCall:
                 return self._kept.run(states, ids, weights).clone()
             # Sending weights takes Python, which a graph does not replay.
             if self._function is None or gpu.link.is_capturing() or len(states) < gpu.least_divided_tokens:
-                return self._hand_off(states, ids, weights)
+                gpu.planner.forget()
+                return self._hand_off(states, ids, weights, lambda: self._run_kept(states, ids, weights))
             return self._divide(states, ids, weights)
 
     def _check(self, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> None:
@@ -92,14 +93,20 @@ class HybridCall:
                 found = f"{list(tensor.shape)} on {tensor.device}"
                 raise ValueError(f"{name}: expected {[len(states), width]} on {device}, found {found}")
 
-    def _hand_off(self, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    def _run_kept(self, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> list[torch.Tensor]:
+        return [self._kept.run(states, ids, weights)] if self._kept else []
+
+    def _hand_off(
+        self, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, on_gpu: Callable[[], list[torch.Tensor]]
+    ) -> torch.Tensor:
+        """The sum of the CPU's experts, and of whatever the GPU computes meanwhile."""
         self._channel.submit(states, ids, weights)
         try:
-            of_gpu = self._kept.run(states, ids, weights) if self._kept else None
+            of_gpu = on_gpu()
         finally:
             of_cpu = self._channel.sync()
         # The channel reuses its tensor.
-        return of_cpu.clone() if of_gpu is None else of_cpu + of_gpu
+        return sum(of_gpu, of_cpu) if of_gpu else of_cpu.clone()
 
     def _divide(self, states: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """Send the busiest experts to the GPU, and hand the others off.
@@ -107,48 +114,30 @@ class HybridCall:
         All tensors stay on the GPU, so that PyTorch's CPU threads do not wake and spin beside ours.
         """
         assert self._function
-        gpu = self._gpu
+        gpu, planner = self._gpu, self._gpu.planner
         # Kept experts and ids that have none count as one more expert, which is never sent.
         free_ids = ids.long().where((ids >= self.kept) & (ids < self._ids), self._ids)
         loads = free_ids.flatten().bincount(minlength=self._ids + 1).tolist()[:-1]
-        division = gpu.divider.divide(loads, self._function.expert_bytes(self._hidden, gpu.dtype), states.nbytes)
+        expert_bytes = self._function.expert_bytes(self._hidden, gpu.dtype)
+        division = planner.divide(loads, expert_bytes, states.nbytes, self._channel.registration)
 
-        start, parts = time.perf_counter(), []
-        if sent := division.of_gpu:
-            is_sent = torch.isin(free_ids, free_ids.new_tensor(sent))
-            pairs = free_ids.where(is_sent, self._ids).flatten().argsort(stable=True)
-            parts.append(self._send(states, weights, {it: loads[it] for it in sent}, pairs))
-            ids = ids.long().masked_fill(is_sent, -1)
-            gpu.link.mark().synchronize()
-        sent_at = time.perf_counter()
-        if division.cpu_experts or not sent:
-            parts.append(self._hand_off(states, ids, weights))
-            gpu.link.mark().synchronize()
-        elif self._kept:
-            parts.append(self._kept.run(states, ids, weights))
-        gpu.divider.learn(division, sent_at - start, time.perf_counter() - sent_at)
-        return sum(parts[1:], parts[0])
+        sent, cpu_ids = None, ids
+        if sent_loads := {expert: loads[expert] for expert in division.of_gpu}:
+            is_sent = free_ids.new_tensor([expert in sent_loads for expert in range(self._ids + 1)], dtype=torch.bool)
+            cpu_ids = free_ids.masked_fill(is_sent[free_ids], self._ids)
+            batch = states, free_ids.where(cpu_ids == self._ids, self._ids), weights
+            sent = Sent(gpu.conveyor, self._native, self._function, sent_loads, batch)
+        planner.note_decoded()
 
-    def _send(
-        self, states: torch.Tensor, weights: torch.Tensor, loads: dict[int, int], pairs: torch.Tensor
-    ) -> torch.Tensor:
-        """Run some experts as their weights arrive. `pairs` starts with theirs, in the order of `loads`."""
-        assert self._function
-        edges = [0, *accumulate(loads.values())]
-        places = torch.repeat_interleave(pairs.new_tensor(list(loads.values())), output_size=edges[-1])
-        outputs = states.new_zeros(weights.numel(), self._hidden)
-        first = 0
-        for tensors in self._gpu.conveyor.bring(self._native, self._function, list(loads)):
-            own = slice(edges[first], edges[first + len(tensors[0])])
-            run = pairs[own]
-            batch = (
-                states[run // self._top_k].to(self._gpu.dtype),
-                places[own, None] - first,
-                weights.flatten()[run, None],
-            )
-            outputs[run] = self._function.run(tensors, *batch).to(states.dtype)
-            first += len(tensors[0])
-        return outputs.view(len(states), self._top_k, -1).sum(1)
+        def on_gpu() -> list[torch.Tensor]:
+            of_sent = [sent.finish()] if sent else []
+            planner.note_multiplied()
+            return of_sent + self._run_kept(states, ids, weights)
+
+        if sent and not division.cpu_experts:
+            first, *others = on_gpu()
+            return sum(others, first)
+        return self._hand_off(states, cpu_ids, weights, on_gpu)
 
 
 class Offload:
