@@ -1,5 +1,6 @@
 //! The interface for hosts: engines that have their own tensors, threads and graphs. Our plug-ins for llama.cpp,
-//! PyTorch, vLLM and SGLang use nothing else of this crate that users cannot.
+//! PyTorch, vLLM and SGLang use nothing else of this crate that users cannot, apart from the planner that divides
+//! a batch with a GPU.
 //!
 //! | A host wants to | It uses |
 //! |---|---|
@@ -10,7 +11,6 @@
 //! | Put an adapter between the experts' projections | [`ExpertSet::project`] |
 //! | Change its weights between calls | [`Guarantee::Unrounded`] |
 //! | Read packed weights back, or send them to a GPU | [`ExpertSet::decode`], [`ExpertSet::export`], [`AnyLinear::decode_rows`] |
-//! | Divide a batch's experts between the CPU and a GPU | [`Divider`] |
 //! | Let a user interrupt long work | [`interruptible`] |
 //! | Read a container of its own | [`TensorFile`] |
 //!
@@ -42,7 +42,8 @@ pub use crate::base::{FloatSlice, FloatSliceMut};
 pub use crate::matmul::{Guarantee, QuantizedScales, ScratchSize, dequantize};
 pub use crate::moe::{AnyLinear, ExpertSet, Export, ExportForm, Rotation, Routed, Share};
 
-// Dividing a batch with a GPU.
+// Dividing a batch with a GPU. It changes along with what our own plug-ins measure.
+#[doc(hidden)]
 pub use crate::moe::{Demand, Divider, Division, Times, Way};
 
 // Threads, and the process.

@@ -27,14 +27,14 @@ const CPU_TOKENS_PER_READ: f64 = 8.0;
 const GPU_TOKENS_PER_READ: f64 = 128.0;
 /// A division must promise at most this share of the time of the host's own way.
 const WORTHWHILE: f64 = 0.97;
-/// The batches that are divided before the host's own way is considered. The first few allocate and load kernels.
-const FIRST_DIVISIONS: usize = 6;
+/// The batches that are divided before the host's own way is considered. The first few allocate and load kernels, and
+/// the next few find the rates.
+const FIRST_DIVISIONS: usize = 8;
 /// The host's own way is timed so often before the two are compared.
 const FIRST_TRIALS: usize = 2;
 /// Whatever has lost is tried again at doubling intervals, and then once in so many batches.
 const TRIAL_PERIOD: usize = 64;
-/// A trial of dividing takes so many batches in a row, which outvote the older measurements of each rate.
-/// A lone batch would also have nothing uploaded ahead.
+/// A trial of dividing takes so many batches in a row, since the first has nothing uploaded ahead.
 const TRIAL_DIVISIONS: usize = 3;
 
 /// What one batch asks of one layer.
@@ -94,10 +94,7 @@ pub struct Division {
     work: Work,
     /// The work with all experts on the GPU.
     undivided: Work,
-    /// The predicted time.
-    seconds: f64,
-    /// Those of sending the CPU's result, if there is one, and of one expert's upload.
-    send_seconds: f64,
+    /// The predicted time of one expert's upload.
     upload_seconds: f64,
 }
 
@@ -178,10 +175,9 @@ impl Divider {
 
         let index = Bands::index_of(loads.iter().sum());
         let band = self.bands.get(index);
-        let seconds = band.predict(&works, demand);
         let count = match self.fixed_share {
             Some(share) => (share * order.len() as f64).round() as usize,
-            None => band.choose(&seconds),
+            None => band.choose(&band.predict(&works, demand)),
         };
         let cpu_experts = order.len() - count;
         let misses = order
@@ -199,9 +195,7 @@ impl Divider {
             band: index,
             work: works[count],
             undivided,
-            send_seconds: (cpu_experts.min(1) * demand.output_bytes) as f64 * band.uploads.get(),
             upload_seconds: bytes * band.uploads.get(),
-            seconds: seconds[count],
         }
     }
 
@@ -213,12 +207,13 @@ impl Divider {
         band.gpu.add(times.gpu, gpu);
         band.uploads.add(times.uploads, uploads);
         band.staging.add(times.staging, uploads);
-        let of_sides = times.uploads.max(times.cpu + times.staging).as_secs_f64();
-        band.overrun
-            .add(times.total, of_sides + division.send_seconds);
+        band.divided.add(times.total, division.undivided.in_turn());
     }
 
     /// Whether a division beats the host's own way. Where that is in doubt, each is timed now and then.
+    ///
+    /// It goes by the measured times of earlier batches. This batch's prediction would mislead: after the host's way
+    /// nothing has been uploaded ahead, so dividing would never again seem to gain.
     pub fn way(&mut self, division: &Division) -> Way {
         if self.fixed_share.is_some() {
             return Way::Divided;
@@ -226,13 +221,13 @@ impl Divider {
             return Way::Undivided;
         }
         let band = self.bands.get(division.band);
-        let uploads = division.undivided.uploads * band.uploads.get();
-        let products = division.undivided.gpu * band.gpu.get();
-        let divided = division.seconds * band.overrun.get();
-        // The host's way takes at least as long as its uploads. Our measured rate includes the last products, and where
-        // the uploads wait for the products throughout, it says nothing of the link.
-        let is_sure = divided < 0.8 * uploads && products < 0.8 * uploads;
-        if is_sure || band.overrun.count() < FIRST_DIVISIONS {
+        let (link, divided) = (band.uploads.get(), band.divided.get());
+        // The host's way takes at least as long as its uploads. But where our own uploads wait for the products, their
+        // rate says nothing of the link.
+        let knows_link = division.work.gpu * band.gpu.get() <= 0.8 * division.work.uploads * link;
+        let is_sure = knows_link
+            && divided * division.undivided.in_turn() < 0.8 * division.undivided.uploads * link;
+        if is_sure || band.divided.count() < FIRST_DIVISIONS {
             return Way::Divided;
         }
         if band.left_of_trial > 0 {
@@ -240,13 +235,13 @@ impl Divider {
             return Way::Divided;
         }
         band.doubts += 1;
-        let gains = divided < WORTHWHILE * band.undivided.get() * division.undivided.in_turn();
         if band.undivided.count() < FIRST_TRIALS || band.doubts % TRIAL_PERIOD == TRIAL_PERIOD - 1 {
             Way::TimedUndivided
-        } else if gains {
+        } else if divided < WORTHWHILE * band.undivided.get() {
             Way::Divided
         } else if is_long_trial(band.doubts) {
             band.left_of_trial = TRIAL_DIVISIONS - 1;
+            band.divided.expire();
             Way::Divided
         } else {
             Way::Undivided

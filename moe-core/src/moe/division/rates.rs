@@ -24,6 +24,14 @@ impl Rate {
         }
     }
 
+    /// It is zero until its first measurement.
+    fn unknown() -> Self {
+        Self {
+            is_stale: true,
+            ..Self::guess(0.0)
+        }
+    }
+
     /// Of two middle values it takes the lower, since a first call or a busy machine can only be slow.
     pub fn get(&self) -> f64 {
         let mut sorted = Vec::from(self.recent.clone());
@@ -63,9 +71,8 @@ pub struct Band {
     pub staging: Rate,
     pub uploads: Rate,
     pub gpu: Rate,
-    /// The time of a whole divided batch, over that of its measured parts.
-    pub overrun: Rate,
-    /// That of the host's own way.
+    /// Those of a whole batch, divided and in the host's own way. The unit of both is the work of the host's way.
+    pub divided: Rate,
     pub undivided: Rate,
     /// The latest batches in a row that were best left to one side.
     pub one_sided: usize,
@@ -87,12 +94,8 @@ impl Band {
             staging: Rate::guess(staging),
             uploads: Rate::guess(uploads),
             gpu: Rate::guess(gpu),
-            overrun: Rate::guess(1.0),
-            // The first measurement replaces this.
-            undivided: Rate {
-                is_stale: true,
-                ..Rate::guess(0.0)
-            },
+            divided: Rate::unknown(),
+            undivided: Rate::unknown(),
             one_sided: 0,
             doubts: 0,
             left_of_trial: 0,

@@ -51,14 +51,19 @@ fn microseconds(count: f64) -> Duration {
 
 impl Machine {
     fn run(&self, loads: &[usize], of_gpu: &[usize]) -> Times {
+        self.run_with_ahead(loads, of_gpu, 0)
+    }
+
+    /// The first so many experts have been uploaded `ahead`.
+    fn run_with_ahead(&self, loads: &[usize], of_gpu: &[usize], ahead: usize) -> Times {
         let of_cpu = (0..loads.len()).filter(|it| loads[*it] > 0 && !of_gpu.contains(it));
         let cpu: f64 = of_cpu
             .map(|it| self.cpu_read.hypot(loads[it] as f64 * self.cpu_token))
             .sum();
         let gpu_tokens: usize = of_gpu.iter().map(|&it| loads[it]).sum();
         let gpu = gpu_tokens as f64 * self.gpu_token;
-        let uploads = (of_gpu.len() as f64 * self.upload).max(gpu);
-        let staging = of_gpu.len() as f64 * self.staging;
+        let uploaded = of_gpu.iter().filter(|&&it| it >= ahead).count() as f64;
+        let (uploads, staging) = ((uploaded * self.upload).max(gpu), uploaded * self.staging);
         let exchange = match cpu > 0.0 {
             true => (tokens_of(loads) * TOKEN_BYTES) as f64 / EXPERT_BYTES as f64 * self.upload,
             false => 0.0,
@@ -172,51 +177,99 @@ fn cached_experts_go_to_the_gpu_however_light_they_are() {
     assert!((0..EXPERTS).all(|it| !is_cached[it] || division.of_gpu().contains(&it)));
 }
 
-/// How many of 640 batches run the host's way, and their time over what that way alone would take. The first
-/// `cold_divisions` take a hundred times as long on the CPU and in their overhead.
-fn with_host(machine: Machine, loads: &[usize], mut cold_divisions: usize) -> (usize, f64) {
-    let mut divider = Divider::default();
-    let of_host = machine.undivided(loads);
-    let (mut undivided, mut total) = (0, Duration::ZERO);
-    for _ in 0..640 {
-        let division = divider.divide(demand(loads));
-        let way = divider.way(&division);
-        if way == Way::Divided {
-            let mut times = machine.run(loads, division.of_gpu());
-            total += times.total;
-            if cold_divisions > 0 {
-                cold_divisions -= 1;
-                (times.cpu, times.total) = (100 * times.cpu, 200 * times.total);
-            }
-            divider.learn(&division, times);
-            continue;
-        } else if way == Way::TimedUndivided {
-            divider.learn_undivided(&division, of_host);
-        }
-        undivided += 1;
-        total += of_host;
-    }
-    (undivided, total.div_duration_f64(640 * of_host))
+/// A host that has a way of its own, and runs prompts of 40 layers.
+#[derive(Clone, Copy, Default)]
+struct Host {
+    /// So many of the first divisions take a hundred times as long on the CPU and in their overhead.
+    cold_divisions: usize,
+    /// The experts that a divided layer uploads for the next one.
+    ahead: usize,
 }
+
+impl Host {
+    /// How many of 640 batches run the host's way, and their time over what that way alone would take.
+    fn run(mut self, machine: Machine, loads: &[usize]) -> (usize, f64) {
+        let mut divider = Divider::default();
+        let of_host = machine.undivided(loads);
+        let (mut undivided, mut total, mut way) = (0, Duration::ZERO, Way::Undivided);
+        for batch in 0..640 {
+            let ahead = self.ahead * usize::from(way == Way::Divided && batch % 40 != 0);
+            let division = divider.divide(Demand {
+                is_ahead: &vec![true; ahead],
+                ..demand(loads)
+            });
+            way = divider.way(&division);
+            if way == Way::Divided {
+                let mut times = machine.run_with_ahead(loads, division.of_gpu(), ahead);
+                total += times.total;
+                if self.cold_divisions > 0 {
+                    self.cold_divisions -= 1;
+                    (times.cpu, times.total) = (100 * times.cpu, 200 * times.total);
+                }
+                divider.learn(&division, times);
+                continue;
+            } else if way == Way::TimedUndivided {
+                divider.learn_undivided(&division, of_host);
+            }
+            undivided += 1;
+            total += of_host;
+        }
+        (undivided, total.div_duration_f64(640 * of_host))
+    }
+}
+
+const COSTLY: Machine = Machine {
+    overhead: 2400.0,
+    ..WEAK_CPU
+};
 
 #[test]
 fn the_hosts_own_way_runs_only_where_dividing_does_not_gain() {
-    let (undivided, time) = with_host(SERVER, &skewed(512), 0);
+    let (undivided, time) = Host::default().run(SERVER, &skewed(512));
     assert!(undivided == 0 && time < 0.5, "{undivided} {time}");
-    let costly = Machine {
+    let costlier = Machine {
         overhead: 4000.0,
-        ..WEAK_CPU
+        ..COSTLY
     };
-    let (undivided, time) = with_host(costly, &[128; EXPERTS], 0);
+    let (undivided, time) = Host::default().run(costlier, &[128; EXPERTS]);
     assert!(undivided > 600 && time < 1.02, "{undivided} {time}");
 }
 
 #[test]
 fn slow_first_divisions_do_not_leave_the_batches_to_the_host() {
     for cold_divisions in 1..=FIRST_DIVISIONS {
-        let (undivided, _) = with_host(SERVER, &skewed(2048), cold_divisions);
+        let host = Host {
+            cold_divisions,
+            ahead: 0,
+        };
+        let (undivided, _) = host.run(SERVER, &skewed(2048));
         assert!(undivided < 16, "{undivided} after {cold_divisions}");
     }
+}
+
+const UPLOADS_AHEAD: Host = Host {
+    cold_divisions: 0,
+    ahead: 40,
+};
+
+#[test]
+fn a_gain_that_comes_only_from_uploading_ahead_outlasts_the_batches_that_have_none() {
+    let loads = &[128; EXPERTS];
+    assert!(Host::default().run(COSTLY, loads).1 > 1.0);
+    let (undivided, time) = UPLOADS_AHEAD.run(COSTLY, loads);
+    assert!(undivided < 16 && time < 0.85, "{undivided} {time}");
+}
+
+#[test]
+fn uploads_that_wait_for_the_products_are_not_taken_for_a_slow_link() {
+    let slow_gpu = Machine {
+        upload: 5.0,
+        gpu_token: 0.5,
+        cpu_token: 10.0,
+        ..COSTLY
+    };
+    let (undivided, time) = UPLOADS_AHEAD.run(slow_gpu, &[512; EXPERTS]);
+    assert!(undivided > 590 && time < 1.01, "{undivided} {time}");
 }
 
 #[test]
