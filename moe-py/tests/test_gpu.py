@@ -9,8 +9,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kt_reference import EXPORTED, host_tensors, host_weights, split_by_deferral
+from moe_cpu import _native
 from moe_cpu.kt import KTMoEWrapper
-from moe_cpu.transformers import load
+from moe_cpu.transformers import _gpu_weights, load
+from moe_cpu.transformers._modules import PackedModule
 from peft import LoraConfig, get_peft_model
 from reference import checkpoint
 from safetensors.torch import load_file, save_file
@@ -205,13 +207,18 @@ def test_load_on_each_side(tmp_path, family, dtype, budget):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
 @pytest.mark.parametrize("size", [0, 100_000 / 2**30])
-def test_load_divides_long_prompts(tmp_path, family, size):
+def test_load_divides_long_prompts(tmp_path, monkeypatch, family, size):
+    # A copy holds one of the tiny experts, so the slots are used again while the stream is busy.
+    monkeypatch.setattr(_gpu_weights, "_COPY_BYTES", 1)
     original, tokens = tiny(family), 1 + torch.arange(200)[None] % 50
     original.save_pretrained(tmp_path)
-    model = load(tmp_path, device="cuda", dtype=torch.float32, gpu_experts_gib=size)
+    # AMX would round the weights of so many tokens to BF16, which moves these logits by 1e-2 and would hide a fault.
+    model = load(tmp_path, device="cuda", dtype=torch.float32, gpu_experts_gib=size, isa="portable")
+    planner = next(it for it in model.modules() if isinstance(it, PackedModule)).layer.call._gpu.planner
     # The first divisions try both sides, and the later ones follow what those measured.
-    for _ in range(6):
-        assert usual_error(logits(model, tokens), logits(original, tokens)) < 5e-3
+    for divider in [planner.divider] * 6 + [_native.Divider(share) for share in (0, 0.5, 1)]:
+        planner.divider = divider
+        assert usual_error(logits(model, tokens), logits(original, tokens)) < 1e-4
 
 
 def test_generate_with_a_static_cache(tmp_path):
