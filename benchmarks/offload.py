@@ -107,7 +107,7 @@ def main() -> None:
         print(f"{torch.cuda.get_device_name()}; each layer's experts: {packed}")
         print(f"loading took at most {peak / 2**30:.2f} GiB of the GPU")
         models["ours, half of the experts on the GPU"] = load(gpu_experts_gib=arguments.layers * 9 / 16)
-        sides = {"divided": models["ours"], "CPU": load(gpu_prompt_tokens=0), "GPU": load(gpu_prompt_tokens=2)}
+        sides = {"default": models["ours"], "CPU": load(gpu_prompt_tokens=0), "GPU": load(gpu_prompt_tokens=2)}
         models["all on the GPU"] = stock(dtype=torch.bfloat16)
         check(models | {"ours, weights sent": sides["GPU"]}, tokens[:, :PROMPT], expected)
         models["accelerate"] = with_accelerate(folder, models["all on the GPU"])
@@ -118,7 +118,7 @@ def main() -> None:
         for length in 256, 512, 1024, 2048, 4096, 8192:
             # A real model has measured both sides within one prompt.
             for _ in range(-(-14 // arguments.layers)):
-                prompt_speed(sides["divided"], tokens[:, :length])
+                prompt_speed(sides["default"], tokens[:, :length])
             speeds = in_turns(sides, partial(prompt_speed, tokens=tokens[:, :length]), arguments.rounds)
             print(f"prompt of {length}, tokens/s:", {name: round(own) for name, own in speeds.items()}, flush=True)
 

@@ -44,7 +44,7 @@ pub use crate::moe::{AnyLinear, ExpertSet, Export, ExportForm, Rotation, Routed,
 
 // Dividing a batch with a GPU. It changes along with what our own plug-ins measure.
 #[doc(hidden)]
-pub use crate::moe::{Demand, Divider, Division, Times, Way};
+pub use crate::moe::{Demand, Divider, Division, HostsWay, Times, Way};
 
 // Threads, and the process.
 pub use crate::sys::{

@@ -1,40 +1,50 @@
 //! The planner that divides a prompt's experts between the CPU and a GPU.
 
 use crate::errors::Raise;
-use moe_kernels::host::{self, Demand, Times};
+use moe_kernels::host::{self, Demand, HostsWay, Times, Way};
 use pyo3::prelude::*;
 use std::time::Duration;
 
 #[pyclass]
 pub struct Divider(host::Divider);
 
+/// If a batch is better left undivided, the CPU runs all of its experts.
 #[pyclass(frozen)]
-pub struct Division(host::Division);
+pub struct Division(host::Division, Way);
 
 #[pymethods]
 impl Divider {
     /// With a `share`, the GPU always gets that share of the experts.
     #[new]
     fn new(share: Option<f64>) -> PyResult<Self> {
-        let divider = share.map(host::Divider::fixed).transpose().raise()?;
-        Ok(Self(divider.unwrap_or_default()))
+        let measured = || Ok(host::Divider::new(HostsWay::Cpu));
+        share
+            .map_or_else(measured, host::Divider::fixed)
+            .map(Self)
+            .raise()
     }
 
-    /// `batch_bytes` is the size of the tokens, and of their result.
+    /// Whether the next batch is to run on the CPU without being divided. `batch_bytes` is the size of its tokens.
+    fn skips(&mut self, batch_bytes: usize) -> bool {
+        self.0.skips(batch_bytes)
+    }
+
     fn divide(&mut self, loads: Vec<usize>, expert_bytes: usize, batch_bytes: usize) -> Division {
-        Division(self.0.divide(Demand {
+        let division = self.0.divide(Demand {
             loads: &loads,
             is_cached: &[],
             is_ahead: &[],
             expert_bytes,
             input_bytes: batch_bytes,
             output_bytes: batch_bytes,
-        }))
+        });
+        let way = self.0.way(&division);
+        Division(division, way)
     }
 
-    /// Takes the seconds of `decoding` the GPU's experts, those until the `gpu` had their result, and those of the
-    /// `cpu`'s own experts, which followed the decoding.
-    fn learn(&mut self, division: &Division, decoding: f64, gpu: f64, cpu: f64) {
+    /// Takes the seconds of `decoding` the GPU's experts, those until the `gpu` had their result, those of the `cpu`'s
+    /// own experts, which followed the decoding, and those of the whole batch.
+    fn learn(&mut self, division: &Division, decoding: f64, gpu: f64, cpu: f64, total: f64) {
         let seconds = |count: f64| Duration::try_from_secs_f64(count).unwrap_or_default();
         let times = Times {
             cpu: seconds(cpu),
@@ -42,9 +52,12 @@ impl Divider {
             uploads: seconds(gpu),
             // The products follow each upload on one stream, and so count as part of it.
             gpu: Duration::ZERO,
-            total: seconds(gpu.max(decoding + cpu)),
+            total: seconds(total),
         };
-        self.0.learn(&division.0, times)
+        match division.1 {
+            Way::Divided => self.0.learn(&division.0, times),
+            _ => self.0.learn_undivided(&division.0, times.total),
+        }
     }
 }
 
@@ -52,11 +65,14 @@ impl Divider {
 impl Division {
     #[getter]
     fn of_gpu(&self) -> Vec<usize> {
-        self.0.of_gpu().to_vec()
+        match self.1 {
+            Way::Divided => self.0.of_gpu().to_vec(),
+            _ => Vec::new(),
+        }
     }
 
     #[getter]
-    fn cpu_experts(&self) -> usize {
-        self.0.cpu_experts()
+    fn has_cpu_share(&self) -> bool {
+        self.1 != Way::Divided || self.0.cpu_experts() > 0
     }
 }

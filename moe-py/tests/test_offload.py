@@ -145,9 +145,9 @@ def test_a_divided_prompt_gives_the_models_own_logits(family, size, tmp_path):
     model, divisions = offloaded(tmp_path, gpu_experts_gib=size), []
     gpu, halves = calls(model)[0]._gpu, _native.Divider(0.5)
     gpu.least_divided_tokens = 2
-    gpu.planner.divider = SimpleNamespace(divide=halves.divide, learn=lambda division, *_: divisions.append(division))
+    gpu.planner.divider = Mock(wraps=halves, learn=lambda division, *_: divisions.append(division))
     assert usual_error(logits(model), logits(original)) < 1e-4
-    assert any(it.of_gpu and it.cpu_experts for it in divisions)
+    assert any(it.of_gpu and it.has_cpu_share for it in divisions)
 
 
 def test_only_long_prompts_are_divided_by_default(tmp_path):
@@ -164,8 +164,8 @@ def test_only_long_prompts_are_divided_by_default(tmp_path):
     logits(model)
     logits(model, tokens)
     assert divider.divide.call_count == 4 and divider.learn.call_count == 2
-    for division, decoding, gpu_seconds, cpu in (it.args for it in divider.learn.call_args_list):
-        assert decoding > 0 and (cpu > 0 or not division.cpu_experts) and (gpu_seconds > 0 or not division.of_gpu)
+    for division, decoding, of_gpu, cpu, total in (it.args for it in divider.learn.call_args_list):
+        assert decoding > 0 and 0 < of_gpu < total and (0 < cpu < total or not division.has_cpu_share)
 
 
 @pytest.mark.parametrize("even", [30, 300, 3000])
@@ -176,7 +176,7 @@ def test_an_expert_comes_to_go_to_the_gpu_if_that_is_faster_even_after_a_slow_st
         division = divider.divide(loads, 10 << 20, 1 << 10)
         cpu = sum(8 + load for expert, load in enumerate(loads) if expert not in division.of_gpu)
         sending = len(division.of_gpu) * even * 1e-6 + (call < 2)
-        divider.learn(division, sending, sending, cpu * 1e-6)
+        divider.learn(division, sending, sending, cpu * 1e-6, sending + cpu * 1e-6)
     assert abs(len(division.of_gpu) - sum(8 + load > even for load in loads)) <= 1
 
 

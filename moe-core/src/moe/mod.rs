@@ -35,7 +35,7 @@ pub use activation::Activation;
 pub use arguments::{require_count, require_ids, tokens_in};
 pub use config::{Config, Plan};
 pub use dense::{AnyLinear, Routed};
-pub use division::{Demand, Divider, Division, Times, Way};
+pub use division::{Demand, Divider, Division, HostsWay, Times, Way};
 pub use experts::{Batch, Experts};
 pub use export::{Export, ExportForm, Share};
 pub use forward::ExpertSet;

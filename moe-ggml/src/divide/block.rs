@@ -164,6 +164,10 @@ impl Block {
         self.stacks[0].original.data().addr()
     }
 
+    pub fn input_bytes(&self) -> usize {
+        self.graph.up.input.addresses().len()
+    }
+
     pub fn no_places(&self) -> Places {
         self.stacks
             .iter()
@@ -189,7 +193,7 @@ impl Block {
             is_cached,
             is_ahead,
             expert_bytes: self.expert_bytes(),
-            input_bytes: self.graph.up.input.addresses().len(),
+            input_bytes: self.input_bytes(),
             output_bytes: self.graph.output.addresses().len(),
         }
     }

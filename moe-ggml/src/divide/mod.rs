@@ -51,9 +51,6 @@ use splits::Splits;
 use std::rc::Rc;
 use std::time::Instant;
 
-/// Reading the ids takes a fiftieth of a long batch's time. So once a block is left as stock, so many more are too.
-const UNREAD_BLOCKS: usize = 7;
-
 /// A write to a device copy that llama.cpp has asked for.
 enum Held {
     Upload {
@@ -86,8 +83,6 @@ pub struct Gpu {
     /// Their uploads end before the memory that `ahead` has is freed.
     resources: Option<Resources>,
     ahead: Ahead,
-    /// So many more blocks of this shape run as stock, without a look at their ids.
-    unread: ([usize; 4], usize),
     /// Set once a division has lacked something that it needs. Later blocks then run as stock.
     has_given_up: bool,
     pub divisions: Divisions,
@@ -103,7 +98,6 @@ impl Gpu {
             divider,
             resources: None,
             ahead: Ahead::default(),
-            unread: Default::default(),
             has_given_up: false,
             divisions: Divisions::default(),
         }
@@ -219,9 +213,7 @@ impl Gpu {
 
     /// It changes nothing that the block's own nodes read, so they can still run if it fails.
     fn choose(&mut self, block: &Block, held: &[Held], layers: &Layers) -> Result<Option<Run>> {
-        let (shape, count) = &mut self.unread;
-        if *shape == block.outputs.shape() && *count > 0 {
-            *count -= 1;
+        if self.divider.skips(block.input_bytes()) {
             return Ok(None);
         }
         let gpu = self.backend;
@@ -243,13 +235,13 @@ impl Gpu {
             .divider
             .divide(block.demand(&loads, &is_cached, &flags(&places[0])));
         Ok(match self.divider.way(&division) {
-            Way::Undivided => {
-                self.unread = (block.outputs.shape(), UNREAD_BLOCKS);
-                None
+            Way::Undivided => None,
+            Way::TimedUndivided => {
+                // Any uploads ahead would slow stock's own.
+                resources.link.wait();
+                Some(Run::Timed(division, Instant::now()))
             }
-            Way::TimedUndivided => Some(Run::Timed(division, Instant::now())),
             Way::Divided => {
-                let experts = layers.experts(&block.graph)?;
                 let choice = Choice {
                     division,
                     time: start.elapsed(),
@@ -258,6 +250,8 @@ impl Gpu {
                     is_cached,
                     places,
                 };
+                // This takes a millisecond in a layer's first batch, which the choice's time must leave out.
+                let experts = layers.experts(&block.graph)?;
                 let batch = Batch::begin(gpu, block, resources, experts, choice)?;
                 Some(Run::Divided(Box::new(batch)))
             }

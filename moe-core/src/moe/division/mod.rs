@@ -11,31 +11,27 @@
 //!
 //! Each term is some work times a [rate](rates) that the host measures. The formulas for the work need only be rough:
 //! a division is corrected until its measured times are the predicted ones, and both sides then finish together.
+//! [`way`] then decides whether the division is used at all.
 
 mod rates;
 #[cfg(test)]
 mod tests;
+mod way;
+
+pub use way::{HostsWay, Way};
 
 use crate::base::{Error, Result};
 use rates::{Band, Bands};
 use std::cmp::Reverse;
 use std::time::Duration;
 
-/// The tokens whose products take a CPU as long as reading their expert does. Machines range from 3 to 12.
+/// The tokens whose products take a CPU as long as reading their expert does. It is 3 to 20 for ggml's types, and
+/// about 50 for BF16 on AMX. An error here moves the division only where staging takes the CPU's threads.
 const CPU_TOKENS_PER_READ: f64 = 8.0;
 /// The same for a GPU, where the read includes starting its kernels.
 const GPU_TOKENS_PER_READ: f64 = 128.0;
-/// A division must promise at most this share of the time of the host's own way.
-const WORTHWHILE: f64 = 0.97;
-/// The batches that are divided before the host's own way is considered. The first few allocate and load kernels, and
-/// the next few find the rates.
-const FIRST_DIVISIONS: usize = 8;
-/// The host's own way is timed so often before the two are compared.
-const FIRST_TRIALS: usize = 2;
 /// Whatever has lost is tried again at doubling intervals, and then once in so many batches.
 const TRIAL_PERIOD: usize = 64;
-/// A trial of dividing takes so many batches in a row, since the first has nothing uploaded ahead.
-const TRIAL_DIVISIONS: usize = 3;
 
 /// What one batch asks of one layer.
 #[derive(Clone, Copy, Debug)]
@@ -79,9 +75,9 @@ struct Work {
 }
 
 impl Work {
-    /// The uploads and then the products. A GPU's memory is about ten times as fast as its link.
+    /// All parts one after the other. A GPU's memory is about ten times as fast as its link.
     fn in_turn(self) -> f64 {
-        self.uploads + self.gpu / 10.0
+        self.uploads + self.gpu / 10.0 + self.cpu
     }
 }
 
@@ -92,7 +88,7 @@ pub struct Division {
     cpu_experts: usize,
     band: usize,
     work: Work,
-    /// The work with all experts on the GPU.
+    /// The work of the host's own way.
     undivided: Work,
     /// The predicted time of one expert's upload.
     upload_seconds: f64,
@@ -115,25 +111,23 @@ impl Division {
     }
 }
 
-/// How to run a batch, for a host that has a way of its own: to upload all experts, and then to run them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
-    /// As the division says.
-    Divided,
-    /// The host's own way.
-    Undivided,
-    /// The host's own way, whose time [`Divider::learn_undivided`] is then to get.
-    TimedUndivided,
-}
-
 /// Divides the batches of one model on one pair of devices, and learns their rates as it goes.
 #[derive(Debug, Default)]
 pub struct Divider {
     fixed_share: Option<f64>,
+    hosts_way: HostsWay,
     bands: Bands,
 }
 
 impl Divider {
+    /// Goes by measured rates, for a host that would otherwise run its batches in this way.
+    pub fn new(hosts_way: HostsWay) -> Self {
+        Self {
+            hosts_way,
+            ..Self::default()
+        }
+    }
+
     /// Gives the GPU a fixed `share` of the experts that have tokens, from the busiest on. A division then follows
     /// from its batch alone.
     pub fn fixed(share: f64) -> Result<Self> {
@@ -173,7 +167,7 @@ impl Divider {
             works[place].cpu = cpu;
         }
 
-        let index = Bands::index_of(loads.iter().sum());
+        let index = Bands::index_of(demand.input_bytes);
         let band = self.bands.get(index);
         let count = match self.fixed_share {
             Some(share) => (share * order.len() as f64).round() as usize,
@@ -183,9 +177,12 @@ impl Divider {
         let misses = order
             .iter()
             .filter(|&&expert| !has(demand.is_cached, expert));
-        let undivided = Work {
-            uploads: misses.count() as f64 * bytes,
-            ..works[order.len()]
+        let undivided = match self.hosts_way {
+            HostsWay::Uploads => Work {
+                uploads: misses.count() as f64 * bytes,
+                ..works[order.len()]
+            },
+            HostsWay::Cpu => works[0],
         };
         order.truncate(count);
         order.sort_unstable();
@@ -209,61 +206,11 @@ impl Divider {
         band.staging.add(times.staging, uploads);
         band.divided.add(times.total, division.undivided.in_turn());
     }
-
-    /// Whether a division beats the host's own way. Where that is in doubt, each is timed now and then.
-    ///
-    /// It goes by the measured times of earlier batches. This batch's prediction would mislead: after the host's way
-    /// nothing has been uploaded ahead, so dividing would never again seem to gain.
-    pub fn way(&mut self, division: &Division) -> Way {
-        if self.fixed_share.is_some() {
-            return Way::Divided;
-        } else if division.undivided.uploads == 0.0 {
-            return Way::Undivided;
-        }
-        let band = self.bands.get(division.band);
-        let (link, divided) = (band.uploads.get(), band.divided.get());
-        // The host's way takes at least as long as its uploads. But where our own uploads wait for the products, their
-        // rate says nothing of the link.
-        let knows_link = division.work.gpu * band.gpu.get() <= 0.8 * division.work.uploads * link;
-        let is_sure = knows_link
-            && divided * division.undivided.in_turn() < 0.8 * division.undivided.uploads * link;
-        if is_sure || band.divided.count() < FIRST_DIVISIONS {
-            return Way::Divided;
-        }
-        if band.left_of_trial > 0 {
-            band.left_of_trial -= 1;
-            return Way::Divided;
-        }
-        band.doubts += 1;
-        if band.undivided.count() < FIRST_TRIALS || band.doubts % TRIAL_PERIOD == TRIAL_PERIOD - 1 {
-            Way::TimedUndivided
-        } else if divided < WORTHWHILE * band.undivided.get() {
-            Way::Divided
-        } else if is_long_trial(band.doubts) {
-            band.left_of_trial = TRIAL_DIVISIONS - 1;
-            band.divided.expire();
-            Way::Divided
-        } else {
-            Way::Undivided
-        }
-    }
-
-    /// Takes note of how long the host's own way took for the batch of a division.
-    pub fn learn_undivided(&mut self, division: &Division, time: Duration) {
-        let band = self.bands.get(division.band);
-        band.undivided.add(time, division.undivided.in_turn());
-    }
 }
 
 /// Whether what has lost so many `times` is due to be tried again.
 fn is_trial(times: usize) -> bool {
     times.is_power_of_two() || times.is_multiple_of(TRIAL_PERIOD)
-}
-
-/// The same for a trial of several batches. It costs more, so its intervals grow fourfold, to four times the period.
-fn is_long_trial(times: usize) -> bool {
-    times.is_power_of_two() && times.ilog2().is_multiple_of(2)
-        || times.is_multiple_of(4 * TRIAL_PERIOD)
 }
 
 impl Band {

@@ -80,6 +80,8 @@ pub struct Band {
     pub doubts: usize,
     /// The batches that are still to be divided, whether or not that seems to gain.
     pub left_of_trial: usize,
+    /// Those that are still to run undivided.
+    pub left_to_skip: usize,
 }
 
 impl Band {
@@ -99,6 +101,7 @@ impl Band {
             one_sided: 0,
             doubts: 0,
             left_of_trial: 0,
+            left_to_skip: 0,
         }
     }
 }
@@ -108,9 +111,9 @@ impl Band {
 pub struct Bands(BTreeMap<usize, Band>);
 
 impl Bands {
-    /// The band of a batch with so many pairs of a token and an expert.
-    pub fn index_of(pairs: usize) -> usize {
-        pairs.max(1).ilog2() as usize
+    /// The band of a batch with so many bytes of tokens.
+    pub fn index_of(input_bytes: usize) -> usize {
+        input_bytes.max(1).ilog2() as usize
     }
 
     pub fn get(&mut self, index: usize) -> &mut Band {

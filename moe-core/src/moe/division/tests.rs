@@ -1,5 +1,6 @@
 //! The divider on simulated machines, whose costs follow other formulas than its own.
 
+use super::way::FIRST_DIVISIONS;
 use super::*;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -184,13 +185,17 @@ struct Host {
     cold_divisions: usize,
     /// The experts that a divided layer uploads for the next one.
     ahead: usize,
+    way: HostsWay,
 }
 
 impl Host {
     /// How many of 640 batches run the host's way, and their time over what that way alone would take.
     fn run(mut self, machine: Machine, loads: &[usize]) -> (usize, f64) {
-        let mut divider = Divider::default();
-        let of_host = machine.undivided(loads);
+        let mut divider = Divider::new(self.way);
+        let of_host = match self.way {
+            HostsWay::Uploads => machine.undivided(loads),
+            HostsWay::Cpu => machine.run(loads, &[]).total,
+        };
         let (mut undivided, mut total, mut way) = (0, Duration::ZERO, Way::Undivided);
         for batch in 0..640 {
             let ahead = self.ahead * usize::from(way == Way::Divided && batch % 40 != 0);
@@ -198,7 +203,10 @@ impl Host {
                 is_ahead: &vec![true; ahead],
                 ..demand(loads)
             });
-            way = divider.way(&division);
+            way = match divider.skips(demand(loads).input_bytes) {
+                true => Way::Undivided,
+                false => divider.way(&division),
+            };
             if way == Way::Divided {
                 let mut times = machine.run_with_ahead(loads, division.of_gpu(), ahead);
                 total += times.total;
@@ -240,7 +248,7 @@ fn slow_first_divisions_do_not_leave_the_batches_to_the_host() {
     for cold_divisions in 1..=FIRST_DIVISIONS {
         let host = Host {
             cold_divisions,
-            ahead: 0,
+            ..Host::default()
         };
         let (undivided, _) = host.run(SERVER, &skewed(2048));
         assert!(undivided < 16, "{undivided} after {cold_divisions}");
@@ -250,6 +258,7 @@ fn slow_first_divisions_do_not_leave_the_batches_to_the_host() {
 const UPLOADS_AHEAD: Host = Host {
     cold_divisions: 0,
     ahead: 40,
+    way: HostsWay::Uploads,
 };
 
 #[test]
@@ -270,6 +279,28 @@ fn uploads_that_wait_for_the_products_are_not_taken_for_a_slow_link() {
     };
     let (undivided, time) = UPLOADS_AHEAD.run(slow_gpu, &[512; EXPERTS]);
     assert!(undivided > 590 && time < 1.01, "{undivided} {time}");
+}
+
+#[test]
+fn a_host_that_would_use_the_cpu_loses_nothing_where_the_formula_misjudges_it() {
+    let host = Host {
+        way: HostsWay::Cpu,
+        ..Host::default()
+    };
+    // BF16 on AMX, whose experts the CPU's own threads decode for the GPU.
+    let fast_products = Machine {
+        upload: 260.0,
+        staging: 250.0,
+        cpu_read: 75.0,
+        cpu_token: 1.35,
+        ..SERVER
+    };
+    let (undivided, time) = host.run(fast_products, &skewed(512));
+    assert!(undivided > 600 && time < 1.02, "{undivided} {time}");
+    let (undivided, time) = host.run(fast_products, &skewed(4096));
+    assert!(undivided < 16 && time < 0.75, "{undivided} {time}");
+    let (undivided, time) = host.run(WEAK_CPU, &skewed(4096));
+    assert!(undivided == 0 && time < 0.01, "{undivided} {time}");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 """What `load` does for a model on a GPU, whose routed experts stay with the CPU."""
 
+import functools
 import math
 import threading
 import weakref
@@ -80,7 +81,8 @@ class HybridCall:
             if self._kept and self.kept == self._ids:
                 return self._kept.run(states, ids, weights).clone()
             # Sending weights takes Python, which a graph does not replay.
-            if self._function is None or gpu.link.is_capturing() or len(states) < gpu.least_divided_tokens:
+            can_divide = self._function and not gpu.link.is_capturing() and len(states) >= gpu.least_divided_tokens
+            if not can_divide or gpu.planner.divider.skips(states.nbytes):
                 gpu.planner.forget()
                 return self._hand_off(states, ids, weights, lambda: self._run_kept(states, ids, weights))
             return self._divide(states, ids, weights)
@@ -134,10 +136,12 @@ class HybridCall:
             planner.note_multiplied()
             return of_sent + self._run_kept(states, ids, weights)
 
-        if sent and not division.cpu_experts:
-            first, *others = on_gpu()
-            return sum(others, first)
-        return self._hand_off(states, cpu_ids, weights, on_gpu)
+        if division.has_cpu_share or not sent:
+            output = self._hand_off(states, cpu_ids, weights, on_gpu)
+        else:
+            output = functools.reduce(torch.add, on_gpu())
+        planner.note_ended()
+        return output
 
 
 class Offload:
