@@ -29,6 +29,7 @@ pub unsafe trait Executor: Send + Sync {
     fn rest(&self) {}
 
     /// Each worker calls this before each of its tasks, so that the host can slip urgent work of its own in.
+    #[doc(hidden)]
     fn between_tasks(&self) {}
 }
 

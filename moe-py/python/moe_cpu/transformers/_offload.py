@@ -125,9 +125,10 @@ class HybridCall:
 
         sent, cpu_ids = None, ids
         if sent_loads := {expert: loads[expert] for expert in division.of_gpu}:
-            is_sent = free_ids.new_tensor([expert in sent_loads for expert in range(self._ids + 1)], dtype=torch.bool)
-            cpu_ids = free_ids.masked_fill(is_sent[free_ids], self._ids)
-            batch = states, free_ids.where(cpu_ids == self._ids, self._ids), weights
+            by_id = free_ids.new_tensor([expert in sent_loads for expert in range(self._ids + 1)], dtype=torch.bool)
+            is_sent = by_id[free_ids]
+            cpu_ids = free_ids.masked_fill(is_sent, self._ids)
+            batch = states, free_ids.where(is_sent, self._ids), weights
             sent = Sent(gpu.conveyor, self._native, self._function, sent_loads, batch)
         planner.note_decoded()
 
