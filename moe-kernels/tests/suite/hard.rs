@@ -1,5 +1,6 @@
 //! Layers and inputs that are hard on rounding, in each format, and a search among them.
 
+use crate::cancellation::{Floors, norm};
 use crate::*;
 use moe_kernels::backend::QuantConfig;
 use moe_kernels::backend::{Kernel, KernelChoice, MatrixPlan};
@@ -8,6 +9,8 @@ use moe_kernels::testing::codes::e4m3;
 use moe_kernels::testing::reference::{self, Dense};
 use moe_kernels::testing::sample::{Owned, Sample};
 use proptest::prelude::{Strategy, TestCaseError, any, prop_oneof};
+
+const ROUTING_WEIGHT: f32 = 0.7;
 
 /// A format, and the inputs that share a scale. There is one for each kernel table of safetensors.
 pub type Form = (&'static str, usize);
@@ -361,11 +364,20 @@ impl Hard {
     }
 }
 
-/// The errors of the tokens whose right output is not too small for f32 to work out.
-fn errors_in_range(found: &[f32], expected: &[f64], width: usize) -> Errors {
+/// The errors of the tokens that f32 could have worked out better: their right output is not too small for it, and
+/// their error is not within their floor.
+fn avoidable_errors(found: &[f32], expected: &[f64], floors: &[f64]) -> Errors {
+    let width = found.len() / floors.len();
     let tokens = found.chunks(width).zip(expected.chunks(width));
-    let in_range = tokens.filter(|(_, expected)| expected.iter().any(|it| it.abs() > 1e-28));
-    let (found, expected): (Vec<_>, Vec<_>) = in_range.unzip();
+    let avoidable = tokens
+        .zip(floors)
+        .filter_map(|((found, expected), &floor)| {
+            let gaps = found.iter().zip(expected).map(|(&a, b)| f64::from(a) - b);
+            let is_within_floor = norm(gaps) <= floor;
+            let is_in_range = expected.iter().any(|it| it.abs() > 1e-28);
+            (is_in_range && !is_within_floor).then_some((found, expected))
+        });
+    let (found, expected): (Vec<_>, Vec<_>) = avoidable.unzip();
     Errors::of(&found.concat(), &expected.concat(), width)
 }
 
@@ -383,11 +395,23 @@ pub fn check_placed(
     placement: Placement,
     fixture: &Fixture,
     tokens: &[f32],
+    options: (Options, Precision),
+) -> Result<u64, String> {
+    let floors = Floors::zero(tokens.len() / fixture.samples.hidden);
+    check_down_to(&floors, placement, fixture, tokens, options)
+}
+
+/// The same, but a token may miss the budget if its error is within its floor.
+pub fn check_down_to(
+    floors: &Floors,
+    placement: Placement,
+    fixture: &Fixture,
+    tokens: &[f32],
     (options, precision): (Options, Precision),
 ) -> Result<u64, String> {
     let hidden = fixture.samples.hidden;
     let count = tokens.len() / hidden;
-    let (ids, weights) = (vec![0; count], vec![0.7; count]);
+    let (ids, weights) = (vec![0; count], vec![ROUTING_WEIGHT; count]);
     let experts = match placement {
         Placement::Packed => fixture.load(options.clone()).into_host(),
         Placement::InPlace => fixture.in_place(options.clone()).unwrap().into_host(),
@@ -404,7 +428,11 @@ pub fn check_placed(
     let expected = fixture
         .samples
         .expected(fixture.activation, tokens, &ids, &weights);
-    let of_expert = errors_in_range(&output, &expected, hidden);
+    let weighed = floors
+        .expert
+        .iter()
+        .map(|it| it * f64::from(ROUTING_WEIGHT));
+    let of_expert = avoidable_errors(&output, &expected, &Vec::from_iter(weighed));
 
     let up = &fixture.samples.experts[0][1];
     let width = up.dense.weights.len() / hidden;
@@ -429,7 +457,7 @@ pub fn check_placed(
     }
     let times = |token| Dense::times(&up.dense, &reference::wide(token));
     let expected = Vec::from_iter(tokens.chunks(hidden).flat_map(times));
-    let of_linear = errors_in_range(&output, &expected, width);
+    let of_linear = avoidable_errors(&output, &expected, &floors.dense);
 
     match of_expert.worst.max(of_linear.worst) <= precision.budget().0 {
         true => Ok(experts.second_passes()),
@@ -450,13 +478,15 @@ pub fn search(forms: &[Form], count: u32, shape: [usize; 3]) {
             proptest::test_runner::TestRunner::new(config).run(&cases(), |(seed, twists)| {
                 let hard = Hard::new(shape, seed, &twists);
                 let fixture = hard.in_form(form);
+                let floors = Floors::of(&fixture, &hard.tokens);
                 for (placement, kernel) in every_kernel_of(form) {
                     let name = format!(
                         "{form:?} {placement:?} {} {}",
                         kernel.method(),
                         kernel.target()
                     );
-                    let outcome = check_placed(placement, &fixture, &hard.tokens, forcing(kernel));
+                    let outcome =
+                        check_down_to(&floors, placement, &fixture, &hard.tokens, forcing(kernel));
                     let again =
                         outcome.map_err(|why| TestCaseError::fail(format!("{name}: {why}")))?;
                     second_passes.set(second_passes.get() + u32::from(again > 0));

@@ -12,6 +12,7 @@
 
 mod budget;
 mod cache;
+mod cancellation;
 mod checkpoints;
 mod damaged;
 mod every_cpu;
