@@ -79,6 +79,17 @@ fn errors_that_lean_one_way_count_in_full_where_the_weights_do_too() {
 }
 
 #[test]
+fn an_activation_that_is_off_before_it_is_rounded_may_have_the_sum_of_both_errors() {
+    // One unit makes two fifths of the sixth token's output.
+    let twists = [
+        Twist::Decades(-3),
+        Twist::Units(Gains::Some(0.11855224, 74.733116)),
+    ];
+    let hard = Hard::new([7, 256, 128], 12808329492704263659, &twists);
+    check_every_kernel(&hard, ("bf16", 0));
+}
+
+#[test]
 fn a_gate_and_an_up_that_are_both_rounded_to_zero_do_not_pass_for_exact() {
     // The weights of the loud channels are zero in int8, and the other channels are zero in i16.
     let hard = Hard::new([7, 256, 128], 1, &[Twist::Channels(Gains::Some(0.5, 1e5))]);

@@ -54,7 +54,8 @@ impl NTileErrors {
 pub struct Estimate {
     /// `V`: the sum of the terms' variances.
     variance: f64,
-    /// The sum of the squares of those variances. Over `V²` it is `1/n` for independent terms.
+    /// The sum of the squares of those variances, and any [cross terms](Self::with_bf16_rounding). Over `V²` it is
+    /// `1/n` for independent terms.
     squared_variances: f64,
     /// What [uneven rows](WeightStats::concentration) and correlated ones add to `1/n`.
     concentration: f64,
@@ -111,6 +112,38 @@ impl Estimate {
             squared_variances: f64::from(s.total(shares)) * f64::from(variance).powi(2),
             ..Self::default()
         }
+    }
+
+    /// Widens the margin of an error [from these `n_tiles`](Self::of_n_tiles), for `inputs` that are then rounded to bf16.
+    ///
+    /// An input with a random error `δ` of variance `v` and a known rounding error `e` has the squared error
+    /// `δ² + 2·e·δ + e²`. The cross term has a mean of zero, but scatters as if `v²` were larger by `2·e²·v`. A large
+    /// input has both a large `e` and a large `v`, so that is often most of the scatter.
+    #[inline(always)]
+    pub fn with_bf16_rounding<S: Simd>(
+        mut self,
+        s: S,
+        stats: &WeightStats,
+        n_tiles: &[NTileErrors],
+        inputs: &[[f32; LANES]],
+    ) -> Self {
+        let (norm, unit) = (s.splat(stats.norm()), s.splat(1.0 / self.variance as f32));
+        let (inputs, columns) = (inputs.as_chunks::<2>().0, stats.inputs().as_chunks::<2>().0);
+        let mut sum = s.zero();
+        for ((&n_tile, inputs), columns) in n_tiles.iter().zip(inputs).zip(columns) {
+            let mut squares = s.zero();
+            for panel in 0..2 {
+                let input = s.load(&inputs[panel]);
+                let rounded = s.shl(s.shr(s.round_bf16(input), 16), 16);
+                let reach = s.mul(s.load(&columns[panel]), norm);
+                squares = add_square(s, squares, s.sub(input, rounded), reach);
+            }
+            // Lanes that are half a vector apart share a variance, so two copies of the N tile's line up with them.
+            let shares = s.mul(NTileErrors::load(s, &[n_tile; 2], 0), unit);
+            sum = s.mul_add(squares, shares, sum);
+        }
+        self.squared_variances += 2.0 * f64::from(s.total(sum)) * self.variance;
+        self
     }
 
     /// The error of `weight` times the output.
@@ -183,6 +216,32 @@ mod tests {
             let draws: Vec<f64> = (0..10_000).map(draw).collect();
             let above = |limit: f64| draws.iter().filter(|&&draw| draw > limit).count();
             assert!(above(limit) < 20 && above(limit / 2.0) > 20, "{terms}");
+        }
+    }
+
+    #[test]
+    fn the_margin_covers_a_random_error_and_a_rounding_error_in_the_same_input() {
+        let (s, mut rng) = (crate::simd::Portable, Rng(1));
+        let stats = WeightStats {
+            row_norms: vec![3.0],
+            columns: vec![1.0 / 3.0; 4 * LANES],
+            ..WeightStats::default()
+        };
+        let (rounding, deviation) = (0.003, 0.0015);
+        for place in 0..4 * LANES {
+            let mut inputs = [[0.0; LANES]; 4];
+            inputs.as_flattened_mut()[place] = 1.0 + rounding;
+            let mut squares = [[0.0; LANES]; 2];
+            squares[place / (2 * LANES)][place % LANES] = deviation * deviation;
+            let n_tiles = squares.map(|it| NTileErrors::new(s, s.load(&it)));
+            let mut estimate = Estimate::of_n_tiles(s, &stats, &n_tiles)
+                .with_bf16_rounding(s, &stats, &n_tiles, &inputs);
+            estimate.variance += f64::from(rounding * rounding);
+            let limit = estimate.variance * estimate.margin();
+            let draw = |_| f64::from(rounding + deviation * rng.normal()).powi(2);
+            let draws: Vec<f64> = (0..10_000).map(draw).collect();
+            let above = |limit: f64| draws.iter().filter(|&&draw| draw > limit).count();
+            assert!(above(limit) < 20 && above(limit / 2.0) > 20, "{place}");
         }
     }
 }

@@ -6,7 +6,7 @@ use super::gemm::Gemm;
 use crate::base::FloatSlice;
 use crate::format::N_TILE;
 use crate::matmul::{
-    Estimate, Multiplier, NTileErrors, Staging, WeightStats, encode, weighted_norm,
+    Encoding, Estimate, Multiplier, NTileErrors, Staging, WeightStats, encode, weighted_norm,
 };
 use crate::moe::activate::{Activate, Propagate};
 use crate::moe::expert::Slice;
@@ -186,7 +186,13 @@ impl Gemm for GateUp<'_> {
             let summary = (estimates_gate_or_up || down.is_estimated()).then(|| {
                 let errors =
                     estimates_gate_or_up.then(|| &bytemuck::cast_slice(errors)[..size.n_tiles]);
-                summarize(phases.isa, down.matrix.stats(), values, errors)
+                summarize(
+                    phases.isa,
+                    down.matrix.stats(),
+                    down.encoding(),
+                    values,
+                    errors,
+                )
             });
 
             let token = FloatSlice::new(&values[..form.inputs]);
@@ -224,12 +230,17 @@ impl Gemm for GateUp<'_> {
 fn summarize(
     isa: Isa,
     down: &WeightStats,
+    encoding: Encoding,
     values: &[f32],
     errors: Option<&[NTileErrors]>,
 ) -> (Estimate, f64) {
     dispatch!(isa, |s| {
-        let norm = weighted_norm(s, values.as_chunks().0, down.norm(), down.inputs());
+        let values = values.as_chunks().0;
+        let norm = weighted_norm(s, values, down.norm(), down.inputs());
         let estimate = match errors {
+            Some(errors) if encoding == Encoding::Bf16 => {
+                Estimate::of_n_tiles(s, down, errors).with_bf16_rounding(s, down, errors, values)
+            }
             Some(errors) => Estimate::of_n_tiles(s, down, errors),
             None => Estimate::default(),
         };
